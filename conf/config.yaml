@@ -1,0 +1,16 @@
+defaults:
+  - _self_
+  - strategy: fedem
+  - partition: natural
+  - model: linear
+  - participation: all
+  - runtime: local
+  # These two come last because they may pick other defaults for the groups above.
+  - data: gapminder
+  - experiment: null
+
+seed: 0
+rounds: null  # null takes the strategy's own default
+evaluate_every: null  # rounds between scores; null gives about 20 in a run, 0 only the last
+out: null  # the run folder; null makes one under runs/
+device: auto  # auto, cpu or cuda

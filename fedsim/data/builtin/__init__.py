@@ -1,0 +1,1 @@
+"""gapminder.csv: Gapminder Foundation (CC BY); excerpt by Jennifer Bryan (CC0)."""

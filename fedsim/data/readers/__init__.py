@@ -1,0 +1,1 @@
+"""One reader a kind of file. Each gives a Source."""

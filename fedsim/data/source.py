@@ -1,0 +1,51 @@
+"""What every data source gives, and the settings that they share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from fedsim.settings import Fraction, Name, Whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """All the rows of a data set, in the user's units, before they are dealt to clients."""
+
+    # A table of float64 columns (NaN is missing) and categorical columns of text, or a
+    # finite array with a row along its first axis. Images are (rows, channels, height, width).
+    x: pd.DataFrame | np.ndarray
+    # float64 for regression (NaN is missing). For classification, the classes as text, in order.
+    y: np.ndarray | pd.Categorical
+    target: str = "y"
+    # Whose row each is. The categories are text, in natural order, and all occur.
+    client: pd.Categorical | None = None
+    client_column: str | None = None
+    # Set when the data come with their own test rows.
+    is_test: np.ndarray | None = None
+    # For `split=last:COLUMN`: a number a row, larger for later rows.
+    time: np.ndarray | None = None
+    # What generated synthetic data.
+    truth: dict[str, np.ndarray] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class DataSettings(ABC):
+    """The `data` group. The keys are explained in conf/data/_common.yaml."""
+
+    split: Name
+    split_seed: Whole
+    test_fraction: Fraction
+    validation_fraction: Fraction
+    scale: Literal["standard", "unit_rows", "none"]
+
+    @abstractmethod
+    def load(self) -> Source:
+        """Read or generate the rows."""
+
+    @property
+    def time_column(self) -> str | None:
+        return self.split.removeprefix("last:") if self.split.startswith("last:") else None

@@ -1,0 +1,29 @@
+"""The errors that users see. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or config: exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A failure while running: exit status 1."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else the choices."""
+    names = list(valid)
+    by_lower_case = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(wrong.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]}?"
+    return f"The choices are {listed(names, most=20)}." if names else "There are none."
+
+
+def listed(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    shown = ", ".join(str(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

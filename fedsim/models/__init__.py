@@ -1,0 +1,1 @@
+"""Models, and how a cohort of clients trains them at once."""

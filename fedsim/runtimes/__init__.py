@@ -1,0 +1,1 @@
+"""Where nodes run. A runtime is only a Flower Grid."""
