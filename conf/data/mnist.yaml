@@ -1,0 +1,18 @@
+# @package _global_
+# MNIST's 70,000 handwritten digits, through torchvision
+defaults:
+  - _common@data
+  - _self_
+  - override /strategy: fedavg
+  - override /partition: iid
+  - override /model: cnn
+  - override /participation: uniform
+
+data:
+  _target_: fedsim.data.readers.vision.Mnist
+  path: data  # torchvision's root folder
+  download: false  # true fetches the set if it isn't there
+  client_file: null  # ids for partition=natural: npz, npy, or text with one a line
+  keys:
+    client: null  # the ids' name in an npz client_file
+  scale: none  # the images are already normalised, by public constants

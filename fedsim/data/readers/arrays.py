@@ -1,0 +1,133 @@
+"""What the readers of arrays share: inputs, labels and client ids."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from fedsim.data.readers import limits
+from fedsim.data.readers.spelling import natural_categories, spell
+from fedsim.data.readers.target import Task
+from fedsim.data.source import DataSettings
+from fedsim.errors import InputError
+from fedsim.settings import Count
+
+Shape = Annotated[list[Count], Field(min_length=1)]
+Place = Callable[[int], str]  # names a row in a message
+CHANNELS = (1, 3, 4)
+MANY_CLASSES = 100
+
+
+def refuse_time_split(settings: DataSettings) -> None:
+    if settings.time_column is not None:
+        raise InputError(
+            f"data.split={settings.split} needs a table with named columns. "
+            "Use data.split=rows or data.split=clients."
+        )
+
+
+def rows_of(name: str) -> Place:
+    return lambda row: f"{name}, row {row} (counting from 0)"
+
+
+def check_finite(values: np.ndarray, place: Place) -> None:
+    finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
+    if not finite.all():
+        raise InputError(
+            f"{place(int(np.argmin(finite)))}: a value is missing, infinite or too large. "
+            "Correct it, or remove the row."
+        )
+
+
+def as_inputs(x: np.ndarray, name: str, shape: list[int] | None = None) -> np.ndarray:
+    """Finite floats, with images as (rows, channels, height, width). Bytes are pixels."""
+    if x.dtype.kind not in "fiub" or x.ndim == 0 or x.size == 0:
+        raise InputError(
+            f"{name} must hold rows of numbers, but has type {x.dtype} and shape {x.shape}. "
+            "Save the inputs as numbers, with a row along the first axis."
+        )
+    if shape is not None and tuple(shape) != x.shape[1:]:
+        if math.prod(shape) != x[0].size:
+            raise InputError(
+                f"data.shape={shape} has {math.prod(shape):,} values, but a row of {name} has "
+                f"{x[0].size:,}. Give the shape of one row."
+            )
+        x = _channels_first(x).reshape(len(x), *shape)
+    x = _channels_first(x.reshape(len(x), 1) if x.ndim == 1 else x)
+    if x.dtype == np.uint8:
+        return np.ascontiguousarray(x, dtype=np.float32) / np.float32(255)
+    is_single = x.ndim > 2 or x.dtype in (np.float16, np.float32)
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, dtype=np.float32 if is_single else np.float64)
+    check_finite(x, rows_of(name))
+    return x
+
+
+def _channels_first(x: np.ndarray) -> np.ndarray:
+    if x.ndim == 3:
+        return x[:, None]
+    is_last = x.ndim == 4 and x.shape[3] in CHANNELS and x.shape[1] not in CHANNELS
+    return x.transpose(0, 3, 1, 2) if is_last else x
+
+
+def one_a_row(values: np.ndarray, rows: int, name: str) -> np.ndarray:
+    """`values` as a finite vector of `rows` numbers or texts."""
+    if values.shape not in [(rows,), (rows, 1), (1, rows)] or values.dtype.kind not in "fiubUS":
+        raise InputError(
+            f"{name} must have one number or text for each of {rows:,} rows, but has type "
+            f"{values.dtype} and shape {values.shape}. Save it as a vector, in the rows' order."
+        )
+    values = values.reshape(rows)
+    if values.dtype.kind == "f":
+        check_finite(values, rows_of(name))
+    elif (
+        values.dtype.kind in "US" and not (lengths := np.char.str_len(np.char.strip(values))).all()
+    ):
+        raise InputError(f"{rows_of(name)(int(np.argmin(lengths)))} is empty. Fill it in.")
+    return values
+
+
+def as_labels(
+    y: np.ndarray, task: Task, name: object
+) -> tuple[np.ndarray | pd.Categorical, list[str]]:
+    """The target, and warnings about it."""
+    is_text = y.dtype.kind in "US"
+    if task == "regression" and is_text:
+        raise InputError(f"The labels of {name} are text, but data.task=regression. Drop it.")
+    values, codes = np.unique(y, return_inverse=True)
+    if task == "regression" or (task == "auto" and y.dtype.kind == "f"):
+        doubtful = task == "auto" and len(values) <= MANY_CLASSES and not (values % 1).any()
+        warning = (
+            f"The labels of {name} are whole numbers stored as floats, and are taken as a "
+            "quantity. If they are classes, set data.task=classification."
+        )
+        return y.astype(np.float64), [warning] if doubtful else []
+    fix = "If the labels are a quantity, set data.task=regression."
+    limits.check_size(name, len(values), "classes", limits.CLASSES, fix)
+    names = pd.Index([spell(value) for value in values], dtype=str)
+    classes = pd.Categorical(names[codes]) if is_text else pd.Categorical.from_codes(codes, names)
+    many = len(values) > MANY_CLASSES or len(values) > max(len(y) / 5, 10)
+    doubtful = task == "auto" and not is_text and many
+    return classes, [f"{name} has {len(values):,} classes. {fix}"] if doubtful else []
+
+
+def as_clients(ids: np.ndarray) -> pd.Categorical:
+    values, codes = np.unique(ids, return_inverse=True)
+    return natural_categories(codes, [spell(value) for value in values])
+
+
+def join_inputs(parts: list[np.ndarray], name: object) -> np.ndarray:
+    shapes = list(dict.fromkeys(part.shape[1:] for part in parts))
+    if len(shapes) > 1:
+        raise InputError(
+            f"{name} has rows of shape {shapes[0]} and of shape {shapes[1]}. Make them the same."
+        )
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def mark_test(sizes: list[int]) -> np.ndarray | None:
+    """For the sizes of the training part and, if there is one, of the test part."""
+    return np.arange(sum(sizes)) >= sizes[0] if len(sizes) > 1 else None

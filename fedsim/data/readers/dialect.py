@@ -1,0 +1,179 @@
+"""Telling a text table's delimiter, header and decimal mark from its first lines."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fedsim.data.readers import limits
+from fedsim.data.readers.sheet import Layout
+from fedsim.data.readers.spelling import (
+    MISSING,
+    is_ambiguous,
+    is_number,
+    marks_shown,
+    name_key,
+    tidy,
+)
+from fedsim.errors import InputError, listed
+
+# In order of preference: commas occur inside cells most often. A space is any run of blanks.
+DELIMITERS = ["\t", ";", "|", ",", " "]
+SAMPLE_RECORDS = 100
+SAMPLE_CELLS = 200_000
+
+
+class Record(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    delimiter: str
+    names: list[str]
+    width: int  # fields in a row: more than the names if rows end with a delimiter
+    skipped: int  # lines above the first row
+    decimal: str | None
+    # Numbers such as 1.234 between semicolons: whole columns must settle what they mean.
+    in_doubt: bool
+
+
+def records(data: bytes, delimiter: str, skipped: int = 0) -> Iterator[Record]:
+    """The records that aren't blank lines."""
+    csv.field_size_limit(2**31 - 1)
+    lines = (line.decode() for line in itertools.islice(io.BytesIO(data), skipped, None))
+    if delimiter == " ":
+        lines = (tidy(line.replace("\t", " ")) + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = skipped + 1
+    for cells in reader:
+        if cells:
+            yield Record(line, skipped + reader.line_num, cells)
+        line = skipped + reader.line_num + 1
+
+
+def detect(file: str, data: bytes, layout: Layout) -> Dialect:
+    declared = re.match(rb'"?sep=([ -~\t])"?[,;\t ]*\n', data, re.I)
+    delimiter = layout.delimiter or (declared[1].decode() if declared else None)
+    skipped = layout.header_line - 1 if layout.header_line else int(bool(declared))
+    candidates = [delimiter] if delimiter else [*DELIMITERS, *(layout.usual_delimiter or "")]
+    readings = [_Reading(data, candidate, skipped, layout) for candidate in candidates]
+    reading = max(readings, key=_Reading.merit)
+    if not reading.sample:
+        below = f" from line {layout.header_line} (data.header_line)" if layout.header_line else ""
+        raise InputError(f"{file} is empty{below}. Check the path, or remove the file.")
+    fix = "Check data.delimiter, or save the data as npz."
+    widest = max(len(record.cells) for record in reading.sample)
+    limits.check_size(file, widest, "columns", limits.COLUMNS, fix)
+    names = reading.names(file)
+    named = max(position for position, name in enumerate(names, 1) if name)
+    fits = reading.width >= named and (reading.width <= len(names) or reading.ends_empty(named))
+    width = reading.width if fits else len(names)
+
+    client = name_key(layout.client) if layout.client else None
+    valued = [position for position, name in enumerate(names) if name_key(name) != client]
+    texts = {tidy(r.cells[p]) for r in reading.body for p in valued if p < len(r.cells)}
+    marks = set(marks_shown(texts))
+    usual = layout.usual_decimal if reading.delimiter != "," or b'"' in data else None
+    decimal = layout.decimal or (marks.pop() if len(marks) == 1 else usual)
+    return Dialect(
+        delimiter=reading.delimiter,
+        names=(names + [""] * width)[:width],
+        width=width,
+        skipped=reading.header.last_line if reading.header else reading.body[0].line - 1,
+        decimal=decimal,
+        in_doubt=decimal is None and reading.delimiter == ";" and any(map(is_ambiguous, texts)),
+    )
+
+
+class _Reading:
+    """The top of the file as it looks with one delimiter."""
+
+    def __init__(self, data: bytes, delimiter: str, skipped: int, layout: Layout) -> None:
+        self.delimiter = delimiter
+        self.layout = layout
+        self.expected = {name_key(name) for name in layout.expected}
+        self.sample: list[Record] = []
+        room = SAMPLE_CELLS
+        for record in records(data, delimiter, skipped):
+            if any(map(tidy, record.cells)):
+                self.sample.append(record)
+                room -= len(record.cells)
+            if len(self.sample) == SAMPLE_RECORDS or room < 0:
+                break
+        self.header = self._find_header() if self.sample else None
+        if self.header:
+            self.body = [record for record in self.sample if record.line > self.header.line]
+        else:
+            self.body = list(itertools.dropwhile(_is_title, self.sample)) or self.sample
+        self.width = _usual_width(self.body or self.sample)
+
+    def _hits(self, record: Record) -> int:
+        return len(self.expected.intersection(map(name_key, record.cells)))
+
+    def _find_header(self) -> Record | None:
+        if self.layout.header_line:
+            return self.sample[0]
+        hits = [self._hits(record) for record in self.sample]
+        most = max(hits)
+        if self.layout.namings and (not most or most < len(self.expected)):
+            return None
+        candidates = [record for record, n in zip(self.sample, hits, strict=True) if n == most]
+        if most and any(map(_words, candidates)):
+            return max(candidates, key=_words)
+        # No name is as expected: the first full line makes for the most helpful error.
+        width = _usual_width(self.sample)
+        full = (r for r in self.sample if sum(map(bool, r.cells)) > width / 2)
+        return next(full, self.sample[0])
+
+    def merit(self) -> tuple[int, ...]:
+        if self.header and not (self.layout.namings and self.layout.header_line):
+            hits, widths = self._hits(self.header), [len(self.header.cells)]
+        else:
+            hits, widths = 0, [len(names) for names in self.layout.namings]
+        fits = self.width in widths
+        return hits, fits and self.width > 1, self.width > 1 or fits, fits, self.delimiter != " "
+
+    def ends_empty(self, named: int) -> bool:
+        usual = (record for record in self.body if len(record.cells) == self.width)
+        return not any(tidy(cell) for record in usual for cell in record.cells[named:])
+
+    def names(self, file: str) -> list[str]:
+        namings, header = self.layout.namings, self.header
+        if header is None or (namings and self.layout.header_line):
+            for names in namings:
+                if len(names) == self.width:
+                    return names
+            if self.width > len(namings[0]) and self.ends_empty(len(namings[0])):
+                return namings[0]
+            first = next(r for r in self.body or self.sample if len(r.cells) == self.width)
+            raise InputError(
+                f"{file}, line {first.line}: there are {self.width} fields, but data.columns has "
+                f"{len(namings[0])} names. Give a name for every field, or set data.delimiter."
+            )
+        if not _words(header) and not self.layout.header_line:
+            raise InputError(
+                f"{file}, line {header.line}: the header is all numbers ({listed(header.cells)}). "
+                "If the file has no header, name its columns with data.columns=[...]. "
+                f"If these are the names, set data.header_line={header.line}."
+            )
+        return [tidy(cell) for cell in header.cells]
+
+
+def _usual_width(sample: list[Record]) -> int:
+    return Counter(len(record.cells) for record in sample).most_common(1)[0][0] if sample else 0
+
+
+def _words(record: Record) -> int:
+    return sum(cell not in MISSING and not is_number(cell) for cell in map(tidy, record.cells))
+
+
+def _is_title(record: Record) -> bool:
+    alone = len(record.cells) == 1 and " " in record.cells[0].strip() and _words(record) == 1
+    return alone or record.cells[0].startswith("# ")

@@ -1,0 +1,193 @@
+"""Finding files, unpacking them and decoding their text."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO
+
+from fedsim.data.readers import limits
+from fedsim.errors import InputError, listed, suggest
+
+PACKED = {".gz", ".bz2", ".xz", ".zip"}
+UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+WILDCARD = re.compile(r"[*?]|\[[^\]/]+\]")
+BYTE_ORDER_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in PACKED else path
+
+
+def suffix(path: Path) -> str:
+    return unpacked_name(path).suffix.lower()
+
+
+def find_files(path: Path, key: str, suffixes: Collection[str]) -> tuple[list[Path], list[str]]:
+    """The files that a file name, a folder or a glob stands for, and warnings of any left out."""
+    if path.is_file():
+        return [path], []
+    if path.is_dir():
+        visible = _visible_files(path, "*")
+        notes = ("readme", "license", "licence")
+        files = [f for f in visible if suffix(f) in suffixes and f.stem.lower() not in notes]
+        if not files:
+            raise InputError(
+                f"{key}: the folder {path} has no file that ends in {listed(suffixes, most=20)}. "
+                f"Name the files with a glob, such as {path / '*.ext'}."
+            )
+        others = [file.name for file in sorted(set(visible) - set(files))]
+        warning = f"In {path}, these don't look like data and were not read: {listed(others)}."
+        return files, [warning] if others else []
+    root, pattern = _split_glob(path)
+    if not WILDCARD.search(pattern):
+        raise no_such_file(path, key)
+    try:
+        files = _visible_files(root, pattern)
+    except ValueError as error:
+        raise InputError(f"{key}={path} is not a valid glob: {error}.") from None
+    if not files:
+        raise InputError(f"{key}: no file in {root} matches {pattern}. Check the pattern.")
+    return files, []
+
+
+def no_such_file(path: Path, key: str) -> InputError:
+    if not path.parent.is_dir():
+        return InputError(f"{key}: there is no folder {path.parent}. Check the path.")
+    nearby = [file.name for file in _visible_files(path.parent, "*")]
+    hint = suggest(path.name, nearby) if nearby else "Check the path."
+    return InputError(f"{key}: there is no file {path}. {hint}")
+
+
+def is_many(path: Path) -> bool:
+    """Whether `path` is a folder or a glob. It may be gone by the time that a run predicts."""
+    if path.exists():
+        return path.is_dir()
+    return not path.suffix or bool(WILDCARD.search(_split_glob(path)[1]))
+
+
+def client_name(file: Path, path: Path) -> str:
+    """What the wildcards of the glob `path` match in `file`, or else the file's stem."""
+    stem = unpacked_name(file).stem
+    pattern = "" if path.exists() else _split_glob(path)[1]
+    wildcards = list(WILDCARD.finditer(pattern))
+    if not wildcards:
+        return stem
+    root = _split_glob(path)[0]
+    if "**" in pattern and file.is_relative_to(root):
+        name = file.relative_to(root).as_posix()
+    elif file.match(pattern):
+        name = "/".join(file.parts[-len(Path(pattern).parts) :])
+    else:
+        return stem
+    after = len(pattern) - wildcards[-1].end()
+    end = len(name) - (after or len(file.name) - len(stem))
+    return name[wildcards[0].start() : end] or stem
+
+
+def _split_glob(path: Path) -> tuple[Path, str]:
+    """The folder that exists is taken literally, whatever characters its name has."""
+    root = next(parent for parent in path.parents if parent.is_dir())
+    return root, path.relative_to(root).as_posix()
+
+
+def _visible_files(root: Path, pattern: str) -> list[Path]:
+    found = root.glob(pattern)
+    return sorted(f for f in found if f.is_file() and not _is_hidden(f.relative_to(root)))
+
+
+def _is_hidden(path: Path) -> bool:
+    system = ("__MACOSX", "Thumbs.db", "desktop.ini")
+    hidden = any(part.startswith((".", "~$")) or part in system for part in path.parts)
+    return hidden or path.name.endswith(("~", ".lock"))
+
+
+def read_bytes(path: Path) -> bytes:
+    """The file's content, unpacked. Its first bytes tell how it is packed, not its name."""
+    fix = "Split it, or take a sample."
+    try:
+        limits.check_size(path, path.stat().st_size, "bytes", limits.BYTES, fix)
+        data = path.read_bytes()
+        stream = _unpacker(path, data)
+        if stream is None:
+            return data
+        unpacked = io.BytesIO()
+        while block := stream.read(2**24):
+            unpacked.write(block)
+            limits.check_size(path, unpacked.tell(), "bytes or more", limits.BYTES, fix)
+        return unpacked.getvalue()
+    except UNREADABLE as error:
+        raise InputError(
+            f"{path} can't be read: {error}. Check that it is complete and that you may read it."
+        ) from None
+
+
+def _unpacker(path: Path, data: bytes) -> IO[bytes] | io.BufferedIOBase | None:
+    if data.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=io.BytesIO(data))
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", data):
+        return bz2.BZ2File(io.BytesIO(data))
+    if data.startswith(b"\xfd7zXZ\0"):
+        return lzma.LZMAFile(io.BytesIO(data))
+    if not data.startswith(b"PK\x03\x04"):
+        return None
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if "[Content_Types].xml" in archive.namelist():  # a workbook
+        return None
+    members = [n for n in archive.namelist() if not n.endswith("/") and not _is_hidden(Path(n))]
+    if len(members) != 1:
+        raise InputError(
+            f"{path} holds {len(members)} files ({listed(members)}). "
+            "Unpack it, and name the folder or one file."
+        )
+    return archive.open(members[0])
+
+
+def to_utf8(path: Path, data: bytes, encoding: str | None = None) -> bytes:
+    """Text as UTF-8 with Unix line ends. `encoding` is for text that isn't Unicode."""
+    encoding = _unicode_encoding(data) or encoding or "cp1252"
+    if encoding != "utf-8":
+        try:
+            data = data.decode(encoding).encode()
+        except LookupError:
+            raise InputError(f"data.encoding={encoding} is unknown. Try cp1250 or gbk.") from None
+        except UnicodeError as error:
+            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            raise InputError(
+                f"{path}, line {line}: this is neither UTF-8 nor {encoding} text. "
+                "Save it as UTF-8, or for a table set data.encoding."
+            ) from None
+    if b"\0" in data:
+        raise InputError(f"{path} is not text: it has zero bytes. Check the path and data=.")
+    while data.startswith(codecs.BOM_UTF8):
+        data = data.removeprefix(codecs.BOM_UTF8)
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data.removesuffix(b"\x1a")  # DOS's end-of-file mark
+
+
+def _unicode_encoding(data: bytes) -> str | None:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    head = data[:400]
+    for start, encoding in enumerate(["utf-16-be", "utf-16-le"]):
+        if head[start::2].count(0) > len(head) // 4 and 0 not in head[1 - start :: 2]:
+            return encoding
+    try:
+        if not data.isascii():
+            data.decode()
+    except UnicodeDecodeError:
+        return None
+    return "utf-8"

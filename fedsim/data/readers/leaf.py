@@ -1,0 +1,151 @@
+"""LEAF's JSON: {"users": [...], "user_data": {USER: {"x": [...], "y": [...]}}}."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.readers import arrays
+from fedsim.data.readers.files import find_files, read_bytes, to_utf8
+from fedsim.data.readers.spelling import natural_categories, spell, tidy
+from fedsim.data.readers.target import Task
+from fedsim.data.source import DataSettings, Source
+from fedsim.errors import InputError
+
+
+class User(NamedTuple):
+    name: str
+    place: str
+    x: np.ndarray
+    y: object
+
+
+@dataclass(kw_only=True)
+class Leaf(DataSettings):
+    """The keys are explained in conf/data/leaf.yaml."""
+
+    path: Path
+    test_path: Path | None
+    shape: arrays.Shape | None
+    task: Task
+
+    def __post_init__(self) -> None:
+        arrays.refuse_time_split(self)
+
+    def load(self) -> Source:
+        train_path, test_path = self.path, self.test_path
+        if (self.path / "train").is_dir():
+            train_path = self.path / "train"
+            if test_path is None and (self.path / "test").is_dir():
+                test_path = self.path / "test"
+        train, warnings = self._read(train_path, "data.path")
+        test, more = self._read(test_path, "data.test_path") if test_path else ([], [])
+        y, doubts = self._labels(train + test)
+        return Source(
+            x=arrays.join_inputs([user.x for user in train + test], self.path),
+            y=y,
+            client=_clients(train + test),
+            is_test=arrays.mark_test(
+                [sum(len(u.x) for u in part) for part in (train, test) if part]
+            ),
+            warnings=warnings + more + doubts,
+        )
+
+    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+        users, warnings = self._read(path, "FILE")
+        x = arrays.join_inputs([user.x for user in users], path)
+        try:
+            y = self._labels(users)[0]
+        except InputError:  # the labels may be absent, or placeholders
+            y = np.full(len(x), np.nan)
+        return Source(x=x, y=y, client=_clients(users), warnings=warnings)
+
+    def _read(self, path: Path, key: str) -> tuple[list[User], list[str]]:
+        files, warnings = find_files(path, key, [".json"])
+        users = [user for file in files for user in _users(file, self.shape)]
+        if not users:
+            raise InputError(f"{path} has no rows. Check {key}.")
+        return users, warnings
+
+    def _labels(self, users: list[User]) -> tuple[np.ndarray | pd.Categorical, list[str]]:
+        labels = []
+        for user in users:
+            if not isinstance(user.y, list):
+                raise InputError(f'{user.place} has no list "y". Give a label for each row.')
+            for row, label in enumerate(user.y):
+                if not isinstance(label, int | float | str):
+                    raise InputError(
+                        f"{arrays.rows_of(user.place)(row)}: the label is "
+                        f"{json.dumps(label)[:40]}. Make it one number or text."
+                    )
+            labels.append(arrays.one_a_row(np.array(user.y), len(user.x), f"{user.place}, y"))
+        return arrays.as_labels(np.concatenate(labels), self.task, self.path)
+
+
+def _clients(users: list[User]) -> pd.Categorical:
+    codes = np.repeat(np.arange(len(users)), [len(user.x) for user in users])
+    return natural_categories(codes, [user.name for user in users])
+
+
+def _parse(file: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries = dict(pairs)
+        if len(entries) < len(pairs):
+            repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"{file} has the key {repeated!r} twice in one object. Remove one.")
+        return entries
+
+    try:
+        return json.loads(to_utf8(file, read_bytes(file)), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}, column {error.colno}: this is not valid JSON "
+            f"({error.msg}). Correct it, or export the file again."
+        ) from None
+
+
+def _users(file: Path, shape: list[int] | None) -> Iterator[User]:
+    content = _parse(file)
+    if not isinstance(content, dict) or not isinstance(content.get("user_data"), dict):
+        raise InputError(f'{file} has no object "user_data", so it is not LEAF. Check the path.')
+    data = content["user_data"]
+    names = content.get("users", list(data))
+    if not isinstance(names, list) or sorted(map(str, names)) != sorted(data):
+        raise InputError(f'{file}: "users" and "user_data" name different users. Make them agree.')
+    counts = content.get("num_samples")
+    for index, name in enumerate(names):
+        place, entry = f"{file}, user {name}", data[str(name)]
+        rows = entry.get("x") if isinstance(entry, dict) else None
+        if not isinstance(rows, list) or not tidy(str(name)):
+            raise InputError(f'{place}: every user needs a name and a list "x". Add it.')
+        if isinstance(counts, list) and counts[index : index + 1] != [len(rows)]:
+            raise InputError(
+                f'{place} has {len(rows):,} rows, which is not what "num_samples" says. '
+                "Export the file again."
+            )
+        if rows:
+            x = arrays.as_inputs(_numbers(rows, place), place, shape)
+            yield User(spell(name), place, x, entry.get("y"))
+
+
+def _numbers(rows: list[Any], place: str) -> np.ndarray:
+    parsed: list[np.ndarray] = []
+    for index, row in enumerate(rows):
+        try:
+            with np.errstate(over="ignore"):
+                parsed.append(np.array(row, dtype=np.float32))
+        except (ValueError, TypeError, OverflowError):
+            break
+        if parsed[index].shape != parsed[0].shape:
+            break
+    else:
+        return np.stack(parsed)
+    raise InputError(
+        f"{arrays.rows_of(place)(index)}: x must be numbers, as many as in the other rows. "
+        "Correct the row; text must first be turned into numbers."
+    )

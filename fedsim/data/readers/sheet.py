@@ -1,0 +1,91 @@
+"""One file's table, before its columns are given a meaning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.readers.spelling import is_number, name_key, tidy
+from fedsim.errors import InputError, suggest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What is known of a file before it is opened. None is to be detected."""
+
+    expected: list[str]  # names that mark the header
+    client: str | None = None
+    # For a file with no header: lists of names, of which the one that has its width is taken.
+    namings: list[list[str]] = field(default_factory=list)
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_line: int | None = None
+    sheet: str | None = None
+    # What another file needed. These yield to what this file shows.
+    usual_decimal: str | None = None
+    usual_delimiter: str | None = None
+    usual_sheet: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sheet:
+    file: str
+    names: list[str]  # empty for a column with no name
+    cells: pd.DataFrame  # columns and rows go by their position in the file
+    place: Callable[[int], str]  # where a row is, such as "line 12"; may be slow
+    decimal: str | None = None
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(name_key(name), []).append(position)
+        return positions
+
+    def has(self, name: str) -> bool:
+        return name_key(name) in self._positions
+
+    def require(self, name: str, key: str) -> None:
+        if self.has(name):
+            return
+        hint = suggest(name, filter(None, self.names))
+        if any(is_number(name) for name in self.names):
+            hint += " If the file has no header, name its columns with data.columns=[...]."
+        raise InputError(f"{self.file} has no column {name} ({key}). {hint}")
+
+    def column(self, name: str) -> pd.Series:
+        positions = self._positions[name_key(name)]
+        if len(positions) > 1:
+            raise InputError(
+                f"{self.file}: columns {positions[0] + 1} and {positions[1] + 1} are both named "
+                f"{name}. Rename one, or leave both out with data.exclude."
+            )
+        return self.cells[positions[0]]
+
+    def error(self, row: int, name: str, problem: str) -> InputError:
+        place = self.place(int(self.cells.index[row]))
+        return InputError(f"{self.file}, {place}, column {name}: {problem}")
+
+    def without_empty_rows(self) -> "Sheet":
+        empty = self.cells
+        for position in self.cells.columns:
+            empty = empty[is_blank(empty[position])]
+            if empty.empty:
+                return self
+        return replace(self, cells=self.cells.drop(empty.index))
+
+
+def is_blank(cells: pd.Series) -> np.ndarray:
+    if cells.dtype.kind in "fiub":
+        return cells.isna().to_numpy()
+    codes, values = distinct(cells)
+    return np.array([not tidy(str(value)) for value in values] + [True])[codes]
+
+
+def distinct(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
+    """Each cell's index among the column's values, or -1 if it is missing, and those values."""
+    codes, values = pd.factorize(cells)
+    return codes, np.asarray(values, dtype=object).tolist()

@@ -1,0 +1,84 @@
+"""How names, ids and numbers are written."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+MISSING = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
+NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)", re.I)
+OTHER_MARK = {".": ",", ",": "."}
+GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}' \u2019]\d{{3}})+([{mark}]\d*)?")
+    for mark, other in OTHER_MARK.items()
+}
+INVISIBLE = "\ufeff\u200b\u200e\u200f"
+
+
+def tidy(text: str) -> str:
+    """Without padding, and with one spelling of each accent and space."""
+    if text.isascii():
+        return text.strip()
+    text = re.sub("[\u00a0\u2009\u202f]", " ", unicodedata.normalize("NFC", text))
+    return text.strip().strip(INVISIBLE).strip()
+
+
+def name_key(name: str) -> str:
+    return " ".join(tidy(name).casefold().split())
+
+
+def to_number(text: str, mark: str = ".") -> float | None:
+    """The value of `text` if `mark` is its decimal mark. Digits may be grouped in threes."""
+    text = text.replace("−", "-")
+    if GROUPED[mark].fullmatch(text):
+        text = re.sub(rf"[{OTHER_MARK[mark]}' \u2019]", "", text)
+    if OTHER_MARK[mark] in text:
+        return None
+    text = text.replace(",", ".")
+    return float(text) if NUMBER.fullmatch(text) else None
+
+
+def is_number(text: str) -> bool:
+    return any(to_number(text, mark) is not None for mark in ".,")
+
+
+def is_ambiguous(text: str) -> bool:
+    """Whether the value depends on the decimal mark, as that of 1,234 does."""
+    return re.fullmatch(r"[+\-−]?[1-9]\d{0,2}[.,]\d{3}", text) is not None
+
+
+def marks_shown(texts: Iterable[str]) -> list[str]:
+    """The decimal mark of each text that is a number under one mark only."""
+    marked = (text for text in texts if "." in text or "," in text)
+    fitting = ([mark for mark in ".," if to_number(text, mark) is not None] for text in marked)
+    return [marks[0] for marks in fitting if len(marks) == 1]
+
+
+def spell(value: object) -> str:
+    """One spelling for each value: 1.0 and 1 are both "1"."""
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+
+
+def natural_categories(codes: np.ndarray, names: list[str]) -> pd.Categorical:
+    """`names[codes]` with 2 before 10. Names may repeat; those that don't occur are dropped."""
+    occurs = np.flatnonzero(np.bincount(codes, minlength=len(names)))
+    merged, distinct = pd.factorize(np.array(names, dtype=object)[occurs])
+    order = _natural_order(distinct.tolist())
+    rank = np.empty(len(order), dtype=np.int32)
+    rank[order] = np.arange(len(order))
+    recode = np.zeros(len(names), dtype=np.int32)
+    recode[occurs] = rank[merged]
+    return pd.Categorical.from_codes(recode[codes], pd.Index(distinct[order], dtype=str))
+
+
+def _natural_order(names: list[str]) -> list[int]:
+    def padded(digits: re.Match[str]) -> str:
+        return digits[0].zfill(40)
+
+    digits = re.compile("[0-9]+")
+    keys = [(n.zfill(40) if n.isdigit() else digits.sub(padded, n)) + "\0" + n for n in names]
+    return sorted(range(len(names)), key=keys.__getitem__)

@@ -1,0 +1,303 @@
+"""Tables: one file with a client column, or a file a client."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import BeforeValidator, Field
+
+from fedsim.data.readers import limits
+from fedsim.data.readers.checks import (
+    Values,
+    case_warnings,
+    check_encoded_size,
+    refuse_overlap,
+    unnamed_warnings,
+)
+from fedsim.data.readers.column import Column, client_ids
+from fedsim.data.readers.files import client_name, find_files, is_many
+from fedsim.data.readers.formats import SUFFIXES, read_sheet
+from fedsim.data.readers.sheet import Layout, Sheet
+from fedsim.data.readers.spelling import OTHER_MARK, name_key, natural_categories, tidy
+from fedsim.data.readers.target import Task, read_target
+from fedsim.data.readers.times import read_times
+from fedsim.data.source import DataSettings, Source
+from fedsim.errors import InputError
+from fedsim.settings import Count, Name, Names
+
+# These are hard to type in a shell and in an override, so they have names too.
+SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
+SIGNS |= {"whitespace": " ", r"\t": "\t"}
+ByName = BeforeValidator(lambda value: SIGNS.get(str(value), value))
+Delimiter = Annotated[str, Field(pattern=r"^[\t !#-~]$"), ByName]
+Mark = Annotated[Literal[".", ","], ByName]
+
+
+@dataclass(kw_only=True)
+class Table(DataSettings):
+    """The keys are explained in conf/data/csv.yaml."""
+
+    client: Name | None
+    target: Name
+    features: Names | None
+    exclude: Names
+    categorical: Names
+    columns: Names | None
+    task: Task
+    positive: Names | None
+    na_values: dict[Name, Names]
+    missing: Literal["impute", "drop", "error"]
+    test_path: Path | None
+    delimiter: Delimiter | None
+    decimal: Mark | None
+    thousands: Mark | None
+    encoding: Name | None
+    header_line: Count | None
+    sheet: Name | None
+    date_format: str | None
+
+    @property
+    @abstractmethod
+    def location(self) -> Path:
+        """A file, a folder or a glob."""
+
+    def __post_init__(self) -> None:
+        roles = [("data.target", self.target)]
+        roles += [("data.client", self.client)] if self.client else []
+        refuse_overlap(roles + [("data.features", name) for name in self.features or []])
+        refuse_overlap(roles + [("data.exclude", name) for name in dict.fromkeys(self.exclude)])
+        refuse_overlap(roles[1:] + [("data.na_values", name) for name in self.na_values])
+        refuse_overlap([("data.columns", name) for name in self.columns or []])
+        if self.columns is not None and not any(self.columns):
+            raise InputError("data.columns is empty. Name every column, or set it to null.")
+        if self.task == "regression" and self.positive is not None:
+            raise InputError("data.positive makes classes, but data.task=regression. Drop one.")
+        if self.decimal and self.decimal == self.thousands:
+            raise InputError("data.decimal and data.thousands are the same mark. Change one.")
+
+    def load(self) -> Source:
+        named = [self.target, *filter(None, [self.client]), *(self.features or [])]
+        layout = self._layout(self.columns or named)
+        files, warnings = find_files(self.location, "data.path", SUFFIXES)
+        test_files: list[Path] = []
+        if self.test_path:
+            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES)
+            warnings += more
+        if both := set(files) & set(test_files):
+            raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
+        sheets = [
+            _with_rows(read_sheet(f, layout).without_empty_rows()) for f in files + test_files
+        ]
+        sizes = [len(sheet.cells) for sheet in sheets]
+        limits.check_size(self.location, sum(sizes), "rows", limits.ROWS, "Take a sample.")
+
+        features = self._choose_features(sheets, len(files))
+        target = self._column(sheets, self.target)
+        if target.is_missing.all():
+            raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
+        self._check_missing(target)
+        y, doubts = read_target(target, self.task, self.positive)
+        if isinstance(y, pd.Categorical) and len(y.categories) < 2:
+            raise InputError(
+                f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
+                "Check data.target."
+            )
+        x = self._read_features(sheets, features, warnings)
+        warnings += doubts + case_warnings({**x, self.target: y})
+        if self.features is None:
+            warnings += unnamed_warnings(sheets[0])
+
+        client = client_ids(sheets, self.client) if self.client else None
+        if client is None and is_many(self.location):
+            names = _client_names(files, self.location)
+            names += _client_names(test_files, self.test_path or self.location)
+            client = _by_file(names, sizes)
+        time = None
+        if self.time_column is not None:
+            time = read_times(self._column(sheets, self.time_column), self.date_format)
+        return Source(
+            x=_frame(x, sum(sizes)),
+            y=y,
+            target=self.target,
+            client=client,
+            client_column=self.client,
+            is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
+            time=time,
+            warnings=warnings,
+        )
+
+    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+        layout = self._layout_for_new(list(columns))
+        files, warnings = find_files(path, "FILE", SUFFIXES)
+        sheets = [read_sheet(file, layout) for file in files]
+        client = None
+        if self.client and any(sheet.has(self.client) for sheet in sheets):
+            for sheet in sheets:
+                sheet.require(self.client, "data.client")
+            # Only a client column tells an empty row from one whose values are all missing.
+            sheets = [_with_rows(sheet.without_empty_rows()) for sheet in sheets]
+            client = client_ids(sheets, self.client)
+        sizes = [len(_with_rows(sheet).cells) for sheet in sheets]
+        if self.client is None and is_many(self.location):
+            client = _by_file(_client_names(files, self.location if path.exists() else path), sizes)
+
+        x = {}
+        for name, categorical in columns.items():
+            for sheet in sheets:
+                sheet.require(name, "the model was trained on it")
+            column = self._column(sheets, name, categorical)
+            self._check_missing(column)
+            x[name] = column.categories(limited=False) if categorical else column.numbers()
+        return Source(
+            x=_frame(x, sum(sizes)),
+            y=self._new_target(sheets, sum(sizes)),
+            target=self.target,
+            client=client,
+            client_column=self.client if client is not None else None,
+            warnings=warnings,
+        )
+
+    def _layout(self, expected: list[str]) -> Layout:
+        return Layout(
+            expected=expected,
+            client=self.client,
+            namings=[self.columns] if self.columns else [],
+            delimiter=self.delimiter,
+            decimal=self.decimal or OTHER_MARK.get(self.thousands or ""),
+            encoding=self.encoding,
+            header_line=self.header_line,
+            sheet=self.sheet,
+        )
+
+    def _layout_for_new(self, features: list[str]) -> Layout:
+        trained = self._layout(features or [self.client or self.target])
+        omissions = [[], [self.target], [self.target, self.client or self.target]]
+        return replace(
+            trained,
+            namings=[_without(names, left) for names in trained.namings for left in omissions],
+            delimiter=None,
+            decimal=None,
+            usual_decimal=trained.decimal,
+            usual_delimiter=trained.delimiter,
+            header_line=None,
+            sheet=None,
+            usual_sheet=trained.sheet,
+        )
+
+    def _new_target(self, sheets: list[Sheet], rows: int) -> np.ndarray | pd.Categorical:
+        """Rows to predict may hold anything in the target's place."""
+        unknown = np.full(rows, np.nan)
+        if not all(sheet.has(self.target) for sheet in sheets):
+            return unknown
+        try:
+            return read_target(self._column(sheets, self.target), self.task, self.positive)[0]
+        except InputError:
+            return unknown
+
+    def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
+        roles = {"target": self.target, "client": self.client, "split": self.time_column}
+        for sheet in sheets:
+            for key, name in roles.items():
+                if name is not None:
+                    sheet.require(name, f"data.{key}")
+        hints = {"exclude": self.exclude, "categorical": self.categorical}
+        for key, names in (hints | {"na_values": list(self.na_values)}).items():
+            for name in names:
+                if not any(sheet.has(name) for sheet in sheets):
+                    sheets[0].require(name, f"data.{key}")
+
+        features, reason = _without(self.features or [], self.exclude), "data.features"
+        if self.features is None:
+            left_out = ["", self.target, self.client or "", *self.exclude]
+            typed = {name_key(name): name for name in [*self.na_values, *self.categorical]}
+            features = [typed.get(name_key(n), n) for n in _without(sheets[0].names, left_out)]
+            reason = f"{sheets[0].file} has it; data.exclude would leave it out"
+            for sheet in sheets[1:training_files]:
+                for name in _without(sheet.names, left_out):
+                    sheets[0].require(name, f"{sheet.file} has it; data.exclude would leave it out")
+        for sheet in sheets:
+            for name in features:
+                sheet.require(name, reason)
+        return features
+
+    def _column(self, sheets: list[Sheet], name: str, categorical: bool = False) -> Column:
+        key = name_key(name)
+        na_values = next((v for n, v in self.na_values.items() if name_key(n) == key), [])
+        return Column(
+            sheets, name, na_values, categorical or key in map(name_key, self.categorical)
+        )
+
+    def _check_missing(self, column: Column) -> None:
+        if self.missing == "error" and column.is_missing.any():
+            problem = "the value is missing. Fill it in, or set data.missing=impute or drop."
+            raise column.error(column.is_missing, problem)
+
+    def _read_features(self, sheets: list[Sheet], names: list[str], warnings: list[str]) -> Values:
+        x: Values = {}
+        for name in names:
+            column = self._column(sheets, name)
+            if not column.declared_categorical and column.is_text:
+                if self.features is None and name_key(name) == name_key(self.time_column or ""):
+                    continue
+                if column.holds_dates:
+                    warnings.append(
+                        f"Column {name} holds dates, and each is taken as a category of its own. "
+                        "Leave it out with data.exclude, or confirm with data.categorical."
+                    )
+            self._check_missing(column)
+            is_categorical = column.declared_categorical or column.is_text
+            x[name] = column.categories() if is_categorical else column.numbers()
+        check_encoded_size(self.location, x)
+        return x
+
+
+@dataclass(kw_only=True)
+class Csv(Table):
+    path: Path
+
+    @property
+    def location(self) -> Path:
+        return self.path
+
+
+@dataclass(kw_only=True)
+class Gapminder(Table):
+    path: None  # the file comes with the package, wherever that is installed
+
+    @property
+    def location(self) -> Path:
+        return Path(__file__).parents[1] / "builtin" / "gapminder.csv"
+
+
+def _without(names: list[str], left_out: list[str]) -> list[str]:
+    keys = {name_key(name) for name in left_out}
+    return [name for name in names if name_key(name) not in keys]
+
+
+def _with_rows(sheet: Sheet) -> Sheet:
+    if sheet.cells.empty:
+        raise InputError(f"{sheet.file} has a header but no rows. Fill it, or leave it out.")
+    return sheet
+
+
+def _client_names(files: list[Path], path: Path) -> list[str]:
+    named: dict[str, Path] = {}
+    for file in files:
+        name = tidy(client_name(file, path))
+        if named.setdefault(name, file) != file:
+            raise InputError(
+                f"{named[name]} and {file} would both be client {name}. "
+                "Rename one, or pick the files with a glob."
+            )
+    return list(named)
+
+
+def _by_file(names: list[str], sizes: list[int]) -> pd.Categorical:
+    return natural_categories(np.repeat(np.arange(len(names)), sizes), names)
+
+
+def _frame(x: Values, rows: int) -> pd.DataFrame:
+    return pd.DataFrame(x, index=pd.RangeIndex(rows), copy=False)
