@@ -2,7 +2,8 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
@@ -41,18 +42,28 @@ def locate(target: object, key: str) -> Any:
 
 
 def arguments(
-    group: str, block: Mapping[str, Any], *targets: Callable[..., Any]
+    group: str,
+    block: Mapping[str, Any],
+    *targets: Callable[..., Any],
+    supplied: Collection[str] = (),
 ) -> list[dict[str, Any]]:
-    """For each target, the checked values of those keys of `block` that it declares."""
-    signatures = [inspect.signature(target, eval_str=True).parameters for target in targets]
+    """For each target, the checked values of those keys of `block` that it declares.
+
+    `supplied` names the parameters that the caller will pass itself.
+    """
     values = {key: value for key, value in block.items() if key != "_target_"}
-    known = [name for signature in signatures for name in signature]
+    declared = [_parameters(target, values) for target in targets]
+    known = [p.name for parameters in declared for p in parameters if p.name not in supplied]
     for key in values:
         if key not in known:
             raise InputError(unknown_key(group, key, known))
     return [
-        {name: _value(group, parameter, values) for name, parameter in signature.items()}
-        for signature in signatures
+        {
+            p.name: _value(group, p, values.get(p.name, REQUIRED))
+            for p in parameters
+            if p.name in values or (p.default is p.empty and p.name not in supplied)
+        }
+        for parameters in declared
     ]
 
 
@@ -71,15 +82,31 @@ def _full(group: str, key: str) -> str:
     return f"{group}.{key}" if group else key
 
 
-def _value(group: str, parameter: inspect.Parameter, values: Mapping[str, Any]) -> Any:
+def _parameters(target: Callable[..., Any], keys: Iterable[str]) -> list[inspect.Parameter]:
+    """The named parameters of `target`, with its **kwargs standing for all other `keys`."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # annotations that only a type checker can resolve
+        signature = inspect.signature(target)
+    every = signature.parameters.values()
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if any(p.kind is p.VAR_KEYWORD for p in every):
+        others = [key for key in keys if key not in signature.parameters and key.isidentifier()]
+        named += [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in others]
+    return named
+
+
+def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
     key = _full(group, parameter.name)
-    value = values.get(parameter.name, parameter.default)
-    if value is parameter.empty or value == REQUIRED:
+    if value == REQUIRED:
         raise InputError(f"{key} has no value. Add {key}=... to the command.")
     if parameter.annotation is parameter.empty:
         return value
     try:
-        return pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+        checked = pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+    except pydantic.PydanticUserError:  # a type that no config could spell
+        return value
     except pydantic.ValidationError as error:
         reasons = dict.fromkeys(e["msg"].removeprefix("Input should ") for e in error.errors())
         raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
+    return checked.expanduser().absolute() if isinstance(checked, Path) else checked

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from fedsim.errors import InputError
 from fedsim.settings import Fraction, Name, Whole
 
 
@@ -45,6 +47,10 @@ class DataSettings(ABC):
     @abstractmethod
     def load(self) -> Source:
         """Read or generate the rows."""
+
+    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+        """Rows to predict. `columns` says of each trained column whether it is categorical."""
+        raise InputError(f"Runs on {type(self).__name__} data have no file form to predict from.")
 
     @property
     def time_column(self) -> str | None:

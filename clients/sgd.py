@@ -1,0 +1,55 @@
+"""Local epochs of SGD: the client half of FedAvg and its relatives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.client import Client, Cohort
+from fedsim.messages import Reply, Request
+from fedsim.settings import Count, NonNegative, Positive
+
+
+@dataclass(kw_only=True)
+class LocalSgd(Client):
+    """With mu > 0 it is FedProx (Li et al. 2020): the loss gains (mu/2)‖θ − θ_server‖²."""
+
+    lr: Positive
+    epochs: Count
+    batch_size: Count | None
+    shuffle: bool
+    mu: NonNegative = 0.0
+
+    def descend(
+        self, start: np.ndarray, cohort: Cohort, mu: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each client's change of parameters, and its mean loss."""
+        return self.trainer.sgd(
+            start,
+            cohort,
+            lr=self.lr,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            shuffle=self.shuffle,
+            mu=mu,
+        )
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        changes, losses = self.descend(request["parameters"], cohort, self.mu)
+        return Reply(sums=weighted_sums(changes, losses, cohort.sizes))
+
+
+def weighted_sums(
+    changes: np.ndarray, losses: np.ndarray, weights: np.ndarray
+) -> dict[str, np.ndarray | float]:
+    """Sums over the clients whose change is finite, and a count of the others."""
+    finite = np.isfinite(losses)
+    total = np.einsum("c,cp->p", weights.astype(changes.dtype), changes)
+    if not (finite.all() and np.isfinite(total).all()):
+        finite &= np.isfinite(changes).all(axis=1)
+        total = np.einsum("c,cp->p", weights[finite].astype(changes.dtype), changes[finite])
+    return {
+        "update": total,
+        "weight": weights[finite].sum(),
+        "loss": weights[finite] @ losses[finite],
+        "non_finite": (~finite).sum(),
+    }

@@ -1,0 +1,27 @@
+"""The classic Flower client, for stock strategies: one client, which sends its whole model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.client import Cohort
+from fedsim.messages import Reply, Request
+
+from .sgd import LocalSgd
+
+
+@dataclass(kw_only=True)
+class StockClient(LocalSgd):
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        start = request["parameters"]
+        (change,), (loss,) = self.descend(
+            start, cohort, request.options.get("proximal-mu", self.mu)
+        )
+        return Reply(
+            sums={
+                "parameters": start + change,
+                "num-examples": cohort.sizes[0],
+                "train_loss": loss,
+                "non_finite": not (np.isfinite(change).all() and np.isfinite(loss)),
+            }
+        )

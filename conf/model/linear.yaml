@@ -1,0 +1,2 @@
+# Linear, logistic or softmax regression, by the target
+_target_: fedsim.models.zoo.Linear

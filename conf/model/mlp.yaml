@@ -1,0 +1,3 @@
+# Fully connected layers with ReLUs
+_target_: fedsim.models.zoo.mlp
+hidden: [128]

@@ -1,0 +1,4 @@
+# Fixed groups of at most per_round clients take turns
+defaults: [all, _self_]
+_target_: fedsim.participation.Cyclic
+per_round: null  # null is a tenth of the clients

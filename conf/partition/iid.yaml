@@ -1,0 +1,4 @@
+# Equal shares, at random
+_target_: fedsim.data.partition.Iid
+clients: 100
+shuffle: true  # false deals the rows in file order

@@ -1,0 +1,3 @@
+# Nodes in this process
+_target_: fedsim.runtimes.local.LocalRuntime
+nodes: 1

@@ -1,0 +1,6 @@
+# Federated averaging
+defaults: [_local_sgd, _self_]
+name: fedavg
+_target_: fedsim.strategies.fedavg.FedAvg
+server_lr: 1.0
+weight_decay: 0.0  # the share of each parameter that the server takes off in a round

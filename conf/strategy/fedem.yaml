@@ -1,0 +1,13 @@
+# Federated EM: finds groups of clients that share a linear regression
+name: fedem
+_target_: fedsim.strategies.fedem.FedEm
+client:
+  _target_: fedsim.clients.fedem.FedEmClient
+components: auto  # a number, or auto to choose by BIC
+max_components: 8  # the most that auto tries
+starts: 32  # for each number of components, run side by side
+patience: 2  # waves of new starts around the best fit that may fail before the search ends
+tolerance: 1.0e-9  # converged when a round gains less log-likelihood a row than this
+learn_weights: true  # false fixes them at 1/K
+sigma: null  # a known noise level in the target's units; null learns one for each component
+start_radius: null  # generated data only: one start, this share of the least gap from the truth

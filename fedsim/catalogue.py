@@ -1,0 +1,52 @@
+"""`fedsim list`: the config groups, described by the comments in their own files."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from fedsim import overrides
+from fedsim.errors import InputError, suggest
+
+
+def describe(which: str) -> str:
+    """`which` is empty, a group, or GROUP=OPTION."""
+    groups = overrides.options()
+    group, _, option = which.partition("=")
+    if group and group not in groups:
+        raise InputError(f"There is no group {group}. {suggest(group, groups)}")
+    if option:
+        block = overrides.compose([which])
+        return _keys(group, block.get(group) or block, groups[group][option])
+    lines = [
+        f"{f'{name}={option}':<30} {_description(file)}"
+        for name, options in groups.items()
+        for option, file in options.items()
+        if group in ("", name)
+    ]
+    return "\n".join([*lines, "", "`fedsim list GROUP=OPTION` shows an option's keys."])
+
+
+def _description(file: Path) -> str:
+    found = re.match(r"(?:# @package.*\n)?# (.*)", file.read_text(encoding="utf-8"))
+    return found[1] if found else ""
+
+
+def _keys(group: str, block: dict[str, object], file: Path) -> str:
+    # An inherited key's comment is in the file that it came from.
+    parents = re.search(
+        r"^defaults:(.*(?:\n +-.*)*)", file.read_text(encoding="utf-8"), re.MULTILINE
+    )
+    inherited = [
+        f
+        for f in sorted(file.parent.glob("*.yaml"))
+        if f.stem[0] == "_" or (parents and f.stem in parents[1])
+    ]
+    text = "\n".join(source.read_text(encoding="utf-8") for source in (*inherited, file))
+    comments = dict(re.findall(r"^ *(\w+):.*?  # (.*)$", text, re.MULTILINE))
+    lines = [_description(file)]
+    for key, value in block.items():
+        if key not in ("_target_", "name") and not (group == "strategy" and key == "client"):
+            spelled = yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
+            lines.append(f"  {f'{group}.{key}={spelled}':<38} {comments.get(key, '')}".rstrip())
+    return "\n".join(lines)

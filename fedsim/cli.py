@@ -1,0 +1,105 @@
+"""The `fedsim` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from fedsim.errors import InputError, RunError
+
+EXAMPLES = """\
+examples:
+  fedsim run
+  fedsim run data=csv data.path=exam.csv data.client=school data.target=normexam
+  fedsim run data=mnist data.download=true partition=dirichlet partition.clients=1000
+  fedsim run -m strategy=fedavg,local seed=0,1
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    # argparse takes only the words on one side of a flag such as -m.
+    if extra and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    arguments.overrides = getattr(arguments, "overrides", []) + extra
+    try:
+        arguments.command(arguments)
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`; the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedsim",
+        description="Simulate federated learning.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(command=lambda _: parser.print_help())
+    commands = parser.add_subparsers(metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run", help="run one experiment", epilog=EXAMPLES, formatter_class=parser.formatter_class
+    )
+    run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `fedsim list`")
+    run.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=a,b,...")
+    run.set_defaults(command=_run)
+
+    resume = commands.add_parser("resume", help="continue a stopped or killed run")
+    resume.add_argument("run", metavar="RUN")
+    resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="rounds or device")
+    resume.set_defaults(command=_resume)
+
+    predict = commands.add_parser("predict", help="print a prediction for each row of a file")
+    predict.add_argument("run", metavar="RUN")
+    predict.add_argument("file", metavar="FILE")
+    predict.set_defaults(command=_predict)
+
+    listing = commands.add_parser("list", help="show the options of every config group")
+    listing.add_argument(
+        "which",
+        nargs="?",
+        default="",
+        metavar="GROUP[=OPTION]",
+        help="show one group, or one option's keys",
+    )
+    listing.set_defaults(command=_list)
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.multirun:
+        from fedsim.sweep import sweep
+
+        sweep(arguments.overrides)
+    else:
+        from fedsim.experiment import run
+
+        run(arguments.overrides)
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    from fedsim.experiment import resume
+
+    resume(arguments.run, arguments.overrides)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from fedsim.files import to_csv
+    from fedsim.results import load
+
+    sys.stdout.write(to_csv(load(arguments.run).predict(arguments.file)))
+    sys.stdout.flush()
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    from fedsim.catalogue import describe
+
+    print(describe(arguments.which))

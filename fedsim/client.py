@@ -1,0 +1,151 @@
+"""The base class of a method's client half."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from flwr.client import NumPyClient
+
+from fedsim import randomness, scores
+from fedsim.data.rows import CHUNK, Rows, spans
+from fedsim.data.schema import Schema
+from fedsim.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
+from fedsim.models.model import Model
+from fedsim.state import ClientStates
+
+if TYPE_CHECKING:
+    from fedsim.models.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a node holds for its clients."""
+
+    first: int  # its clients have the numbers from this one on
+    parts: dict[str, Rows]
+    schema: Schema
+    model: Model
+    seed: int
+
+    @property
+    def train(self) -> Rows:
+        return self.parts["train"]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Clients that are computed together, along the first axis of every array."""
+
+    ids: np.ndarray  # their numbers in the federation
+    index: np.ndarray  # their numbers on this node
+    starts: np.ndarray  # where their rows begin in `site.train`
+    sizes: np.ndarray  # how many training rows they have
+    seed: int
+    round: int
+    state: Arrays = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice | np.ndarray) -> "Cohort":
+        state = {name: rows[part] for name, rows in self.state.items()}
+        columns = (self.ids[part], self.index[part], self.starts[part], self.sizes[part])
+        return Cohort(*columns, self.seed, self.round, state)
+
+    def keys(self, purpose: str) -> np.ndarray:
+        """A random 64-bit seed for each client, which no other client or round affects."""
+        return randomness.client_keys(self.seed, purpose, self.round, self.ids)
+
+
+class Client(NumPyClient):
+    """Answers for any number of clients at once.
+
+    A request's phase names the method that answers it, as `phase(request, cohort) -> Reply`.
+    A subclass is a dataclass, whose fields are its keys in the `strategy` config.
+    """
+
+    site: Site
+    states: ClientStates
+    # The trainer needs it. Without it a cohort is a run of neighbours, which is faster to read.
+    largest_first: ClassVar[bool] = True
+
+    def initial_state(self) -> Arrays:
+        """What each client remembers between rounds, as it starts."""
+        return {}
+
+    def personal(self, request: Request, cohort: Cohort) -> np.ndarray | None:
+        """Each client's own parameters, for a method that has them."""
+        return request.rows.get("personal")
+
+    def numbers_per_client(self, request: Request) -> int:
+        """About how much memory a client takes while it is computed. It sizes the chunks."""
+        return self.site.model.size
+
+    @cached_property
+    def trainer(self) -> "Trainer":
+        from fedsim.models.trainer import Trainer
+
+        return Trainer(self.site.model.network, self.site.train)
+
+    def score(self, request: Request, cohort: Cohort) -> Reply:
+        rows = self.site.parts[request.options["part"]]
+        sizes = rows.sizes[cohort.index]
+        chosen = spans(rows.offsets[cohort.index], sizes)
+        own = self._own_parameters(request, cohort)
+        if own is None:
+            outputs = self.site.model.outputs(request["parameters"], rows.x[chosen])
+        else:
+            outputs = self.site.model.own_outputs(own, rows.x[chosen], sizes)
+        detailed = request.options["detailed"]
+        return scores.measure(outputs, rows.y[chosen], sizes, self.site.schema, detailed)
+
+    def export(self, request: Request, cohort: Cohort) -> Reply:
+        own = self._own_parameters(request, cohort)
+        return Reply(rows={} if own is None else {"personal": own})
+
+    def fit(
+        self, parameters: list[np.ndarray], config: dict[str, Scalar]
+    ) -> tuple[list[np.ndarray], int, dict[str, Scalar]]:
+        """Flower's entry point, for every phase. The arrays' names travel in `names`."""
+        options: dict[str, Any] = dict(config)
+        arrays, rows = split_rows(dict(zip(options.pop("names").split(), parameters, strict=True)))
+        train = self.site.train
+        # A stock Flower strategy names no clients: it means the node's own.
+        ids = rows.pop("id", None)
+        index = np.flatnonzero(train.sizes) if ids is None else ids - self.site.first
+        columns = (index + self.site.first, index, train.offsets[index], train.sizes[index])
+        cohort = Cohort(*columns, self.site.seed, options["server-round"])
+        reply = self.answer(Request(options["phase"], arrays, rows, options), cohort)
+
+        named = join_rows(reply.sums, reply.rows)
+        numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
+        names = [name for name in named if name not in numbers]
+        count = int(numbers.pop("num-examples", len(cohort)))
+        return [named[name] for name in names], count, {**numbers, "names": " ".join(names)}
+
+    def answer(self, request: Request, cohort: Cohort) -> Reply:
+        with np.errstate(over="ignore", invalid="ignore"):  # non-finite values are checked for
+            return merge(self._answer_chunks(request, cohort))
+
+    def _answer_chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
+        phase = getattr(self, request.phase)
+        order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
+        step = max(1, CHUNK // self.numbers_per_client(request))
+        for first in range(0, len(cohort), step):
+            part = slice(first, first + step) if order is None else order[first : first + step]
+            chunk = cohort[part]
+            rows = {name: array[part] for name, array in request.rows.items()}
+            reply = phase(
+                replace(request, rows=rows), replace(chunk, state=self.states.read(chunk.index))
+            )
+            if reply.state:
+                self.states.stage(chunk.index, reply.state)
+            yield Reply(reply.sums, reply.rows, clients=chunk.ids)
+
+    def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
+        own = self.personal(request, cohort)
+        if own is None:
+            return None
+        return np.where(cohort.sizes[:, None] > 0, own, request["parameters"])

@@ -1,0 +1,109 @@
+"""A checked config: every group built into the object that it describes."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from fedsim import overrides
+from fedsim.client import Client
+from fedsim.data.partition import Partition
+from fedsim.data.source import DataSettings
+from fedsim.errors import InputError
+from fedsim.models.model import ModelSettings
+from fedsim.participation import Participation
+from fedsim.runtimes.local import LocalRuntime
+from fedsim.settings import Count, Name, Whole, arguments, build, locate, unknown_key
+from fedsim.strategy import Strategy
+
+GROUPS = ("strategy", "data", "partition", "model", "participation", "runtime")
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    seed: Whole
+    rounds: Count
+    evaluate_every: Whole
+    out: Name | None
+    device: Literal["auto", "cpu", "cuda"]
+    # Where the user's own modules are, so that a run can be opened from elsewhere.
+    workdir: Path
+
+
+@dataclass(kw_only=True)
+class Config(RunSettings):
+    strategy_name: str
+    strategy: Strategy
+    make_client: Callable[[], Client]
+    data: DataSettings
+    partition: Partition
+    model: ModelSettings
+    participation: Participation
+    runtime: LocalRuntime
+    # The same, as plain values with absolute paths: what config.yaml holds.
+    tree: dict[str, Any]
+
+
+def load_config(words: Sequence[str]) -> Config:
+    return check(overrides.compose(words))
+
+
+def check(tree: dict[str, Any]) -> Config:
+    tree = {"workdir": str(Path.cwd())} | tree
+    known = [*GROUPS, *RunSettings.__annotations__, "experiment"]
+    for key in tree:
+        if key not in known:
+            raise InputError(unknown_key("", key, known))
+    for key in GROUPS:
+        if not isinstance(tree.get(key), dict):
+            raise InputError(f"No {key} is chosen. `fedsim list` shows the options.")
+    allow_imports(str(tree["workdir"]))
+
+    name, strategy, make_client = _method(tree["strategy"])
+    if tree["rounds"] is None:
+        tree["rounds"] = strategy.default_rounds
+    if tree["evaluate_every"] is None and isinstance(tree["rounds"], int):
+        tree["evaluate_every"] = max(1, tree["rounds"] // 20)
+    top = arguments("", {key: tree[key] for key in RunSettings.__annotations__}, RunSettings)[0]
+    data = build("data", tree["data"])
+    paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
+    tree["data"] = tree["data"] | paths
+    return Config(
+        **top,
+        strategy_name=name,
+        strategy=strategy,
+        make_client=make_client,
+        data=data,
+        partition=build("partition", tree["partition"]),
+        model=ModelSettings.check(tree["model"]),
+        participation=build("participation", tree["participation"]),
+        runtime=build("runtime", tree["runtime"]),
+        tree=tree,
+    )
+
+
+def allow_imports(workdir: str) -> None:
+    """Let a `_target_` name a module in the folder where the run began, or in the present one."""
+    sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
+
+
+def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]:
+    """The two halves of a method. Each takes the keys of the block that it declares."""
+    server = _subclass(block, "strategy._target_", Strategy)
+    client = _subclass(block.get("client"), "strategy.client._target_", Client)
+    settings = {key: value for key, value in block.items() if key not in ("name", "client")}
+    for_server, for_client = arguments("strategy", settings, server, client)
+    name = str(block.get("name", server.__name__))
+    return name, server(**for_server), partial(client, **for_client)
+
+
+def _subclass(block: object, key: str, base: type) -> Any:
+    found = locate(block.get("_target_") if isinstance(block, dict) else None, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(
+            f"{key} must name a subclass of fedsim.{base.__name__}. "
+            "To run one of Flower's own strategies, use strategy=flower strategy.stock=NAME."
+        )
+    return found

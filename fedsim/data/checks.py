@@ -1,0 +1,133 @@
+"""Signs that a table would give a misleading answer."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.source import Source
+from fedsim.errors import listed
+
+LARGE_SITE = 50  # rows; at a smaller site a constant column or an absent class is no surprise
+NEAR_COPY = 0.85  # share of the target's variance that one column explains
+SAMPLE = 100_000  # rows that are enough to judge a column by
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|#$|^unnamed)|[a-z](Id|ID)$")
+
+
+def missing_cells(source: Source) -> pd.DataFrame | None:
+    """The number of missing cells by client and column, for those that have any."""
+    if not isinstance(source.x, pd.DataFrame):
+        return None
+    absent = {name: source.x[name].isna().to_numpy() for name in source.x}
+    absent[source.target] = np.asarray(pd.isna(source.y))
+    absent = {name: cells for name, cells in absent.items() if cells.any()}
+    if not absent:
+        return None
+    sites = ["all"] * len(source.y) if source.client is None else source.client
+    counts = pd.DataFrame(absent).groupby(pd.Series(sites, name="client"), observed=True).sum()
+    return counts[counts.any(axis=1)]
+
+
+def lost_clients(before: pd.Categorical, after: pd.Categorical) -> list[str]:
+    lost = before.categories.difference(after.categories)
+    return [f"No row is left of these clients: {listed(lost)}."] if len(lost) else []
+
+
+def suspicions(source: Source, training: np.ndarray) -> list[str]:
+    """Warnings, from the training rows alone."""
+    if not isinstance(source.x, pd.DataFrame):
+        return []
+    rows = np.flatnonzero(training)
+    sites = np.zeros(len(training), np.int64) if source.client is None else source.client.codes
+    # The first rows of the sorted table, so that sites stay whole.
+    sample = rows[np.argsort(sites[rows], kind="stable")[:SAMPLE]]
+    found = []
+    for name in source.x:
+        column = source.x[name].values[sample]
+        if _looks_like_an_id(name, column, sites[sample]):
+            found.append(f"{name} looks like an id. If it is, add it to data.exclude.")
+        elif (share := _explained(column, source.y[sample])) > NEAR_COPY:
+            found.append(
+                f"{name} alone explains {share:.0%} of the variance of {source.target}. "
+                "If it is another form of the target, add it to data.exclude."
+            )
+    if source.client is not None:
+        found += _site_warnings(source, source.client, rows)
+    return found
+
+
+def _codes(column: np.ndarray | pd.Categorical) -> np.ndarray:
+    """The column as numbers, with NaN for missing cells."""
+    if isinstance(column, pd.Categorical):
+        return np.where(column.codes < 0, np.nan, column.codes)
+    return column
+
+
+def _looks_like_an_id(name: str, column: np.ndarray | pd.Categorical, sites: np.ndarray) -> bool:
+    values = _codes(column)
+    known = ~np.isnan(values)
+    values, sites = values[known], sites[known]
+    if len(values) < 20 or np.any(values != np.round(values)):
+        return False
+    distinct = len(np.unique(values))
+    if ID_NAME.search(name):
+        return distinct > 2
+    # Serial numbers: hardly a repeat within a site, few gaps, and no grid that all sites share,
+    # as the years or days of a panel would be.
+    pairs = len(pd.DataFrame({"site": sites, "value": values}).drop_duplicates())
+    site_count = len(np.unique(sites))
+    no_repeats = pairs >= 0.95 * len(values) and len(values) >= 5 * site_count
+    few_gaps = np.ptp(values) < 5 * distinct
+    shared_grid = site_count > 1 and pairs > 0.5 * distinct * site_count
+    return bool(no_repeats and few_gaps and not shared_grid)
+
+
+def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categorical) -> float:
+    """R² of the target (of its class indicators, for classes) on this column alone."""
+    values, target = _codes(column), _codes(y)
+    known = ~np.isnan(values)
+    values, target = values[known], target[known]
+    levels, groups = np.unique(values, return_inverse=True)
+    if len(values) < 20 or len(levels) < 2 or np.ptp(target) == 0:
+        return 0.0
+    few_levels = len(levels) * 10 <= len(values)
+    if isinstance(y, pd.Categorical) and few_levels:
+        table = pd.crosstab(groups, target).to_numpy()
+        by_chance = (table.sum(0) ** 2).sum() / len(values)
+        by_level = (table**2 / table.sum(1, keepdims=True)).sum()
+        return float((by_level - by_chance) / (len(values) - by_chance))
+    if not isinstance(column, pd.Categorical):
+        return float(np.corrcoef(values, target)[0, 1] ** 2)
+    means = np.bincount(groups, target) / np.bincount(groups)
+    return float(means[groups].var() / target.var()) if few_levels else 0.0
+
+
+def _site_warnings(source: Source, client: pd.Categorical, rows: np.ndarray) -> Iterator[str]:
+    sizes = np.bincount(client.codes[rows], minlength=len(client.categories))
+    rows = rows[sizes[client.codes[rows]] >= LARGE_SITE]
+    if not len(rows):
+        return
+    sites = pd.Series(client[rows]).cat.remove_unused_categories()
+    for name in source.x:
+        values = pd.Series(_codes(source.x[name].values[rows]))
+        by_site = values.groupby(sites, observed=True)
+        empty = by_site.count() * 2 < by_site.size()
+        constant = (by_site.min() == by_site.max()) & ~empty
+        if empty.any():
+            yield f"{name} is mostly missing at {listed(empty.index[empty])}."
+        # Constant at most sites, it describes the site. At a few, it may be a code for "missing".
+        if constant.any() and constant.mean() <= 0.5:
+            yield (
+                f"{name} is constant at {listed(constant.index[constant])}. "
+                "If that value stands for a missing one, declare it in data.na_values."
+            )
+    if isinstance(source.y, pd.Categorical):
+        absent = pd.crosstab(sites, pd.Series(source.y[rows]), dropna=False) == 0
+        lacking = [
+            f"{site} (no {listed(row.index[row], 3)})"
+            for site, row in absent.iterrows()
+            if row.any()
+        ]
+        if lacking:
+            yield f"Some large sites lack a class of {source.target}: {listed(lacking)}."

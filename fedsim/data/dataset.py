@@ -1,0 +1,109 @@
+"""A simulated federation's data: loaded, dealt to clients and split."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim import randomness
+from fedsim.data import checks
+from fedsim.data.partition import Natural, Partition
+from fedsim.data.rows import PARTS, Rows
+from fedsim.data.source import DataSettings, Source
+from fedsim.data.split import TRAIN, split
+from fedsim.errors import InputError
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Clients are numbered from 0. Those with training rows come first."""
+
+    source: Source
+    names: pd.Index
+    # By part: the source's row numbers in order of client, and each client's offset in them.
+    rows: dict[str, tuple[np.ndarray, np.ndarray]]
+    warnings: list[str]
+    missing: pd.DataFrame | None  # empty cells, by client and column
+
+    @property
+    def population(self) -> int:
+        return int(np.count_nonzero(np.diff(self.rows["train"][1])))
+
+    def share(self, first: int, end: int) -> dict[str, Rows]:
+        """A copy of the rows of a range of clients, by part."""
+        parts = {}
+        for part, (order, offsets) in self.rows.items():
+            chosen = order[offsets[first] : offsets[end]]
+            x, y = _take(self.source.x, chosen), self.source.y[chosen]
+            parts[part] = Rows(x, y, offsets[first : end + 1] - offsets[first])
+        return parts
+
+    def fingerprint(self) -> str:
+        """Changes when any value, owner or part does."""
+        digest = hashlib.sha256("\0".join(self.names.tolist()).encode())
+        x = self.source.x
+        columns = [x[name].values for name in x] if isinstance(x, pd.DataFrame) else [x]
+        layout = [array for arrays in self.rows.values() for array in arrays]
+        for values in (*columns, self.source.y, *layout):
+            if isinstance(values, pd.Categorical):
+                digest.update("\0".join(values.categories.tolist()).encode())
+                values = values.codes
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.hexdigest()
+
+
+def load_dataset(settings: DataSettings, partition: Partition, seed: int) -> Dataset:
+    source = settings.load()
+    warnings = list(source.warnings)
+    missing = checks.missing_cells(source)
+    source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop", warnings)
+    if source.client is not None and not isinstance(partition, Natural):
+        warnings.append("The data's own client ids are not used. partition=natural uses them.")
+
+    assigned = partition.assign(source, randomness.generator(seed, "partition"))
+    owners = assigned.codes.astype(np.int64)
+    parts = split(source, owners, settings)
+    trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
+    if not trains.any():
+        raise InputError("Every row is a test row, so there is nothing to train on.")
+    warnings += checks.suspicions(source, parts == TRAIN)
+
+    trained_first = np.argsort(~trains, kind="stable")
+    owners = np.argsort(trained_first)[owners]
+    rows = {}
+    for number, part in enumerate(PARTS):
+        chosen = np.flatnonzero(parts == number)
+        sizes = np.bincount(owners[chosen], minlength=len(trains))
+        rows[part] = chosen[np.argsort(owners[chosen], kind="stable")], np.r_[0, np.cumsum(sizes)]
+    return Dataset(source, assigned.categories[trained_first], rows, warnings, missing)
+
+
+def _drop_incomplete(source: Source, needs_features: bool, warnings: list[str]) -> Source:
+    dropped = np.asarray(pd.isna(source.y))
+    reason = f"they have no {source.target}"
+    if needs_features and isinstance(source.x, pd.DataFrame):
+        dropped = dropped | source.x.isna().any(axis=1).to_numpy()
+        reason = "they have a missing cell (data.missing=drop)"
+    if not dropped.any():
+        return source
+    if dropped.all():
+        raise InputError(
+            f"All {len(dropped):,} rows would be left out: {reason}. "
+            "Check data.target, or leave out the emptiest columns with data.exclude."
+        )
+    warnings.append(f"{dropped.sum():,} of {len(dropped):,} rows are left out: {reason}.")
+    kept = np.flatnonzero(~dropped)
+    fields = {name: getattr(source, name) for name in ("x", "y", "client", "is_test", "time")}
+    taken = {name: _take(values, kept) for name, values in fields.items() if values is not None}
+    for name, values in taken.items():
+        if isinstance(values, pd.Categorical):
+            taken[name] = values.remove_unused_categories()
+    if source.client is not None:
+        warnings += checks.lost_clients(source.client, taken["client"])
+    return replace(source, **taken)
+
+
+def _take(values: Any, rows: np.ndarray) -> Any:
+    return values.take(rows) if isinstance(values, pd.DataFrame) else values[rows]

@@ -1,0 +1,113 @@
+"""Ways to deal rows to clients."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.source import Source
+from fedsim.errors import InputError
+from fedsim.settings import Count, Positive
+
+QUANTILE_BINS = 10  # these stand in for classes where the target is a number
+
+
+class Partition(ABC):
+    @abstractmethod
+    def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
+        """Whose each row is."""
+
+
+@dataclass(kw_only=True)
+class Natural(Partition):
+    def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
+        if source.client is None:
+            how = "data.client=COLUMN" if isinstance(source.x, pd.DataFrame) else "data.client_file"
+            raise InputError(
+                f"partition=natural needs client ids, and the data have none. Name them with {how}"
+                ", or make clients up with partition=iid partition.clients=10."
+            )
+        return source.client
+
+
+@dataclass(kw_only=True)
+class Artificial(Partition):
+    clients: Count
+
+    @abstractmethod
+    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A client for each row, such that every client has a row."""
+
+    def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
+        labels = _labels(source.y)
+        is_test = np.zeros(len(labels), bool) if source.is_test is None else source.is_test
+        if (rows := np.count_nonzero(~is_test)) < self.clients:
+            raise InputError(
+                f"partition.clients={self.clients} is more than the {rows:,} rows. Lower it."
+            )
+        owners = np.empty(len(labels), np.int64)
+        owners[~is_test] = self.deal(labels[~is_test], rng)
+        # A test row goes to the owner of a training row like it, so that a client is
+        # tested on the mix of classes that it trained on.
+        for label in np.unique(labels[is_test]):
+            alike = owners[~is_test & (labels == label)]
+            chosen = is_test & (labels == label)
+            pool = rng.permutation(alike if len(alike) else owners[~is_test])
+            owners[chosen] = np.resize(pool, np.count_nonzero(chosen))
+        return pd.Categorical.from_codes(owners, [str(i) for i in range(self.clients)])
+
+
+@dataclass(kw_only=True)
+class Iid(Artificial):
+    shuffle: bool
+
+    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        owners = np.arange(len(labels)) * self.clients // len(labels)
+        return rng.permutation(owners) if self.shuffle else owners
+
+
+@dataclass(kw_only=True)
+class Dirichlet(Artificial):
+    """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
+
+    alpha: Positive
+
+    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        owners = np.empty(len(labels), np.int64)
+        for label in np.unique(labels):
+            chosen = labels == label
+            shares = rng.dirichlet(np.full(self.clients, self.alpha))
+            owners[chosen] = rng.choice(self.clients, np.count_nonzero(chosen), p=shares)
+        # Each client left with nothing takes a row that is not its owner's first.
+        present, firsts = np.unique(owners, return_index=True)
+        empty = np.setdiff1d(np.arange(self.clients), present)
+        spare = np.delete(np.arange(len(owners)), firsts)
+        owners[rng.choice(spare, len(empty), replace=False)] = empty
+        return owners
+
+
+@dataclass(kw_only=True)
+class Shards(Artificial):
+    """Rows are sorted by label and cut into shards, and each client draws a few."""
+
+    per_client: Count
+
+    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        shards = self.clients * self.per_client
+        if shards > len(labels):
+            raise InputError(
+                f"{len(labels):,} rows can't be cut into {shards:,} shards. "
+                "Lower partition.clients or partition.per_client."
+            )
+        order = np.lexsort((rng.random(len(labels)), labels))
+        holders = rng.permutation(shards) % self.clients
+        owners = np.empty(len(labels), np.int64)
+        owners[order] = holders[np.arange(len(labels)) * shards // len(labels)]
+        return owners
+
+
+def _labels(y: np.ndarray | pd.Categorical) -> np.ndarray:
+    if isinstance(y, pd.Categorical):
+        return np.asarray(y.codes)
+    return np.searchsorted(np.quantile(y, np.arange(1, QUANTILE_BINS) / QUANTILE_BINS), y)

@@ -1,0 +1,50 @@
+"""The rows of many clients, stored end to end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+PARTS = ("train", "validation", "test")
+# How many numbers a step of batched work may hold at once: bounded, and friendly to caches.
+CHUNK = 2**22
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Client i has the rows from offsets[i] up to offsets[i + 1]."""
+
+    x: Any  # as in Source until encoded, and then an array of floats
+    y: Any  # as in Source until encoded, and then scaled values or class numbers
+    offsets: np.ndarray
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+
+def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The numbers of all the rows in the given spans, end to end."""
+    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
+def padded(
+    starts: np.ndarray, sizes: np.ndarray, width: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Rectangles of clients of like size, for rows that take `width` numbers each.
+
+    Gives the clients' positions, their row numbers, and which of those are not padding.
+    Clients with no rows are left out.
+    """
+    order = np.argsort(-sizes, kind="stable")
+    negated = -sizes[order]
+    first = 0
+    while first < len(order) and (longest := -negated[first]):
+        alike = np.searchsorted(negated, -(longest // 2))
+        last = min(alike, first + max(1, CHUNK // (longest * width)))
+        members = order[first:last]
+        real = np.arange(longest) < sizes[members, None]
+        yield members, starts[members, None] + np.arange(longest) * real, real
+        first = last

@@ -1,0 +1,108 @@
+"""How rows become numbers for a model, and how its numbers go back to the user's units."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.rows import Rows
+from fedsim.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    """Plain values only, so that it travels and is stored as JSON."""
+
+    # A table's columns, each with its levels or None for a number. Empty for arrays.
+    columns: dict[str, list[str] | None]
+    shape: list[int]  # of one encoded row
+    # A row is encoded as (value − center) / scale: by column, by channel, or one for all.
+    center: list[float]
+    scale: list[float]
+    fill: list[float]  # what stands in for a table's missing cell: the training mean
+    unit_rows: bool
+    target: str
+    classes: list[str] | None
+    class_shares: list[float] | None
+    target_mean: float
+    target_variance: float
+    target_center: float
+    target_scale: float
+
+    @property
+    def inputs(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def outputs(self) -> int:
+        """One for a number and for two classes, and otherwise one for each class."""
+        return len(self.classes) if self.classes and len(self.classes) > 2 else 1
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the encoded columns."""
+        if not self.columns:
+            return [f"x{number + 1}" for number in range(self.inputs)]
+        return [
+            term
+            for name, levels in self.columns.items()
+            for term in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
+        ]
+
+    def encode(self, rows: Rows) -> Rows:
+        if self.classes is None:
+            y = (rows.y - self.target_center) / self.target_scale
+        else:
+            y = rows.y.set_categories(self.classes).codes.astype(np.int64)
+        return Rows(self.encode_features(rows.x), y, rows.offsets)
+
+    def encode_features(self, x: Any) -> np.ndarray:
+        """An array is changed in place, as it may be most of the memory in use."""
+        if isinstance(x, pd.DataFrame):
+            x = self._numbers(x)
+        elif list(x.shape[1:]) != self.shape:
+            raise InputError(
+                f"The rows have shape {x.shape[1:]}, not {tuple(self.shape)} as in training."
+            )
+        elif x.dtype.kind != "f" or not x.flags.writeable:
+            x = x.astype(np.float32)
+        if any(self.center) or set(self.scale) != {1.0}:
+            x -= self._spread(self.center).astype(x.dtype)
+            x /= self._spread(self.scale).astype(x.dtype)
+        if self.unit_rows:
+            norms = np.sqrt(np.square(x).sum(axis=tuple(range(1, x.ndim)), keepdims=True))
+            x /= np.where(norms > 0, norms, 1)
+        return x
+
+    def to_user_units(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """(a, b, c): a model w·x + w₀ has the slopes a∘w, and the intercept b·(w, w₀) + c."""
+        center, scale = (
+            np.broadcast_to(self._spread(values), self.shape).ravel()
+            for values in (self.center, self.scale)
+        )
+        slopes = self.target_scale / scale
+        return slopes, np.r_[-center * slopes, self.target_scale], self.target_center
+
+    def coefficients(self, theta: np.ndarray) -> np.ndarray:
+        """Encoded rows of (slopes, intercept), as (intercept, slopes) in the user's units."""
+        slopes, intercept, offset = self.to_user_units()
+        return np.column_stack([theta @ intercept + offset, theta[:, :-1] * slopes])
+
+    def _spread(self, values: list[float]) -> np.ndarray:
+        return np.reshape(values, (-1,) + (1,) * (len(self.shape) - 1))
+
+    def _numbers(self, table: pd.DataFrame) -> np.ndarray:
+        x = np.empty((len(table), self.inputs))
+        first = 0
+        for name, levels in self.columns.items():
+            if levels is None:
+                block = table[name].to_numpy()[:, None]
+                unknown = np.isnan(block)
+            else:
+                codes = table[name].values.set_categories(levels).codes[:, None]
+                block, unknown = codes == np.arange(1, len(levels)), codes < 0
+            end = first + block.shape[1]
+            x[:, first:end] = np.where(unknown, self.fill[first:end], block)
+            first = end
+        return x

@@ -1,0 +1,78 @@
+"""Which rows train, validate and test."""
+
+import numpy as np
+import pandas as pd
+
+from fedsim import randomness
+from fedsim.data.rows import PARTS
+from fedsim.data.source import DataSettings, Source
+from fedsim.errors import InputError, suggest
+
+TRAIN, VALIDATION, TEST = range(len(PARTS))
+
+
+def split(source: Source, owners: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """The part that each row belongs to. It depends on no seed but `split_seed`."""
+    if settings.time_column is None and settings.split not in ("rows", "clients"):
+        hint = suggest(settings.split, ["rows", "clients", "last:COLUMN"])
+        raise InputError(f"There is no data.split={settings.split}. {hint}")
+    if settings.time_column is not None and source.time is None:
+        raise InputError(f"data.split={settings.split} needs a table. Use rows or clients.")
+
+    parts = np.full(len(owners), TRAIN, np.int8)
+    if source.is_test is not None:
+        parts[source.is_test] = TEST
+    test_fraction = settings.test_fraction if source.is_test is None else 0.0
+    for part, fraction in ((TEST, test_fraction), (VALIDATION, settings.validation_fraction)):
+        if not fraction:
+            continue
+        left = np.flatnonzero(parts == TRAIN)
+        if settings.split == "clients":
+            rng = randomness.generator(settings.split_seed, PARTS[part])
+            held = _whole_clients(owners[left], fraction, rng)
+        elif source.time is not None:
+            held = _latest_rows(owners[left], source.time[left], fraction)
+        else:
+            classes = source.y.codes[left] if isinstance(source.y, pd.Categorical) else None
+            held = _random_rows(owners[left], classes, fraction, settings.split_seed, PARTS[part])
+        parts[left[held]] = part
+    return parts
+
+
+def _whole_clients(owners: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
+    clients = np.unique(owners)
+    if len(clients) < 2:
+        raise InputError("data.split=clients has too few clients to hold out. Use data.split=rows.")
+    count = min(max(1, round(fraction * len(clients))), len(clients) - 1)
+    return np.isin(owners, rng.choice(clients, count, replace=False))
+
+
+def _latest_rows(owners: np.ndarray, time: np.ndarray, fraction: float) -> np.ndarray:
+    """Rows later than their client's last training row, so that ties stay on one side."""
+    sizes = np.bincount(owners)
+    training = np.maximum(1, np.round(sizes * (1 - fraction))).astype(np.int64)
+    last_training = np.cumsum(sizes) - sizes + training - 1
+    return time > time[np.lexsort((time, owners))][last_training[owners]]
+
+
+def _random_rows(
+    owners: np.ndarray, classes: np.ndarray | None, fraction: float, seed: int, purpose: str
+) -> np.ndarray:
+    """Evenly spaced picks from each client's rows, once shuffled and grouped by class."""
+    by_client = np.argsort(owners, kind="stable")
+    clients = owners[by_client]
+    sizes = np.bincount(owners)
+    place = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[clients]
+    keys = randomness.client_keys(seed, purpose, 0, np.arange(len(sizes)))
+    strata = clients if classes is None else clients * (int(classes.max()) + 1) + classes[by_client]
+    shuffle = randomness.uniform(randomness.derive(keys[clients], place))
+    # One sort, by stratum and then by the shuffle, in the two halves of an integer.
+    order = np.argsort((strata << 28) + (shuffle * 2**28).astype(np.int64), kind="stable")
+
+    position = place * fraction + randomness.uniform(keys)[clients]
+    picked = np.floor(position + fraction) > np.floor(position)
+    nothing_left = np.bincount(clients, picked, len(sizes)) == sizes
+    picked &= ~(nothing_left[clients] & (place == 0))
+    held = np.empty(len(owners), bool)
+    held[by_client[order]] = picked
+    return held

@@ -1,0 +1,161 @@
+"""Column statistics: each node describes its training rows, and the server pools them."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.rows import CHUNK, Rows
+from fedsim.data.schema import Schema
+from fedsim.errors import InputError
+
+Description = dict[str, Any]
+
+
+def describe(rows: Rows, scale: str) -> Description:
+    """What a node tells the server. It can be written as JSON."""
+    described = {"target": _describe_column(rows.y)}
+    if isinstance(rows.x, pd.DataFrame):
+        return described | {"columns": {n: _describe_column(rows.x[n].values) for n in rows.x}}
+    moments = _moments(rows.x) if scale == "standard" else None
+    return described | {"shape": list(rows.x.shape[1:]), "moments": moments}
+
+
+def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
+    if "columns" in descriptions[0]:
+        features = _table_features([d["columns"] for d in descriptions], scale)
+    else:
+        features = _array_features(descriptions)
+    return Schema(
+        **features,
+        **_target([d["target"] for d in descriptions], target, scale),
+        target=target,
+        unit_rows=scale == "unit_rows",
+    )
+
+
+def _describe_column(values: np.ndarray | pd.Categorical) -> Description:
+    if isinstance(values, pd.Categorical):
+        return {"levels": {level: int(count) for level, count in values.value_counts().items()}}
+    return _moments(values[~np.isnan(values), None])
+
+
+def _moments(x: np.ndarray) -> Description:
+    """Count, mean, variance and range for each column, or for each channel of an image."""
+    axes = (0, *range(2, x.ndim))
+    step = max(1, CHUNK // int(np.prod(x.shape[1:])))
+    blocks = (x[first : first + step].astype(np.float64) for first in range(0, len(x), step))
+    pooled = _pool_moments(
+        [
+            {
+                "count": block.size // block.shape[1],
+                "mean": block.mean(axes),
+                "variance": block.var(axes),
+                "low": block.min(axes),
+                "high": block.max(axes),
+            }
+            for block in blocks
+        ]
+    )
+    return {name: np.asarray(value).tolist() for name, value in pooled.items()}
+
+
+def _pool_moments(parts: list[Description]) -> Description:
+    parts = [part for part in parts if part["count"]]
+    if not parts:
+        return {"count": 0}
+    count, mean, variance, low, high = (
+        np.array([part[name] for part in parts])
+        for name in ("count", "mean", "variance", "low", "high")
+    )
+    shares = count / count.sum()
+    low, high = low.min(0), high.max(0)
+    # A constant column must encode to exactly zero, whatever the rounding of its mean.
+    overall = np.where(low == high, low, shares @ mean)
+    spread = np.where(low == high, 0.0, shares @ (variance + (mean - overall) ** 2))
+    return {"count": count.sum(), "mean": overall, "variance": spread, "low": low, "high": high}
+
+
+def _pool_levels(parts: list[Description]) -> dict[str, int]:
+    """Counts by level, in order of value if all levels are numbers, and else of spelling."""
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts.update(part["levels"])
+    try:
+        return {level: counts[level] for level in sorted(sorted(counts), key=float)}
+    except ValueError:
+        return dict(sorted(counts.items()))
+
+
+def _deviation(variance: np.ndarray) -> list[float]:
+    if not np.isfinite(variance).all():
+        raise InputError("The data hold numbers too large to square. Rescale them.")
+    return np.where(variance > 0, np.sqrt(variance), 1.0).tolist()
+
+
+def _table_features(tables: list[Description], scale: str) -> Description:
+    columns: dict[str, list[str] | None] = {}
+    means: list[float] = []
+    deviations: list[float] = []
+    for name in tables[0]:
+        parts = [table[name] for table in tables]
+        if "levels" in parts[0]:
+            counts = {level: count for level, count in _pool_levels(parts).items() if count}
+            columns[name], known = list(counts), sum(counts.values())
+            shares = [count / known for count in counts.values()][1:]
+            means += shares
+            deviations += [1.0] * len(shares)  # scaled, a rare level would be a huge input
+        else:
+            moments = _pool_moments(parts)
+            columns[name], known = None, moments["count"]
+            means += moments["mean"].tolist() if known else []
+            deviations += _deviation(moments["variance"]) if known else []
+        if not known:
+            raise InputError(f"{name} has no value in any training row. Add it to data.exclude.")
+    standard = scale == "standard"
+    return {
+        "columns": columns,
+        "shape": [len(means)],
+        "center": means if standard else [0.0],
+        "scale": deviations if standard else [1.0],
+        "fill": means,
+    }
+
+
+def _array_features(descriptions: list[Description]) -> Description:
+    shape, center, scale = descriptions[0]["shape"], [0.0], [1.0]
+    if descriptions[0]["moments"] is not None:
+        moments = _pool_moments([d["moments"] for d in descriptions])
+        mean, variance = moments["mean"], moments["variance"]
+        if len(shape) == 1 and moments["low"].min() >= 0 and moments["high"].max() <= 1:
+            # Flat pixels share one scale, or the few that are rarely lit would be blown up.
+            mean, variance = mean.mean(keepdims=True), variance.mean(keepdims=True) + mean.var()
+        center, scale = mean.tolist(), _deviation(variance)
+    return {"columns": {}, "shape": shape, "center": center, "scale": scale, "fill": []}
+
+
+def _target(parts: list[Description], name: str, scale: str) -> Description:
+    classes, shares, mean, variance = None, None, 0.0, 1.0
+    if "levels" in parts[0]:
+        counts = _pool_levels(parts)
+        classes, shares = list(counts), [count / sum(counts.values()) for count in counts.values()]
+        constant = max(shares) == 1
+    else:
+        moments = _pool_moments(parts)
+        mean, variance = moments["mean"].item(), moments["variance"].item()
+        constant = variance == 0
+    if constant:
+        raise InputError(
+            f"{name} has the same value in every training row, so there is nothing to learn. "
+            "Check data.target and data.positive."
+        )
+    standard = scale == "standard"
+    return {
+        "classes": classes,
+        "class_shares": shares,
+        "target_mean": mean,
+        "target_variance": variance,
+        "target_center": mean if standard else 0.0,
+        "target_scale": _deviation(np.array([variance]))[0] if standard else 1.0,
+    }

@@ -1,0 +1,70 @@
+"""Generated data, whose truth is known."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim import randomness
+from fedsim.data.source import DataSettings, Source
+from fedsim.errors import InputError
+from fedsim.settings import Count, Positive, Whole
+
+MOST_NUMBERS = 10**9
+
+
+@dataclass(kw_only=True)
+class Synthetic(DataSettings):
+    seed: Whole
+    clients: Count
+    rows: Count
+    dimensions: Count
+
+    def __post_init__(self) -> None:
+        if self.clients * self.rows * self.dimensions > MOST_NUMBERS:
+            raise InputError(
+                f"data.clients × data.rows × data.dimensions is over the limit of {MOST_NUMBERS:,}"
+                " numbers. Lower one of them."
+            )
+
+    def source(self, x: np.ndarray, y: np.ndarray, **more: Any) -> Source:
+        """From x and y whose first two axes are clients and rows."""
+        names = pd.RangeIndex(self.clients).astype(str)
+        client = pd.Categorical.from_codes(np.repeat(np.arange(self.clients), y.shape[1]), names)
+        return Source(x=x.reshape(y.size, -1), y=y.ravel(), client=client, **more)
+
+    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+        raise InputError(
+            "A run on generated data has no file form to predict from. "
+            "Its fitted models are in coefficients.csv and model.safetensors."
+        )
+
+
+@dataclass(kw_only=True)
+class Mixture(Synthetic):
+    """Each client has one of K regressions: y = x·θ_k + N(0, σ²), with x ~ N(0, I).
+
+    The θ_k are random, and scaled so that the nearest two are snr · σ apart.
+    """
+
+    components: Count
+    snr: Positive
+    sigma: Positive
+
+    def load(self) -> Source:
+        rng = randomness.generator(self.seed, "mixture")
+        theta = rng.standard_normal((self.components, self.dimensions))
+        if self.components > 1:
+            theta *= self.snr * self.sigma / distances(theta).min()
+        labels = rng.integers(self.components, size=self.clients)
+        x = rng.standard_normal((self.clients, self.rows, self.dimensions))
+        y = np.einsum("crd,cd->cr", x, theta[labels]) + rng.normal(0, self.sigma, x.shape[:2])
+        return self.source(x, y, truth={"theta": theta, "labels": labels})
+
+
+def distances(points: np.ndarray) -> np.ndarray:
+    """Between all pairs of different points."""
+    first, second = np.triu_indices(len(points), 1)
+    return np.linalg.norm(points[first] - points[second], axis=1)

@@ -1,0 +1,77 @@
+"""One experiment, from its config to its finished run folder."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsim import console
+from fedsim.config import Config, check, load_config
+from fedsim.errors import InputError
+from fedsim.federation import connect
+from fedsim.folder import RunFolder, refuse_used
+from fedsim.loop import Loop
+from fedsim.overrides import parse_values
+from fedsim.results import Run
+from fedsim.summary import write_results
+
+
+def run(overrides: Sequence[str] = ()) -> Run:
+    """Run one experiment. `overrides` are the KEY=VALUE words of `fedsim run`."""
+    return start(load_config(shlex.split(overrides) if isinstance(overrides, str) else overrides))
+
+
+def start(config: Config) -> Run:
+    started = time.perf_counter()
+    if config.out is not None:
+        refuse_used(Path(config.out).expanduser())
+    _prepare(config)
+    folder = RunFolder.create(config.out, config.strategy_name, config.tree)
+    with folder.locked():
+        return _finish(config, folder, started)
+
+
+def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
+    """Continue a run from its last checkpoint, perhaps for more rounds or on another device."""
+    started = time.perf_counter()
+    folder = RunFolder.open(path)
+    with folder.locked():
+        stored = folder.read_config()
+        config = check(stored | parse_values(overrides, allowed=("rounds", "device")))
+        if config.rounds < stored["rounds"]:
+            raise InputError(f"This run was set up for {stored['rounds']} rounds. Give no fewer.")
+        if folder.summary.exists() and config.rounds == stored["rounds"]:
+            console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
+            return Run(folder.path)
+        if not config.strategy.resumable:
+            raise InputError(
+                f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
+                "itself. Start the run again."
+            )
+        _prepare(config)
+        return _finish(config, folder, started)
+
+
+def _prepare(config: Config) -> None:
+    federation = config.strategy.federation = connect(config)
+    console.show_data(federation)
+    config.strategy.check()
+
+
+def _finish(config: Config, folder: RunFolder, started: float) -> Run:
+    try:
+        loop = Loop(config, folder, started)
+        # A run that is being extended must no longer look finished.
+        folder.summary.unlink(missing_ok=True)
+        folder.write_config(config.tree)
+        with console.progress_bar(config.strategy_name, loop.progress.round, config.rounds) as show:
+            loop.run(show)
+        summary, shown = write_results(loop)
+    except KeyboardInterrupt:
+        command = shlex.join(["fedsim", "resume", str(folder.path)])
+        console.say(
+            f"Stopped. Continue with:\n  {command}" if config.strategy.resumable else "Stopped."
+        )
+        raise
+    console.show_summary(summary, shown, folder.path, already_warned=loop.federation.warnings)
+    return Run(folder.path)

@@ -1,0 +1,87 @@
+"""Writing files whole or not at all, in forms that run no code when they are opened."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fedsim.errors import InputError
+from fedsim.messages import Arrays
+
+FORMAT = 1  # of the run folder and of everything in it
+FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path, which takes the place of `path` once it is safely on disk."""
+    scratch = path.with_name(f".{path.name}.part")
+    yield scratch
+    with scratch.open("rb+") as file:
+        os.fsync(file.fileno())
+    scratch.replace(path)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    plain = json.loads(json.dumps(value, default=np.generic.item), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent, ensure_ascii=False)
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return "'" + cell if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
+    table = table.assign(**{name: table[name].astype(object).map(inert) for name in text})
+    return table.rename(columns=inert).to_csv(index=False, lineterminator="\n")
+
+
+def from_csv_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
+
+
+def write_arrays(path: Path, arrays: Arrays, notes: dict[str, Any]) -> None:
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with replacing(path) as scratch:
+        save_file(contiguous, scratch, {"fedsim": json.dumps({"format": FORMAT} | notes)})
+
+
+def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            notes = json.loads(file.metadata()["fedsim"])
+            check_format(notes, path)
+            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+    except (SafetensorError, OSError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({error}). Restore it from a copy."
+        ) from None
+
+
+def check_format(stored: Any, path: Path) -> None:
+    """Takes the format number out of `stored`."""
+    found = stored.pop("format", None) if isinstance(stored, dict) else None
+    if not isinstance(found, int):
+        raise InputError(f"{path} was not written by fedsim, or is damaged.")
+    if found > FORMAT:
+        raise InputError(f"{path} has format {found}, from a later release. Upgrade fedsim.")

@@ -1,0 +1,156 @@
+"""The round loop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord
+
+from fedsim import files
+from fedsim.config import Config
+from fedsim.errors import InputError, RunError
+from fedsim.folder import Checkpoint, Progress, RunFolder
+from fedsim.messages import Request, from_record, to_record
+
+CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
+CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
+DIVERGED_LOSS = 1e6  # times a constant model's
+FRUITLESS_ROUNDS = 5
+
+
+class Loop:
+    def __init__(self, config: Config, folder: RunFolder, started: float) -> None:
+        self.config, self.folder = config, folder
+        self.strategy, self.federation = config.strategy, config.strategy.federation
+        self.checkpoint = folder.read_checkpoint() or self._first_checkpoint()
+        self.progress = self.checkpoint.progress
+        if self.progress.fingerprint != self.federation.fingerprint:
+            raise InputError(
+                "The data have changed since this run began, so it can't be resumed. "
+                "Put the old files back, or start a new run."
+            )
+        if self.checkpoint.clients:
+            restore = Request("node.restore", rows=self.checkpoint.clients)
+            self.federation.ask(restore, self.federation.channel.everyone)
+            self.checkpoint.clients = {}
+        self._origin = started - self.progress.seconds
+        self._next_save = time.perf_counter() + CHECKPOINT_SECONDS
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def run(self, show: Callable[[dict[str, Any]], None]) -> None:
+        with _deferred_signals() as stop, self.folder.metrics.open("ab") as self._log:
+            self._log.truncate(min(self.progress.metrics_bytes, self._log.tell()))
+            self._log.seek(0, os.SEEK_END)
+            while self.progress.round < self.config.rounds:
+                if self.strategy.finished(self.checkpoint.server):
+                    break
+                line = self._round(self.progress.round + 1)
+                self._log.write(files.to_json(line).encode() + b"\n")
+                self._log.flush()
+                show(line)
+                if stop.is_set():
+                    self._save()
+                    raise KeyboardInterrupt
+                if time.perf_counter() > self._next_save:
+                    self._save()
+            self._save()
+
+    def _first_checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint(
+            Progress(self.federation.fingerprint), self.strategy.initial_state()
+        )
+        self.folder.write_checkpoint(checkpoint)
+        return checkpoint
+
+    def _round(self, number: int) -> dict[str, Any]:
+        channel, progress = self.federation.channel, self.progress
+        began = time.perf_counter()
+        arrays = to_record(self.checkpoint.server)
+        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), channel.grid)
+        arrays, metrics = self.strategy.aggregate_train(number, channel.send(messages))
+        self.checkpoint.server = from_record(arrays)
+        self.checkpoint.round_seconds.append(time.perf_counter() - began)
+
+        line: dict[str, Any] = {"round": number, **metrics}
+        progress.round = number
+        progress.dropped += line.get("dropped", 0)
+        progress.non_finite += line.get("non_finite", 0)
+        self._check_divergence(line)
+        every = self.config.evaluate_every
+        if every and (number % every == 0 or number == self.config.rounds):
+            line |= self._evaluate(number, arrays)
+        return line
+
+    def _evaluate(self, number: int, arrays: ArrayRecord) -> dict[str, Any]:
+        channel = self.federation.channel
+        scores: dict[str, Any] = {}
+        for part in ("validation", "test"):
+            if self.federation.sizes[part].any():
+                config = ConfigRecord({"part": part})
+                messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
+                scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
+        return scores
+
+    def _check_divergence(self, line: dict[str, Any]) -> None:
+        progress, schema = self.progress, self.federation.schema
+        if answered := line.get("clients", 0):
+            fruitless = line.get("non_finite") == answered
+            progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
+        offset = schema.target_mean - schema.target_center
+        usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2
+        if not all(
+            np.isfinite(a).all() for a in self.strategy.fitted(self.checkpoint.server).values()
+        ):
+            sign = "the model is no longer finite"
+        elif not line.get("train_loss", 0) <= DIVERGED_LOSS * usual_loss:
+            sign = f"the training loss reached {line['train_loss']:.3g}"
+        elif progress.fruitless_rounds >= min(FRUITLESS_ROUNDS, self.config.rounds) or (
+            line.get("non_finite") == self.federation.population
+        ):
+            sign = "no client's update is finite"
+        else:
+            return
+        raise RunError(
+            f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
+            f"strategy.lr. The last good checkpoint is kept in {self.folder.secrets}."
+        )
+
+    def _save(self) -> None:
+        began = time.perf_counter()
+        os.fsync(self._log.fileno())
+        self.progress.metrics_bytes, self.progress.seconds = self._log.tell(), self.seconds
+        snapshot = self.federation.ask(Request("node.snapshot"), self.federation.channel.everyone)
+        self.checkpoint.clients = snapshot.rows
+        self.folder.write_checkpoint(self.checkpoint)
+        self.checkpoint.clients = {}
+        now = time.perf_counter()
+        self._next_save = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the round end. A second one stops at once."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

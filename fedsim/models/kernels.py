@@ -1,0 +1,154 @@
+"""One gradient computation for many clients: batched where the module allows, else in a loop."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fedsim.models.layers import TWINS, Context, DropoutTwin, Step
+from fedsim.models.network import Network, seeded
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The first two axes are clients and rows. A client's padding comes last, with weight 0."""
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+    real_rows: list[int]
+    seeds: list[int]
+
+
+class Kernel(ABC):
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @abstractmethod
+    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
+        """Add `factor` times each client's gradient to its row of `into`, which may be `at`.
+
+        The change in a buffer is added as it is. Returns each client's weighted loss.
+        """
+
+
+class Loop(Kernel):
+    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
+        network, trainable = self.network, self.network.trainable
+        module = network.module.train()
+        counters = {n: b for n, b in module.named_buffers() if n not in network.layout}
+        # BatchNorm can't train on a single row.
+        fewest = (
+            2
+            if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
+            else 1
+        )
+        losses = at.new_zeros(len(at))
+        for client, rows in enumerate(batch.real_rows):
+            if rows < fewest:
+                continue
+            weights = at[client, :trainable].detach().requires_grad_()
+            buffers = at[client, trainable:].clone()
+            tensors = self._tensors(weights, buffers) | {n: b.clone() for n, b in counters.items()}
+            with seeded(batch.seeds[client], network.device):
+                outputs = functional_call(module, tensors, batch.x[client, :rows].clone())
+            loss = network.losses(outputs, batch.y[client, :rows]) @ batch.weights[client, :rows]
+            gradient = torch.autograd.grad(loss, weights)[0]
+            into[client, :trainable].add_(gradient, alpha=factor)
+            into[client, trainable:] += buffers - at[client, trainable:]
+            losses[client] = loss.detach()
+        return losses
+
+    def _tensors(self, weights: Tensor, buffers: Tensor) -> dict[str, Tensor]:
+        layout = self.network.layout
+        sizes = [place.stop - place.start for place, _ in layout.values()]
+        count = sum(place.start < len(weights) for place, _ in layout.values())
+        pieces = [*weights.split(sizes[:count])]
+        pieces += [piece.data for piece in buffers.split(sizes[count:])] if len(buffers) else []
+        return {name: p.view(layout[name][1]) for name, p in zip(layout, pieces, strict=True)}
+
+
+class Batched(Kernel):
+    """Runs the module's own `forward`, with its layers swapped for their batched twins."""
+
+    def __init__(self, network: Network, channels_last: bool) -> None:
+        super().__init__(network)
+        module = copy.deepcopy(network.module).train()
+        named = module.named_parameters()
+        places = {id(p): network.layout[name][0] for name, p in named if p.requires_grad}
+        self.context = Context(places, channels_last)
+        self.module = self._swapped(module)
+
+    def _swapped(self, module: nn.Module) -> nn.Module:
+        twin = TWINS.get(type(module))
+        trains = any(p.requires_grad for p in module.parameters(recurse=False))
+        if twin is not None and (trains or twin is DropoutTwin):
+            return twin(module, self.context)
+        if trains or isinstance(module, nn.modules.batchnorm._BatchNorm):
+            raise NotImplementedError(type(module).__name__)
+        for name, child in list(module._modules.items()):
+            if child is not None:
+                setattr(module, name, self._swapped(child))
+        return module
+
+    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
+        step = self.context.step = Step(at, batch.real_rows, batch.seeds)
+        losses = self.network.losses(self.module(batch.x.flatten(0, 1)), batch.y.flatten())
+        losses = losses.view_as(batch.weights)
+        leaves = [leaf for _, leaf in step.leaves]
+        gradients = torch.autograd.grad(losses, leaves, batch.weights, allow_unused=True)
+        with torch.no_grad():
+            for (place, leaf), gradient in zip(step.leaves, gradients, strict=True):
+                if gradient is not None and leaf.numel():
+                    into[:, place].view_as(leaf).add_(gradient, alpha=factor)
+            for place, left, right in step.products:
+                target = into[:, place].view(len(at), left.shape[2], right.shape[2])
+                target.baddbmm_(left.mT, right, alpha=factor)
+            step.products.clear()
+            return (losses * batch.weights).sum(1)
+
+
+def fastest_kernel(network: Network) -> Kernel:
+    """The batched kernel, if it agrees with the loop on a trial batch.
+
+    A module can defeat batching in ways that no inspection would find: by mixing rows, by using
+    a layer's weight directly, by drawing random numbers. The trial finds them all alike.
+    """
+    loop = Loop(network)
+    expected = _trial(loop, network.module)
+    # A `forward` that calls `view` on an image needs the ordinary layout.
+    for channels_last in (True, False):
+        try:
+            batched = Batched(network, channels_last)
+            error = (_trial(batched, batched.module) - expected).norm()
+        except Exception:  # whatever the reason, the loop can run what this can't
+            continue
+        if error <= 1e-3 * expected.norm():
+            return batched
+    return loop
+
+
+def _trial(kernel: Kernel, module: nn.Module) -> Tensor:
+    """Two clients' gradients on random rows, with the dropout layers switched off."""
+    network = kernel.network
+    dropouts = [(m, m.p) for m in module.modules() if type(m) in (nn.Dropout, nn.Dropout2d)]
+    with seeded(0, network.device), torch.device(network.device):
+        at = network.tensor(network.initial).repeat(2, 1)
+        at[:, : network.trainable] *= 1 + 0.1 * torch.randn(2, network.trainable)
+        at[:, : network.trainable] += 0.01 * torch.randn(2, network.trainable)
+        classes = network.schema.classes
+        y = torch.randint(len(classes), (2, 3)) if classes else torch.randn(2, 3)
+        weights = torch.tensor([[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]])
+        batch = Batch(torch.rand(2, 3, *network.schema.shape) * 2, y, weights, [3, 2], [1, 2])
+        gradients = torch.zeros_like(at)
+        try:
+            for layer, _ in dropouts:
+                layer.p = 0.0  # type: ignore[assignment]
+            kernel.add_gradients(at, batch, gradients, 1.0)
+        finally:
+            for layer, p in dropouts:
+                layer.p = p
+    return gradients

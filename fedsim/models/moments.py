@@ -1,0 +1,85 @@
+"""Least squares from second moments: M = ZᵀZ with Z = [X, 1, y], stored as its upper triangle."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from fedsim.data.rows import Rows, padded
+
+# Directions with less than this share of the largest eigenvalue count as collinear.
+COLLINEAR = 1e-11
+
+
+def client_moments(rows: Rows) -> np.ndarray:
+    """A packed M for each client."""
+    x = rows.x.reshape(len(rows.x), math.prod(rows.x.shape[1:]))
+    width = x.shape[1] + 2
+    moments = np.zeros((len(rows.sizes), width * (width + 1) // 2))
+    for clients, index, real in padded(rows.offsets[:-1], rows.sizes, width * width):
+        z = np.concatenate([x[index], np.ones((*index.shape, 1)), rows.y[index][..., None]], 2)
+        z *= real[..., None]
+        moments[clients] = pack(z.mT @ z)
+    return moments
+
+
+def pack(matrices: np.ndarray) -> np.ndarray:
+    first, second = _triangle(matrices.shape[-1])
+    return matrices[..., first, second]
+
+
+def unpack(packed: np.ndarray) -> np.ndarray:
+    width = math.isqrt(2 * packed.shape[-1])
+    matrices = np.empty((*packed.shape[:-1], width, width))
+    upper, lower = _triangle(width)
+    matrices[..., upper, lower] = matrices[..., lower, upper] = packed
+    return matrices
+
+
+def quadratic_form(v: np.ndarray) -> np.ndarray:
+    """The f for which vᵀ M v = f · pack(M)."""
+    first, second = _triangle(v.shape[-1])
+    return v[..., first] * v[..., second] * np.where(first == second, 1.0, 2.0)
+
+
+def least_squares(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """θ = (slopes, intercept) and its residual sum of squares, for unpacked moments."""
+    gram, target = moments[..., :-1, :-1], moments[..., :-1, -1:]
+    theta = (inverse(gram) @ target)[..., 0]
+    v = np.concatenate([theta, -np.ones((*theta.shape[:-1], 1))], axis=-1)
+    return theta, np.maximum(np.einsum("...i,...ij,...j->...", v, moments, v), 0)
+
+
+def inverse(gram: np.ndarray) -> np.ndarray:
+    """A generalised inverse, which leaves collinear directions out."""
+    values, vectors, kept = _spectrum(gram)
+    return (vectors * (kept / np.where(kept, values, 1))[..., None, :]) @ vectors.mT
+
+
+def rank(gram: np.ndarray) -> np.ndarray:
+    return _spectrum(gram)[2].sum(axis=-1)
+
+
+def collinear(gram: np.ndarray) -> np.ndarray:
+    """Which columns are combinations of the others."""
+    unit, _ = _equilibrated(gram)
+    values, vectors = np.linalg.eigh(unit)
+    return np.linalg.norm(vectors[:, values <= COLLINEAR * values[-1]], axis=1) > 1e-5
+
+
+def _equilibrated(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    norms = np.sqrt(np.einsum("...ii->...i", gram))
+    norms = np.where(norms > 1e-150, norms, 1)[..., None]
+    return gram / norms / norms.mT, norms
+
+
+def _spectrum(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of the matrix with a unit diagonal, so that the columns' units don't decide what is kept."""
+    unit, norms = _equilibrated(gram)
+    values, vectors = np.linalg.eigh(unit)
+    return values, vectors / norms, values > COLLINEAR * np.maximum(values[..., -1:], 1)
+
+
+@lru_cache
+def _triangle(width: int) -> tuple[np.ndarray, ...]:
+    return np.triu_indices(width)

@@ -1,0 +1,151 @@
+"""Any torch module as a Model."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional
+
+from fedsim import randomness
+from fedsim.data.rows import CHUNK
+from fedsim.data.schema import Schema
+from fedsim.errors import InputError
+from fedsim.models.model import SUPPLIED, Model, ModelSettings
+from fedsim.settings import locate
+
+if TYPE_CHECKING:
+    from fedsim.models.kernels import Kernel
+
+
+class Network(Model):
+    def __init__(self, settings: ModelSettings, schema: Schema, seed: int, device: str) -> None:
+        self.schema = schema
+        self.device = _pick_device(device)
+        with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
+            self.module = _construct(settings, schema)
+            self.numbers_per_row, self._width = _trial_run(self.module, settings.target, schema)
+
+        tensors: dict[str, Tensor] = {
+            name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad
+        }
+        if not tensors:
+            raise InputError(f"{settings.target} has no trainable parameters.")
+        self.trainable = sum(tensor.numel() for tensor in tensors.values())
+        stored = self.module.state_dict()
+        for name, buffer in self.module.named_buffers():
+            if buffer.is_floating_point() and name in stored:
+                tensors[name] = buffer
+        self.layout, end = {}, 0
+        for name, tensor in tensors.items():
+            self.layout[name] = slice(end, end + tensor.numel()), tuple(tensor.shape)
+            end += tensor.numel()
+        self.initial = torch.cat([t.detach().reshape(-1) for t in tensors.values()]).numpy()
+        shared = {tensor.data_ptr() for tensor in tensors.values()}
+        self.constants = {
+            n: t.numpy().copy() for n, t in stored.items() if t.data_ptr() not in shared
+        }
+        self.module.to(self.device)
+
+    @property
+    def network(self) -> "Network":
+        return self
+
+    @cached_property
+    def kernel(self) -> "Kernel":
+        from fedsim.models.kernels import fastest_kernel
+
+        return fastest_kernel(self)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.float32, device=self.device)
+
+    def views(self, parameters: Tensor) -> dict[str, Tensor]:
+        return {name: parameters[place].view(shape) for name, (place, shape) in self.layout.items()}
+
+    def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
+        tensors = self.views(self.tensor(parameters))
+        outputs = np.empty((len(x), self._width), np.float32)
+        step = max(1, CHUNK // self.numbers_per_row)
+        self.module.eval()
+        with seeded(0, self.device), torch.no_grad():
+            for first in range(0, len(x), step):
+                rows = self.tensor(x[first : first + step])
+                result = functional_call(self.module, tensors, rows)
+                outputs[first : first + step] = result.reshape(len(rows), -1).cpu().numpy()
+        return outputs
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """For each row: half the squared error, or the cross-entropy."""
+        outputs = outputs.reshape(len(y), -1)
+        if self.schema.classes is None:
+            return (outputs[:, 0] - y).square() / 2
+        if outputs.shape[1] == 1:
+            return functional.binary_cross_entropy_with_logits(
+                outputs[:, 0], y.to(outputs.dtype), reduction="none"
+            )
+        return functional.cross_entropy(outputs, y, reduction="none")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Modules draw from torch's global generator, so key it for a while and then put it back."""
+    cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def _pick_device(name: str) -> torch.device:
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        raise InputError("device=cuda, but torch finds no GPU. Use device=cpu or device=auto.")
+    return torch.device("cpu")
+
+
+def _construct(settings: ModelSettings, schema: Schema) -> nn.Module:
+    factory = locate(settings.target, "model._target_")
+    known = dict(zip(SUPPLIED, (tuple(schema.shape), schema.inputs, schema.outputs), strict=True))
+    declared = inspect.signature(factory).parameters
+    module = factory(**{k: v for k, v in known.items() if k in declared}, **settings.arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model._target_={settings.target} must give a torch.nn.Module.")
+    return module.float().cpu()
+
+
+def _trial_run(module: nn.Module, name: str, schema: Schema) -> tuple[int, int]:
+    """How many numbers a row takes on its way through the module, and how many come out."""
+    numbers = [schema.inputs]
+
+    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and not list(layer.children()):
+            numbers.append(output.numel() // 2)
+
+    hooks = [layer.register_forward_hook(count) for layer in module.modules()]
+    fix = "A constructor that declares `input_shape`, `inputs` or `outputs` is given them."
+    try:
+        with torch.no_grad():
+            output = module.eval()(torch.zeros(2, *schema.shape))
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"{name} can't take rows of shape {tuple(schema.shape)}: {error}\n{fix}"
+        ) from None
+    for hook in hooks:
+        hook.remove()
+    allowed = {(2, schema.outputs), (2, len(schema.classes or [0]))}
+    if schema.outputs == 1:
+        allowed.add((2,))  # type: ignore[arg-type]
+    if not isinstance(output, Tensor) or tuple(output.shape) not in allowed:
+        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"For 2 rows {name} gives {got}, not (2, {schema.outputs}). {fix}")
+    return sum(numbers), output.numel() // 2

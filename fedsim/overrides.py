@@ -1,0 +1,133 @@
+"""From KEY=VALUE words to a config tree, through Hydra."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from fedsim.errors import InputError, suggest
+
+
+def options() -> dict[str, dict[str, Path]]:
+    """The file of each option of each config group. The user's conf/ folder adds to them."""
+    found: dict[str, dict[str, Path]] = {}
+    for root in (Path("conf"), Path(str(resources.files("fedsim.conf")))):
+        for file in sorted(root.glob("*/[!_]*.yaml")):
+            found.setdefault(file.parent.name, {})[file.stem] = file
+    return found
+
+
+def compose(words: Sequence[str]) -> dict[str, Any]:
+    prepared = prepare(words)
+    for word in prepared:
+        if parse(word).is_sweep_override():
+            key, _, values = word.lstrip("+").partition("=")
+            raise InputError(
+                f"{key}={values} names several values. Add -m to run each in turn, "
+                f"or write {shlex.quote(f'{key}=[{values}]')} for a list."
+            )
+    with own_hydra(), hydra.initialize_config_module("fedsim.conf", version_base="1.3"):
+        return resolve(hydra.compose("config", prepared))
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Set aside the caller's Hydra, if there is one, and put Hydra's errors in our words."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = suggest(name, options().get(group, error.options or []))
+        raise InputError(f"There is no {group}={name}. {hint}") from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise InputError(f"The config can't be put together: {error}") from None
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def prepare(words: Sequence[str]) -> list[str]:
+    """The words as Hydra should see them.
+
+    Every value may add a key, so that nobody needs a `+`. Unknown keys are refused later,
+    against the typed settings, which can name the nearest valid one.
+    """
+    _refuse_unparsable(words)
+    groups = options()
+    prepared = []
+    for word in words:
+        key = parse(word).key_or_group
+        if key in groups:
+            prepared.append(word.lstrip("+"))
+        elif word.startswith("~") or key.startswith(("hydra.", "hydra/")):
+            prepared.append(word)
+        else:
+            prepared.append("++" + word.lstrip("+"))
+    if Path("conf").is_dir():
+        prepared.append(f"hydra.searchpath=[{quoted(f'file://{Path.cwd()}/conf')}]")
+    return prepared
+
+
+def parse(word: str) -> Override:
+    return OverridesParser.create().parse_overrides([word])[0]
+
+
+def parse_values(words: Sequence[str], allowed: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE words as a dict, where only a few keys may change."""
+    for word in words:
+        if not _parses(word) or parse(word).key_or_group not in allowed or "," in word:
+            raise InputError(f"{word} can't be set here. Only {' and '.join(allowed)} can change.")
+    return {override.key_or_group: override.value() for override in map(parse, words)}
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace('"', '\\"') + '"'
+
+
+def _refuse_unparsable(words: Sequence[str]) -> None:
+    bad = [word for word in words if not _parses(word)]
+    if not bad:
+        return
+    mended = [_mended(word) if word in bad else word for word in words]
+    if all(map(_parses, mended)):
+        command = shlex.join(["fedsim", "run", *mended])
+        raise InputError(f"Hydra can't read {bad[0]} without quotes. Use:\n  {command}")
+    raise InputError(
+        f"{bad[0]} is not of the form KEY=VALUE. Write, for example, "
+        "data=csv data.path=table.csv, with no spaces around the = sign."
+    )
+
+
+def _parses(word: str) -> bool:
+    try:
+        parse(word)
+    except HydraException:
+        return False
+    return True
+
+
+def _mended(word: str) -> str:
+    key, equals, value = word.partition("=")
+    if not equals:
+        return word
+    if value.startswith("[") and value.endswith("]"):
+        items = [item.strip() for item in value[1:-1].split(",")]
+        items = [item if _parses(f"key=[{item}]") else quoted(item) for item in items]
+        return f"{key}=[{','.join(items)}]"
+    return word if _parses(f"key={value}") else f"{key}={quoted(value)}"

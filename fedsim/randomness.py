@@ -1,0 +1,34 @@
+"""Randomness keyed by (seed, purpose, round, client), so that placement and order don't matter."""
+
+import hashlib
+
+import numpy as np
+
+
+def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
+    return np.random.default_rng(_digest(seed, purpose, keys, size=16))
+
+
+def client_keys(seed: int, purpose: str, round_: int, clients: np.ndarray) -> np.ndarray:
+    """64 random bits for each client, computed for all of them at once."""
+    base = np.array([_digest(seed, purpose, (round_,), size=8)], dtype=np.uint64)
+    return derive(base, clients)
+
+
+def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """Output number `counters` of the SplitMix64 stream that starts at `keys`."""
+    steps = np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)
+    bits = keys + steps * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def uniform(keys: np.ndarray) -> np.ndarray:
+    """A number in [0, 1) for each key."""
+    return (keys >> np.uint64(11)) * 2.0**-53
+
+
+def _digest(seed: int, purpose: str, keys: tuple[int, ...], size: int) -> int:
+    text = "/".join(map(str, (seed, purpose, *keys)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=size).digest())

@@ -1,0 +1,130 @@
+"""The files that a finished run leaves: the model, the clients' table and the summary."""
+
+import platform
+import sys
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim import files, scores
+from fedsim.federation import Federation
+from fedsim.loop import Loop
+from fedsim.messages import Arrays, to_json_array
+from fedsim.results import CLIENT_NAMES, PERSONAL
+
+MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
+
+
+def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    """Returns the summary, and the tables to show with it."""
+    strategy, federation, folder = loop.strategy, loop.federation, loop.folder
+    state = loop.checkpoint.server
+    report = strategy.report(state)
+    metrics, client_scores = _scores(loop)
+    parameters = strategy.fitted(state)["parameters"]
+    personal = federation.ask(strategy.about_model("export", state)).rows.get("personal")
+    _write_model(loop, parameters, personal)
+
+    clients = pd.DataFrame({"client": federation.names})
+    clients = clients.assign(**{f"{part}_rows": sizes for part, sizes in federation.sizes.items()})
+    tables = {
+        "clients.csv": clients.join([pd.DataFrame(report.clients).convert_dtypes(), *client_scores])
+    }
+    if federation.missing is not None:
+        cells = federation.missing.rename_axis(columns="column").stack()
+        tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
+    if (
+        federation.linear
+        and not federation.schema.unit_rows
+        and "coefficients.csv" not in report.files
+    ):
+        tables["coefficients.csv"] = _coefficients(federation, parameters, personal)
+    for name, table in (tables | report.files).items():
+        files.write_text(folder.path / name, files.to_csv(table))
+
+    seconds = loop.checkpoint.round_seconds
+    summary = {
+        "format": files.FORMAT,
+        "strategy": loop.config.strategy_name,
+        "rounds": loop.progress.round,
+        "clients": federation.population,
+        "versions": _versions(),
+        "warnings": [*federation.warnings, *report.warnings, *_warnings(loop, metrics)],
+        "metrics": metrics,
+        "updates": {"dropped": loop.progress.dropped, "non_finite": loop.progress.non_finite},
+        "timing": {
+            "seconds_per_round": float(np.median(seconds)) if seconds else None,
+            "seconds_total": loop.seconds,
+        },
+        "result": report.result,
+        "privacy": None,
+    }
+    files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
+    return summary, report.shown
+
+
+def _scores(loop: Loop) -> tuple[dict[str, Any], list[pd.DataFrame]]:
+    """On validation and test rows; where there are no test rows, on training rows instead."""
+    federation = loop.federation
+    main = "mse" if federation.schema.classes is None else "accuracy"
+    metrics: dict[str, Any] = {f"test_{main}": None}
+    columns = []
+    for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
+        clients = np.flatnonzero(federation.sizes[part])
+        if len(clients):
+            request = loop.strategy.about_model(
+                "score", loop.checkpoint.server, part=part, detailed=True
+            )
+            reply = federation.ask(request, clients)
+            metrics |= scores.pool(reply, part, federation.population)
+            columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
+    return metrics, columns
+
+
+def _write_model(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> None:
+    federation, model = loop.federation, loop.federation.model
+    tensors: Arrays = model.to_tensors(parameters) | model.constants
+    if personal is not None:
+        tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
+        tensors[CLIENT_NAMES] = to_json_array(federation.names[: len(personal)].tolist())
+    files.write_arrays(loop.folder.model, tensors, {"schema": asdict(federation.schema)})
+
+
+def _coefficients(
+    federation: Federation, parameters: np.ndarray, personal: np.ndarray | None
+) -> pd.DataFrame:
+    schema, axes = federation.schema, {}
+    if personal is not None and personal.size <= MOST_COEFFICIENTS:
+        parameters, axes["client"] = personal, federation.names[: len(personal)]
+    if schema.classes is not None:
+        axes["class"] = schema.classes[-schema.outputs :]
+    axes["term"] = ["intercept", *schema.terms]
+    weight, bias = federation.model.to_tensors(parameters).values()
+    theta = np.concatenate([weight, bias[..., None]], axis=-1).reshape(-1, schema.inputs + 1)
+    index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
+    return pd.DataFrame({"estimate": schema.coefficients(theta).ravel()}, index).reset_index()
+
+
+def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
+    warnings = []
+    if count := loop.progress.non_finite:
+        warnings.append(f"{count:,} client updates were not finite, and were left out.")
+    for name, sign in (
+        ("test_mse", 1),
+        ("train_mse", 1),
+        ("test_accuracy", -1),
+        ("train_accuracy", -1),
+    ):
+        score = metrics.get(name)
+        if score is not None and not sign * score <= sign * metrics[f"constant_{name}"]:
+            warnings.append(f"The model's {name} is worse than that of a constant prediction.")
+    return warnings
+
+
+def _versions() -> dict[str, str]:
+    used = [name for name in ("flwr", "numpy", "pandas", "torch") if name in sys.modules]
+    versions = {"fedsim": version("flwr-fedsim"), "python": platform.python_version()}
+    return versions | {name: version(name) for name in used}

@@ -1,0 +1,62 @@
+"""FedAvg and its relatives, which differ in the step that the server takes.
+
+McMahan et al. 2017 (FedAvg); Hsu et al. 2019 (FedAvgM); Reddi et al. 2021 (FedAdam).
+With Δ the mean of the clients' changes, weighted by their rows:
+
+    θ ← (1 − weight_decay) θ + server_lr · direction(Δ)
+
+Floating-point buffers, such as BatchNorm's running statistics, are plainly averaged.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.messages import Arrays, Reply
+from fedsim.settings import Fraction, Positive
+from fedsim.strategy import Strategy
+
+
+@dataclass(kw_only=True)
+class FedAvg(Strategy):
+    server_lr: Positive
+    weight_decay: Fraction
+
+    def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
+        """Where to move, and the optimiser's new state."""
+        return change, {}
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        if not reply.sums.get("weight"):
+            return state
+        cut = [self.federation.model.trainable]
+        change, buffer_change = np.split(reply["update"] / reply["weight"], cut)
+        weights, buffers = np.split(state["parameters"], cut)
+        direction, optimiser = self.direction(state, change)
+        weights = (1 - self.weight_decay) * weights + self.server_lr * direction
+        return {"parameters": np.concatenate([weights, buffers + buffer_change]), **optimiser}
+
+
+@dataclass(kw_only=True)
+class FedAvgM(FedAvg):
+    """m ← momentum · m + Δ."""
+
+    momentum: Fraction
+
+    def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
+        m = self.momentum * state.get("m", 0) + change
+        return m, {"m": m}
+
+
+@dataclass(kw_only=True)
+class FedAdam(FedAvg):
+    """m / (√v + tau), with m and v running means of Δ and Δ², and no bias correction."""
+
+    beta1: Fraction
+    beta2: Fraction
+    tau: Positive
+
+    def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
+        m = self.beta1 * state.get("m", 0) + (1 - self.beta1) * change
+        v = self.beta2 * state.get("v", 0) + (1 - self.beta2) * change**2
+        return m / (np.sqrt(v) + self.tau), {"m": m, "v": v}

@@ -1,0 +1,139 @@
+"""The M-step of federated EM for mixtures of regressions (Tao, Chandak, Kulkarni 2024).
+
+From the clients' sums Σ_j w_jk M_j, which hold A_k = Σ w_jk XᵀX and b_k = Σ w_jk Xᵀy:
+
+    θ_k = A_k⁻¹ b_k        σ_k² = Σ_j w_jk rss_jk / Σ_j w_jk n_j        π_k = Σ_j w_jk / m
+
+The paper fixes σ and π, and starts near the truth. We learn them, and search over many starts.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from fedsim.errors import InputError
+from fedsim.messages import Arrays, Reply, Request
+from fedsim.models.moments import least_squares, rank, unpack
+from fedsim.participation import All
+from fedsim.settings import Count, NonNegative, Positive, Whole
+from fedsim.strategy import Report, Strategy
+
+from . import fedem_report
+from .fedem_search import Search
+from .fedem_starts import Fits, Starts
+
+LEAST_VARIANCE = 1e-10  # as a share of the target's; it keeps the likelihood finite
+MOST_SUMS = 2**26  # numbers in a reply
+MOST_MOMENTS = 2**30  # numbers that the clients keep
+
+
+@dataclass(kw_only=True)
+class FedEm(Strategy):
+    components: Count | Literal["auto"]
+    max_components: Count
+    starts: Count
+    patience: Whole
+    tolerance: NonNegative
+    learn_weights: bool
+    sigma: Positive | None
+    start_radius: NonNegative | None
+
+    default_rounds = 2000
+    needs_every_client = True
+
+    def m_step(self, fits: Fits, reply: Reply) -> Fits:
+        schema, used = self.federation.schema, fits.used
+        moments, members = unpack(reply["moments"][used]), reply["members"][used]
+        rows = moments[:, -2, -2]
+        theta, variance, weights = fits.theta.copy(), fits.variance.copy(), fits.weights.copy()
+
+        theta[used], rss = least_squares(moments)
+        floor = LEAST_VARIANCE * schema.target_variance / schema.target_scale**2
+        if self.sigma is None:
+            variance[used] = np.maximum(rss / rows, floor)
+        if self.learn_weights:
+            weights[used] = members / self.federation.population
+
+        # A component that fits its rows exactly makes the likelihood meaningless, unless all do.
+        exact = used & (variance <= floor)
+        collapsed = exact & (exact != used).any(axis=1, keepdims=True)
+        if self.sigma is None:
+            collapsed[used] |= rows < rank(moments[:, :-1, :-1]) + 1
+        collapsed[used] |= members < 1e-3
+        return replace(fits, theta=theta, variance=variance, weights=weights, collapsed=collapsed)
+
+    def request(self, state: Arrays) -> Request:
+        return Request("train", self.search(state).running.mixtures())
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        search = self.search(state)
+        stepped = self.m_step(search.running, reply)
+        return search.advance(stepped, reply["log_likelihood"]).state()
+
+    def finished(self, state: Arrays) -> bool:
+        return not len(self.search(state).running)
+
+    def initial_state(self) -> Arrays:
+        federation = self.federation
+        zero = {"theta": np.zeros((1, 1, federation.schema.inputs + 1))}
+        one = {"variance": np.ones((1, 1)), "weights": np.ones((1, 1))}
+        pooled = unpack(federation.ask(Request("train", zero | one))["moments"][0, 0])
+        scatter = federation.ask(Request("spread", {"theta": least_squares(pooled)[0]}))["scatter"]
+        return Search.begin(self, Starts.prepare(pooled, scatter)).state()
+
+    def search(self, state: Arrays) -> Search:
+        return Search.restore(self, state)
+
+    def candidates(self) -> list[int]:
+        """The numbers of components to try."""
+        if self.start_radius is not None:
+            return [len(self.federation.truth["theta"])]
+        if self.components == "auto":
+            return list(range(1, min(self.max_components, self.federation.population) + 1))
+        return [self.components]
+
+    def fitted(self, state: Arrays) -> Arrays:
+        best = self.search(state).best()
+        return best.mixtures() | {"parameters": best.weights[0] @ best.theta[0]}
+
+    def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
+        return fedem_report.progress(self.search(state))
+
+    def report(self, state: Arrays) -> Report:
+        return fedem_report.report(self.search(state))
+
+    def check(self) -> None:
+        federation, schema = self.federation, self.federation.schema
+        if schema.classes is not None:
+            raise InputError(
+                f"strategy=fedem fits regressions, but {schema.target} holds classes. Use "
+                "strategy=fedavg or strategy=glm, or data.task=regression if they are amounts."
+            )
+        federation.require_linear("fedem")
+        if not isinstance(federation.participation, All):
+            raise InputError("strategy=fedem needs every client. Use participation=all.")
+        if self.start_radius is not None:
+            true = len(federation.truth.get("theta", []))
+            if true < 2 or self.components not in ("auto", true):
+                raise InputError(
+                    "strategy.start_radius needs the truth: use data=mixture with two or more "
+                    "components, and leave strategy.components alone."
+                )
+        candidates = self.candidates()
+        if candidates[-1] > federation.population:
+            raise InputError(
+                f"strategy.components={candidates[-1]} is more than the "
+                f"{federation.population:,} clients. Lower it."
+            )
+        entries = (schema.inputs + 2) ** 2 // 2
+        if entries * self.starts * len(candidates) * candidates[-1] > MOST_SUMS:
+            raise InputError(
+                f"With {schema.inputs:,} columns, a round would send more than {MOST_SUMS:,} "
+                "numbers. Use fewer columns, fewer strategy.starts or a fixed strategy.components."
+            )
+        if entries * federation.population > MOST_MOMENTS:
+            raise InputError(
+                f"{federation.population:,} clients with {schema.inputs:,} columns would keep "
+                f"more than {MOST_MOMENTS:,} numbers. Use fewer columns."
+            )

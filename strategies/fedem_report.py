@@ -1,0 +1,129 @@
+"""What federated EM found, in the user's units."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from fedsim.errors import listed
+from fedsim.federation import Federation
+from fedsim.messages import Request
+from fedsim.models.moments import collinear
+from fedsim.strategy import Report
+
+from .fedem_search import Search
+from .fedem_starts import Fits
+
+
+def progress(search: Search) -> dict[str, float]:
+    best = search.best()
+    return {
+        "log_likelihood": search.in_user_units(best.log_likelihood)[0],
+        "components": best.size[0],
+        "starts_running": len(search.running),
+    } | _error(search.method.federation, best)
+
+
+def report(search: Search) -> Report:
+    federation, best = search.method.federation, search.best()
+    schema, size = federation.schema, int(best.size[0])
+    reply = federation.ask(Request("posterior", best.mixtures()))
+    order = np.argsort(-best.weights[0, :size], kind="stable")
+    posterior = reply["posterior"][:, order]
+    groups = posterior.argmax(axis=1)
+    numbers = pd.RangeIndex(1, size + 1, name="component")
+    coefficients = pd.DataFrame(
+        schema.coefficients(best.theta[0, order]), numbers, ["intercept", *schema.terms]
+    )
+    weights, sigmas = best.weights[0, order], np.sqrt(best.variance[0, order]) * schema.target_scale
+    members = np.bincount(groups, minlength=size)
+
+    leaders = search.leaders()
+    levels = np.where(leaders.size == size, reply["log_likelihood"], leaders.log_likelihood)
+    tried = pd.DataFrame(
+        {
+            "components": leaders.size,
+            "log_likelihood": search.in_user_units(levels),
+            "bic": search.bic(levels, leaders.size),
+            "collapsed": ~leaders.sound,
+        }
+    )
+    chosen = tried[tried["components"] == size].iloc[0]
+    examples = [listed(federation.names[np.flatnonzero(groups == k)[:3]]) for k in range(size)]
+    overview = {"weight": weights, "clients": members, "sigma": sigmas, "for example": examples}
+    shown = {
+        f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f} "
+        f"and BIC {chosen['bic']:.2f}": pd.DataFrame(overview, numbers).reset_index(),
+        f"Each group's regression of {schema.target}": coefficients.T.rename_axis(
+            "term"
+        ).reset_index(),
+    }
+    return Report(
+        result={
+            "log_likelihood": float(chosen["log_likelihood"]),
+            "bic": float(chosen["bic"]),
+            "converged": bool(np.all(search.running.size != size)),
+            "components": [
+                {"weight": float(weight), "sigma": float(sigma), "coefficients": row}
+                for weight, sigma, row in zip(
+                    weights, sigmas, coefficients.to_dict("records"), strict=True
+                )
+            ],
+            "candidates": tried.to_dict("records"),
+        }
+        | _error(federation, best),
+        clients={"component": groups + 1}
+        | {f"posterior_{k}": posterior[:, k - 1] for k in numbers},
+        files={
+            "coefficients.csv": coefficients.rename_axis(columns="term")
+            .stack()
+            .reset_index(name="estimate")
+        },
+        shown=shown,
+        warnings=list(_warnings(search, best.collapsed[0, order], groups)),
+    )
+
+
+def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iterator[str]:
+    method, size = search.method, len(collapsed)
+    federation = method.federation
+    for k in range(size):
+        members = np.flatnonzero(groups == k)
+        if collapsed[k]:
+            yield (
+                f"Component {k + 1} collapsed: it is empty or fits its rows exactly, so the "
+                "likelihood means little. Use fewer components."
+            )
+        if len(members) == 1 and federation.population > 1:
+            yield f"Component {k + 1} has only one client, {federation.names[members[0]]}."
+    if search.collapses[size] and not collapsed.any():
+        yield (
+            f"{search.collapses[size]} starts were set aside because a component collapsed: "
+            "it emptied, or fitted some clients exactly."
+        )
+    tangled = collinear(search.starts.pooled[:-1, :-1])[:-1]
+    if tangled.any():
+        names = listed(np.array(federation.schema.terms)[tangled], 10)
+        yield (
+            f"These columns are constant or collinear: {names}. "
+            "Predictions are sound, but their separate coefficients are not unique."
+        )
+    if len(search.running):
+        yield f"EM's search had not ended after {federation.rounds:,} rounds. Raise rounds."
+    if len(method.candidates()) > 1 and size == method.max_components < federation.population:
+        yield (
+            f"BIC chose {size} components, the most that were tried. Raise "
+            "strategy.max_components to try more, or set strategy.components."
+        )
+
+
+def _error(federation: Federation, fit: Fits) -> dict[str, float]:
+    """For generated data, the paper's error: max_k ‖θ_k − θ*_k‖ over the slopes, once matched."""
+    truth = federation.truth.get("theta")
+    if truth is None or len(truth) != fit.size[0]:
+        return {}
+    from scipy.optimize import linear_sum_assignment
+
+    slopes = federation.schema.coefficients(fit.theta[0, : len(truth)])[:, 1:]
+    gaps = np.linalg.norm(slopes[:, None] - truth, axis=2)
+    return {"error": float(gaps[linear_sum_assignment(gaps)].max())}

@@ -1,0 +1,119 @@
+"""Mixtures side by side, and where EM starts them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.messages import Arrays
+from fedsim.models.moments import inverse, least_squares
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fits:
+    """A mixture for each entry of the first axis. Unused components have weight 0."""
+
+    theta: np.ndarray  # (fits, components, slopes and intercept)
+    variance: np.ndarray  # (fits, components)
+    weights: np.ndarray
+    collapsed: np.ndarray
+    size: np.ndarray  # (fits,): the number of components in use
+    log_likelihood: np.ndarray  # before the latest M-step, which can only have raised it
+    age: np.ndarray
+
+    @classmethod
+    def new(cls, theta: np.ndarray, variance: np.ndarray, weights: np.ndarray, room: int) -> "Fits":
+        count, size = weights.shape
+        padding = ((0, 0), (0, room - size))
+        return cls(
+            theta=np.pad(theta, (*padding, (0, 0))),
+            variance=np.pad(variance, padding, constant_values=1),
+            weights=np.pad(weights / weights.sum(axis=1, keepdims=True), padding),
+            collapsed=np.zeros((count, room), bool),
+            size=np.full(count, size),
+            log_likelihood=np.full(count, -np.inf),
+            age=np.zeros(count, np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Fits":
+        return Fits(**{name: values[chosen] for name, values in vars(self).items()})
+
+    def __add__(self, other: "Fits") -> "Fits":
+        return Fits(**{n: np.concatenate([v, getattr(other, n)]) for n, v in vars(self).items()})
+
+    @property
+    def used(self) -> np.ndarray:
+        return np.arange(self.weights.shape[1]) < self.size[:, None]
+
+    @property
+    def sound(self) -> np.ndarray:
+        return self.collapsed.sum(axis=1) == 0
+
+    def mixtures(self) -> Arrays:
+        return {"theta": self.theta, "variance": self.variance, "weights": self.weights}
+
+    def best_of_each_size(self) -> "Fits":
+        """Any sound fit beats any collapsed one."""
+        order = np.lexsort((-self.log_likelihood, ~self.sound, self.size))
+        return self[order[np.unique(self.size[order], return_index=True)[1]]]
+
+
+Mixtures = tuple[np.ndarray, np.ndarray, np.ndarray]  # theta, variance, weights
+
+
+@dataclass(frozen=True)
+class Starts:
+    pooled: np.ndarray  # the moments of all rows
+    # Steps of the form directions @ N(0, I) follow the ways in which clients differ,
+    # and change predictions by about 1.
+    directions: np.ndarray
+
+    @classmethod
+    def prepare(cls, pooled: np.ndarray, scatter: np.ndarray) -> "Starts":
+        gram = pooled[:-1, :-1] / pooled[-2, -2]
+        # The symmetric root is unique, so rounding in the sums can't flip or swap a direction.
+        values, vectors = np.linalg.eigh(scatter)
+        values = np.where(values > 1e-12 * values[-1], values, 0)
+        directions = inverse(gram) @ (vectors * np.sqrt(values)) @ vectors.T
+        reach = np.sqrt(np.trace(directions.T @ gram @ directions))
+        return cls(pooled, directions / (reach or 1))
+
+    def around_pooled(self, count: int, size: int, rng: np.random.Generator) -> Mixtures:
+        theta, rss = least_squares(self.pooled)
+        variance = max(rss, 1e-6 * self.pooled[-1, -1]) / self.pooled[-2, -2]
+        reach = np.sqrt(variance) * _log_uniform(0.2, 1.5, (count, 1, 1), rng)
+        return (
+            theta + reach * self._steps((count, size), rng),
+            variance * _log_uniform(0.5, 1.5, (count, size), rng),
+            np.ones((count, size)),
+        )
+
+    def around(self, fit: Fits, count: int, rng: np.random.Generator) -> Mixtures:
+        """Copies of one fit, each with a component taken away and another split in two."""
+        size, each = int(fit.size[0]), np.arange(count)
+        theta, variance, weights = (
+            np.repeat(values[:, :size], count, axis=0) for values in fit.mixtures().values()
+        )
+        pairs = np.resize(rng.permutation(size * (size - 1)), count)
+        moved = pairs % size
+        parent = (moved + 1 + pairs // size) % size
+        reach = np.sqrt(variance[each, parent]) * _log_uniform(0.1, 1, (count,), rng)
+        step = reach[:, None] * self._steps((count,), rng)
+        stretch = _log_uniform(0.6, 1.6, (count,), rng)
+        theta[each, moved] = theta[each, parent] + step
+        theta[each, parent] -= step
+        variance[each, moved] = variance[each, parent] * stretch
+        variance[each, parent] /= stretch
+        weights[each, moved] = weights[each, parent] = weights[each, parent] / 2
+        return theta, variance, weights
+
+    def _steps(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((*shape, len(self.directions))) @ self.directions.T
+
+
+def _log_uniform(
+    low: float, high: float, shape: tuple[int, ...], rng: np.random.Generator
+) -> np.ndarray:
+    return np.exp(rng.uniform(np.log(low), np.log(high), shape))
