@@ -1,5 +1,6 @@
 """Checks of a table as a whole."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,11 @@ import pandas as pd
 
 from fedsim.data.readers import limits
 from fedsim.data.readers.sheet import Sheet, is_blank
-from fedsim.data.readers.spelling import name_key
+from fedsim.data.readers.spelling import name_key, spell
 from fedsim.errors import InputError
 
 Values = dict[str, np.ndarray | pd.Categorical]
+TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.I)
 
 
 def refuse_overlap(roles: list[tuple[str, str]]) -> None:
@@ -21,6 +23,17 @@ def refuse_overlap(roles: list[tuple[str, str]]) -> None:
             where = f"twice in {key}" if earlier == key else f"in both {earlier} and {key}"
             raise InputError(f"Column {name} is named {where}. Remove one.")
         seen[name_key(name)] = key
+
+
+def refuse_totals(sheet: Sheet) -> None:
+    """A spreadsheet's last row may sum up the others, and would pass for a client."""
+    last = len(sheet.cells) - 1
+    for position, name in enumerate(sheet.names[:3]):
+        cells = sheet.cells[position]
+        label = spell(cells.iloc[last])
+        if TOTAL.fullmatch(label) and (cells == cells.iloc[last]).sum() == 1:
+            problem = f"{label!r} looks like a summary of the rows above. Remove or rename it."
+            raise sheet.error(last, name or str(position + 1), problem)
 
 
 def check_encoded_size(path: Path, x: Values) -> None:
@@ -39,8 +52,11 @@ def check_encoded_size(path: Path, x: Values) -> None:
 def case_warnings(columns: Values) -> list[str]:
     warnings = []
     for name, values in columns.items():
+        # Past the limit these are client ids, which machines write and case may tell apart.
+        if not isinstance(values, pd.Categorical) or len(values.categories) > limits.LEVELS:
+            continue
         seen: dict[str, str] = {}
-        for level in values.categories if isinstance(values, pd.Categorical) else []:
+        for level in values.categories:
             if (other := seen.setdefault(name_key(level), level)) != level:
                 warnings.append(
                     f"Column {name} has both {other!r} and {level!r}, which are kept apart. "

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -43,17 +44,20 @@ class Column:
         self._missing = MISSING | {_word(tidy(value)) for value in na_values}
         self._vocabulary: dict[str, int] = {}
         numbers, codes = zip(*map(self._read, sheets), strict=True)
-        self._numbers = np.concatenate(numbers)
-        self._codes = np.concatenate(codes)  # into `words`; -1 where there is no word
+        self._numbers = np.concatenate(numbers) if len(sheets) > 1 else numbers[0]
         self.words = list(self._vocabulary)
+        # Each cell's index in `words`, or -1.
+        self._codes = np.concatenate(codes) if self.words else _no_words(len(self._numbers))
         for value in map(to_number, na_values):
             if value is not None:
-                self._numbers[self._numbers == value] = np.nan
+                self._numbers = np.where(self._numbers == value, np.nan, self._numbers)
 
     def _read(self, sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
         cells = sheet.column(self.name)
         if cells.dtype.kind in "fiu":
-            return cells.to_numpy(dtype=np.float64), np.full(len(cells), -1, dtype=np.int32)
+            numbers = cells.to_numpy(dtype=np.float64)
+            numbers.flags.writeable = True  # saves a copy; nothing else keeps the cells
+            return numbers, _no_words(len(cells))
         codes, values = distinct(cells)
         texts = {
             i: _word(tidy(str(v))) for i, v in enumerate(values) if type(v) not in (int, float)
@@ -94,7 +98,7 @@ class Column:
     def error_at_word(self, word: str, problem: str) -> InputError:
         return self.error(self._codes == self._vocabulary[word], f"{word[:60]!r} {problem}")
 
-    @property
+    @cached_property
     def is_missing(self) -> np.ndarray:
         return np.isnan(self._numbers) & (self._codes < 0)
 
@@ -102,7 +106,7 @@ class Column:
     def holds_dates(self) -> bool:
         return bool(self.words) and all(map(DATE.fullmatch, self.words))
 
-    @property
+    @cached_property
     def is_text(self) -> bool:
         """Whether the words are categories, and not strays among numbers."""
         if not self.words:
@@ -129,9 +133,11 @@ class Column:
     def categories(self, limited: bool = True) -> pd.Categorical:
         self._refuse_spreadsheet_errors()
         self._refuse_infinity()
-        number_codes, numbers = pd.factorize(self._numbers, sort=True)
-        names = [spell(number) for number in numbers] + self.words
-        codes = np.where(self._codes >= 0, self._codes + len(numbers), number_codes)
+        is_number = ~np.isnan(self._numbers)
+        number_codes, numbers = pd.factorize(self._numbers[is_number], sort=True)
+        names = self.words + [spell(number) for number in numbers]
+        codes = self._codes.copy()
+        codes[is_number] = number_codes + len(self.words)
         if limited and len(names) > limits.LEVELS:
             raise self.error(
                 codes == pd.unique(codes[codes >= 0])[limits.LEVELS],
@@ -159,6 +165,10 @@ class Column:
             )
 
 
+def _no_words(rows: int) -> np.ndarray:
+    return np.broadcast_to(np.int32(-1), rows)
+
+
 def _word(text: str) -> str:
     """pandas reads TRUE and true alike, but only in a column that holds nothing else."""
     return BOOLEANS.get(text.lower(), text)
@@ -176,8 +186,8 @@ def client_ids(sheets: list[Sheet], name: str) -> pd.Categorical:
     for sheet in sheets:
         codes, values = distinct(sheet.column(name))
         ids = [tidy(value) if isinstance(value, str) else spell(value) for value in values]
-        empty = np.array([not text for text in ids] + [True])[codes]
-        if empty.any():
+        if not all(ids) or codes.min() < 0:
+            empty = np.array([not text for text in ids] + [True])[codes]
             problem = "the client id is empty. Fill it in, or remove the row."
             raise sheet.error(int(np.argmax(empty)), name, problem)
         all_codes.append(codes + len(all_ids))

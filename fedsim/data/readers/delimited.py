@@ -5,7 +5,10 @@ import io
 import itertools
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from fedsim.data.readers import limits
@@ -14,22 +17,26 @@ from fedsim.data.readers.sheet import Layout, Sheet, is_blank
 from fedsim.data.readers.spelling import MISSING, name_key, tidy
 from fedsim.errors import InputError
 
+MANY_ROWS = 10_000
 
-def read_delimited(file: str, data: bytes, layout: Layout, unit: str = "line") -> Sheet:
-    """`data` is UTF-8 with Unix line ends."""
-    lines = data.count(b"\n") + (not data.endswith(b"\n"))
+
+def read_delimited(
+    file: str, data: bytes, layout: Layout, unit: str = "line", on_disk: Path | None = None
+) -> Sheet:
+    """`data` is UTF-8 with Unix line ends. `on_disk` has the same bytes, and reads faster."""
+    lines = _count(data, "\n") + (not data.endswith(b"\n"))
     limits.check_size(file, lines, "lines", limits.ROWS, "Take a sample.")
     dialect = detect(file, data, layout)
     limits.check_size(file, lines * dialect.width, "cells", limits.CELLS, "Take a sample.")
     client = name_key(layout.client) if layout.client else None
     ids = [position for position, name in enumerate(dialect.names) if name_key(name) == client]
 
-    cells = _parse_regular(data, dialect, ids, rows=lines - dialect.skipped)
+    cells = _parse_regular(data, on_disk, dialect, ids, rows=lines - dialect.skipped)
     if cells is None:
         regular = io.StringIO()
         writer = csv.writer(regular, lineterminator="\n")
         writer.writerows(record.cells for record in _rows(file, data, dialect))
-        cells = _parse(io.BytesIO(regular.getvalue().encode()), ",", dialect, ids)
+        cells = _parse(regular.getvalue().encode(), replace(dialect, delimiter=",", skipped=0), ids)
 
     def place(row: int) -> str:
         return f"{unit} {next(itertools.islice(_rows(file, data, dialect), row, None)).line}"
@@ -37,19 +44,36 @@ def read_delimited(file: str, data: bytes, layout: Layout, unit: str = "line") -
     return Sheet(file=file, names=dialect.names, cells=cells, place=place, decimal=dialect.decimal)
 
 
-def _parse(stream: io.BytesIO, delimiter: str, dialect: Dialect, ids: list[int]) -> pd.DataFrame:
+def _count(data: bytes, character: str, start: int = 0) -> int:
+    """Several times faster than `bytes.count`."""
+    codes, step = np.frombuffer(data, dtype=np.uint8), 2**18
+    blocks = (codes[at : at + step] for at in range(start, len(codes), step))
+    return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
+
+
+def _start(data: bytes, dialect: Dialect) -> int:
+    return sum(map(len, itertools.islice(io.BytesIO(data), dialect.skipped)))
+
+
+def _parse(
+    source: bytes | Path, dialect: Dialect, ids: list[int], id_type: str = "object"
+) -> pd.DataFrame:
     positions = range(dialect.width)
+    is_file = isinstance(source, Path)
+    stream = source if isinstance(source, Path) else io.BytesIO(source[_start(source, dialect) :])
     with warnings.catch_warnings():
         # A column that mixes numbers and words is dealt with later, cell by cell.
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
         warnings.simplefilter("error", pd.errors.ParserWarning)
         return pd.read_csv(
             stream,
-            sep=r"\s+" if delimiter == " " else delimiter,
+            sep=r"\s+" if dialect.delimiter == " " else dialect.delimiter,
+            skiprows=dialect.skipped if is_file else 0,
+            compression=None,
             header=None,
             names=positions,
             index_col=False,
-            dtype=dict.fromkeys(positions if dialect.in_doubt else ids, object),
+            dtype=object if dialect.in_doubt else dict.fromkeys(ids, id_type),
             keep_default_na=False,
             na_values={position: MISSING for position in positions if position not in ids},
             decimal=dialect.decimal or ".",
@@ -58,15 +82,20 @@ def _parse(stream: io.BytesIO, delimiter: str, dialect: Dialect, ids: list[int])
         )
 
 
-def _parse_regular(data: bytes, dialect: Dialect, ids: list[int], rows: int) -> pd.DataFrame | None:
+def _parse_regular(
+    data: bytes, on_disk: Path | None, dialect: Dialect, ids: list[int], rows: int
+) -> pd.DataFrame | None:
     """The cells, if every line below the header is one full row."""
-    stream = io.BytesIO(data)
-    above = sum(map(len, itertools.islice(stream, dialect.skipped)))
     first = next(records(data, dialect.delimiter, dialect.skipped), None)
     if first is None or len(first.cells) != dialect.width:
         return None
+    # Ids as bytes of a fixed size save making a Python string for every row.
+    size = 8 * (max((len(first.cells[position].encode()) for position in ids), default=0) // 8 + 2)
+    is_worthwhile = rows > MANY_ROWS and size <= 64 and not dialect.in_doubt
     try:
-        cells = _parse(stream, dialect.delimiter, dialect, ids)
+        cells = _parse(on_disk or data, dialect, ids, f"S{size}" if is_worthwhile else "object")
+        if is_worthwhile and any(_is_cut_off(cells[position], size) for position in ids):
+            cells = _parse(on_disk or data, dialect, ids)
     except (pd.errors.ParserError, pd.errors.ParserWarning):
         return None
     if len(cells) != rows:
@@ -74,9 +103,14 @@ def _parse_regular(data: bytes, dialect: Dialect, ids: list[int], rows: int) -> 
     if not is_blank(cells[dialect.width - 1]).any():
         return cells
     # pandas pads a short row without a word, so an empty last cell calls for a count.
-    countable = dialect.delimiter != " " and dialect.width > 1 and data.find(b'"', above) < 0
-    full = countable and data.count(dialect.delimiter.encode(), above) == rows * (dialect.width - 1)
-    return cells if full else None
+    start = _start(data, dialect)
+    countable = dialect.delimiter != " " and dialect.width > 1 and data.find(b'"', start) < 0
+    is_full = countable and _count(data, dialect.delimiter, start) == rows * (dialect.width - 1)
+    return cells if is_full else None
+
+
+def _is_cut_off(ids: pd.Series, size: int) -> bool:
+    return bool(np.ascontiguousarray(ids, dtype=f"S{size}").view(np.uint8)[size - 1 :: size].any())
 
 
 def _rows(file: str, data: bytes, dialect: Dialect) -> Iterator[Record]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from fedsim.data.readers import limits
+from fedsim.data.readers.spelling import tidy
 from fedsim.errors import InputError, listed, suggest
 
 PACKED = {".gz", ".bz2", ".xz", ".zip"}
@@ -77,7 +78,19 @@ def is_many(path: Path) -> bool:
     return not path.suffix or bool(WILDCARD.search(_split_glob(path)[1]))
 
 
-def client_name(file: Path, path: Path) -> str:
+def client_names(files: list[Path], path: Path) -> list[str]:
+    named: dict[str, Path] = {}
+    for file in files:
+        name = tidy(_client_name(file, path))
+        if named.setdefault(name, file) != file:
+            raise InputError(
+                f"{named[name]} and {file} would both be client {name}. "
+                "Rename one, or pick the files with a glob."
+            )
+    return list(named)
+
+
+def _client_name(file: Path, path: Path) -> str:
     """What the wildcards of the glob `path` match in `file`, or else the file's stem."""
     stem = unpacked_name(file).stem
     pattern = "" if path.exists() else _split_glob(path)[1]

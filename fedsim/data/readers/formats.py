@@ -13,7 +13,7 @@ import pandas as pd
 
 from fedsim.data.readers import limits
 from fedsim.data.readers.delimited import read_delimited
-from fedsim.data.readers.files import read_bytes, to_utf8
+from fedsim.data.readers.files import PACKED, read_bytes, to_utf8
 from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import name_key, spell, tidy
 from fedsim.errors import InputError, listed, suggest
@@ -30,7 +30,9 @@ def read_sheet(path: Path, layout: Layout) -> Sheet:
         return _read_workbook(path, data, layout)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
-    return read_delimited(str(path), to_utf8(path, data, layout.encoding), layout)
+    text = to_utf8(path, data, layout.encoding)
+    is_as_stored = text is data and path.stat().st_size == len(data) and path.suffix not in PACKED
+    return read_delimited(str(path), text, layout, on_disk=path if is_as_stored else None)
 
 
 def _import(module: str, extra: str, path: Path) -> ModuleType:
@@ -59,7 +61,7 @@ def _read_parquet(path: Path, data: bytes, layout: Layout) -> Sheet:
     return Sheet(
         file=str(path),
         names=[tidy(table.column_names[position]) for position in kept],
-        cells=pd.DataFrame(dict(enumerate(columns))),
+        cells=pd.DataFrame(dict(enumerate(columns)), copy=True),
         place=lambda row: f"row {row + 1}",
         decimal=layout.decimal,
     )

@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedsim.data.readers import arrays
 from fedsim.data.readers.files import find_files, read_bytes, to_utf8
-from fedsim.data.readers.spelling import natural_categories, spell, tidy
+from fedsim.data.readers.spelling import repeat_ids, spell, tidy
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError
@@ -88,8 +88,7 @@ class Leaf(DataSettings):
 
 
 def _clients(users: list[User]) -> pd.Categorical:
-    codes = np.repeat(np.arange(len(users)), [len(user.x) for user in users])
-    return natural_categories(codes, [user.name for user in users])
+    return repeat_ids([user.name for user in users], [len(user.x) for user in users])
 
 
 def _parse(file: Path) -> Any:
@@ -113,17 +112,21 @@ def _users(file: Path, shape: list[int] | None) -> Iterator[User]:
     content = _parse(file)
     if not isinstance(content, dict) or not isinstance(content.get("user_data"), dict):
         raise InputError(f'{file} has no object "user_data", so it is not LEAF. Check the path.')
-    data = content["user_data"]
-    names = content.get("users", list(data))
-    if not isinstance(names, list) or sorted(map(str, names)) != sorted(data):
+    data = {tidy(name): entry for name, entry in content["user_data"].items()}
+    names = content.get("users", list(content["user_data"]))
+    if len(data) < len(content["user_data"]):
+        raise InputError(f"{file} has users whose names differ only in padding. Rename one.")
+    if not isinstance(names, list) or sorted(map(spell, names)) != sorted(data):
         raise InputError(f'{file}: "users" and "user_data" name different users. Make them agree.')
     counts = content.get("num_samples")
     for index, name in enumerate(names):
-        place, entry = f"{file}, user {name}", data[str(name)]
+        place, entry = f"{file}, user {name}", data[spell(name)]
         rows = entry.get("x") if isinstance(entry, dict) else None
-        if not isinstance(rows, list) or not tidy(str(name)):
+        if not isinstance(rows, list) or not spell(name):
             raise InputError(f'{place}: every user needs a name and a list "x". Add it.')
-        if isinstance(counts, list) and counts[index : index + 1] != [len(rows)]:
+        if isinstance(counts, list) and list(map(spell, counts[index : index + 1])) != [
+            str(len(rows))
+        ]:
             raise InputError(
                 f'{place} has {len(rows):,} rows, which is not what "num_samples" says. '
                 "Export the file again."

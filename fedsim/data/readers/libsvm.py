@@ -70,7 +70,8 @@ def _read(path: Path, key: str, labelled: bool) -> list[Row]:
 
 
 def _row(place: str, line: int, fields: list[str], labelled: bool) -> Row:
-    label, features = math.nan, {}
+    label = math.nan
+    features: dict[int, float] = {}
     for position, field in enumerate(fields):
         index, colon, text = field.rpartition(":")
         is_label = position == 0 and (labelled or not colon)
@@ -89,8 +90,10 @@ def _row(place: str, line: int, fields: list[str], labelled: bool) -> Row:
             )
         if is_label:
             label = value
-        elif features.setdefault(int(index), value) is not value:
+        elif int(index) in features:
             raise InputError(f"{place}: feature {index} is given twice. Remove one.")
+        else:
+            features[int(index)] = value
     return Row(
         line, label, np.array(list(features), dtype=np.int64), np.array([*features.values()])
     )

@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedsim.data.readers.spelling import is_number, name_key, tidy
+from fedsim.data.readers.spelling import is_number, name_key, spell
 from fedsim.errors import InputError, suggest
+
+NUMERIC = "fiub"  # NumPy's kinds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,22 +72,39 @@ class Sheet:
         return InputError(f"{self.file}, {place}, column {name}: {problem}")
 
     def without_empty_rows(self) -> "Sheet":
-        empty = self.cells
-        for position in self.cells.columns:
-            empty = empty[is_blank(empty[position])]
-            if empty.empty:
+        rows = np.arange(len(self.cells))
+        kinds = [dtype.kind for dtype in self.cells.dtypes]
+        # Numbers are the quickest to check, and usually leave no row in question.
+        for position in sorted(range(len(kinds)), key=lambda p: kinds[p] not in NUMERIC):
+            cells = self.cells[position]
+            rows = rows[is_blank(cells if len(rows) == len(cells) else cells.iloc[rows])]
+            if not len(rows):
                 return self
-        return replace(self, cells=self.cells.drop(empty.index))
+        return replace(self, cells=self.cells.drop(self.cells.index[rows]))
 
 
 def is_blank(cells: pd.Series) -> np.ndarray:
-    if cells.dtype.kind in "fiub":
+    if cells.dtype.kind in NUMERIC:
         return cells.isna().to_numpy()
     codes, values = distinct(cells)
-    return np.array([not tidy(str(value)) for value in values] + [True])[codes]
+    return np.array([not spell(value) for value in values] + [True])[codes]
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
     """Each cell's index among the column's values, or -1 if it is missing, and those values."""
+    if cells.dtype.kind == "S":
+        return _distinct_bytes(np.ascontiguousarray(cells))
     codes, values = pd.factorize(cells)
     return codes, np.asarray(values, dtype=object).tolist()
+
+
+def _distinct_bytes(texts: np.ndarray) -> tuple[np.ndarray, list[object]]:
+    """Integers hash far faster than strings, so this goes eight bytes at a time."""
+    first, *others = texts.view(np.uint64).reshape(len(texts), texts.itemsize // 8).T
+    codes, seen = pd.factorize(first)
+    for part in filter(np.any, others):
+        part_codes, parts = pd.factorize(part)
+        codes, seen = pd.factorize(codes * len(parts) + part_codes)
+    examples = np.empty(len(seen), dtype=np.intp)
+    examples[codes] = np.arange(len(codes))
+    return codes, [text.decode() for text in texts[examples].tolist()]

@@ -1,6 +1,7 @@
 """How names, ids and numbers are written."""
 
 import re
+import string
 import unicodedata
 from collections.abc import Iterable
 
@@ -64,21 +65,28 @@ def spell(value: object) -> str:
 
 
 def natural_categories(codes: np.ndarray, names: list[str]) -> pd.Categorical:
-    """`names[codes]` with 2 before 10. Names may repeat; those that don't occur are dropped."""
-    occurs = np.flatnonzero(np.bincount(codes, minlength=len(names)))
-    merged, distinct = pd.factorize(np.array(names, dtype=object)[occurs])
-    order = _natural_order(distinct.tolist())
-    rank = np.empty(len(order), dtype=np.int32)
-    rank[order] = np.arange(len(order))
-    recode = np.zeros(len(names), dtype=np.int32)
-    recode[occurs] = rank[merged]
-    return pd.Categorical.from_codes(recode[codes], pd.Index(distinct[order], dtype=str))
+    """`names[codes]` with 2 before 10. Every name occurs; equal ones are merged."""
+    order = _natural_order(names)
+    ordered = np.array(names, dtype=object)[order]
+    is_new = np.append(True, ordered[1:] != ordered[:-1])
+    rank = np.empty(len(names), dtype=np.int32)
+    rank[order] = np.cumsum(is_new) - 1
+    return pd.Categorical.from_codes(rank[codes], pd.Index(ordered[is_new], dtype=str))
 
 
-def _natural_order(names: list[str]) -> list[int]:
-    def padded(digits: re.Match[str]) -> str:
-        return digits[0].zfill(40)
+def repeat_ids(names: list[str], sizes: list[int]) -> pd.Categorical:
+    return natural_categories(np.repeat(np.arange(len(names)), sizes), names)
 
+
+def _natural_order(names: list[str]) -> np.ndarray:
+    # The usual ids, a shared prefix and a number, are sorted as integers.
+    prefix = names[0].rstrip(string.digits)
+    tails = [name[len(prefix) :] if name.startswith(prefix) else "" for name in names]
+    if all(map(str.isdecimal, tails)) and max(map(len, tails)) < 19:
+        numbers = np.fromiter(map(int, tails), np.int64, len(tails))
+        order = np.argsort(numbers)
+        if np.diff(numbers[order]).all():
+            return order
     digits = re.compile("[0-9]+")
-    keys = [(n.zfill(40) if n.isdigit() else digits.sub(padded, n)) + "\0" + n for n in names]
-    return sorted(range(len(names)), key=keys.__getitem__)
+    keys = [digits.sub(lambda run: run[0].zfill(40), name) + "\0" + name for name in names]
+    return np.array(sorted(range(len(names)), key=keys.__getitem__))

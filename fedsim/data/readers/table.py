@@ -15,13 +15,14 @@ from fedsim.data.readers.checks import (
     case_warnings,
     check_encoded_size,
     refuse_overlap,
+    refuse_totals,
     unnamed_warnings,
 )
 from fedsim.data.readers.column import Column, client_ids
-from fedsim.data.readers.files import client_name, find_files, is_many
+from fedsim.data.readers.files import client_names, find_files, is_many
 from fedsim.data.readers.formats import SUFFIXES, read_sheet
 from fedsim.data.readers.sheet import Layout, Sheet
-from fedsim.data.readers.spelling import OTHER_MARK, name_key, natural_categories, tidy
+from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
 from fedsim.data.readers.times import read_times
 from fedsim.data.source import DataSettings, Source
@@ -95,6 +96,8 @@ class Table(DataSettings):
         limits.check_size(self.location, sum(sizes), "rows", limits.ROWS, "Take a sample.")
 
         features = self._choose_features(sheets, len(files))
+        for sheet in sheets:
+            refuse_totals(sheet)
         target = self._column(sheets, self.target)
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
@@ -111,10 +114,12 @@ class Table(DataSettings):
             warnings += unnamed_warnings(sheets[0])
 
         client = client_ids(sheets, self.client) if self.client else None
-        if client is None and is_many(self.location):
-            names = _client_names(files, self.location)
-            names += _client_names(test_files, self.test_path or self.location)
-            client = _by_file(names, sizes)
+        if self.client:
+            warnings += case_warnings({self.client: client})
+        elif is_many(self.location):
+            names = client_names(files, self.location)
+            names += client_names(test_files, self.test_path or self.location)
+            client = repeat_ids(names, sizes)
         time = None
         if self.time_column is not None:
             time = read_times(self._column(sheets, self.time_column), self.date_format)
@@ -142,7 +147,9 @@ class Table(DataSettings):
             client = client_ids(sheets, self.client)
         sizes = [len(_with_rows(sheet).cells) for sheet in sheets]
         if self.client is None and is_many(self.location):
-            client = _by_file(_client_names(files, self.location if path.exists() else path), sizes)
+            client = repeat_ids(
+                client_names(files, self.location if path.exists() else path), sizes
+            )
 
         x = {}
         for name, categorical in columns.items():
@@ -281,22 +288,6 @@ def _with_rows(sheet: Sheet) -> Sheet:
     if sheet.cells.empty:
         raise InputError(f"{sheet.file} has a header but no rows. Fill it, or leave it out.")
     return sheet
-
-
-def _client_names(files: list[Path], path: Path) -> list[str]:
-    named: dict[str, Path] = {}
-    for file in files:
-        name = tidy(client_name(file, path))
-        if named.setdefault(name, file) != file:
-            raise InputError(
-                f"{named[name]} and {file} would both be client {name}. "
-                "Rename one, or pick the files with a glob."
-            )
-    return list(named)
-
-
-def _by_file(names: list[str], sizes: list[int]) -> pd.Categorical:
-    return natural_categories(np.repeat(np.arange(len(names)), sizes), names)
 
 
 def _frame(x: Values, rows: int) -> pd.DataFrame:

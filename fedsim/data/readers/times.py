@@ -20,7 +20,7 @@ def read_times(column: Column, date_format: str | None) -> np.ndarray:
         problem = "the value is missing, so data.split can't place the row. Fill it in."
         raise column.error(column.is_missing, problem)
     if not column.is_text and not date_format:
-        return column.numbers()
+        return column.numbers().copy()  # the column may be a feature too
     dates = column.categories(limited=False)
     texts = dates.categories
     readings = [_seconds(texts, form) for form in ([date_format] if date_format else _forms(texts))]
