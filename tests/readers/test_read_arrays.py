@@ -4,6 +4,8 @@ import bz2
 import gzip
 import json
 import struct
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,8 +18,13 @@ X = np.arange(8.0).reshape(4, 2)
 Y = np.array([10, 2, 2, 10])
 
 
+@cache  # composing a config takes far longer than reading these files
+def configured(kind, *words):
+    return load_config([f"data={kind}", "data.path=.", *words]).data
+
+
 def reader(kind, path, *words):
-    return load_config([f"data={kind}", f"data.path='{path}'", *words]).data
+    return replace(configured(kind, *words), path=path)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import openpyxl
@@ -25,9 +26,14 @@ CLEAN = "site,age,town,score\n007,34,Zürich,1.5\n7,?,Bern,-2.25\nNA,51,NA,1250.
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 
+@cache  # composing a config takes far longer than reading these files
+def configured(*words):
+    start = ["data=csv", "data.path=t.csv", "data.client=site", "data.target=score"]
+    return load_config([*start, *words]).data
+
+
 def load(path, *words):
-    start = ["data=csv", f"data.path='{path}'", "data.client=site", "data.target=score"]
-    return load_config([*start, *words]).data.load()
+    return replace(configured(*words), path=path).load()
 
 
 def assert_is_clean(source):
@@ -217,12 +223,6 @@ def test_table_readers_do_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.fixture(scope="module")
-def reader():
-    words = ["data=csv", "data.path=t.csv", "data.client=site", "data.target=score"]
-    return load_config([*words, "data.task=regression"]).data
-
-
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     rows=st.lists(
@@ -245,7 +245,6 @@ def reader():
     above=st.sampled_from(["", "Results, May; draft\n\n"]),
 )
 def test_round_trip(
-    reader,
     tmp_path_factory,
     rows,
     order,
@@ -269,7 +268,7 @@ def test_round_trip(
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     path.write_bytes((above + text.getvalue()).encode(encoding))
 
-    source = replace(reader, path=path).load()
+    source = load(path, "data.task=regression")
     sites, x, colours, scores = map(list, zip(*rows, strict=True))
     assert list(source.client) == sites
     np.testing.assert_array_equal(source.x["x"], np.array(x, dtype=float))

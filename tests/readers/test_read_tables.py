@@ -1,5 +1,8 @@
 """What a table's columns mean, which tables are refused, and rows to predict."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,8 +12,13 @@ from fedsim.data.readers import limits
 from fedsim.errors import InputError
 
 
+@cache  # composing a config takes far longer than reading these files
+def configured(*words):
+    return load_config(["data=csv", "data.path=t.csv", "data.target=y", *words]).data
+
+
 def reader(path, *words):
-    return load_config(["data=csv", f"data.path='{path}'", "data.target=y", *words]).data
+    return replace(configured(*words), path=path)
 
 
 @pytest.fixture
@@ -35,6 +43,7 @@ def load(write):
         ("x,y / 1,1 / abc,2 / 3,3", "", "t.csv, line 3, column x: 'abc' is not a plain number"),
         ('Title /  / x,z,y / 1,"a / b",1 /  / abc,c,2', "", "line 7, column x: 'abc'"),
         ("x,y / 1,1 / 2,2 / 3,oops", "data.positive=[1]", "line 4, column y: 'oops'"),
+        ("x,y / 1.234,1 / abc,2", "", "line 3, column x: 'abc'"),
         ("x,y / 5%,1 / 12%,2", "", "line 2, column x: '5%'"),
         ("x;y / 1,5;1 / 2,5;2 / 3.5;3", "", "line 4, column x: '3.5'"),
         ("x,y / a,1 / #REF!,2 / b,3", "", "line 3, column x: '#REF!'"),
@@ -239,6 +248,8 @@ def test_gapminder_is_built_in():
     assert (source.client[0], source.x["year"][0], source.y[0]) == ("Afghanistan", 1952, 28.801)
     assert "builtin" not in str(config.tree["data"])
     assert list(load_config(["data.features=[pop]"]).data.load().x) == ["pop"]
+    with pytest.raises(InputError, match="data=csv"):
+        load_config(["data.path=mine.csv"])
 
 
 def test_new_rows_keep_their_order_and_the_trained_kinds(write):

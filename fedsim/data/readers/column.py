@@ -65,6 +65,7 @@ class Column:
         shown = Counter(marks_shown(texts.values()))
         mark = sheet.decimal if sheet.decimal in shown or not shown else None
         mark = mark or max(shown, key=shown.__getitem__, default=None)
+        is_unsettled = mark is None and not self.declared_categorical
         numbers = np.full(len(values) + 1, np.nan)  # the last is for code -1
         words = np.full(len(values) + 1, -1, dtype=np.int32)
         for index, value in enumerate(values):
@@ -73,7 +74,7 @@ class Column:
                 numbers[index] = value
             elif text in self._missing:
                 continue
-            elif mark is None and is_ambiguous(text) and not self.declared_categorical:
+            elif is_unsettled and is_ambiguous(text) and ("," in text or sheet.points_in_doubt):
                 raise sheet.error(
                     int(np.argmax(codes == index)),
                     self.name,

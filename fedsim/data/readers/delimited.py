@@ -41,7 +41,14 @@ def read_delimited(
     def place(row: int) -> str:
         return f"{unit} {next(itertools.islice(_rows(file, data, dialect), row, None)).line}"
 
-    return Sheet(file=file, names=dialect.names, cells=cells, place=place, decimal=dialect.decimal)
+    return Sheet(
+        file=file,
+        names=dialect.names,
+        cells=cells,
+        place=place,
+        decimal=dialect.decimal,
+        points_in_doubt=dialect.in_doubt,
+    )
 
 
 def _count(data: bytes, character: str, start: int = 0) -> int:
@@ -100,12 +107,12 @@ def _parse_regular(
         return None
     if len(cells) != rows:
         return None
-    if not is_blank(cells[dialect.width - 1]).any():
-        return cells
-    # pandas pads a short row without a word, so an empty last cell calls for a count.
+    # pandas pads a short row without a word, so the fields are counted where that is simple.
     start = _start(data, dialect)
-    countable = dialect.delimiter != " " and dialect.width > 1 and data.find(b'"', start) < 0
-    is_full = countable and _count(data, dialect.delimiter, start) == rows * (dialect.width - 1)
+    if dialect.delimiter != " " and dialect.width > 1 and data.find(b'"', start) < 0:
+        is_full = _count(data, dialect.delimiter, start) == rows * (dialect.width - 1)
+    else:
+        is_full = not is_blank(cells[dialect.width - 1]).any()
     return cells if is_full else None
 
 

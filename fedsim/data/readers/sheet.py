@@ -39,6 +39,7 @@ class Sheet:
     cells: pd.DataFrame  # columns and rows go by their position in the file
     place: Callable[[int], str]  # where a row is, such as "line 12"; may be slow
     decimal: str | None = None
+    points_in_doubt: bool = False  # whether 1.234 is as unclear here as 1,234 is anywhere
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:

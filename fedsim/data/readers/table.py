@@ -270,15 +270,6 @@ class Csv(Table):
         return self.path
 
 
-@dataclass(kw_only=True)
-class Gapminder(Table):
-    path: None  # the file comes with the package, wherever that is installed
-
-    @property
-    def location(self) -> Path:
-        return Path(__file__).parents[1] / "builtin" / "gapminder.csv"
-
-
 def _without(names: list[str], left_out: list[str]) -> list[str]:
     keys = {name_key(name) for name in left_out}
     return [name for name in names if name_key(name) not in keys]

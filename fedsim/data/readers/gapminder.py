@@ -1,0 +1,21 @@
+"""The built-in table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsim.data.readers.table import Table
+from fedsim.errors import InputError
+
+
+@dataclass(kw_only=True)
+class Gapminder(Table):
+    path: Path | None  # stays None, so that a saved config doesn't depend on the installation
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            raise InputError("data.path needs a reader, such as data=csv. Add one to the command.")
+        super().__post_init__()
+
+    @property
+    def location(self) -> Path:
+        return Path(__file__).parents[1] / "builtin" / "gapminder.csv"
