@@ -17,7 +17,7 @@ from fedsim.errors import InputError
 from fedsim.messages import Arrays, Reply, Request, from_json_array, merge, to_json_array
 from fedsim.models.model import LinearModel, Model
 from fedsim.node import Node
-from fedsim.participation import Participation
+from fedsim.participation import All, Participation
 from fedsim.runtimes.local import LocalGrid
 
 if TYPE_CHECKING:
@@ -48,6 +48,10 @@ class Federation:
     @property
     def linear(self) -> bool:
         return isinstance(self.model, LinearModel)
+
+    def require_everyone(self, strategy: str) -> None:
+        if not isinstance(self.participation, All):
+            raise InputError(f"strategy={strategy} needs every client. Use participation=all.")
 
     def require_linear(self, strategy: str) -> None:
         if not self.linear or self.schema.unit_rows:

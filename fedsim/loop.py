@@ -20,6 +20,7 @@ from fedsim.messages import Request, from_record, to_record
 CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
 CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
 DIVERGED_LOSS = 1e6  # times a constant model's
+DIVERGED_PARAMETER = 1e15  # times the target's scale
 FRUITLESS_ROUNDS = 5
 
 
@@ -106,10 +107,9 @@ class Loop:
             progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
         offset = schema.target_mean - schema.target_center
         usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2
-        if not all(
-            np.isfinite(a).all() for a in self.strategy.fitted(self.checkpoint.server).values()
-        ):
-            sign = "the model is no longer finite"
+        largest = np.abs(self.strategy.fitted(self.checkpoint.server)["parameters"]).max()
+        if not largest <= DIVERGED_PARAMETER * usual_loss**0.5:
+            sign = f"a parameter reached {largest:.3g}"
         elif not line.get("train_loss", 0) <= DIVERGED_LOSS * usual_loss:
             sign = f"the training loss reached {line['train_loss']:.3g}"
         elif progress.fruitless_rounds >= min(FRUITLESS_ROUNDS, self.config.rounds) or (

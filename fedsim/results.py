@@ -1,5 +1,6 @@
 """A finished run, read back."""
 
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,14 +36,17 @@ class Run:
     @cached_property
     def history(self) -> pd.DataFrame:
         """metrics.jsonl: a row for each round."""
-        return pd.read_json(
-            self._folder.metrics, lines=True, precise_float=True, convert_dates=False
-        )
+        return pd.DataFrame(map(json.loads, self._folder.metrics.read_bytes().splitlines()))
 
     @cached_property
     def clients(self) -> pd.DataFrame:
         """clients.csv: a row for each client."""
-        return pd.read_csv(self.folder / "clients.csv", converters={"client": files.from_csv_cell})
+        return pd.read_csv(
+            self.folder / "clients.csv",
+            converters={"client": files.from_csv_cell},
+            keep_default_na=False,
+            na_values=[""],
+        )
 
     def predict(self, path: str | Path) -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model."""
@@ -51,6 +55,8 @@ class Run:
         allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}
         source = build("data", self.config["data"]).read_new(Path(path).absolute(), columns)
+        for message in source.warnings:
+            console.warn(message)
         _warn_of_unknown_cells(source, schema)
         model = ModelSettings.check(self.config["model"]).build(schema, self.config["seed"], "auto")
         outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client)

@@ -36,7 +36,7 @@ def locate(target: object, key: str) -> Any:
             "Your own modules are looked for in the working folder."
         ) from error
     if not hasattr(found, name):
-        public = [entry for entry in dir(found) if not entry.startswith("_")]
+        public = [n for n, entry in vars(found).items() if callable(entry) and n[0] != "_"]
         raise InputError(f"{key}: {module} has no {name}. {suggest(name, public)}")
     return getattr(found, name)
 

@@ -15,7 +15,6 @@ import numpy as np
 from fedsim.errors import InputError
 from fedsim.messages import Arrays, Reply, Request
 from fedsim.models.moments import least_squares, rank, unpack
-from fedsim.participation import All
 from fedsim.settings import Count, NonNegative, Positive, Whole
 from fedsim.strategy import Report, Strategy
 
@@ -111,8 +110,7 @@ class FedEm(Strategy):
                 "strategy=fedavg or strategy=glm, or data.task=regression if they are amounts."
             )
         federation.require_linear("fedem")
-        if not isinstance(federation.participation, All):
-            raise InputError("strategy=fedem needs every client. Use participation=all.")
+        federation.require_everyone("fedem")
         if self.start_radius is not None:
             true = len(federation.truth.get("theta", []))
             if true < 2 or self.components not in ("auto", true):

@@ -1,5 +1,6 @@
 """Any of Flower's own strategies, unchanged: it samples the nodes, and each node is one client."""
 
+import gc
 import inspect
 import logging
 import random
@@ -62,7 +63,7 @@ class Stock(Strategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         answered = [reply for reply in replies if not reply.has_error()]
         finite = [r for r in answered if not r.content["metrics"].get("non_finite")]
-        with _quiet(), self._keyed("aggregation", server_round):
+        with _quiet(), _cheap_collections(), self._keyed("aggregation", server_round):
             arrays, metrics = self._inner.aggregate_train(server_round, finite)
         state = self.update(self._state, Reply(from_record(arrays) if arrays else {}))
         counts = {"clients": len(answered), "dropped": 0, "non_finite": len(answered) - len(finite)}
@@ -95,6 +96,16 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def _cheap_collections() -> Iterator[None]:
+    """Some strategies call gc.collect for every reply, which would walk all of torch each time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _build(name: str, options: dict[str, Any]) -> FlowerStrategy:

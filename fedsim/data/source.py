@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from fedsim.errors import InputError
 from fedsim.settings import Fraction, Name, Whole
 
 
@@ -48,9 +47,9 @@ class DataSettings(ABC):
     def load(self) -> Source:
         """Read or generate the rows."""
 
+    @abstractmethod
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         """Rows to predict. `columns` says of each trained column whether it is categorical."""
-        raise InputError(f"Runs on {type(self).__name__} data have no file form to predict from.")
 
     @property
     def time_column(self) -> str | None:

@@ -97,9 +97,9 @@ class Batched(Kernel):
     def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
         step = self.context.step = Step(at, batch.real_rows, batch.seeds)
         losses = self.network.losses(self.module(batch.x.flatten(0, 1)), batch.y.flatten())
-        losses = losses.view_as(batch.weights)
+        losses = (losses.view_as(batch.weights) * batch.weights).sum(1)
         leaves = [leaf for _, leaf in step.leaves]
-        gradients = torch.autograd.grad(losses, leaves, batch.weights, allow_unused=True)
+        gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
         with torch.no_grad():
             for (place, leaf), gradient in zip(step.leaves, gradients, strict=True):
                 if gradient is not None and leaf.numel():
@@ -108,7 +108,7 @@ class Batched(Kernel):
                 target = into[:, place].view(len(at), left.shape[2], right.shape[2])
                 target.baddbmm_(left.mT, right, alpha=factor)
             step.products.clear()
-            return (losses * batch.weights).sum(1)
+        return losses.detach()
 
 
 def fastest_kernel(network: Network) -> Kernel:

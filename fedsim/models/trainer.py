@@ -123,7 +123,7 @@ def _batches(
     keys = cohort.keys(f"epoch {epoch}")
     real = np.arange(longest) < sizes[:, None]
     order = np.arange(longest)
-    if shuffle and width < longest:
+    if shuffle and batch_size is not None:
         draws = randomness.derive(keys[:, None], order)
         order = np.argsort(np.where(real, draws, np.iinfo(np.uint64).max), axis=1)
     rows = cohort.starts[:, None] + order * real

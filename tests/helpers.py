@@ -1,0 +1,65 @@
+"""Shared by the tests."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+from safetensors.numpy import load_file
+
+from fedsim.config import load_config
+from fedsim.federation import connect
+
+COMMAND = [sys.executable, "-m", "fedsim"]
+
+
+def fedsim_command(*words, cwd, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, words)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
+    )
+
+
+def unequal_table(seed=0, clients=12, classes=None):
+    """Clients of 1 to 40 rows, whose slopes differ."""
+    rng = np.random.default_rng(seed)
+    sizes = np.r_[1, 40, rng.integers(2, 30, clients - 2)]
+    site = np.repeat(np.arange(clients), sizes)
+    x = rng.normal([0, 50, -3], [1, 10, 0.1], (len(site), 3))
+    slopes = np.array([1, 0.1, 5]) * rng.normal(1, 0.3, (clients, 3))
+    y = (x * slopes[site]).sum(1) + rng.normal(size=len(site))
+    if classes:
+        y = np.array(list("pqrs"))[pd.qcut(y, classes, labels=False)]
+    return pd.DataFrame({"site": site, "a": x[:, 0], "b": x[:, 1], "c": x[:, 2], "y": y})
+
+
+def save(table, folder, name="table.csv"):
+    """The overrides that train on all of a table with the columns `site` and `y`."""
+    table.to_csv(folder / name, index=False)
+    return f"data=csv data.path={folder / name} data.client=site data.target=y data.test_fraction=0"
+
+
+def connected(*overrides):
+    """A strategy with its federation, before the first round."""
+    config = load_config([word for text in overrides for word in text.split()])
+    config.strategy.federation = connect(config)
+    return config.strategy
+
+
+def tensors(run):
+    return load_file(run.folder / "model.safetensors")
+
+
+def assert_same_model(first, second, tolerance):
+    first, second = tensors(first), tensors(second)
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=tolerance, rtol=0, err_msg=name)
+
+
+def coefficients(run):
+    return pd.read_csv(run.folder / "coefficients.csv").set_index("term")
