@@ -39,6 +39,7 @@ class Federation:
     fingerprint: str  # of the data
     warnings: list[str]
     missing: pd.DataFrame | None  # empty cells, by client and column
+    imputed: bool  # whether any of them are filled in
 
     def ask(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """Ask outside the schedule of participation: by default, all that have training rows."""
@@ -99,6 +100,7 @@ def connect(config: "Config") -> Federation:
         fingerprint=dataset.fingerprint(),
         warnings=dataset.warnings,
         missing=dataset.missing,
+        imputed=dataset.imputed,
     )
     del dataset  # the nodes have their own copies, and encoding makes another
     encode = Request("node.encode", {"schema": to_json_array(asdict(schema))})

@@ -68,7 +68,8 @@ def test_reaches_flexmix(run, real_data, seeds, name, client, target, feature, s
     for seed in seeds:
         result = run(
             f"data=csv data.path={path} data.client={client} data.target={target}",
-            f"data.features=[{feature}] data.test_fraction=0 strategy.components={size} seed={seed}",
+            f"data.features=[{feature}] data.test_fraction=0",
+            f"strategy.components={size} seed={seed}",
         ).summary["result"]
         table = pd.read_csv(path)
         recomputed = logsumexp(

@@ -20,7 +20,8 @@ from fedsim.runtimes.local import LocalGrid
 
 METHODS = {
     "fedem": "strategy.components=3",
-    "fedadam": "strategy=fedadam model=mlp participation=poisson participation.dropout=0.2 rounds=12",
+    "fedadam": "strategy=fedadam model=mlp rounds=12 "
+    "participation=poisson participation.dropout=0.2",
     "local": "strategy=local model=mlp model.hidden=[4] participation=uniform rounds=12",
 }
 RESULT_FILES = ("model.safetensors", "metrics.jsonl", "clients.csv")

@@ -9,7 +9,8 @@ import pandas as pd
 from fedsim.data.source import Source
 from fedsim.errors import listed
 
-LARGE_SITE = 50  # rows; at a smaller site a constant column or an absent class is no surprise
+# In fewer rows than these, a constant column, or an absent class or flag, is no surprise.
+SMALL_SITE, LARGE_SITE = 15, 50
 NEAR_COPY = 0.85  # share of the target's variance that one column explains
 SAMPLE = 100_000  # rows that are enough to judge a column by
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|#$|^unnamed)|[a-z](Id|ID)$")
@@ -105,7 +106,7 @@ def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categoric
 
 def _site_warnings(source: Source, client: pd.Categorical, rows: np.ndarray) -> Iterator[str]:
     sizes = np.bincount(client.codes[rows], minlength=len(client.categories))
-    rows = rows[sizes[client.codes[rows]] >= LARGE_SITE]
+    rows = rows[sizes[client.codes[rows]] >= SMALL_SITE]
     if not len(rows):
         return
     sites = pd.Series(client[rows]).cat.remove_unused_categories()
@@ -114,16 +115,19 @@ def _site_warnings(source: Source, client: pd.Categorical, rows: np.ndarray) -> 
         by_site = values.groupby(sites, observed=True)
         empty = by_site.count() * 2 < by_site.size()
         constant = (by_site.min() == by_site.max()) & ~empty
+        if constant.any() and values.nunique() <= 2:
+            constant &= by_site.size() >= LARGE_SITE
         if empty.any():
             yield f"{name} is mostly missing at {listed(empty.index[empty])}."
-        # Constant at most sites, it describes the site. At a few, it may be a code for "missing".
-        if constant.any() and constant.mean() <= 0.5:
+        # Constant at nearly all sites, it describes the site. Else it may be a code for "missing".
+        if constant.any() and constant.mean() < 0.8:
             yield (
                 f"{name} is constant at {listed(constant.index[constant])}. "
                 "If that value stands for a missing one, declare it in data.na_values."
             )
     if isinstance(source.y, pd.Categorical):
-        absent = pd.crosstab(sites, pd.Series(source.y[rows]), dropna=False) == 0
+        counts = pd.crosstab(sites, pd.Series(source.y[rows]), dropna=False)
+        absent = counts[counts.sum(axis=1) >= LARGE_SITE] == 0
         lacking = [
             f"{site} (no {listed(row.index[row], 3)})"
             for site, row in absent.iterrows()

@@ -31,6 +31,11 @@ class Dataset:
     def population(self) -> int:
         return int(np.count_nonzero(np.diff(self.rows["train"][1])))
 
+    @property
+    def imputed(self) -> bool:
+        x = self.source.x
+        return self.missing is not None and isinstance(x, pd.DataFrame) and x.isna().any(axis=None)
+
     def share(self, first: int, end: int) -> dict[str, Rows]:
         """A copy of the rows of a range of clients, by part."""
         parts = {}

@@ -27,12 +27,19 @@ def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
         features = _table_features([d["columns"] for d in descriptions], scale)
     else:
         features = _array_features(descriptions)
-    return Schema(
+    schema = Schema(
         **features,
         **_target([d["target"] for d in descriptions], target, scale),
         target=target,
         unit_rows=scale == "unit_rows",
     )
+    if schema.columns:
+        name, count = Counter(["intercept", *schema.terms]).most_common(1)[0]
+        if count > 1:
+            raise InputError(
+                f"Two coefficients would be named {name}. Rename or exclude that column."
+            )
+    return schema
 
 
 def _describe_column(values: np.ndarray | pd.Categorical) -> Description:

@@ -64,7 +64,7 @@ def collinear(gram: np.ndarray) -> np.ndarray:
     """Which columns are combinations of the others."""
     unit, _ = _equilibrated(gram)
     values, vectors = np.linalg.eigh(unit)
-    return np.linalg.norm(vectors[:, values <= COLLINEAR * values[-1]], axis=1) > 1e-5
+    return np.linalg.norm(vectors[:, values <= COLLINEAR * values.max(initial=1)], axis=1) > 1e-5
 
 
 def _equilibrated(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
