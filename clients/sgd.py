@@ -1,11 +1,13 @@
 """Local epochs of SGD: the client half of FedAvg and its relatives."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from fedsim.client import Client, Cohort
 from fedsim.messages import Reply, Request
+from fedsim.privacy.clipping import clip
 from fedsim.settings import Count, NonNegative, Positive
 
 
@@ -36,6 +38,21 @@ class LocalSgd(Client):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         changes, losses = self.descend(request["parameters"], cohort, self.mu)
         return Reply(sums=weighted_sums(changes, losses, cohort.sizes))
+
+
+@dataclass(kw_only=True)
+class FedAvgClient(LocalSgd):
+    clip: Positive | Literal["auto"] | None
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        changes, losses = self.descend(request["parameters"], cohort, self.mu)
+        if self.private:
+            return Reply(updates=changes)
+        if self.clip is None or self.clip == "auto":
+            return Reply(sums=weighted_sums(changes, losses, cohort.sizes))
+        lengths = clip(changes[:, : self.site.model.trainable], self.clip)
+        losses[~np.isfinite(lengths)] = np.nan  # so that they are left out and counted
+        return Reply(sums=weighted_sums(changes, losses, np.ones(len(cohort))))
 
 
 def weighted_sums(

@@ -5,8 +5,9 @@ defaults:
   - model: linear
   - participation: all
   - runtime: local
-  # These two come last because they may pick other defaults for the groups above.
+  # These come last because they may pick other defaults for the groups above.
   - data: gapminder
+  - privacy: none
   - experiment: null
 
 seed: 0

@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from fedsim.experiment import run
     from fedsim.messages import Reply, Request
     from fedsim.results import Run, load
-    from fedsim.strategy import Strategy
+    from fedsim.strategy import PrivateForm, Report, Strategy
 
 __all__ = [
     "Client",
     "Cohort",
     "InputError",
+    "PrivateForm",
     "Reply",
+    "Report",
     "Request",
     "Run",
     "RunError",
@@ -35,7 +37,9 @@ _MODULES = {
     "Client": "client",
     "Cohort": "client",
     "InputError": "errors",
+    "PrivateForm": "strategy",
     "Reply": "messages",
+    "Report": "strategy",
     "Request": "messages",
     "Run": "results",
     "RunError": "errors",

@@ -1,6 +1,7 @@
 """The `fedsim` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -62,6 +63,30 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE")
     predict.set_defaults(command=_predict)
 
+    privacy = commands.add_parser(
+        "privacy", help="compare the noise of the mechanisms, without training"
+    )
+    privacy.add_argument("--rounds", type=int, required=True, metavar="N")
+    privacy.add_argument(
+        "--participations", type=int, required=True, metavar="K", help="of one unit, at most"
+    )
+    privacy.add_argument("--min-separation", type=int, required=True, metavar="B", help="in rounds")
+    privacy.add_argument(
+        "--bands", type=lambda v: int(v) if v.isdigit() else v, default="auto", metavar="P"
+    )
+    privacy.add_argument("--momentum", type=float, default=0.0, metavar="β")
+    privacy.add_argument("--decay", type=float, default=1.0, metavar="α", help="1 − weight decay")
+    privacy.add_argument("--epsilon", type=float, required=True, metavar="E")
+    privacy.add_argument("--delta", type=float, required=True, metavar="D")
+    privacy.add_argument("--json", action="store_true")
+    privacy.set_defaults(command=_privacy)
+
+    audit = commands.add_parser("audit", help="measure a lower bound on ε, beside the claimed one")
+    audit.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `fedsim run`")
+    audit.add_argument("--trials", type=int, default=2000, help="on each side (default: 2000)")
+    audit.add_argument("--json", action="store_true")
+    audit.set_defaults(command=_audit)
+
     listing = commands.add_parser("list", help="show the options of every config group")
     listing.add_argument(
         "which",
@@ -97,6 +122,34 @@ def _predict(arguments: argparse.Namespace) -> None:
 
     sys.stdout.write(to_csv(load(arguments.run).predict(arguments.file)))
     sys.stdout.flush()
+
+
+def _privacy(arguments: argparse.Namespace) -> None:
+    from fedsim import settings
+    from fedsim.privacy.table import Planning
+
+    values = {name: getattr(arguments, name) for name in Planning.__annotations__}
+    table = Planning(**settings.arguments("", values, Planning)[0]).table()
+    if arguments.json:
+        print(json.dumps(table, indent=2))
+        return
+    print(f"{'mechanism':<12}", *(f"{name:>17}" for name in table["gaussian"]))
+    for mechanism, row in table.items():
+        print(f"{mechanism:<12}", *(f"{value:>17.6g}" for value in row.values()))
+    print(
+        f"\nε={arguments.epsilon:g}, δ={arguments.delta:g} for each unit that takes turns, with "
+        "central trust and no amplification.\n"
+        "rmse is the noise in the iterates at σ=1: lower is better."
+    )
+
+
+def _audit(arguments: argparse.Namespace) -> None:
+    from fedsim.privacy.audit import audit
+
+    finding = audit(arguments.overrides, arguments.trials)
+    print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
+    if not finding.passed:
+        raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
 
 
 def _list(arguments: argparse.Namespace) -> None:

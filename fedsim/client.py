@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -13,10 +13,12 @@ from fedsim.data.rows import CHUNK, Rows, spans
 from fedsim.data.schema import Schema
 from fedsim.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.models.model import Model
+from fedsim.participation import Participation, Schedule
 from fedsim.state import ClientStates
 
 if TYPE_CHECKING:
     from fedsim.models.trainer import Trainer
+    from fedsim.privacy.guard import NodeGuard
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Site:
     schema: Schema
     model: Model
     seed: int
+    participation: Participation
+    total_rows: int  # for training, in the whole federation
 
     @property
     def train(self) -> Rows:
@@ -68,6 +72,8 @@ class Client(NumPyClient):
 
     site: Site
     states: ClientStates
+    guard: "NodeGuard | None" = None
+    unit: ClassVar[str] = "client"  # as the strategy's
     # The trainer needs it. Without it a cohort is a run of neighbours, which is faster to read.
     largest_first: ClassVar[bool] = True
 
@@ -82,6 +88,10 @@ class Client(NumPyClient):
     def numbers_per_client(self, request: Request) -> int:
         """About how much memory a client takes while it is computed. It sizes the chunks."""
         return self.site.model.size
+
+    @property
+    def private(self) -> bool:
+        return self.guard is not None
 
     @cached_property
     def trainer(self) -> "Trainer":
@@ -117,7 +127,13 @@ class Client(NumPyClient):
         index = np.flatnonzero(train.sizes) if ids is None else ids - self.site.first
         columns = (index + self.site.first, index, train.offsets[index], train.sizes[index])
         cohort = Cohort(*columns, self.site.seed, options["server-round"])
-        reply = self.answer(Request(options["phase"], arrays, rows, options), cohort)
+        request = Request(options["phase"], arrays, rows, options)
+        training = request.phase == "train"
+        reply = self.answer(
+            request, self._batch(cohort) if training and self.unit == "example" else cohort
+        )
+        if training and self.guard is not None:
+            reply = self.guard.release(reply, cohort.round, cohort.index, cohort.ids)
 
         named = join_rows(reply.sums, reply.rows)
         numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
@@ -142,7 +158,32 @@ class Client(NumPyClient):
             )
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
+            if self.guard is not None and request.phase == "train":
+                reply = Reply(self.guard.bound(reply, len(chunk)))
+            elif reply.updates is not None:
+                reply.sums["update"] = reply.updates.sum(axis=0)
             yield Reply(reply.sums, reply.rows, clients=chunk.ids)
+
+    def _batch(self, cohort: Cohort) -> Cohort:
+        """The rows whose turn it is, each as a client of one row."""
+        picks = [self._row_schedules[site](cohort.round) for site in cohort.index]
+        counts, places = [len(pick) for pick in picks], np.concatenate(picks)
+        ids, index, starts = (
+            np.repeat(a, counts) for a in (cohort.ids, cohort.index, cohort.starts)
+        )
+        ones = np.ones(len(places), np.int64)
+        return Cohort((ids << 32) + places, index, starts + places, ones, cohort.seed, cohort.round)
+
+    @cached_property
+    def _row_schedules(self) -> list[Schedule]:
+        site, keyed = self.site, partial(randomness.generator, self.site.seed)
+        secret = self.guard.secret if self.guard and self.guard.plan.secret_cohorts else keyed
+        return [
+            site.participation.schedule(
+                size, site.total_rows, randomness.within(secret, site.first + i)
+            )
+            for i, size in enumerate(site.train.sizes.tolist())
+        ]
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         own = self.personal(request, cohort)

@@ -14,11 +14,12 @@ from fedsim.data.source import DataSettings
 from fedsim.errors import InputError
 from fedsim.models.model import ModelSettings
 from fedsim.participation import Participation
+from fedsim.privacy.settings import Privacy
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.settings import Count, Name, Whole, arguments, build, locate, unknown_key
 from fedsim.strategy import Strategy
 
-GROUPS = ("strategy", "data", "partition", "model", "participation", "runtime")
+GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 
 
 @dataclass(kw_only=True)
@@ -41,6 +42,7 @@ class Config(RunSettings):
     partition: Partition
     model: ModelSettings
     participation: Participation
+    privacy: Privacy | None
     runtime: LocalRuntime
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
@@ -79,6 +81,7 @@ def check(tree: dict[str, Any]) -> Config:
         partition=build("partition", tree["partition"]),
         model=ModelSettings.check(tree["model"]),
         participation=build("participation", tree["participation"]),
+        privacy=_privacy(tree["privacy"]),
         runtime=build("runtime", tree["runtime"]),
         tree=tree,
     )
@@ -89,12 +92,20 @@ def allow_imports(workdir: str) -> None:
     sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
 
 
+def _privacy(block: dict[str, Any]) -> Privacy | None:
+    if "mechanism" not in block and len(block) > 1:
+        raise InputError("The privacy settings need a mechanism. Add privacy=bisr or gaussian.")
+    return build("privacy", block)
+
+
 def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]:
     """The two halves of a method. Each takes the keys of the block that it declares."""
     server = _subclass(block, "strategy._target_", Strategy)
     client = _subclass(block.get("client"), "strategy.client._target_", Client)
     settings = {key: value for key, value in block.items() if key not in ("name", "client")}
     for_server, for_client = arguments("strategy", settings, server, client)
+    if server.unit != client.unit:
+        raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
     name = str(block.get("name", server.__name__))
     return name, server(**for_server), partial(client, **for_client)
 

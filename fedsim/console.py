@@ -76,7 +76,9 @@ def show_data(federation: "Federation") -> None:
 
 
 @contextmanager
-def progress_bar(name: str, done: int, rounds: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def progress_bar(
+    name: str, done: int, rounds: int, unit: str = "round"
+) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Gives a function to call with each round's metrics."""
     console = Console(stderr=True)
     columns = (
@@ -104,9 +106,17 @@ def progress_bar(name: str, done: int, rounds: int) -> Iterator[Callable[[dict[s
             bar.update(task, completed=line["round"], scores=scores)
             if not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
                 logged = time.monotonic()
-                say(f"{name}: round {line['round']:,} of {rounds:,}  {scores}")
+                say(f"{name}: {unit} {line['round']:,} of {rounds:,}  {scores}")
 
         yield show
+
+
+@contextmanager
+def working(title: str) -> Iterator[Callable[[float], None]]:
+    """For a slow step. Gives a function to call with the share that is done."""
+    say(f"{title}...")
+    with progress_bar(title, 0, 100, unit="step") as show:
+        yield lambda share: show({"round": int(100 * share)})
 
 
 def show_summary(
@@ -123,6 +133,10 @@ def show_summary(
     )
     for title, frame in (tables | {"Scores": _score_table(summary["metrics"])}).items():
         show_table(title, frame)
+    if privacy := summary["privacy"]:
+        say("Privacy", "bold", stderr=False)
+        say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
+        say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
     for message in summary["warnings"]:
         if message not in already_warned:
             warn(message)

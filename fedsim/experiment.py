@@ -12,6 +12,8 @@ from fedsim.federation import connect
 from fedsim.folder import RunFolder, refuse_used
 from fedsim.loop import Loop
 from fedsim.overrides import parse_values
+from fedsim.privacy.plan import Plan, make_plan
+from fedsim.privacy.storage import store_plan, stored_plan
 from fedsim.results import Run
 from fedsim.summary import write_results
 
@@ -25,10 +27,10 @@ def start(config: Config) -> Run:
     started = time.perf_counter()
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
-    _prepare(config)
+    plan = prepare(config)
     folder = RunFolder.create(config.out, config.strategy_name, config.tree)
     with folder.locked():
-        return _finish(config, folder, started)
+        return _finish(config, folder, plan, started)
 
 
 def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
@@ -48,19 +50,34 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
                 f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
                 "itself. Start the run again."
             )
-        _prepare(config)
-        return _finish(config, folder, started)
+        plan = prepare(config, stored_plan(config, folder))
+        return _finish(config, folder, plan, started)
 
 
-def _prepare(config: Config) -> None:
-    federation = config.strategy.federation = connect(config)
+def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
+    """All that comes before round 1, and can refuse the run."""
+    strategy = config.strategy
+    federation = strategy.federation = connect(config)
     console.show_data(federation)
-    config.strategy.check()
+    config.participation.size(strategy.units)
+    strategy.check()
+    if config.privacy is None:
+        return None
+    from fedsim.privacy import statement
+
+    plan = plan or make_plan(config.privacy, strategy, config.strategy_name)
+    console.say(f"Privacy  {statement.headline(plan)}")
+    for message in statement.warnings(plan, federation, strategy.units):
+        federation.warnings.append(message)
+        console.warn(message)
+    return plan
 
 
-def _finish(config: Config, folder: RunFolder, started: float) -> Run:
+def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
     try:
-        loop = Loop(config, folder, started)
+        if plan is not None and not folder.plan.exists():
+            store_plan(plan, config, folder)
+        loop = Loop(config, folder, plan, started)
         # A run that is being extended must no longer look finished.
         folder.summary.unlink(missing_ok=True)
         folder.write_config(config.tree)

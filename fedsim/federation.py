@@ -54,6 +54,12 @@ class Federation:
         if not isinstance(self.participation, All):
             raise InputError(f"strategy={strategy} needs every client. Use participation=all.")
 
+    def require_no_batch_statistics(self) -> None:
+        if not self.linear:
+            from fedsim.models.examples import refuse_batch_statistics
+
+            refuse_batch_statistics(self.model.network)
+
     def require_linear(self, strategy: str) -> None:
         if not self.linear or self.schema.unit_rows:
             raise InputError(
@@ -67,7 +73,6 @@ class Federation:
 def connect(config: "Config") -> Federation:
     """Start the nodes, and agree with them on how rows are encoded."""
     dataset = load_dataset(config.data, config.partition, config.seed)
-    config.participation.size(dataset.population)
     make_model = _shared_model(config)
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)
     if count > dataset.population:
@@ -77,7 +82,7 @@ def connect(config: "Config") -> Federation:
     bounds = np.arange(count + 1) * dataset.population // count
     bounds[-1] = len(dataset.names)
     nodes = [
-        Node(first, dataset.share(first, end), config.make_client, make_model, config.seed)
+        Node(first, dataset.share(first, end), config, make_model)
         for first, end in pairwise(bounds.tolist())
     ]
     channel = Channel(LocalGrid(nodes), bounds)
@@ -103,7 +108,8 @@ def connect(config: "Config") -> Federation:
         imputed=dataset.imputed,
     )
     del dataset  # the nodes have their own copies, and encoding makes another
-    encode = Request("node.encode", {"schema": to_json_array(asdict(schema))})
+    total = {"total_rows": int(federation.sizes["train"].sum())}
+    encode = Request("node.encode", {"schema": to_json_array(asdict(schema))}, options=total)
     channel.ask_nodes(encode, channel.everyone)
     return federation
 

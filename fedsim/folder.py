@@ -17,6 +17,8 @@ from fedsim import files
 from fedsim.errors import InputError
 from fedsim.messages import Arrays
 
+SIDES = ("server", "clients", "spend")
+
 
 @dataclass
 class Progress:
@@ -36,6 +38,7 @@ class Checkpoint:
     progress: Progress
     server: Arrays
     clients: Arrays = field(default_factory=dict)  # a row for each client
+    spend: Arrays = field(default_factory=dict)  # the server's count of participations
     round_seconds: list[float] = field(default_factory=list)
 
 
@@ -47,6 +50,7 @@ class RunFolder:
         self.summary = path / "summary.json"  # written last: a run that has it is finished
         self.model = path / "model.safetensors"
         self.secrets = path / "checkpoint"
+        self.plan = self.secrets / "plan.json"
         self._checkpoint = self.secrets / "state.safetensors"
 
     @classmethod
@@ -105,19 +109,21 @@ class RunFolder:
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         arrays = {"round_seconds": np.array(checkpoint.round_seconds)}
-        arrays |= {f"server/{name}": array for name, array in checkpoint.server.items()}
-        arrays |= {f"clients/{name}": array for name, array in checkpoint.clients.items()}
+        for side in SIDES:
+            arrays |= {f"{side}/{name}": a for name, a in getattr(checkpoint, side).items()}
         files.write_arrays(self._checkpoint, arrays, asdict(checkpoint.progress))
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not self._checkpoint.exists():
             return None
         arrays, notes = files.read_arrays(self._checkpoint)
-        server, clients = (
-            {name.removeprefix(side): a for name, a in arrays.items() if name.startswith(side)}
-            for side in ("server/", "clients/")
+        checkpoint = Checkpoint(
+            Progress(**notes), {}, round_seconds=arrays.pop("round_seconds").tolist()
         )
-        return Checkpoint(Progress(**notes), server, clients, arrays["round_seconds"].tolist())
+        for key, array in arrays.items():
+            side, _, name = key.partition("/")
+            getattr(checkpoint, side)[name] = array
+        return checkpoint
 
 
 def new_path(name: str) -> Path:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from fedsim import files
 from fedsim.config import Config
 from fedsim.errors import InputError, RunError
 from fedsim.folder import Checkpoint, Progress, RunFolder
-from fedsim.messages import Request, from_record, to_record
+from fedsim.messages import Request, from_record, to_json_array, to_record
+from fedsim.privacy.guard import ServerGuard
+from fedsim.privacy.plan import Plan
 
 CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
 CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
@@ -25,20 +28,22 @@ FRUITLESS_ROUNDS = 5
 
 
 class Loop:
-    def __init__(self, config: Config, folder: RunFolder, started: float) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, plan: Plan | None, started: float
+    ) -> None:
         self.config, self.folder = config, folder
         self.strategy, self.federation = config.strategy, config.strategy.federation
-        self.checkpoint = folder.read_checkpoint() or self._first_checkpoint()
-        self.progress = self.checkpoint.progress
-        if self.progress.fingerprint != self.federation.fingerprint:
+        saved = folder.read_checkpoint()
+        if saved and saved.progress.fingerprint != self.federation.fingerprint:
             raise InputError(
                 "The data have changed since this run began, so it can't be resumed. "
                 "Put the old files back, or start a new run."
             )
-        if self.checkpoint.clients:
-            restore = Request("node.restore", rows=self.checkpoint.clients)
-            self.federation.ask(restore, self.federation.channel.everyone)
-            self.checkpoint.clients = {}
+        self._begin(plan, saved)
+        self.checkpoint = saved or self._first_checkpoint()
+        self.checkpoint.clients = {}
+        self.progress = self.checkpoint.progress
+        self._saved_round = self.progress.round
         self._origin = started - self.progress.seconds
         self._next_save = time.perf_counter() + CHECKPOINT_SECONDS
 
@@ -63,6 +68,25 @@ class Loop:
                 if time.perf_counter() > self._next_save:
                     self._save()
             self._save()
+
+    def _begin(self, plan: Plan | None, saved: Checkpoint | None) -> None:
+        """Put the plan into force and the clients' state in place."""
+        federation, vault = self.federation, self.folder.secrets
+        fresh = saved is None and not self.folder.metrics.exists()
+        if plan is not None:
+            sizes = federation.population, federation.model.trainable
+            self.strategy.guard = ServerGuard(
+                plan, federation.seed, vault / "server", fresh, *sizes
+            )
+            if saved and saved.spend:
+                self.strategy.guard.spend.restore(saved.spend)
+        begin = Request(
+            "node.begin",
+            {"plan": to_json_array(plan and asdict(plan))},
+            rows=saved.clients if saved else {},
+            options={"vault": str(vault), "fresh": fresh},
+        )
+        federation.ask(begin, federation.channel.everyone)
 
     def _first_checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(
@@ -127,10 +151,14 @@ class Loop:
         began = time.perf_counter()
         os.fsync(self._log.fileno())
         self.progress.metrics_bytes, self.progress.seconds = self._log.tell(), self.seconds
-        snapshot = self.federation.ask(Request("node.snapshot"), self.federation.channel.everyone)
-        self.checkpoint.clients = snapshot.rows
-        self.folder.write_checkpoint(self.checkpoint)
-        self.checkpoint.clients = {}
+        request = Request("node.snapshot", options={"saved_round": self._saved_round})
+        rows = self.federation.ask(request, self.federation.channel.everyone).rows
+        guard = self.strategy.guard
+        spend = guard.spend.snapshot() if guard else {}
+        self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=spend))
+        self._saved_round = self.progress.round
+        if guard:
+            guard.forget(self._saved_round)
         now = time.perf_counter()
         self._next_save = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
 

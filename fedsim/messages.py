@@ -36,6 +36,8 @@ class Reply:
 
     sums: dict[str, Any] = field(default_factory=dict)
     rows: Arrays = field(default_factory=dict)
+    # A row for each client, to be summed as `update`. Under privacy, nothing else is sent.
+    updates: np.ndarray | None = None
     # The clients' new state. It stays on the node, and counts once the server accepts the reply.
     state: Arrays = field(default_factory=dict)
     # Who answered, in the order of the rows. The core fills it in.

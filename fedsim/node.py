@@ -1,11 +1,12 @@
 """A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient."""
 
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Message, MetricRecord, RecordDict
 
-from fedsim.client import Client, Site
+from fedsim.client import Site
 from fedsim.data import statistics
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
@@ -19,7 +20,12 @@ from fedsim.messages import (
     to_record,
 )
 from fedsim.models.model import Model
+from fedsim.privacy.guard import NodeGuard
+from fedsim.privacy.plan import Plan
 from fedsim.state import ClientStates
+
+if TYPE_CHECKING:
+    from fedsim.config import Config
 
 
 class Node:
@@ -27,13 +33,12 @@ class Node:
         self,
         first: int,
         parts: dict[str, Rows],
-        make_client: Callable[[], Client],
+        config: "Config",
         make_model: Callable[[Schema], Model],
-        seed: int,
     ) -> None:
-        self._first, self._parts, self._seed = first, parts, seed
+        self._first, self._parts, self._config = first, parts, config
         self._make_model = make_model
-        self.client = make_client()
+        self.client = config.make_client()
         self.client.states = ClientStates({}, 0)
 
     def handle(self, message: Message) -> Message:
@@ -51,22 +56,43 @@ class Node:
         content = RecordDict({"arrays": to_record(arrays), "metrics": MetricRecord(numbers)})
         return Message(content, reply_to=message)
 
-    def describe(self, arrays: Arrays, config: dict[str, Any]) -> Arrays:
-        description = statistics.describe(self._parts["train"], config["scale"])
+    def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
+        description = statistics.describe(self._parts["train"], options["scale"])
         sizes = {part: rows.sizes for part, rows in self._parts.items()}
         return join_rows({"description": to_json_array(description)}, sizes)
 
-    def encode(self, arrays: Arrays, config: dict[str, Any]) -> Arrays:
+    def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         schema = Schema(**from_json_array(arrays["schema"]))
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
-        site = Site(self._first, self._parts, schema, self._make_model(schema), self._seed)
-        self.client.site = site
-        self.client.states = ClientStates(self.client.initial_state(), len(site.train.sizes))
+        self.client.site = Site(
+            self._first,
+            self._parts,
+            schema,
+            self._make_model(schema),
+            self._config.seed,
+            self._config.participation,
+            options["total_rows"],
+        )
         return {}
 
-    def snapshot(self, arrays: Arrays, config: dict[str, Any]) -> Arrays:
-        return join_rows({}, self.client.states.snapshot())
-
-    def restore(self, arrays: Arrays, config: dict[str, Any]) -> Arrays:
-        self.client.states.restore(split_rows(arrays)[1])
+    def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
+        """Get ready for rounds, from the start or from a checkpoint's rows."""
+        client, site = self.client, self.client.site
+        clients, vault = len(site.train.sizes), Path(options["vault"]) / f"node{self._first}"
+        client.states = ClientStates(client.initial_state(), clients)
+        if (plan := from_json_array(arrays["plan"])) is not None:
+            fresh, trainable = options["fresh"], site.model.trainable
+            client.guard = NodeGuard(Plan(**plan), site.seed, vault, fresh, clients, trainable)
+        snapshot = split_rows(arrays)[1]
+        if snapshot.keys() != {"id"}:
+            client.states.restore(snapshot)
+            if client.guard is not None:
+                client.guard.spend.restore(snapshot)
         return {}
+
+    def snapshot(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
+        rows = self.client.states.snapshot()
+        if self.client.guard is not None:
+            self.client.guard.forget(options["saved_round"])
+            rows |= self.client.guard.spend.snapshot()
+        return join_rows({}, rows)

@@ -1,13 +1,17 @@
-"""Which clients take part in a round."""
+"""Who takes part in a round: clients, or for dp_sgd, rows."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedsim import randomness
 from fedsim.errors import InputError
+from fedsim.randomness import Keyed
 from fedsim.settings import Count, Fraction
+
+Schedule = Callable[[int], np.ndarray]  # from a round, counted from 1, to members in order
 
 
 @dataclass(kw_only=True)
@@ -15,12 +19,19 @@ class Participation(ABC):
     dropout: Fraction
 
     @abstractmethod
-    def cohort(self, population: int, round_: int, rng: np.random.Generator) -> np.ndarray:
-        """The clients asked in a round, in ascending order. The first round is 1."""
+    def schedule(self, count: int, population: int, keyed: Keyed) -> Schedule:
+        """For `count` members of the population: all clients, or the rows of one site."""
 
     def size(self, population: int) -> int:
-        """The number of clients asked in a typical round."""
+        """The number asked for in a round."""
         return population
+
+    def period(self, population: int) -> int:
+        """The number of rounds in which each takes part about once."""
+        return -(-population // self.size(population))
+
+    def mean_size(self, population: int) -> float:
+        return self.size(population)
 
     def present(self, cohort: np.ndarray, seed: int, round_: int, attempt: int = 0) -> np.ndarray:
         """Those of a cohort that don't drop out."""
@@ -32,8 +43,9 @@ class Participation(ABC):
 
 @dataclass(kw_only=True)
 class All(Participation):
-    def cohort(self, population: int, round_: int, rng: np.random.Generator) -> np.ndarray:
-        return np.arange(population)
+    def schedule(self, count: int, population: int, keyed: Keyed) -> Schedule:
+        everyone = np.arange(count)
+        return lambda round_: everyone
 
 
 @dataclass(kw_only=True)
@@ -46,30 +58,71 @@ class Partial(Participation):
         if self.per_round > population:
             raise InputError(
                 f"participation.per_round={self.per_round} is more than the {population:,} "
-                "clients that have training rows. Lower it, or use participation=all."
+                "that there are to choose from. Lower it, or use participation=all."
             )
         return self.per_round
 
 
 @dataclass(kw_only=True)
-class Uniform(Partial):
-    def cohort(self, population: int, round_: int, rng: np.random.Generator) -> np.ndarray:
-        return np.sort(rng.choice(population, self.size(population), replace=False))
+class Drawn(Partial):
+    """A fresh draw in every round, at a cost that doesn't grow with the population."""
+
+    @abstractmethod
+    def draw_size(self, count: int, rate: float, rng: np.random.Generator) -> int: ...
+
+    def schedule(self, count: int, population: int, keyed: Keyed) -> Schedule:
+        rate = self.size(population) / population
+
+        def cohort(round_: int) -> np.ndarray:
+            rng = keyed("cohort", round_)
+            return np.sort(rng.choice(count, self.draw_size(count, rate, rng), replace=False))
+
+        return cohort
 
 
 @dataclass(kw_only=True)
-class Poisson(Partial):
-    def cohort(self, population: int, round_: int, rng: np.random.Generator) -> np.ndarray:
-        # The law of one coin a client, at a cost that doesn't grow with the population.
-        count = rng.binomial(population, self.size(population) / population)
-        return np.sort(rng.choice(population, count, replace=False))
+class Uniform(Drawn):
+    def draw_size(self, count: int, rate: float, rng: np.random.Generator) -> int:
+        # A site's share of a batch of rows is seldom whole, so it is rounded at random.
+        return int(round(count * rate, 6) + rng.random())
 
 
 @dataclass(kw_only=True)
-class Cyclic(Partial):
-    def period(self, population: int) -> int:
-        return -(-population // self.size(population))
+class Poisson(Drawn):
+    def draw_size(self, count: int, rate: float, rng: np.random.Generator) -> int:
+        return int(rng.binomial(count, rate))
 
-    def cohort(self, population: int, round_: int, rng: np.random.Generator) -> np.ndarray:
+
+@dataclass(kw_only=True)
+class Binned(Partial):
+    """Each member is in one bin for good, and the bins take turns."""
+
+    @abstractmethod
+    def bins(self, count: int, period: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    def mean_size(self, population: int) -> float:
+        return population / self.period(population)
+
+    def schedule(self, count: int, population: int, keyed: Keyed) -> Schedule:
         period = self.period(population)
-        return np.arange((round_ - 1) % period, population, period)
+        bins = self.bins(count, period, keyed("bins"))
+        order = np.argsort(bins, kind="stable")
+        bins = bins[order]
+
+        def cohort(round_: int) -> np.ndarray:
+            turn = (round_ - 1) % period
+            return order[slice(*np.searchsorted(bins, [turn, turn + 1]))]
+
+        return cohort
+
+
+@dataclass(kw_only=True)
+class Cyclic(Binned):
+    def bins(self, count: int, period: int, rng: np.random.Generator) -> np.ndarray:
+        return (rng.permutation(count) + rng.integers(period)) % period
+
+
+@dataclass(kw_only=True)
+class BallsInBins(Binned):
+    def bins(self, count: int, period: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.integers(period, size=count)

@@ -1,12 +1,21 @@
 """Randomness keyed by (seed, purpose, round, client), so that placement and order don't matter."""
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
+
+# Gives the generator for a purpose and any whole numbers, as `generator` does for a seed.
+Keyed = Callable[..., np.random.Generator]
 
 
 def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
     return np.random.default_rng(_digest(seed, purpose, keys, size=16))
+
+
+def within(keyed: Keyed, client: int) -> Keyed:
+    """A client's own generators."""
+    return lambda purpose, *keys: keyed(f"{purpose} of client", client, *keys)
 
 
 def client_keys(seed: int, purpose: str, round_: int, clients: np.ndarray) -> np.ndarray:

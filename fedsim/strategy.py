@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -14,9 +15,11 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim import scores
 from fedsim.errors import RunError
 from fedsim.messages import Arrays, Reply, Request, from_record, merge, to_record
+from fedsim.participation import Schedule
 
 if TYPE_CHECKING:
     from fedsim.federation import Federation
+    from fedsim.privacy.guard import ServerGuard
 
 MOST_ATTEMPTS = 30  # at reaching a client, for a method that needs them all
 
@@ -32,6 +35,19 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class PrivateForm:
+    """A method that uses only the sum of `updates`, each of norm at most `clip`, can be private.
+
+    `decay` and `momentum` say how it accumulates them, which shapes correlated noise.
+    """
+
+    clip: float | None
+    decay: float = 1.0
+    momentum: float = 0.0
+    not_covered: tuple[str, ...] = ()  # what else it publishes
+
+
 class Strategy(FlowerStrategy):
     """A method is `initial_state`, `request` and `update`. The core stores the state.
 
@@ -42,9 +58,14 @@ class Strategy(FlowerStrategy):
     default_rounds: ClassVar[int] = 100
     needs_every_client = False  # absent clients are asked again, and then the run stops
     resumable: ClassVar[bool] = True
+    unit: ClassVar[str] = "client"  # or example: what takes turns, and what privacy protects
+    guard: "ServerGuard | None" = None
 
     def check(self) -> None:
         """Raise InputError if the method doesn't suit the data or the model."""
+
+    def private_form(self) -> PrivateForm | None:
+        return None
 
     def initial_state(self) -> Arrays:
         return {"parameters": self.federation.model.initial}
@@ -75,8 +96,17 @@ class Strategy(FlowerStrategy):
     def cohort(self, round_: int) -> np.ndarray:
         """The clients asked in a round."""
         federation = self.federation
-        rng = federation.rng("cohort", round_)
-        return federation.participation.cohort(federation.population, round_, rng)
+        if self.unit == "example":
+            return np.arange(federation.population)
+        if self.guard is not None and self.guard.plan.secret_cohorts:
+            return self._secret_schedule(round_)
+        return self._public_schedule(round_)
+
+    @property
+    def units(self) -> int:
+        """How many there are to take turns."""
+        rows = int(self.federation.sizes["train"].sum())
+        return rows if self.unit == "example" else self.federation.population
 
     def nodes(self, configured: int, population: int) -> int:
         """How many nodes the method runs on."""
@@ -92,6 +122,8 @@ class Strategy(FlowerStrategy):
         self._request = self.request(self._state)
         self._cohort = self.cohort(server_round)
         present = federation.participation.present(self._cohort, federation.seed, server_round)
+        if self.guard is not None:
+            self.guard.spend.charge(present, server_round)
         return federation.channel.messages(self._request, present, server_round)
 
     def aggregate_train(
@@ -100,13 +132,14 @@ class Strategy(FlowerStrategy):
         reply = merge(self.federation.channel.accept(replies))
         if self.needs_every_client:
             reply = self._completed(reply, server_round)
+        counts = {"clients": len(reply.clients), "dropped": len(self._cohort) - len(reply.clients)}
+        if self.guard is None:
+            counts["non_finite"] = int(reply.sums.get("non_finite", 0))
+        else:
+            reply = self.guard.release(reply, server_round, self.federation.model.size)
+            counts = {} if self.guard.plan.secret_cohorts else counts
         with np.errstate(over="ignore", invalid="ignore"):  # the loop checks for divergence
             state = self.update(self._state, reply)
-        counts = {
-            "clients": len(reply.clients),
-            "dropped": len(self._cohort) - len(reply.clients),
-            "non_finite": int(reply.sums.get("non_finite", 0)),
-        }
         metrics = {name: float(value) for name, value in self.metrics(state, reply).items()}
         return to_record(state), MetricRecord({**counts, **metrics})
 
@@ -132,6 +165,15 @@ class Strategy(FlowerStrategy):
             untrained = len(self.federation.names) - self.federation.population
             rows["personal"] = np.pad(arrays.pop("personal"), ((0, untrained), (0, 0)))
         return Request(phase, arrays, rows, options)
+
+    @cached_property
+    def _public_schedule(self) -> Schedule:
+        return self.federation.participation.schedule(self.units, self.units, self.federation.rng)
+
+    @cached_property
+    def _secret_schedule(self) -> Schedule:
+        assert self.guard is not None
+        return self.federation.participation.schedule(self.units, self.units, self.guard.secret)
 
     def _completed(self, reply: Reply, round_: int) -> Reply:
         federation, channel = self.federation, self.federation.channel

@@ -27,11 +27,14 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     parameters = strategy.fitted(state)["parameters"]
     personal = federation.ask(strategy.about_model("export", state)).rows.get("personal")
     _write_model(loop, parameters, personal)
+    privacy, spent = _privacy(loop)
 
     clients = pd.DataFrame({"client": federation.names})
     clients = clients.assign(**{f"{part}_rows": sizes for part, sizes in federation.sizes.items()})
     tables = {
-        "clients.csv": clients.join([pd.DataFrame(report.clients).convert_dtypes(), *client_scores])
+        "clients.csv": clients.join(
+            [pd.DataFrame(report.clients | spent).convert_dtypes(), *client_scores]
+        )
     }
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
@@ -45,6 +48,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     for name, table in (tables | report.files).items():
         files.write_text(folder.path / name, files.to_csv(table))
 
+    updates = {"dropped": loop.progress.dropped, "non_finite": loop.progress.non_finite}
     seconds = loop.checkpoint.round_seconds
     summary = {
         "format": files.FORMAT,
@@ -54,16 +58,30 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "versions": _versions(),
         "warnings": [*federation.warnings, *report.warnings, *_warnings(loop, metrics)],
         "metrics": metrics,
-        "updates": {"dropped": loop.progress.dropped, "non_finite": loop.progress.non_finite},
+        "updates": None if privacy else updates,
         "timing": {
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,
         },
         "result": report.result,
-        "privacy": None,
+        "privacy": privacy,
     }
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown
+
+
+def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
+    """The statement, and under local trust each client's own spend."""
+    guard, form = loop.strategy.guard, loop.strategy.private_form()
+    if guard is None or form is None:
+        return None, {}
+    from fedsim.privacy.statement import spent_by_client, statement
+
+    spent = {}
+    if guard.plan.own_releases:
+        releases = guard.spend.counts
+        spent = {"releases": releases, "epsilon": spent_by_client(guard.plan, releases)}
+    return statement(guard.plan, loop.federation, list(form.not_covered)), spent
 
 
 def _scores(loop: Loop) -> tuple[dict[str, Any], list[pd.DataFrame]]:

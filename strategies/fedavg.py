@@ -6,21 +6,33 @@ With Δ the mean of the clients' changes, weighted by their rows:
     θ ← (1 − weight_decay) θ + server_lr · direction(Δ)
 
 Floating-point buffers, such as BatchNorm's running statistics, are plainly averaged.
+With a clip norm every client weighs the same, and under privacy Δ has noise and a fixed divisor.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from fedsim.messages import Arrays, Reply
 from fedsim.settings import Fraction, Positive
-from fedsim.strategy import Strategy
+from fedsim.strategy import PrivateForm, Strategy
 
 
 @dataclass(kw_only=True)
 class FedAvg(Strategy):
+    clip: Positive | Literal["auto"] | None
     server_lr: Positive
     weight_decay: Fraction
+
+    def private_form(self) -> PrivateForm:
+        clip = 1.0 if self.clip == "auto" else self.clip
+        return PrivateForm(clip, decay=1 - self.weight_decay, momentum=self.memory)
+
+    @property
+    def memory(self) -> float:
+        """The share of the last direction that stays in the next."""
+        return 0.0
 
     def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
         """Where to move, and the optimiser's new state."""
@@ -43,6 +55,10 @@ class FedAvgM(FedAvg):
 
     momentum: Fraction
 
+    @property
+    def memory(self) -> float:
+        return self.momentum
+
     def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
         m = self.momentum * state.get("m", 0) + change
         return m, {"m": m}
@@ -55,6 +71,10 @@ class FedAdam(FedAvg):
     beta1: Fraction
     beta2: Fraction
     tau: Positive
+
+    @property
+    def memory(self) -> float:
+        return self.beta1  # the division by √v is not linear, so the noise can't allow for it
 
     def direction(self, state: Arrays, change: np.ndarray) -> tuple[np.ndarray, Arrays]:
         m = self.beta1 * state.get("m", 0) + (1 - self.beta1) * change

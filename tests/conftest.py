@@ -28,6 +28,11 @@ def _refuse_other_hosts(event, arguments):
 sys.addaudithook(_refuse_other_hosts)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("FEDSIM_DATA"):

@@ -1,5 +1,7 @@
 """Partitions, splits and participation."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,10 +101,8 @@ def test_a_split_by_time_holds_out_the_latest_rows_and_keeps_ties_together():
 
 
 def cohorts(schedule, population, rounds):
-    return [
-        schedule.cohort(population, r, randomness.generator(0, "test", r))
-        for r in range(1, rounds + 1)
-    ]
+    cohort = schedule.schedule(population, population, partial(randomness.generator, 0))
+    return [cohort(round_) for round_ in range(1, rounds + 1)]
 
 
 def test_uniform_and_poisson_cohorts():

@@ -187,7 +187,8 @@ def test_prediction_warns_of_what_training_never_saw(run, tmp_path, capsys):
 
 def test_mnist_by_writer_scores_unseen_writers_apart(run, real_data):
     summary = run(
-        f"data=mnist data.path={real_data}/mnist data.client_file={real_data}/mnist/mnist_writers.npz",
+        f"data=mnist data.path={real_data}/mnist",
+        f"data.client_file={real_data}/mnist/mnist_writers.npz",
         "partition=natural model=linear rounds=3 evaluate_every=0",
     ).summary
     assert summary["clients"] == 539

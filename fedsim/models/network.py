@@ -20,6 +20,7 @@ from fedsim.models.model import SUPPLIED, Model, ModelSettings
 from fedsim.settings import locate
 
 if TYPE_CHECKING:
+    from fedsim.models.examples import PerExample
     from fedsim.models.kernels import Kernel
 
 
@@ -61,6 +62,12 @@ class Network(Model):
         from fedsim.models.kernels import fastest_kernel
 
         return fastest_kernel(self)
+
+    @cached_property
+    def per_example(self) -> "PerExample | None":
+        from fedsim.models.examples import per_example
+
+        return per_example(self)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)

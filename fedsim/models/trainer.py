@@ -69,6 +69,14 @@ class Trainer:
             losses[part] = self._add(points[part], rows, counts, seeds, gradients[part], 1.0)
         return gradients.cpu().numpy(), losses.cpu().numpy()
 
+    def row_gradients(self, at: np.ndarray, rows: "Cohort") -> tuple[np.ndarray, np.ndarray]:
+        """As `gradients`, for a cohort whose members are single rows."""
+        examples = self.network.per_example
+        if examples is None:
+            return self.gradients(at, rows)
+        index = torch.as_tensor(rows.starts, device=self.network.device)
+        return examples.gradients(at, self.x[index], self.y[index])
+
     def _groups(self, cohort: "Cohort", batch_size: int | None) -> Iterator[tuple[slice, "Cohort"]]:
         """Runs of clients whose batches fit in a chunk together, with at most half as padding."""
         if np.any(np.diff(cohort.sizes) > 0):

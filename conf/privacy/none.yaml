@@ -1,0 +1,2 @@
+# No privacy
+_target_: fedsim.privacy.settings.no_privacy

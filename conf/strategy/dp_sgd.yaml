@@ -1,0 +1,9 @@
+# SGD on clipped gradients of single rows; participation picks the rows of each batch
+name: dp_sgd
+_target_: fedsim.strategies.dp_sgd.DpSgd
+client:
+  _target_: fedsim.clients.dp_sgd.DpSgdClient
+lr: 0.1
+clip: 1.0  # the bound on the norm of a row's gradient
+momentum: 0.0
+weight_decay: 0.0  # the share of each parameter that is taken off in a step

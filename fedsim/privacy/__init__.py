@@ -1,0 +1,1 @@
+"""Differential privacy: one frozen plan, and the guards that carry it out."""

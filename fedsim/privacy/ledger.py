@@ -1,0 +1,77 @@
+"""What has been spent, and what has been released."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fedsim import files
+from fedsim.errors import RunError
+from fedsim.messages import Arrays
+from fedsim.privacy.plan import Plan
+
+
+class Spend:
+    """Each client's participations so far. Asking counts, whether or not a reply arrives."""
+
+    def __init__(self, plan: Plan, clients: int) -> None:
+        # With rows as the unit, every site answers in every round.
+        by_row = plan.unit == "example"
+        self._most, self._gap = (
+            (plan.rounds, 1) if by_row else (plan.participations, plan.separation)
+        )
+        self._rounds = plan.rounds
+        self.counts = np.zeros(clients, np.int64)
+        self.last = np.full(clients, -self._gap)
+
+    def charge(self, clients: np.ndarray, round_: int) -> None:
+        if not 1 <= round_ <= self._rounds:
+            problem = f"round {round_} is outside its {self._rounds} rounds"
+        elif np.any(np.diff(clients) <= 0):
+            problem = "a cohort must name each client once, in order"
+        elif np.any(self.counts[clients] >= self._most):
+            problem = f"a client would take part more than {self._most} times"
+        elif np.any(round_ - self.last[clients] < self._gap):
+            problem = f"a client would return within {self._gap} rounds"
+        else:
+            self.counts[clients] += 1
+            self.last[clients] = round_
+            return
+        raise RunError(f"The privacy plan refuses round {round_}: {problem}.")
+
+    def snapshot(self) -> Arrays:
+        return {"spend.counts": self.counts, "spend.last": self.last}
+
+    def restore(self, snapshot: Arrays) -> None:
+        self.counts, self.last = snapshot["spend.counts"].copy(), snapshot["spend.last"].copy()
+
+
+class Releases:
+    """Noisy sums, each put on disk before it is used, so that no step ever has two values."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._stored = sorted(int(path.stem) for path in folder.glob("*.safetensors"))
+
+    def once(self, round_: int, clients: np.ndarray, make: Callable[[], np.ndarray]) -> np.ndarray:
+        if self._stored and round_ <= self._stored[-1]:
+            stored = files.read_arrays(self._path(round_))[0] if round_ in self._stored else None
+            if stored is None or not np.array_equal(stored["clients"], clients):
+                raise RunError(
+                    f"Round {round_} was released before, and can't be given again in the same "
+                    "form. A second value would break the privacy guarantee, so the run ends here."
+                )
+            return stored["value"]
+        value = make()
+        files.write_arrays(self._path(round_), {"clients": clients, "value": value}, {})
+        self._stored.append(round_)
+        return value
+
+    def forget(self, up_to: int) -> None:
+        """Free what no resume can ask for. The latest stays, to mark how far releases have come."""
+        while len(self._stored) > 1 and self._stored[0] <= up_to:
+            self._path(self._stored.pop(0)).unlink()
+
+    def _path(self, round_: int) -> Path:
+        return self._folder / f"{round_:08}.safetensors"

@@ -1,0 +1,70 @@
+"""Streams of correlated noise, and the randomness behind them."""
+
+import hmac
+import secrets
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedsim import files, randomness
+from fedsim.errors import InputError
+from fedsim.privacy.plan import Plan
+from fedsim.randomness import Keyed
+
+
+def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
+    """From the seed, or from AES under a key that the operating system made for this run."""
+    if plan.noise_source == "seed":
+        return partial(randomness.generator, seed)
+    from randomgen import AESCounter
+
+    path = vault / "key"
+    if fresh and not path.exists():
+        vault.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.replacing(path) as scratch:
+            scratch.touch(mode=0o600)
+            scratch.write_bytes(secrets.token_bytes(32))
+    if not path.is_file() or len(key := path.read_bytes()) != 32:
+        raise InputError(f"The run's secret key, {path}, is missing or damaged. It can't go on.")
+
+    def generator(purpose: str, *keys: int) -> np.random.Generator:
+        derived = hmac.digest(key, "/".join(map(str, (purpose, *keys))).encode(), "sha256")
+        return np.random.Generator(AESCounter(key=int.from_bytes(derived[:16])))
+
+    return generator
+
+
+class NoiseStream:
+    """clip · multiplier · Σ_j q_j z_(t−j), for steps t from 0, holding bands − 1 vectors.
+
+    Each z is keyed by its step, so a stream can be rebuilt after a resume and needs no storing.
+    """
+
+    def __init__(self, plan: Plan, size: int, keyed: Keyed, owner: int) -> None:
+        self._plan, self._size, self._keyed, self._owner = plan, size, keyed, owner
+        self._band = np.array(plan.band)
+        self._past = np.zeros((len(self._band) - 1, size))  # step t is in row t mod len
+        self._next = 0
+
+    def at(self, step: int) -> np.ndarray:
+        if step < self._next:
+            self._past[:], self._next = 0, 0
+        if not self._plan.recursive or not len(self._past):
+            self._next = max(self._next, step - len(self._past))
+        while self._next < step:
+            self._advance(wanted=False)
+        return self._plan.clip * self._plan.noise_multiplier * self._advance(wanted=True)
+
+    def _advance(self, wanted: bool) -> np.ndarray:
+        step, depth, recursive = self._next, len(self._past), self._plan.recursive
+        noise = z = self._keyed("noise", self._owner, step).standard_normal(self._size)
+        if depth and (wanted or recursive):
+            ages = (step - 1 - np.arange(depth)) % depth + 1
+            # Not BLAS, whose threads would go on spinning while torch wants the cores.
+            echo = np.einsum("j,jp->p", self._band[ages], self._past)
+            noise = z - echo if recursive else z + echo
+        if depth:
+            self._past[step % depth] = noise if recursive else z
+        self._next += 1
+        return noise

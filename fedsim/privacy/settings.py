@@ -1,0 +1,28 @@
+"""The `privacy` config group."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedsim.settings import Count
+
+# Far wider than any use, and inside what double precision can account for.
+Epsilon = Annotated[float, Field(ge=1e-3, le=1000, allow_inf_nan=False, strict=True)]
+Delta = Annotated[float, Field(ge=1e-15, lt=1, allow_inf_nan=False, strict=True)]
+
+
+@dataclass(kw_only=True)
+class Privacy:
+    mechanism: Literal["gaussian", "bsr", "bisr", "band_inv_mf"]
+    epsilon: Epsilon
+    delta: Delta
+    unit: Literal["auto", "client", "example"]
+    trust: Literal["central", "local"]
+    bands: Count | Literal["auto"]
+    memory_mb: Count
+    noise_source: Literal["seed", "entropy"]
+
+
+def no_privacy() -> None:
+    """What `privacy=none` builds."""

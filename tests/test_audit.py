@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import pytest
+
+from fedsim.cli import main
+from fedsim.privacy import clipping
+from fedsim.privacy.audit import audit
+from fedsim.privacy.bounds import lower_bounds
+from fedsim.privacy.factorisations import MECHANISMS
+from fedsim.privacy.noise import NoiseStream
+
+# Local trust takes a message for each canary in each round, so it gets a short run.
+LOCAL = "privacy.trust=local privacy.bands=2 rounds=4 participation.per_round=71"
+UNAMPLIFIED = ["privacy=bisr", "strategy=dp_sgd privacy=bsr", f"privacy=bisr {LOCAL}"]
+AMPLIFIED = [
+    "privacy=gaussian participation=poisson",
+    "privacy=bisr participation=balls_in_bins privacy.delta=1e-4",
+    "privacy=bisr participation=balls_in_bins privacy.delta=1e-4 strategy=dp_sgd",
+]
+
+
+def scale_noise(monkeypatch, factor):
+    at = NoiseStream.at
+    monkeypatch.setattr(NoiseStream, "at", lambda self, step: factor * at(self, step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *[
+            f"privacy={name} {rest}"
+            for name in MECHANISMS
+            for rest in ("", LOCAL, "strategy=dp_sgd privacy.trust=local")
+        ],
+        *AMPLIFIED,
+        "strategy=fedadam",
+    ],
+)
+def test_true_claims_pass(setting):
+    finding = audit(setting.split())
+    assert max(finding.lower_bound, finding.gaussian_dp_bound or 0) < finding.epsilon == 1
+    assert finding.passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [*UNAMPLIFIED, *AMPLIFIED])
+def test_a_quarter_of_the_noise_is_caught(monkeypatch, setting):
+    scale_noise(monkeypatch, 0.25)
+    assert audit(setting.split()).lower_bound > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", UNAMPLIFIED)
+def test_half_the_noise_is_caught_along_the_gaussian_curve(monkeypatch, setting):
+    scale_noise(monkeypatch, 0.5)
+    finding = audit(setting.split())
+    assert finding.gaussian_dp_bound > 1
+    assert not finding.passed
+
+
+@pytest.mark.parametrize("setting", [*UNAMPLIFIED, *AMPLIFIED[:2]])
+def test_no_clipping_is_caught(monkeypatch, capsys, setting):
+    monkeypatch.setattr(clipping, "factors", lambda lengths, bound: np.ones_like(lengths))
+    assert main(["audit", *setting.split(), "--trials", "200", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["lower_bound"] > 1
+
+
+def test_the_bounds_rarely_exceed_the_truth_and_are_not_idle():
+    rng, mu = np.random.default_rng(0), 1 / 1.081162  # ε = 4 at δ = 1e-5
+    bounds = np.array(
+        [lower_bounds(*rng.normal([[mu], [0]], 1, (2, 2000)), 1e-5) for _ in range(200)]
+    )
+    assert np.mean(bounds.max(axis=1) > 4) <= 0.05
+    assert np.median(bounds[:, 1]) > 3
