@@ -48,15 +48,19 @@ class Cohort:
     sizes: np.ndarray  # how many training rows they have
     seed: int
     round: int
-    state: Arrays = field(default_factory=dict)
+    states: ClientStates = field(repr=False)
+
+    @cached_property
+    def state(self) -> Arrays:
+        """What they remember, a row each. It is a copy: return it in a Reply to keep a change."""
+        return self.states.read(self.index)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice | np.ndarray) -> "Cohort":
-        state = {name: rows[part] for name, rows in self.state.items()}
         columns = (self.ids[part], self.index[part], self.starts[part], self.sizes[part])
-        return Cohort(*columns, self.seed, self.round, state)
+        return Cohort(*columns, self.seed, self.round, self.states)
 
     def keys(self, purpose: str) -> np.ndarray:
         """A random 64-bit seed for each client, which no other client or round affects."""
@@ -126,7 +130,7 @@ class Client(NumPyClient):
         ids = rows.pop("id", None)
         index = np.flatnonzero(train.sizes) if ids is None else ids - self.site.first
         columns = (index + self.site.first, index, train.offsets[index], train.sizes[index])
-        cohort = Cohort(*columns, self.site.seed, options["server-round"])
+        cohort = Cohort(*columns, self.site.seed, options["server-round"], self.states)
         request = Request(options["phase"], arrays, rows, options)
         training = request.phase == "train"
         reply = self.answer(
@@ -153,9 +157,7 @@ class Client(NumPyClient):
             part = slice(first, first + step) if order is None else order[first : first + step]
             chunk = cohort[part]
             rows = {name: array[part] for name, array in request.rows.items()}
-            reply = phase(
-                replace(request, rows=rows), replace(chunk, state=self.states.read(chunk.index))
-            )
+            reply = phase(replace(request, rows=rows), chunk)
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
             if self.guard is not None and request.phase == "train":
@@ -172,7 +174,15 @@ class Client(NumPyClient):
             np.repeat(a, counts) for a in (cohort.ids, cohort.index, cohort.starts)
         )
         ones = np.ones(len(places), np.int64)
-        return Cohort((ids << 32) + places, index, starts + places, ones, cohort.seed, cohort.round)
+        return Cohort(
+            (ids << 32) + places,
+            index,
+            starts + places,
+            ones,
+            cohort.seed,
+            cohort.round,
+            self.states,
+        )
 
     @cached_property
     def _row_schedules(self) -> list[Schedule]:

@@ -69,6 +69,9 @@ def check(tree: dict[str, Any]) -> Config:
     if tree["evaluate_every"] is None and isinstance(tree["rounds"], int):
         tree["evaluate_every"] = max(1, tree["rounds"] // 20)
     top = arguments("", {key: tree[key] for key in RunSettings.__annotations__}, RunSettings)[0]
+    if tree["model"].get("norm") == "auto":
+        by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
+        tree["model"] = tree["model"] | {"norm": "group" if by_row else "batch"}
     data = build("data", tree["data"])
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from rich import box, progress
+from rich import box, filesize, progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 25  # of a table; the run folder has the rest
 LOG_SECONDS = 10.0  # between lines of progress, where there is no terminal to draw a bar on
-WATCHED = ("log_likelihood", "train_loss", "test_mse", "test_accuracy")
+WATCHED = ("log_likelihood", "train_loss", "gradient_norm", "test_mse", "test_accuracy")
 CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -71,6 +71,9 @@ def show_data(federation: "Federation") -> None:
     if federation.missing is not None:
         counts = [f"{name} {count:,}" for name, count in federation.missing.sum().items()]
         say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
+    if federation.state_bytes:
+        place = "on disk" if federation.state_on_disk else "in memory"
+        say(f"State    the clients keep {filesize.decimal(federation.state_bytes)}, {place}")
     for message in federation.warnings:
         warn(message)
 

@@ -15,6 +15,7 @@ from fedsim.overrides import parse_values
 from fedsim.privacy.plan import Plan, make_plan
 from fedsim.privacy.storage import store_plan, stored_plan
 from fedsim.results import Run
+from fedsim.state import refuse_without_room
 from fedsim.summary import write_results
 
 
@@ -28,6 +29,10 @@ def start(config: Config) -> Run:
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
     plan = prepare(config)
+    if (federation := config.strategy.federation).state_on_disk:
+        refuse_without_room(
+            federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
+        )
     folder = RunFolder.create(config.out, config.strategy_name, config.tree)
     with folder.locked():
         return _finish(config, folder, plan, started)

@@ -1,7 +1,7 @@
 """What the server knows of the federation, and how it learns it."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -40,6 +40,8 @@ class Federation:
     warnings: list[str]
     missing: pd.DataFrame | None  # empty cells, by client and column
     imputed: bool  # whether any of them are filled in
+    state_bytes: int = 0  # that all clients remember between rounds
+    state_on_disk: bool = False
 
     def ask(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """Ask outside the schedule of participation: by default, all that have training rows."""
@@ -110,8 +112,9 @@ def connect(config: "Config") -> Federation:
     del dataset  # the nodes have their own copies, and encoding makes another
     total = {"total_rows": int(federation.sizes["train"].sum())}
     encode = Request("node.encode", {"schema": to_json_array(asdict(schema))}, options=total)
-    channel.ask_nodes(encode, channel.everyone)
-    return federation
+    needed = int(federation.ask(encode, channel.everyone)["state_bytes"])
+    on_disk = needed > config.runtime.state_mb * 2**20
+    return replace(federation, state_bytes=needed, state_on_disk=on_disk)
 
 
 def _shared_model(config: "Config") -> Callable[[Schema], Model]:

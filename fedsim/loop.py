@@ -84,7 +84,7 @@ class Loop:
             "node.begin",
             {"plan": to_json_array(plan and asdict(plan))},
             rows=saved.clients if saved else {},
-            options={"vault": str(vault), "fresh": fresh},
+            options={"vault": str(vault), "fresh": fresh, "on_disk": federation.state_on_disk},
         )
         federation.ask(begin, federation.channel.everyone)
 
@@ -122,7 +122,7 @@ class Loop:
                 config = ConfigRecord({"part": part})
                 messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
                 scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
-        return scores
+        return scores | self.strategy.probe(self.checkpoint.server, number)
 
     def _check_divergence(self, line: dict[str, Any]) -> None:
         progress, schema = self.progress, self.federation.schema
@@ -130,7 +130,7 @@ class Loop:
             fruitless = line.get("non_finite") == answered
             progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
         offset = schema.target_mean - schema.target_center
-        usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2
+        usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2 or 1
         largest = np.abs(self.strategy.fitted(self.checkpoint.server)["parameters"]).max()
         if not largest <= DIVERGED_PARAMETER * usual_loss**0.5:
             sign = f"a parameter reached {largest:.3g}"

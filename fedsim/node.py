@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 
 from fedsim.client import Site
@@ -22,7 +23,7 @@ from fedsim.messages import (
 from fedsim.models.model import Model
 from fedsim.privacy.guard import NodeGuard
 from fedsim.privacy.plan import Plan
-from fedsim.state import ClientStates
+from fedsim.state import ClientStates, DiskStates
 
 if TYPE_CHECKING:
     from fedsim.config import Config
@@ -73,13 +74,17 @@ class Node:
             self._config.participation,
             options["total_rows"],
         )
-        return {}
+        each = sum(array.nbytes for array in self.client.initial_state().values())
+        return {"state_bytes": np.array(each * len(self._parts["train"].sizes))}
 
     def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         """Get ready for rounds, from the start or from a checkpoint's rows."""
         client, site = self.client, self.client.site
         clients, vault = len(site.train.sizes), Path(options["vault"]) / f"node{self._first}"
-        client.states = ClientStates(client.initial_state(), clients)
+        if options["on_disk"]:
+            client.states = DiskStates(client.initial_state(), clients, vault)
+        else:
+            client.states = ClientStates(client.initial_state(), clients)
         if (plan := from_json_array(arrays["plan"])) is not None:
             fresh, trainable = options["fresh"], site.model.trainable
             client.guard = NodeGuard(Plan(**plan), site.seed, vault, fresh, clients, trainable)

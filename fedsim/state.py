@@ -1,20 +1,28 @@
 """Clients' state on a node: what the server has accepted, and at most one pending change."""
 
+import os
+import shutil
+from pathlib import Path
+
 import numpy as np
 
+from fedsim.errors import InputError
 from fedsim.messages import Arrays
+
+UNCHANGED = -1  # as a slot: the client still has the initial state
 
 
 class ClientStates:
-    """Each client has two slots for each array. Accepting a change only flips between them."""
+    """In memory. A change is written to a spare slot, so accepting it only moves a pointer."""
+
+    slots_each = 2
 
     def __init__(self, initial: Arrays, clients: int) -> None:
-        self._clients = clients
-        self._initial = initial
-        self._slots = {n: np.empty((2 * clients, *a.shape), a.dtype) for n, a in initial.items()}
-        self._current = np.full(clients, -1)  # -1 until a client's state first changes
+        self._clients, self._initial = clients, initial
+        self._current = np.full(clients, UNCHANGED)
         self._pending: list[tuple[np.ndarray, np.ndarray]] = []
         self._pending_request = -1
+        self._allocate()
 
     def begin(self, request: int, accepted: int) -> None:
         """Start on a request, which says whether the server accepted the pending change."""
@@ -25,24 +33,100 @@ class ClientStates:
 
     def read(self, clients: np.ndarray) -> Arrays:
         """A copy, which the caller may change."""
-        slots = self._current[clients]
-        state = {name: array[slots] for name, array in self._slots.items()}
+        slots = self._current[clients] if self._initial else clients
+        state = {name: self._read(name, slots) for name in self._initial}
         for name, rows in state.items():
-            rows[slots < 0] = self._initial[name]
+            rows[slots == UNCHANGED] = self._initial[name]
         return state
 
     def stage(self, clients: np.ndarray, state: Arrays) -> None:
-        if state.keys() != self._slots.keys():
-            raise ValueError(f"A reply's state must hold {list(self._slots)}, not {list(state)}.")
-        slots = np.where(self._current[clients] == clients, clients + self._clients, clients)
+        if state.keys() != self._initial.keys():
+            raise ValueError(f"A reply's state must hold {list(self._initial)}, not {list(state)}.")
+        slots = clients.copy()
+        for _ in range(self.slots_each - 1):
+            slots[self._in_use(clients, slots)] += self._clients
         for name, rows in state.items():
-            self._slots[name][slots] = rows
+            self._write(name, slots, rows)
         self._pending.append((clients, slots))
 
     def snapshot(self) -> Arrays:
-        return self.read(np.arange(self._clients)) if self._slots else {}
+        """What a checkpoint must hold, with a row for each client."""
+        return self.read(np.arange(self._clients))
 
     def restore(self, snapshot: Arrays) -> None:
-        self._current, self._pending = np.arange(self._clients), []
-        for name, array in self._slots.items():
-            array[: self._clients] = snapshot[name]
+        self._current = np.arange(self._clients)
+        for name in self._initial:
+            self._write(name, self._current, snapshot[name])
+
+    def _in_use(self, clients: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        return self._current[clients] == slots
+
+    def _allocate(self) -> None:
+        rows = self.slots_each * self._clients
+        self._rows = {n: np.empty((rows, *a.shape), a.dtype) for n, a in self._initial.items()}
+
+    def _read(self, name: str, slots: np.ndarray) -> np.ndarray:
+        return self._rows[name][slots]
+
+    def _write(self, name: str, slots: np.ndarray, rows: np.ndarray) -> None:
+        self._rows[name][slots] = rows
+
+
+class DiskStates(ClientStates):
+    """In sparse files. The last checkpoint keeps a third slot, and so holds only the pointers."""
+
+    slots_each = 3
+
+    def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
+        self._paths = {name: folder / f"state_{i}.bin" for i, name in enumerate(sorted(initial))}
+        self._saved = np.full(clients, UNCHANGED)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        super().__init__(initial, clients)
+
+    def snapshot(self) -> Arrays:
+        for path in self._paths.values():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        self._saved = self._current.copy()
+        return {"state.slots": self._saved}
+
+    def restore(self, snapshot: Arrays) -> None:
+        self._saved = snapshot["state.slots"]
+        self._current = self._saved.copy()
+        for name, path in self._paths.items():
+            if path.stat().st_size < (self._saved.max() + 1) * self._initial[name].nbytes:
+                raise InputError(f"{path} is missing or cut short. Restore it from a copy.")
+
+    def _in_use(self, clients: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        return super()._in_use(clients, slots) | (self._saved[clients] == slots)
+
+    def _allocate(self) -> None:
+        for path in self._paths.values():
+            path.touch()
+
+    def _read(self, name: str, slots: np.ndarray) -> np.ndarray:
+        initial = self._initial[name]
+        rows = np.empty((len(slots), *initial.shape), initial.dtype)
+        with self._paths[name].open("rb") as file:
+            for row in np.flatnonzero(slots != UNCHANGED):
+                file.seek(slots[row] * initial.nbytes)
+                file.readinto(rows[row : row + 1].data)
+        return rows
+
+    def _write(self, name: str, slots: np.ndarray, rows: np.ndarray) -> None:
+        initial = self._initial[name]
+        with self._paths[name].open("rb+") as file:
+            for slot, row in zip(slots, rows, strict=True):
+                file.seek(slot * initial.nbytes)
+                file.write(np.ascontiguousarray(row, initial.dtype).data)
+
+
+def refuse_without_room(needed: int, folder: Path) -> None:
+    """`needed` is the bytes of all clients' state. The folder need not exist yet."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    most, free = DiskStates.slots_each * needed, shutil.disk_usage(existing).free
+    if most > free:
+        raise InputError(
+            f"The clients' state may take {most / 2**30:,.1f} GB of disk, but {existing} has "
+            f"{free / 2**30:,.1f} GB free. Give an out= elsewhere, or use a smaller model."
+        )

@@ -86,6 +86,10 @@ class Strategy(FlowerStrategy):
             return {}
         return {"train_loss": reply["loss"] / reply["weight"]}
 
+    def probe(self, state: Arrays, round_: int) -> dict[str, float]:
+        """Metrics that are too costly for every round, and are taken with the scores."""
+        return {}
+
     def fitted(self, state: Arrays) -> Arrays:
         """The model: `parameters`, and perhaps `personal`, with a row for each client."""
         return {"parameters": state["parameters"]}

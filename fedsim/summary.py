@@ -137,7 +137,9 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         ("train_accuracy", -1),
     ):
         score = metrics.get(name)
-        if score is not None and not sign * score <= sign * metrics[f"constant_{name}"]:
+        if score is None or not loop.federation.schema.target_variance:
+            continue
+        if not sign * score <= sign * metrics[f"constant_{name}"]:
             warnings.append(f"The model's {name} is worse than that of a constant prediction.")
     return warnings
 

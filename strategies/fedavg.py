@@ -18,6 +18,8 @@ from fedsim.messages import Arrays, Reply
 from fedsim.settings import Fraction, Positive
 from fedsim.strategy import PrivateForm, Strategy
 
+PRIVATE_CLIP = 0.1  # too small a clip only slows training, and too large a one drowns it in noise
+
 
 @dataclass(kw_only=True)
 class FedAvg(Strategy):
@@ -26,7 +28,7 @@ class FedAvg(Strategy):
     weight_decay: Fraction
 
     def private_form(self) -> PrivateForm:
-        clip = 1.0 if self.clip == "auto" else self.clip
+        clip = PRIVATE_CLIP if self.clip == "auto" else self.clip
         return PrivateForm(clip, decay=1 - self.weight_decay, momentum=self.memory)
 
     @property

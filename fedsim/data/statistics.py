@@ -151,7 +151,7 @@ def _target(parts: list[Description], name: str, scale: str) -> Description:
     else:
         moments = _pool_moments(parts)
         mean, variance = moments["mean"].item(), moments["variance"].item()
-        constant = variance == 0
+        constant = variance == 0 and scale != "none"  # unscaled, it can be a goal to reach
     if constant:
         raise InputError(
             f"{name} has the same value in every training row, so there is nothing to learn. "

@@ -16,17 +16,14 @@ MOST_NUMBERS = 10**9
 
 
 @dataclass(kw_only=True)
-class Synthetic(DataSettings):
-    seed: Whole
+class Generated(DataSettings):
     clients: Count
-    rows: Count
-    dimensions: Count
 
-    def __post_init__(self) -> None:
-        if self.clients * self.rows * self.dimensions > MOST_NUMBERS:
+    def check_size(self, numbers_each: int) -> None:
+        if self.clients * numbers_each > MOST_NUMBERS:
             raise InputError(
-                f"data.clients × data.rows × data.dimensions is over the limit of {MOST_NUMBERS:,}"
-                " numbers. Lower one of them."
+                f"These data would be over the limit of {MOST_NUMBERS:,} numbers. "
+                "Lower data.clients, or the rows of each."
             )
 
     def source(self, x: np.ndarray, y: np.ndarray, **more: Any) -> Source:
@@ -43,7 +40,27 @@ class Synthetic(DataSettings):
 
 
 @dataclass(kw_only=True)
-class Mixture(Synthetic):
+class Quadratic(Generated):
+    """Each client has the same three rows: the gradient noise of Clip21-SGD's counterexample."""
+
+    def load(self) -> Source:
+        self.check_size(6)
+        noise = np.sqrt(0.75) * np.array([[3.0, 0.0], [0.0, 4.0], [-3.0, -4.0]])
+        return self.source(np.tile(noise, (self.clients, 1, 1)), np.zeros((self.clients, 3)))
+
+
+@dataclass(kw_only=True)
+class Regressions(Generated):
+    seed: Whole
+    rows: Count
+    dimensions: Count
+
+    def __post_init__(self) -> None:
+        self.check_size(self.rows * self.dimensions)
+
+
+@dataclass(kw_only=True)
+class Mixture(Regressions):
     """Each client has one of K regressions: y = x·θ_k + N(0, σ²), with x ~ N(0, I).
 
     The θ_k are random, and scaled so that the nearest two are snr · σ apart.

@@ -52,7 +52,7 @@ class Twin(nn.Module):
 
     def batched(self, parameter: Tensor) -> Tensor:
         place = self.context.places[id(parameter)]
-        return self.context.step.parameters[:, place].view(-1, *parameter.shape)
+        return self.context.step.parameters[:, place].view(self.clients, *parameter.shape)
 
     def leaf(self, parameter: Tensor) -> Tensor:
         leaf = self.batched(parameter).detach().requires_grad_()
@@ -87,7 +87,7 @@ class LinearTwin(Twin):
         anchor = x.new_empty(0, requires_grad=True)
         step.leaves.append((slice(0, 0), anchor))
         out = _Product.apply(
-            x.reshape(self.clients, -1, layer.in_features),
+            x.reshape(self.clients, x.shape[:-1].numel() // self.clients, layer.in_features),
             self.batched(layer.weight),
             lambda gradient, inputs: step.products.append((place, gradient, inputs)),
             anchor,

@@ -87,6 +87,15 @@ class Network(Model):
                 outputs[first : first + step] = result.reshape(len(rows), -1).cpu().numpy()
         return outputs
 
+    def penalties(self, parameters: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For each row of parameters, the module's `penalty`, if it has one, and its gradient."""
+        penalty = getattr(self.module, "penalty", None)
+        if not callable(penalty):
+            return parameters.new_zeros(len(parameters)), None
+        weights = parameters[:, : self.trainable].detach().requires_grad_()
+        values = penalty(weights)
+        return values.detach(), torch.autograd.grad(values.sum(), weights)[0]
+
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """For each row: half the squared error, or the cross-entropy."""
         outputs = outputs.reshape(len(y), -1)

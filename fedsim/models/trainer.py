@@ -72,7 +72,7 @@ class Trainer:
     def row_gradients(self, at: np.ndarray, rows: "Cohort") -> tuple[np.ndarray, np.ndarray]:
         """As `gradients`, for a cohort whose members are single rows."""
         examples = self.network.per_example
-        if examples is None:
+        if examples is None or hasattr(self.network.module, "penalty"):
             return self.gradients(at, rows)
         index = torch.as_tensor(rows.starts, device=self.network.device)
         return examples.gradients(at, self.x[index], self.y[index])
@@ -108,7 +108,7 @@ class Trainer:
         width = max(64, 4 * CHUNK // self.network.numbers_per_row)
         if rows.shape[1] > width:
             at = at.clone()
-        loss = at.new_zeros(len(at))
+        loss, pull = self.network.penalties(at)
         for first in range(0, rows.shape[1], width):
             index = torch.as_tensor(rows[:, first : first + width], device=at.device)
             batch = Batch(
@@ -119,6 +119,8 @@ class Trainer:
                 (seeds + np.uint64(first)).tolist(),
             )
             loss += self.network.kernel.add_gradients(at, batch, into, factor)
+        if pull is not None:
+            into[:, : self.network.trainable].add_(pull, alpha=factor)
         return loss
 
 

@@ -29,7 +29,8 @@ def statement(plan: Plan, federation: Federation, diagnostics: list[str]) -> dic
     if plan.trust == "local":
         observer = "the server too, as each client adds its own noise"
     words = (
-        f"{headline(plan)}. Training is about as likely to give any result if {adjacency}. "
+        f"{headline(plan)}. If {adjacency}, the chance of any outcome of training changes by "
+        f"at most a factor of e^{plan.epsilon:g}, plus δ. "
         f"This holds against {observer}."
     )
     keys = ("mechanism", "epsilon", "delta", "unit", "trust", "sensitivity", "noise_multiplier")

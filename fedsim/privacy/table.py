@@ -9,7 +9,7 @@ from fedsim.errors import InputError
 from fedsim.privacy import gaussian
 from fedsim.privacy.factorisations import MECHANISMS, MOST_STEPS, Workload, factorise, lowest_error
 from fedsim.privacy.settings import Delta, Epsilon
-from fedsim.settings import Count, Fraction
+from fedsim.settings import Count, Fraction, Share
 
 
 @dataclass(kw_only=True)
@@ -19,7 +19,7 @@ class Planning:
     min_separation: Count
     bands: Count | Literal["auto"]
     momentum: Fraction
-    decay: Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)]
+    decay: Share
     epsilon: Epsilon
     delta: Delta
 

@@ -10,12 +10,13 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim.node import Node
-from fedsim.settings import Count
+from fedsim.settings import Count, Whole
 
 
 @dataclass(kw_only=True)
 class LocalRuntime:
     nodes: Count
+    state_mb: Whole
 
 
 class LocalGrid(Grid):

@@ -1,0 +1,2 @@
+# A point in the plane, for data=quadratic
+_target_: fedsim.models.zoo.Quadratic

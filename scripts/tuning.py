@@ -1,0 +1,68 @@
+"""Shared by the measurement scripts: quiet runs that are remembered, and a search on a grid."""
+
+import contextlib
+import io
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fedsim
+
+REMEMBERED = Path("runs/measurements.jsonl")  # delete it to measure afresh
+SEEDS = (0, 1, 2)
+
+Outcome = dict[str, Any]
+
+
+def outcome(words: str) -> Outcome:
+    """A run's summary, with its history's last tenth averaged. Empty if the run diverged."""
+    REMEMBERED.parent.mkdir(exist_ok=True)
+    REMEMBERED.touch()
+    for line in REMEMBERED.read_text().splitlines():
+        if (known := json.loads(line))["words"] == words:
+            return known["outcome"]
+    silence = io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(silence),
+        contextlib.redirect_stderr(silence),
+    ):
+        try:
+            run = fedsim.run(f"{words} out={folder}")
+            late = run.history.tail(max(1, len(run.history) // 10)).mean().to_dict()
+            found = run.summary | {"late": late}
+        except fedsim.RunError:
+            found = {}
+    with REMEMBERED.open("a") as file:
+        file.write(json.dumps({"words": words, "outcome": found}) + "\n")
+    return found
+
+
+def tuned(
+    words: str, grid: dict[str, Sequence[Any]], merit: Callable[[Outcome], float]
+) -> tuple[str, list[Outcome]]:
+    """The grid's best point on seed 0, starred where it is at an edge, and every seed's run there."""
+
+    def at(point: Sequence[Any], seed: int) -> Outcome:
+        return outcome(" ".join([words, *map("{}={}".format, grid, point), f"seed={seed}"]))
+
+    points = itertools.product(*grid.values())
+    best = max(points, key=lambda point: merit(at(point, 0)) if at(point, 0) else -np.inf)
+    labels = [
+        f"{value}{'*' * (value in (values[0], values[-1]))}"
+        for value, values in zip(best, grid.values(), strict=True)
+    ]
+    return ", ".join(labels), [at(best, seed) for seed in SEEDS]
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    return f"{np.mean(values):{form}} ± {np.std(values, ddof=1):{form}}"
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
