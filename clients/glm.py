@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.client import Client, Cohort
-from fedsim.data.rows import spans
 from fedsim.messages import Reply, Request
 
 
@@ -18,9 +17,8 @@ class GlmClient(Client):
     site_intercepts: bool
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        rows = spans(cohort.starts, cohort.sizes)
-        x = self.site.train.x[rows].reshape(len(rows), -1).astype(np.float64, copy=False)
-        y = self.site.train.y[rows]
+        rows = self.site.train.of(cohort.index)
+        x, y = rows.x.reshape(len(rows.y), -1).astype(np.float64, copy=False), rows.y
         intercepts = np.broadcast_to(request["intercepts"], len(cohort))
         eta = x @ request["slopes"] + np.repeat(intercepts, cohort.sizes)
         if self.site.schema.classes is None:
@@ -36,7 +34,7 @@ class GlmClient(Client):
         weighted = x * weights[:, None]
         sums = {"curvature": x.T @ weighted, "pull": x.T @ residuals, "deviance": deviance}
         sums["certain"] = np.count_nonzero(weights < 1e-9)
-        firsts = np.cumsum(cohort.sizes) - cohort.sizes if self.site_intercepts else np.array([0])
+        firsts = rows.offsets[:-1] if self.site_intercepts else np.array([0])
         terms = {"cross": weighted, "own_curvature": weights, "own_pull": residuals}
         own = {name: np.add.reduceat(values, firsts) for name, values in terms.items()}
         return Reply(sums, own) if self.site_intercepts else Reply(sums | own)

@@ -1,7 +1,7 @@
 """Local epochs of SGD: the client half of FedAvg and its relatives."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from fedsim.client import Client, Cohort
 from fedsim.messages import Reply, Request
 from fedsim.privacy.clipping import clip
 from fedsim.settings import Count, NonNegative, Positive
+
+if TYPE_CHECKING:
+    from fedsim.models.trainer import Trainer
 
 
 @dataclass(kw_only=True)
@@ -22,10 +25,10 @@ class LocalSgd(Client):
     mu: NonNegative = 0.0
 
     def descend(
-        self, start: np.ndarray, cohort: Cohort, mu: float
+        self, start: np.ndarray, cohort: Cohort, mu: float, trainer: "Trainer | None" = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss."""
-        return self.trainer.sgd(
+        return (trainer or self.trainer).sgd(
             start,
             cohort,
             lr=self.lr,

@@ -9,7 +9,7 @@ import numpy as np
 from flwr.client import NumPyClient
 
 from fedsim import randomness, scores
-from fedsim.data.rows import CHUNK, Rows, spans
+from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.schema import Schema
 from fedsim.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.models.model import Model
@@ -104,16 +104,14 @@ class Client(NumPyClient):
         return Trainer(self.site.model.network, self.site.train)
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
-        rows = self.site.parts[request.options["part"]]
-        sizes = rows.sizes[cohort.index]
-        chosen = spans(rows.offsets[cohort.index], sizes)
+        rows = self.site.parts[request.options["part"]].of(cohort.index)
         own = self._own_parameters(request, cohort)
         if own is None:
-            outputs = self.site.model.outputs(request["parameters"], rows.x[chosen])
+            outputs = self.site.model.outputs(request["parameters"], rows.x)
         else:
-            outputs = self.site.model.own_outputs(own, rows.x[chosen], sizes)
+            outputs = self.site.model.own_outputs(own, rows.x, rows.sizes)
         detailed = request.options["detailed"]
-        return scores.measure(outputs, rows.y[chosen], sizes, self.site.schema, detailed)
+        return scores.measure(outputs, rows.y, rows.sizes, self.site.schema, detailed)
 
     def export(self, request: Request, cohort: Cohort) -> Reply:
         own = self._own_parameters(request, cohort)

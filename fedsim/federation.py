@@ -52,9 +52,9 @@ class Federation:
     def linear(self) -> bool:
         return isinstance(self.model, LinearModel)
 
-    def require_everyone(self, strategy: str) -> None:
+    def require_everyone(self) -> None:
         if not isinstance(self.participation, All):
-            raise InputError(f"strategy={strategy} needs every client. Use participation=all.")
+            raise InputError("This strategy needs every client. Use participation=all.")
 
     def require_no_batch_statistics(self) -> None:
         if not self.linear:
@@ -103,7 +103,7 @@ def connect(config: "Config") -> Federation:
         participation=config.participation,
         seed=config.seed,
         rounds=config.rounds,
-        truth=dataset.source.truth,
+        truth=dataset.truth,
         fingerprint=dataset.fingerprint(),
         warnings=dataset.warnings,
         missing=dataset.missing,

@@ -151,7 +151,9 @@ class Strategy(FlowerStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._part = str(config["part"])
-        request = self.about_model("score", from_record(arrays), part=self._part, detailed=False)
+        request = self.about_model(
+            "score", self.fitted(from_record(arrays)), part=self._part, detailed=False
+        )
         clients = np.flatnonzero(self.federation.sizes[self._part])
         return self.federation.channel.messages(request, clients, server_round)
 
@@ -162,9 +164,9 @@ class Strategy(FlowerStrategy):
     def summary(self) -> None:
         """Flower's hook for logging the settings. They are in the run's config.yaml."""
 
-    def about_model(self, phase: str, state: Arrays, **options: Any) -> Request:
-        """A request that carries the fitted model."""
-        arrays, rows = dict(self.fitted(state)), {}
+    def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
+        """A request that carries a model, as `fitted` gives it."""
+        arrays, rows = dict(fitted), {}
         if "personal" in arrays:
             untrained = len(self.federation.names) - self.federation.population
             rows["personal"] = np.pad(arrays.pop("personal"), ((0, untrained), (0, 0)))

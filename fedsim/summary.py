@@ -23,9 +23,10 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     strategy, federation, folder = loop.strategy, loop.federation, loop.folder
     state = loop.checkpoint.server
     report = strategy.report(state)
-    metrics, client_scores = _scores(loop)
-    parameters = strategy.fitted(state)["parameters"]
-    personal = federation.ask(strategy.about_model("export", state)).rows.get("personal")
+    fitted = strategy.fitted(state)
+    metrics, client_scores = _scores(loop, fitted)
+    parameters = fitted["parameters"]
+    personal = federation.ask(strategy.about_model("export", fitted)).rows.get("personal")
     _write_model(loop, parameters, personal)
     privacy, spent = _privacy(loop)
 
@@ -84,7 +85,7 @@ def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
     return statement(guard.plan, loop.federation, list(form.not_covered)), spent
 
 
-def _scores(loop: Loop) -> tuple[dict[str, Any], list[pd.DataFrame]]:
+def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
     main = "mse" if federation.schema.classes is None else "accuracy"
@@ -93,9 +94,7 @@ def _scores(loop: Loop) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         clients = np.flatnonzero(federation.sizes[part])
         if len(clients):
-            request = loop.strategy.about_model(
-                "score", loop.checkpoint.server, part=part, detailed=True
-            )
+            request = loop.strategy.about_model("score", fitted, part=part, detailed=True)
             reply = federation.ask(request, clients)
             metrics |= scores.pool(reply, part, federation.population)
             columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))

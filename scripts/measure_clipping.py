@@ -1,8 +1,6 @@
 """The tables of docs/clip21.md and docs/privacy.md: measure_clipping.py TABLE [DATA_FOLDER]."""
 
-import sys
-
-from tuning import SEEDS, Outcome, outcome, row, spread, tuned
+from tuning import SEEDS, Outcome, main, outcome, row, spread, tuned
 
 METHODS = ("clip_sgd", "clip21_sgd", "clip21_sgd2m strategy.beta=0.1")
 MNIST = "data=mnist data.path={}/mnist data.validation_fraction=0.1 evaluate_every=0"
@@ -70,7 +68,4 @@ def counterexample(data: str) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (central, local, genes, counterexample)}
-    if len(sys.argv) < 2 or sys.argv[1] not in tables:
-        sys.exit(f"{__doc__}\nThe tables are {', '.join(tables)}.")
-    tables[sys.argv[1]](sys.argv[2] if sys.argv[2:] else "data")
+    main(__doc__, central, local, genes, counterexample)

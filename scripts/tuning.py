@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -44,9 +45,12 @@ def outcome(words: str) -> Outcome:
 
 
 def tuned(
-    words: str, grid: dict[str, Sequence[Any]], merit: Callable[[Outcome], float]
+    words: str,
+    grid: dict[str, Sequence[Any]],
+    merit: Callable[[Outcome], float],
+    seeds: Sequence[int] = SEEDS,
 ) -> tuple[str, list[Outcome]]:
-    """The grid's best point on seed 0, starred where it is at an edge, and every seed's run there."""
+    """The grid's best point on seed 0, starred where at an edge, and each seed's run there."""
 
     def at(point: Sequence[Any], seed: int) -> Outcome:
         return outcome(" ".join([words, *map("{}={}".format, grid, point), f"seed={seed}"]))
@@ -57,12 +61,21 @@ def tuned(
         f"{value}{'*' * (value in (values[0], values[-1]))}"
         for value, values in zip(best, grid.values(), strict=True)
     ]
-    return ", ".join(labels), [at(best, seed) for seed in SEEDS]
+    return ", ".join(labels), [at(best, seed) for seed in seeds]
 
 
 def spread(values: Sequence[float], form: str) -> str:
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
     return f"{np.mean(values):{form}} ± {np.std(values, ddof=1):{form}}"
 
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main(usage: str, *tables: Callable[[str], None]) -> None:
+    by_name = {table.__name__: table for table in tables}
+    if len(sys.argv) < 2 or sys.argv[1] not in by_name:
+        sys.exit(f"{usage}\nThe tables are {', '.join(by_name)}.")
+    by_name[sys.argv[1]](sys.argv[2] if sys.argv[2:] else "data")

@@ -110,7 +110,7 @@ class FedEm(Strategy):
                 "strategy=fedavg or strategy=glm, or data.task=regression if they are amounts."
             )
         federation.require_linear("fedem")
-        federation.require_everyone("fedem")
+        federation.require_everyone()
         if self.start_radius is not None:
             true = len(federation.truth.get("theta", []))
             if true < 2 or self.components not in ("auto", true):

@@ -75,7 +75,7 @@ class Glm(Strategy):
     def check(self) -> None:
         schema = self.federation.schema
         self.federation.require_linear("glm")
-        self.federation.require_everyone("glm")
+        self.federation.require_everyone()
         if schema.outputs > 1:
             raise InputError(
                 f"strategy=glm fits a number or two classes, but {schema.target} has "

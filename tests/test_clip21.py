@@ -60,9 +60,8 @@ def test_g_stays_the_mean_of_the_clients_g(tmp_path, monkeypatch, state_mb):
 
     monkeypatch.setattr(LocalGrid, "send_and_receive", lossy)
     monkeypatch.setattr(loop.Loop, "_round", checked)
-    words = (
-        f"{save(unequal_table(), tmp_path)} {PARTIAL} runtime.nodes=4 runtime.state_mb={state_mb}"
-    )
+    words = f"{save(unequal_table(), tmp_path)} {PARTIAL} runtime.nodes=4"
+    words += f" runtime.state_mb={state_mb}"
     result = resume(crashed(tmp_path / "run", words, monkeypatch, saved_after=3))
     assert len(gaps) == 7 + 9
     assert max(gaps) < 1e-7

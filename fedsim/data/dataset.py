@@ -26,6 +26,7 @@ class Dataset:
     rows: dict[str, tuple[np.ndarray, np.ndarray]]
     warnings: list[str]
     missing: pd.DataFrame | None  # empty cells, by client and column
+    truth: dict[str, np.ndarray]  # the source's, with any `labels` in the clients' order
 
     @property
     def population(self) -> int:
@@ -82,7 +83,10 @@ def load_dataset(settings: DataSettings, partition: Partition, seed: int) -> Dat
         chosen = np.flatnonzero(parts == number)
         sizes = np.bincount(owners[chosen], minlength=len(trains))
         rows[part] = chosen[np.argsort(owners[chosen], kind="stable")], np.r_[0, np.cumsum(sizes)]
-    return Dataset(source, assigned.categories[trained_first], rows, warnings, missing)
+    truth = dict(source.truth)
+    if (labels := truth.pop("labels", None)) is not None and isinstance(partition, Natural):
+        truth["labels"] = labels[trained_first]
+    return Dataset(source, assigned.categories[trained_first], rows, warnings, missing, truth)
 
 
 def _drop_incomplete(source: Source, needs_features: bool, warnings: list[str]) -> Source:

@@ -24,6 +24,19 @@ class Rows:
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @cached_property
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def of(self, clients: np.ndarray) -> "Rows":
+        """Those clients' encoded rows."""
+        chosen = spans(self.offsets[clients], self.sizes[clients])
+        return Rows(self.x[chosen], self.y[chosen], np.r_[0, np.cumsum(self.sizes[clients])])
+
+    def where(self, mask: np.ndarray) -> "Rows":
+        """Some encoded rows, of the same clients."""
+        return Rows(self.x[mask], self.y[mask], np.r_[0, np.cumsum(mask)][self.offsets])
+
 
 def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The numbers of all the rows in the given spans, end to end."""

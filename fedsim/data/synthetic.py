@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
 from fedsim import randomness
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError
-from fedsim.settings import Count, Positive, Whole
+from fedsim.settings import Count, NonNegative, Positive, Whole
 
 MOST_NUMBERS = 10**9
 
@@ -85,3 +86,56 @@ def distances(points: np.ndarray) -> np.ndarray:
     """Between all pairs of different points."""
     first, second = np.triu_indices(len(points), 1)
     return np.linalg.norm(points[first] - points[second], axis=1)
+
+
+@dataclass(kw_only=True)
+class Shift(Regressions):
+    """Each client gets fresh test rows beside its own."""
+
+    test_rows: Count
+    noise_variance: NonNegative
+
+    def __post_init__(self) -> None:
+        self.check_size((self.rows + self.test_rows) * self.dimensions)
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((self.clients, self.rows + self.test_rows, self.dimensions))
+
+    def noisy(
+        self, x: np.ndarray, y: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+    ) -> Source:
+        is_test = np.tile(np.arange(y.shape[1]) >= self.rows, self.clients)
+        y = y + rng.normal(0, self.noise_variance**0.5, y.shape)
+        return self.source(x, y, is_test=is_test, truth={"labels": labels})
+
+
+@dataclass(kw_only=True)
+class ConceptShift(Shift):
+    """x ~ N(1, I), and client k has β_k = ±√(1 − s²) β_0 + s ε_k, with β_0 and ε_k ~ N(0, I)."""
+
+    s: Annotated[float, Field(ge=0, le=1)]
+
+    def load(self) -> Source:
+        rng = randomness.generator(self.seed, "concept shift")
+        labels, shared = rng.integers(2, size=self.clients), rng.standard_normal(self.dimensions)
+        beta = np.outer(2 * labels - 1, shared) * np.sqrt(1 - self.s**2)
+        beta += self.s * rng.standard_normal(beta.shape)
+        x = 1 + self.inputs(rng)
+        return self.noisy(x, np.einsum("crd,cd->cr", x, beta), labels, rng)
+
+
+@dataclass(kw_only=True)
+class CovariateShift(Shift):
+    """Each group's x ~ N(its own centre, I), and all share y = Σ_i sin(2 a_i·x), for three a_i."""
+
+    groups: Count
+    spread: NonNegative
+
+    def load(self) -> Source:
+        rng = randomness.generator(self.seed, "covariate shift")
+        labels = np.arange(self.clients) % self.groups
+        centres = self.spread * rng.standard_normal((self.groups, self.dimensions))
+        directions = rng.standard_normal((self.dimensions, 3))
+        directions /= np.linalg.norm(directions, axis=0)
+        x = centres[labels, None] + self.inputs(rng)
+        return self.noisy(x, np.sin(2 * x @ directions).sum(axis=2), labels, rng)

@@ -1,0 +1,110 @@
+"""The client half of weighted training: each model minimises its own mix of the clients' losses.
+
+With the option `fold` a client answers from its other folds, so that a method can be tuned.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedsim import randomness, scores
+from fedsim.client import Cohort
+from fedsim.data.rows import CHUNK, Rows, spans
+from fedsim.messages import Reply, Request
+from fedsim.models.moments import client_moments
+from fedsim.settings import Count
+
+from .sgd import LocalSgd
+
+if TYPE_CHECKING:
+    from fedsim.models.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Fold:
+    number: int
+    kept: Rows
+    held: Rows
+
+
+@dataclass(kw_only=True)
+class PersonalClient(LocalSgd):
+    folds: Count
+
+    largest_first = False
+
+    def moments(self, request: Request, cohort: Cohort) -> Reply:
+        fold = self.fold(request)
+        kept, held = (client_moments(rows.of(cohort.index)) for rows in (fold.kept, fold.held))
+        return Reply(rows={"kept": kept} | ({"held": held} if fold.number >= 0 else {}))
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        """Σ_k ω_mk · (client k's change to model m), over the pairs with ω_mk > 0."""
+        fold, models, weights = self.fold(request), request["models"], request["weights"]
+        members, model_numbers = np.nonzero(weights)
+        order = np.argsort(-fold.kept.sizes[cohort.index[members]], kind="stable")
+        cohort = replace(
+            cohort, starts=fold.kept.offsets[cohort.index], sizes=fold.kept.sizes[cohort.index]
+        )
+        total, broken = np.zeros_like(models), np.zeros(len(cohort), bool)
+        step = max(1, CHUNK // self.site.model.size)
+        for pairs in np.split(order, range(step, len(order), step)) if len(order) else ():
+            k, m = members[pairs], model_numbers[pairs]
+            changes, _ = self.descend(models[m], cohort[k], self.mu, self._trainer(fold))
+            finite = np.isfinite(changes).all(axis=1)
+            broken[k[~finite]] = True
+            changes *= weights[k, m, None].astype(changes.dtype)
+            for pair in np.flatnonzero(finite):
+                total[m[pair]] += changes[pair]
+        return Reply(sums={"update": total, "non_finite": broken.sum()})
+
+    def validate(self, request: Request, cohort: Cohort) -> Reply:
+        """Each client's squared error on its held rows: of the value, or the classes' chances."""
+        held = self.fold(request).held.of(cohort.index)
+        models = request["models"][request["model_number"]]
+        outputs = self.site.model.own_outputs(models, held.x, held.sizes)
+        if self.site.schema.classes is None:
+            errors = np.square(outputs[:, 0] - held.y)
+        else:
+            misses = np.exp(scores.log_probabilities(outputs))
+            misses[np.arange(len(misses)), held.y] -= 1
+            errors = np.square(misses).sum(axis=1)
+        return Reply(
+            rows={"loss": np.bincount(held.owners, errors, len(cohort)), "rows": held.sizes}
+        )
+
+    def numbers_per_client(self, request: Request) -> int:
+        # `train` makes its own chunks, of pairs.
+        return 1 if request.phase == "train" else self.site.model.size
+
+    def fold(self, request: Request) -> Fold:
+        number, train = request.options.get("fold", -1), self.site.train
+        if getattr(self, "_fold", None) is None or self._fold.number != number:
+            held = self._fold_of_row == number if number >= 0 else np.zeros(len(train.y), bool)
+            self._fold: Fold = Fold(
+                number, train.where(~held) if held.any() else train, train.where(held)
+            )
+            self._fold_trainer: Trainer | None = None
+        return self._fold
+
+    def _trainer(self, fold: Fold) -> "Trainer":
+        from fedsim.models.trainer import Trainer
+
+        self._fold_trainer = self._fold_trainer or Trainer(self.site.model.network, fold.kept)
+        return self._fold_trainer
+
+    @cached_property
+    def _fold_of_row(self) -> np.ndarray:
+        """A client deals its shuffled rows to the folds in turn. A lone row is never held out."""
+        train = self.site.train
+        ids = self.site.first + np.arange(len(train.sizes))
+        keys = randomness.client_keys(self.site.seed, "folds", 0, ids)[train.owners]
+        place = spans(np.zeros_like(train.sizes), train.sizes)
+        folds = np.empty(len(place), np.int64)
+        first = (keys % np.uint64(self.folds)).astype(np.int64)
+        folds[np.lexsort((randomness.derive(keys, place), train.owners))] = (
+            place + first
+        ) % self.folds
+        return np.where(train.sizes[train.owners] > 1, folds, -1)

@@ -1,0 +1,167 @@
+"""A model for each client, trained on a weighted mix of all the clients' losses.
+
+A subclass proposes weights. A recipe says which proposal to take, and how to blend it with
+training alone and with the global model. Recipes are chosen on rows held out of the training
+rows, and the models are then fitted to all of them.
+"""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from fedsim.errors import InputError, suggest
+from fedsim.messages import Arrays, Reply, Request
+from fedsim.settings import Count, Fraction, Names, NonNegative
+from fedsim.strategy import Report, Strategy
+
+from . import personal_report
+from .personal_ridge import RidgeLearner
+from .personal_sgd import SgdLearner
+
+MOST_CLIENTS = 5000
+# A client's own validation rows are pooled with this many rows of everyone's mean loss.
+PRIOR_ROWS = 300
+
+
+@dataclass(kw_only=True)
+class Personal(Strategy):
+    """With no proposals, it is the plain blend of local and global."""
+
+    targets: Names | None
+    blend: bool
+    folds: Count
+    ridge: NonNegative | Literal["auto"]
+    warm_share: Fraction
+
+    default_rounds = 40
+    needs_every_client = True
+
+    def proposals(self) -> list[dict[str, float]]:
+        """The settings of each proposal."""
+        return []
+
+    def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """By proposal, a row of weights for each target that wants it. Fold −1 is all rows."""
+        return {}
+
+    @property
+    def closed_form(self) -> bool:
+        return self.federation.linear and self.federation.schema.classes is None
+
+    @cached_property
+    def learner(self) -> RidgeLearner | SgdLearner:
+        return RidgeLearner(self) if self.closed_form else SgdLearner(self)
+
+    @cached_property
+    def target_ids(self) -> np.ndarray:
+        names = self.federation.names[: self.federation.population]
+        for name in self.targets or ():
+            if name not in names:
+                raise InputError(
+                    f"strategy.targets: no client {name} has training rows. {suggest(name, names)}"
+                )
+        return np.unique(names.get_indexer(self.targets)) if self.targets else np.arange(len(names))
+
+    def initial_state(self) -> Arrays:
+        began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes
+        losses, rows = (
+            np.zeros((self.federation.population, 1)),
+            np.zeros(self.federation.population),
+        )
+        if len(recipes) > 1:
+            losses, rows = self.learner.validate()
+        losses = np.nan_to_num(losses, nan=1e100, posinf=1e100)
+        overall = losses.sum(axis=0) / max(rows.sum(), 1)
+        chosen = np.argmin(losses[targets] + PRIOR_ROWS * overall, axis=1)
+
+        searched, numbers = time.perf_counter(), recipes["proposal"].to_numpy()[chosen]
+        wanted = {
+            number: targets[numbers == number]
+            for number in np.unique(numbers[numbers >= 0]).tolist()
+        }
+        proposed = np.zeros((len(targets), self.federation.population))
+        for number, weights in self.propose(-1, wanted).items():
+            proposed[numbers == number] = weights
+        seconds = np.array([searched - began, time.perf_counter() - searched])
+        return self.learner.initial_state(chosen, proposed, overall) | {"seconds": seconds}
+
+    def request(self, state: Arrays) -> Request:
+        return self.learner.request(state)
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        return state | self.learner.update(state, reply)
+
+    def finished(self, state: Arrays) -> bool:
+        return self.closed_form and "models" in state
+
+    def fitted(self, state: Arrays) -> Arrays:
+        shared, _, own = self.learner.models(state)
+        return self.with_own(shared, own)
+
+    def with_own(self, shared: np.ndarray, own: np.ndarray) -> Arrays:
+        """A client that is no target gets the global model."""
+        personal = np.tile(shared, (self.federation.population, 1))
+        personal[self.target_ids] = own
+        return {"parameters": shared, "personal": personal}
+
+    def report(self, state: Arrays) -> Report:
+        return personal_report.report(self, state)
+
+    def check(self) -> None:
+        self.federation.require_everyone()
+        if self.federation.population > MOST_CLIENTS:
+            raise InputError(
+                f"Personal weights are limited to {MOST_CLIENTS:,} clients, as every pair has one. "
+                "Use fewer clients, or strategy=fedem."
+            )
+        if self.folds < 2:
+            raise InputError("strategy.folds must be 2 or more.")
+        if not len(self.learner.recipes):
+            raise InputError("With strategy.blend=false, this strategy has nothing to fit.")
+        self.learner.check()
+
+
+@dataclass(kw_only=True)
+class FineTune(Personal):
+    """The global model, trained further by each client alone."""
+
+    @property
+    def closed_form(self) -> bool:
+        return False
+
+    def proposals(self) -> list[dict[str, float]]:
+        return [{}]
+
+    def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        everyone = np.arange(self.federation.population)
+        return {number: 1.0 * (targets[:, None] == everyone) for number, targets in wanted.items()}
+
+
+@dataclass(kw_only=True)
+class Oracle(Personal):
+    """Each client learns from its true group, which only generated data can tell."""
+
+    def proposals(self) -> list[dict[str, float]]:
+        return [{}]
+
+    def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        population = self.federation.population
+        labels, sizes = (
+            self.federation.truth["labels"][:population],
+            self.federation.sizes["train"][:population],
+        )
+        peers = {
+            number: (labels[targets, None] == labels) * sizes for number, targets in wanted.items()
+        }
+        return {number: rows / rows.sum(axis=1, keepdims=True) for number, rows in peers.items()}
+
+    def check(self) -> None:
+        if "labels" not in self.federation.truth:
+            raise InputError(
+                "strategy=oracle needs the true groups. Use data=concept_shift, covariate_shift "
+                "or mixture, with partition=natural."
+            )
+        super().check()

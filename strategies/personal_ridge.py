@@ -1,0 +1,175 @@
+"""Weighted training in closed form, for linear regression.
+
+A client's mean loss is a quadratic form in its moments, so a weighted mix of losses is ridge
+regression on the same mix of moments. A recipe blends the weights of a target with n rows as
+
+    ω = own · e_t + (1 − own) ((1 − pooled) · proposal + pooled · everyone),   own = n / (n + rows)
+
+and then moves the intercept n / (n + offset_rows) of the way to the target's own mean residual.
+"""
+
+from functools import cached_property
+from itertools import product
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from fedsim import console
+from fedsim.errors import InputError
+from fedsim.messages import Arrays, Reply, Request
+from fedsim.models.moments import unpack
+
+if TYPE_CHECKING:
+    from .personal import Personal
+
+POOLED = (0.0, 0.3, 0.7)
+ROWS = (np.inf, 200, 50, 12, 3, 0.7, 0.15, 0.02)
+OFFSET_ROWS = (np.inf, 20, 5, 0)
+RIDGES = (0.0, 0.003, 0.03, 0.15, 0.6)
+MOST_VALIDATED = 200  # clients; they are enough to choose a recipe by
+MOST_COLUMNS = 300
+
+
+class RidgeLearner:
+    def __init__(self, method: "Personal") -> None:
+        self.method, self.federation = method, method.federation
+
+    @cached_property
+    def recipes(self) -> pd.DataFrame:
+        """Proposal −1 is none. The offsets come last, so that recipes that share a fit adjoin."""
+        method, proposals = self.method, range(len(self.method.proposals()))
+        mixes = [(proposal, 0.0, np.inf) for proposal in proposals]
+        if method.blend:
+            mixes = [*product([-1], [1.0], [*ROWS, 0.0]), *product(proposals, POOLED, ROWS)]
+        ridges = RIDGES if method.ridge == "auto" else [method.ridge]
+        rows = [(*mix, *rest) for mix in mixes for rest in product(ridges, self._offsets)]
+        return pd.DataFrame(rows, columns=["proposal", "pooled", "rows", "ridge", "offset_rows"])
+
+    def validate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Over all folds: each client's squared error under each recipe, and its held rows."""
+        method, federation = self.method, self.federation
+        shuffled = federation.rng("validated").permutation(federation.population)
+        others_last = np.argsort(~np.isin(shuffled, method.target_ids), kind="stable")
+        clients = np.sort(shuffled[others_last][:MOST_VALIDATED])
+        losses, rows = (
+            np.zeros((federation.population, len(self.recipes))),
+            np.zeros(federation.population),
+        )
+        columns = {
+            name: values.to_numpy()[:: len(self._offsets)] for name, values in self.recipes.items()
+        }
+        with console.working("Choosing the weights on validation rows") as tick:
+            for fold in range(method.folds):
+                tick(fold / method.folds)
+                reply = federation.ask(Request("moments", options={"fold": fold}))
+                kept, held = reply["kept"], reply["held"]
+                tested = clients[held[clients, -3] > 0]
+                if not len(tested):
+                    continue
+                proposed = method.propose(
+                    fold, dict.fromkeys(range(len(method.proposals())), tested)
+                )
+                means, everyone = _mean_moments(kept)
+                mixed = np.stack(
+                    [*(proposed[p] @ means for p in sorted(proposed)), 0 * kept[tested]], 1
+                )
+                for t, own_mixes in zip(tested, mixed, strict=True):
+                    theta = _fit(kept[t], own_mixes[columns["proposal"]], everyone, columns)
+                    theta = _offset(theta[:, None], kept[t], np.array(self._offsets))
+                    losses[t] += _squared_error(theta, held[t]).ravel()
+                    rows[t] += held[t, -3]
+        return losses, rows
+
+    def initial_state(
+        self, chosen: np.ndarray, proposed: np.ndarray, overall: np.ndarray
+    ) -> Arrays:
+        """The baselines that the result is set against each get their own best ridge."""
+        recipes = self.recipes.assign(loss=overall)
+        plain = recipes[(recipes["proposal"] < 0) & (recipes["offset_rows"] == np.inf)]
+        ridges = [
+            (alike if len(alike) else recipes).nsmallest(1, "loss")["ridge"].item()
+            for alike in (plain[plain["rows"] == np.inf], plain[plain["rows"] == 0])
+        ]
+        return {"chosen": chosen, "proposed": proposed, "baseline_ridges": np.array(ridges)}
+
+    def request(self, state: Arrays) -> Request:
+        return Request("moments")
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        means, everyone = _mean_moments(reply["kept"])
+        own = reply["kept"][self.method.target_ids]
+        columns = {
+            name: values.to_numpy()[state["chosen"]] for name, values in self.recipes.items()
+        }
+        theta = _fit(own, state["proposed"] @ means, everyone, columns)
+        shared_ridge, own_ridge = state["baseline_ridges"]
+        models = [
+            _solve(everyone[None], shared_ridge),
+            _solve(means[self.method.target_ids], own_ridge),
+            _offset(theta, own, columns["offset_rows"]),
+        ]
+        return {"models": np.concatenate(models)}
+
+    def models(self, state: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The global model, and for the targets their local and their personal ones."""
+        alone, personal = np.split(state["models"][1:], 2)
+        return state["models"][0], alone, personal
+
+    def shares(self, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Of each target's weight: on itself, and on everyone. The rest follows its proposal."""
+        recipes, n = (
+            self.recipes.iloc[state["chosen"]],
+            self.federation.sizes["train"][self.method.target_ids],
+        )
+        own = n / (n + recipes["rows"].to_numpy())
+        return own, (1 - own) * recipes["pooled"].to_numpy()
+
+    def check(self) -> None:
+        if self.federation.schema.inputs > MOST_COLUMNS:
+            raise InputError(
+                f"The closed form takes up to {MOST_COLUMNS} columns. Use fewer, or train by "
+                "rounds with model=mlp model.hidden=[]."
+            )
+
+    @property
+    def _offsets(self) -> tuple[float, ...]:
+        return OFFSET_ROWS if self.method.blend else (np.inf,)
+
+
+# In packed moments, entry −3 is the number of rows.
+
+
+def _mean_moments(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each client, and of all rows."""
+    return moments / moments[:, -3:-2], moments.sum(axis=0) / moments[:, -3].sum()
+
+
+def _fit(
+    own: np.ndarray, proposed: np.ndarray, everyone: np.ndarray, recipes: Arrays
+) -> np.ndarray:
+    n, pooled = own[..., -3:-2], recipes["pooled"][:, None]
+    share = n / (n + recipes["rows"][:, None])
+    mix = share * own / n + (1 - share) * ((1 - pooled) * proposed + pooled * everyone)
+    return _solve(mix, recipes["ridge"])
+
+
+def _solve(moments: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    matrices = unpack(moments)
+    slopes = np.arange(matrices.shape[1] - 2)
+    # The trace of ridge keeps collinear columns solvable.
+    matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + 1e-10 * (
+        1 + matrices[:, slopes, slopes]
+    )
+    return np.linalg.solve(matrices[:, :-1, :-1], matrices[:, :-1, -1:])[..., 0]
+
+
+def _offset(theta: np.ndarray, own: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    sums = unpack(own)[..., -2, :]  # of x, of 1 and of y
+    shift = (sums[..., -1] - np.vecdot(theta, sums[..., :-1])) / (sums[..., -2] + rows)
+    return theta + shift[..., None] * (np.arange(theta.shape[-1]) == theta.shape[-1] - 1)
+
+
+def _squared_error(theta: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    v = np.concatenate([theta, -np.ones((*theta.shape[:-1], 1))], axis=-1)
+    return np.vecdot(v @ unpack(moments), v)
