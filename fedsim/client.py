@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -13,10 +13,11 @@ from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.schema import Schema
 from fedsim.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.models.model import Model
-from fedsim.participation import Participation, Schedule
+from fedsim.participation import Participation
 from fedsim.state import ClientStates
 
 if TYPE_CHECKING:
+    from fedsim.batches import RowBatches
     from fedsim.models.trainer import Trainer
     from fedsim.privacy.guard import NodeGuard
 
@@ -132,7 +133,7 @@ class Client(NumPyClient):
         request = Request(options["phase"], arrays, rows, options)
         training = request.phase == "train"
         reply = self.answer(
-            request, self._batch(cohort) if training and self.unit == "example" else cohort
+            request, self._row_batches.of(cohort) if training and self.unit == "example" else cohort
         )
         if training and self.guard is not None:
             reply = self.guard.release(reply, cohort.round, cohort.index, cohort.ids)
@@ -164,34 +165,11 @@ class Client(NumPyClient):
                 reply.sums["update"] = reply.updates.sum(axis=0)
             yield Reply(reply.sums, reply.rows, clients=chunk.ids)
 
-    def _batch(self, cohort: Cohort) -> Cohort:
-        """The rows whose turn it is, each as a client of one row."""
-        picks = [self._row_schedules[site](cohort.round) for site in cohort.index]
-        counts, places = [len(pick) for pick in picks], np.concatenate(picks)
-        ids, index, starts = (
-            np.repeat(a, counts) for a in (cohort.ids, cohort.index, cohort.starts)
-        )
-        ones = np.ones(len(places), np.int64)
-        return Cohort(
-            (ids << 32) + places,
-            index,
-            starts + places,
-            ones,
-            cohort.seed,
-            cohort.round,
-            self.states,
-        )
-
     @cached_property
-    def _row_schedules(self) -> list[Schedule]:
-        site, keyed = self.site, partial(randomness.generator, self.site.seed)
-        secret = self.guard.secret if self.guard and self.guard.plan.secret_cohorts else keyed
-        return [
-            site.participation.schedule(
-                size, site.total_rows, randomness.within(secret, site.first + i)
-            )
-            for i, size in enumerate(site.train.sizes.tolist())
-        ]
+    def _row_batches(self) -> "RowBatches":
+        from fedsim.batches import RowBatches
+
+        return RowBatches(self.site, self.guard)
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         own = self.personal(request, cohort)

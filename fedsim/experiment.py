@@ -1,5 +1,6 @@
 """One experiment, from its config to its finished run folder."""
 
+import gc
 import shlex
 import time
 from collections.abc import Sequence
@@ -50,6 +51,11 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
         if folder.summary.exists() and config.rounds == stored["rounds"]:
             console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
             return Run(folder.path)
+        if config.rounds > stored["rounds"] and not config.strategy.extendable:
+            raise InputError(
+                f"strategy={config.strategy_name} plans its rounds from the start, so it can't be "
+                "extended. Start a new run with more rounds."
+            )
         if not config.strategy.resumable:
             raise InputError(
                 f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
@@ -61,6 +67,7 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     """All that comes before round 1, and can refuse the run."""
+    gc.collect()  # an earlier run's data sit in reference cycles, and would pile up in a sweep
     strategy = config.strategy
     federation = strategy.federation = connect(config)
     console.show_data(federation)

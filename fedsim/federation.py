@@ -30,6 +30,7 @@ class Federation:
     names: pd.Index  # of all clients
     population: int  # the first so many clients have training rows
     sizes: Arrays  # each client's number of rows, by part
+    scale: str
     schema: Schema
     model: Model
     participation: Participation
@@ -63,9 +64,10 @@ class Federation:
             refuse_batch_statistics(self.model.network)
 
     def require_linear(self, strategy: str) -> None:
-        if not self.linear or self.schema.unit_rows:
+        if not self.linear or self.scale != "standard":
             raise InputError(
-                f"strategy={strategy} needs model=linear and data.scale=standard or none."
+                f"strategy={strategy} needs model=linear and data.scale=standard. "
+                "Its results are in the data's own units all the same."
             )
 
     def rng(self, purpose: str, *keys: int) -> np.random.Generator:
@@ -98,6 +100,7 @@ def connect(config: "Config") -> Federation:
         names=dataset.names,
         population=dataset.population,
         sizes=merge(replies).rows,
+        scale=config.data.scale,
         schema=schema,
         model=make_model(schema),
         participation=config.participation,

@@ -144,7 +144,9 @@ class Loop:
             return
         raise RunError(
             f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
-            f"strategy.lr. The last good checkpoint is kept in {self.folder.secrets}."
+            "strategy.lr"
+            + " or data.scale=standard" * (self.federation.scale == "none")
+            + f". The last good checkpoint is kept in {self.folder.secrets}."
         )
 
     def _save(self) -> None:

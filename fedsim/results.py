@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedsim import console, files, scores
 from fedsim.config import allow_imports
+from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema
 from fedsim.data.source import Source
 from fedsim.errors import listed
@@ -59,7 +60,8 @@ class Run:
             console.warn(message)
         _warn_of_unknown_cells(source, schema)
         model = ModelSettings.check(self.config["model"]).build(schema, self.config["seed"], "auto")
-        outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client)
+        natural = isinstance(build("partition", self.config["partition"]), Natural)
+        outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
 
         table = pd.DataFrame({} if source.client is None else {"client": source.client})
         if schema.classes is None:
@@ -76,10 +78,13 @@ def load(folder: str | Path) -> Run:
 
 
 def _outputs(
-    model: Model, tensors: Arrays, x: np.ndarray, client: pd.Categorical | None
+    model: Model, tensors: Arrays, x: np.ndarray, client: pd.Categorical | None, natural: bool
 ) -> np.ndarray:
     shared = model.from_tensors(tensors)
     if CLIENT_NAMES not in tensors:
+        return model.outputs(shared, x)
+    if not natural:
+        console.warn("This run's clients were made up, so all rows get the global model.")
         return model.outputs(shared, x)
     if client is None:
         console.warn("The file names no clients, so all its rows get the global model.")

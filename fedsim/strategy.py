@@ -58,6 +58,7 @@ class Strategy(FlowerStrategy):
     default_rounds: ClassVar[int] = 100
     needs_every_client = False  # absent clients are asked again, and then the run stops
     resumable: ClassVar[bool] = True
+    extendable: ClassVar[bool] = True  # false if early rounds depend on how many there will be
     unit: ClassVar[str] = "client"  # or example: what takes turns, and what privacy protects
     guard: "ServerGuard | None" = None
 
@@ -127,6 +128,8 @@ class Strategy(FlowerStrategy):
         self._cohort = self.cohort(server_round)
         present = federation.participation.present(self._cohort, federation.seed, server_round)
         if self.guard is not None:
+            if self._request.phase != "train":  # the nodes' guards watch that phase
+                raise RunError("Under privacy, a round's request must have the phase `train`.")
             self.guard.spend.charge(present, server_round)
         return federation.channel.messages(self._request, present, server_round)
 

@@ -82,6 +82,8 @@ def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
     if guard.plan.own_releases:
         releases = guard.spend.counts
         spent = {"releases": releases, "epsilon": spent_by_client(guard.plan, releases)}
+        for key in ("delta", "unit", "trust", "amplification"):
+            spent[key] = np.full(len(releases), getattr(guard.plan, key))
     return statement(guard.plan, loop.federation, list(form.not_covered)), spent
 
 

@@ -43,17 +43,22 @@ class ClipSgd(Strategy):
 
     def private_form(self) -> PrivateForm:
         # Clip21's g sums all the noise so far, just as Clip-SGD's x does: decay 1, momentum 0.
-        logged = ("the norm of the full gradient, and the share of updates clipped",)
-        return PrivateForm(self.clip, not_covered=logged if self.diagnostics else ())
+        sent = "each node's full gradient, for its logged norm, and the share of updates clipped"
+        return PrivateForm(self.clip, not_covered=(sent,) if self.diagnosing else ())
+
+    @property
+    def diagnosing(self) -> bool:
+        """Diagnostics have no noise, so a run that really protects anyone has none."""
+        return self.diagnostics and (self.guard is None or self.guard.plan.noise_source == "seed")
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
         metrics = super().metrics(state, reply)
-        if self.diagnostics and "clipped" in reply.sums:
+        if self.diagnosing and "clipped" in reply.sums:
             metrics["clipped_share"] = reply["clipped"] / len(reply.clients)
         return metrics
 
     def probe(self, state: Arrays, round_: int) -> dict[str, float]:
-        if not self.diagnostics:
+        if not self.diagnosing:
             return {}
         request = Request("full_gradient", {"parameters": state["parameters"]})
         total = self.federation.ask(request, round_=round_)["update"]

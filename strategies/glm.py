@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.messages import Arrays, Reply, Request
 from fedsim.strategy import Report, Strategy
 
@@ -79,7 +79,8 @@ class Glm(Strategy):
         if schema.outputs > 1:
             raise InputError(
                 f"strategy=glm fits a number or two classes, but {schema.target} has "
-                f"{schema.outputs}. Make two with data.positive=[...], or use strategy=fedavg."
+                f"{listed(schema.classes or [])}. Make two with data.positive=[...], or use "
+                "strategy=fedavg."
             )
         if schema.inputs > MOST_COLUMNS:
             raise InputError(

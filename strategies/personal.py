@@ -38,6 +38,7 @@ class Personal(Strategy):
 
     default_rounds = 40
     needs_every_client = True
+    extendable = False
 
     def proposals(self) -> list[dict[str, float]]:
         """The settings of each proposal."""

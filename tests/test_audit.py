@@ -74,3 +74,10 @@ def test_the_bounds_rarely_exceed_the_truth_and_are_not_idle():
     )
     assert np.mean(bounds.max(axis=1) > 4) <= 0.05
     assert np.median(bounds[:, 1]) > 3
+
+
+@pytest.mark.slow
+def test_rare_turns_do_not_blunt_the_audit(monkeypatch):
+    scale_noise(monkeypatch, 0.1)
+    words = ["data=mixture", "participation.per_round=5", "rounds=12"]
+    assert not audit(words, trials=200).passed

@@ -14,6 +14,7 @@ import fedsim
 from fedsim import files, loop
 from fedsim.experiment import resume
 from fedsim.node import Node
+from fedsim.participation import Cyclic
 from fedsim.privacy import gaussian, noise
 from fedsim.privacy.guard import ServerGuard
 
@@ -325,7 +326,7 @@ def test_turns_are_enforced_also_across_a_resume(tmp_path, monkeypatch):
     )
     cohort = FedAvg.cohort
     monkeypatch.setattr(FedAvg, "cohort", lambda self, round_: cohort(self, 4))
-    with pytest.raises(fedsim.RunError, match="refuses round 5: a client would return within 3"):
+    with pytest.raises(fedsim.RunError, match="refuses round 5: one client would return within 3"):
         resume(folder)
 
 
@@ -376,3 +377,41 @@ def test_warnings(run, overrides, expected):
     ).summary["warnings"]
     phrases = ["is large for 1,000 clients", "Correlation can't help", "swamp the signal"]
     assert [phrase for phrase in phrases if phrase in " ".join(warnings)] == expected
+
+
+def test_a_method_cannot_slip_past_the_guard_by_another_phase(run, monkeypatch):
+    monkeypatch.setattr(FedAvg, "request", lambda self, state: fedsim.Request("step", state))
+    with pytest.raises(fedsim.RunError, match="must have the phase `train`"):
+        run(SMALL, "privacy=gaussian privacy.trust=local")
+
+
+def test_a_really_private_run_sends_no_diagnostics(run, monkeypatch):
+    sent, handle = set(), Node.handle
+
+    def watched(node, message):
+        reply = handle(node, message)
+        sent.update([message.content["config"]["phase"], *reply.content["metrics"]])
+        return reply
+
+    monkeypatch.setattr(Node, "handle", watched)
+    settings = "strategy=clip21_sgd2m privacy=gaussian privacy.trust=local evaluate_every=1"
+    assert "gradient_norm" not in run(SMALL, settings, "privacy.noise_source=entropy").history
+    assert not sent & {"full_gradient", "clipped"}
+    assert "gradient_norm" in run(SMALL, settings).history
+
+
+def test_rows_turns_are_enforced_also_across_a_resume(tmp_path, monkeypatch):
+    folder = crashed(tmp_path / "run", f"{SMALL} privacy=bisr strategy=dp_sgd", monkeypatch, 4)
+    schedule = Cyclic.schedule
+    monkeypatch.setattr(Cyclic, "schedule", lambda *a: lambda r: schedule(*a)(min(r, 4)))
+    with pytest.raises(fedsim.RunError, match="round 5: one example would"):
+        resume(folder)
+
+
+class OwnSchedule(Cyclic):
+    pass
+
+
+def test_an_unknown_schedule_is_refused(run):
+    with pytest.raises(fedsim.InputError, match="built-in kinds"):
+        run(SMALL, "privacy=bisr participation._target_=test_private_runs.OwnSchedule")

@@ -244,3 +244,8 @@ def test_fine_tuning_without_warm_rounds_is_training_alone(run):
 def test_refusals(run, overrides, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(overrides)
+
+
+def test_it_cannot_be_extended(run):
+    with pytest.raises(fedsim.InputError, match="can't be extended"):
+        resume(run("strategy=blend").folder, ["rounds=99"])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -205,3 +206,17 @@ def test_names_stay_text(run, tmp_path, capsys):
     assert {"'=1+1", "'@sum(A1)", "-5"} < written
     assert set(result.clients["client"]) == set(names)
     assert "\x1b" not in "".join(capsys.readouterr())
+
+
+def test_an_earlier_runs_data_are_freed(run, monkeypatch):
+    grids, start = [], LocalGrid.__init__
+    monkeypatch.setattr(
+        LocalGrid, "__init__", lambda g, nodes: grids.append(weakref.ref(g)) or start(g, nodes)
+    )
+    gc.disable()
+    try:
+        for strategy in ("clip21_sgd2m", "blend", "pooled"):
+            run(f"strategy={strategy} rounds=2")
+    finally:
+        gc.enable()
+    assert [grid() for grid in grids[:2]] == [None, None]

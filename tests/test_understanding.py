@@ -193,3 +193,39 @@ def test_mnist_by_writer_scores_unseen_writers_apart(run, real_data):
     ).summary
     assert summary["clients"] == 539
     assert summary["metrics"]["unseen_test_accuracy"] == summary["metrics"]["test_accuracy"] > 0.8
+
+
+def test_raw_columns_of_very_different_sizes(run):
+    settings = "data.features=[year,pop,gdpPercap,continent] strategy=pooled"
+    raw, scaled = (coefficients(run(settings, f"data.scale={s}")) for s in ("none", "standard"))
+    np.testing.assert_allclose(raw["estimate"], scaled["estimate"], rtol=1e-5)
+    with pytest.raises(fedsim.InputError, match=r"data\.scale=standard"):
+        run("strategy=glm data.scale=none")
+
+
+def test_made_up_clients_are_not_confused_with_real_ids(run, tmp_path):
+    table = unequal_table().assign(a=0.0, b=0.0, c=0.0)
+    result = run(save(table, tmp_path), "strategy=local partition=iid partition.clients=12")
+    np.testing.assert_allclose(
+        result.predict(tmp_path / "table.csv")["prediction"], table["y"].mean()
+    )
+
+
+def test_held_out_rows_are_checked_too(run, tmp_path):
+    table = unequal_table(classes=2).assign(kind="old")
+    table.iloc[:20].assign(site=99, kind="new", y="r", a=0).to_csv(tmp_path / "t.csv", index=False)
+    text = warnings_of(run, save(table, tmp_path), f"data.test_path={tmp_path}/t.csv")
+    assert "20 held-out rows have values of kind that no training row has: new" in text
+    assert "values of y that no training row has: r" in text
+    assert "a is constant at 99" in text
+
+
+def test_a_split_that_holds_nothing_out_is_reported(run):
+    assert "No row could be held out" in warnings_of(
+        run, "data=mixture data.rows=1 data.test_fraction=0.2"
+    )
+
+
+def test_messages_name_the_positive_values(run, capsys):
+    run("data.target=continent data.positive=[Asia,Europe] strategy=glm")
+    assert "Log-odds that (continent in [Asia,Europe]) is 1" in capsys.readouterr().out

@@ -36,14 +36,14 @@ def lost_clients(before: pd.Categorical, after: pd.Categorical) -> list[str]:
 
 
 def suspicions(source: Source, training: np.ndarray) -> list[str]:
-    """Warnings, from the training rows alone."""
+    """Warnings. Only training rows say how a column relates to the target."""
+    found = list(_held_out_levels(source, training))
     if not isinstance(source.x, pd.DataFrame):
-        return []
+        return found
     rows = np.flatnonzero(training)
     sites = np.zeros(len(training), np.int64) if source.client is None else source.client.codes
     # The first rows of the sorted table, so that sites stay whole.
     sample = rows[np.argsort(sites[rows], kind="stable")[:SAMPLE]]
-    found = []
     for name in source.x:
         column = source.x[name].values[sample]
         if _looks_like_an_id(name, column, sites[sample]):
@@ -54,8 +54,25 @@ def suspicions(source: Source, training: np.ndarray) -> list[str]:
                 "If it is another form of the target, add it to data.exclude."
             )
     if source.client is not None:
-        found += _site_warnings(source, source.client, rows)
+        found += _site_warnings(source, source.client)
     return found
+
+
+def _held_out_levels(source: Source, training: np.ndarray) -> Iterator[str]:
+    columns = (
+        {name: source.x[name].values for name in source.x}
+        if isinstance(source.x, pd.DataFrame)
+        else {}
+    )
+    for name, column in (columns | {source.target: source.y}).items():
+        if isinstance(column, pd.Categorical):
+            unseen = column.categories[column[training].value_counts().to_numpy() == 0]
+            if rows := column.isin(unseen).sum():
+                effect = "They count as missing" if name in columns else "No model can learn them"
+                yield (
+                    f"{rows:,} held-out rows have values of {name} that no training row has: "
+                    f"{listed(unseen)}. {effect}."
+                )
 
 
 def _codes(column: np.ndarray | pd.Categorical) -> np.ndarray:
@@ -104,9 +121,9 @@ def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categoric
     return float(means[groups].var() / target.var()) if few_levels else 0.0
 
 
-def _site_warnings(source: Source, client: pd.Categorical, rows: np.ndarray) -> Iterator[str]:
-    sizes = np.bincount(client.codes[rows], minlength=len(client.categories))
-    rows = rows[sizes[client.codes[rows]] >= SMALL_SITE]
+def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
+    sizes = np.bincount(client.codes)
+    rows = np.flatnonzero(sizes[client.codes] >= SMALL_SITE)
     if not len(rows):
         return
     sites = pd.Series(client[rows]).cat.remove_unused_categories()

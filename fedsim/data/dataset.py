@@ -12,7 +12,7 @@ from fedsim.data import checks
 from fedsim.data.partition import Natural, Partition
 from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import DataSettings, Source
-from fedsim.data.split import TRAIN, split
+from fedsim.data.split import TEST, TRAIN, VALIDATION, split
 from fedsim.errors import InputError
 
 
@@ -74,6 +74,15 @@ def load_dataset(settings: DataSettings, partition: Partition, seed: int) -> Dat
     trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
     if not trains.any():
         raise InputError("Every row is a test row, so there is nothing to train on.")
+    for held, fraction in (
+        (TEST, settings.test_fraction),
+        (VALIDATION, settings.validation_fraction),
+    ):
+        if fraction and not np.any(parts == held):
+            warnings.append(
+                f"No row could be held out as a {PARTS[held]} row, as each client must keep one "
+                "to train on. Try data.split=clients."
+            )
     warnings += checks.suspicions(source, parts == TRAIN)
 
     trained_first = np.argsort(~trains, kind="stable")

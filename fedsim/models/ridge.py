@@ -15,6 +15,7 @@ def ridge(
     width = int(np.prod(rows.x.shape[1:]))
     theta = np.zeros((len(sizes), len(penalties), width + 1))
     errors = np.zeros((len(sizes), len(penalties)))
+    rounding = 1e-13 if rows.x.dtype == np.float64 else 1e-7
     for clients, index, real in padded(starts, sizes, 3 * width + len(penalties)):
         n, mask = sizes[clients, None, None], real[..., None]
         x = rows.x[index].reshape(*index.shape, width).astype(np.float64) * mask
@@ -24,7 +25,7 @@ def ridge(
         u, s, vt = np.linalg.svd((x - x_mean) * mask, full_matrices=False)
         s = s[..., None]
         # Below this a direction is rounding error: a constant or collinear column.
-        kept = s > 1e-7 * np.sqrt(np.square(x).sum((1, 2), keepdims=True))
+        kept = s > rounding * np.sqrt(np.square(x).sum((1, 2), keepdims=True))
         gain = kept * s / np.where(kept, s**2 + n * penalties, 1)
         projected = gain * (u.mT @ y)
         slopes = vt.mT @ projected

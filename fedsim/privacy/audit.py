@@ -91,6 +91,8 @@ def audit(words: Sequence[str], trials: int = 2000) -> Finding:
         defaults = []
     tree = overrides.compose([*defaults, *words])
     rate = _rate(check(tree))
+    if defaults and "rounds" not in given:
+        tree["rounds"] = max(tree["rounds"], round(1 / rate))  # so that every canary has a turn
     sides: list[list[float]] = [[], []]
     with console.working("Auditing") as tick:
         for attempt in range(trials):
@@ -101,6 +103,9 @@ def audit(words: Sequence[str], trials: int = 2000) -> Finding:
             tick(min(1, min(map(len, sides)) / trials))
             if min(map(len, sides)) >= trials:
                 break
+    trials = min(trials, *map(len, sides))
+    if trials < 10:
+        raise InputError("Too few canaries had a turn. Raise rounds, or lower the dropout.")
     present, absent = np.array([side[:trials] for side in sides])
     bound, along_curve = lower_bounds(present, absent, plan.delta)
     gaussian_bound = None if plan.secret_cohorts else along_curve
@@ -163,17 +168,18 @@ def _attack(config: Config) -> tuple[Plan, tuple[np.ndarray, np.ndarray]]:
         seen = _observe(Loop(config, folder, plan, time.perf_counter()), plan, len(signs))
     seen = np.nan_to_num(seen * _direction(config, plan) / plan.clip, posinf=0, neginf=0)
     turns = _public_turns(config, plan, len(signs))
+    active = turns.any(axis=0)  # a canary that never has a turn would only blunt the attack
     if plan.own_releases:
         # Each client's noise is correlated over its own releases, so bring those to the front.
         order = np.argsort(~turns, axis=0, kind="stable")[: plan.steps]
         seen, turns = (np.take_along_axis(a, order, 0) for a in (seen[:, : len(signs)], turns))
         scores = _matched(plan, seen, turns)
-        return plan, (scores[signs > 0], scores[signs < 0])
+        return plan, (scores[active & (signs > 0)], scores[active & (signs < 0)])
     own, empty = seen[:, : len(signs)] * signs, seen[:, len(signs) :]
     if plan.secret_cohorts:
         rate = plan.divisor / len(signs)
         return plan, (_likelihood(plan, own, rate), _likelihood(plan, empty, rate))
-    return plan, (_matched(plan, own, turns), _matched(plan, empty, turns))
+    return plan, (_matched(plan, own, turns)[active], _matched(plan, empty, turns)[active])
 
 
 def _direction(config: Config, plan: Plan) -> float:

@@ -25,7 +25,7 @@ class Guard:
     ) -> None:
         self.plan = plan
         self.secret = secret_randomness(plan, seed, vault, fresh)
-        self.spend = Spend(plan, clients)
+        self.spend = Spend(plan, clients, limited=plan.unit == "client")
         self._trainable = trainable
         self._streams: dict[int, NoiseStream] = {}
         self._releases = Releases(vault / "releases") if plan.noise_source == "entropy" else None
@@ -55,11 +55,15 @@ class Guard:
 
 class NodeGuard(Guard):
     def bound(self, reply: Reply, clients: int) -> dict[str, Any]:
-        """All that may leave of a reply: the clipped sum, and a count of clipped updates."""
+        """All that may leave: the clipped sum and, in simulation, how many were clipped."""
         if reply.updates is None or len(reply.updates) != clients:
             raise RunError("Under privacy, a client's `train` must give `updates`, a row for each.")
         sums = {"update": clipping.bounded_sum(reply.updates[:, : self._trainable], self.plan.clip)}
-        if "clipped" in reply.sums and not self.plan.secret_cohorts:
+        if (
+            "clipped" in reply.sums
+            and self.plan.noise_source == "seed"
+            and not self.plan.secret_cohorts
+        ):
             sums["clipped"] = reply["clipped"]
         return sums
 

@@ -12,13 +12,13 @@ from fedsim.privacy.plan import Plan
 
 
 class Spend:
-    """Each client's participations so far. Asking counts, whether or not a reply arrives."""
+    """Each unit's participations so far. Asking counts, whether or not a reply arrives."""
 
-    def __init__(self, plan: Plan, clients: int) -> None:
-        # With rows as the unit, every site answers in every round.
-        by_row = plan.unit == "example"
+    def __init__(self, plan: Plan, clients: int, limited: bool = True) -> None:
+        """Not `limited` are sites whose rows are the units: they answer once in every round."""
+        self._name = plan.unit if limited else "site"
         self._most, self._gap = (
-            (plan.rounds, 1) if by_row else (plan.participations, plan.separation)
+            (plan.participations, plan.separation) if limited else (plan.rounds, 1)
         )
         self._rounds = plan.rounds
         self.counts = np.zeros(clients, np.int64)
@@ -28,11 +28,11 @@ class Spend:
         if not 1 <= round_ <= self._rounds:
             problem = f"round {round_} is outside its {self._rounds} rounds"
         elif np.any(np.diff(clients) <= 0):
-            problem = "a cohort must name each client once, in order"
+            problem = "a cohort must name each member once, in order"
         elif np.any(self.counts[clients] >= self._most):
-            problem = f"a client would take part more than {self._most} times"
+            problem = f"one {self._name} would take part more than {self._most} times"
         elif np.any(round_ - self.last[clients] < self._gap):
-            problem = f"a client would return within {self._gap} rounds"
+            problem = f"one {self._name} would return within {self._gap} rounds"
         else:
             self.counts[clients] += 1
             self.last[clients] = round_

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedsim.errors import InputError
-from fedsim.participation import BallsInBins, Poisson, Uniform
+from fedsim.participation import All, BallsInBins, Cyclic, Poisson, Uniform
 from fedsim.privacy.settings import Privacy
 
 if TYPE_CHECKING:
@@ -131,6 +131,8 @@ def _checked_form(settings: Privacy, strategy: "Strategy", name: str) -> "Privat
             f"strategy={name} clips each row, so it can't protect whole clients. "
             "Use privacy.unit=example, or strategy=clip_sgd."
         )
+    if type(strategy.federation.participation) not in (All, Uniform, Poisson, Cyclic, BallsInBins):
+        raise InputError("Privacy can account only for the built-in kinds of participation.")
     strategy.federation.require_no_batch_statistics()
     return form
 

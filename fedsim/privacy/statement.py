@@ -77,7 +77,7 @@ def warnings(plan: Plan, federation: Federation, units: int) -> list[str]:
     workload = factors.workload
     independent = factorise("gaussian", workload, 1).rmse
     if plan.mechanism != "gaussian" and (
-        workload.separation == 1 or factors.rmse > 0.99 * independent
+        workload.participations == workload.steps or factors.rmse > 0.99 * independent
     ):
         found.append(
             "Correlation can't help much here: it needs rounds between a unit's turns. Use "
@@ -113,6 +113,7 @@ def _not_covered(plan: Plan, federation: Federation) -> list[str]:
         "the target's mean and variance"
         if schema.classes is None
         else "the classes and their shares",
+        "each node's smallest and largest values, which the server sees",
         "evaluation scores",
         "client sizes and names, counts of missing cells, and warnings about the data",
         "the checkpoint folder, which holds secrets",

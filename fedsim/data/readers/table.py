@@ -126,7 +126,10 @@ class Table(DataSettings):
         return Source(
             x=_frame(x, sum(sizes)),
             y=y,
-            target=self.target,
+            # Messages speak of the classes 0 and 1, which are not the column's own values.
+            target=f"({self.target} in [{','.join(self.positive)}])"
+            if self.positive
+            else self.target,
             client=client,
             client_column=self.client,
             is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
