@@ -15,7 +15,7 @@ from fedsim.errors import InputError
 from fedsim.models.model import ModelSettings
 from fedsim.participation import Participation
 from fedsim.privacy.settings import Privacy
-from fedsim.runtimes.local import LocalRuntime
+from fedsim.runtimes.runtime import Runtime
 from fedsim.settings import Count, Name, Whole, arguments, build, locate, unknown_key
 from fedsim.strategy import Strategy
 
@@ -43,7 +43,7 @@ class Config(RunSettings):
     model: ModelSettings
     participation: Participation
     privacy: Privacy | None
-    runtime: LocalRuntime
+    runtime: Runtime
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
 

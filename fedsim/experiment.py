@@ -4,6 +4,7 @@ import gc
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim import console
@@ -16,8 +17,11 @@ from fedsim.overrides import parse_values
 from fedsim.privacy.plan import Plan, make_plan
 from fedsim.privacy.storage import store_plan, stored_plan
 from fedsim.results import Run
+from fedsim.runtimes.runtime import NodeLost
 from fedsim.state import refuse_without_room
 from fedsim.summary import write_results
+
+RECOVERIES = 3  # from the death of a node, before the run gives up
 
 
 def run(overrides: Sequence[str] = ()) -> Run:
@@ -29,14 +33,15 @@ def start(config: Config) -> Run:
     started = time.perf_counter()
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
-    plan = prepare(config)
-    if (federation := config.strategy.federation).state_on_disk:
-        refuse_without_room(
-            federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
-        )
-    folder = RunFolder.create(config.out, config.strategy_name, config.tree)
-    with folder.locked():
-        return _finish(config, folder, plan, started)
+    with config.runtime.session():
+        plan = prepare(config)
+        if (federation := config.strategy.federation).state_on_disk:
+            refuse_without_room(
+                federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
+            )
+        folder = RunFolder.create(config.out, config.strategy_name, config.tree)
+        with folder.locked():
+            return _finish(config, folder, plan, started)
 
 
 def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
@@ -61,8 +66,9 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
                 f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
                 "itself. Start the run again."
             )
-        plan = prepare(config, stored_plan(config, folder))
-        return _finish(config, folder, plan, started)
+        with config.runtime.session():
+            plan = prepare(config, stored_plan(config, folder))
+            return _finish(config, folder, plan, started)
 
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
@@ -86,6 +92,18 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
 
 
 def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
+    for _ in range(RECOVERIES if config.strategy.resumable else 0):
+        try:
+            return _attempt(config, folder, plan, started)
+        except NodeLost as error:
+            console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
+        started = time.perf_counter()
+        config = replace(check(config.tree), runtime=config.runtime)
+        prepare(config, plan)
+    return _attempt(config, folder, plan, started)
+
+
+def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
     try:
         if plan is not None and not folder.plan.exists():
             store_plan(plan, config, folder)

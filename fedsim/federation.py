@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,9 +15,7 @@ from fedsim.data.schema import Schema
 from fedsim.errors import InputError
 from fedsim.messages import Arrays, Reply, Request, from_json_array, merge, to_json_array
 from fedsim.models.model import LinearModel, Model
-from fedsim.node import Node
 from fedsim.participation import All, Participation
-from fedsim.runtimes.local import LocalGrid
 
 if TYPE_CHECKING:
     from fedsim.config import Config
@@ -85,11 +82,8 @@ def connect(config: "Config") -> Federation:
         )
     bounds = np.arange(count + 1) * dataset.population // count
     bounds[-1] = len(dataset.names)
-    nodes = [
-        Node(first, dataset.share(first, end), config, make_model)
-        for first, end in pairwise(bounds.tolist())
-    ]
-    channel = Channel(LocalGrid(nodes), bounds)
+    shares = dataset.shares(bounds.tolist())
+    channel = Channel(config.runtime.start(count, shares, config, make_model), bounds)
 
     describe = Request("node.describe", options={"scale": config.data.scale})
     replies = channel.ask_nodes(describe, channel.everyone)

@@ -1,7 +1,9 @@
 """A simulated federation's data: loaded, dealt to clients and split."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,14 +39,15 @@ class Dataset:
         x = self.source.x
         return self.missing is not None and isinstance(x, pd.DataFrame) and x.isna().any(axis=None)
 
-    def share(self, first: int, end: int) -> dict[str, Rows]:
-        """A copy of the rows of a range of clients, by part."""
-        parts = {}
-        for part, (order, offsets) in self.rows.items():
-            chosen = order[offsets[first] : offsets[end]]
-            x, y = _take(self.source.x, chosen), self.source.y[chosen]
-            parts[part] = Rows(x, y, offsets[first : end + 1] - offsets[first])
-        return parts
+    def shares(self, bounds: list[int]) -> Iterator[tuple[int, dict[str, Rows]]]:
+        """For each range of clients: its first, and a copy of its rows by part."""
+        for first, end in pairwise(bounds):
+            parts = {}
+            for part, (order, offsets) in self.rows.items():
+                chosen = order[offsets[first] : offsets[end]]
+                x, y = _take(self.source.x, chosen), self.source.y[chosen]
+                parts[part] = Rows(x, y, offsets[first : end + 1] - offsets[first])
+            yield first, parts
 
     def fingerprint(self) -> str:
         """Changes when any value, owner or part does."""

@@ -65,8 +65,8 @@ class Schema:
             raise InputError(
                 f"The rows have shape {x.shape[1:]}, not {tuple(self.shape)} as in training."
             )
-        elif x.dtype.kind != "f" or not x.flags.writeable:
-            x = x.astype(np.float32)
+        else:
+            x = np.require(x, x.dtype if x.dtype.kind == "f" else np.float32, "W")
         if any(self.center) or set(self.scale) != {1.0}:
             x -= self._spread(self.center).astype(x.dtype)
             x /= self._spread(self.scale).astype(x.dtype)

@@ -32,6 +32,7 @@ from fedsim.participation import Partial
 from fedsim.privacy import statement
 from fedsim.privacy.bounds import lower_bounds
 from fedsim.privacy.plan import Plan, make_plan
+from fedsim.runtimes.local import LocalRuntime
 
 DEFAULTS = {"privacy": "bisr", "privacy.epsilon": 1, "participation": "cyclic", "rounds": 12}
 RATE = 1 / 4  # of taking part, unless participation.per_round is given
@@ -153,7 +154,8 @@ def _canary_config(tree: dict[str, Any], rate: float) -> Config:
         "torch.nn.Linear", {"in_features": 2 * count, "out_features": 1, "bias": False}
     )
     # The server is the attacker under local trust, and sees each client's own reply.
-    config.runtime.nodes = count if config.privacy.trust == "local" and not by_row else 1
+    nodes = count if config.privacy.trust == "local" and not by_row else 1
+    config.runtime = LocalRuntime(nodes=nodes, state_mb=config.runtime.state_mb)
     return config
 
 

@@ -1,22 +1,34 @@
 """Nodes in this process. All use of Flower's private interfaces is in this module."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import count
+from typing import TYPE_CHECKING
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedsim.data.schema import Schema
+from fedsim.models.model import Model
 from fedsim.node import Node
-from fedsim.settings import Count, Whole
+from fedsim.runtimes.runtime import Runtime, Share
+
+if TYPE_CHECKING:
+    from fedsim.config import Config
 
 
 @dataclass(kw_only=True)
-class LocalRuntime:
-    nodes: Count
-    state_mb: Whole
+class LocalRuntime(Runtime):
+    def start(
+        self,
+        count: int,
+        shares: Iterable[Share],
+        config: "Config",
+        make_model: Callable[[Schema], Model],
+    ) -> Grid:
+        return LocalGrid([Node(first, parts, config, make_model) for first, parts in shares])
 
 
 class LocalGrid(Grid):
@@ -29,7 +41,7 @@ class LocalGrid(Grid):
         self._nodes = nodes
         self._run = Run.create_empty(1)
         self._waiting: dict[str, Message] = {}
-        self._serial = count(1)
+        self._serial = itertools.count(1)
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -57,7 +69,9 @@ class LocalGrid(Grid):
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        messages = [self._waiting.pop(message_id) for message_id in message_ids]
+        return self.deliver([self._waiting.pop(message_id) for message_id in message_ids])
+
+    def deliver(self, messages: list[Message]) -> list[Message]:
         return [self._nodes[m.metadata.dst_node_id - 1].handle(m) for m in messages]
 
     def send_and_receive(

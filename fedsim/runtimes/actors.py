@@ -1,0 +1,162 @@
+"""Nodes as long-lived Ray actors, each of which keeps its share of the data and state."""
+
+import copy
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedsim.channel import TIMEOUT
+from fedsim.config import Config, check
+from fedsim.data.schema import Schema
+from fedsim.errors import InputError, RunError
+from fedsim.models.model import Model
+from fedsim.node import Node
+from fedsim.runtimes.local import LocalGrid
+from fedsim.runtimes.runtime import NodeLost, Runtime, Share
+from fedsim.settings import Name, NonNegative, Positive
+
+START_SECONDS = 300
+
+
+@dataclass(kw_only=True)
+class RayRuntime(Runtime):
+    address: Name | None
+    cpus: Positive | None
+    gpus: NonNegative
+
+    def __post_init__(self) -> None:
+        if find_spec("ray") is None:
+            raise InputError('runtime=ray needs the extra. In the clone: pip install ".[ray]"')
+        self._actors: list[Any] = []
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with ExitStack() as self._cleanup:
+            yield
+
+    def start(
+        self,
+        count: int,
+        shares: Iterable[Share],
+        config: Config,
+        make_model: Callable[[Schema], Model],
+    ) -> Grid:
+        ray = self._connected()
+        self._stop_actors()
+        self._cleanup.callback(self._stop_actors)
+        actor = ray.remote(_Actor).options(**self._resources(count), scheduling_strategy="SPREAD")
+        self._actors = [actor.remote() for _ in range(count)]
+        begun = [
+            a.host.remote(*share, config.tree)
+            for a, share in zip(self._actors, shares, strict=True)
+        ]
+        _results(begun, START_SECONDS)
+        return RayGrid(list(self._actors))
+
+    def _connected(self) -> Any:
+        # A cluster of our own stays on loopback. Ray reads this on import.
+        with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if self.address is None else None):
+            import ray
+
+            if ray.is_initialized():
+                return ray
+            # Without this file in its home folder, a Ray head asks cloud services where it runs.
+            home = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            own = {"address": "local", "include_dashboard": False}
+            self._cleanup.callback(ray.shutdown)
+            with _environment(HOME=home if self.address is None else None):
+                try:
+                    ray.init(
+                        **({"address": self.address} if self.address else own),
+                        logging_level=logging.ERROR,
+                    )
+                except (ConnectionError, ValueError) as error:
+                    raise InputError(
+                        f"runtime.address={self.address} is no Ray cluster: {error}"
+                    ) from None
+        return ray
+
+    def _resources(self, count: int) -> dict[str, float]:
+        import ray
+
+        have = ray.cluster_resources()
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        even = min(have.get("CPU", 0) / count, largest)
+        cpus = self.cpus or (int(even) if even >= 1 else int(even * 100) / 100)
+        for name, each, key in (("CPU", cpus, "cpus"), ("GPU", self.gpus, "gpus")):
+            if count * each > have.get(name, 0) or cpus < 0.1:
+                raise InputError(
+                    f"{count:,} nodes don't fit in the cluster's {have.get(name, 0):g} {name}s. "
+                    f"Lower runtime.nodes or runtime.{key}; a node needs at least 0.1 CPU."
+                )
+        return {"num_cpus": cpus, "num_gpus": self.gpus}
+
+    def _stop_actors(self) -> None:
+        import ray
+
+        while self._actors:
+            ray.kill(self._actors.pop())
+
+
+class RayGrid(LocalGrid):
+    def deliver(self, messages: list[Message]) -> list[Message]:
+        nodes: list[Any] = self._nodes
+        return _results(
+            [nodes[m.metadata.dst_node_id - 1].handle.remote(m) for m in messages], TIMEOUT
+        )
+
+
+class _Actor:
+    def host(self, first: int, parts: Any, tree: dict[str, Any]) -> None:
+        config = check(tree)
+        # Ray hands arrays over read-only, and the node encodes them in place.
+        self._node = Node(
+            first,
+            copy.deepcopy(parts),
+            config,
+            lambda schema: config.model.build(schema, config.seed, config.device),
+        )
+
+    def handle(self, message: Message) -> Message:
+        return self._node.handle(message)
+
+
+def _results(pending: list[Any], seconds: float) -> list[Any]:
+    import ray
+    from ray import exceptions
+
+    try:
+        return ray.get(pending, timeout=seconds)
+    except exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError | RunError):
+            raise error.cause from None
+        raise
+    except exceptions.GetTimeoutError:
+        raise RunError(
+            f"A Ray actor did not answer in {seconds:g} s. Check that the cluster has room for it."
+        ) from None
+    except (exceptions.RayActorError, exceptions.OutOfMemoryError):
+        raise NodeLost("A Ray actor died.") from None
+
+
+@contextmanager
+def _environment(**values: str | None) -> Iterator[None]:
+    """Set, for a while, those that are not None."""
+    before = {name: os.environ.get(name) for name, value in values.items() if value is not None}
+    os.environ.update({name: str(values[name]) for name in before})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
