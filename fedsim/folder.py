@@ -1,6 +1,7 @@
 """The run folder."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -56,14 +57,17 @@ class RunFolder:
     @classmethod
     def create(cls, out: str | None, name: str, tree: dict[str, Any]) -> "RunFolder":
         try:
-            folder = cls(new_path(name) if out is None else Path(out).expanduser().absolute())
-            folder.path.mkdir(parents=True, exist_ok=True)
-            refuse_used(folder.path)
-            folder.secrets.mkdir(mode=0o700)  # fails for the second of two runs that race
+            path = new_path(name) if out is None else Path(out).expanduser().absolute()
+            refuse_used(path)
+            # A new folder appears with its config in it, so that it can always be resumed.
+            draft = cls(path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}"))
+            draft.secrets.mkdir(mode=0o700, parents=True)  # fails for the second of two racers
+            draft.write_config(tree)
+            if draft.path != path:
+                draft.path.rename(path)
         except OSError as error:
             raise InputError(f"The run folder can't be made: {error}. Give another out=.") from None
-        folder.write_config(tree)
-        return folder
+        return cls(path)
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
