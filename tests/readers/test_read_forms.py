@@ -207,7 +207,7 @@ def test_absent_extra_is_named(tmp_path, monkeypatch, module, extra):
     ("content", "message"),
     [
         (zipped("a.csv", "b.csv"), "holds 2 files"),
-        (gzip.compress(CLEAN.encode())[:-12], "can't be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "can't be read"),
         (b"\xd0\xcf\x11\xe0 and so on", "Save it as xlsx"),
         (b"site,score\na,\x81\n", r"line 2: .*data\.encoding"),
     ],
