@@ -211,6 +211,7 @@ def test_absent_extra_is_named(tmp_path, monkeypatch, module, extra):
         (b"\xd0\xcf\x11\xe0 and so on", "Save it as xlsx"),
         (b"site,score\na,\x81\n", r"line 2: .*data\.encoding"),
     ],
+    ids=["two zipped", "cut short", "xls", "unknown encoding"],
 )
 def test_unreadable_file(tmp_path, content, message):
     (tmp_path / "t.csv").write_bytes(content)
