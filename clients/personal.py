@@ -13,6 +13,7 @@ from fedsim import randomness, scores
 from fedsim.client import Cohort
 from fedsim.data.rows import CHUNK, Rows, spans
 from fedsim.messages import Reply, Request
+from fedsim.models.model import Model
 from fedsim.models.moments import client_moments
 from fedsim.settings import Count
 
@@ -27,6 +28,13 @@ class Fold:
     number: int
     kept: Rows
     held: Rows
+    model: Model
+
+    @cached_property
+    def trainer(self) -> "Trainer":
+        from fedsim.models.trainer import Trainer
+
+        return Trainer(self.model.network, self.kept)
 
 
 @dataclass(kw_only=True)
@@ -34,6 +42,9 @@ class PersonalClient(LocalSgd):
     folds: Count
 
     largest_first = False
+
+    def __post_init__(self) -> None:
+        self._fold: Fold | None = None  # the latest one asked for
 
     def moments(self, request: Request, cohort: Cohort) -> Reply:
         fold = self.fold(request)
@@ -52,7 +63,7 @@ class PersonalClient(LocalSgd):
         step = max(1, CHUNK // self.site.model.size)
         for pairs in np.split(order, range(step, len(order), step)) if len(order) else ():
             k, m = members[pairs], model_numbers[pairs]
-            changes, _ = self.descend(models[m], cohort[k], self.mu, self._trainer(fold))
+            changes, _ = self.descend(models[m], cohort[k], self.mu, fold.trainer)
             finite = np.isfinite(changes).all(axis=1)
             broken[k[~finite]] = True
             changes *= weights[k, m, None].astype(changes.dtype)
@@ -81,19 +92,11 @@ class PersonalClient(LocalSgd):
 
     def fold(self, request: Request) -> Fold:
         number, train = request.options.get("fold", -1), self.site.train
-        if getattr(self, "_fold", None) is None or self._fold.number != number:
+        if self._fold is None or self._fold.number != number:
             held = self._fold_of_row == number if number >= 0 else np.zeros(len(train.y), bool)
-            self._fold: Fold = Fold(
-                number, train.where(~held) if held.any() else train, train.where(held)
-            )
-            self._fold_trainer: Trainer | None = None
+            kept = train.where(~held) if held.any() else train
+            self._fold = Fold(number, kept, train.where(held), self.site.model)
         return self._fold
-
-    def _trainer(self, fold: Fold) -> "Trainer":
-        from fedsim.models.trainer import Trainer
-
-        self._fold_trainer = self._fold_trainer or Trainer(self.site.model.network, fold.kept)
-        return self._fold_trainer
 
     @cached_property
     def _fold_of_row(self) -> np.ndarray:

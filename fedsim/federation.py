@@ -50,6 +50,11 @@ class Federation:
     def linear(self) -> bool:
         return isinstance(self.model, LinearModel)
 
+    @property
+    def least_squares(self) -> bool:
+        """Whether the model is linear regression, which can be solved exactly."""
+        return self.linear and self.schema.classes is None
+
     def require_everyone(self) -> None:
         if not isinstance(self.participation, All):
             raise InputError("This strategy needs every client. Use participation=all.")

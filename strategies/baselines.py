@@ -21,7 +21,7 @@ class Baseline(Strategy):
 
     @property
     def exact(self) -> bool:
-        return self.federation.linear and self.federation.schema.classes is None
+        return self.federation.least_squares
 
     def initial_state(self) -> Arrays:
         if not self.exact:

@@ -50,7 +50,7 @@ class Personal(Strategy):
 
     @property
     def closed_form(self) -> bool:
-        return self.federation.linear and self.federation.schema.classes is None
+        return self.federation.least_squares
 
     @cached_property
     def learner(self) -> RidgeLearner | SgdLearner:
