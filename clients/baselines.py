@@ -26,6 +26,8 @@ class BaselineClient(LocalSgd):
 
 @dataclass(kw_only=True)
 class LocalClient(BaselineClient):
+    sends_rows = True
+
     def initial_state(self) -> Arrays:
         return {"parameters": self.site.model.initial.astype(self.site.train.x.dtype)}
 

@@ -21,6 +21,7 @@ from fedsim.models.moments import client_moments, quadratic_form, unpack
 @dataclass(kw_only=True)
 class FedEmClient(Client):
     largest_first = False
+    sends_rows = True
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         moments = self._moments(cohort)

@@ -42,6 +42,7 @@ class PersonalClient(LocalSgd):
     folds: Count
 
     largest_first = False
+    sends_rows = True
 
     def __post_init__(self) -> None:
         self._fold: Fold | None = None  # the latest one asked for

@@ -34,11 +34,10 @@ class RowBatches:
 
     def _rows(self, round_: int) -> np.ndarray:
         """Under privacy, rounds that were missed or came before a resume are charged too."""
-        first = round_ if self._spend is None else min(self._charged + 1, round_)
-        for number in range(first, round_ + 1):
-            picks = [s(number) + self._offsets[i] for i, s in enumerate(self._schedules)]
-            rows = np.concatenate(picks)
-            if self._spend is not None:
-                self._spend.charge(rows, number)
-        self._charged = round_
-        return rows
+        while self._spend is not None and self._charged < round_:
+            self._spend.charge(self._scheduled(self._charged + 1), self._charged + 1)
+            self._charged += 1
+        return self._scheduled(round_)
+
+    def _scheduled(self, round_: int) -> np.ndarray:
+        return np.concatenate([s(round_) + self._offsets[i] for i, s in enumerate(self._schedules)])

@@ -1,5 +1,6 @@
 """The server's line to the clients: a Request goes out as Messages, and one Reply comes back."""
 
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,17 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.errors import RunError
-from fedsim.messages import Reply, Request, from_record, join_rows, merge, split_rows, to_record
+from fedsim.messages import (
+    CHANGED,
+    Reply,
+    Request,
+    Trouble,
+    from_record,
+    join_rows,
+    merge,
+    split_rows,
+    to_record,
+)
 
 TIMEOUT = 3600.0  # seconds
 ATTEMPTS = 3
@@ -21,9 +32,11 @@ class Channel:
         self.everyone = np.arange(bounds[-1])
         self._bounds = bounds
         self._nodes = sorted(grid.get_node_ids())
-        self._serial = 0
+        self._serial = secrets.randbits(62)  # so that none comes again after a resume
         self._asked: dict[int, np.ndarray] = {}
-        self._accepted: dict[int, int] = {}
+        # By node: the request that made its clients' present state.
+        self.accepted = dict.fromkeys(self._nodes, -1)
+        self.malformed = 0  # replies so far
 
     def messages(self, request: Request, clients: np.ndarray, round_: int) -> list[Message]:
         """One message for each node that hosts any of `clients`, which are in ascending order."""
@@ -38,32 +51,41 @@ class Channel:
             rows = {name: array[ids] for name, array in request.rows.items()}
             arrays = to_record(join_rows({}, rows | {"id": ids}))
             arrays.update(shared)
-            serials = {"request": self._serial, "accepted": self._accepted.get(node, -1)}
+            serials = {"request": self._serial, "accepted": self.accepted[node]}
             content = RecordDict({"arrays": arrays, "config": ConfigRecord(options | serials)})
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self.grid.send_and_receive(list(messages), timeout=TIMEOUT)
+        replies = list(self.grid.send_and_receive(list(messages), timeout=TIMEOUT))
+        self.malformed += sum(r.has_error() and r.error.code == Trouble.MALFORMED for r in replies)
+        return replies
 
     def accept(self, replies: Iterable[Message]) -> Iterator[Reply]:
         """The replies to the latest messages, in a fixed order. Errors are left out."""
         answered = {r.metadata.src_node_id: r.content for r in replies if not r.has_error()}
         for node, clients in self._asked.items():
             if node in answered:
-                self._accepted[node] = self._serial
+                numbers = dict(answered[node]["metrics"])
+                if numbers.pop(CHANGED, 0):
+                    self.accepted[node] = self._serial
                 sums, rows = split_rows(from_record(answered[node].array_records["arrays"]))
-                yield Reply(sums | dict(answered[node]["metrics"]), rows, clients=clients)
+                yield Reply(sums | numbers, rows, clients=clients)
+
+    def poll(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:
+        """The replies of the nodes that answer at the first time of asking."""
+        return list(self.accept(self.send(self.messages(request, clients, round_))))
 
     def ask_nodes(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:
         """Each node's reply. Nodes that fail are asked again, and then the run stops."""
         replies: list[Reply] = []
         for _ in range(ATTEMPTS):
-            answered = list(self.accept(self.send(self.messages(request, clients, round_))))
+            answered = self.poll(request, clients, round_)
             replies += answered
             if len(answered) == len(self._asked):
                 return sorted(replies, key=lambda reply: reply.clients[0])
             clients = np.setdiff1d(clients, merge(answered).clients)
         raise RunError(
-            f"{len(clients):,} clients did not answer '{request.phase}' in {ATTEMPTS} attempts."
+            f"{len(clients):,} clients did not answer '{request.phase}' in {ATTEMPTS} attempts. "
+            "This step needs them all. Once they are back, `fedsim resume` continues the run."
         )

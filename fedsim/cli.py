@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from fedsim.errors import InputError, RunError
 
@@ -87,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--json", action="store_true")
     audit.set_defaults(command=_audit)
 
+    _add_cluster(commands.add_parser("cluster", help="set up and start a real federation"))
+
     listing = commands.add_parser("list", help="show the options of every config group")
     listing.add_argument(
         "which",
@@ -97,6 +100,38 @@ def _parser() -> argparse.ArgumentParser:
     )
     listing.set_defaults(command=_list)
     return parser
+
+
+def _add_cluster(cluster: argparse.ArgumentParser) -> None:
+    cluster.set_defaults(command=lambda _: cluster.print_help())
+    commands = cluster.add_subparsers(metavar="COMMAND")
+    init = commands.add_parser("init", help="write keys and a bundle for each site, or add sites")
+    init.add_argument("folder", metavar="FOLDER", type=_absolute)
+    init.add_argument("--address", required=True, metavar="HOST:PORT", help="as the sites reach it")
+    init.add_argument("--sites", required=True, nargs="+", metavar="NAME")
+    init.add_argument(
+        "--link-port", type=int, default=9091, metavar="PORT", help="on loopback (default: 9091)"
+    )
+    init.set_defaults(command=_cluster_init)
+
+    server = commands.add_parser("server", help="run the SuperLink and its gateway")
+    server.add_argument("folder", metavar="FOLDER", type=_absolute)
+    server.set_defaults(command=_cluster_server)
+
+    node = commands.add_parser("node", help="run a site's node")
+    node.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    node.add_argument(
+        "--patience",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long to keep asking a server that refuses the node (default: 120)",
+    )
+    node.set_defaults(command=_cluster_node)
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -150,6 +185,27 @@ def _audit(arguments: argparse.Namespace) -> None:
     print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
     if not finding.passed:
         raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
+
+
+def _cluster_init(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.folder import initialise
+
+    sites = [name for word in arguments.sites for name in word.split(",")]
+    cluster = initialise(arguments.folder, arguments.address, sites, arguments.link_port)
+    print("Move each bundle to its site by a secure way. Its operator then edits site.yaml.")
+    print(*(f"  {cluster.bundle(site)}" for site in sites), sep="\n")
+
+
+def _cluster_server(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.server import serve
+
+    serve(arguments.folder)
+
+
+def _cluster_node(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.node import serve
+
+    serve(arguments.folder, arguments.patience)
 
 
 def _list(arguments: argparse.Namespace) -> None:

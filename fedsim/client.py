@@ -81,6 +81,8 @@ class Client(NumPyClient):
     unit: ClassVar[str] = "client"  # as the strategy's
     # The trainer needs it. Without it a cohort is a run of neighbours, which is faster to read.
     largest_first: ClassVar[bool] = True
+    # Whether replies have `rows`, scores aside. A site that forbids them then refuses at the start.
+    sends_rows: ClassVar[bool] = False
 
     def initial_state(self) -> Arrays:
         """What each client remembers between rounds, as it starts."""

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from fedsim import overrides
 from fedsim.client import Client
 from fedsim.data.partition import Partition
+from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings
 from fedsim.errors import InputError
-from fedsim.models.model import ModelSettings
+from fedsim.models.model import Model, ModelSettings
 from fedsim.participation import Participation
 from fedsim.privacy.settings import Privacy
 from fedsim.runtimes.runtime import Runtime
@@ -46,6 +47,13 @@ class Config(RunSettings):
     runtime: Runtime
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
+    _model: Model | None = None
+
+    def build_model(self, schema: Schema) -> Model:
+        """A model holds no state, so one serves the server and all the nodes of a process."""
+        if self._model is None:
+            self._model = self.model.build(schema, self.seed, self.device)
+        return self._model
 
 
 def load_config(words: Sequence[str]) -> Config:
@@ -63,6 +71,8 @@ def check(tree: dict[str, Any]) -> Config:
             raise InputError(f"No {key} is chosen. `fedsim list` shows the options.")
     allow_imports(str(tree["workdir"]))
 
+    runtime = build("runtime", tree["runtime"])
+    runtime.adapt(tree)
     name, strategy, make_client = _method(tree["strategy"])
     if tree["rounds"] is None:
         tree["rounds"] = strategy.default_rounds
@@ -85,7 +95,7 @@ def check(tree: dict[str, Any]) -> Config:
         model=ModelSettings.check(tree["model"]),
         participation=build("participation", tree["participation"]),
         privacy=_privacy(tree["privacy"]),
-        runtime=build("runtime", tree["runtime"]),
+        runtime=runtime,
         tree=tree,
     )
 

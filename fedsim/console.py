@@ -73,6 +73,7 @@ def show_data(federation: "Federation") -> None:
         say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
     if federation.state_bytes:
         place = "on disk" if federation.state_on_disk else "in memory"
+        place = "at their sites" if federation.deployed else place
         say(f"State    the clients keep {filesize.decimal(federation.state_bytes)}, {place}")
     for message in federation.warnings:
         warn(message)
@@ -135,7 +136,8 @@ def show_summary(
         stderr=False,
     )
     for title, frame in (tables | {"Scores": _score_table(summary["metrics"])}).items():
-        show_table(title, frame)
+        if len(frame):
+            show_table(title, frame)
     if privacy := summary["privacy"]:
         say("Privacy", "bold", stderr=False)
         say(f"{privacy['guarantee']}\nNot covered:", stderr=False)

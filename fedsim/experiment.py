@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedsim import console
 from fedsim.config import Config, check, load_config
@@ -15,7 +16,7 @@ from fedsim.folder import RunFolder, refuse_used
 from fedsim.loop import Loop
 from fedsim.overrides import parse_values
 from fedsim.privacy.plan import Plan, make_plan
-from fedsim.privacy.storage import store_plan, stored_plan
+from fedsim.privacy.storage import PATIENCE_KEYS, store_plan, stored_plan
 from fedsim.results import Run
 from fedsim.runtimes.runtime import NodeLost
 from fedsim.state import refuse_without_room
@@ -50,7 +51,7 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
     folder = RunFolder.open(path)
     with folder.locked():
         stored = folder.read_config()
-        config = check(stored | parse_values(overrides, allowed=("rounds", "device")))
+        config = check(_changed(stored, overrides))
         if config.rounds < stored["rounds"]:
             raise InputError(f"This run was set up for {stored['rounds']} rounds. Give no fewer.")
         if folder.summary.exists() and config.rounds == stored["rounds"]:
@@ -69,6 +70,13 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
         with config.runtime.session():
             plan = prepare(config, stored_plan(config, folder))
             return _finish(config, folder, plan, started)
+
+
+def _changed(stored: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    patience = {f"runtime.{key}": key for key in PATIENCE_KEYS if key in stored.get("runtime", ())}
+    values = parse_values(overrides, allowed=("rounds", "device", *patience))
+    runtime = {key: values.pop(word) for word, key in patience.items() if word in values}
+    return stored | values | ({"runtime": stored["runtime"] | runtime} if runtime else {})
 
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
@@ -113,6 +121,7 @@ def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: floa
         folder.write_config(config.tree)
         with console.progress_bar(config.strategy_name, loop.progress.round, config.rounds) as show:
             loop.run(show)
+        warned = list(loop.federation.warnings)
         summary, shown = write_results(loop)
     except KeyboardInterrupt:
         command = shlex.join(["fedsim", "resume", str(folder.path)])
@@ -120,5 +129,5 @@ def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: floa
             f"Stopped. Continue with:\n  {command}" if config.strategy.resumable else "Stopped."
         )
         raise
-    console.show_summary(summary, shown, folder.path, already_warned=loop.federation.warnings)
+    console.show_summary(summary, shown, folder.path, already_warned=warned)
     return Run(folder.path)

@@ -1,15 +1,20 @@
 """Writing files whole or not at all, in forms that run no code when they are opened."""
 
+import io
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -32,6 +37,30 @@ def replacing(path: Path) -> Iterator[Path]:
         folder = os.open(path.parent, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """`busy` is the message if another process has the lock."""
+    lock = FileLock(path, timeout=0, mode=0o600)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Without its format number. As in the rest of the config, 1e-5 is a number."""
+    try:
+        stored = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise InputError(f"{path} is damaged, or is not YAML: {error}") from None
+    check_format(stored, path)
+    return cast(dict[str, Any], stored)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import secrets
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from itertools import count
@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import yaml
-from filelock import FileLock, Timeout
 
 from fedsim import files
 from fedsim.errors import InputError
@@ -31,7 +30,12 @@ class Progress:
     seconds: float = 0.0
     dropped: int = 0
     non_finite: int = 0
+    malformed: int = 0
     fruitless_rounds: int = 0  # in a row, in which no update was finite
+    # For a cluster:
+    run: str = field(default_factory=lambda: secrets.token_hex(16))  # as the sites know it
+    accepted: list[int] = field(default_factory=list)  # the name of each node's state
+    unlogged: dict[str, Any] | None = None  # the latest round's line, until it has its scores
 
 
 @dataclass
@@ -76,18 +80,10 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder: it has no config.yaml.")
         return folder
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         self.secrets.mkdir(mode=0o700, exist_ok=True)
-        lock = FileLock(self.secrets / "lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"{self.path} is still running. Wait for it, or stop it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        busy = f"{self.path} is still running. Wait for it, or stop it."
+        return files.locked(self.secrets / "lock", busy)
 
     def write_config(self, tree: dict[str, Any]) -> None:
         stored = {"format": files.FORMAT} | tree

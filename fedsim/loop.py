@@ -1,5 +1,6 @@
 """The round loop."""
 
+import json
 import os
 import signal
 import threading
@@ -10,13 +11,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ConfigRecord
 
 from fedsim import files
 from fedsim.config import Config
 from fedsim.errors import InputError, RunError
 from fedsim.folder import Checkpoint, Progress, RunFolder
-from fedsim.messages import Request, from_record, to_json_array, to_record
+from fedsim.messages import Request, from_record, to_record
 from fedsim.privacy.guard import ServerGuard
 from fedsim.privacy.plan import Plan
 
@@ -39,10 +40,10 @@ class Loop:
                 "The data have changed since this run began, so it can't be resumed. "
                 "Put the old files back, or start a new run."
             )
+        self.progress = saved.progress if saved else Progress(self.federation.fingerprint)
         self._begin(plan, saved)
         self.checkpoint = saved or self._first_checkpoint()
         self.checkpoint.clients = {}
-        self.progress = self.checkpoint.progress
         self._saved_round = self.progress.round
         self._origin = started - self.progress.seconds
         self._next_save = time.perf_counter() + CHECKPOINT_SECONDS
@@ -55,13 +56,16 @@ class Loop:
         with _deferred_signals() as stop, self.folder.metrics.open("ab") as self._log:
             self._log.truncate(min(self.progress.metrics_bytes, self._log.tell()))
             self._log.seek(0, os.SEEK_END)
+            if self.progress.unlogged is not None:
+                show(self._record(self.progress.unlogged))
             while self.progress.round < self.config.rounds:
                 if self.strategy.finished(self.checkpoint.server):
                     break
                 line = self._round(self.progress.round + 1)
-                self._log.write(files.to_json(line).encode() + b"\n")
-                self._log.flush()
-                show(line)
+                if self.federation.deployed:  # the next request makes the nodes' changes final
+                    self.progress.unlogged = line
+                    self._save()
+                show(self._record(line))
                 if stop.is_set():
                     self._save()
                     raise KeyboardInterrupt
@@ -82,16 +86,22 @@ class Loop:
                 self.strategy.guard.spend.restore(saved.spend)
         begin = Request(
             "node.begin",
-            {"plan": to_json_array(plan and asdict(plan))},
             rows=saved.clients if saved else {},
-            options={"vault": str(vault), "fresh": fresh, "on_disk": federation.state_on_disk},
+            options={
+                "run": self.progress.run,
+                "plan": json.dumps(plan and asdict(plan)),
+                "vault": str(vault),
+                "fresh": fresh,
+                "on_disk": federation.state_on_disk,
+            },
         )
         federation.ask(begin, federation.channel.everyone)
+        if federation.deployed:
+            federation.channel.accepted.update(enumerate(self.progress.accepted, 1))
 
     def _first_checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(
-            Progress(self.federation.fingerprint), self.strategy.initial_state()
-        )
+        checkpoint = Checkpoint(self.progress, self.strategy.initial_state())
+        self._note_channel()
         self.folder.write_checkpoint(checkpoint)
         return checkpoint
 
@@ -109,16 +119,23 @@ class Loop:
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
         self._check_divergence(line)
-        every = self.config.evaluate_every
-        if every and (number % every == 0 or number == self.config.rounds):
-            line |= self._evaluate(number, arrays)
         return line
 
-    def _evaluate(self, number: int, arrays: ArrayRecord) -> dict[str, Any]:
-        channel = self.federation.channel
+    def _record(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Log the latest round, with its scores if they are due."""
+        number, every = self.progress.round, self.config.evaluate_every
+        if every and (number % every == 0 or number == self.config.rounds):
+            line = line | self._evaluate(number)
+        self._log.write(files.to_json(line).encode() + b"\n")
+        self._log.flush()
+        self.progress.unlogged = None
+        return line
+
+    def _evaluate(self, number: int) -> dict[str, Any]:
+        channel, arrays = self.federation.channel, to_record(self.checkpoint.server)
         scores: dict[str, Any] = {}
         for part in ("validation", "test"):
-            if self.federation.sizes[part].any():
+            if len(self.federation.scorable(part)):
                 config = ConfigRecord({"part": part})
                 messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
                 scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
@@ -149,12 +166,22 @@ class Loop:
             + f". The last good checkpoint is kept in {self.folder.secrets}."
         )
 
+    def _note_channel(self) -> None:
+        channel = self.federation.channel
+        self.progress.accepted = list(channel.accepted.values())
+        self.progress.malformed += channel.malformed
+        channel.malformed = 0
+
     def _save(self) -> None:
         began = time.perf_counter()
         os.fsync(self._log.fileno())
         self.progress.metrics_bytes, self.progress.seconds = self._log.tell(), self.seconds
+        self._note_channel()
+        federation = self.federation
         request = Request("node.snapshot", options={"saved_round": self._saved_round})
-        rows = self.federation.ask(request, self.federation.channel.everyone).rows
+        rows = (
+            {} if federation.deployed else federation.ask(request, federation.channel.everyone).rows
+        )
         guard = self.strategy.guard
         spend = guard.spend.snapshot() if guard else {}
         self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=spend))

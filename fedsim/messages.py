@@ -4,16 +4,30 @@ import io
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 Arrays = dict[str, np.ndarray]
 Scalar = bool | int | float | str | bytes
 
 ROWS = "rows/"  # marks an array that has a row for each client
+CHANGED = "changed-state"  # marks a reply whose acceptance changes its clients' state
+# The phases that set a node up, in order. Only a site needs the first two.
+SETUP = ("site.open", "site.deal", "node.describe", "node.encode", "node.begin")
+
+
+class Trouble(IntEnum):
+    """Why there is no reply. These codes follow Flower's own."""
+
+    REFUSED = 100
+    STOPPED = 101
+    FAILED = 102
+    MALFORMED = 103
+    ABSENT = 104
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,10 @@ def to_json_array(value: Any) -> np.ndarray:
 
 def from_json_array(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
+
+
+def pack_reply(arrays: Mapping[str, Any], numbers: dict[str, Any]) -> RecordDict:
+    return RecordDict({"arrays": to_record(arrays), "metrics": MetricRecord(numbers)})
 
 
 def to_record(arrays: Mapping[str, Any]) -> ArrayRecord:

@@ -1,26 +1,25 @@
 """A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient."""
 
-from collections.abc import Callable
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import Message
 
 from fedsim.client import Site
-from fedsim.data import statistics
+from fedsim.data import public, statistics
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.messages import (
+    CHANGED,
     Arrays,
-    from_json_array,
     from_record,
     join_rows,
+    pack_reply,
     split_rows,
     to_json_array,
-    to_record,
 )
-from fedsim.models.model import Model
 from fedsim.privacy.guard import NodeGuard
 from fedsim.privacy.plan import Plan
 from fedsim.state import ClientStates, DiskStates
@@ -30,15 +29,8 @@ if TYPE_CHECKING:
 
 
 class Node:
-    def __init__(
-        self,
-        first: int,
-        parts: dict[str, Rows],
-        config: "Config",
-        make_model: Callable[[Schema], Model],
-    ) -> None:
+    def __init__(self, first: int, parts: dict[str, Rows], config: "Config") -> None:
         self._first, self._parts, self._config = first, parts, config
-        self._make_model = make_model
         self.client = config.make_client()
         self.client.states = ClientStates({}, 0)
 
@@ -54,22 +46,26 @@ class Node:
             results, count, numbers = self.client.fit(list(arrays.values()), config)
             arrays = dict(zip(str(numbers.pop("names")).split(), results, strict=True))
             numbers["num-examples"] = count
-        content = RecordDict({"arrays": to_record(arrays), "metrics": MetricRecord(numbers)})
-        return Message(content, reply_to=message)
+            numbers |= {CHANGED: 1} if self.client.states.changed else {}
+        return Message(pack_reply(arrays, numbers), reply_to=message)
 
     def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        description = statistics.describe(self._parts["train"], options["scale"])
+        settings = self._config.data
+        if settings.public:
+            description = public.describe(self._parts, settings)
+        else:
+            description = statistics.describe(self._parts["train"], settings.scale)
         sizes = {part: rows.sizes for part, rows in self._parts.items()}
         return join_rows({"description": to_json_array(description)}, sizes)
 
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        schema = Schema(**from_json_array(arrays["schema"]))
+        schema = Schema(**json.loads(options["schema"]))
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
         self.client.site = Site(
             self._first,
             self._parts,
             schema,
-            self._make_model(schema),
+            self._config.build_model(schema),
             self._config.seed,
             self._config.participation,
             options["total_rows"],
@@ -85,7 +81,7 @@ class Node:
             client.states = DiskStates(client.initial_state(), clients, vault)
         else:
             client.states = ClientStates(client.initial_state(), clients)
-        if (plan := from_json_array(arrays["plan"])) is not None:
+        if (plan := json.loads(options["plan"])) is not None:
             fresh, trainable = options["fresh"], site.model.trainable
             client.guard = NodeGuard(Plan(**plan), site.seed, vault, fresh, clients, trainable)
         snapshot = split_rows(arrays)[1]

@@ -19,10 +19,10 @@ from yaml import YAMLError
 from fedsim.errors import InputError, suggest
 
 
-def options() -> dict[str, dict[str, Path]]:
-    """The file of each option of each config group. The user's conf/ folder adds to them."""
+def options(own: bool = True) -> dict[str, dict[str, Path]]:
+    """The file of each option of each config group. The user's `own` are in conf/."""
     found: dict[str, dict[str, Path]] = {}
-    for root in (Path("conf"), Path(str(resources.files("fedsim.conf")))):
+    for root in [Path("conf")] * own + [Path(str(resources.files("fedsim.conf")))]:
         for file in sorted(root.glob("*/[!_]*.yaml")):
             found.setdefault(file.parent.name, {})[file.stem] = file
     return found

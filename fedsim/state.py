@@ -31,6 +31,10 @@ class ClientStates:
                 self._current[clients] = slots
         self._pending, self._pending_request = [], request
 
+    @property
+    def changed(self) -> bool:
+        return bool(self._pending)
+
     def read(self, clients: np.ndarray) -> Arrays:
         """A copy, which the caller may change."""
         slots = self._current[clients] if self._initial else clients
@@ -84,17 +88,23 @@ class DiskStates(ClientStates):
         super().__init__(initial, clients)
 
     def snapshot(self) -> Arrays:
-        for path in self._paths.values():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+        self._sync()
         self._saved = self._current.copy()
         return {"state.slots": self._saved}
 
     def restore(self, snapshot: Arrays) -> None:
         self._saved = snapshot["state.slots"]
         self._current = self._saved.copy()
+        self._check_length(self._saved)
+
+    def _sync(self) -> None:
+        for path in self._paths.values():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+    def _check_length(self, slots: np.ndarray) -> None:
         for name, path in self._paths.items():
-            if path.stat().st_size < (self._saved.max() + 1) * self._initial[name].nbytes:
+            if path.stat().st_size < (slots.max() + 1) * self._initial[name].nbytes:
                 raise InputError(f"{path} is missing or cut short. Restore it from a copy.")
 
     def _in_use(self, clients: np.ndarray, slots: np.ndarray) -> np.ndarray:

@@ -157,7 +157,7 @@ class Strategy(FlowerStrategy):
         request = self.about_model(
             "score", self.fitted(from_record(arrays)), part=self._part, detailed=False
         )
-        clients = np.flatnonzero(self.federation.sizes[self._part])
+        clients = self.federation.scorable(self._part)
         return self.federation.channel.messages(request, clients, server_round)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
@@ -191,11 +191,11 @@ class Strategy(FlowerStrategy):
                 break
             absent = np.setdiff1d(self._cohort, reply.clients)
             present = federation.participation.present(absent, federation.seed, round_, attempt)
-            replies = channel.send(channel.messages(self._request, present, round_))
-            reply = merge([reply, *channel.accept(replies)])
+            reply = merge([reply, *channel.poll(self._request, present, round_)])
         if absentees := len(self._cohort) - len(reply.clients):
             raise RunError(
                 f"This method needs every client, but in round {round_}, {absentees:,} did not "
-                f"answer in {MOST_ATTEMPTS} attempts. Lower participation.dropout."
+                f"answer in {MOST_ATTEMPTS} attempts. Lower participation.dropout, or bring "
+                "their sites back and resume."
             )
         return reply

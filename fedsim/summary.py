@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim import files, scores
+from fedsim.client import Client
+from fedsim.errors import listed
 from fedsim.federation import Federation
 from fedsim.loop import Loop
 from fedsim.messages import Arrays, to_json_array
@@ -26,7 +28,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     fitted = strategy.fitted(state)
     metrics, client_scores = _scores(loop, fitted)
     parameters = fitted["parameters"]
-    personal = federation.ask(strategy.about_model("export", fitted)).rows.get("personal")
+    personal = _personal(loop, fitted)
     _write_model(loop, parameters, personal)
     privacy, spent = _privacy(loop)
 
@@ -49,7 +51,9 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     for name, table in (tables | report.files).items():
         files.write_text(folder.path / name, files.to_csv(table))
 
-    updates = {"dropped": loop.progress.dropped, "non_finite": loop.progress.non_finite}
+    updates = {
+        name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
+    }
     seconds = loop.checkpoint.round_seconds
     summary = {
         "format": files.FORMAT,
@@ -69,6 +73,14 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     }
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown
+
+
+def _personal(loop: Loop, fitted: Arrays) -> np.ndarray | None:
+    """Clients' own models. A site keeps those of a private run, as they have no noise."""
+    own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
+    if not own or (loop.federation.deployed and loop.strategy.guard is not None):
+        return None
+    return loop.federation.ask(loop.strategy.about_model("export", fitted)).rows.get("personal")
 
 
 def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
@@ -94,10 +106,13 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
     metrics: dict[str, Any] = {f"test_{main}": None}
     columns = []
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
-        clients = np.flatnonzero(federation.sizes[part])
-        if len(clients):
-            request = loop.strategy.about_model("score", fitted, part=part, detailed=True)
-            reply = federation.ask(request, clients)
+        clients = federation.scorable(part)
+        request = loop.strategy.about_model("score", fitted, part=part, detailed=True)
+        reply = federation.poll(request, clients)
+        if len(absent := np.setdiff1d(clients, reply.clients)):
+            names = listed(federation.names[absent])
+            federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")
+        if len(reply.clients):
             metrics |= scores.pool(reply, part, federation.population)
             columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
     return metrics, columns
@@ -131,6 +146,8 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
     warnings = []
     if count := loop.progress.non_finite:
         warnings.append(f"{count:,} client updates were not finite, and were left out.")
+    if count := loop.progress.malformed:
+        warnings.append(f"{count:,} replies were malformed, and were left out.")
     for name, sign in (
         ("test_mse", 1),
         ("train_mse", 1),

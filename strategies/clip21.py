@@ -61,8 +61,10 @@ class ClipSgd(Strategy):
         if not self.diagnosing:
             return {}
         request = Request("full_gradient", {"parameters": state["parameters"]})
-        total = self.federation.ask(request, round_=round_)["update"]
-        return {"gradient_norm": float(np.linalg.norm(total)) / self.federation.population}
+        reply = self.federation.poll(request, round_=round_)
+        if len(reply.clients) < self.federation.population:
+            return {}
+        return {"gradient_norm": float(np.linalg.norm(reply["update"])) / len(reply.clients)}
 
 
 @dataclass(kw_only=True)

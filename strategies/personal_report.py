@@ -49,7 +49,7 @@ def report(method: "Personal", state: Arrays) -> Report:
 def _gains(method: "Personal", state: Arrays) -> tuple[pd.DataFrame, pd.DataFrame]:
     """On test rows: each target's gain over its local and the global model, and the totals."""
     federation = method.federation
-    tested = method.target_ids[federation.sizes["test"][method.target_ids] > 0]
+    tested = np.intersect1d(method.target_ids, federation.scorable("test"))
     if not len(tested):
         return pd.DataFrame(), pd.DataFrame()
     shared, alone, personal = method.learner.models(state)

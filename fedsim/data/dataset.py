@@ -1,4 +1,4 @@
-"""A simulated federation's data: loaded, dealt to clients and split."""
+"""A federation's data, or one site's: dealt to clients and split."""
 
 import hashlib
 from collections.abc import Iterator
@@ -39,6 +39,10 @@ class Dataset:
         x = self.source.x
         return self.missing is not None and isinstance(x, pd.DataFrame) and x.isna().any(axis=None)
 
+    def bounds(self, count: int) -> np.ndarray:
+        """Even ranges of clients for so many nodes. The last also has those who never train."""
+        return np.r_[np.arange(count) * self.population // count, len(self.names)]
+
     def shares(self, bounds: list[int]) -> Iterator[tuple[int, dict[str, Rows]]]:
         """For each range of clients: its first, and a copy of its rows by part."""
         for first, end in pairwise(bounds):
@@ -63,8 +67,15 @@ class Dataset:
         return digest.hexdigest()
 
 
-def load_dataset(settings: DataSettings, partition: Partition, seed: int) -> Dataset:
-    source = settings.load()
+def deal(
+    source: Source,
+    settings: DataSettings,
+    partition: Partition,
+    seed: int,
+    first: int = 0,
+    stratify: bool = True,
+) -> Dataset:
+    """`first` is the number of the source's first client in a larger federation."""
     warnings = list(source.warnings)
     missing = checks.missing_cells(source)
     source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop", warnings)
@@ -73,7 +84,7 @@ def load_dataset(settings: DataSettings, partition: Partition, seed: int) -> Dat
 
     assigned = partition.assign(source, randomness.generator(seed, "partition"))
     owners = assigned.codes.astype(np.int64)
-    parts = split(source, owners, settings)
+    parts = split(source, owners, settings, first, stratify)
     trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
     if not trains.any():
         raise InputError("Every row is a test row, so there is nothing to train on.")

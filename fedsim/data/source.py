@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel, FiniteFloat
 
-from fedsim.settings import Fraction, Name, Whole
+from fedsim.settings import Fraction, Name, Positive, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,6 @@ class Source:
     target: str = "y"
     # Whose row each is. The categories are text, in natural order, and all occur.
     client: pd.Categorical | None = None
-    client_column: str | None = None
     # Set when the data come with their own test rows.
     is_test: np.ndarray | None = None
     # For `split=last:COLUMN`: a number a row, larger for later rows.
@@ -31,6 +31,11 @@ class Source:
     # What generated synthetic data.
     truth: dict[str, np.ndarray] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+
+class Scale(BaseModel, extra="forbid"):
+    center: FiniteFloat
+    scale: Positive
 
 
 @dataclass(kw_only=True)
@@ -42,6 +47,9 @@ class DataSettings(ABC):
     test_fraction: Fraction
     validation_fraction: Fraction
     scale: Literal["standard", "unit_rows", "none"]
+    public: dict[Name, Scale | list[Name]]
+
+    whole = True  # false at a site, whose rows may lack a class that others have
 
     @abstractmethod
     def load(self) -> Source:
@@ -50,6 +58,14 @@ class DataSettings(ABC):
     @abstractmethod
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         """Rows to predict. `columns` says of each trained column whether it is categorical."""
+
+    @property
+    def target_name(self) -> str:
+        return "y"
+
+    @property
+    def public_columns(self) -> dict[str, Scale | list[str]]:
+        return self.public
 
     @property
     def time_column(self) -> str | None:

@@ -11,7 +11,13 @@ from fedsim.errors import InputError, suggest
 TRAIN, VALIDATION, TEST = range(len(PARTS))
 
 
-def split(source: Source, owners: np.ndarray, settings: DataSettings) -> np.ndarray:
+def split(
+    source: Source,
+    owners: np.ndarray,
+    settings: DataSettings,
+    first: int = 0,
+    stratify: bool = True,
+) -> np.ndarray:
     """The part that each row belongs to. It depends on no seed but `split_seed`."""
     if settings.time_column is None and settings.split not in ("rows", "clients"):
         hint = suggest(settings.split, ["rows", "clients", "last:COLUMN"])
@@ -33,8 +39,11 @@ def split(source: Source, owners: np.ndarray, settings: DataSettings) -> np.ndar
         elif source.time is not None:
             held = _latest_rows(owners[left], source.time[left], fraction)
         else:
-            classes = source.y.codes[left] if isinstance(source.y, pd.Categorical) else None
-            held = _random_rows(owners[left], classes, fraction, settings.split_seed, PARTS[part])
+            y = source.y
+            classes = y.codes[left] if stratify and isinstance(y, pd.Categorical) else None
+            ids = first + np.arange(owners[left].max(initial=0) + 1)
+            keys = randomness.client_keys(settings.split_seed, PARTS[part], 0, ids)
+            held = _random_rows(owners[left], classes, fraction, keys)
         parts[left[held]] = part
     return parts
 
@@ -56,14 +65,13 @@ def _latest_rows(owners: np.ndarray, time: np.ndarray, fraction: float) -> np.nd
 
 
 def _random_rows(
-    owners: np.ndarray, classes: np.ndarray | None, fraction: float, seed: int, purpose: str
+    owners: np.ndarray, classes: np.ndarray | None, fraction: float, keys: np.ndarray
 ) -> np.ndarray:
     """Evenly spaced picks from each client's rows, once shuffled and grouped by class."""
     by_client = np.argsort(owners, kind="stable")
     clients = owners[by_client]
     sizes = np.bincount(owners)
     place = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[clients]
-    keys = randomness.client_keys(seed, purpose, 0, np.arange(len(sizes)))
     strata = clients if classes is None else clients * (int(classes.max()) + 1) + classes[by_client]
     shuffle = randomness.uniform(randomness.derive(keys[clients], place))
     # One sort, by stratum and then by the shuffle, in the two halves of an integer.

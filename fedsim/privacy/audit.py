@@ -19,7 +19,7 @@ from scipy import signal, special
 
 from fedsim import console, overrides, randomness
 from fedsim.config import Config, check
-from fedsim.data.dataset import load_dataset
+from fedsim.data.dataset import deal
 from fedsim.data.partition import Natural
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError
@@ -119,7 +119,7 @@ def _rate(config: Config) -> float:
         raise InputError("There is no claim to audit. Use, for example, privacy=bisr.")
     if getattr(config.participation, "per_round", None) is None:
         return RATE
-    dataset = load_dataset(config.data, config.partition, config.seed)
+    dataset = deal(config.data.load(), config.data, config.partition, config.seed)
     units = (
         len(dataset.rows["train"][0]) if config.strategy.unit == "example" else dataset.population
     )
@@ -148,6 +148,7 @@ def _canary_config(tree: dict[str, Any], rate: float) -> Config:
         test_fraction=0,
         validation_fraction=0,
         scale="none",
+        public={},
     )
     config.partition = Natural()
     config.model = ModelSettings(
@@ -155,7 +156,7 @@ def _canary_config(tree: dict[str, Any], rate: float) -> Config:
     )
     # The server is the attacker under local trust, and sees each client's own reply.
     nodes = count if config.privacy.trust == "local" and not by_row else 1
-    config.runtime = LocalRuntime(nodes=nodes, state_mb=config.runtime.state_mb)
+    config.runtime = LocalRuntime(nodes=nodes, state_mb=getattr(config.runtime, "state_mb", 256))
     return config
 
 

@@ -85,7 +85,7 @@ class ServerGuard(Guard):
         """What the strategy gets in place of the reply, also when nobody answered."""
         total = reply.sums.get("update", np.zeros(self._trainable))
         if self.plan.trust == "central":
-            total = self._release(total, round_, np.empty(0), {SERVER: round_ - 1})
+            total = self._release(total, round_, reply.clients, {SERVER: round_ - 1})
         # Buffers are never sent, so they don't change.
         update = np.pad(total.astype(np.float32), (0, size - self._trainable))
         sums = {"update": update, "weight": self.plan.divisor}

@@ -139,7 +139,9 @@ def _checked_form(settings: Privacy, strategy: "Strategy", name: str) -> "Privat
 
 def _amplification(settings: Privacy, strategy: "Strategy") -> str:
     participation = strategy.federation.participation
-    if participation.size(strategy.units) == strategy.units:
+    # Whoever watches a real network sees which sites are asked.
+    watched = strategy.federation.deployed and strategy.unit == "client"
+    if watched or participation.size(strategy.units) == strategy.units:
         return "none"
     if isinstance(participation, Poisson):
         if settings.mechanism != "gaussian":

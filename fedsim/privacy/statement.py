@@ -105,15 +105,18 @@ def _noise_to_signal(plan: Plan, federation: Federation) -> float:
 def _not_covered(plan: Plan, federation: Federation) -> list[str]:
     schema = federation.schema
     items = []
-    if schema.columns or any(schema.center):
-        items.append("column scales and means, which come from the training rows without noise")
-    if any(schema.columns.values()):
-        items.append("category levels")
+    if not federation.public:
+        if schema.columns or any(schema.center):
+            items.append("column scales and means, which come from the training rows without noise")
+        if any(schema.columns.values()):
+            items.append("category levels")
+        target = (
+            "the classes and their shares" if schema.classes else "the target's mean and variance"
+        )
+        items += [target, "each node's smallest and largest values, which the server sees"]
+    if plan.unit == "example" and schema.classes and not federation.deployed:
+        items.append("the choice of any held-out rows, which depends on their classes")
     items += [
-        "the target's mean and variance"
-        if schema.classes is None
-        else "the classes and their shares",
-        "each node's smallest and largest values, which the server sees",
         "evaluation scores",
         "client sizes and names, counts of missing cells, and warnings about the data",
         "the checkpoint folder, which holds secrets",

@@ -11,6 +11,7 @@ from fedsim.folder import RunFolder
 from fedsim.privacy.plan import Plan
 
 FREE_KEYS = ("device", "out", "workdir", "evaluate_every")
+PATIENCE_KEYS = ("deadline", "min_nodes", "wait")  # of a cluster
 
 
 def store_plan(plan: Plan, config: Config, folder: RunFolder) -> None:
@@ -46,4 +47,6 @@ def stored_plan(config: Config, folder: RunFolder) -> Plan | None:
 
 
 def _bound_keys(config: Config) -> dict[str, Any]:
-    return json.loads(json.dumps({k: v for k, v in config.tree.items() if k not in FREE_KEYS}))
+    bound = {key: value for key, value in config.tree.items() if key not in FREE_KEYS}
+    bound["runtime"] = {k: v for k, v in bound["runtime"].items() if k not in PATIENCE_KEYS}
+    return json.loads(json.dumps(bound))

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,19 +16,17 @@ from flwr.serverapp import Grid
 
 from fedsim.channel import TIMEOUT
 from fedsim.config import Config, check
-from fedsim.data.schema import Schema
 from fedsim.errors import InputError, RunError
-from fedsim.models.model import Model
 from fedsim.node import Node
 from fedsim.runtimes.local import LocalGrid
-from fedsim.runtimes.runtime import NodeLost, Runtime, Share
+from fedsim.runtimes.runtime import NodeLost, Share, Simulation
 from fedsim.settings import Name, NonNegative, Positive
 
 START_SECONDS = 300
 
 
 @dataclass(kw_only=True)
-class RayRuntime(Runtime):
+class RayRuntime(Simulation):
     address: Name | None
     cpus: Positive | None
     gpus: NonNegative
@@ -43,13 +41,7 @@ class RayRuntime(Runtime):
         with ExitStack() as self._cleanup:
             yield
 
-    def start(
-        self,
-        count: int,
-        shares: Iterable[Share],
-        config: Config,
-        make_model: Callable[[Schema], Model],
-    ) -> Grid:
+    def start(self, count: int, shares: Iterable[Share], config: Config) -> Grid:
         ray = self._connected()
         self._stop_actors()
         self._cleanup.callback(self._stop_actors)
@@ -110,22 +102,15 @@ class RayRuntime(Runtime):
 
 class RayGrid(LocalGrid):
     def deliver(self, messages: list[Message]) -> list[Message]:
-        nodes: list[Any] = self._nodes
         return _results(
-            [nodes[m.metadata.dst_node_id - 1].handle.remote(m) for m in messages], TIMEOUT
+            [self._nodes[m.metadata.dst_node_id - 1].handle.remote(m) for m in messages], TIMEOUT
         )
 
 
 class _Actor:
     def host(self, first: int, parts: Any, tree: dict[str, Any]) -> None:
-        config = check(tree)
         # Ray hands arrays over read-only, and the node encodes them in place.
-        self._node = Node(
-            first,
-            copy.deepcopy(parts),
-            config,
-            lambda schema: config.model.build(schema, config.seed, config.device),
-        )
+        self._node = Node(first, copy.deepcopy(parts), check(tree))
 
     def handle(self, message: Message) -> Message:
         return self._node.handle(message)

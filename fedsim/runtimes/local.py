@@ -1,40 +1,32 @@
-"""Nodes in this process. All use of Flower's private interfaces is in this module."""
+"""Nodes in this process. A simulation uses no other private part of Flower."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedsim.data.schema import Schema
-from fedsim.models.model import Model
 from fedsim.node import Node
-from fedsim.runtimes.runtime import Runtime, Share
+from fedsim.runtimes.runtime import Share, Simulation
 
 if TYPE_CHECKING:
     from fedsim.config import Config
 
 
 @dataclass(kw_only=True)
-class LocalRuntime(Runtime):
-    def start(
-        self,
-        count: int,
-        shares: Iterable[Share],
-        config: "Config",
-        make_model: Callable[[Schema], Model],
-    ) -> Grid:
-        return LocalGrid([Node(first, parts, config, make_model) for first, parts in shares])
+class LocalRuntime(Simulation):
+    def start(self, count: int, shares: Iterable[Share], config: "Config") -> Grid:
+        return LocalGrid([Node(first, parts, config) for first, parts in shares])
 
 
 class LocalGrid(Grid):
     """Node i of the list has the id i + 1. A message is answered when its reply is pulled."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Any]) -> None:
         # No Message can be made until these are set.
         TaskIdentity.run_id = TaskIdentity.task_id = 1
         TaskIdentity.node_id = 0

@@ -1,17 +1,19 @@
-"""What every runtime does: it starts nodes, and gives the Grid that reaches them."""
+"""What every runtime does: it finds or starts the nodes, and gives the Grid that reaches them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+import pandas as pd
 from flwr.serverapp import Grid
 
+from fedsim.data.dataset import Dataset, deal
 from fedsim.data.rows import Rows
-from fedsim.data.schema import Schema
-from fedsim.errors import RunError
-from fedsim.models.model import Model
+from fedsim.errors import InputError, RunError
+from fedsim.messages import Arrays
 from fedsim.settings import Count, Whole
 
 if TYPE_CHECKING:
@@ -24,21 +26,79 @@ class NodeLost(RunError):
     """A node died with its state, so all must go back to the last checkpoint."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Census:
+    """Who the clients are, and where."""
+
+    names: pd.Index  # of all clients
+    population: int  # the first so many clients have training rows
+    bounds: np.ndarray  # the i-th node hosts the clients from bounds[i] up to bounds[i + 1]
+    target: str
+    fingerprint: str  # a resume needs the same
+    warnings: list[str]
+    missing: pd.DataFrame | None  # empty cells, by client and column
+    imputed: bool  # whether any of them are filled in
+    scored: np.ndarray  # whether each client gives its scores
+    truth: Arrays = field(default_factory=dict)  # of generated data
+
+
 @dataclass(kw_only=True)
 class Runtime(ABC):
     nodes: Count
-    state_mb: Whole
+
+    # Deployed nodes keep their own state, and can't be rewound to a checkpoint.
+    deployed: ClassVar[bool] = False
+
+    def adapt(self, tree: dict[str, Any]) -> None:  # noqa: B027
+        """Change what the runtime decides for the other groups, before they are built."""
 
     def session(self) -> AbstractContextManager[None]:
         """All that the runtime starts ends with this."""
         return nullcontext()
 
     @abstractmethod
-    def start(
-        self,
-        count: int,
-        shares: Iterable[Share],
-        config: "Config",
-        make_model: Callable[[Schema], Model],
-    ) -> Grid:
+    def open(self, config: "Config") -> tuple[Grid, Census]: ...
+
+    def on_disk(self, state_bytes: int) -> bool:
+        """Whether the clients' state goes in files in the run's folder."""
+        return False
+
+
+@dataclass(kw_only=True)
+class Simulation(Runtime):
+    """This process reads all the data, and deals it to the nodes."""
+
+    state_mb: Whole
+
+    def open(self, config: "Config") -> tuple[Grid, Census]:
+        dataset, census = simulated_data(config)
+        shares = dataset.shares(census.bounds.tolist())
+        return self.start(len(census.bounds) - 1, shares, config), census
+
+    def on_disk(self, state_bytes: int) -> bool:
+        return state_bytes > self.state_mb * 2**20
+
+    @abstractmethod
+    def start(self, count: int, shares: Iterable[Share], config: "Config") -> Grid:
         """A node for each share, in place of any earlier ones."""
+
+
+def simulated_data(config: "Config") -> tuple[Dataset, Census]:
+    dataset = deal(config.data.load(), config.data, config.partition, config.seed)
+    count = config.strategy.nodes(config.runtime.nodes, dataset.population)
+    if count > dataset.population:
+        raise InputError(
+            f"runtime.nodes={count} is more than the {dataset.population:,} clients. Lower it."
+        )
+    return dataset, Census(
+        names=dataset.names,
+        population=dataset.population,
+        bounds=dataset.bounds(count),
+        target=dataset.source.target,
+        fingerprint=dataset.fingerprint(),
+        warnings=dataset.warnings,
+        missing=dataset.missing,
+        imputed=dataset.imputed,
+        scored=np.ones(len(dataset.names), bool),
+        truth=dataset.truth,
+    )

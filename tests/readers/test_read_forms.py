@@ -45,7 +45,7 @@ def assert_is_clean(source):
     np.testing.assert_array_equal(source.y, [1.5, -2.25, 1250.5, np.nan])
     assert list(source.client) == ["007", "7", "NA", "10"]
     assert list(source.client.categories) == ["007", "7", "10", "NA"]
-    assert (source.target, source.client_column, source.warnings) == ("score", "site", [])
+    assert (source.target, source.warnings) == ("score", [])
 
 
 def zipped(*members):

@@ -112,7 +112,7 @@ def test_unused_columns_may_hold_anything(load):
 
 def test_names_are_as_the_user_typed_them(load):
     source = load("Site,AGE, Sex ,Y / a,1,f,1", "data.client=site", "data.features=[sex,age]")
-    assert (list(source.x), source.target, source.client_column) == (["sex", "age"], "y", "site")
+    assert (list(source.x), source.target) == (["sex", "age"], "y")
 
 
 def test_categories(load):

@@ -13,6 +13,10 @@ from fedsim.errors import InputError, suggest
 NUMERIC = "fiub"  # NumPy's kinds
 
 
+class MissingColumn(InputError):
+    column: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """What is known of a file before it is opened. None is to be detected."""
@@ -57,7 +61,9 @@ class Sheet:
         hint = suggest(name, filter(None, self.names))
         if any(is_number(name) for name in self.names):
             hint += " If the file has no header, name its columns with data.columns=[...]."
-        raise InputError(f"{self.file} has no column {name} ({key}). {hint}")
+        error = MissingColumn(f"{self.file} has no column {name} ({key}). {hint}")
+        error.column = name
+        raise error
 
     def column(self, name: str) -> pd.Series:
         positions = self._positions[name_key(name)]

@@ -25,7 +25,7 @@ from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
 from fedsim.data.readers.times import read_times
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import DataSettings, Scale, Source
 from fedsim.errors import InputError
 from fedsim.settings import Count, Name, Names
 
@@ -65,6 +65,14 @@ class Table(DataSettings):
     def location(self) -> Path:
         """A file, a folder or a glob."""
 
+    @property
+    def target_name(self) -> str:
+        return self.target
+
+    @property
+    def public_columns(self) -> dict[str, Scale | list[str]]:
+        return self.public | ({self.target: ["0", "1"]} if self.positive else {})
+
     def __post_init__(self) -> None:
         roles = [("data.target", self.target)]
         roles += [("data.client", self.client)] if self.client else []
@@ -102,8 +110,8 @@ class Table(DataSettings):
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
-        y, doubts = read_target(target, self.task, self.positive)
-        if isinstance(y, pd.Categorical) and len(y.categories) < 2:
+        y, doubts = read_target(target, self.task, self.positive, self.whole)
+        if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
                 "Check data.target."
@@ -131,7 +139,6 @@ class Table(DataSettings):
             if self.positive
             else self.target,
             client=client,
-            client_column=self.client,
             is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
             time=time,
             warnings=warnings,
@@ -166,7 +173,6 @@ class Table(DataSettings):
             y=self._new_target(sheets, sum(sizes)),
             target=self.target,
             client=client,
-            client_column=self.client if client is not None else None,
             warnings=warnings,
         )
 

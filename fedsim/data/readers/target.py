@@ -13,9 +13,9 @@ FEW_VALUES = 10
 
 
 def read_target(
-    column: Column, task: Task, positive: list[str] | None
+    column: Column, task: Task, positive: list[str] | None, whole: bool = True
 ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
-    """The target, and warnings about it."""
+    """The target, and warnings about it. Rows that aren't the `whole` may have one class."""
     if task == "regression":
         return column.numbers(), []
     if not column.declared_categorical and not column.is_text:
@@ -25,7 +25,9 @@ def read_target(
             if len(values) != 2:
                 return numbers, _doubts(column.name, values)
     classes = column.categories()
-    return (classes, []) if positive is None else _two_classes(column.name, classes, positive)
+    if positive is None:
+        return classes, []
+    return _two_classes(column.name, classes, positive, whole)
 
 
 def _few_values(numbers: np.ndarray) -> np.ndarray:
@@ -48,13 +50,13 @@ def _doubts(name: str, values: np.ndarray) -> list[str]:
 
 
 def _two_classes(
-    name: str, classes: pd.Categorical, positive: list[str]
+    name: str, classes: pd.Categorical, positive: list[str], whole: bool
 ) -> tuple[pd.Categorical, list[str]]:
     wanted = [level(value) for value in positive]
     is_positive = classes.categories.isin(wanted)
     absent = [value for value in wanted if value not in classes.categories]
     values = f"The values of {name} are {listed(classes.categories, most=20)}."
-    if not is_positive.any() or is_positive.all():
+    if whole and (not is_positive.any() or is_positive.all()):
         share = "every" if is_positive.any() else "no"
         raise InputError(f"data.positive=[{','.join(positive)}] matches {share} row. {values}")
     codes = np.append(is_positive, -1)[classes.codes]

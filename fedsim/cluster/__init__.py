@@ -1,0 +1,1 @@
+"""A real federation: its keys, its server, and the node that each site runs."""

@@ -1,0 +1,77 @@
+"""Before round 1: the sites' columns must agree, and their clients are numbered."""
+
+import hashlib
+import json
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.cluster.grid import SiteGrid
+from fedsim.cluster.versions import versions
+from fedsim.errors import InputError, listed
+from fedsim.runtimes.runtime import Census
+
+
+def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Census:
+    opening = {"config": json.dumps(tree), "versions": json.dumps(versions())}
+    outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
+    _check_layouts({site: outline["layout"] for site, outline in outlines.items()})
+    for site in sites[:-1]:
+        if untrained := outlines[site]["names"][outlines[site]["trained"] :]:
+            raise InputError(
+                f"At site {site}, these clients have only test rows: {listed(untrained)}. "
+                "On a cluster every client must train."
+            )
+    names, warnings = _names(outlines)
+    counts = [len(outline["names"]) for outline in outlines.values()]
+    bounds = np.cumsum([0, *counts])
+    remarks = grid.set_up("site.deal", [{"first": int(first)} for first in bounds[:-1]])
+    missing = {}
+    for site, remark in zip(sites, remarks, strict=True):
+        warnings += [f"At {site}: {message}" for message in remark.get("warnings", [])]
+        for client, cells in (remark.get("missing") or {}).items():
+            missing[client if client in names else f"{site}/{client}"] = cells
+    if silent := [site for site, outline in outlines.items() if not outline["scores"]]:
+        warnings.append(
+            f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
+            "set allow_scores for private runs, and allow_rows if a site has several clients."
+        )
+    return Census(
+        names=names,
+        population=sum(outline["trained"] for outline in outlines.values()),
+        bounds=bounds,
+        target=outlines[sites[0]]["target"],
+        fingerprint=hashlib.sha256(json.dumps([sites, names.tolist()]).encode()).hexdigest(),
+        warnings=warnings,
+        missing=_table(missing) if missing else None,
+        imputed=any(remark.get("imputed") for remark in remarks),
+        scored=np.repeat([outline["scores"] for outline in outlines.values()], counts),
+    )
+
+
+def _check_layouts(layouts: dict[str, dict[str, str]]) -> None:
+    for part in dict.fromkeys(part for layout in layouts.values() for part in layout):
+        kinds = {site: layout.get(part, "absent") for site, layout in layouts.items()}
+        usual = Counter(kinds.values()).most_common(1)[0][0]
+        if odd := [site for site, kind in kinds.items() if kind != usual]:
+            fix = "Choose the columns with data.features, and name codes in data.categorical."
+            raise InputError(
+                f"Site {odd[0]} differs: {part} is {kinds[odd[0]]} there, but {usual} at "
+                f"{listed(site for site in kinds if site not in odd)}. "
+                + {"the target": "Set data.task.", "a row": "Make them alike."}.get(part, fix)
+            )
+
+
+def _names(outlines: dict[str, Any]) -> tuple[pd.Index, list[str]]:
+    pairs = [(site, name) for site, outline in outlines.items() for name in outline["names"]]
+    names = pd.Index([name for _, name in pairs], dtype=str)
+    if names.is_unique:
+        return names, []
+    warning = "Some clients at different sites share a name, so all are named SITE/CLIENT."
+    return pd.Index([f"{site}/{name}" for site, name in pairs], dtype=str), [warning]
+
+
+def _table(missing: dict[str, dict[str, int]]) -> pd.DataFrame:
+    return pd.DataFrame.from_dict(missing, "index").fillna(0).astype(int).rename_axis("client")

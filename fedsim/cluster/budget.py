@@ -1,0 +1,111 @@
+"""A site's privacy budget, over all runs. It takes nothing on the server's word.
+
+A run in which the site adds the noise is a Gaussian mechanism, with μ = sensitivity / noise. Such
+runs compose exactly, to √Σμ², also when each is chosen in the light of the earlier ones (Dong,
+Roth and Su 2022; Smith and Thakurta 2022). No amplification by sampling is counted.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from fedsim import files
+from fedsim.errors import InputError
+from fedsim.privacy.plan import Plan
+from fedsim.privacy.settings import Delta, Epsilon
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    epsilon: Epsilon
+    delta: Delta
+    unit: Literal["client", "example"]
+
+
+def cost(plan: Plan) -> float:
+    """An upper bound on μ, from those fields of the plan that the node's guard carries out."""
+    from fedsim.privacy.factorisations import MOST_STEPS
+
+    counts, band = (plan.rounds, plan.participations, plan.separation), np.array(plan.band, float)
+    steps = plan.participations if plan.own_releases else plan.rounds
+    sound = (
+        all(type(count) is int and 1 <= count <= MOST_STEPS for count in counts)
+        and band.ndim == 1
+        and 1 <= len(band) <= steps
+        and band[0] == 1
+        and np.isfinite(band).all()
+        and 1e-12 <= plan.clip <= 1e12
+        and 0 < plan.noise_multiplier < np.inf
+    )
+    if not sound:
+        raise InputError("The run's privacy plan is not one that can be accounted for.")
+    with np.errstate(all="ignore"):
+        sensitivity = replace(plan, steps=steps).factorisation().sensitivity
+    mu = (2 if plan.own_releases else 1) * sensitivity / plan.noise_multiplier
+    return mu if np.isfinite(mu) else np.inf
+
+
+class Ledger:
+    """The runs that the site added noise to. Each is charged in full before its first release."""
+
+    EMPTY = json.dumps({"format": files.FORMAT, "runs": {}})
+
+    def __init__(self, path: Path, budget: Budget | None) -> None:
+        self._path, self._budget = path, budget
+        try:
+            stored = json.loads(path.read_bytes())
+            files.check_format(stored, path)
+            self.runs: dict[str, dict[str, Any]] = dict(stored["runs"])
+            whole = all(run["mu"] >= 0 and run["unit"] for run in self.runs.values())
+        except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+            whole = False
+        if not whole:
+            raise InputError(
+                f"{path} is missing or damaged, so what this site has spent is unknown. "
+                "Restore its latest copy."
+            )
+
+    def spent(self, more: float = 0.0) -> float:
+        """ε at the budget's δ, with another run of μ = `more`."""
+        from fedsim.privacy import gaussian
+
+        assert self._budget is not None
+        runs = self.runs.values()
+        mu = np.linalg.norm([more, *(run["mu"] for run in runs)])
+        if mu > 1e4 or any(run["unit"] == "example" != self._budget.unit for run in runs):
+            return np.inf
+        return gaussian.epsilon(1 / mu, self._budget.delta) if mu else 0.0
+
+    def check(self, run: str, plan: Plan | None) -> None:
+        budget = self._budget
+        if budget is None:
+            return
+        if plan is None or plan.trust != "local":
+            raise InputError(
+                "It has a privacy budget, and so must add the noise itself. "
+                "Use a privacy mechanism with privacy.trust=local."
+            )
+        if plan.unit == "example" != budget.unit:
+            raise InputError("Its budget protects whole clients, which a run on rows does not.")
+        # The allowance is for the rounding of two bisections, when one run takes the whole budget.
+        total = self.spent(0.0 if run in self.runs else cost(plan))
+        if not total <= budget.epsilon * (1 + 1e-9):
+            raise InputError(
+                f"The run would take its spending from ε={self.spent():.4g} to ε={total:.4g}, past "
+                f"its budget of ε={budget.epsilon:g} at δ={budget.delta:g}. Lower privacy.epsilon."
+                + " A site counts no amplification: use participation=cyclic."
+                * plan.secret_cohorts
+            )
+
+    def charge(self, run: str, plan: Plan) -> None:
+        if run in self.runs:
+            return
+        self.check(run, plan)
+        when = datetime.now(UTC).isoformat(timespec="seconds")
+        runs = self.runs | {run: {"unit": plan.unit, "mu": cost(plan), "began": when}}
+        files.write_text(self._path, json.dumps({"format": files.FORMAT, "runs": runs}, indent=2))
+        self.runs = runs

@@ -1,0 +1,85 @@
+"""A site's rows. What the readers say of them can quote a cell, so it stays in the site's log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim import console
+from fedsim.cluster.site import Site
+from fedsim.config import Config
+from fedsim.data import public
+from fedsim.data.dataset import Dataset, deal
+from fedsim.data.readers.sheet import MissingColumn
+from fedsim.data.readers.spelling import repeat_ids
+from fedsim.data.rows import Rows
+from fedsim.errors import InputError
+
+
+class Holding:
+    def __init__(self, site: Site, config: Config) -> None:
+        self._site, self._config = site, config
+        with _unquoted():
+            source = config.data.load()
+        if site.rehearsal is None and source.client is None:
+            source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
+        if site.budget is not None:
+            source = public.with_listed_classes(source, config.data)
+        self._source = source
+        dataset = self._dealt(0)
+        index, count = site.rehearsal or (0, 1)
+        self._range = dataset.bounds(count)[index : index + 2].tolist()
+        self.names = dataset.names[slice(*self._range)]
+        self._trained = min(dataset.population, self._range[1]) - self._range[0]
+
+    def outline(self) -> dict[str, Any]:
+        """Its clients' names, and its columns' names and kinds."""
+        x, y = self._source.x, self._source.y
+        if isinstance(x, pd.DataFrame):
+            columns = {f"column {name}": _kind(x[name].values) for name in x}
+        else:
+            columns = {"a row": f"of shape {x.shape[1:]}"}
+        return {
+            "names": self.names.tolist(),
+            "trained": self._trained,
+            "target": self._source.target,
+            "layout": columns | {"the target": _kind(y)},
+        }
+
+    def deal(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
+        """Once its clients have their numbers: their rows, a fingerprint, and remarks on them."""
+        dataset = self._dealt(first - self._range[0])
+        for message in dataset.warnings:
+            console.warn(message)
+        missing = None if dataset.missing is None else dataset.missing.to_dict("index")
+        remarks = {
+            "warnings": dataset.warnings,
+            "missing": missing,
+            "imputed": bool(dataset.imputed),
+        }
+        return next(dataset.shares(self._range))[1], dataset.fingerprint(), remarks
+
+    def _dealt(self, first: int) -> Dataset:
+        config = self._config
+        # Or one row's class would decide which of the other rows train.
+        stratify = config.privacy is None or config.strategy.unit == "client"
+        with _unquoted():
+            return deal(self._source, config.data, config.partition, config.seed, first, stratify)
+
+
+def _kind(values: np.ndarray | pd.Categorical) -> str:
+    return "categories" if isinstance(values, pd.Categorical) else "numbers"
+
+
+@contextmanager
+def _unquoted() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        console.warn(str(error))
+        if isinstance(error, MissingColumn):
+            raise InputError(f"Its data have no column {error.column}.") from None
+        raise InputError("It can't use its data. The reason is in its operator's log.") from None

@@ -1,0 +1,62 @@
+"""What a site keeps of a run on its disk, so that a restart or a lost reply changes nothing."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedsim import files
+from fedsim.errors import RunError
+from fedsim.messages import Arrays
+from fedsim.privacy.ledger import Spend
+from fedsim.state import DiskStates
+
+INITIAL = -1  # as the name of a state
+
+
+class LastingStates(DiskStates):
+    """A state is named by the request that made it. Each request names the one to start from."""
+
+    slots_each = 2
+
+    def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
+        super().__init__(initial, clients, folder)
+        self._path, self._name = folder / "slots.safetensors", INITIAL
+        if self._path.exists():
+            arrays, notes = files.read_arrays(self._path)
+            self._pending = [(arrays["pending_clients"], arrays["pending_slots"])]
+            self._check_length(np.r_[arrays["slots"], arrays["pending_slots"]])
+            self._current, self._name = arrays["slots"], notes["accepted"]
+            self._pending_request = notes["pending"]
+
+    def begin(self, request: int, accepted: int) -> None:
+        if self._pending and accepted == self._pending_request:
+            self._name = accepted
+        elif accepted != self._name:
+            raise RunError(
+                "It lacks the clients' state that the run has reached. Its `runs` folder, or the "
+                "run's checkpoint, was lost or put back to an older copy. Start a new run."
+            )
+        super().begin(request, accepted)
+
+    def save(self) -> None:
+        """Before a reply leaves."""
+        if self.changed:
+            self._sync()
+            clients, slots = map(np.concatenate, zip(*self._pending, strict=True))
+            arrays = {"slots": self._current, "pending_clients": clients, "pending_slots": slots}
+            names = {"accepted": self._name, "pending": self._pending_request}
+            files.write_arrays(self._path, arrays, names)
+
+
+class LastingSpend(Spend):
+    """On disk before the noise is drawn. A repeated round gets its stored release, and is free."""
+
+    def keep_in(self, path: Path) -> None:
+        self._path = path
+        if path.exists():
+            self.restore(files.read_arrays(path)[0])
+
+    def charge(self, clients: np.ndarray, round_: int) -> None:
+        if round_ < 1 or np.any(self.last[clients] != round_):
+            super().charge(clients, round_)
+            files.write_arrays(self._path, self.snapshot(), {})

@@ -1,0 +1,112 @@
+"""`fedsim cluster node`: Flower's SuperNode, and the warm worker that answers its messages."""
+
+import json
+import os
+import secrets
+import sys
+import time
+import traceback
+from contextlib import closing
+from pathlib import Path
+
+from flwr.app import Error, Message
+
+from fedsim import console, files
+from fedsim.cluster import flower
+from fedsim.cluster.budget import Ledger
+from fedsim.cluster.processes import free_port, last_words, pause, running, stop_on_sigterm
+from fedsim.cluster.site import Site
+from fedsim.cluster.visit import Visit
+from fedsim.errors import InputError, RunError
+from fedsim.messages import Trouble
+
+MOST_VISITS = 3  # kept in memory; an older one is set up again if it goes on
+SETTLED_SECONDS = 60  # a SuperNode that lasted this long was let in, or was waiting for the server
+
+
+class Worker:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.ledger = Ledger(site.folder / "ledger.json", site.budget)
+        self._visits: dict[str, Visit] = {}  # by session, the latest last
+
+    def answer(self, message: Message) -> Message:
+        try:
+            setup = message.content.config_records["setup"]
+            session = str(setup["session"])
+            visit = self._visits.pop(session, None) or Visit(self._site, self.ledger)
+            try:
+                content = visit.answer(message, json.loads(str(setup["steps"])))
+            finally:
+                # An earlier session of the same run has a stale idea of what was spent.
+                others = [
+                    (s, v) for s, v in self._visits.items() if not v.run or v.run != visit.run
+                ]
+                self._visits = dict(others[1 - MOST_VISITS :])
+            self._visits[session] = visit
+            return Message(content, reply_to=message)
+        except (InputError, RunError) as error:
+            console.warn(f"A request is refused. {error}")
+            code = Trouble.REFUSED if isinstance(error, InputError) else Trouble.STOPPED
+            return Message(Error(int(code), str(error)), reply_to=message)
+        except Exception:  # its text may hold data, so it stays here
+            console.warn(traceback.format_exc())
+            return Message(Error(int(Trouble.FAILED), ""), reply_to=message)
+
+
+def serve(folder: Path, patience: float) -> None:
+    site = Site.open(folder)
+    os.umask(0o077)
+    stop_on_sigterm()
+    flower.bypass_proxies()
+    with files.locked(site.folder / "lock", f"The node of {site.folder} is already running."):
+        worker = Worker(site)
+        _introduce(site, worker.ledger)
+        log, trying_since = site.folder / "supernode.log", time.monotonic()
+        while True:
+            began = time.monotonic()
+            if _attend(site, worker, log) or time.monotonic() > began + SETTLED_SECONDS:
+                trying_since = time.monotonic()
+            elif time.monotonic() > trying_since + patience:
+                raise RunError(
+                    f"{site.server} does not let this node in. Check that its key is registered "
+                    "there, that no other node uses it, and that this machine's clock is right. "
+                    f"Flower says:\n{last_words(log)}"
+                )
+            console.say("The connection ended. Connecting again.")
+            time.sleep(1)
+
+
+def _introduce(site: Site, ledger: Ledger) -> None:
+    for name in ("ca.crt", "node.key"):
+        if not (site.folder / name).is_file():
+            raise InputError(f"{site.folder / name} is missing. Copy the whole bundle.")
+    (site.folder / "node.key").chmod(0o600)  # a copy may have lost its mode
+    console.say(f"Site {site.name} is connecting to {site.server}")
+    if (budget := site.budget) is not None:
+        spent = f"ε={ledger.spent():.4g} of {budget.epsilon:g} is spent"
+        console.say(f"Budget: {spent}, at δ={budget.delta:g} for each {budget.unit}")
+
+
+def _attend(site: Site, worker: Worker, log: Path) -> bool:
+    """Until the SuperNode ends, as it does when the server restarts. True if a message came."""
+    port, secret = free_port(), site.folder / "executor.key"
+    secret.write_bytes(secrets.token_bytes(32))
+    command = [
+        *(sys.executable, "-m", "fedsim.cluster.supernode", "--superlink", site.server),
+        *("--root-certificates", site.folder / "ca.crt", "--isolation", "process", "--port", port),
+        *("--auth-supernode-private-key", site.folder / "node.key"),
+        *("--superexec-auth-secret-file", secret),
+    ]
+    quiet = {"FLWR_HOME": str(site.folder / "flower"), "FLWR_LOG_LEVEL": "WARNING"}
+    served, latest = False, time.monotonic()
+    with running(command, log, **quiet) as process, closing(flower.Inbox(port, secret)) as inbox:
+        while process.poll() is None:
+            try:
+                if inbox.serve(worker.answer):
+                    served, latest = True, time.monotonic()
+            except Exception as error:  # the SuperNode would wait for the lost reply for ever
+                console.warn(f"A message was lost on its way through the SuperNode: {error!r}")
+                break
+            pause(latest, most=1)
+    return served

@@ -1,0 +1,60 @@
+"""Child processes that end with their parent, however it ends."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+GRACE_SECONDS = 15
+PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def running(command: Sequence[object], log: Path, **variables: str) -> Iterator[subprocess.Popen]:
+    """The process has a session of its own, so that Ctrl-C lets us end it in good order."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    log.touch(mode=0o600)
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | variables,
+            start_new_session=True,
+            preexec_fn=(lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)) if libc else None,
+        )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def last_words(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").strip().splitlines()[-6:])
+
+
+def pause(since: float, most: float) -> None:
+    """Between polls: short just after the last event, and longer as things stay quiet."""
+    time.sleep(min(most, max(0.04, (time.monotonic() - since) / 10)))
+
+
+def stop_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,0 +1,83 @@
+"""`fedsim cluster server`: Flower's SuperLink on loopback, and the gateway in front of it."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fedsim import console, files
+from fedsim.cluster import flower
+from fedsim.cluster.folder import Cluster
+from fedsim.cluster.processes import last_words, running, stop_on_sigterm
+from fedsim.errors import InputError, RunError, listed
+
+START_SECONDS = 120
+
+
+def serve(folder: Path) -> None:
+    cluster = Cluster.open(folder)
+    nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    if nginx is None:
+        raise InputError("The gateway needs nginx. On Debian or Ubuntu: apt install nginx-light")
+    stop_on_sigterm()
+    folder, log = cluster.folder, cluster.folder / "gateway.log"
+    gateway = [nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off;"]
+    busy = f"The server of {folder} is already running."
+    with (
+        files.locked(folder / "lock", busy),
+        superlink(cluster) as link,
+        running(gateway, log) as gate,
+    ):
+        console.say(f"Serving {listed(cluster.sites, 20)} at {cluster.address}")
+        while link.poll() is None and gate.poll() is None:
+            time.sleep(0.5)
+        if link.poll() is None:
+            raise RunError(f"The gateway ended:\n{last_words(log)}")
+        raise RunError(f"The SuperLink ended:\n{last_words(folder / 'superlink.log')}")
+
+
+@contextmanager
+def superlink(cluster: Cluster) -> Iterator[subprocess.Popen]:
+    """Ready for the sites. It keeps nothing on disk, so their keys are registered at each start."""
+    folder, log = cluster.folder, cluster.folder / "superlink.log"
+    command = [
+        shutil.which("flower-superlink", path=sysconfig.get_path("scripts")) or "flower-superlink",
+        *("--host", "127.0.0.1", "--port", cluster.link_port, "--isolation", "process"),
+        *("--ssl-ca-certfile", folder / "ca.crt", "--ssl-certfile", folder / "server.crt"),
+        *("--ssl-keyfile", folder / "server.key", "--enable-supernode-auth"),
+        *("--superexec-auth-secret-file", folder / "executor.key"),
+    ]
+    quiet = {"FLWR_HOME": str(folder / "flower"), "FLWR_LOG_LEVEL": "WARNING"}
+    with running(command, log, **quiet) as process:
+        with closing(control(cluster)) as routes:
+            deadline = time.monotonic() + START_SECONDS
+            while not _answers(routes):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RunError(f"The SuperLink did not start:\n{last_words(log)}")
+                time.sleep(0.1)
+            for site in cluster.sites:
+                try:
+                    routes.register(site, cluster.public_key(site).read_bytes())
+                except (ValueError, flower.Unreachable):
+                    raise InputError(
+                        f"{cluster.public_key(site)} is not a P-384 public key, or is another "
+                        "site's too. Replace it or remove it."
+                    ) from None
+        yield process
+
+
+def control(cluster: Cluster) -> flower.Control:
+    folder = cluster.folder
+    return flower.Control(cluster.link_port, folder / "ca.crt", folder / "executor.key")
+
+
+def _answers(routes: flower.Control) -> bool:
+    try:
+        routes.registered()
+    except flower.Unreachable:
+        return False
+    return True

@@ -1,0 +1,151 @@
+"""What a site's operator decides, and how it bounds the config that a server sends."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import StrictBool
+
+from fedsim import files, overrides, settings
+from fedsim.cluster.budget import Budget
+from fedsim.config import Config, check
+from fedsim.errors import InputError
+
+PATHS = ("path", "test_path", "client_file")
+# How a file is written is the site's own affair, whatever a run says.
+FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
+FORMS |= {"date_format"}
+# These pick the values that become clients' names, and so leave the site.
+NAMING = ("client", "keys")
+# With the other keys a run could count rows that match a value of its choice, free of charge.
+FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """The keys are explained in templates/site.yaml."""
+
+    folder: Path
+    name: settings.Name
+    server: str
+    data: dict[str, Any]
+    allow_rows: StrictBool
+    allow_scores: StrictBool
+    budget: Any
+    modules: settings.Names
+    # In a throw-away cluster: which share of the run's own data it takes, and of how many.
+    rehearsal: tuple[int, int] | None = None
+
+    @classmethod
+    def open(cls, folder: Path) -> "Site":
+        path = folder / "site.yaml"
+        if not path.is_file():
+            raise InputError(
+                f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`."
+            )
+        stored = files.read_yaml(path)
+        try:
+            if isinstance(budget := stored.get("budget"), dict):
+                stored["budget"] = Budget(**settings.arguments("budget", budget, Budget)[0])
+            elif budget is not None:
+                raise InputError("budget must be null, or give epsilon, delta and unit.")
+            site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
+            if site.rehearsal is None:
+                site._check_data()
+        except InputError as error:
+            raise InputError(f"{path}: {str(error).replace(' to the command', '')}") from None
+        return site
+
+    def config(self, tree: dict[str, Any]) -> Config:
+        """A run's config, with this site's data."""
+        tree = tree | {"out": None, "runtime": _defaults("runtime=local")}
+        if self.rehearsal is None:
+            self._refuse_foreign_code(tree)
+            tree |= {"data": self._own_data(tree["data"]), "workdir": str(self.folder)}
+            tree |= {"partition": _defaults("partition=natural")}
+        config = check(tree)
+        config.data.whole = self.rehearsal is not None
+        return config
+
+    def _check_data(self) -> None:
+        from fedsim.data.readers.files import WILDCARD
+
+        readers = [block for block in _readers().values() if "path" in block]
+        known = list(dict.fromkeys(key for block in readers for key in block if key[0] != "_"))
+        for key in self.data:
+            if key not in known:
+                raise InputError(settings.unknown_key("data", str(key), known))
+        if not isinstance(self.data.get("path"), str):
+            raise InputError("data.path has no value. Set it to this site's file.")
+        if not self._path("path").exists() and not WILDCARD.search(self.data["path"]):
+            raise InputError(f"data.path: there is no {self._path('path')}.")
+
+    def _path(self, key: str) -> Path:
+        return self.folder / Path(str(self.data[key])).expanduser()
+
+    def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
+        usual = _readers().get(asked["_target_"]) or dict.fromkeys(asked)
+        if "path" not in usual:
+            raise InputError(
+                "It trains only on its own file. Name the file's kind, as in data=csv."
+            )
+        own = {key: value for key, value in self.data.items() if value is not None}
+        own |= {key: str(self._path(key)) for key in PATHS if key in own}
+        block = {"_target_": asked["_target_"]}
+        for key in usual.keys() - block.keys():
+            default = usual[key]
+            wish, fixed = asked.get(key, default), own.get(key, default)
+            if key in (*PATHS, "download") or (key in FORMS and (key in own or self.budget)):
+                block[key] = fixed
+            elif key in (*own, *NAMING) or (self.budget and key not in FREE_UNDER_BUDGET):
+                if _spelled(wish) not in (_spelled(default), _spelled(fixed)):
+                    raise InputError(
+                        f"The run has data.{key}={wish}, but its operator sets that key, and "
+                        f"site.yaml has {own.get(key, 'none')}. Make them agree."
+                    )
+                block[key] = fixed
+            else:
+                block[key] = wish
+        return block
+
+    def _refuse_foreign_code(self, tree: dict[str, Any]) -> None:
+        built_in = {
+            target
+            for group in overrides.options(own=False).values()
+            for file in group.values()
+            for target in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
+        } | {"fedsim.privacy.settings.Privacy"}
+        for target in _targets(tree):
+            module = target.rpartition(".")[0]
+            if target not in built_in and module not in self.modules:
+                raise InputError(
+                    f"The run names {target}. Its operator must install that, and add {module} to "
+                    "`modules` in site.yaml."
+                )
+
+
+def _targets(block: Any) -> Iterator[str]:
+    for key, value in block.items() if isinstance(block, dict) else ():
+        if key == "_target_" or (key == "stock" and "." in str(value)):
+            yield str(value)
+        yield from _targets(value)
+
+
+@cache
+def _defaults(choice: str) -> dict[str, Any]:
+    return overrides.compose([choice])[choice.partition("=")[0]]
+
+
+def _readers() -> dict[str, dict[str, Any]]:
+    blocks = (_defaults(f"data={name}") for name in overrides.options()["data"])
+    return {block["_target_"]: block for block in blocks}
+
+
+def _spelled(value: Any) -> Any:
+    """As settings read it: a lone name is a list of one, and a number may be a name."""
+    if isinstance(value, dict):
+        return {str(key): _spelled(item) for key, item in value.items() if item is not None}
+    return [str(item) for item in (value if isinstance(value, list) else [value])]

@@ -1,0 +1,22 @@
+# This file is the site's own. Restart `fedsim cluster node` after changing it.
+format: $format
+name: "$name"
+server: "$address"
+
+# Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
+data:
+  path: null  # this site's file, or folder of files; relative to this folder
+  client: null  # the column that says whose row it is; null makes the whole site one client
+
+# true lets the node send embeddings, and other results for each client, as qagg and fedem need.
+allow_rows: false
+
+# true lets the node send scores in a private run. They have no noise, and no budget covers them.
+allow_scores: false
+
+# For all runs together, such as {epsilon: 8, delta: 1.0e-5, unit: example}; unit may be client.
+# The node then answers only runs in which it adds the noise. Set data.target above as well.
+budget: null
+
+# Modules of your own, installed or in this folder, whose strategies and models a run may name.
+modules: []

@@ -1,0 +1,174 @@
+"""One run at one site: the steps that set it up, and the rules for what may leave."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedsim import console, files
+from fedsim.client import Client
+from fedsim.cluster.budget import Ledger
+from fedsim.cluster.holding import Holding
+from fedsim.cluster.memory import LastingSpend, LastingStates
+from fedsim.cluster.site import Site
+from fedsim.cluster.versions import versions
+from fedsim.errors import InputError, RunError
+from fedsim.messages import ROWS, SETUP, from_json_array, from_record, pack_reply, to_json_array
+from fedsim.node import Node
+from fedsim.privacy.guard import NodeGuard
+from fedsim.privacy.plan import Plan
+
+RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+ROWS_REFUSED = (
+    "This strategy needs embeddings or other results for each client, which can reveal rows. "
+    "Its operator can allow that with `allow_rows: true` in site.yaml."
+)
+
+
+class Visit:
+    """Every message repeats the set-up steps, so a restarted node catches up from any of them."""
+
+    def __init__(self, site: Site, ledger: Ledger) -> None:
+        self._site, self._ledger = site, ledger
+        self._steps: list[dict[str, Any]] = []
+        self.run: str | None = None
+
+    def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
+        if [step["phase"] for step in steps] != list(SETUP[: len(steps)]) or (
+            steps[: len(self._steps)] != self._steps
+        ):
+            raise RunError("The run's set-up is out of order, or has changed.")
+        for step in steps[len(self._steps) :]:
+            self._steps.append(step)
+            self._reply = getattr(self, "_" + step["phase"].partition(".")[2])(step)
+        options = message.content.config_records["config"]
+        if options["phase"] == steps[-1]["phase"]:
+            return pack_reply(self._reply, {})
+        if self.run is None:
+            raise RunError("The run has not been set up.")
+        return self._serve(message, options)
+
+    def _open(self, step: dict[str, Any]) -> dict[str, Any]:
+        site, theirs = self._site, json.loads(step["versions"])
+        for name, version in versions().items():
+            if theirs.get(name) != version:
+                raise InputError(
+                    f"It has {name} {version}, but the server has {theirs.get(name)}. "
+                    "Install the same on both."
+                )
+        config = self._config = site.config(json.loads(step["config"]))
+        self._private = config.privacy is not None
+        if not self._private:
+            self._ledger.check("", None)
+        if config.make_client().sends_rows and not site.allow_rows:
+            raise InputError(ROWS_REFUSED)
+        if self._private and not config.data.public:
+            raise InputError("A private run must give its columns' scales in data.public.")
+        self._holding = Holding(site, config)
+        one_client = len(self._holding.names) == 1
+        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or one_client)
+        return {"about": to_json_array(self._holding.outline() | {"scores": self._scores})}
+
+    def _deal(self, step: dict[str, Any]) -> dict[str, Any]:
+        config, self._first = self._config, int(step["first"])
+        parts, self._fingerprint, remarks = self._holding.deal(self._first)
+        del self._holding
+        self._node = Node(self._first, parts, config)
+        return {"about": to_json_array({} if self._private else remarks)}
+
+    def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
+        reply = self._node.describe({}, step)
+        self._classes = set(from_json_array(reply["description"])["target"].get("levels", []))
+        return reply
+
+    def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
+        # Training would fail on just those rows, and so tell of them.
+        if self._classes - set(json.loads(step["schema"])["classes"] or []):
+            raise InputError("The run's encoding lacks some of the classes.")
+        return self._node.encode({}, step)
+
+    def _begin(self, step: dict[str, Any]) -> dict[str, Any]:
+        client, run = self._node.client, step["run"]
+        if not re.fullmatch("[0-9a-f]{32}", run):
+            raise RunError("The run has no valid id.")
+        plan = self._plan = Plan(**json.loads(step["plan"])) if self._private else None
+        if plan is not None and (plan.noise_source != "entropy" or plan.unit != client.unit):
+            raise InputError("The privacy plan has seeded noise, or is not this method's.")
+        self._ledger.check(run, plan)
+        # A throw-away cluster is removed, so its state goes with the run's checkpoint.
+        rehearsing = self._site.rehearsal is not None
+        folder = (
+            Path(step["vault"], self._site.name) if rehearsing else self._site.folder / "runs" / run
+        )
+        new = self._claim(folder, step["fresh"] and run not in self._ledger.runs)
+        self._clients = len(client.site.train.sizes)
+        self._states = client.states = LastingStates(client.initial_state(), self._clients, folder)
+        if plan is not None:
+            trainable = client.site.model.trainable
+            client.guard = NodeGuard(plan, 0, folder, new, self._clients, trainable)
+            client.guard.spend = LastingSpend(plan, self._clients, plan.unit == "client")
+            client.guard.spend.keep_in(folder / "spend.safetensors")
+        if new:
+            files.write_text(folder / "run.json", json.dumps(self._terms()))
+        self.run = run
+        console.say(f"Run {run}: {self._config.strategy_name}" + ", private" * self._private)
+        return {}
+
+    def _claim(self, folder: Path, fresh: bool) -> bool:
+        """Whether the run is new here. If it isn't, it must be as it was."""
+        if not (folder / "run.json").exists():
+            if not fresh:
+                raise RunError("It has lost what it kept of this run. Start a new run.")
+            return True
+        stored, now = json.loads((folder / "run.json").read_bytes()), self._terms()
+        if stored["data"] != now["data"]:
+            raise InputError(
+                "Its data have changed since this run began. Put them back, or start anew."
+            )
+        if stored != now:
+            raise InputError("The run's config has changed since it began. Change it back.")
+        return False
+
+    def _terms(self) -> dict[str, Any]:
+        opening, _, _, encoding, beginning = self._steps
+        tree = {k: v for k, v in json.loads(opening["config"]).items() if k not in RESUMABLE_KEYS}
+        terms = [tree, self._first, encoding["schema"], encoding["total_rows"], beginning["plan"]]
+        digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+        return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
+
+    def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
+        phase, guard = str(options["phase"]), self._node.client.guard
+        self._check_request(message, phase, options["server-round"])
+        if self._plan is not None and phase == "train" and self._plan.trust == "local":
+            self._ledger.charge(str(self.run), self._plan)
+        content = self._node.handle(message).content
+        has_rows = any(name.startswith(ROWS) for name in content["arrays"])
+        if has_rows and phase != "score" and not self._site.allow_rows:
+            raise InputError(ROWS_REFUSED)
+        self._states.save()
+        if guard is not None and phase == "train":
+            guard.forget(int(str(options["server-round"])))
+        return content
+
+    def _check_request(self, message: Message, phase: str, round_: object) -> None:
+        if phase == "score":
+            allowed = self._scores
+        elif self._private:
+            allowed = phase == "train"
+        else:
+            own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
+            allowed = own or phase == "export"
+        if not allowed:
+            raise InputError(f"It does not answer '{phase}' in this run.")
+        ids = from_record(message.content.array_records["arrays"]).get(ROWS + "id")
+        if type(round_) is not int or not (ids is None or self._hosts(ids)):
+            raise RunError("A request has no round, or names clients that are not the site's.")
+
+    def _hosts(self, ids: np.ndarray) -> bool:
+        if ids.dtype != np.int64 or ids.ndim != 1 or not len(ids) or np.any(ids[1:] <= ids[:-1]):
+            return False
+        return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients

@@ -1,0 +1,57 @@
+"""Scales and levels that are given as public values, in place of statistics of the rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from fedsim.data.readers.column import level
+from fedsim.data.readers.spelling import name_key
+from fedsim.data.rows import Rows
+from fedsim.data.source import DataSettings, Source
+from fedsim.data.statistics import Description
+from fedsim.errors import InputError, listed
+
+
+def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
+    """As `statistics.describe`, but only the columns' names and kinds come from the rows."""
+    x, y, given = parts["train"].x, parts["train"].y, settings.public_columns
+    target = _column(given, settings.target_name, y)
+    for rows in parts.values():
+        if "levels" in target and not rows.y.isin(target["levels"]).all():
+            raise InputError(f"data.public must list every class of {settings.target_name}.")
+    names = [*x] if isinstance(x, pd.DataFrame) else ["x"]
+    known = {name_key(name) for name in (*names, settings.target_name)}
+    if unused := [name for name in given if name_key(name) not in known]:
+        raise InputError(f"data.public names {listed(unused)}, which the run doesn't use.")
+    if isinstance(x, pd.DataFrame):
+        return {"target": target, "columns": {n: _column(given, n, x[n].values) for n in x}}
+    moments = _column(given, "x", x) if settings.scale == "standard" else None
+    return {"target": target, "shape": list(x.shape[1:]), "moments": moments}
+
+
+def with_listed_classes(source: Source, settings: DataSettings) -> Source:
+    """Rows of other classes get the first. Refusing them would tell which classes there are."""
+    if not isinstance(source.y, pd.Categorical):
+        return source
+    classes = list(_column(settings.public_columns, settings.target_name, source.y)["levels"])
+    y = source.y.set_categories(classes)
+    unlisted = y.isna() & ~source.y.isna()
+    y[unlisted] = classes[0]
+    warning = f"{unlisted.sum():,} rows' class isn't in data.public, and is taken as {classes[0]}."
+    return replace(source, y=y, warnings=source.warnings + [warning] * bool(unlisted.any()))
+
+
+def _column(given: dict[str, Any], name: str, values: Any) -> Description:
+    entry = next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
+    if isinstance(values, pd.Categorical):
+        if not isinstance(entry, list) or not entry:
+            raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")
+        return {"levels": dict.fromkeys(map(level, entry), 1)}
+    if entry is None or isinstance(entry, list):
+        raise InputError(
+            f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' in its own "
+            "units; or if they are codes, say so with data.categorical or data.task."
+        )
+    mean, variance = [entry.center], [entry.scale**2]
+    return {"count": 1, "mean": mean, "variance": variance, "low": [-1], "high": [1]}

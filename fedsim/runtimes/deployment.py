@@ -1,0 +1,124 @@
+"""Nodes at the sites of a Flower deployment, each of which keeps its own data and state."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flwr.serverapp import Grid
+
+from fedsim import console
+from fedsim.cluster import flower, rehearsal, server
+from fedsim.cluster.agreement import take_census
+from fedsim.cluster.exchange import reaching
+from fedsim.cluster.folder import Cluster, in_order
+from fedsim.cluster.grid import SiteGrid
+from fedsim.cluster.site import PATHS
+from fedsim.data.partition import Natural
+from fedsim.errors import InputError, RunError, listed, suggest
+from fedsim.runtimes.runtime import Census, Runtime, simulated_data
+from fedsim.settings import REQUIRED, Count, Names, Positive
+
+if TYPE_CHECKING:
+    from fedsim.config import Config
+
+
+@dataclass(kw_only=True)
+class FlowerRuntime(Runtime):
+    cluster: Path | None
+    sites: Names | None
+    min_nodes: Count | None
+    wait: Positive
+    deadline: Positive
+
+    deployed = True
+
+    def adapt(self, tree: dict[str, Any]) -> None:
+        if "mechanism" in tree["privacy"]:
+            tree["privacy"] = tree["privacy"] | {"noise_source": "entropy"}
+        if self.cluster is not None:
+            tree["runtime"] = tree["runtime"] | {"cluster": str(self.cluster)}
+            if tree["data"].get("path") == REQUIRED:  # it stands for the sites' files, one each
+                tree["data"] = tree["data"] | {"path": str(self.cluster / "sites")}
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with ExitStack() as self._cleanup:
+            yield
+
+    def open(self, config: "Config") -> tuple[Grid, Census]:
+        if config.privacy is not None and not config.data.public:
+            raise InputError(
+                "On a cluster, a private run can't learn its columns' scales and levels from the "
+                "data. Give each as a public value, the target too, as in "
+                "'data.public={age:{center:55,scale:10},sex:[f,m],outcome:[no,yes]}'."
+            )
+        tree = {key: value for key, value in config.tree.items() if key not in ("out", "runtime")}
+        if self.cluster is None:
+            return self._rehearse(config, tree)
+        if not isinstance(config.partition, Natural) or config.data.split == "clients":
+            raise InputError("On a cluster, use partition=natural, and split rows, not clients.")
+        tree["data"] = {k: v for k, v in tree["data"].items() if k not in PATHS}
+        del tree["workdir"]
+        grid, sites = self._join(Cluster.open(self.cluster), lambda: None)
+        # A resume must find the same sites.
+        config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
+        census = take_census(grid, sites, tree)
+        if config.strategy.nodes(len(sites), census.population) != len(sites):
+            raise InputError(
+                f"strategy={config.strategy_name} can't run on {len(sites)} sites with "
+                f"{census.population:,} clients: it needs one site, or one client a site."
+            )
+        return grid, census
+
+    def _rehearse(self, config: "Config", tree: dict[str, Any]) -> tuple[Grid, Census]:
+        dataset, known = simulated_data(config)
+        del dataset
+        cluster = rehearsal.throw_away(len(known.bounds) - 1)
+        console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
+        grid, sites = self._join(*self._cleanup.enter_context(cluster))
+        return grid, replace(known, scored=take_census(grid, sites, tree).scored)
+
+    def _join(self, cluster: Cluster, check: Callable[[], None]) -> tuple[SiteGrid, list[str]]:
+        wanted = in_order(self.sites or cluster.sites)
+        for site in wanted:
+            if site not in cluster.sites:
+                raise InputError(
+                    f"runtime.sites: there is no {site}. {suggest(site, cluster.sites)}"
+                )
+        if (self.min_nodes or 1) > len(wanted):
+            raise InputError(f"runtime.min_nodes is more than the {len(wanted)} sites. Lower it.")
+        control = self._cleanup.enter_context(closing(server.control(cluster)))
+        try:
+            link = self._cleanup.enter_context(control.submitted())
+        except flower.Unreachable as error:
+            raise RunError(
+                f"The cluster's server does not answer on this machine ({error}). "
+                f"Start it with: fedsim cluster server {cluster.folder}"
+            ) from None
+        sites = self._gather(link, wanted, check)
+        return SiteGrid(link, sites, self.deadline, self.min_nodes or len(sites)), sites
+
+    def _gather(self, link: flower.Link, wanted: list[str], check: Callable[[], None]) -> list[str]:
+        began, told = time.monotonic(), False
+        while True:
+            with reaching():
+                absent = sorted(set(wanted) - link.online().keys())
+            if not absent or time.monotonic() > began + self.wait:
+                break
+            if self.cluster is not None and not told:
+                console.say(f"Waiting up to {self.wait:g} s for {listed(absent)}")
+            told = True
+            check()
+            time.sleep(0.2)
+        present = [site for site in wanted if site not in absent]
+        if absent and (self.sites or len(present) < (self.min_nodes or len(wanted))):
+            raise RunError(
+                f"These sites did not connect in {self.wait:g} s: {listed(absent)}. Start their "
+                "nodes. A new run can do without them by runtime.sites or runtime.min_nodes."
+            )
+        if absent:
+            console.warn(f"These sites did not connect, and take no part: {listed(absent)}.")
+        return present
