@@ -74,7 +74,8 @@ class Channel:
 
     def poll(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:
         """The replies of the nodes that answer at the first time of asking."""
-        return list(self.accept(self.send(self.messages(request, clients, round_))))
+        messages = self.messages(request, clients, round_)
+        return list(self.accept(self.send(messages))) if messages else []
 
     def ask_nodes(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:
         """Each node's reply. Nodes that fail are asked again, and then the run stops."""

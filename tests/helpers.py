@@ -1,10 +1,15 @@
 """Shared by the tests."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
+import psutil
+import pytest
 from safetensors.numpy import load_file
 
 from fedsim.config import load_config
@@ -22,6 +27,20 @@ def fedsim_command(*words, cwd, **options):
         timeout=300,
         **options,
     )
+
+
+def traced_connections(overrides, folder):
+    """The hosts and ports that a run connects to, with no switch of ours in its environment."""
+    if not shutil.which("strace") or set(psutil.net_if_addrs()) != {"lo"}:
+        pytest.skip("needs strace, and runs only where there is no network to reach")
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "FLWR_"))}
+    # strace ends only when every process that the run started has ended.
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", folder / "trace"]
+    command = [*trace, *COMMAND, "run", *overrides]
+    subprocess.run(command, cwd=folder, env=plain | {"HOME": str(folder)}, check=True, timeout=240)
+    found = re.findall(r'htons\((\d+)\).*?"([\d.:a-f]+)"', (folder / "trace").read_text())
+    assert "53" not in dict(found)  # no name is looked up
+    return {(host, int(port)) for port, host in found}
 
 
 def unequal_table(seed=0, clients=12, classes=None):

@@ -1,13 +1,10 @@
 """Real Ray processes, on loopback."""
 
 import re
-import shutil
-import subprocess
 
 import numpy as np
-import psutil
 import pytest
-from helpers import COMMAND, assert_same_model
+from helpers import assert_same_model, traced_connections
 from safetensors.numpy import load_file
 
 import fedsim
@@ -76,21 +73,7 @@ class TestOnACluster:
             run(SMALL, two_machines, "runtime.gpus=64")
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_a_cluster_of_our_own_stays_on_loopback_and_leaves_nothing(tmp_path, monkeypatch):
-    if set(psutil.net_if_addrs()) != {"lo"}:
-        pytest.skip("runs only where there is no network to reach")
-    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", tmp_path / "trace"]
-    # strace ends only when every process that the run started has ended.
-    command = [*trace, *COMMAND, "run", *SMALL.split(), "runtime=ray"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, timeout=180)
-    reached = re.findall(r'htons\((\d+)\).*?"([\d.:a-f]+)"', (tmp_path / "trace").read_text())
+def test_a_cluster_of_our_own_stays_on_loopback_and_leaves_nothing(tmp_path):
+    reached = traced_connections([*SMALL.split(), "runtime=ray"], tmp_path)
     assert reached
-    strangers = {
-        (host, port) for port, host in reached if not re.match(r"(::ffff:)?127\.|::1$", host)
-    }
-    assert not strangers
-    assert "53" not in dict(reached)
+    assert all(re.match(r"(::ffff:)?127\.|::1$", host) for host, _ in reached)

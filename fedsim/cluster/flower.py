@@ -23,6 +23,7 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto, run_fr
 from flwr.proto import control_pb2, fab_pb2, recorddict_pb2, runtime_pb2
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.retry import RetryInvoker, exponential
 from flwr.supercore.runtime import RuntimeHttpClient
@@ -43,6 +44,13 @@ publisher = "fedsim"
 serverapp = "stub:app"
 clientapp = "stub:app"
 """
+
+
+def hasten_pulls() -> None:
+    """Flower waits a second if a message is announced but not yet whole. We often look so soon."""
+    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
+        sooner = {"initial_backoff": 0.03, "backoff_cap": 1, "max_tries_per_object": None}
+        pull.__kwdefaults__ = (pull.__kwdefaults__ or {}) | sooner
 
 
 class Link:
@@ -83,6 +91,7 @@ class Control:
 
     def __init__(self, port: int, authority: Path, secret: Path) -> None:
         bypass_proxies()
+        hasten_pulls()
         self._address, self._authority, self._secret = f"127.0.0.1:{port}", authority, secret
         self._verify = ssl.create_default_context(cafile=authority)
         self._client = ControlHttpClient(f"https://{self._address}", verify=self._verify)
@@ -125,6 +134,8 @@ class Inbox:
     """The messages that a SuperNode on this machine has received."""
 
     def __init__(self, port: int, secret: Path) -> None:
+        bypass_proxies()
+        hasten_pulls()
         self._url = f"http://127.0.0.1:{port}"
         # No TLS on loopback, but an empty context saves loading the system's certificates.
         self._verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

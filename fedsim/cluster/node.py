@@ -58,7 +58,6 @@ def serve(folder: Path, patience: float) -> None:
     site = Site.open(folder)
     os.umask(0o077)
     stop_on_sigterm()
-    flower.bypass_proxies()
     with files.locked(site.folder / "lock", f"The node of {site.folder} is already running."):
         worker = Worker(site)
         _introduce(site, worker.ledger)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from flwr.supernode import start_client_internal
 from flwr.supernode.cli import flower_supernode
 
+from fedsim.cluster.flower import hasten_pulls
 from fedsim.cluster.processes import pause
 
 IDLE_SECONDS = 3  # its other sleeps wait for a reply
@@ -25,6 +26,7 @@ def main() -> None:
         pause(began if seconds < IDLE_SECONDS else busy, seconds)
 
     vars(start_client_internal)["time"] = SimpleNamespace(sleep=sleep)
+    hasten_pulls()
     flower_supernode()
 
 

@@ -1,0 +1,460 @@
+"""What sites do and refuse, with Flower's transport replaced by calls in this process."""
+
+import json
+import shutil
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from dp_accounting.pld import privacy_loss_distribution as pld
+from flwr.app import ConfigRecord, RecordDict
+from helpers import assert_same_model, coefficients, unequal_table
+from scipy.linalg import toeplitz
+from sites import Wire, assert_g_is_the_mean, configure, ledger
+
+import fedsim
+from fedsim import cli, loop
+from fedsim.cluster import exchange, server, visit
+from fedsim.cluster.folder import initialise
+from fedsim.cluster.site import Site
+from fedsim.experiment import resume
+from fedsim.messages import from_record, to_record
+
+SITES = ["north", "site2", "site10"]
+TABLE = "data=csv data.target=y rounds=6 evaluate_every=3"
+CLIP21 = "strategy=clip21_sgd2m strategy.diagnostics=false"
+SCALES = "a:{center:0,scale:1},b:{center:50,scale:10},c:{center:-3,scale:0.1},ward:[p,q,r]"
+PUBLIC = f"data.public={{{SCALES},y:{{center:-10,scale:5}}}}"
+PRIVATE = f"{PUBLIC} strategy=dp_sgd privacy=bisr privacy.trust=local participation.per_round=30"
+BUDGET = {"epsilon": 5, "delta": 1e-5, "unit": "example"}
+
+
+class Federation(Wire):
+    def __init__(self, folder, run):
+        super().__init__(initialise(folder / "cluster", "127.0.0.1:8443", SITES, 9091))
+        self.folder, self._run = folder, run
+        self.bundles = [self.cluster.bundle(site) for site in SITES]
+        (folder / "files").mkdir()
+        table = unequal_table()
+        self.tables = {}
+        # No site has all the levels.
+        for number, (site, wards) in enumerate(zip(SITES, ["pq", "qr", "r"], strict=True)):
+            rows = table[table["site"] // 4 == number]
+            self.tables[site] = rows.assign(ward=np.resize(list(wards), len(rows)))
+            self.store(site, self.tables[site].drop(columns="site"))
+            self.set(site, data={"path": str(folder / f"files/{site}.csv")})
+
+    def store(self, site, table):
+        table.to_csv(self.folder / f"files/{site}.csv", index=False)
+
+    def set(self, *sites, **changes):
+        for site in sites or SITES:
+            configure(self.cluster.bundle(site), **changes)
+            self.restart(site)
+
+    def run(self, *words):
+        return self._run(TABLE, f"runtime=flower runtime.cluster={self.cluster.folder}", *words)
+
+    def simulate(self, *words):
+        return self._run(TABLE, f"data.path={self.folder}/files", *words)
+
+    def on_training(self, site, round_, act):
+        def tamper(to, content, deliver):
+            options = content["config"]
+            due = (to, options["phase"], options.get("server-round")) == (site, "train", round_)
+            return act(content, deliver) if due else deliver(content)
+
+        self.tamper = tamper
+
+
+@pytest.fixture
+def sites(tmp_path, run, monkeypatch):
+    federation = Federation(tmp_path, run)
+    monkeypatch.setattr(server, "control", lambda cluster: federation)
+    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    return federation
+
+
+def with_steps(content, change):
+    steps = json.loads(content["setup"]["steps"])
+    change(steps)
+    setup = ConfigRecord({"session": content["setup"]["session"], "steps": json.dumps(steps)})
+    return RecordDict(dict(content) | {"setup": setup})
+
+
+def crash_after(monkeypatch, method, round_):
+    original = getattr(loop.Loop, method)
+
+    def fragile(self, *arguments):
+        result = original(self, *arguments)
+        if self.progress.round == round_:
+            monkeypatch.setattr(loop.Loop, method, original)
+            raise OSError("the server died")
+        return result
+
+    monkeypatch.setattr(loop.Loop, method, fragile)
+
+
+@pytest.mark.parametrize(
+    "method", ["strategy=glm", "strategy=local", "strategy=flower", f"{PUBLIC} strategy=fedadam"]
+)
+def test_sites_with_different_levels_give_the_simulated_result(sites, method):
+    sites.set(allow_rows=True)
+    expected, result = sites.simulate(method), sites.run(method)
+    assert_same_model(expected, result, 1e-5)
+    assert list(result.clients["client"]) == SITES
+    assert {"ward=q", "ward=r"} <= set(coefficients(result).index)
+    file = sites.folder / "files/site2.csv"
+    pd.testing.assert_frame_equal(expected.predict(file), result.predict(file), atol=1e-4)
+
+
+def test_sites_may_host_many_clients_and_lack_a_class(sites, run):
+    for site, table in sites.tables.items():
+        sites.tables[site] = table.assign(y=0 if site == "north" else np.arange(len(table)) % 2)
+        sites.store(site, sites.tables[site])
+    sites.set(data={"client": "site"}, allow_rows=True)
+    words = "strategy=fedavg data.task=classification data.client=site"
+    assert_same_model(sites.simulate(words), sites.run(words), 1e-6)
+
+
+def test_clients_of_one_name_are_told_apart(sites):
+    sites.set(data={"client": "ward"})
+    result = sites.run("strategy=glm")
+    assert list(result.clients["client"][:3]) == ["north/p", "north/q", "site2/q"]
+    assert "test_mse" in result.clients and result.clients["test_mse"].count() == 1  # site10's
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "message"),
+    [
+        (lambda t: t.drop(columns="b"), "", "Site site2 differs: column b is absent"),
+        (lambda t: t.drop(columns="b"), "data.features=[a,b]", "site2 .* no column b"),
+        (lambda t: t.assign(ward=1), "", "Site site2 differs: column ward is numbers"),
+        (lambda t: t.assign(y=np.arange(len(t)) % 2), "", "site2 differs: the target is categ"),
+    ],
+)
+def test_the_site_whose_columns_differ_is_named(sites, change, words, message):
+    sites.store("site2", change(sites.tables["site2"].drop(columns="site")))
+    with pytest.raises(fedsim.InputError, match=message):
+        sites.run("strategy=glm", words)
+
+
+def test_the_site_whose_version_differs_is_named(sites, monkeypatch):
+    def tamper(site, content, deliver):
+        with monkeypatch.context() as patch:
+            if site == "site10":
+                patch.setattr(visit, "versions", lambda: {"fedsim": "0.0.1"})
+            return deliver(content)
+
+    sites.tamper = tamper
+    with pytest.raises(fedsim.InputError, match=r"Site site10 .* fedsim 0\.0\.1"):
+        sites.run("strategy=glm")
+
+
+def test_a_bad_cell_is_quoted_only_at_its_site(sites, capsys):
+    table = sites.tables["north"].drop(columns="site").astype({"b": object})
+    table.iloc[3, 1] = "Mrs Secret"
+    sites.store("north", table)
+    with pytest.raises(fedsim.InputError, match=r"north .* operator's log") as caught:
+        sites.run("strategy=glm")
+    assert "Secret" not in str(caught.value)
+    assert "Secret" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("strategy=qagg", "allow_rows"),
+        ("strategy=fedem", "allow_rows"),
+        ("strategy=glm strategy.site_intercepts=true", "allow_rows"),
+        ("strategy=glm data.client=ward", "its operator sets that key"),
+        ("strategy=fedavg model._target_=torch.nn.Identity", "add torch.nn to `modules`"),
+        ("strategy=pooled", "can't run on 3 sites"),
+        ("strategy=glm partition=iid", "partition=natural"),
+        ("strategy=fedavg privacy=gaussian", "public value"),
+        (f"privacy=gaussian data.public={{{SCALES}}}", "y holds numbers"),
+        ("strategy=glm runtime.sites=[nort]", "Did you mean north"),
+        ("strategy=glm runtime.min_nodes=4", "more than the 3 sites"),
+    ],
+)
+def test_refusals(sites, words, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        sites.run(words)
+
+
+def test_the_server_cannot_choose_the_file(sites):
+    def elsewhere(steps):
+        tree = json.loads(steps[0]["config"])
+        tree["data"]["path"] = tree["data"]["test_path"] = str(sites.folder / "files/north.csv")
+        steps[0]["config"] = json.dumps(tree)
+
+    sites.tamper = lambda site, content, deliver: deliver(with_steps(content, elsewhere))
+    assert_same_model(sites.simulate("strategy=glm"), sites.run("strategy=glm"), 1e-9)
+
+
+def test_a_node_that_restarts_before_every_message_changes_nothing(sites):
+    def tamper(site, content, deliver):
+        if site == "site2":
+            deliver(content)  # and this reply is lost with the node
+            sites.restart(site)
+        return deliver(content)
+
+    sites.tamper = tamper
+    assert_same_model(sites.simulate(CLIP21), sites.run(CLIP21), 1e-6)
+
+
+def garbled(change):
+    def act(content, deliver):
+        reply = deliver(content)
+        reply.content["arrays"] = to_record(change(from_record(reply.content["arrays"])))
+        return reply
+
+    return act
+
+
+def unreadable(content, deliver):
+    reply = deliver(content)
+    reply.content["arrays"]["update"].data = b"not an array"
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("act", "malformed"),
+    [
+        (lambda content, deliver: deliver(content) and None, 0),
+        (garbled(lambda arrays: arrays | {"update": arrays["update"][1:]}), 1),
+        (garbled(lambda arrays: arrays | {"update": arrays["update"] * np.nan}), 1),
+        (garbled(lambda arrays: {}), 1),
+        (unreadable, 1),
+    ],
+    ids=["lost", "short", "nan", "empty", "unreadable"],
+)
+def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
+    sites.run(CLIP21, "rounds=1")  # so that loading torch doesn't count against the deadline
+    sites.on_training("site2", 3, act)
+    result = sites.run(CLIP21, "runtime.min_nodes=2 runtime.deadline=3")
+    assert result.summary["updates"] == {"dropped": 1, "non_finite": 0, "malformed": malformed}
+    assert_g_is_the_mean(result.folder, sites.bundles)
+
+
+def test_below_the_quorum_the_run_stops_and_can_be_resumed(sites, tmp_path):
+    sites.on_training("north", 3, garbled(lambda arrays: {}))
+    with pytest.raises(fedsim.RunError, match="north sent a malformed reply"):
+        sites.run(CLIP21)
+    sites.on_training("north", 0, None)
+    assert_same_model(sites.simulate(CLIP21), resume(tmp_path / "run0"), 1e-6)
+
+
+def test_a_site_that_goes_offline_is_done_without(sites):
+    sites.on_training("north", 2, lambda c, deliver: sites.offline.add("north") or deliver(c))
+    result = sites.run(CLIP21, "runtime.min_nodes=2")
+    assert list(result.history["clients"]) == [3, 3, 2, 2, 2, 2]
+    assert any("absent clients: north" in warning for warning in result.summary["warnings"])
+    late = sites.run("strategy=glm runtime.min_nodes=2 runtime.wait=0.1")
+    assert late.config["runtime"]["sites"] == SITES[1:]
+    with pytest.raises(fedsim.RunError, match=r"did not connect in 0\.1 s: north"):
+        sites.run("strategy=glm runtime.wait=0.1")
+
+
+@pytest.mark.parametrize("method", ["_round", "_evaluate"])
+def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, method):
+    crash_after(monkeypatch, method, 3)
+    with pytest.raises(OSError, match="the server died"):
+        sites.run(CLIP21)
+    result, expected = resume(tmp_path / "run0", ["runtime.deadline=50"]), sites.simulate(CLIP21)
+    assert_same_model(expected, result, 1e-6)
+    pd.testing.assert_frame_equal(expected.history, result.history, rtol=1e-4)
+    assert_g_is_the_mean(result.folder, sites.bundles)
+
+
+@pytest.mark.parametrize("loss", ["state", "folder", "data"])
+def test_a_site_that_lost_its_state_stops_the_run(sites, loss):
+    folder = sites.run(CLIP21).folder
+    (kept,) = sites.bundles[1].glob("runs/*")
+    if loss == "state":
+        (kept / "slots.safetensors").unlink()
+    elif loss == "folder":
+        shutil.rmtree(kept)
+    else:
+        sites.store("site2", sites.tables["site2"].drop(columns="site").assign(c=1.5))
+    with pytest.raises(
+        (fedsim.RunError, fedsim.InputError), match=r"refuses .*(lack|lost|changed)"
+    ):
+        resume(folder, ["rounds=8"])
+
+
+def test_a_private_run_sends_only_noisy_sums_that_no_seed_gives(sites):
+    sent = []
+
+    def tamper(site, content, deliver):
+        reply = deliver(content)
+        sent.append((content["config"]["phase"], from_record(reply.content["arrays"])))
+        return reply
+
+    sites.tamper = tamper
+    first, second = sites.run(PRIVATE), sites.run(PRIVATE)
+    assert first.summary["privacy"]["noise_source"] == "entropy"
+    assert first.summary["metrics"]["test_mse"] is None
+    assert not np.allclose(*(coefficients(each)["estimate"] for each in (first, second)))
+    assert {(phase, *arrays) for phase, arrays in sent if "." not in phase} == {("train", "update")}
+    descriptions = {arrays["description"].tobytes() for p, arrays in sent if p == "node.describe"}
+    assert len(descriptions) == 1  # the same at every site, so it isn't from their rows
+    sites.set(allow_scores=True)
+    assert sites.run(PRIVATE).summary["metrics"]["test_mse"] > 0
+
+
+@pytest.mark.parametrize("phase", ["score", "export", "full_gradient", "node.snapshot"])
+def test_a_private_run_answers_no_other_phase(sites, phase):
+    def act(content, deliver):
+        content["config"]["phase"] = phase
+        return deliver(content)
+
+    sites.on_training("north", 2, act)
+    with pytest.raises(fedsim.InputError, match=f"does not answer '{phase}'"):
+        sites.run(PUBLIC, "privacy=gaussian", CLIP21)
+
+
+@pytest.fixture
+def budgeted(sites):
+    sites.set(budget=BUDGET, data={"target": "y"})
+    return sites
+
+
+def test_a_budget_holds_across_runs_and_restarts(budgeted):
+    noises = []
+    for epsilon in (3, 3):
+        privacy = budgeted.run(PRIVATE, f"privacy.epsilon={epsilon}").summary["privacy"]
+        noises.append(privacy["noise_multiplier"] / privacy["sensitivity"])
+        budgeted.set()
+    with pytest.raises(fedsim.InputError, match="past its budget") as caught:
+        budgeted.run(PRIVATE, "privacy.epsilon=3")
+    once = pld.from_gaussian_mechanism(noises[0], value_discretization_interval=1e-3)
+    spent, asked = (once.self_compose(n).get_epsilon_for_delta(1e-5) for n in (2, 3))
+    assert spent < 5 < asked
+    stated = [float(word[2:].rstrip(",")) for word in str(caught.value).split() if "ε=" in word]
+    assert stated[:2] == pytest.approx([spent, asked], abs=0.01)
+    assert len(ledger(budgeted.bundles[0])) == 2
+
+
+def test_one_run_may_take_the_whole_budget(budgeted):
+    budgeted.set(budget=BUDGET | {"unit": "client"})
+    words = f"{PUBLIC} {CLIP21} privacy=bisr privacy.trust=local privacy.bands=3 participation=all"
+    privacy = budgeted.run(words, "privacy.epsilon=5").summary["privacy"]
+    strategy = np.linalg.inv(np.tril(toeplitz([1, -0.5, -0.125, 0, 0, 0])))
+    mu = 2 * np.linalg.norm(strategy.sum(axis=1)) / privacy["noise_multiplier"]
+    assert [run["mu"] for run in ledger(budgeted.bundles[2]).values()] == pytest.approx([mu])
+    with pytest.raises(fedsim.InputError, match="past its budget"):
+        budgeted.run(words, "privacy.epsilon=0.1")
+    with pytest.raises(fedsim.InputError, match="whole clients"):
+        budgeted.run(PRIVATE)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("strategy=glm", "must add the noise itself"),
+        (f"{PRIVATE} privacy.trust=central", "must add the noise itself"),
+        (f"{PRIVATE} privacy=gaussian participation=poisson", "counts no amplification"),
+        (f"{PRIVATE} data.missing=drop", "its operator sets that key"),
+        (f"{PRIVATE} data.split=last:a", "its operator sets that key"),
+        (f"{PRIVATE} data.target=a", "its operator sets that key"),
+    ],
+)
+def test_a_budget_refuses_runs_that_it_cannot_cover(budgeted, words, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        budgeted.run(words)
+    assert not ledger(budgeted.bundles[0])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"noise_multiplier": 0.5, "epsilon": 0.1, "sensitivity": 1e-6},
+        {"noise_multiplier": float("nan")},
+        {"noise_source": "seed"},
+        {"band": [1.0, -1.0]},
+        {"band": [100.0, -0.5]},
+        {"participations": 6, "separation": 1, "steps": 1},
+        {"clip": 0.0},
+        {"unit": "client"},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_site_works_out_the_cost_itself(budgeted, wrong):
+    def change(steps):
+        for step in steps[4:]:
+            step["plan"] = json.dumps(json.loads(step["plan"]) | wrong)
+
+    budgeted.tamper = lambda site, content, deliver: deliver(with_steps(content, change))
+    with pytest.raises(fedsim.InputError, match="north refuses"):
+        budgeted.run(PRIVATE, "privacy.epsilon=4.9")
+    assert not ledger(budgeted.bundles[0])
+
+
+def test_a_repeated_round_gets_the_same_bytes_and_a_rollback_no_refund(
+    budgeted, tmp_path, monkeypatch
+):
+    seen = []
+
+    def twice(content, deliver):
+        assert len(ledger(budgeted.bundles[0])) == 1
+        for shift in (0, 1):
+            budgeted.restart("north")
+            arrays = from_record(content["arrays"])
+            other = to_record(arrays | {"parameters": arrays["parameters"] + shift})
+            reply = deliver(RecordDict(dict(content) | {"arrays": other}))
+            seen.append(reply.content["arrays"]["update"].data)
+        return reply
+
+    budgeted.on_training("north", 3, twice)
+    crash_after(monkeypatch, "_round", 3)
+    with pytest.raises(OSError, match="the server died"):
+        budgeted.run(PRIVATE)
+    shutil.copytree(tmp_path / "run0", tmp_path / "copy")
+    resume(tmp_path / "run0")
+    assert len(seen) == 4 and len(set(seen)) == 1
+    spent = ledger(budgeted.bundles[0])
+    budgeted.on_training("north", 0, None)
+    with pytest.raises(fedsim.RunError, match="refuses"):
+        resume(tmp_path / "copy")
+    assert ledger(budgeted.bundles[0]) == spent
+
+
+def test_a_node_without_its_ledger_does_not_start(sites, capsys):
+    (sites.bundles[0] / "ledger.json").unlink()
+    with pytest.raises(fedsim.InputError, match="what this site has spent is unknown"):
+        sites.deliver("north", None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("budget: null", "budgte: 3", "Did you mean budget"),
+        ("budget: null", "budget: 3", "epsilon, delta and unit"),
+        ("budget: null", "budget: {epsilon: 3, delta: 1e-5}", "budget.unit has no value"),
+        ("budget: null", "budget: null\nbudget: {epsilon: 3}", "duplicate key"),
+        ("allow_rows: false", "allow_rows: 'no'", "allow_rows"),
+        ("north.csv", "south.csv", "there is no"),
+        ("client: null", "clinet: ward", "Did you mean data.client"),
+        ("format: 1", "format: 2", "later release"),
+    ],
+)
+def test_a_mistake_in_the_sites_file_is_named(sites, old, new, message):
+    path = sites.bundles[0] / "site.yaml"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(fedsim.InputError, match=message):
+        Site.open(sites.bundles[0])
+
+
+def test_init_keeps_files_private_and_overwrites_nothing(tmp_path, capsys):
+    def init(*sites, address="fed.example.org:8443"):
+        return cli.main(["cluster", "init", str(tmp_path), "--address", address, "--sites", *sites])
+
+    assert init("a,b") == 0
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert {path.stat().st_mode & 0o777 for path in before} == {0o600}
+    assert init("A") == init("../c") == init("c", address="other:1") == init("c", address="x") == 2
+    assert init("c") == 0
+    assert (tmp_path / "sites/c/node.key").read_bytes() != before[tmp_path / "sites/a/node.key"]
+    assert all(path.read_bytes() == content for path, content in before.items())
