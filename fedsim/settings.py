@@ -108,6 +108,6 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
     except pydantic.PydanticUserError:  # a type that no config could spell
         return value
     except pydantic.ValidationError as error:
-        reasons = dict.fromkeys(e["msg"].removeprefix("Input should ") for e in error.errors())
+        reasons = dict.fromkeys(e["msg"].split(" should ", 1)[-1] for e in error.errors())
         raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
     return checked.expanduser().absolute() if isinstance(checked, Path) else checked

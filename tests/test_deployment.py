@@ -76,6 +76,7 @@ class Hospitals:
 
     def start_server(self):
         self.server = self.start("server", *COMMAND, "cluster", "server", self.cluster.folder)
+        wait_for((self.cluster.folder / "nginx.pid").exists)
 
     def start_node(self, site):
         """It can see no other folder of the test's."""
@@ -140,7 +141,6 @@ def hospitals(real_data, tmp_path_factory):
     hospitals.start_server()
     for site in hospitals.sites:
         hospitals.start_node(site)
-    wait_for((hospitals.cluster.folder / "nginx.pid").exists)
     yield hospitals
     assert not hospitals.stop()
 
@@ -221,7 +221,6 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         hospitals.kill(hospitals.server)
         assert not (out / "summary.json").exists()
         hospitals.start_server()
-        wait_for((hospitals.cluster.folder / "nginx.pid").exists)
         ended(hospitals.fedsim("resume", out))
         assert_same_model(hospitals.simulate(run, CLIP21), fedsim.load(out), 1e-6)
         assert_g_is_the_mean(out, hospitals.bundles)

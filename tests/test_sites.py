@@ -315,6 +315,28 @@ def test_a_private_run_answers_no_other_phase(sites, phase):
         sites.run(PUBLIC, "privacy=gaussian", CLIP21)
 
 
+def test_a_site_may_have_no_row_in_a_batch(sites):
+    words = "strategy=dp_sgd participation=poisson participation.per_round=2"
+    assert_same_model(sites.simulate(words), sites.run(words), 1e-6)
+
+
+def test_a_sites_files_and_header_are_its_own_affair(sites):
+    (sites.folder / "many").mkdir()
+    for name in ("Jane_Roe", "John_Doe"):
+        shutil.copy(sites.folder / "files/north.csv", sites.folder / f"many/{name}.csv")
+    sites.set("north", data={"path": str(sites.folder / "many")})
+    result = sites.run("strategy=glm data.header_line=1 data.columns=[p,q,r,y,s]")
+    assert list(result.clients["client"]) == SITES
+    assert {"a", "b", "c"} <= set(coefficients(result).index)
+
+
+def test_sites_must_mean_the_same_outcome(sites):
+    sites.set(data={"positive": ["r"]})
+    sites.set("site2", data={"positive": ["q"]})
+    with pytest.raises(fedsim.InputError, match="site2 differs: the outcome"):
+        sites.run("strategy=glm data.target=ward")
+
+
 @pytest.fixture
 def budgeted(sites):
     sites.set(budget=BUDGET, data={"target": "y"})
@@ -335,6 +357,42 @@ def test_a_budget_holds_across_runs_and_restarts(budgeted):
     stated = [float(word[2:].rstrip(",")) for word in str(caught.value).split() if "ε=" in word]
     assert stated[:2] == pytest.approx([spent, asked], abs=0.01)
     assert len(ledger(budgeted.bundles[0])) == 2
+
+
+@pytest.mark.parametrize("classes", ["p,q", "q,r,s"])
+def test_a_budget_hides_which_classes_a_site_has(sites, classes):
+    sites.set(budget=BUDGET, data={"target": "ward", "features": ["a"]})
+    public = f"data.public={{a:{{center:0,scale:1}},ward:[{classes}]}}"
+    result = sites.run(PRIVATE.replace(PUBLIC, public), "data.target=ward")
+    assert result.summary["rounds"] == 6
+
+
+def test_a_run_begun_again_on_other_terms_learns_nothing_of_the_split(budgeted):
+    budgeted.run(PRIVATE)
+    (first,) = ledger(budgeted.bundles[0])
+
+    def same_id(steps):
+        for step in steps[4:]:
+            step["run"] = first
+
+    budgeted.tamper = lambda site, content, deliver: deliver(with_steps(content, same_id))
+    for words in ("data.split_seed=1", "strategy.lr=0.5"):
+        with pytest.raises(fedsim.InputError, match="config or encoding has changed"):
+            budgeted.run(PRIVATE, words)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [{"rows/id ": np.zeros(9, int)}, {"rows/id": np.zeros(9, int)}, {"rows/id": np.array([-1, 0])}],
+)
+def test_a_request_cannot_name_a_client_twice(budgeted, ids):
+    def act(content, deliver):
+        arrays = to_record(from_record(content["arrays"]) | ids)
+        return deliver(RecordDict(dict(content) | {"arrays": arrays}))
+
+    budgeted.on_training("north", 1, act)
+    with pytest.raises(fedsim.RunError, match=r"white space|not the site's"):
+        budgeted.run(PRIVATE)
 
 
 def test_one_run_may_take_the_whole_budget(budgeted):
@@ -437,6 +495,9 @@ def test_a_node_without_its_ledger_does_not_start(sites, capsys):
         ("allow_rows: false", "allow_rows: 'no'", "allow_rows"),
         ("north.csv", "south.csv", "there is no"),
         ("client: null", "clinet: ward", "Did you mean data.client"),
+        ("client: null", "delimiter: semi", "data.delimiter=semi is not valid: it should match"),
+        ("budget: null", "budget: {epsilon: 3, delta: 1e-5, unit: client}", "data.target has no"),
+        ("127.0.0.1:8443", "nonsense", "not HOST:PORT"),
         ("format: 1", "format: 2", "later release"),
     ],
 )

@@ -13,6 +13,12 @@ from fedsim.cluster.versions import versions
 from fedsim.errors import InputError, listed
 from fedsim.runtimes.runtime import Census
 
+FIXES = {
+    "the target": "Set data.task.",
+    "the outcome": "Make data.positive agree.",
+    "a row": "Make them alike.",
+}
+
 
 def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Census:
     opening = {"config": json.dumps(tree), "versions": json.dumps(versions())}
@@ -59,8 +65,7 @@ def _check_layouts(layouts: dict[str, dict[str, str]]) -> None:
             fix = "Choose the columns with data.features, and name codes in data.categorical."
             raise InputError(
                 f"Site {odd[0]} differs: {part} is {kinds[odd[0]]} there, but {usual} at "
-                f"{listed(site for site in kinds if site not in odd)}. "
-                + {"the target": "Set data.task.", "a row": "Make them alike."}.get(part, fix)
+                f"{listed(site for site in kinds if site not in odd)}. " + FIXES.get(part, fix)
             )
 
 

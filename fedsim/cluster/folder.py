@@ -53,7 +53,7 @@ def in_order(names: list[str]) -> list[str]:
 
 def initialise(folder: Path, address: str, sites: list[str], link_port: int) -> Cluster:
     """Make a cluster, or add sites to one. Nothing is ever overwritten."""
-    host, port = _parse(address)
+    host, port = parse_address(address, "--address")
     if not 0 < link_port < 65536 or link_port == port:
         raise InputError(f"--link-port must be a port from 1 to 65535 other than {port}.")
     exists = (folder / "cluster.yaml").exists()
@@ -73,7 +73,7 @@ def initialise(folder: Path, address: str, sites: list[str], link_port: int) -> 
     return cluster
 
 
-def _parse(address: str) -> tuple[str, int]:
+def parse_address(address: str, key: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname or "", parts.port
@@ -82,8 +82,8 @@ def _parse(address: str) -> tuple[str, int]:
     if port and HOST.fullmatch(host) and f"{host}:{port}" == address.lower():
         return host, port
     raise InputError(
-        f"--address {address} is not HOST:PORT. Give the name or IPv4 address by which the sites "
-        "reach this machine, such as fed.example.org:8443."
+        f"{key} {address} is not HOST:PORT. Give the name or IPv4 address by which the sites "
+        "reach the server, such as fed.example.org:8443."
     )
 
 
@@ -122,6 +122,11 @@ def _create(folder: Path, host: str, port: int, link_port: int) -> None:
 
 
 def _add_site(cluster: Cluster, name: str) -> None:
+    if cluster.bundle(name).exists():
+        raise InputError(
+            f"{cluster.bundle(name)} is left from an earlier site of that name. Move it away. "
+            "A site that comes back must keep its own ledger.json."
+        )
     private, public = keys.node_keys()
     bundle = {
         "site.yaml": _filled("site.yaml", format=files.FORMAT, name=name, address=cluster.address),

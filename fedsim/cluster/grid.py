@@ -16,12 +16,14 @@ from fedsim.runtimes.local import LocalGrid
 
 
 class SiteGrid(LocalGrid):
-    def __init__(self, link: flower.Link, sites: list[str], seconds: float, quorum: int) -> None:
+    def __init__(
+        self, link: flower.Link, sites: list[str], seconds: float, quorum: int, by_row: bool
+    ) -> None:
         super().__init__(sites)
         self._link, self._seconds, self._quorum = link, seconds, quorum
         self._session = secrets.token_hex(16)
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
-        self._screen = Screen()
+        self._screen = Screen(by_row)
 
     def set_up(self, phase: str, options: list[dict[str, Any]]) -> list[Any]:
         """One of the steps before the nodes exist, with each site's own options."""

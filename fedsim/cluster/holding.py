@@ -14,7 +14,7 @@ from fedsim.config import Config
 from fedsim.data import public
 from fedsim.data.dataset import Dataset, deal
 from fedsim.data.readers.sheet import MissingColumn
-from fedsim.data.readers.spelling import repeat_ids
+from fedsim.data.readers.spelling import name_key, repeat_ids
 from fedsim.data.rows import Rows
 from fedsim.errors import InputError
 
@@ -24,7 +24,9 @@ class Holding:
         self._site, self._config = site, config
         with _unquoted():
             source = config.data.load()
-        if site.rehearsal is None and source.client is None:
+        # A table's files would each be a client, and their names would leave the site.
+        unnamed = getattr(config.data, "client", "") is None
+        if site.rehearsal is None and (source.client is None or unnamed):
             source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
         if site.budget is not None:
             source = public.with_listed_classes(source, config.data)
@@ -46,7 +48,8 @@ class Holding:
             "names": self.names.tolist(),
             "trained": self._trained,
             "target": self._source.target,
-            "layout": columns | {"the target": _kind(y)},
+            "layout": columns
+            | {"the target": _kind(y), "the outcome": name_key(self._source.target)},
         }
 
     def deal(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:

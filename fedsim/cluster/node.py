@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import sys
 import time
 import traceback
@@ -21,7 +22,7 @@ from fedsim.errors import InputError, RunError
 from fedsim.messages import Trouble
 
 MOST_VISITS = 3  # kept in memory; an older one is set up again if it goes on
-SETTLED_SECONDS = 60  # a SuperNode that lasted this long was let in, or was waiting for the server
+QUIET_SECONDS = 30  # before the operator is told that the server is out of reach
 
 
 class Worker:
@@ -61,12 +62,12 @@ def serve(folder: Path, patience: float) -> None:
     with files.locked(site.folder / "lock", f"The node of {site.folder} is already running."):
         worker = Worker(site)
         _introduce(site, worker.ledger)
-        log, trying_since = site.folder / "supernode.log", time.monotonic()
+        log, refused_since = site.folder / "supernode.log", None
         while True:
-            began = time.monotonic()
-            if _attend(site, worker, log) or time.monotonic() > began + SETTLED_SECONDS:
-                trying_since = time.monotonic()
-            elif time.monotonic() > trying_since + patience:
+            refused_since = (
+                None if _attend(site, worker, log) else refused_since or time.monotonic()
+            )
+            if refused_since and time.monotonic() >= refused_since + patience:
                 raise RunError(
                     f"{site.server} does not let this node in. Check that its key is registered "
                     "there, that no other node uses it, and that this machine's clock is right. "
@@ -88,7 +89,7 @@ def _introduce(site: Site, ledger: Ledger) -> None:
 
 
 def _attend(site: Site, worker: Worker, log: Path) -> bool:
-    """Until the SuperNode ends, as it does when the server restarts. True if a message came."""
+    """Until the SuperNode ends, as it does when the server restarts. True if it was let in."""
     port, secret = free_port(), site.folder / "executor.key"
     secret.write_bytes(secrets.token_bytes(32))
     command = [
@@ -98,14 +99,27 @@ def _attend(site: Site, worker: Worker, log: Path) -> bool:
         *("--superexec-auth-secret-file", secret),
     ]
     quiet = {"FLWR_HOME": str(site.folder / "flower"), "FLWR_LOG_LEVEL": "WARNING"}
-    served, latest = False, time.monotonic()
-    with running(command, log, **quiet) as process, closing(flower.Inbox(port, secret)) as inbox:
+    flag = site.folder / "connected"
+    flag.unlink(missing_ok=True)
+    quiet[flower.CONNECTED] = str(flag)
+    connected, told, latest = False, False, time.monotonic()
+    with (
+        running(command, log, signal.SIGUSR1, **quiet) as process,
+        closing(flower.Inbox(port, secret)) as inbox,
+    ):
         while process.poll() is None:
+            if not connected and (connected := flag.exists()):
+                console.say("Connected. Waiting for runs.")
+            if not (connected or told) and (told := time.monotonic() > latest + QUIET_SECONDS):
+                console.warn(
+                    f"{site.server} has not answered yet. Is the server running, and its port "
+                    f"open? Trying on; see {log}."
+                )
             try:
                 if inbox.serve(worker.answer):
-                    served, latest = True, time.monotonic()
+                    latest = time.monotonic()
             except Exception as error:  # the SuperNode would wait for the lost reply for ever
                 console.warn(f"A message was lost on its way through the SuperNode: {error!r}")
                 break
             pause(latest, most=1)
-    return served
+    return flag.exists()

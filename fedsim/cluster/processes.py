@@ -16,8 +16,13 @@ PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def running(command: Sequence[object], log: Path, **variables: str) -> Iterator[subprocess.Popen]:
-    """The process has a session of its own, so that Ctrl-C lets us end it in good order."""
+def running(
+    command: Sequence[object], log: Path, ending: int = signal.SIGTERM, /, **variables: str
+) -> Iterator[subprocess.Popen]:
+    """The process has a session of its own, so that Ctrl-C lets us end it in good order.
+
+    If we are killed, Linux sends it the `ending` signal: once for each of our threads.
+    """
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     log.touch(mode=0o600)
     with log.open("ab") as output:
@@ -28,12 +33,12 @@ def running(command: Sequence[object], log: Path, **variables: str) -> Iterator[
             stderr=subprocess.STDOUT,
             env=os.environ | variables,
             start_new_session=True,
-            preexec_fn=(lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)) if libc else None,
+            preexec_fn=(lambda: libc.prctl(PR_SET_PDEATHSIG, ending)) if libc else None,
         )
     try:
         yield process
     finally:
-        process.terminate()
+        process.send_signal(ending)
         try:
             process.wait(GRACE_SECONDS)
         except subprocess.TimeoutExpired:
@@ -57,4 +62,10 @@ def pause(since: float, most: float) -> None:
 
 
 def stop_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """As on Ctrl-C. A second one must not break off the tidying up."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)

@@ -8,26 +8,34 @@ from flwr.app import RecordDict
 
 from fedsim.messages import CHANGED, ROWS, SETUP, from_record, split_rows
 
+IDLE = (("num-examples", ()),)  # the form of a reply with no sums
+
 
 class Screen:
-    """Replies to one request must have the same names and shapes, and sums must be finite.
+    """Replies to one request must have the same names and shapes, and finite sums in training.
 
     The form that most replies have is the right one. The form that such a request last got has
     a vote and a half, which settles ties and checks a lone reply.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, by_row: bool) -> None:
+        self._by_row = by_row
         self._last: dict[Any, Any] = {}
 
     def malformed(self, asked: dict[str, RecordDict], replies: dict[str, RecordDict]) -> list[str]:
         forms = {site: _form(asked[site], reply) for site, reply in replies.items()}
+        # Where rows take turns, a site may have none in a round, and then has no sums.
+        if self._by_row:
+            forms = {site: form for site, form in forms.items() if form != IDLE}
+        if not forms:
+            return []
         request = _kind_of_request(next(iter(asked.values())))
         votes: dict[Any, float] = dict(Counter(form for form in forms.values() if form is not None))
         if (last := self._last.get(request)) is not None:
             votes[last] = votes.get(last, 0) + 1.5
         winners = [form for form, count in votes.items() if count == max(votes.values())]
         if len(winners) != 1:
-            return list(replies)
+            return list(forms)
         self._last[request] = winners[0]
         return [site for site, form in forms.items() if form != winners[0]]
 

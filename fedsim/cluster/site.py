@@ -11,13 +11,17 @@ from pydantic import StrictBool
 
 from fedsim import files, overrides, settings
 from fedsim.cluster.budget import Budget
+from fedsim.cluster.folder import parse_address
 from fedsim.config import Config, check
-from fedsim.errors import InputError
+from fedsim.data.readers.files import WILDCARD
+from fedsim.data.readers.formats import SUFFIXES
+from fedsim.errors import InputError, listed
 
 PATHS = ("path", "test_path", "client_file")
-# How a file is written is the site's own affair, whatever a run says.
+# How a file is written is the site's own affair. With these a run could give a column another's
+# name, or pass a row off as the header.
 FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
-FORMS |= {"date_format"}
+FORMS |= {"date_format", "download"}
 # These pick the values that become clients' names, and so leave the site.
 NAMING = ("client", "keys")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
@@ -52,6 +56,8 @@ class Site:
                 stored["budget"] = Budget(**settings.arguments("budget", budget, Budget)[0])
             elif budget is not None:
                 raise InputError("budget must be null, or give epsilon, delta and unit.")
+            stored["modules"] = stored.get("modules") or []
+            parse_address(str(stored.get("server")), "server")
             site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
             if site.rehearsal is None:
                 site._check_data()
@@ -71,8 +77,6 @@ class Site:
         return config
 
     def _check_data(self) -> None:
-        from fedsim.data.readers.files import WILDCARD
-
         readers = [block for block in _readers().values() if "path" in block]
         known = list(dict.fromkeys(key for block in readers for key in block if key[0] != "_"))
         for key in self.data:
@@ -82,6 +86,15 @@ class Site:
             raise InputError("data.path has no value. Set it to this site's file.")
         if not self._path("path").exists() and not WILDCARD.search(self.data["path"]):
             raise InputError(f"data.path: there is no {self._path('path')}.")
+        own = {key: value for key, value in self.data.items() if value is not None}
+        fitting = [block for block in readers if own.keys() <= block.keys()]
+        if not fitting:
+            raise InputError(f"No kind of file takes all of these data keys: {listed(own)}.")
+        block = next((block for block in fitting if "target" in block), fitting[0]) | own
+        is_table = self._path("path").suffix.lower() in SUFFIXES
+        if block.get("target") == settings.REQUIRED and not (self.budget and is_table):
+            block["target"] = "(the run's)"
+        settings.build("data", block)
 
     def _path(self, key: str) -> Path:
         return self.folder / Path(str(self.data[key])).expanduser()
@@ -98,7 +111,7 @@ class Site:
         for key in usual.keys() - block.keys():
             default = usual[key]
             wish, fixed = asked.get(key, default), own.get(key, default)
-            if key in (*PATHS, "download") or (key in FORMS and (key in own or self.budget)):
+            if key in PATHS or key in FORMS:
                 block[key] = fixed
             elif key in (*own, *NAMING) or (self.budget and key not in FREE_UNDER_BUDGET):
                 if _spelled(wish) not in (_spelled(default), _spelled(fixed)):

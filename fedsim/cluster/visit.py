@@ -125,12 +125,13 @@ class Visit:
                 raise RunError("It has lost what it kept of this run. Start a new run.")
             return True
         stored, now = json.loads((folder / "run.json").read_bytes()), self._terms()
+        # The terms first: under other terms, whether the split is the same would tell of the rows.
+        if stored["terms"] != now["terms"]:
+            raise InputError("The run's config or encoding has changed since it began.")
         if stored["data"] != now["data"]:
             raise InputError(
                 "Its data have changed since this run began. Put them back, or start anew."
             )
-        if stored != now:
-            raise InputError("The run's config has changed since it began. Change it back.")
         return False
 
     def _terms(self) -> dict[str, Any]:
@@ -164,7 +165,10 @@ class Visit:
             allowed = own or phase == "export"
         if not allowed:
             raise InputError(f"It does not answer '{phase}' in this run.")
-        ids = from_record(message.content.array_records["arrays"]).get(ROWS + "id")
+        arrays = from_record(message.content.array_records["arrays"])
+        if any(name.split() != [name] for name in arrays):  # the client would read another name
+            raise RunError("The name of a request's array can't hold white space.")
+        ids = arrays.get(ROWS + "id")
         if type(round_) is not int or not (ids is None or self._hosts(ids)):
             raise RunError("A request has no round, or names clients that are not the site's.")
 

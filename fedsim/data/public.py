@@ -35,7 +35,7 @@ def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     if not isinstance(source.y, pd.Categorical):
         return source
     classes = list(_column(settings.public_columns, settings.target_name, source.y)["levels"])
-    y = source.y.set_categories(classes)
+    y = source.y.set_categories(classes).copy()
     unlisted = y.isna() & ~source.y.isna()
     y[unlisted] = classes[0]
     warning = f"{unlisted.sum():,} rows' class isn't in data.public, and is taken as {classes[0]}."

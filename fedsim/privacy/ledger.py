@@ -27,7 +27,7 @@ class Spend:
     def charge(self, clients: np.ndarray, round_: int) -> None:
         if not 1 <= round_ <= self._rounds:
             problem = f"round {round_} is outside its {self._rounds} rounds"
-        elif np.any(np.diff(clients) <= 0):
+        elif np.any(clients[1:] <= clients[:-1]):
             problem = "a cohort must name each member once, in order"
         elif np.any(self.counts[clients] >= self._most):
             problem = f"one {self._name} would take part more than {self._most} times"

@@ -62,7 +62,7 @@ class FlowerRuntime(Runtime):
             raise InputError("On a cluster, use partition=natural, and split rows, not clients.")
         tree["data"] = {k: v for k, v in tree["data"].items() if k not in PATHS}
         del tree["workdir"]
-        grid, sites = self._join(Cluster.open(self.cluster), lambda: None)
+        grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
         census = take_census(grid, sites, tree)
@@ -78,10 +78,12 @@ class FlowerRuntime(Runtime):
         del dataset
         cluster = rehearsal.throw_away(len(known.bounds) - 1)
         console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
-        grid, sites = self._join(*self._cleanup.enter_context(cluster))
+        grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
         return grid, replace(known, scored=take_census(grid, sites, tree).scored)
 
-    def _join(self, cluster: Cluster, check: Callable[[], None]) -> tuple[SiteGrid, list[str]]:
+    def _join(
+        self, config: "Config", cluster: Cluster, check: Callable[[], None]
+    ) -> tuple[SiteGrid, list[str]]:
         wanted = in_order(self.sites or cluster.sites)
         for site in wanted:
             if site not in cluster.sites:
@@ -99,7 +101,8 @@ class FlowerRuntime(Runtime):
                 f"Start it with: fedsim cluster server {cluster.folder}"
             ) from None
         sites = self._gather(link, wanted, check)
-        return SiteGrid(link, sites, self.deadline, self.min_nodes or len(sites)), sites
+        quorum, by_row = self.min_nodes or len(sites), config.strategy.unit == "example"
+        return SiteGrid(link, sites, self.deadline, quorum, by_row), sites
 
     def _gather(self, link: flower.Link, wanted: list[str], check: Callable[[], None]) -> list[str]:
         began, told = time.monotonic(), False
