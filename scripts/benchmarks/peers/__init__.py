@@ -1,0 +1,1 @@
+"""What fedsim is measured against. None of these uses its training code."""
