@@ -33,8 +33,8 @@ class Worker:
 
     def __call__(self, job: str, *arguments: object) -> Any:
         """`job` names a function in this package, such as `ours.run`."""
-        self.connection.send((job, arguments))
         try:
+            self.connection.send((job, arguments))
             if self.connection.poll(JOB_SECONDS):
                 return self.connection.recv()
         except (EOFError, ConnectionError):

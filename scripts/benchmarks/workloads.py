@@ -35,8 +35,7 @@ class Workload:
         shape = [f"data.shape={list(IMAGE)}"] if self.model == "cnn" else []
         return [
             *("data=npz", f"data.path={self.file(folder)}", *shape),
-            *("data.scale=none", "data.test_fraction=0"),
-            *(f"model={self.model}", f"rounds={self.rounds}"),
+            *("data.scale=none", f"model={self.model}", f"rounds={self.rounds}"),
         ]
 
     def fedavg(self, folder: Path, participation: str = "uniform") -> list[str]:
@@ -49,14 +48,17 @@ class Workload:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         rng, total = np.random.default_rng(0), self.clients * self.rows
-        y = rng.integers(CLASSES, size=total)
+        # A test row for each client, as a run with none would end by scoring all its rows.
+        is_test = np.arange(total + self.clients) >= total
+        y = rng.integers(CLASSES, size=len(is_test))
         x = rng.random((CLASSES, PIXELS), np.float32)[y] - 1
-        x += rng.random((total, PIXELS), np.float32)
+        x += rng.random((len(y), PIXELS), np.float32)
         sizes = np.full(self.clients, self.rows)
         if self.alpha is not None:
             shares = rng.dirichlet(np.full(self.clients, self.alpha))
             sizes = 1 + rng.multinomial(total - self.clients, shares)
-        return {"x": x, "y": y, "client": np.repeat(np.arange(self.clients), sizes)}
+        ids = np.arange(self.clients)
+        return {"x": x, "y": y, "client": np.r_[ids.repeat(sizes), ids], "is_test": is_test}
 
 
 W1 = Workload("W1, softmax", "linear", rows=20, per_round=100, rounds=11)

@@ -25,9 +25,14 @@ def tensors_of(module: nn.Module) -> Tensors:
 
 @cache
 def rows(path: Path, model: str) -> tuple[Tensor, Tensor, list[int]]:
-    """x, y, and how many rows each client has."""
+    """The training rows' x and y, and how many each client has."""
     with np.load(path) as file:
-        x, y, sizes = file["x"], file["y"], np.bincount(file["client"]).tolist()
+        train = ~file["is_test"]
+        x, y, sizes = (
+            file["x"][train],
+            file["y"][train],
+            np.bincount(file["client"][train]).tolist(),
+        )
     x = x.reshape(-1, *IMAGE) if model == "cnn" else x
     return torch.from_numpy(x), torch.from_numpy(y), sizes
 
