@@ -445,7 +445,7 @@ def test_a_site_works_out_the_cost_itself(budgeted, wrong):
             step["plan"] = json.dumps(json.loads(step["plan"]) | wrong)
 
     budgeted.tamper = lambda site, content, deliver: deliver(with_steps(content, change))
-    with pytest.raises(fedsim.InputError, match="north refuses"):
+    with pytest.raises(fedsim.InputError, match="refuses the run"):
         budgeted.run(PRIVATE, "privacy.epsilon=4.9")
     assert not ledger(budgeted.bundles[0])
 
