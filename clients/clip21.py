@@ -10,6 +10,7 @@ It sends u_i. Any noise is added after this, so none of it enters g_i.
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from fedsim.client import Client, Cohort
 from fedsim.messages import Arrays, Reply, Request
@@ -55,11 +56,15 @@ class Clip21Client(ClipSgdClient):
         return {"v": zero, "g": zero}
 
     def updates(self, gradients: np.ndarray, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        v = (1 - self.beta) * state["v"] + self.beta * gradients
-        u = v - state["g"]
-        norms = clip(u, self.clip)
-        state["g"] += self.beta_hat * u
+        old, g, gradient = map(torch.from_numpy, (state["v"], state["g"], gradients))
+        v = torch.lerp(old, gradient, self.beta)
+        u = torch.sub(v, g, out=gradient)
+        norms = clip(u.numpy(), self.clip)
+        g.add_(u, alpha=self.beta_hat)
         broken = ~np.isfinite(norms)  # then u is zero, and v must not keep the damage
-        v[broken] = state["v"][broken]
-        state["v"] = v
-        return u, norms
+        v.numpy()[broken] = state["v"][broken]
+        state["v"] = v.numpy()
+        return u.numpy(), norms
+
+    def numbers_per_client(self, request: Request) -> int:
+        return 4 * self.site.model.size

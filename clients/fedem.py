@@ -51,7 +51,7 @@ class FedEmClient(Client):
 
     def numbers_per_client(self, request: Request) -> int:
         components = request["weights"].size if "weights" in request.arrays else 1
-        return 8 * components + 4 * (self.site.schema.inputs + 2) ** 2
+        return 16 * components + 8 * (self.site.schema.inputs + 2) ** 2
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""

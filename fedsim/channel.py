@@ -37,6 +37,7 @@ class Channel:
         # By node: the request that made its clients' present state.
         self.accepted = dict.fromkeys(self._nodes, -1)
         self.malformed = 0  # replies so far
+        self.bytes_sent = 0  # in arrays, by clients, as if each were on a node of its own
 
     def messages(self, request: Request, clients: np.ndarray, round_: int) -> list[Message]:
         """One message for each node that hosts any of `clients`, which are in ascending order."""
@@ -70,6 +71,8 @@ class Channel:
                 if numbers.pop(CHANGED, 0):
                     self.accepted[node] = self._serial
                 sums, rows = split_rows(from_record(answered[node].array_records["arrays"]))
+                own = sum(array.nbytes for array in sums.values())
+                self.bytes_sent += own * len(clients) + sum(a.nbytes for a in rows.values())
                 yield Reply(sums | numbers, rows, clients=clients)
 
     def poll(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:

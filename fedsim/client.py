@@ -9,7 +9,7 @@ import numpy as np
 from flwr.client import NumPyClient
 
 from fedsim import randomness, scores
-from fedsim.data.rows import CHUNK, Rows
+from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.models.model import Model
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fedsim.batches import RowBatches
     from fedsim.models.trainer import Trainer
     from fedsim.privacy.guard import NodeGuard
+
+COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class Client(NumPyClient):
     def _answer_chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
         phase = getattr(self, request.phase)
         order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
-        step = max(1, CHUNK // self.numbers_per_client(request))
+        step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
         for first in range(0, len(cohort), step):
             part = slice(first, first + step) if order is None else order[first : first + step]
             chunk = cohort[part]

@@ -1,6 +1,5 @@
 """One experiment, from its config to its finished run folder."""
 
-import gc
 import shlex
 import time
 from collections.abc import Sequence
@@ -81,7 +80,6 @@ def _changed(stored: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     """All that comes before round 1, and can refuse the run."""
-    gc.collect()  # an earlier run's data sit in reference cycles, and would pile up in a sweep
     strategy = config.strategy
     federation = strategy.federation = connect(config)
     console.show_data(federation)

@@ -31,6 +31,7 @@ class Progress:
     dropped: int = 0
     non_finite: int = 0
     malformed: int = 0
+    bytes_sent: int = 0  # by clients, for training
     fruitless_rounds: int = 0  # in a row, in which no update was finite
     # For a cluster:
     run: str = field(default_factory=lambda: secrets.token_hex(16))  # as the sites know it

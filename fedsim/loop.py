@@ -100,7 +100,8 @@ class Loop:
             federation.channel.accepted.update(enumerate(self.progress.accepted, 1))
 
     def _first_checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.progress, self.strategy.initial_state())
+        with self._counting_bytes():
+            checkpoint = Checkpoint(self.progress, self.strategy.initial_state())
         self._note_channel()
         self.folder.write_checkpoint(checkpoint)
         return checkpoint
@@ -110,7 +111,8 @@ class Loop:
         began = time.perf_counter()
         arrays = to_record(self.checkpoint.server)
         messages = self.strategy.configure_train(number, arrays, ConfigRecord(), channel.grid)
-        arrays, metrics = self.strategy.aggregate_train(number, channel.send(messages))
+        with self._counting_bytes():
+            arrays, metrics = self.strategy.aggregate_train(number, channel.send(messages))
         self.checkpoint.server = from_record(arrays)
         self.checkpoint.round_seconds.append(time.perf_counter() - began)
 
@@ -165,6 +167,12 @@ class Loop:
             + " or data.scale=standard" * (self.federation.scale == "none")
             + f". The last good checkpoint is kept in {self.folder.secrets}."
         )
+
+    @contextmanager
+    def _counting_bytes(self) -> Iterator[None]:
+        before = self.federation.channel.bytes_sent
+        yield
+        self.progress.bytes_sent += self.federation.channel.bytes_sent - before
 
     def _note_channel(self) -> None:
         channel = self.federation.channel

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -84,6 +85,7 @@ def prepare(words: Sequence[str]) -> list[str]:
     return prepared
 
 
+@lru_cache
 def parse(word: str) -> Override:
     return OverridesParser.create().parse_overrides([word])[0]
 

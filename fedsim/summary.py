@@ -54,7 +54,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     updates = {
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
     }
-    seconds = loop.checkpoint.round_seconds
+    seconds, guard = loop.checkpoint.round_seconds, strategy.guard
     summary = {
         "format": files.FORMAT,
         "strategy": loop.config.strategy_name,
@@ -64,6 +64,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "warnings": [*federation.warnings, *report.warnings, *_warnings(loop, metrics)],
         "metrics": metrics,
         "updates": None if privacy else updates,
+        # It would give away the sizes of secret cohorts.
+        "bytes_sent": None if guard and guard.plan.secret_cohorts else loop.progress.bytes_sent,
         "timing": {
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,

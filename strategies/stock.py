@@ -62,6 +62,7 @@ class Stock(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         answered = [reply for reply in replies if not reply.has_error()]
+        self.federation.channel.bytes_sent += len(answered) * self._state["parameters"].nbytes
         finite = [r for r in answered if not r.content["metrics"].get("non_finite")]
         with _quiet(), _cheap_collections(), self._keyed("aggregation", server_round):
             arrays, metrics = self._inner.aggregate_train(server_round, finite)

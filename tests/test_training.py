@@ -51,6 +51,13 @@ def sequence(outputs):
     )
 
 
+def stacked(outputs):
+    """Its clients go side by side and back more than once."""
+    first = [nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3, groups=2), nn.Softmax(dim=1)]
+    second = nn.Sequential(nn.Conv2d(4, 3, 3), nn.AvgPool2d(2))
+    return nn.Sequential(*first, second, nn.Flatten(), nn.Linear(75, outputs))
+
+
 def with_dropout(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 16), nn.Dropout(0.5), nn.Linear(16, outputs))
 
@@ -83,6 +90,7 @@ def images(tmp_path):
         ("test_training.Tutorial", kernels.Batched),
         ("test_training.frozen_start", kernels.Batched),
         ("test_training.sequence", kernels.Batched),
+        ("test_training.stacked", kernels.Batched),
         ("test_training.MixesRows", kernels.Loop),
         ("test_training.UsesWeightDirectly", kernels.Loop),
     ],
@@ -113,6 +121,23 @@ def test_any_module_trains_as_in_a_plain_loop(run, images, target, kernel):
         np.testing.assert_allclose(saved[name], value, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("target", ["Tutorial", "stacked", "frozen_start", "UsesWeightDirectly"])
+def test_each_rows_gradient_is_that_of_plain_autograd(images, target):
+    data, x, y, _ = images
+    network = connected(
+        data, f"model._target_=test_training.{target} strategy=dp_sgd"
+    ).federation.model
+    if target == "UsesWeightDirectly":  # no hook sees that use
+        assert network.per_example is None
+        return
+    gradients, _ = network.per_example.gradients(network.initial, x, y)
+    trained = [parameter for parameter in network.module.parameters() if parameter.requires_grad]
+    for row, gradient in enumerate(gradients):
+        loss = nn.functional.cross_entropy(network.module(x[[row]]), y[[row]])
+        expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)])
+        np.testing.assert_allclose(gradient, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("batch", ["null", "3"])
 def test_chunks_and_slices_change_nothing(run, tmp_path, monkeypatch, batch):
     table = unequal_table(clients=40)
@@ -122,7 +147,7 @@ def test_chunks_and_slices_change_nothing(run, tmp_path, monkeypatch, batch):
         f"strategy=fedavg model=mlp rounds=2 strategy.batch_size={batch}",
     )
     whole = run(*settings)
-    monkeypatch.setattr("fedsim.client.CHUNK", 5000)
+    monkeypatch.setattr("fedsim.client.COHORT_NUMBERS", 5000)
     monkeypatch.setattr(trainer, "CHUNK", 1000)
     assert_same_model(whole, run(*settings), 1e-6)
 

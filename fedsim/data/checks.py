@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
 from fedsim.errors import listed
 
@@ -43,12 +44,13 @@ def suspicions(source: Source, training: np.ndarray) -> list[str]:
     rows = np.flatnonzero(training)
     sites = np.zeros(len(training), np.int64) if source.client is None else source.client.codes
     # The first rows of the sorted table, so that sites stay whole.
-    sample = rows[np.argsort(sites[rows], kind="stable")[:SAMPLE]]
+    sample = rows[stable_order(sites[rows])[:SAMPLE]]
+    sites, target = sites[sample], source.y[sample]
     for name in source.x:
         column = source.x[name].values[sample]
-        if _looks_like_an_id(name, column, sites[sample]):
+        if _looks_like_an_id(name, column, sites):
             found.append(f"{name} looks like an id. If it is, add it to data.exclude.")
-        elif (share := _explained(column, source.y[sample])) > NEAR_COPY:
+        elif (share := _explained(column, target)) > NEAR_COPY:
             found.append(
                 f"{name} alone explains {share:.0%} of the variance of {source.target}. "
                 "If it is another form of the target, add it to data.exclude."
@@ -66,8 +68,9 @@ def _held_out_levels(source: Source, training: np.ndarray) -> Iterator[str]:
     )
     for name, column in (columns | {source.target: source.y}).items():
         if isinstance(column, pd.Categorical):
-            unseen = column.categories[column[training].value_counts().to_numpy() == 0]
-            if rows := column.isin(unseen).sum():
+            counts = np.bincount(column.codes[training] + 1, minlength=len(column.categories) + 1)
+            unseen = column.categories[counts[1:] == 0]
+            if rows := len(unseen) and column.isin(unseen).sum():
                 effect = "They count as missing" if name in columns else "No model can learn them"
                 yield (
                     f"{rows:,} held-out rows have values of {name} that no training row has: "
@@ -88,13 +91,13 @@ def _looks_like_an_id(name: str, column: np.ndarray | pd.Categorical, sites: np.
     values, sites = values[known], sites[known]
     if len(values) < 20 or np.any(values != np.round(values)):
         return False
-    distinct = len(np.unique(values))
+    distinct = len(pd.unique(values))
     if ID_NAME.search(name):
         return distinct > 2
     # Serial numbers: hardly a repeat within a site, few gaps, and no grid that all sites share,
     # as the years or days of a panel would be.
-    pairs = len(pd.DataFrame({"site": sites, "value": values}).drop_duplicates())
-    site_count = len(np.unique(sites))
+    pairs = len(pd.unique(sites.astype(np.int64) * distinct + pd.factorize(values)[0]))
+    site_count = len(pd.unique(sites))
     no_repeats = pairs >= 0.95 * len(values) and len(values) >= 5 * site_count
     few_gaps = np.ptp(values) < 5 * distinct
     shared_grid = site_count > 1 and pairs > 0.5 * distinct * site_count
@@ -106,9 +109,11 @@ def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categoric
     values, target = _codes(column), _codes(y)
     known = ~np.isnan(values)
     values, target = values[known], target[known]
-    levels, groups = np.unique(values, return_inverse=True)
-    if len(values) < 20 or len(levels) < 2 or np.ptp(target) == 0:
+    if len(values) < 20 or np.ptp(values) == 0 or np.ptp(target) == 0:
         return 0.0
+    if not isinstance(column, pd.Categorical) and not isinstance(y, pd.Categorical):
+        return _correlation(values, target) ** 2
+    groups, levels = pd.factorize(values)
     few_levels = len(levels) * 10 <= len(values)
     if isinstance(y, pd.Categorical) and few_levels:
         table = pd.crosstab(groups, target).to_numpy()
@@ -116,9 +121,14 @@ def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categoric
         by_level = (table**2 / table.sum(1, keepdims=True)).sum()
         return float((by_level - by_chance) / (len(values) - by_chance))
     if not isinstance(column, pd.Categorical):
-        return float(np.corrcoef(values, target)[0, 1] ** 2)
+        return _correlation(values, target) ** 2
     means = np.bincount(groups, target) / np.bincount(groups)
     return float(means[groups].var() / target.var()) if few_levels else 0.0
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    return float((first * second).mean() / (first.std() * second.std()))
 
 
 def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:

@@ -12,7 +12,7 @@ import pandas as pd
 from fedsim import randomness
 from fedsim.data import checks
 from fedsim.data.partition import Natural, Partition
-from fedsim.data.rows import PARTS, Rows
+from fedsim.data.rows import PARTS, Rows, stable_order
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.split import TEST, TRAIN, VALIDATION, split
 from fedsim.errors import InputError
@@ -105,7 +105,7 @@ def deal(
     for number, part in enumerate(PARTS):
         chosen = np.flatnonzero(parts == number)
         sizes = np.bincount(owners[chosen], minlength=len(trains))
-        rows[part] = chosen[np.argsort(owners[chosen], kind="stable")], np.r_[0, np.cumsum(sizes)]
+        rows[part] = chosen[stable_order(owners[chosen])], np.r_[0, np.cumsum(sizes)]
     truth = dict(source.truth)
     if (labels := truth.pop("labels", None)) is not None and isinstance(partition, Natural):
         truth["labels"] = labels[trained_first]

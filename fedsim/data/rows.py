@@ -38,6 +38,13 @@ class Rows:
         return Rows(self.x[mask], self.y[mask], np.r_[0, np.cumsum(mask)][self.offsets])
 
 
+def stable_order(owners: np.ndarray) -> np.ndarray:
+    """As a stable argsort of clients' numbers, but several times faster."""
+    keyed = (owners.astype(np.int64) << 32) | np.arange(len(owners))
+    keyed.sort()
+    return keyed & (2**32 - 1)
+
+
 def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The numbers of all the rows in the given spans, end to end."""
     return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

@@ -93,16 +93,21 @@ class Schema:
         return np.reshape(values, (-1,) + (1,) * (len(self.shape) - 1))
 
     def _numbers(self, table: pd.DataFrame) -> np.ndarray:
-        x = np.empty((len(table), self.inputs))
-        first = 0
-        for name, levels in self.columns.items():
-            if levels is None:
-                block = table[name].to_numpy()[:, None]
-                unknown = np.isnan(block)
-            else:
-                codes = table[name].values.set_categories(levels).codes[:, None]
-                block, unknown = codes == np.arange(1, len(levels)), codes < 0
-            end = first + block.shape[1]
-            x[:, first:end] = np.where(unknown, self.fill[first:end], block)
-            first = end
+        """In blocks of rows, as writing whole columns would go through memory once for each."""
+        columns = [
+            table[name].to_numpy()
+            if levels is None
+            else table[name].values.set_categories(levels).codes
+            for name, levels in self.columns.items()
+        ]
+        x, step = np.empty((len(table), self.inputs)), max(4096, 2**16 // max(1, self.inputs))
+        for start in range(0, len(table), step):
+            rows, first = x[start : start + step], 0
+            for column, levels in zip(columns, self.columns.values(), strict=True):
+                block = column[start : start + step, None]
+                unknown = np.isnan(block) if levels is None else block < 0
+                block = block if levels is None else block == np.arange(1, len(levels))
+                end = first + block.shape[1]
+                filled = np.where(unknown, self.fill[first:end], block) if unknown.any() else block
+                rows[:, first:end], first = filled, end
         return x

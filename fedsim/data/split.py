@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim import randomness
-from fedsim.data.rows import PARTS
+from fedsim.data.rows import PARTS, stable_order
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError, suggest
 
@@ -68,7 +68,7 @@ def _random_rows(
     owners: np.ndarray, classes: np.ndarray | None, fraction: float, keys: np.ndarray
 ) -> np.ndarray:
     """Evenly spaced picks from each client's rows, once shuffled and grouped by class."""
-    by_client = np.argsort(owners, kind="stable")
+    by_client = stable_order(owners)
     clients = owners[by_client]
     sizes = np.bincount(owners)
     place = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[clients]

@@ -1,13 +1,15 @@
 """Gradients for each row on its own, by Opacus."""
 
 import copy
-import warnings
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsim.errors import InputError, listed
+from fedsim.models.kernels import Batch, Loop
 from fedsim.models.network import Network, seeded
 
 
@@ -31,32 +33,49 @@ def refuse_batch_statistics(network: Network) -> None:
 
 
 class PerExample:
-    def __init__(self, network: Network) -> None:
+    """Opacus's formulas, fed by hooks of our own, so that no summed gradient is formed as well."""
+
+    def __init__(self, network: Network, layout: torch.memory_format) -> None:
         from opacus import GradSampleModule
 
-        self._network = network
-        module = copy.deepcopy(network.module).train()
-        for layer in module.modules():
-            if getattr(layer, "inplace", False):
-                vars(layer)["inplace"] = False  # Opacus's hooks can't follow a change in place
-        self._parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self._module = GradSampleModule(module, loss_reduction="sum")
+        self._network, self._formulas = network, GradSampleModule.GRAD_SAMPLERS
+        self._module = copy.deepcopy(network.module).train().to(memory_format=layout)
+        self._parameters = [p for p in self._module.parameters() if p.requires_grad]
+        self._calls: list[tuple[nn.Module, Tensor, GradientEdge]] = []
+        for layer in self._module.modules():
+            if any(p.requires_grad for p in layer.parameters(recurse=False)):
+                layer.register_forward_hook(self._keep)
+
+    def _keep(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        # Its place in the graph, as the output itself may yet be changed in place.
+        self._calls.append((layer, inputs[0], get_gradient_edge(output)))
 
     def gradients(self, at: np.ndarray, x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A gradient and a loss for each row."""
-        network = self._network
+        network, self._calls = self._network, []
         with torch.no_grad():
-            for name, value in network.views(network.tensor(at)).items():
-                if name in self._parameters:
-                    self._parameters[name].copy_(value)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook")
-            losses = network.losses(self._module(x), y)
-            losses.sum().backward()
-        pieces = [p.grad_sample.reshape(len(x), -1) for p in self._parameters.values()]  # type: ignore[attr-defined]
-        gradients = torch.cat([*pieces, x.new_zeros(len(x), network.size - network.trainable)], 1)
-        self._module.zero_grad(set_to_none=True)
+            for parameter, value in zip(
+                self._parameters, network.views(network.tensor(at)).values(), strict=False
+            ):
+                parameter.copy_(value)
+        losses = network.losses(self._module(x), y)
+        calls, self._calls = self._calls, []
+        pulls = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
+        gradients = x.new_zeros(len(x), network.size)
+        into = dict(zip(self._parameters, network.stack(gradients), strict=False))
+        with torch.no_grad():
+            for (layer, inputs, _), pull in zip(calls, pulls, strict=True):
+                self._add(layer, inputs.contiguous(), pull.contiguous(), into)
         return gradients.cpu().numpy(), losses.detach().cpu().numpy()
+
+    def _add(self, layer: nn.Module, inputs: Tensor, pull: Tensor, into: dict[Any, Tensor]) -> None:
+        if type(layer) is nn.Linear and inputs.dim() == 2 and layer.weight in into:
+            into[layer.weight].addcmul_(pull[:, :, None], inputs[:, None])  # in one pass
+            samples = {layer.bias: pull} if layer.bias in into else {}
+        else:
+            samples = self._formulas[type(layer)](layer, [inputs], pull)
+        for parameter, sample in samples.items():
+            into[parameter].add_(sample)
 
 
 def per_example(network: Network) -> PerExample | None:
@@ -66,9 +85,20 @@ def per_example(network: Network) -> PerExample | None:
         first, second = torch.rand(2, 3, *network.schema.shape)
         second = torch.cat([first[:1], 50 * second[1:]])
         y = torch.ones(3, dtype=torch.float32 if network.schema.classes is None else torch.int64)
-        try:
-            examples = PerExample(network)
-            one, other = (examples.gradients(at, x, y)[0][0] for x in (first, second))
-        except Exception:  # whatever Opacus can't do, batches of one row can
-            return None
-    return examples if np.array_equal(one, other) else None
+        alone = torch.zeros(1, network.size)
+        batch = Batch(first[None, :1], y[None, :1], torch.ones(1, 1), [1], [0])
+        Loop(network).add_gradients(
+            network.stack(network.tensor(at)[None]), batch, network.stack(alone), 1.0
+        )
+        expected = alone[0].cpu().numpy()
+        # A `forward` that calls `view` on an image needs the ordinary layout.
+        for layout in (torch.channels_last, torch.preserve_format):
+            try:
+                examples = PerExample(network, layout)
+                one, other = (examples.gradients(at, x, y)[0][0] for x in (first, second))
+            except Exception:  # whatever Opacus can't do, batches of one row can
+                continue
+            right = np.linalg.norm(one - expected) <= 1e-3 * np.linalg.norm(expected)
+            if right and np.array_equal(one, other):
+                return examples
+    return None

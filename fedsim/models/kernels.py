@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from fedsim.models.layers import TWINS, Context, DropoutTwin, Step
-from fedsim.models.network import Network, seeded
+from fedsim.models.layers import TWINS, Context, DropoutTwin, SequentialTwin, Step
+from fedsim.models.network import Network, Stack, seeded
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Kernel(ABC):
         self.network = network
 
     @abstractmethod
-    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         """Add `factor` times each client's gradient to its row of `into`, which may be `at`.
 
         The change in a buffer is added as it is. Returns each client's weighted loss.
@@ -36,8 +36,8 @@ class Kernel(ABC):
 
 
 class Loop(Kernel):
-    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
-        network, trainable = self.network, self.network.trainable
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
+        network = self.network
         module = network.module.train()
         counters = {n: b for n, b in module.named_buffers() if n not in network.layout}
         # BatchNorm can't train on a single row.
@@ -46,29 +46,25 @@ class Loop(Kernel):
             if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
             else 1
         )
-        losses = at.new_zeros(len(at))
+        losses = batch.weights.new_zeros(len(batch.real_rows))
+        count = network.trainable_tensors
         for client, rows in enumerate(batch.real_rows):
             if rows < fewest:
                 continue
-            weights = at[client, :trainable].detach().requires_grad_()
-            buffers = at[client, trainable:].clone()
-            tensors = self._tensors(weights, buffers) | {n: b.clone() for n, b in counters.items()}
+            weights = [tensor[client].detach().requires_grad_() for tensor in at[:count]]
+            buffers = [tensor[client].clone() for tensor in at[count:]]
+            tensors = dict(zip(network.layout, [*weights, *buffers], strict=True))
+            tensors |= {name: counter.clone() for name, counter in counters.items()}
             with seeded(batch.seeds[client], network.device):
                 outputs = functional_call(module, tensors, batch.x[client, :rows].clone())
             loss = network.losses(outputs, batch.y[client, :rows]) @ batch.weights[client, :rows]
-            gradient = torch.autograd.grad(loss, weights)[0]
-            into[client, :trainable].add_(gradient, alpha=factor)
-            into[client, trainable:] += buffers - at[client, trainable:]
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+            for target, gradient in zip(into, gradients, strict=False):
+                target[client].add_(gradient, alpha=factor)
+            for target, before, after in zip(into[count:], at[count:], buffers, strict=True):
+                target[client] += after - before[client]
             losses[client] = loss.detach()
         return losses
-
-    def _tensors(self, weights: Tensor, buffers: Tensor) -> dict[str, Tensor]:
-        layout = self.network.layout
-        sizes = [place.stop - place.start for place, _ in layout.values()]
-        count = sum(place.start < len(weights) for place, _ in layout.values())
-        pieces = [*weights.split(sizes[:count])]
-        pieces += [piece.data for piece in buffers.split(sizes[count:])] if len(buffers) else []
-        return {name: p.view(layout[name][1]) for name, p in zip(layout, pieces, strict=True)}
 
 
 class Batched(Kernel):
@@ -78,7 +74,7 @@ class Batched(Kernel):
         super().__init__(network)
         module = copy.deepcopy(network.module).train()
         named = module.named_parameters()
-        places = {id(p): network.layout[name][0] for name, p in named if p.requires_grad}
+        places = {id(p): place for place, p in enumerate(p for _, p in named if p.requires_grad)}
         self.context = Context(places, channels_last)
         self.module = self._swapped(module)
 
@@ -92,23 +88,27 @@ class Batched(Kernel):
         for name, child in list(module._modules.items()):
             if child is not None:
                 setattr(module, name, self._swapped(child))
+        if type(module) is nn.Sequential:
+            module.__class__ = SequentialTwin
         return module
 
-    def add_gradients(self, at: Tensor, batch: Batch, into: Tensor, factor: float) -> Tensor:
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         step = self.context.step = Step(at, batch.real_rows, batch.seeds)
         losses = self.network.losses(self.module(batch.x.flatten(0, 1)), batch.y.flatten())
-        losses = (losses.view_as(batch.weights) * batch.weights).sum(1)
+        losses = losses.view_as(batch.weights)
         leaves = [leaf for _, leaf in step.leaves]
-        gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        gradients = torch.autograd.grad(losses, leaves, batch.weights, allow_unused=True)
         with torch.no_grad():
-            for (place, leaf), gradient in zip(step.leaves, gradients, strict=True):
-                if gradient is not None and leaf.numel():
-                    into[:, place].view_as(leaf).add_(gradient, alpha=factor)
+            for (place, _), gradient in zip(step.leaves, gradients, strict=True):
+                if place is not None and gradient is not None:
+                    into[place].add_(gradient, alpha=factor)
             for place, left, right in step.products:
-                target = into[:, place].view(len(at), left.shape[2], right.shape[2])
-                target.baddbmm_(left.mT, right, alpha=factor)
+                if left.shape[1] == 1:  # an outer product, at which baddbmm is slow
+                    into[place].addcmul_(left.mT, right, value=factor)
+                else:
+                    into[place].baddbmm_(left.mT, right, alpha=factor)
             step.products.clear()
-        return losses.detach()
+            return torch.linalg.vecdot(losses, batch.weights)
 
 
 def fastest_kernel(network: Network) -> Kernel:
@@ -147,7 +147,7 @@ def _trial(kernel: Kernel, module: nn.Module) -> Tensor:
         try:
             for layer, _ in dropouts:
                 layer.p = 0.0  # type: ignore[assignment]
-            kernel.add_gradients(at, batch, gradients, 1.0)
+            kernel.add_gradients(network.stack(at), batch, network.stack(gradients), 1.0)
         finally:
             for layer, p in dropouts:
                 layer.p = p

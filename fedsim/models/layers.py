@@ -17,19 +17,19 @@ from torch.nn import functional
 class Step:
     """What the twins share during one forward and backward pass."""
 
-    parameters: Tensor  # (clients, model size)
+    parameters: list[Tensor]  # in the order of the model's layout, with clients first
     real_rows: list[int]  # how many of each client's rows are not padding
     seeds: list[int]
-    # Parameters whose gradients autograd will give, each with its place in the vector.
-    leaves: list[tuple[slice, Tensor]] = field(default_factory=list)
+    # Parameters whose gradients autograd will give, each with its place in that list.
+    leaves: list[tuple[int | None, Tensor]] = field(default_factory=list)
     # Gradients left as a product aᵀb, so that one kernel can form them and take the step.
-    products: list[tuple[slice, Tensor, Tensor]] = field(default_factory=list)
+    products: list[tuple[int, Tensor, Tensor]] = field(default_factory=list)
     generators: list[torch.Generator] = field(default_factory=list)
 
 
 @dataclass
 class Context:
-    places: dict[int, slice]  # by the id of the original parameter
+    places: dict[int, int]  # by the id of the original parameter
     channels_last: bool
     step: Step = field(init=False)
 
@@ -38,6 +38,7 @@ class Twin(nn.Module):
     def __init__(self, layer: Any, context: Context) -> None:
         super().__init__()
         self.layer, self.context = layer, context
+        vars(self)["layer"] = layer  # a submodule too, but found without __getattr__, which is slow
 
     def __getattr__(self, name: str) -> Any:
         """Settings such as `in_features` stay readable."""
@@ -48,11 +49,10 @@ class Twin(nn.Module):
 
     @property
     def clients(self) -> int:
-        return len(self.context.step.parameters)
+        return len(self.context.step.real_rows)
 
     def batched(self, parameter: Tensor) -> Tensor:
-        place = self.context.places[id(parameter)]
-        return self.context.step.parameters[:, place].view(self.clients, *parameter.shape)
+        return self.context.step.parameters[self.context.places[id(parameter)]]
 
     def leaf(self, parameter: Tensor) -> Tensor:
         leaf = self.batched(parameter).detach().requires_grad_()
@@ -60,64 +60,93 @@ class Twin(nn.Module):
         return leaf
 
 
-class _Product(torch.autograd.Function):
-    """x Wᵀ for each client. The backward pass hands over the factors of W's gradient."""
+def _times(x: Tensor, matrices: Tensor) -> Tensor:
+    """One large product if the clients share their matrix."""
+    if matrices.stride(0):
+        return torch.bmm(x, matrices)
+    out = x.new_empty(*x.shape[:2], matrices.shape[2])  # no view, which autograd would object to
+    torch.mm(x.flatten(0, 1), matrices[0], out=out.flatten(0, 1))
+    return out
+
+
+class _Affine(torch.autograd.Function):
+    """x Wᵀ + b for each client. The backward pass hands over the factors of W's gradient."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, keep: Callable[..., None], _: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, keep: Callable) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.keep = keep
-        return torch.bmm(x, weight.mT)
+        return _times(x, weight.mT).add_(bias[:, None])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, None, Tensor]:
-        x, weight = ctx.saved_tensors
-        ctx.keep(gradients[0], x)
-        to_x = torch.bmm(gradients[0], weight) if ctx.needs_input_grad[0] else None
-        return to_x, None, None, x.new_empty(0)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
+        (x, weight), (pull,) = ctx.saved_tensors, gradients
+        ctx.keep(pull, x)
+        return _times(pull, weight) if ctx.needs_input_grad[0] else None, None, pull.sum(1), None
 
 
 class LinearTwin(Twin):
     def forward(self, x: Tensor) -> Tensor:
-        layer, step = self.layer, self.context.step
+        layer, step, clients = self.layer, self.context.step, self.clients
         place = self.context.places[id(layer.weight)]
-        # Asking for this empty leaf's gradient makes autograd visit the product.
-        anchor = x.new_empty(0, requires_grad=True)
-        step.leaves.append((slice(0, 0), anchor))
-        out = _Product.apply(
-            x.reshape(self.clients, x.shape[:-1].numel() // self.clients, layer.in_features),
-            self.batched(layer.weight),
-            lambda gradient, inputs: step.products.append((place, gradient, inputs)),
-            anchor,
+        if layer.bias is None:  # asking for a bias's gradient is what makes autograd come by
+            bias = x.new_zeros(clients, layer.out_features, requires_grad=True)
+            step.leaves.append((None, bias))
+        else:
+            bias = self.leaf(layer.bias)
+        out = _Affine.apply(
+            x.reshape(clients, x.shape[:-1].numel() // clients, layer.in_features),
+            step.parameters[place],
+            bias,
+            lambda pull, inputs: step.products.append((place, pull, inputs)),
         )
-        if layer.bias is not None:
-            out = out + self.leaf(layer.bias)[:, None]
         return out.view(*x.shape[:-1], -1)
 
 
 class ConvTwin(Twin):
-    """One grouped convolution, with a group for each client, in channels-last layout."""
+    """One grouped convolution, with the clients' channels side by side, in channels-last layout."""
 
     def forward(self, x: Tensor) -> Tensor:
-        layer, clients = self.layer, self.clients
+        return self.end_to_end(self.convolve(self.side_by_side(x)))
+
+    def side_by_side(self, x: Tensor) -> Tensor:
+        x = x.unflatten(0, (self.clients, -1)).movedim((0, 2), (-2, -1)).contiguous()
+        return x.flatten(-2).movedim(-1, 1)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        layer = self.layer
         if layer.padding_mode != "zeros":
             raise NotImplementedError(layer.padding_mode)
-        side_by_side = x.unflatten(0, (clients, -1)).movedim((0, 2), (-2, -1)).contiguous()
         convolve = functional.conv2d if isinstance(layer, nn.Conv2d) else functional.conv1d
-        out = convolve(
-            side_by_side.flatten(-2).movedim(-1, 1),
+        return convolve(
+            x,
             self.leaf(layer.weight).flatten(0, 1),
             None if layer.bias is None else self.leaf(layer.bias).flatten(),
             layer.stride,
             layer.padding,
             layer.dilation,
-            layer.groups * clients,
+            layer.groups * self.clients,
         )
-        out = out.movedim(1, -1).unflatten(-1, (clients, -1)).movedim(-2, 0)
-        out = out.flatten(0, 1).movedim(-1, 1)
-        return out if self.context.channels_last else out.contiguous()
+
+    def end_to_end(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1).unflatten(-1, (self.clients, -1)).movedim(-2, 0)
+        x = x.flatten(0, 1).movedim(-1, 1)
+        return x if self.context.channels_last else x.contiguous()
+
+
+class SequentialTwin(nn.Sequential):
+    """After a convolution, the clients stay side by side for as long as the layers allow it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        latest: ConvTwin | None = None
+        for layer in self:
+            if isinstance(layer, ConvTwin):
+                x, latest = layer.convolve(x if latest else layer.side_by_side(x)), layer
+                continue
+            if latest and type(layer) not in BY_CHANNEL:
+                x, latest = latest.end_to_end(x), None
+            x = layer(x)
+        return latest.end_to_end(x) if latest else x
 
 
 class NormTwin(Twin):
@@ -159,4 +188,9 @@ TWINS: dict[type, type[Twin]] = {
     nn.LayerNorm: NormTwin,
     nn.Dropout: DropoutTwin,
     nn.Dropout2d: DropoutTwin,
+}
+# Layers that treat each channel on its own.
+BY_CHANNEL = {
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
 }

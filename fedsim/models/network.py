@@ -16,6 +16,7 @@ from fedsim import randomness
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
 from fedsim.errors import InputError
+from fedsim.models.allocator import keep_freed_memory
 from fedsim.models.model import SUPPLIED, Model, ModelSettings
 from fedsim.settings import locate
 
@@ -23,9 +24,12 @@ if TYPE_CHECKING:
     from fedsim.models.examples import PerExample
     from fedsim.models.kernels import Kernel
 
+Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
+
 
 class Network(Model):
     def __init__(self, settings: ModelSettings, schema: Schema, seed: int, device: str) -> None:
+        keep_freed_memory()
         self.schema = schema
         self.device = _pick_device(device)
         with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
@@ -38,6 +42,7 @@ class Network(Model):
         if not tensors:
             raise InputError(f"{settings.target} has no trainable parameters.")
         self.trainable = sum(tensor.numel() for tensor in tensors.values())
+        self.trainable_tensors = len(tensors)
         stored = self.module.state_dict()
         for name, buffer in self.module.named_buffers():
             if buffer.is_floating_point() and name in stored:
@@ -75,6 +80,10 @@ class Network(Model):
     def views(self, parameters: Tensor) -> dict[str, Tensor]:
         return {name: parameters[place].view(shape) for name, (place, shape) in self.layout.items()}
 
+    def stack(self, rows: Tensor) -> Stack:
+        """Views of a row of parameters for each client."""
+        return [rows[:, place].view(len(rows), *shape) for place, shape in self.layout.values()]
+
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         tensors = self.views(self.tensor(parameters))
         outputs = np.empty((len(x), self._width), np.float32)
@@ -87,14 +96,14 @@ class Network(Model):
                 outputs[first : first + step] = result.reshape(len(rows), -1).cpu().numpy()
         return outputs
 
-    def penalties(self, parameters: Tensor) -> tuple[Tensor, Tensor | None]:
-        """For each row of parameters, the module's `penalty`, if it has one, and its gradient."""
+    def penalties(self, parameters: Stack) -> tuple[Tensor | float, Stack]:
+        """For each client, the module's `penalty`, if it has one, and its gradient."""
         penalty = getattr(self.module, "penalty", None)
         if not callable(penalty):
-            return parameters.new_zeros(len(parameters)), None
-        weights = parameters[:, : self.trainable].detach().requires_grad_()
-        values = penalty(weights)
-        return values.detach(), torch.autograd.grad(values.sum(), weights)[0]
+            return 0.0, []
+        weights = [each.detach().requires_grad_() for each in parameters[: self.trainable_tensors]]
+        values = penalty(torch.cat([each.reshape(len(each), -1) for each in weights], dim=1))
+        return values.detach(), list(torch.autograd.grad(values.sum(), weights))
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """For each row: half the squared error, or the cross-entropy."""

@@ -1,7 +1,7 @@
 """Local training for a whole cohort at once."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsim import randomness
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.models.kernels import Batch
-from fedsim.models.network import Network
+from fedsim.models.network import Network, Stack
 
 if TYPE_CHECKING:
     from fedsim.client import Cohort
@@ -40,22 +40,27 @@ class Trainer:
 
         `start` is one vector, or a row for each client. `mu` adds (mu/2)‖θ − start‖² to the loss.
         """
-        origin = self.network.tensor(start).expand(len(cohort), -1)
-        parameters = origin.clone(memory_format=torch.contiguous_format)
-        losses = origin.new_zeros(len(cohort))
-        trainable = self.network.trainable
+        network = self.network
+        origin = network.tensor(start).expand(len(cohort), -1)
+        changes, losses = origin.new_empty(origin.shape), np.zeros(len(cohort))
         for part, group in self._groups(cohort, batch_size):
-            own, anchor, loss = parameters[part], origin[part], losses[part]
+            anchors, loss = network.stack(origin[part]), losses[part]
+            # Each tensor in a block of its own, as baddbmm is three times slower on views.
+            own = [anchor.clone(memory_format=torch.contiguous_format) for anchor in anchors]
             for epoch in range(epochs):
-                for rows, counts, seeds in _batches(group, batch_size, epoch, shuffle):
-                    active = len(rows)
-                    pull = (anchor[:active] - own[:active])[:, :trainable] if mu else None
-                    mean = self._add(own[:active], rows, counts, seeds, own[:active], -lr)
-                    loss[:active] += mean * torch.as_tensor(counts, device=mean.device)
-                    if pull is not None:
-                        own[:active, :trainable].add_(pull, alpha=lr * mu)
-        changes = parameters.sub_(origin)
-        return changes.cpu().numpy(), losses.cpu().numpy() / (epochs * cohort.sizes)
+                active = own
+                for number, draw in enumerate(_draws(group, batch_size, epoch, shuffle)):
+                    if (count := len(draw.rows)) < len(active[0]):
+                        active = [tensor[:count] for tensor in own]
+                    pulled = active[: network.trainable_tensors] if mu else []
+                    pulls = [a[:count] - now for now, a in zip(pulled, anchors, strict=False)]
+                    at = active if epoch or number else anchors  # shared weights multiply faster
+                    loss[:count] += self._add(at, draw, active, -lr).cpu().numpy() * draw.counts
+                    for tensor, pull in zip(pulled, pulls, strict=True):
+                        tensor.add_(pull, alpha=lr * mu)
+            for end, anchor, change in zip(own, anchors, network.stack(changes[part]), strict=True):
+                torch.sub(end, anchor, out=change)
+        return changes.cpu().numpy(), losses / (epochs * cohort.sizes)
 
     def gradients(
         self, at: np.ndarray, cohort: "Cohort", batch_size: int | None = None
@@ -65,8 +70,9 @@ class Trainer:
         gradients = torch.zeros(points.shape, device=points.device)
         losses = points.new_zeros(len(cohort))
         for part, group in self._groups(cohort, batch_size):
-            rows, counts, seeds = next(_batches(group, batch_size, 0, shuffle=True))
-            losses[part] = self._add(points[part], rows, counts, seeds, gradients[part], 1.0)
+            draw = next(_draws(group, batch_size, 0, shuffle=True))
+            stack, into = self.network.stack(points[part]), self.network.stack(gradients[part])
+            losses[part] = self._add(stack, draw, into, 1.0)
         return gradients.cpu().numpy(), losses.cpu().numpy()
 
     def row_gradients(self, at: np.ndarray, rows: "Cohort") -> tuple[np.ndarray, np.ndarray]:
@@ -94,51 +100,61 @@ class Trainer:
             yield part, cohort[part]
             first = part.stop
 
-    def _add(
-        self,
-        at: Tensor,
-        rows: np.ndarray,
-        counts: np.ndarray,
-        seeds: np.ndarray,
-        into: Tensor,
-        factor: float,
-    ) -> Tensor:
+    def _add(self, at: Stack, draw: "Draw", into: Stack, factor: float) -> Tensor:
         """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
-        weights = (np.arange(rows.shape[1]) < counts[:, None]) / counts[:, None]
-        width = max(64, 4 * CHUNK // self.network.numbers_per_row)
-        if rows.shape[1] > width:
-            at = at.clone()
-        loss, pull = self.network.penalties(at)
-        for first in range(0, rows.shape[1], width):
-            index = torch.as_tensor(rows[:, first : first + width], device=at.device)
-            batch = Batch(
-                self.x.index_select(0, index.flatten()).unflatten(0, index.shape),
-                self.y[index],
-                self.network.tensor(weights[:, first : first + width]),
-                np.clip(counts - first, 0, width).tolist(),
-                (seeds + np.uint64(first)).tolist(),
-            )
-            loss += self.network.kernel.add_gradients(at, batch, into, factor)
-        if pull is not None:
-            into[:, : self.network.trainable].add_(pull, alpha=factor)
-        return loss
+        network = self.network
+        penalty, pulls = network.penalties(at)
+        width = max(64, 4 * CHUNK // network.numbers_per_row)
+        if draw.rows.shape[1] <= width:
+            loss = network.kernel.add_gradients(at, self._batch(draw), into, factor)
+        else:
+            at, loss = [tensor.clone() for tensor in at], self.x.new_zeros(len(draw.rows))
+            for first in range(0, draw.rows.shape[1], width):
+                loss += network.kernel.add_gradients(
+                    at, self._batch(draw.part(first, width)), into, factor
+                )
+        for tensor, pull in zip(into, pulls, strict=False):
+            tensor.add_(pull, alpha=factor)
+        return loss + penalty if pulls else loss
+
+    def _batch(self, draw: "Draw") -> Batch:
+        index, shape = torch.as_tensor(draw.rows.ravel(), device=self.x.device), draw.rows.shape
+        x, y = self.x.index_select(0, index), self.y.index_select(0, index)
+        weights = torch.as_tensor(draw.weights, device=self.x.device)
+        return Batch(
+            x.view(*shape, *x.shape[1:]), y.view(shape), weights, draw.counts.tolist(), draw.seeds
+        )
 
 
-def _batches(
-    cohort: "Cohort", batch_size: int | None, epoch: int, shuffle: bool
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each step: the active clients' row numbers, how many are real, and a seed for each."""
+class Draw(NamedTuple):
+    """A batch for each of the clients that have one left."""
+
+    rows: np.ndarray  # their numbers, with padding at the end
+    weights: np.ndarray  # of those rows in a client's mean
+    counts: np.ndarray  # how many are not padding
+    seeds: list[int]
+
+    def part(self, first: int, width: int) -> "Draw":
+        rows, weights = (array[:, first : first + width] for array in (self.rows, self.weights))
+        seeds = [(seed + first) % 2**64 for seed in self.seeds]
+        return Draw(rows, weights, np.clip(self.counts - first, 0, width), seeds)
+
+
+def _draws(cohort: "Cohort", batch_size: int | None, epoch: int, shuffle: bool) -> Iterator[Draw]:
+    """An epoch. All is worked out at once, as small operations are slow between large ones."""
     sizes, longest = cohort.sizes, int(cohort.sizes[0])
     width = min(batch_size or longest, longest)
     keys = cohort.keys(f"epoch {epoch}")
-    real = np.arange(longest) < sizes[:, None]
     order = np.arange(longest)
+    real = order < sizes[:, None]
+    firsts = order[::width]
+    counts = np.clip(sizes - firsts[:, None], 0, width)
+    weights = (real / np.maximum(counts, 1)[order // width].T).astype(np.float32)
+    seeds = randomness.derive(~keys, firsts[:, None]).tolist()
     if shuffle and batch_size is not None:
         draws = randomness.derive(keys[:, None], order)
         order = np.argsort(np.where(real, draws, np.iinfo(np.uint64).max), axis=1)
     rows = cohort.starts[:, None] + order * real
-    for first in range(0, longest, width):
-        active = np.count_nonzero(sizes > first)
-        counts = np.minimum(sizes[:active] - first, width)
-        seeds = randomness.derive(~keys[:active], first)
-        yield rows[:active, first : first + width], counts, seeds
+    for number, active in enumerate(np.count_nonzero(counts, axis=1).tolist()):
+        batch = np.s_[:active, number * width : (number + 1) * width]
+        yield Draw(rows[batch], weights[batch], counts[number, :active], seeds[number][:active])

@@ -40,6 +40,7 @@ def statement(plan: Plan, federation: Federation, diagnostics: list[str]) -> dic
         **{key: getattr(plan, key) for key in (*keys, *more)},
         "adjacency": adjacency,
         "bands": len(plan.band),
+        "rmse": plan.factorisation().rmse,
         "workload": {"decay": plan.decay, "momentum": plan.momentum},
         "not_covered": [*_not_covered(plan, federation), *diagnostics],
     }

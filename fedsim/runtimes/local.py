@@ -1,7 +1,8 @@
 """Nodes in this process. A simulation uses no other private part of Flower."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,19 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class LocalRuntime(Simulation):
+    def __post_init__(self) -> None:
+        self._nodes: list[Node] = []
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._nodes.clear()  # they are in a cycle with the config, and would pile up in a sweep
+
     def start(self, count: int, shares: Iterable[Share], config: "Config") -> Grid:
-        return LocalGrid([Node(first, parts, config) for first, parts in shares])
+        self._nodes = [Node(first, parts, config) for first, parts in shares]
+        return LocalGrid(self._nodes)
 
 
 class LocalGrid(Grid):

@@ -9,6 +9,7 @@ import pytest
 
 from fedsim.config import load_config
 from fedsim.data.readers import limits
+from fedsim.data.readers.sheet import _distinct_bytes
 from fedsim.errors import InputError
 
 
@@ -298,3 +299,13 @@ def test_chem97_score_is_a_quantity(real_data):
         31022,
         2410,
     )
+
+
+def test_ids_that_fold_into_one_number_stay_apart():
+    # A first word that is larger by 2 is made up for by a second that is smaller by two steps.
+    words = np.random.default_rng(0).integers(1, 128, (100_000, 8), dtype=np.uint8)
+    partners = (words.view(np.uint64) - np.uint64(2 * 0x9E3779B97F4A7C15 % 2**64)).view(np.uint8)
+    row = np.flatnonzero(((partners > 0) & (partners < 128)).all(axis=1))[0]
+    ids = [b"aaaaaaaa" + words[row].tobytes(), b"caaaaaaa" + partners[row].tobytes()]
+    codes, values = _distinct_bytes(np.array([*ids, ids[0]], "S16"))
+    assert [values[code].encode() for code in codes] == [*ids, ids[0]]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -181,12 +182,18 @@ def level(text: str) -> str:
     return _word(tidy(text)) if number is None else spell(number)
 
 
+def _spelled_ids(values: list[Any]) -> list[str]:
+    if set(map(type, values)) == {str} and "".join(values).isascii():  # as most are
+        return list(map(str.strip, values))
+    return list(map(spell, values))
+
+
 def client_ids(sheets: list[Sheet], name: str) -> pd.Categorical:
     all_codes: list[np.ndarray] = []
     all_ids: list[str] = []
     for sheet in sheets:
         codes, values = distinct(sheet.column(name))
-        ids = [tidy(value) if isinstance(value, str) else spell(value) for value in values]
+        ids = _spelled_ids(values)
         if not all(ids) or codes.min() < 0:
             empty = np.array([not text for text in ids] + [True])[codes]
             problem = "the client id is empty. Fill it in, or remove the row."

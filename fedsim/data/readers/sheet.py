@@ -106,12 +106,15 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
 
 
 def _distinct_bytes(texts: np.ndarray) -> tuple[np.ndarray, list[object]]:
-    """Integers hash far faster than strings, so this goes eight bytes at a time."""
-    first, *others = texts.view(np.uint64).reshape(len(texts), texts.itemsize // 8).T
-    codes, seen = pd.factorize(first)
-    for part in filter(np.any, others):
-        part_codes, parts = pd.factorize(part)
-        codes, seen = pd.factorize(codes * len(parts) + part_codes)
+    """Integers hash far faster than strings, so each text is first folded into one."""
+    words = texts.view(np.uint64).reshape(len(texts), texts.itemsize // 8)
+    folded = words[:, 0]
+    for part in words.T[1:]:
+        folded = folded * np.uint64(0x9E3779B97F4A7C15) + part
+    codes, seen = pd.factorize(folded)
     examples = np.empty(len(seen), dtype=np.intp)
     examples[codes] = np.arange(len(codes))
-    return codes, [text.decode() for text in texts[examples].tolist()]
+    if not np.array_equal(words[examples].take(codes, axis=0), words):  # two folded alike
+        _, examples, codes = np.unique(texts, return_index=True, return_inverse=True)
+    values = b"\0".join(texts[examples].tolist()).decode().split("\0") if len(texts) else []
+    return codes, list(values)

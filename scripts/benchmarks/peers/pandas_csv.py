@@ -1,9 +1,15 @@
 """Reading a table, and nothing more."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
+
+
+def use_threads(count: int) -> None:
+    with suppress(KeyError):  # before pandas 3.1, it parses on one
+        pd.set_option("mode.max_threads", count)
 
 
 def seconds(path: Path) -> float:

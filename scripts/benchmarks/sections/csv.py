@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from benchmarks import table
-from benchmarks.bench import Bench
+from benchmarks.bench import THREADS, Bench
 
 ROWS_EACH, NUMBERS = 10, 9
 AT_MOST = 3
@@ -17,19 +17,24 @@ def measure(bench: Bench) -> str:
     clients = 1000 if bench.small else 100_000
     ours, pandas = bench.worker(), bench.worker()
 
-    def both(path: Path) -> tuple[float, float]:
+    def both(path: Path, threads: int) -> tuple[float, float]:
+        for worker in (ours, pandas):
+            worker("peers.pandas_csv.use_threads", threads)
         words = ["data=csv", f"data.path={path}", "data.client=site", "data.target=y"]
         return ours("ours.seconds_to_prepare", words), pandas("peers.pandas_csv.seconds", path)
 
-    both(_write(bench.folder / "tiny.csv", clients=10))  # pays for the imports
+    both(_write(bench.folder / "tiny.csv", clients=10), THREADS)  # pays for the imports
     path = _write(bench.folder / "large.csv", clients)
-    mine, theirs = zip(*(both(path) for _ in range(bench.repeats)), strict=True)
-    name = f"{clients * ROWS_EACH:,} rows, {clients:,} clients, {path.stat().st_size / 1e6:.0f} MB"
+    rows = []
+    for threads in (THREADS, 1):
+        mine, theirs = zip(*(both(path, threads) for _ in range(bench.repeats)), strict=True)
+        rows.append(table.costs(f"pandas parses on {threads} threads", mine, theirs, AT_MOST))
     note = (
+        f"{clients * ROWS_EACH:,} rows, {clients:,} clients, {path.stat().st_size / 1e6:.0f} MB. "
         f"The time until ready to train. A row has a client's name, a category, {NUMBERS} numbers "
         "and the target, and the rows are in no order."
     )
-    return table.render([table.costs(name, mine, theirs, AT_MOST)], "`pandas.read_csv`", note)
+    return table.render(rows, "`pandas.read_csv`", note)
 
 
 def _write(path: Path, clients: int) -> Path:

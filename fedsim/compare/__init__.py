@@ -1,0 +1,1 @@
+"""Several methods, settings and seeds on the same splits."""
