@@ -16,6 +16,12 @@ examples:
   fedsim run data=mnist data.download=true partition=dirichlet partition.clients=1000
   fedsim run -m strategy=fedavg,local seed=0,1
 """
+COMPARISONS = """\
+examples:
+  fedsim compare data=csv data.path=exam.csv data.client=school data.target=normexam
+  fedsim compare strategy=local,fedavg fedavg:strategy.lr=0.01,0.1,1 seed=0,1,2
+  fedsim compare data=mixture strategy=fedavg privacy=none,bisr privacy.epsilon=1,4
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,6 +69,24 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("file", metavar="FILE")
     predict.set_defaults(command=_predict)
+
+    compare = commands.add_parser(
+        "compare",
+        help="compare methods or budgets over seeds, in a table and a page",
+        epilog=COMPARISONS,
+        formatter_class=parser.formatter_class,
+    )
+    compare.add_argument(
+        "overrides", nargs="*", metavar="[METHOD:]KEY=VALUE[,...]", help="as for `fedsim run`"
+    )
+    compare.set_defaults(command=_compare)
+
+    report = commands.add_parser("report", help="write one offline HTML page about some runs")
+    report.add_argument(
+        "runs", nargs="+", metavar="RUN", type=_absolute, help="or a folder of runs"
+    )
+    report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
+    report.set_defaults(command=_report)
 
     privacy = commands.add_parser(
         "privacy", help="compare the noise of the mechanisms, without training"
@@ -157,6 +181,18 @@ def _predict(arguments: argparse.Namespace) -> None:
 
     sys.stdout.write(to_csv(load(arguments.run).predict(arguments.file)))
     sys.stdout.flush()
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from fedsim.compare.comparison import compare
+
+    compare(arguments.overrides)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from fedsim.report.command import report
+
+    print(f"Saved {report(arguments.runs, arguments.out)}")
 
 
 def _privacy(arguments: argparse.Namespace) -> None:

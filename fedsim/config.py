@@ -1,7 +1,7 @@
 """A checked config: every group built into the object that it describes."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,6 +62,7 @@ def load_config(words: Sequence[str]) -> Config:
 
 def check(tree: dict[str, Any]) -> Config:
     tree = {"workdir": str(Path.cwd())} | tree
+    tree.pop("compare", None)  # an experiment's words for `fedsim compare`
     known = [*GROUPS, *RunSettings.__annotations__, "experiment"]
     for key in tree:
         if key not in known:
@@ -98,6 +99,14 @@ def check(tree: dict[str, Any]) -> Config:
         runtime=runtime,
         tree=tree,
     )
+
+
+def targets(block: Any) -> Iterator[str]:
+    """All the classes and functions that a config names."""
+    for key, value in block.items() if isinstance(block, dict) else ():
+        if key == "_target_" or (key == "stock" and "." in str(value)):
+            yield str(value)
+        yield from targets(value)
 
 
 def allow_imports(workdir: str) -> None:

@@ -1,9 +1,10 @@
 """What the terminal shows. Progress and warnings go to stderr, results to stdout."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,17 +34,17 @@ def warn(message: str) -> None:
     say(f"Warning: {message}", "yellow")
 
 
-def show_table(title: str, frame: pd.DataFrame, stderr: bool = False) -> None:
+def show_table(title: str, frame: pd.DataFrame, most_rows: int | None = MOST_ROWS) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in frame:
         numeric = pd.api.types.is_numeric_dtype(frame[name])
         table.add_column(_text(str(name)), justify="right" if numeric else "left", overflow="fold")
-    for row in frame.head(MOST_ROWS).itertuples(index=False):
+    for row in frame.iloc[:most_rows].itertuples(index=False):
         table.add_row(*(_text(_number(cell)) for cell in row))
-    if len(frame) > MOST_ROWS:
-        table.caption = f"and {len(frame) - MOST_ROWS:,} more rows"
-    say(title, "bold", stderr)
-    console = Console(stderr=stderr)
+    if most_rows and len(frame) > most_rows:
+        table.caption = f"and {len(frame) - most_rows:,} more rows"
+    say(title, "bold", stderr=False)
+    console = Console()
     if not console.is_terminal:
         console.width = 160
     console.print(table)
@@ -113,6 +114,14 @@ def progress_bar(
                 say(f"{name}: {unit} {line['round']:,} of {rounds:,}  {scores}")
 
         yield show
+
+
+@contextmanager
+def activity(title: str) -> Iterator[None]:
+    """A spinner on the terminal, for a step whose own output goes elsewhere."""
+    console = Console(file=sys.stderr)
+    with console.status(_text(title)) if console.is_terminal else nullcontext():
+        yield
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def prepare(words: Sequence[str]) -> list[str]:
     Every value may add a key, so that nobody needs a `+`. Unknown keys are refused later,
     against the typed settings, which can name the nearest valid one.
     """
-    _refuse_unparsable(words)
+    refuse_unparsable(words, "run")
     groups = options()
     prepared = []
     for word in words:
@@ -102,13 +102,13 @@ def quoted(text: str) -> str:
     return '"' + text.replace('"', '\\"') + '"'
 
 
-def _refuse_unparsable(words: Sequence[str]) -> None:
+def refuse_unparsable(words: Sequence[str], verb: str) -> None:
     bad = [word for word in words if not _parses(word)]
     if not bad:
         return
     mended = [_mended(word) if word in bad else word for word in words]
     if all(map(_parses, mended)):
-        command = shlex.join(["fedsim", "run", *mended])
+        command = shlex.join(["fedsim", verb, *mended])
         raise InputError(f"Hydra can't read {bad[0]} without quotes. Use:\n  {command}")
     raise InputError(
         f"{bad[0]} is not of the form KEY=VALUE. Write, for example, "

@@ -1,7 +1,6 @@
 """What a site's operator decides, and how it bounds the config that a server sends."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from pydantic import StrictBool
 from fedsim import files, overrides, settings
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
-from fedsim.config import Config, check
+from fedsim.config import Config, check, targets
 from fedsim.data.readers.files import WILDCARD
 from fedsim.data.readers.formats import SUFFIXES
 from fedsim.errors import InputError, listed
@@ -131,20 +130,13 @@ class Site:
             for file in group.values()
             for target in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
         } | {"fedsim.privacy.settings.Privacy"}
-        for target in _targets(tree):
+        for target in targets(tree):
             module = target.rpartition(".")[0]
             if target not in built_in and module not in self.modules:
                 raise InputError(
                     f"The run names {target}. Its operator must install that, and add {module} to "
                     "`modules` in site.yaml."
                 )
-
-
-def _targets(block: Any) -> Iterator[str]:
-    for key, value in block.items() if isinstance(block, dict) else ():
-        if key == "_target_" or (key == "stock" and "." in str(value)):
-            yield str(value)
-        yield from _targets(value)
 
 
 @cache

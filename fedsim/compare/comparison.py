@@ -1,0 +1,118 @@
+"""`fedsim compare`: search each method's grid, run its seeds, and write the table and the page."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsim import console, files
+from fedsim.compare import scoring
+from fedsim.compare.design import Design, Settings, design, words
+from fedsim.compare.store import Store
+from fedsim.compare.suitable import with_suitable_methods
+from fedsim.compare.table import Row, Table
+from fedsim.config import load_config
+from fedsim.errors import InputError, RunError
+from fedsim.results import Run
+
+VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
+
+
+def compare(texts: Sequence[str]) -> Path:
+    """Returns the comparison's folder."""
+    plan = design(texts)
+    if not plan.methods:
+        plan = with_suitable_methods(plan)
+    plan.check_size()
+    contests = _contests(plan)
+    store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
+    with files.locked(store.folder / "lock", f"{store.folder} is still running."):
+        rows = [_run(plan, store, *contest) for contest in contests]
+        failures = [error for row in rows for error in row.failures]
+        if not any(row.runs for row in rows):
+            kind = InputError if isinstance(failures[0], InputError) else RunError
+            raise kind(f"No run finished. {failures[0]}")
+        _publish(Table(rows, plan.metric), store.folder)
+    if failures:
+        raise RunError(f"{len(failures)} runs failed, and are missing from the table.")
+    return store.folder
+
+
+def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
+    """Each method in each case that differs for it, with its candidates. All are checked."""
+    contests = []
+    for case in plan.cases():
+        for label in plan.methods:
+            candidates = plan.candidates(label, case)
+            own_case = {
+                k: v
+                for k, v in case.items()
+                if k in candidates[0].keys() - plan.methods[label].keys()
+            }
+            if (label, own_case, candidates) not in contests:
+                for settings in candidates:
+                    try:
+                        load_config(words(settings | {"seed": plan.seeds[0]}))
+                    except InputError as error:
+                        raise InputError(f"For {label}: {error}") from None
+                contests.append((label, own_case, candidates))
+    for seed in plan.seeds[1:]:
+        load_config(words(contests[0][2][0] | {"seed": seed}))
+    return contests
+
+
+def _run(plan: Design, store: Store, label: str, case: Settings, candidates: list[Settings]) -> Row:
+    title, grid, settings = " ".join([label, *words(case)]), plan.grid(label), candidates[0]
+    if grid:
+        trials = []
+        for each in candidates:
+            point = " ".join(words({key: each[key] for key in grid}))
+            trial = _validated(each, plan.metric) | {"seed": plan.seeds[0]}
+            trials.append(store.outcome(trial, f"{title}, trying {point}"))
+        if (winner := scoring.best(trials, plan.metric)) is None:
+            return Row(label, case, failures=[t for t in trials[:1] if isinstance(t, Exception)])
+        settings = candidates[winner]
+    outcomes = [store.outcome(settings | {"seed": s}, f"{title}, seed {s}") for s in plan.seeds]
+    return Row(
+        label,
+        case,
+        runs=[outcome for outcome in outcomes if isinstance(outcome, Run)],
+        failures=[outcome for outcome in outcomes if isinstance(outcome, Exception)],
+        chosen={key: settings[key] for key in grid},
+        at_edge=[key for key, values in grid.items() if _at_edge(settings[key], values)],
+    )
+
+
+def _validated(settings: Settings, metric: str | None) -> Settings:
+    """With rows held out of the training rows. The winner is then trained on those too."""
+    if "test_" not in (metric or "test_") or load_config(words(settings)).data.validation_fraction:
+        return settings
+    return settings | {"data.validation_fraction": VALIDATION_FRACTION}
+
+
+def _at_edge(value: str, values: list[str]) -> bool:
+    try:
+        numbers = [float(each) for each in values]
+    except ValueError:  # names have no edge
+        return False
+    return float(value) in (min(numbers), max(numbers))
+
+
+def _name(plan: Design) -> str:
+    """The same each time, so that running again finds the earlier runs."""
+    fixed = plan.fixed()
+    name = fixed.get("experiment") or Path(fixed.get("data.path", "")).stem or fixed.get("data")
+    return re.sub(r"[^\w-]+", "_", name or "gapminder").strip("_")
+
+
+def _publish(table: Table, folder: Path) -> None:
+    from fedsim.report import page
+
+    files.write_text(folder / "table.csv", files.to_csv(table.numbers()))
+    console.say("")
+    console.show_table(table.title, table.shown(), most_rows=None)
+    for note in table.notes():
+        console.say(note, stderr=False)
+    for message in table.warnings():
+        console.warn(message)
+    page.write(table.entries(), folder / "report.html", table.shown(), table.notes(), table.metric)
+    console.say(f"\nSaved {folder / 'report.html'} and table.csv", stderr=False)

@@ -1,0 +1,146 @@
+"""From the words of `fedsim compare` to the methods, cases, grids and seeds that they name."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from math import prod
+from typing import Any
+
+from fedsim import overrides
+from fedsim.errors import InputError, suggest
+
+Settings = dict[str, str]  # values as they are typed, by key
+Choices = dict[str, list[str]]
+
+OWN = re.compile(r"([\w.+-]+):(?=[\w.]+=)")
+SEEDS = ["0", "1", "2"]
+MOST_RUNS = 2000
+# A setting for all methods is left out for those whose option of the group has no such key.
+OPTIONAL = ("strategy", "privacy", "participation")
+
+
+@dataclass(frozen=True)
+class Design:
+    shared: Choices  # a key with several values makes cases
+    methods: dict[str, Choices]  # by label; a key with several values makes a grid
+    seeds: list[str]
+    metric: str | None
+    out: str | None
+
+    def cases(self) -> Iterator[Settings]:
+        return _points({key: values for key, values in self.shared.items() if len(values) > 1})
+
+    def fixed(self) -> Settings:
+        return {key: values[0] for key, values in self.shared.items() if len(values) == 1}
+
+    def grid(self, label: str) -> Choices:
+        return {key: values for key, values in self.methods[label].items() if len(values) > 1}
+
+    def candidates(self, label: str, case: Settings) -> list[Settings]:
+        """A method's whole settings in a case, at each point of its grid."""
+        shared, unknown = self.fixed() | case, self._unknown_to_all()
+        return [_fitting(shared, own, unknown) | own for own in _points(self.methods[label])]
+
+    def check_size(self) -> None:
+        each = sum(prod(map(len, own.values())) + len(self.seeds) for own in self.methods.values())
+        if (count := each * prod(map(len, self.shared.values()))) > MOST_RUNS:
+            raise InputError(f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less.")
+
+    def _unknown_to_all(self) -> set[str]:
+        """These stay in, and so are refused by name."""
+        fixed = self.fixed()
+        firsts = [{key: values[0] for key, values in own.items()} for own in self.methods.values()]
+        known = (_fitting(fixed | case, own, set()) for case in self.cases() for own in firsts)
+        return set(self.shared).difference(*known)
+
+
+def design(words: Sequence[str]) -> Design:
+    """An experiment's `compare` block gives the first words, and the command's replace them."""
+    given = _parsed(words)
+    chosen = [f"experiment={name}" for name in given.get(("", "experiment"), [])]
+    if len(chosen) > 1:
+        raise InputError("Compare one experiment at a time.")
+    stored = _parsed(_words_of(overrides.compose(chosen).get("compare") or {})) if chosen else {}
+    if ("", "strategy") in given and ("", "method") not in given:
+        stored.pop(("", "method"), None)
+    parsed = stored | given
+    shared = {key: values for (label, key), values in parsed.items() if not label}
+    labels = shared.pop("method", None)
+    methods: dict[str, Choices] = {label: {} for label in labels or ()}
+    if not labels:
+        methods = {name: {"strategy": [name]} for name in shared.pop("strategy", [])}
+    single = {}
+    for key in ("metric", "out"):
+        if len(values := shared.pop(key, [])) > 1:
+            raise InputError(f"{key} takes one value.")
+        single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
+    found = Design(shared, methods, shared.pop("seed", SEEDS), single["metric"], single["out"])
+    own = {pair: values for pair, values in parsed.items() if pair[0]}
+    return with_own(found, own, strict=[label for label, _ in given])
+
+
+def with_own(
+    found: Design, own: dict[tuple[str, str], list[str]], strict: Sequence[str] = ()
+) -> Design:
+    methods = {label: dict(choices) for label, choices in found.methods.items()}
+    for (label, key), values in own.items():
+        if key in ("seed", "out", "metric", "method") or key.partition(".")[0] in (
+            "data",
+            "partition",
+        ):
+            raise InputError(f"{label}:{key} can't be a method's own: all must share it.")
+        if label in methods:
+            methods[label][key] = values
+        elif label in strict:
+            raise InputError(
+                f"{label}:{key} names no method. List it in strategy= or method=. "
+                + suggest(label, methods) * bool(methods)
+            )
+    return replace(found, methods=methods)
+
+
+def words(settings: Settings) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
+    """The values of each (method's label, key). Shared keys have an empty label."""
+    parsed = {}
+    for text in texts:
+        label = match[1] if (match := OWN.match(text)) else ""
+        word = text.removeprefix(f"{label}:") if label else text
+        overrides.refuse_unparsable([word], "compare")
+        override = overrides.parse(word)
+        several = override.is_sweep_override()
+        values = list(override.sweep_string_iterator()) if several else [word.partition("=")[2]]
+        parsed[label, override.key_or_group] = list(dict.fromkeys(values))
+    return parsed
+
+
+def _words_of(block: dict[str, Any]) -> list[str]:
+    def spelled(value: Any) -> str:
+        return ",".join(map(spelled, value)) if isinstance(value, list) else str(value)
+
+    return [f"{key}={spelled(value)}" for key, value in block.items() if value is not None]
+
+
+def _points(choices: Choices) -> Iterator[Settings]:
+    return (dict(zip(choices, point, strict=True)) for point in product(*choices.values()))
+
+
+def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
+    groups = overrides.options()
+    blocks = _blocks(tuple(words({k: v for k, v in (shared | own).items() if k in groups})))
+
+    def fits(key: str) -> bool:
+        group, _, rest = key.partition(".")
+        return group not in OPTIONAL or not rest or rest.partition(".")[0] in blocks[group]
+
+    return {key: value for key, value in shared.items() if key in kept or fits(key)}
+
+
+@lru_cache
+def _blocks(choices: tuple[str, ...]) -> dict[str, Any]:
+    return overrides.compose(choices)

@@ -1,0 +1,50 @@
+"""The number that a run is judged by."""
+
+from typing import Any
+
+import numpy as np
+
+from fedsim.errors import InputError, suggest
+from fedsim.results import Run
+
+HIGHER_IS_BETTER = ("accuracy", "auc", "likelihood")
+
+
+def usual_metric(run: Run) -> str:
+    metrics = run.summary["metrics"]
+    main = "mse" if "test_mse" in metrics else "accuracy"
+    return f"train_{main}" if f"train_{main}" in metrics else f"test_{main}"
+
+
+def score(run: Run, metric: str) -> float:
+    """A key of the summary's metrics; a path in it; or the last tenth of a logged column."""
+    for root in (run.summary["metrics"], run.summary):
+        value: Any = root
+        for key in metric.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, int | float):
+            return float(value)
+    if metric in run.history and len(logged := run.history[metric].dropna()):
+        return float(logged.tail(max(1, len(logged) // 10)).mean())
+    return np.nan
+
+
+def best(runs: list[Run | Exception], metric: str | None) -> int | None:
+    """Which of a grid's runs wins. Test rows have no say."""
+    finished = [run for run in runs if isinstance(run, Run)]
+    if not finished:
+        return None
+    metric = metric or usual_metric(finished[0]).replace("train_", "test_")
+    metric = metric.replace("test_", "validation_")
+    sign = -1 if any(word in metric for word in HIGHER_IS_BETTER) else 1
+    losses = [sign * score(run, metric) if isinstance(run, Run) else np.nan for run in runs]
+    if np.isnan(losses).all():
+        raise InputError(
+            f"A grid can't be searched, as no run has {metric}. {hint(finished[0], metric)}"
+        )
+    return int(np.nanargmin(losses))
+
+
+def hint(run: Run, metric: str) -> str:
+    given = [name for name, value in run.summary["metrics"].items() if value is not None]
+    return suggest(metric, [*given, *run.history])

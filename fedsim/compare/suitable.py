@@ -1,0 +1,45 @@
+"""The methods that suit the data, where none are named."""
+
+from dataclasses import replace
+
+from fedsim import console
+from fedsim.compare.design import Choices, Design, words
+from fedsim.config import load_config
+from fedsim.errors import InputError
+from fedsim.federation import Federation, connect
+
+RATES = {"strategy.lr": ["0.01", "0.03", "0.1", "0.3"]}
+CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3", "3"]}
+
+
+def with_suitable_methods(design: Design) -> Design:
+    settings = design.fixed() | next(design.cases()) | {"seed": design.seeds[0]}
+    settings = {k: v for k, v in settings.items() if not k.startswith(("strategy.", "privacy"))}
+    config = load_config(words(settings | {"strategy": "fedavg"}))
+    with config.runtime.session():
+        federation = connect(config)
+    private = design.shared.get("privacy", ["none"]) != ["none"]
+    methods = {}
+    for name, choices in _candidates(federation, private).items():
+        strategy = load_config(words(settings | {"strategy": name})).strategy
+        strategy.federation = federation
+        try:
+            strategy.check()
+        except InputError as error:
+            console.say(f"Left out {name}: {error}")
+            continue
+        free = {key: values for key, values in choices.items() if key not in design.shared}
+        methods[name] = {"strategy": [name]} | free
+    return replace(design, methods=methods)
+
+
+def _candidates(federation: Federation, private: bool) -> dict[str, Choices]:
+    if private:
+        return dict.fromkeys(["fedavg", "clip21_sgd2m", "dp_sgd"], CLIPPED)
+    if federation.least_squares:
+        exact: dict[str, Choices] = {"local": {}, "pooled": {"strategy.ridge": ["auto"]}}
+        methods = exact | {"fedavg": RATES, "fedem": {}, "blend": {}, "qagg": {}}
+    else:
+        methods = dict.fromkeys(["local", "pooled", "fedavg", "finetune", "qagg"], RATES)
+        methods |= {"glm": {}} if federation.linear and federation.schema.outputs == 1 else {}
+    return {n: own for n, own in methods.items() if n != "pooled" or not federation.deployed}

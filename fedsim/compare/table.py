@@ -1,0 +1,134 @@
+"""A comparison's table: a row for each method in each case."""
+
+from dataclasses import dataclass, field
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich import filesize
+
+from fedsim.compare import scoring
+from fedsim.compare.design import Settings, words
+from fedsim.errors import InputError
+from fedsim.report.entry import Entry
+from fedsim.results import Run
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    case: Settings
+    runs: list[Run] = field(default_factory=list)  # one for each seed that finished
+    failures: list[Exception] = field(default_factory=list)
+    chosen: Settings = field(default_factory=dict)  # from its grid
+    at_edge: list[str] = field(default_factory=list)  # those keys of `chosen`
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        return (self.runs and self.runs[0].summary["privacy"]) or {}
+
+    @property
+    def promise(self) -> str:
+        """What its ε means."""
+        meaning = "for each {unit}, with {trust} trust, at δ={delta:g}"
+        return meaning.format(**self.privacy) if self.privacy else ""
+
+    def mean(self, metric: str) -> float:
+        return float(np.mean([scoring.score(run, metric) for run in self.runs] or np.nan))
+
+
+class Table:
+    def __init__(self, rows: list[Row], metric: str | None) -> None:
+        self._rows, first = rows, next(row.runs[0] for row in rows if row.runs)
+        self.metric = metric or scoring.usual_metric(first)
+        if metric and np.isnan([row.mean(metric) for row in rows]).all():
+            raise InputError(f"No run has metric={metric}. {scoring.hint(first, metric)}")
+        self._keys = list(dict.fromkeys(key for row in rows for key in row.case))
+        promises = list(dict.fromkeys(row.promise for row in rows if row.promise))
+        self._marks = dict(zip(promises, ascii_lowercase, strict=False)) if promises[1:] else {}
+        self.title = f"{self.metric}: mean ± standard deviation over seeds"
+
+    def numbers(self) -> pd.DataFrame:
+        return pd.DataFrame([self._numbers(row) for row in self._rows])
+
+    def shown(self) -> pd.DataFrame:
+        """As text, without the columns that are empty."""
+        table = pd.DataFrame([self._shown(row, self._numbers(row)) for row in self._rows])
+        return table.loc[:, (table != "").any()]
+
+    def notes(self) -> list[str]:
+        rows, notes = self._rows, []
+        if any(row.at_edge for row in rows):
+            notes.append("* At the edge of its grid: a wider grid may do better.")
+        if self._marks:
+            meanings = "; ".join(f"({mark}) {promise}" for promise, mark in self._marks.items())
+            notes.append(f"These ε mean different things, so don't compare them: {meanings}.")
+        elif promise := max(row.promise for row in rows):
+            notes.append(f"ε is {promise}.")
+        if any(row.promise for row in rows):
+            notes.append("Each ε is for one run. All these runs together, grids too, spend more.")
+        if self.metric.startswith("train_"):
+            notes.append("There are no test rows, so these scores favour whatever overfits.")
+        for row in rows:
+            if row.failures:
+                notes.append(
+                    f"{' '.join([row.method, *words(row.case)])} failed: {row.failures[0]}"
+                )
+        return notes
+
+    def warnings(self) -> list[str]:
+        """Each once, with the methods that it is about unless it is about all."""
+        about: dict[str, dict[str, None]] = {}
+        for row in self._rows:
+            for message in row.runs[0].summary["warnings"] if row.runs else ():
+                about.setdefault(message, {})[row.method] = None
+        everyone = {row.method for row in self._rows if row.runs}
+        return [
+            message if methods.keys() == everyone else f"{', '.join(methods)}: {message}"
+            for message, methods in about.items()
+        ]
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(run, row.method, row.case, scoring.score(run, self.metric))
+            for row in self._rows
+            for run in row.runs
+        ]
+
+    def _numbers(self, row: Row) -> dict[str, Any]:
+        scores = [scoring.score(run, self.metric) for run in row.runs]
+        return {
+            "method": row.method,
+            **{key: row.case.get(key, "") for key in self._keys},
+            self.metric: row.mean(self.metric),
+            "spread": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
+            "worst_decile": row.mean(f"{self.metric}_spread.worst_decile"),
+            **{key: row.privacy.get(key) for key in ("epsilon", "delta", "unit", "trust")},
+            "bytes_sent": row.mean("bytes_sent"),
+            "seconds": row.mean("timing.seconds_total"),
+            "seeds": len(row.runs),
+            "failed": len(row.failures),
+            "chosen": " ".join(words(row.chosen)),
+            "at_edge": " ".join(row.at_edge),
+        }
+
+    def _shown(self, row: Row, numbers: dict[str, Any]) -> dict[str, str]:
+        def text(key: str, form: str) -> str:
+            return "" if pd.isna(numbers[key]) else form.format(numbers[key])
+
+        sent = numbers["bytes_sent"]
+        chosen = [
+            f"{k.rpartition('.')[2]}={v}" + "*" * (k in row.at_edge) for k, v in row.chosen.items()
+        ]
+        mark = f" ({self._marks[row.promise]})" if row.promise in self._marks else ""
+        return {
+            **{key: numbers[key] for key in ("method", *self._keys) if key != "privacy.epsilon"},
+            self.metric: text(self.metric, "{:.4g}") + text("spread", " ± {:.2g}"),
+            "worst tenth": text("worst_decile", "{:.4g}"),
+            "ε": text("epsilon", "{:g}") + mark,
+            "sent": "" if np.isnan(sent) else filesize.decimal(int(sent)),
+            "time": text("seconds", "{:.1f} s"),
+            "chosen": " ".join(chosen),
+            "failed": str(len(row.failures) or ""),
+        }
