@@ -1,0 +1,131 @@
+"""What federated EM found: the groups' regressions, their members, and BIC by their number."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from fedsim import files
+from fedsim.data.schema import Schema
+from fedsim.errors import listed
+from fedsim.report import drawing, reading
+from fedsim.report.drawing import Chart
+from fedsim.report.study import MOST_DETAILED, MOST_SERIES, Study, capped
+from fedsim.results import Run
+
+MOST_TERMS = 4  # that get a panel
+MOST_LISTED_TERMS = 40
+MOST_CLIENTS = 400
+REACH = 1.5  # of a line, in standard deviations each way
+SURE = 0.9
+
+
+def charts(study: Study) -> Iterator[Chart]:
+    mixtures = [e for e in study.experiments if _is_mixture(e.first)]
+    left_out: list[str] = []
+    for experiment in capped(mixtures, MOST_DETAILED, "experiments with groups", left_out):
+        run, result = experiment.first, experiment.first.summary["result"]
+        found = [_regressions(run)]
+        if len(result["components"]) > 1:
+            found.append(_memberships(run))
+        if len(result["candidates"]) > 1:
+            found.append(_bic(result))
+        found[0].notes += left_out
+        for chart in found:
+            if len(study.entries) > 1:
+                chart.title += f" ({experiment.label}, seed {run.config['seed']})"
+            yield chart
+
+
+def _is_mixture(run: Run) -> bool:
+    return {"components", "candidates", "bic"} <= (run.summary["result"] or {}).keys()
+
+
+def _regressions(run: Run) -> Chart:
+    schema = Schema(**files.read_arrays(run.folder / "model.safetensors")[1]["schema"])
+    components = run.summary["result"]["components"]
+    fits = pd.DataFrame([each["coefficients"] for each in components], dtype=float)
+    fits.index = [f"group {number + 1}" for number in fits.index]
+    slopes = fits[schema.terms].to_numpy()
+    stretch, shift, _ = schema.to_user_units()
+    center, scale = -shift[:-1] / stretch, schema.target_scale / stretch
+    at_center = fits["intercept"].to_numpy() + slopes @ center
+
+    notes: list[str] = []
+    groups = capped(fits.index, MOST_SERIES, "groups", notes)
+    by_difference = np.argsort(-slopes.std(axis=0) * scale, kind="stable")
+    panels = []
+    for j in capped(by_difference, MOST_TERMS, "columns, by how much the groups differ,", notes):
+        term = schema.terms[j]
+        axes, lines = drawing.panel("", term, schema.target), {}
+        x = center[j] + REACH * scale[j] * np.array([-1, 1])
+        if schema.columns and term not in schema.columns:  # a category's level
+            x = np.array([0, 1])
+            axes.set_xticks(x, ["no", "yes"])
+        for k, group in enumerate(groups):
+            y = at_center[k] + slopes[k, j] * (x - center[j])
+            (lines[group],) = axes.plot(x, y, **drawing.line_style(k))
+        drawing.legend(axes, lines)
+        panels.append(axes)
+
+    scaled = run.config["data"].get("scale") == "standard"
+    caption = (
+        f"Each line is one group's regression of {schema.target}"
+        + f", with the other columns at {'their means' if scaled else '0'}" * (len(center) > 1)
+        + f". Lines reach {REACH} standard deviations each way from the mean" * scaled
+        + ". In the tables, a group's weight is its share of the clients, and σ is how far its "
+        "rows typically lie from its line. Groups describe the data; they don't explain them."
+    )
+    terms = capped(fits.columns, MOST_LISTED_TERMS, "coefficients", notes)
+    coefficients = fits[terms].T.rename_axis("coefficient").reset_index()
+    tables = [_overview(run, components), coefficients]
+    return Chart("groups", "The fitted groups", caption, panels, notes, tables)
+
+
+def _overview(run: Run, components: list[dict]) -> pd.DataFrame:
+    clients, rows = reading.clients(run), []
+    for number, component in enumerate(components, 1):
+        members = clients.loc[clients["component"] == number]
+        surest = members.nlargest(3, f"posterior_{number}")["client"]
+        rows.append((number, component["weight"], len(members), component["sigma"], listed(surest)))
+    return pd.DataFrame(rows, columns=["group", "weight", "clients", "σ", "for example"])
+
+
+def _memberships(run: Run) -> Chart:
+    clients = reading.clients(run).dropna(subset="component")
+    posterior = clients.filter(regex=r"^posterior_\d+$").to_numpy(float)
+    surety, groups = posterior.max(axis=1), posterior.shape[1]
+    order = np.lexsort((-surety, posterior.argmax(axis=1)))
+    shown = order[drawing.evenly(len(order), MOST_CLIENTS)]
+    names = clients["client"].iloc[shown].tolist()
+    axes = drawing.heat_map(posterior[shown], names, "group", "client", "chance of membership", 1)
+    ticks = drawing.evenly(groups, 12)
+    axes.set_xticks(ticks, [str(tick + 1) for tick in ticks])
+    caption = (
+        "A row is a client, and its darkest cell is its most likely group. A row with several pale "
+        f"cells is a client whose group is uncertain. {(surety >= SURE).sum():,} of "
+        f"{len(order):,} clients are at least {SURE:.0%} likely to be in their group. "
+        "The run's clients.csv lists them all."
+    )
+    note = f"Only {len(shown):,} of {len(order):,} clients, evenly spaced, are shown."
+    notes = [note] * (len(shown) < len(order))
+    return Chart("memberships", "Who is in which group", caption, [axes], notes)
+
+
+def _bic(result: dict) -> Chart:
+    tried = pd.DataFrame(result["candidates"]).sort_values("components").astype({"bic": float})
+    axes, size = drawing.panel("", "number of groups", "BIC"), len(result["components"])
+    axes.plot(tried["components"], tried["bic"], **drawing.line_style(0))
+    ring = axes.plot(size, result["bic"], "o", color="black", markersize=11, fillstyle="none")
+    lines = {"chosen": ring[0]}
+    if len(bad := tried[tried["collapsed"]]):
+        crosses = axes.plot(bad["components"], bad["bic"], "x", color="black", markersize=10)
+        lines["a group collapsed"] = crosses[0]
+    drawing.whole_ticks(axes)
+    drawing.legend(axes, lines)
+    caption = (
+        f"BIC weighs a better fit against more groups; lower is better. It chose {size}. Where the "
+        "curve is flat, neighbouring numbers describe the data about as well. Numbers that clearly "
+        "couldn't win were stopped early, so their BIC may be too high."
+    )
+    return Chart("bic", "How many groups", caption, [axes])

@@ -1,0 +1,30 @@
+"""A run's tables, with an error that names the file if one is damaged."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+
+from fedsim.errors import InputError
+from fedsim.results import Run
+
+
+@contextmanager
+def checked(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged ({error}). Restore it from a copy, or leave this run out."
+        ) from None
+
+
+def history(run: Run) -> pd.DataFrame:
+    with checked(run.folder / "metrics.jsonl"):
+        return run.history
+
+
+def clients(run: Run) -> pd.DataFrame:
+    with checked(run.folder / "clients.csv"):
+        return run.clients

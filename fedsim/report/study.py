@@ -1,0 +1,117 @@
+"""A report's runs, grouped into experiments and laid out in panels."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fedsim.compare import scoring
+from fedsim.report.entry import Entry
+from fedsim.results import Run
+
+MOST_PANELS = 12  # of a figure
+MOST_SERIES = 10  # in a panel
+MOST_DETAILED = 4  # experiments of a kind that get figures of their own
+MEANINGS = {
+    "mse": "the mean squared error of the predictions",
+    "accuracy": "the share of rows whose class is predicted correctly",
+    "log_loss": "the mean surprise at the true class",
+    "auc": "the chance that a row of a class is ranked above a row outside it",
+    "train_loss": "the loss that training minimises",
+    "gradient_norm": "the size of the loss's gradient, which is 0 where training has converged",
+    "error": "the largest distance between a group's fitted slopes and its true ones",
+    "log_likelihood": "how well the fitted groups explain the training rows",
+    "deviance": "the regression's misfit on the training rows",
+}
+
+Case = dict[str, str]
+T = TypeVar("T")
+
+
+@dataclass
+class Experiment:
+    """One method in one case, over its seeds."""
+
+    method: str
+    case: Case
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def first(self) -> Run:
+        return self.entries[0].run
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [self.method, title(self.case)]))
+
+
+class Study:
+    def __init__(self, entries: Sequence[Entry], metric: str | None) -> None:
+        found: dict[object, Experiment] = {}
+        for entry in entries:
+            key = entry.method, frozenset(entry.case.items())
+            found.setdefault(key, Experiment(entry.method, entry.case)).entries.append(entry)
+        self.entries, self.experiments = entries, list(found.values())
+        self.usual_metric = scoring.usual_metric(entries[0].run)
+        self.metric = metric or self.usual_metric
+        self.keys = list(dict.fromkeys(key for entry in entries for key in entry.case))
+        methods = dict.fromkeys(entry.method for entry in entries)
+        self._numbers = {method: number for number, method in enumerate(methods)}
+
+    def number(self, series: str) -> int:
+        """Of its style, which is the same in all figures."""
+        return self._numbers.setdefault(series, len(self._numbers))
+
+    def scores(self, experiment: Experiment) -> list[float]:
+        return [
+            scoring.score(entry.run, self.metric) if entry.score is None else entry.score
+            for entry in experiment.entries
+        ]
+
+    def panels(
+        self, notes: list[str], across: Callable[[str], bool] = lambda key: False
+    ) -> dict[str, list[Experiment]]:
+        """By title, one for each case. The keys that go `across` a panel don't split it.
+
+        An experiment that lacks a key, as a baseline lacks ε, is in every panel that it fits.
+        """
+        cases = [{k: v for k, v in e.case.items() if not across(k)} for e in self.experiments]
+        distinct = list({frozenset(case.items()): case for case in cases}.values())
+        fullest = [a for a in distinct if not any(a.items() < b.items() for b in distinct)]
+        pairs = list(zip(self.experiments, cases, strict=True))
+        return {
+            title(panel): [
+                experiment for experiment, case in pairs if case.items() <= panel.items()
+            ]
+            for panel in capped(fullest, MOST_PANELS, "cases", notes)
+        }
+
+
+def capped(items: Iterable[T], most: int, what: str, notes: list[str]) -> list[T]:
+    """The first few. If there are more, `notes` is told."""
+    items = list(items)
+    note = f"Only the first {most:,} of {len(items):,} {what} are shown."
+    if len(items) > most and note not in notes:
+        notes.append(note)
+    return items[:most]
+
+
+def title(case: Case) -> str:
+    return ", ".join(f"{key}={value}" for key, value in case.items())
+
+
+def explained(metric: str) -> str:
+    """A sentence on what a metric is, if we know it."""
+    name = metric.rpartition(".")[2]
+    part, _, rest = name.partition("_")
+    rows = {"test": "held-out test", "validation": "validation", "train": "the training"}.get(part)
+    if name in MEANINGS:
+        meaning = MEANINGS[name]
+    elif rows and rest in MEANINGS:
+        meaning = f"{MEANINGS[rest]}, on {rows} rows"
+    else:
+        return ""
+    return f"{metric} is {meaning}; {'higher' if higher_is_better(name) else 'lower'} is better."
+
+
+def higher_is_better(metric: str) -> bool:
+    return any(word in metric for word in scoring.HIGHER_IS_BETTER)

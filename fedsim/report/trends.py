@@ -1,0 +1,156 @@
+"""The score against ε, and against each other key that is varied."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fedsim.report import drawing
+from fedsim.report.drawing import Chart
+from fedsim.report.study import (
+    MOST_SERIES,
+    Experiment,
+    Study,
+    capped,
+    explained,
+    higher_is_better,
+    title,
+)
+
+EPSILON = "privacy.epsilon"
+MOST_KEYS = 6
+MOST_NAMED_VALUES = 12
+MOST_TICKS = 7
+BARS = "A point is the mean over seeds, and any bar runs from the lowest seed to the highest."
+
+Place = Callable[[Experiment], tuple[str, str | None]]  # its series, and its x if it has one
+Series = dict[str | None, list[float]]  # the seeds' scores, by x
+
+
+def against_epsilon(study: Study) -> Iterator[Chart]:
+    statements = [experiment.first.summary["privacy"] for experiment in study.experiments]
+    if len({statement and statement["epsilon"] for statement in statements}) < 2:
+        return
+    promises = {_promise(statement) for statement in statements if statement}
+
+    def place(experiment: Experiment) -> tuple[str, str | None]:
+        if not (statement := experiment.first.summary["privacy"]):
+            return experiment.method, None
+        own = {k: v for k, v in experiment.case.items() if _about_privacy(k) and k != EPSILON}
+        parts = [experiment.method, title(own), _promise(statement) * (len(promises) > 1)]
+        return ", ".join(filter(None, parts)), str(statement["epsilon"])
+
+    notes: list[str] = []
+    panels = _panels(study, "ε", _about_privacy, place, notes)
+    caption = (
+        "What privacy costs. A smaller ε, to the left, is a stronger guarantee and needs more "
+        f"noise. {explained(study.metric)} {BARS}"
+        + " A dotted level is a method without privacy." * (None in statements)
+        + " These ε protect different things, so compare only lines with the same promise."
+        * (len(promises) > 1)
+    )
+    if panels:
+        yield Chart("against-epsilon", f"{study.metric} against ε", caption, panels, notes)
+
+
+def against_keys(study: Study) -> Iterator[Chart]:
+    varied = [
+        key
+        for key in study.keys
+        if key != EPSILON and len({e.case[key] for e in study.experiments if key in e.case}) > 1
+    ]
+    left_out: list[str] = []
+    for key in capped(varied, MOST_KEYS, "varied keys", left_out):
+        if chart := _against_key(study, key, list(left_out)):
+            yield chart
+
+
+def _against_key(study: Study, key: str, notes: list[str]) -> Chart | None:
+    panels = _panels(study, key, key.__eq__, lambda e: (e.method, e.case.get(key)), notes)
+    caption = f"How the final score depends on {key}. {explained(study.metric)} {BARS}"
+    if any(key not in experiment.case for experiment in study.experiments):
+        caption += " A dotted level is a method that has no such setting."
+    name = f"{study.metric} against {key}"
+    return Chart(f"against-{key}", name, caption, panels, notes) if panels else None
+
+
+def _about_privacy(key: str) -> bool:
+    return key.partition(".")[0] == "privacy"
+
+
+def _promise(statement: dict[str, Any]) -> str:
+    return "each {unit}, {trust} trust, δ={delta:g}".format(**statement)
+
+
+def _panels(
+    study: Study, x: str, across: Callable[[str], bool], place: Place, notes: list[str]
+) -> list[Axes]:
+    panels = []
+    for heading, experiments in study.panels(notes, across).items():
+        found: dict[str, Series] = {}
+        for experiment in experiments:
+            if scores := [score for score in study.scores(experiment) if np.isfinite(score)]:
+                name, value = place(experiment)
+                found.setdefault(name, {}).setdefault(value, []).extend(scores)
+        shown = dict(capped(found.items(), MOST_SERIES, "methods", notes))
+        if len({value for series in shown.values() for value in series}) > 1:
+            panels.append(_draw(study, drawing.panel(heading, x, study.metric), shown, notes))
+    return panels
+
+
+def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) -> Axes:
+    values = dict.fromkeys(v for series in shown.values() for v in series if v is not None)
+    numbers = _numeric_axis(axes, list(values))
+    places = numbers or _named_axis(axes, capped(values, MOST_NAMED_VALUES, "values", notes))
+    every = np.concatenate([scores for series in shown.values() for scores in series.values()])
+    if drawing.suits_log(every) and not higher_is_better(study.metric):
+        drawing.log_scale(axes, "y")
+    lines = {}
+    for order, (name, series) in enumerate(shown.items()):
+        number = study.number(name)
+        if None in series:
+            label = name + ", without it" * (len(series) > 1)
+            lines[label] = drawing.level(axes, float(np.mean(series[None])), number)
+        points = [(places[v], np.mean(s), min(s), max(s)) for v, s in series.items() if v in places]
+        if not points:
+            continue
+        x, mean, low, high = np.array(sorted(points)).T
+        look = drawing.line_style(number)
+        if not numbers:  # nothing lies between two names
+            x, look = x + 0.06 * (order - (len(shown) - 1) / 2), look | {"linestyle": "none"}
+        (lines[name],) = axes.plot(x, mean, **look)
+        axes.vlines(x, low, high, color=look["color"], linewidth=1.2)
+    drawing.legend(axes, lines)
+    return axes
+
+
+def _numeric_axis(axes: Axes, values: list[str]) -> dict[Any, float]:
+    """The values' places; none unless all are numbers."""
+    try:
+        numbers = np.array([float(value) for value in values])
+    except ValueError:
+        return {}
+    if not np.isfinite(numbers).all():
+        return {}
+    ticks = np.unique(numbers)
+    gaps = np.diff(ticks)
+    if len(ticks) > 2 and ticks[0] > 0 and gaps.max() >= 4 * gaps.min():
+        drawing.log_scale(axes, "x")
+        ticks = ticks[drawing.evenly(len(ticks), MOST_TICKS)]
+        gaps = np.diff(np.log(ticks))
+    if len(ticks) <= MOST_TICKS and (gaps >= gaps.sum() / 12).all():
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    elif axes.get_xscale() == "log":
+        ticks = np.geomspace(ticks[0], ticks[-1], 5)
+        ticks = np.unique([float(f"{tick:.2g}") for tick in ticks])
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    return dict(zip(values, numbers.tolist(), strict=True))
+
+
+def _named_axis(axes: Axes, values: list[str]) -> dict[Any, float]:
+    places, names = drawing.names_as_ticks(values)
+    crowded = len(names) * max(map(len, names)) > 40
+    axes.set_xticks(places, names, rotation=40 * crowded, ha="right" if crowded else "center")
+    axes.set_xlim(-0.5, len(values) - 0.5)
+    return dict(zip(values, places, strict=True))
