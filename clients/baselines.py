@@ -33,7 +33,7 @@ class LocalClient(BaselineClient):
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         own = cohort.state["parameters"]
-        changes, losses = self.descend(own, cohort, self.mu)
+        changes, losses = self.trainer.sgd(own, cohort, self)
         finite = np.isfinite(changes).all(axis=1) & np.isfinite(losses)
         own[finite] += changes[finite]
         return Reply(weighted_sums(changes, losses, cohort.sizes), state={"parameters": own})

@@ -64,7 +64,7 @@ class PersonalClient(LocalSgd):
         step = max(1, CHUNK // self.site.model.size)
         for pairs in np.split(order, range(step, len(order), step)) if len(order) else ():
             k, m = members[pairs], model_numbers[pairs]
-            changes, _ = self.descend(models[m], cohort[k], self.mu, fold.trainer)
+            changes, _ = fold.trainer.sgd(models[m], cohort[k], self)
             finite = np.isfinite(changes).all(axis=1)
             broken[k[~finite]] = True
             changes *= weights[k, m, None].astype(changes.dtype)

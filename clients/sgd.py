@@ -1,7 +1,7 @@
 """Local epochs of SGD: the client half of FedAvg and its relatives."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -9,9 +9,6 @@ from fedsim.client import Client, Cohort
 from fedsim.messages import Reply, Request
 from fedsim.privacy.clipping import clip
 from fedsim.settings import Count, NonNegative, Positive
-
-if TYPE_CHECKING:
-    from fedsim.models.trainer import Trainer
 
 
 @dataclass(kw_only=True)
@@ -24,23 +21,13 @@ class LocalSgd(Client):
     shuffle: bool
     mu: NonNegative = 0.0
 
-    def descend(
-        self, start: np.ndarray, cohort: Cohort, mu: float, trainer: "Trainer | None" = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each client's change of parameters, and its mean loss."""
-        return (trainer or self.trainer).sgd(
-            start,
-            cohort,
-            lr=self.lr,
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            shuffle=self.shuffle,
-            mu=mu,
-        )
-
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        changes, losses = self.descend(request["parameters"], cohort, self.mu)
-        return Reply(sums=weighted_sums(changes, losses, cohort.sizes))
+        total, losses = self.trainer.summed_sgd(request["parameters"], cohort, self)
+        if np.isfinite(total).all() and np.isfinite(losses).all():
+            weight, loss = cohort.sizes.sum(), cohort.sizes @ losses
+            return Reply({"update": total, "weight": weight, "loss": loss, "non_finite": 0})
+        changes, losses = self.trainer.sgd(request["parameters"], cohort, self)  # to find whose
+        return Reply(weighted_sums(changes, losses, cohort.sizes))
 
 
 @dataclass(kw_only=True)
@@ -48,11 +35,11 @@ class FedAvgClient(LocalSgd):
     clip: Positive | Literal["auto"] | None
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        changes, losses = self.descend(request["parameters"], cohort, self.mu)
         if self.private:
-            return Reply(updates=changes)
+            return Reply(updates=self.trainer.sgd(request["parameters"], cohort, self)[0])
         if self.clip is None or self.clip == "auto":
-            return Reply(sums=weighted_sums(changes, losses, cohort.sizes))
+            return super().train(request, cohort)
+        changes, losses = self.trainer.sgd(request["parameters"], cohort, self)
         lengths = clip(changes[:, : self.site.model.trainable], self.clip)
         losses[~np.isfinite(lengths)] = np.nan  # so that they are left out and counted
         return Reply(sums=weighted_sums(changes, losses, np.ones(len(cohort))))

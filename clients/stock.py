@@ -1,6 +1,6 @@
 """The classic Flower client, for stock strategies: one client, which sends its whole model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from .sgd import LocalSgd
 class StockClient(LocalSgd):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         start = request["parameters"]
-        (change,), (loss,) = self.descend(
-            start, cohort, request.options.get("proximal-mu", self.mu)
-        )
+        how = replace(self, mu=request.options.get("proximal-mu", self.mu))
+        (change,), (loss,) = self.trainer.sgd(start, cohort, how)
         return Reply(
             sums={
                 "parameters": start + change,

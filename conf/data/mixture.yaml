@@ -8,4 +8,5 @@ dimensions: 5
 components: 3
 snr: 5.0  # the least distance between two components, in units of sigma
 sigma: 1.0
+span: null  # puts the last component so many times as far from the rest as they are apart
 test_fraction: 0.0

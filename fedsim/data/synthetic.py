@@ -70,10 +70,16 @@ class Mixture(Regressions):
     components: Count
     snr: Positive
     sigma: Positive
+    span: Annotated[float, Field(ge=1, le=1e6)] | None
 
     def load(self) -> Source:
         rng = randomness.generator(self.seed, "mixture")
         theta = rng.standard_normal((self.components, self.dimensions))
+        if self.span is not None:
+            if not 3 <= self.components <= self.dimensions:
+                raise InputError("data.span needs 3 ≤ data.components ≤ data.dimensions.")
+            theta = np.eye(self.components, self.dimensions)
+            theta[-1] *= np.sqrt(2 * self.span**2 - 1)
         if self.components > 1:
             theta *= self.snr * self.sigma / distances(theta).min()
         labels = rng.integers(self.components, size=self.clients)

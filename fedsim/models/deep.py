@@ -57,3 +57,19 @@ def _classifier(layers: list[nn.Module], channels: int, outputs: int) -> nn.Modu
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, outputs)
     )
+
+
+def convnet(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Pairs of 3×3 convolutions of 32, 64 and 128 channels, each pair pooled; one linear layer."""
+    channels, height, width = image_shape(input_shape, "convnet", least=8)
+    layers: list[nn.Module] = []
+    for after in (32, 64, 128):
+        layers += [nn.Conv2d(channels, after, 3, padding=1), nn.ReLU()]
+        layers += [nn.Conv2d(after, after, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()]
+        channels = after
+    area = (height // 8) * (width // 8)
+    layers += [nn.Flatten(), nn.Linear(channels * area, outputs)]
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):  # torch's default fades out over six layers
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    return nn.Sequential(*layers)

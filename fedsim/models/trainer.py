@@ -1,7 +1,7 @@
 """Local training for a whole cohort at once."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from fedsim.client import Cohort
 
 
+class Sgd(Protocol):
+    lr: float
+    epochs: int
+    batch_size: int | None
+    shuffle: bool
+    mu: float  # adds (mu/2)‖θ − start‖² to the loss
+
+
 class Trainer:
     """A cohort's clients must come largest first: those with batches left are then a prefix."""
 
@@ -25,42 +33,52 @@ class Trainer:
         label_type = torch.float32 if network.schema.classes is None else torch.int64
         self.y = torch.as_tensor(rows.y, dtype=label_type, device=network.device)
 
-    def sgd(
-        self,
-        start: np.ndarray,
-        cohort: "Cohort",
-        *,
-        lr: float,
-        epochs: int = 1,
-        batch_size: int | None = None,
-        shuffle: bool = True,
-        mu: float = 0.0,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def sgd(self, start: np.ndarray, cohort: "Cohort", how: Sgd) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss on the way.
 
-        `start` is one vector, or a row for each client. `mu` adds (mu/2)‖θ − start‖² to the loss.
+        `start` is one vector, or a row for each client.
         """
-        network = self.network
-        origin = network.tensor(start).expand(len(cohort), -1)
+        origin = self.network.tensor(start).expand(len(cohort), -1)
         changes, losses = origin.new_empty(origin.shape), np.zeros(len(cohort))
-        for part, group in self._groups(cohort, batch_size):
-            anchors, loss = network.stack(origin[part]), losses[part]
-            # Each tensor in a block of its own, as baddbmm is three times slower on views.
-            own = [anchor.clone(memory_format=torch.contiguous_format) for anchor in anchors]
-            for epoch in range(epochs):
-                active = own
-                for number, draw in enumerate(_draws(group, batch_size, epoch, shuffle)):
-                    if (count := len(draw.rows)) < len(active[0]):
-                        active = [tensor[:count] for tensor in own]
-                    pulled = active[: network.trainable_tensors] if mu else []
-                    pulls = [a[:count] - now for now, a in zip(pulled, anchors, strict=False)]
-                    at = active if epoch or number else anchors  # shared weights multiply faster
-                    loss[:count] += self._add(at, draw, active, -lr).cpu().numpy() * draw.counts
-                    for tensor, pull in zip(pulled, pulls, strict=True):
-                        tensor.add_(pull, alpha=lr * mu)
-            for end, anchor, change in zip(own, anchors, network.stack(changes[part]), strict=True):
+        for part, group in self._groups(cohort, how.batch_size):
+            anchors = self.network.stack(origin[part])
+            ends, losses[part] = self._descend(anchors, group, how)
+            into = self.network.stack(changes[part])
+            for end, anchor, change in zip(ends, anchors, into, strict=True):
                 torch.sub(end, anchor, out=change)
-        return changes.cpu().numpy(), losses / (epochs * cohort.sizes)
+        return changes.cpu().numpy(), losses
+
+    def summed_sgd(
+        self, start: np.ndarray, cohort: "Cohort", how: Sgd
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `sgd`, but the changes are only summed, each times its client's rows."""
+        origin = self.network.tensor(start)
+        total, losses = torch.zeros_like(origin), np.zeros(len(cohort))
+        for part, group in self._groups(cohort, how.batch_size):
+            anchors = self.network.stack(origin.expand(len(group), -1))
+            ends, losses[part] = self._descend(anchors, group, how)
+            sizes = self.network.tensor(group.sizes)
+            into = self.network.views(total).values()
+            for end, anchor, tensor in zip(ends, anchors, into, strict=True):
+                tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
+        return total.cpu().numpy(), losses
+
+    def _descend(self, anchors: Stack, group: "Cohort", how: Sgd) -> tuple[Stack, np.ndarray]:
+        # Each tensor in a block of its own, as baddbmm is three times slower on views.
+        own = [anchor.clone(memory_format=torch.contiguous_format) for anchor in anchors]
+        losses = np.zeros(len(group))
+        for epoch in range(how.epochs):
+            active = own
+            for number, draw in enumerate(_draws(group, how.batch_size, epoch, how.shuffle)):
+                if (count := len(draw.rows)) < len(active[0]):
+                    active = [tensor[:count] for tensor in own]
+                pulled = active[: self.network.trainable_tensors] if how.mu else []
+                pulls = [a[:count] - now for now, a in zip(pulled, anchors, strict=False)]
+                at = active if epoch or number else anchors  # shared weights multiply faster
+                losses[:count] += self._add(at, draw, active, -how.lr).cpu().numpy() * draw.counts
+                for tensor, pull in zip(pulled, pulls, strict=True):
+                    tensor.add_(pull, alpha=how.lr * how.mu)
+        return own, losses / (how.epochs * group.sizes)
 
     def gradients(
         self, at: np.ndarray, cohort: "Cohort", batch_size: int | None = None

@@ -61,6 +61,6 @@ class Workload:
         return {"x": x, "y": y, "client": np.r_[ids.repeat(sizes), ids], "is_test": is_test}
 
 
-W1 = Workload("W1, softmax", "linear", rows=20, per_round=100, rounds=11)
-W2 = Workload("W2, MLP", "mlp", rows=50, per_round=50, rounds=7)
+W1 = Workload("W1, softmax", "linear", rows=20, per_round=100, rounds=41)
+W2 = Workload("W2, MLP", "mlp", rows=50, per_round=50, rounds=21)
 W3 = Workload("W3, CNN", "cnn", rows=50, per_round=50, rounds=5)

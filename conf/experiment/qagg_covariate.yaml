@@ -1,0 +1,17 @@
+# @package _global_
+# Q-aggregation under covariate shift, over the sizes of an MLP
+defaults:
+  - override /data: covariate_shift
+  - override /model: mlp
+  - override /strategy: qagg
+
+rounds: 100
+evaluate_every: 0
+compare:
+  strategy: [local, fedavg, qagg]
+  qagg:strategy.embed: x
+  model.hidden: ["[4]", "[64]"]
+  local:strategy.lr: &rates [0.01, 0.03, 0.1]
+  fedavg:strategy.lr: *rates
+  qagg:strategy.lr: *rates
+  seed: [0, 1]

@@ -1,0 +1,2 @@
+# Fine-tunes all of data.encoder, under a linear head; needs data=text data.form=tokens
+_target_: fedsim.models.text.Bert
