@@ -14,7 +14,7 @@ ABOUT_THE_QUESTION = ("data.", "partition.", "privacy.epsilon")
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Case:
     """By dotted key, as the values would be typed."""
-    flat = {}
+    flat: Case = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:
             flat |= flattened(value, f"{prefix}{key}.")
@@ -33,7 +33,7 @@ def methods_and_cases(runs: Sequence[Run]) -> list[tuple[str, Case]]:
     """A key makes cases unless it only follows from a method or an option, as its defaults do."""
     configs = [_settings(run) for run in runs]
     methods = [_method(run) for run in runs]
-    options = [tuple(v for k, v in config.items() if k.endswith(TARGET)) for config in configs]
+    options = [frozenset(i for i in config.items() if i[0].endswith(TARGET)) for config in configs]
 
     def varies(key: str) -> bool:
         choice = key.partition(".")[0] + TARGET

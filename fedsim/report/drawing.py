@@ -81,7 +81,7 @@ def line_style(number: int) -> dict[str, Any]:
 
 def level(axes: Axes, value: float, number: int) -> Any:
     """A dotted line across a panel, for a score that doesn't depend on its x."""
-    look = line_style(number) | {"linestyle": ":", "markevery": [1]}
+    look: dict[str, Any] = line_style(number) | {"linestyle": ":", "markevery": [1]}
     across = axes.get_yaxis_transform()
     return axes.plot([0, 0.06 + 0.04 * (number % 10), 1], [value] * 3, transform=across, **look)[0]
 

@@ -33,20 +33,20 @@ def heading(study: Study) -> dict[str, str]:
 def privacy(study: Study) -> dict[str, Any]:
     guarantees: dict[str, dict[str, None]] = {}
     gaps: dict[str, dict[str, None]] = {}
-    private, unprotected = {}, {}
+    unprotected = []
     for experiment in study.experiments:
         if statement := experiment.first.summary["privacy"]:
-            private[experiment.label] = None
             guarantees.setdefault(statement["guarantee"], {})[experiment.label] = None
             for gap in statement["not_covered"]:
                 gaps.setdefault(gap, {})[experiment.label] = None
         else:
-            unprotected[experiment.label] = None
+            unprotected.append(experiment.label)
     notes: list[str] = []
+    private = len(study.experiments) - len(unprotected)
     shown = capped(guarantees.items(), MOST_STATEMENTS, "statements", notes)
     return {
         "guarantees": [(listed(labels), words) for words, labels in shown],
-        "not_covered": [_about(gap, labels, len(private)) for gap, labels in gaps.items()],
+        "not_covered": [_about(gap, labels, private) for gap, labels in gaps.items()],
         "unprotected": listed(unprotected),
         "notes": notes,
     }

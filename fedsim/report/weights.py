@@ -49,7 +49,7 @@ def _chart(run: Run, notes: list[str]) -> Chart:
         )
     values = weights[sources].to_numpy()
     # Own weights are often far the largest, and would wash out the rest.
-    borrowed = values[~np.eye(*values.shape, dtype=bool) & (values > 0)]
+    borrowed = values[(np.eye(len(values), len(sources)) == 0) & (values > 0)]
     top = np.quantile(borrowed, 0.98) if len(borrowed) else 1
     axes = drawing.heat_map(
         values, list(weights.index), "learns from", "client", "weight", float(top)
@@ -61,12 +61,12 @@ def _chart(run: Run, notes: list[str]) -> Chart:
 
 def _read(run: Run) -> tuple[pd.DataFrame, int]:
     """Some targets' weights on all the sources, and the number of targets."""
-    kinds = {"target": "category", "source": "category", "weight": float}
+    kinds = {"target": str, "source": str, "weight": float}
     with reading.checked(path := run.folder / "weights.csv"):
         pairs = pd.read_csv(path, dtype=kinds, keep_default_na=False)
     targets = np.asarray(pairs["target"].unique())
     shown = targets[drawing.evenly(len(targets), MOST_CLIENTS)]
-    pairs = pairs[pairs["target"].isin(shown)].astype({"target": str, "source": str})
+    pairs = pairs[pairs["target"].isin(shown)]
     table = pairs.pivot(index="target", columns="source", values="weight").loc[shown].fillna(0)
     table = table.rename(index=files.from_csv_cell, columns=files.from_csv_cell)
 
