@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import StrictBool
+
 from fedsim import overrides
 from fedsim.client import Client
 from fedsim.data.partition import Partition
@@ -21,6 +23,7 @@ from fedsim.settings import Count, Name, Whole, arguments, build, locate, unknow
 from fedsim.strategy import Strategy
 
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
+BERT = "fedsim.models.text.Bert"
 
 
 @dataclass(kw_only=True)
@@ -30,6 +33,7 @@ class RunSettings:
     evaluate_every: Whole
     out: Name | None
     device: Literal["auto", "cpu", "cuda"]
+    tensorboard: StrictBool
     # Where the user's own modules are, so that a run can be opened from elsewhere.
     workdir: Path
 
@@ -86,6 +90,8 @@ def check(tree: dict[str, Any]) -> Config:
     data = build("data", tree["data"])
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
+    if tree["model"].get("_target_") == BERT:  # the token ids mean nothing to any other encoder
+        tree["model"] = tree["model"] | {"encoder": tree["data"].get("encoder")}
     return Config(
         **top,
         strategy_name=name,

@@ -3,11 +3,13 @@
 import shlex
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedsim import console
+from fedsim.board import board, require_tensorboard
 from fedsim.config import Config, check, load_config
 from fedsim.errors import InputError
 from fedsim.federation import connect
@@ -80,6 +82,8 @@ def _changed(stored: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     """All that comes before round 1, and can refuse the run."""
+    if config.tensorboard:
+        require_tensorboard()
     strategy = config.strategy
     federation = strategy.federation = connect(config)
     console.show_data(federation)
@@ -117,8 +121,10 @@ def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: floa
         # A run that is being extended must no longer look finished.
         folder.summary.unlink(missing_ok=True)
         folder.write_config(config.tree)
-        with console.progress_bar(config.strategy_name, loop.progress.round, config.rounds) as show:
-            loop.run(show)
+        watchers = [console.progress_bar(config.strategy_name, loop.progress.round, config.rounds)]
+        watchers += [board(folder, loop.progress.metrics_bytes)] if config.tensorboard else []
+        with ExitStack() as stack:
+            loop.run([stack.enter_context(watcher) for watcher in watchers])
         warned = list(loop.federation.warnings)
         summary, shown = write_results(loop)
     except KeyboardInterrupt:

@@ -52,12 +52,14 @@ class Loop:
     def seconds(self) -> float:
         return time.perf_counter() - self._origin
 
-    def run(self, show: Callable[[dict[str, Any]], None]) -> None:
+    def run(self, watchers: list[Callable[[dict[str, Any]], None]]) -> None:
+        """Each watcher is called with each round's line."""
+        self._watchers = watchers
         with _deferred_signals() as stop, self.folder.metrics.open("ab") as self._log:
             self._log.truncate(min(self.progress.metrics_bytes, self._log.tell()))
             self._log.seek(0, os.SEEK_END)
             if self.progress.unlogged is not None:
-                show(self._record(self.progress.unlogged))
+                self._record(self.progress.unlogged)
             while self.progress.round < self.config.rounds:
                 if self.strategy.finished(self.checkpoint.server):
                     break
@@ -65,7 +67,7 @@ class Loop:
                 if self.federation.deployed:  # the next request makes the nodes' changes final
                     self.progress.unlogged = line
                     self._save()
-                show(self._record(line))
+                self._record(line)
                 if stop.is_set():
                     self._save()
                     raise KeyboardInterrupt
@@ -123,7 +125,7 @@ class Loop:
         self._check_divergence(line)
         return line
 
-    def _record(self, line: dict[str, Any]) -> dict[str, Any]:
+    def _record(self, line: dict[str, Any]) -> None:
         """Log the latest round, with its scores if they are due."""
         number, every = self.progress.round, self.config.evaluate_every
         if every and (number % every == 0 or number == self.config.rounds):
@@ -131,7 +133,8 @@ class Loop:
         self._log.write(files.to_json(line).encode() + b"\n")
         self._log.flush()
         self.progress.unlogged = None
-        return line
+        for watch in self._watchers:
+            watch(line)
 
     def _evaluate(self, number: int) -> dict[str, Any]:
         channel, arrays = self.federation.channel, to_record(self.checkpoint.server)

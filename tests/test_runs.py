@@ -220,3 +220,18 @@ def test_an_earlier_runs_data_are_freed(run, monkeypatch):
     finally:
         gc.enable()
     assert [grid() for grid in grids[:2]] == [None, None]
+
+
+def test_tensorboard_has_each_round_once_after_a_resume(run):
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+    first = run("strategy=fedavg rounds=2 tensorboard=true")
+    history = resume(first.folder, ["rounds=4"]).history
+    (file,) = (first.folder / "tensorboard").iterdir()
+    logged = [
+        (event.step, value.tensor.float_val[0])
+        for event in EventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if value.tag == "train_loss"
+    ]
+    np.testing.assert_allclose(logged, history[["round", "train_loss"]], rtol=1e-6)
