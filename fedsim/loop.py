@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 from flwr.app import ConfigRecord
 
 from fedsim import files
 from fedsim.config import Config
-from fedsim.errors import InputError, RunError
+from fedsim.divergence import check_divergence
+from fedsim.errors import InputError
 from fedsim.folder import Checkpoint, Progress, RunFolder
 from fedsim.messages import Request, from_record, to_record
 from fedsim.privacy.guard import ServerGuard
@@ -23,9 +23,6 @@ from fedsim.privacy.plan import Plan
 
 CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
 CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
-DIVERGED_LOSS = 1e6  # times a constant model's
-DIVERGED_PARAMETER = 1e15  # times the target's scale
-FRUITLESS_ROUNDS = 5
 
 
 class Loop:
@@ -122,7 +119,8 @@ class Loop:
         progress.round = number
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
-        self._check_divergence(line)
+        parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
+        check_divergence(parameters, line, progress, self.federation, self.folder.secrets)
         return line
 
     def _record(self, line: dict[str, Any]) -> None:
@@ -145,31 +143,6 @@ class Loop:
                 messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
                 scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
         return scores | self.strategy.probe(self.checkpoint.server, number)
-
-    def _check_divergence(self, line: dict[str, Any]) -> None:
-        progress, schema = self.progress, self.federation.schema
-        if answered := line.get("clients", 0):
-            fruitless = line.get("non_finite") == answered
-            progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
-        offset = schema.target_mean - schema.target_center
-        usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2 or 1
-        largest = np.abs(self.strategy.fitted(self.checkpoint.server)["parameters"]).max()
-        if not largest <= DIVERGED_PARAMETER * usual_loss**0.5:
-            sign = f"a parameter reached {largest:.3g}"
-        elif not line.get("train_loss", 0) <= DIVERGED_LOSS * usual_loss:
-            sign = f"the training loss reached {line['train_loss']:.3g}"
-        elif progress.fruitless_rounds >= min(FRUITLESS_ROUNDS, self.config.rounds) or (
-            line.get("non_finite") == self.federation.population
-        ):
-            sign = "no client's update is finite"
-        else:
-            return
-        raise RunError(
-            f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
-            "strategy.lr"
-            + " or data.scale=standard" * (self.federation.scale == "none")
-            + f". The last good checkpoint is kept in {self.folder.secrets}."
-        )
 
     @contextmanager
     def _counting_bytes(self) -> Iterator[None]:

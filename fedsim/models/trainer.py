@@ -1,14 +1,14 @@
 """Local training for a whole cohort at once."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim import randomness
 from fedsim.data.rows import CHUNK, Rows
+from fedsim.models.draws import Draw, draws
 from fedsim.models.kernels import Batch
 from fedsim.models.network import Network, Stack
 
@@ -69,7 +69,7 @@ class Trainer:
         losses = np.zeros(len(group))
         for epoch in range(how.epochs):
             active = own
-            for number, draw in enumerate(_draws(group, how.batch_size, epoch, how.shuffle)):
+            for number, draw in enumerate(draws(group, how.batch_size, epoch, how.shuffle)):
                 if (count := len(draw.rows)) < len(active[0]):
                     active = [tensor[:count] for tensor in own]
                 pulled = active[: self.network.trainable_tensors] if how.mu else []
@@ -88,7 +88,7 @@ class Trainer:
         gradients = torch.zeros(points.shape, device=points.device)
         losses = points.new_zeros(len(cohort))
         for part, group in self._groups(cohort, batch_size):
-            draw = next(_draws(group, batch_size, 0, shuffle=True))
+            draw = next(draws(group, batch_size, 0, shuffle=True))
             stack, into = self.network.stack(points[part]), self.network.stack(gradients[part])
             losses[part] = self._add(stack, draw, into, 1.0)
         return gradients.cpu().numpy(), losses.cpu().numpy()
@@ -118,7 +118,7 @@ class Trainer:
             yield part, cohort[part]
             first = part.stop
 
-    def _add(self, at: Stack, draw: "Draw", into: Stack, factor: float) -> Tensor:
+    def _add(self, at: Stack, draw: Draw, into: Stack, factor: float) -> Tensor:
         """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
         network = self.network
         penalty, pulls = network.penalties(at)
@@ -135,44 +135,10 @@ class Trainer:
             tensor.add_(pull, alpha=factor)
         return loss + penalty if pulls else loss
 
-    def _batch(self, draw: "Draw") -> Batch:
+    def _batch(self, draw: Draw) -> Batch:
         index, shape = torch.as_tensor(draw.rows.ravel(), device=self.x.device), draw.rows.shape
         x, y = self.x.index_select(0, index), self.y.index_select(0, index)
         weights = torch.as_tensor(draw.weights, device=self.x.device)
         return Batch(
             x.view(*shape, *x.shape[1:]), y.view(shape), weights, draw.counts.tolist(), draw.seeds
         )
-
-
-class Draw(NamedTuple):
-    """A batch for each of the clients that have one left."""
-
-    rows: np.ndarray  # their numbers, with padding at the end
-    weights: np.ndarray  # of those rows in a client's mean
-    counts: np.ndarray  # how many are not padding
-    seeds: list[int]
-
-    def part(self, first: int, width: int) -> "Draw":
-        rows, weights = (array[:, first : first + width] for array in (self.rows, self.weights))
-        seeds = [(seed + first) % 2**64 for seed in self.seeds]
-        return Draw(rows, weights, np.clip(self.counts - first, 0, width), seeds)
-
-
-def _draws(cohort: "Cohort", batch_size: int | None, epoch: int, shuffle: bool) -> Iterator[Draw]:
-    """An epoch. All is worked out at once, as small operations are slow between large ones."""
-    sizes, longest = cohort.sizes, int(cohort.sizes[0])
-    width = min(batch_size or longest, longest)
-    keys = cohort.keys(f"epoch {epoch}")
-    order = np.arange(longest)
-    real = order < sizes[:, None]
-    firsts = order[::width]
-    counts = np.clip(sizes - firsts[:, None], 0, width)
-    weights = (real / np.maximum(counts, 1)[order // width].T).astype(np.float32)
-    seeds = randomness.derive(~keys, firsts[:, None]).tolist()
-    if shuffle and batch_size is not None:
-        draws = randomness.derive(keys[:, None], order)
-        order = np.argsort(np.where(real, draws, np.iinfo(np.uint64).max), axis=1)
-    rows = cohort.starts[:, None] + order * real
-    for number, active in enumerate(np.count_nonzero(counts, axis=1).tolist()):
-        batch = np.s_[:active, number * width : (number + 1) * width]
-        yield Draw(rows[batch], weights[batch], counts[number, :active], seeds[number][:active])
