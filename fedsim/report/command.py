@@ -26,7 +26,10 @@ def report(paths: list[Path], out: Path | None) -> Path:
     destination.refuse_foreign(out)
 
     runs, notes = _read(folders)
-    table = Table(_rows(runs), None)
+    rows = _rows(runs)
+    table = Table(rows, None)
+    if any(len({run.config["seed"] for run in row.runs}) < len(row.runs) for row in rows):
+        notes.append("Some runs share their settings and `seed`. Each still counts as a seed.")
     if others := [run.folder for run in runs if scoring.usual_metric(run) != table.metric]:
         notes.append(f"These runs have no {table.metric}; report them apart: {listed(others)}.")
     for note in notes:

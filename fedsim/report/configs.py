@@ -1,6 +1,7 @@
 """How runs' configs agree and differ."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from fedsim.report.study import Case
 from fedsim.results import Run
 
 TARGET = "._target_"
-IDLE = ("seed", "out", "workdir", "evaluate_every", "experiment")  # they don't make a new case
+# They don't make a new case.
+IDLE = ("seed", "out", "workdir", "evaluate_every", "experiment", "tensorboard")
 ABOUT_THE_QUESTION = ("data.", "partition.", "privacy.epsilon")
 
 
@@ -48,12 +50,12 @@ def methods_and_cases(runs: Sequence[Run]) -> list[tuple[str, Case]]:
         return False
 
     keys = [key for key in dict.fromkeys(k for config in configs for k in config) if varies(key)]
-    models = [_option(config[f"model{TARGET}"]) for config in configs]
+    models = [option(config[f"model{TARGET}"]) for config in configs]
     if len(set(models)) > 1 and f"model{TARGET}" not in keys:
         methods = [f"{method} ({model})" for method, model in zip(methods, models, strict=True)]
     cases = [
         {
-            key.removesuffix(TARGET): _option(config[key]) if key.endswith(TARGET) else config[key]
+            key.removesuffix(TARGET): option(config[key]) if key.endswith(TARGET) else config[key]
             for key in keys
             if key in config
         }
@@ -72,6 +74,7 @@ def _method(run: Run) -> str:
     return run.summary["strategy"] + (f" + {mechanism}" if mechanism else "")
 
 
-def _option(target: str) -> str:
+def option(target: str) -> str:
     """Ours by the class's name; a user's own in full."""
-    return target.rpartition(".")[2].lower() if target.startswith("fedsim.") else target
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", target.rpartition(".")[2])
+    return words.lower() if target.startswith("fedsim.") else target

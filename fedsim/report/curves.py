@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -14,7 +13,6 @@ from fedsim.results import Run
 MOST_SEEDS = 20
 MOST_POINTS = 400  # of a line
 TRAINING = ("error", "gradient_norm", "log_likelihood", "train_loss", "deviance")
-OTHER_DATA = {"data", "data.path", "data.target"}  # where these vary, so may the units
 
 
 def charts(study: Study) -> Iterator[Chart]:
@@ -43,10 +41,8 @@ def _chart(study: Study, column: str) -> Chart | None:
     values = pd.concat(every).to_numpy().ravel()
     log = drawing.suits_log(values) and not higher_is_better(column)
     panels = [_panel(study, title, column, bands, log) for title, bands in cases.items()]
-    if not OTHER_DATA.intersection(study.keys):
-        limits = np.array([axes.get_ylim() for axes in panels])
-        for axes in panels:
-            axes.set_ylim(limits.min(), limits.max())
+    if study.same_units:
+        drawing.share_scale(panels, "y")
     caption = f"How {column} changed as training went on. {explained(column)}"
     if any((band["max"] > band["min"]).any() for band in every):
         caption += (

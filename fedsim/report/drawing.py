@@ -82,8 +82,9 @@ def line_style(number: int) -> dict[str, Any]:
 def level(axes: Axes, value: float, number: int) -> Any:
     """A dotted line across a panel, for a score that doesn't depend on its x."""
     look: dict[str, Any] = line_style(number) | {"linestyle": ":", "markevery": [1]}
+    # Its marker is on the panel's edge, where it won't be taken for a point.
     across = axes.get_yaxis_transform()
-    return axes.plot([0, 0.06 + 0.04 * (number % 10), 1], [value] * 3, transform=across, **look)[0]
+    return axes.plot([0, 1], [value] * 2, transform=across, clip_on=False, **look)[0]
 
 
 def legend(axes: Axes, lines: dict[str, Any]) -> None:
@@ -112,6 +113,12 @@ def log_scale(axes: Axes, which: str) -> None:
     axis.set_label_text(f"{axis.get_label_text()} (log scale)")
     axis.set_major_formatter("{x:g}")  # the usual one writes math, which is switched off
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def share_scale(panels: list[Axes], which: str) -> None:
+    limits = np.array([getattr(axes, f"get_{which}lim")() for axes in panels])
+    for axes in panels:
+        axes.set(**{f"{which}lim": (limits.min(), limits.max())})
 
 
 def whole_ticks(axes: Axes) -> None:

@@ -1,11 +1,12 @@
 """The page's words: what was run, the privacy statements, the warnings and the configs."""
 
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
 from fedsim.errors import listed
 from fedsim.report import configs
-from fedsim.report.study import Study, capped
+from fedsim.report.study import Experiment, Study, capped
 
 MOST_STATEMENTS = 12
 MOST_WARNINGS = 30
@@ -31,36 +32,25 @@ def heading(study: Study) -> dict[str, str]:
 
 
 def privacy(study: Study) -> dict[str, Any]:
-    guarantees: dict[str, dict[str, None]] = {}
-    gaps: dict[str, dict[str, None]] = {}
-    unprotected = []
-    for experiment in study.experiments:
-        if statement := experiment.first.summary["privacy"]:
-            guarantees.setdefault(statement["guarantee"], {})[experiment.label] = None
-            for gap in statement["not_covered"]:
-                gaps.setdefault(gap, {})[experiment.label] = None
-        else:
-            unprotected.append(experiment.label)
+    private = [each for each in study.experiments if each.first.summary["privacy"]]
+    unprotected = [each for each in study.experiments if not each.first.summary["privacy"]]
+    guarantees = _by_message(private, lambda summary: [summary["privacy"]["guarantee"]])
+    gaps = _by_message(private, lambda summary: summary["privacy"]["not_covered"])
     notes: list[str] = []
-    private = len(study.experiments) - len(unprotected)
     shown = capped(guarantees.items(), MOST_STATEMENTS, "statements", notes)
     return {
-        "guarantees": [(listed(labels), words) for words, labels in shown],
-        "not_covered": [_about(gap, labels, private) for gap, labels in gaps.items()],
-        "unprotected": listed(unprotected),
+        "guarantees": [(_named(some, study.experiments), words) for words, some in shown],
+        "not_covered": [_about(gap, some, private) for gap, some in gaps.items()],
+        "unprotected": _named(unprotected, study.experiments) if unprotected else "",
         "notes": notes,
     }
 
 
 def warnings(study: Study) -> list[str]:
-    about: dict[str, dict[str, None]] = {}
-    for experiment in study.experiments:
-        for entry in experiment.entries:
-            for message in entry.run.summary["warnings"]:
-                about.setdefault(message, {})[experiment.label] = None
+    found = _by_message(study.experiments, lambda summary: summary["warnings"])
     notes: list[str] = []
-    shown = capped(about.items(), MOST_WARNINGS, "warnings", notes)
-    return [*(_about(message, labels, len(study.experiments)) for message, labels in shown), *notes]
+    shown = capped(found.items(), MOST_WARNINGS, "warnings", notes)
+    return [*(_about(message, some, study.experiments) for message, some in shown), *notes]
 
 
 def settings(study: Study) -> dict[str, Any]:
@@ -78,13 +68,34 @@ def settings(study: Study) -> dict[str, Any]:
     return {"common": common, "own": own if len(study.entries) > 1 else [], "notes": notes}
 
 
-def _about(message: str, labels: dict[str, None], everyone: int) -> str:
-    return message if len(labels) == everyone else f"{message} ({listed(labels, 3)})"
+def _by_message(
+    experiments: list[Experiment], messages: Callable[[dict[str, Any]], list[str]]
+) -> dict[str, list[Experiment]]:
+    """Each message of the runs' summaries, with the experiments that have it."""
+    found: dict[str, list[Experiment]] = {}
+    for each in experiments:
+        for message in dict.fromkeys(m for e in each.entries for m in messages(e.run.summary)):
+            found.setdefault(message, []).append(each)
+    return found
+
+
+def _about(message: str, some: list[Experiment], everyone: list[Experiment]) -> str:
+    return message if len(some) == len(everyone) else f"{message} ({_named(some, everyone)})"
+
+
+def _named(some: list[Experiment], everyone: list[Experiment]) -> str:
+    """By their methods and what their cases share, if that fits no others. Else one by one."""
+    methods = dict.fromkeys(each.method for each in some)
+    case = configs.shared([each.case for each in some])
+    fitting = sum(e.method in methods and case.items() <= e.case.items() for e in everyone)
+    if fitting == len(some):
+        return Experiment(listed(methods), case).label
+    return listed([each.label for each in some], 3)
 
 
 def _data_name(data: dict[str, Any]) -> str:
     name = PurePath(str(data.get("path") or "")).name
-    return name or str(data.get("name") or data["_target_"].rpartition(".")[2].lower())
+    return name or str(data.get("name") or configs.option(data["_target_"]))
 
 
 def _counted(count: int, noun: str) -> str:

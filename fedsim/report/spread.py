@@ -21,15 +21,21 @@ def charts(study: Study) -> Iterator[Chart]:
     plain = study.metric.startswith(("test_", "validation_", "train_"))
     column = study.metric if by_client and plain else study.usual_metric
     notes: list[str] = []
-    panels = []
+    cases = {}
     for title, experiments in study.panels(notes).items():
         shown = capped(experiments, MOST_SERIES, "methods", notes)
         scores = {e.method: _scores(e, column, notes) for e in shown}
         scores = {method: values for method, values in scores.items() if len(values)}
         if scores and any(e.first.summary["clients"] > 1 for e in shown):
-            panels.append(_panel(study, title, column, scores))
-    if not panels:
+            cases[title] = scores
+    if not cases:
         return
+    every = np.concatenate([values for scores in cases.values() for values in scores.values()])
+    long_tail = every.min() > 0 and every.max() > 10 * np.median(every)
+    log = long_tail and drawing.suits_log(every) and not higher_is_better(column)
+    panels = [_panel(study, title, column, scores, log) for title, scores in cases.items()]
+    if study.same_units:
+        drawing.share_scale(panels, "x")
     caption = (
         f"An average can hide clients that are served badly. {explained(column)} A box holds the "
         "middle half of the clients, its bar is the median, and its whiskers reach the best and "
@@ -52,13 +58,10 @@ def _scores(experiment: Experiment, column: str, notes: list[str]) -> np.ndarray
     return pooled[np.isfinite(pooled)]
 
 
-def _panel(study: Study, title: str, column: str, scores: dict[str, np.ndarray]) -> Axes:
+def _panel(study: Study, title: str, column: str, scores: dict[str, np.ndarray], log: bool) -> Axes:
     axes = drawing.panel(title, column, "", height=1.1 + 0.45 * len(scores))
-    every = np.concatenate(list(scores.values()))
-    if not higher_is_better(column) and every.min() > 0 and every.max() > 10 * np.median(every):
+    if log:
         drawing.log_scale(axes, "x")
-        if not drawing.suits_log(every):  # too few powers of ten to read it by
-            axes.set(xscale="linear", xlabel=column)
     for row, (method, values) in enumerate(scores.items()):
         colour = drawing.line_style(study.number(method))["color"]
         least, low, median, high, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])

@@ -41,7 +41,7 @@ class Experiment:
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, [self.method, title(self.case)]))
+        return " with ".join(filter(None, [self.method, title(self.case, " ")]))
 
 
 class Study:
@@ -60,6 +60,11 @@ class Study:
     def number(self, series: str) -> int:
         """Of its style, which is the same in all figures."""
         return self._numbers.setdefault(series, len(self._numbers))
+
+    @property
+    def same_units(self) -> bool:
+        """Whether all panels can share a scale."""
+        return not {"data", "data.path", "data.target"}.intersection(self.keys)
 
     def scores(self, experiment: Experiment) -> list[float]:
         return [
@@ -95,8 +100,8 @@ def capped(items: Iterable[T], most: int, what: str, notes: list[str]) -> list[T
     return items[:most]
 
 
-def title(case: Case) -> str:
-    return ", ".join(f"{key}={value}" for key, value in case.items())
+def title(case: Case, between: str = ", ") -> str:
+    return between.join(f"{key}={value}" for key, value in case.items())
 
 
 def explained(metric: str) -> str:

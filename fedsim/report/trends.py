@@ -1,12 +1,13 @@
 """The score against ε, and against each other key that is varied."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedsim.report import drawing
+from fedsim.report import configs, drawing
 from fedsim.report.drawing import Chart
 from fedsim.report.study import (
     MOST_SERIES,
@@ -21,7 +22,7 @@ from fedsim.report.study import (
 EPSILON = "privacy.epsilon"
 MOST_KEYS = 6
 MOST_NAMED_VALUES = 12
-MOST_TICKS = 7
+MOST_TICKS = 6
 BARS = "A point is the mean over seeds, and any bar runs from the lowest seed to the highest."
 
 Place = Callable[[Experiment], tuple[str, str | None]]  # its series, and its x if it has one
@@ -34,10 +35,13 @@ def against_epsilon(study: Study) -> Iterator[Chart]:
         return
     promises = {_promise(statement) for statement in statements if statement}
 
+    private = [each.case for each in study.experiments if each.first.summary["privacy"]]
+    plain = {EPSILON, *configs.shared(private)}  # keys that don't tell the lines apart
+
     def place(experiment: Experiment) -> tuple[str, str | None]:
         if not (statement := experiment.first.summary["privacy"]):
             return experiment.method, None
-        own = {k: v for k, v in experiment.case.items() if _about_privacy(k) and k != EPSILON}
+        own = {k: v for k, v in experiment.case.items() if _about_privacy(k) and k not in plain}
         parts = [experiment.method, title(own), _promise(statement) * (len(promises) > 1)]
         return ", ".join(filter(None, parts)), str(statement["epsilon"])
 
@@ -86,7 +90,7 @@ def _promise(statement: dict[str, Any]) -> str:
 def _panels(
     study: Study, x: str, across: Callable[[str], bool], place: Place, notes: list[str]
 ) -> list[Axes]:
-    panels = []
+    cases = {}
     for heading, experiments in study.panels(notes, across).items():
         found: dict[str, Series] = {}
         for experiment in experiments:
@@ -95,22 +99,29 @@ def _panels(
                 found.setdefault(name, {}).setdefault(value, []).extend(scores)
         shown = dict(capped(found.items(), MOST_SERIES, "methods", notes))
         if len({value for series in shown.values() for value in series}) > 1:
-            panels.append(_draw(study, drawing.panel(heading, x, study.metric), shown, notes))
+            cases[heading] = shown
+    every = [v for shown in cases.values() for s in shown.values() for v in chain(*s.values())]
+    panels = [drawing.panel(heading, x, study.metric) for heading in cases]
+    log = drawing.suits_log(np.array(every)) and not higher_is_better(study.metric)
+    for axes, shown in zip(panels, cases.values(), strict=True):
+        if log:
+            drawing.log_scale(axes, "y")
+        _draw(study, axes, shown, notes)
+    if panels and study.same_units:
+        drawing.share_scale(panels, "y")
     return panels
 
 
-def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) -> Axes:
+def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) -> None:
     values = dict.fromkeys(v for series in shown.values() for v in series if v is not None)
     numbers = _numeric_axis(axes, list(values))
     places = numbers or _named_axis(axes, capped(values, MOST_NAMED_VALUES, "values", notes))
-    every = np.concatenate([scores for series in shown.values() for scores in series.values()])
-    if drawing.suits_log(every) and not higher_is_better(study.metric):
-        drawing.log_scale(axes, "y")
     lines = {}
     for order, (name, series) in enumerate(shown.items()):
         number = study.number(name)
         if None in series:
-            label = name + ", without it" * (len(series) > 1)
+            without = "privacy" if axes.get_xlabel().startswith("ε") else "the setting"
+            label = name + f", without {without}" * (len(series) > 1)
             lines[label] = drawing.level(axes, float(np.mean(series[None])), number)
         points = [(places[v], np.mean(s), min(s), max(s)) for v, s in series.items() if v in places]
         if not points:
@@ -122,7 +133,6 @@ def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) 
         (lines[name],) = axes.plot(x, mean, **look)
         axes.vlines(x, low, high, color=look["color"], linewidth=1.2)
     drawing.legend(axes, lines)
-    return axes
 
 
 def _numeric_axis(axes: Axes, values: list[str]) -> dict[Any, float]:
@@ -145,6 +155,8 @@ def _numeric_axis(axes: Axes, values: list[str]) -> dict[Any, float]:
         ticks = np.geomspace(ticks[0], ticks[-1], 5)
         ticks = np.unique([float(f"{tick:.2g}") for tick in ticks])
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    elif (ticks % 1 == 0).all():
+        drawing.whole_ticks(axes)
     return dict(zip(values, numbers.tolist(), strict=True))
 
 
