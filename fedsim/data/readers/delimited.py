@@ -28,8 +28,8 @@ def read_delimited(
     limits.check_size(file, lines, "lines", limits.ROWS, "Take a sample.")
     dialect = detect(file, data, layout)
     limits.check_size(file, lines * dialect.width, "cells", limits.CELLS, "Take a sample.")
-    client = name_key(layout.client) if layout.client else None
-    ids = [position for position, name in enumerate(dialect.names) if name_key(name) == client]
+    as_written = {name_key(name) for name in (layout.client, layout.text) if name}
+    ids = [at for at, name in enumerate(dialect.names) if name_key(name) in as_written]
 
     cells = _parse_regular(data, on_disk, dialect, ids, rows=lines - dialect.skipped)
     if cells is None:

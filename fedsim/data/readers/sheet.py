@@ -23,6 +23,7 @@ class Layout:
 
     expected: list[str]  # names that mark the header
     client: str | None = None
+    text: str | None = None  # like the client column, it is kept as it is written
     # For a file with no header: lists of names, of which the one that has its width is taken.
     namings: list[list[str]] = field(default_factory=list)
     delimiter: str | None = None

@@ -165,9 +165,7 @@ class Table(DataSettings):
         for name, categorical in columns.items():
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
-            column = self._column(sheets, name, categorical)
-            self._check_missing(column)
-            x[name] = column.categories(limited=False) if categorical else column.numbers()
+            x[name] = self._new_feature(sheets, name, categorical)
         return Source(
             x=_frame(x, sum(sizes)),
             y=self._new_target(sheets, sum(sizes)),
@@ -202,6 +200,13 @@ class Table(DataSettings):
             sheet=None,
             usual_sheet=trained.sheet,
         )
+
+    def _new_feature(
+        self, sheets: list[Sheet], name: str, categorical: bool
+    ) -> np.ndarray | pd.Categorical:
+        column = self._column(sheets, name, categorical)
+        self._check_missing(column)
+        return column.categories(limited=False) if categorical else column.numbers()
 
     def _new_target(self, sheets: list[Sheet], rows: int) -> np.ndarray | pd.Categorical:
         """Rows to predict may hold anything in the target's place."""
