@@ -16,7 +16,7 @@ from fedsim.cli import main
 from fedsim.config import load_config
 
 ROOT = Path(__file__).parents[1]
-REQUIRED = {"csv": "data.path=x data.target=y"} | dict.fromkeys(
+REQUIRED = dict.fromkeys(["csv", "text"], "data.path=x data.target=y") | dict.fromkeys(
     ["npz", "leaf", "libsvm"], "data.path=x"
 )
 OPTIONS = [(group, name) for group, names in overrides.options().items() for name in names]

@@ -33,7 +33,7 @@ compare:
   independent:privacy: gaussian
   bisr:privacy: bisr
   no_privacy:privacy: none
-  independent:strategy.lr: &rates [0.03, 0.1, 0.3, 1, 3]
+  independent:strategy.lr: &rates [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]
   bisr:strategy.lr: *rates
   no_privacy:strategy.lr: *rates
   seed: range(3)

@@ -23,7 +23,9 @@ class Partition(ABC):
 class Natural(Partition):
     def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
         if source.client is None:
-            how = "data.client=COLUMN" if isinstance(source.x, pd.DataFrame) else "data.client_file"
+            how = "data.client=COLUMN"
+            if not isinstance(source.x, pd.DataFrame):
+                how = f"data.client_file (for text, {how})"
             raise InputError(
                 f"partition=natural needs client ids, and the data have none. Name them with {how}"
                 ", or make clients up with partition=iid partition.clients=10."
