@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ class Holding:
         if isinstance(x, pd.DataFrame):
             columns = {f"column {name}": _kind(x[name].values) for name in x}
         else:
-            columns = {"a row": f"of shape {x.shape[1:]}"}
+            encoder = Path(getattr(self._config.data, "encoder", "")).name
+            columns = {"a row": f"of shape {x.shape[1:]}" + f" from {encoder}" * bool(encoder)}
         return {
             "names": self.names.tolist(),
             "trained": self._trained,

@@ -20,9 +20,10 @@ PATHS = ("path", "test_path", "client_file")
 # How a file is written is the site's own affair. With these a run could give a column another's
 # name, or pass a row off as the header.
 FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
-FORMS |= {"date_format", "download"}
-# These pick the values that become clients' names, and so leave the site.
-NAMING = ("client", "keys")
+FORMS |= {"date_format", "download", "device"}
+# Only the operator may set these: they name a folder to load, or the values that become clients'
+# names and so leave the site.
+RESERVED = ("encoder", "client", "keys")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
 
@@ -112,7 +113,7 @@ class Site:
             wish, fixed = asked.get(key, default), own.get(key, default)
             if key in PATHS or key in FORMS:
                 block[key] = fixed
-            elif key in (*own, *NAMING) or (self.budget and key not in FREE_UNDER_BUDGET):
+            elif key in (*own, *RESERVED) or (self.budget and key not in FREE_UNDER_BUDGET):
                 if _spelled(wish) not in (_spelled(default), _spelled(fixed)):
                     raise InputError(
                         f"The run has data.{key}={wish}, but its operator sets that key, and "

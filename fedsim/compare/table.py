@@ -10,7 +10,7 @@ from rich import filesize
 
 from fedsim.compare import scoring
 from fedsim.compare.design import Settings, words
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.report.entry import Entry
 from fedsim.results import Run
 
@@ -23,6 +23,10 @@ class Row:
     failures: list[Exception] = field(default_factory=list)
     chosen: Settings = field(default_factory=dict)  # from its grid
     at_edge: list[str] = field(default_factory=list)  # those keys of `chosen`
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.method, *words(self.case)])
 
     @property
     def privacy(self) -> dict[str, Any]:
@@ -72,21 +76,19 @@ class Table:
             notes.append("There are no test rows, so these scores favour whatever overfits.")
         for row in rows:
             if row.failures:
-                notes.append(
-                    f"{' '.join([row.method, *words(row.case)])} failed: {row.failures[0]}"
-                )
+                notes.append(f"{row.name} failed: {row.failures[0]}")
         return notes
 
     def warnings(self) -> list[str]:
-        """Each once, with the methods that it is about unless it is about all."""
-        about: dict[str, dict[str, None]] = {}
-        for row in self._rows:
-            for message in row.runs[0].summary["warnings"] if row.runs else ():
-                about.setdefault(message, {})[row.method] = None
-        everyone = {row.method for row in self._rows if row.runs}
+        """Each once, with the rows that it is about unless it is about all."""
+        finished = [row for row in self._rows if row.runs]
+        about: dict[str, list[str]] = {}
+        for row in finished:
+            for message in dict.fromkeys(row.runs[0].summary["warnings"]):
+                about.setdefault(message, []).append(row.name)
         return [
-            message if methods.keys() == everyone else f"{', '.join(methods)}: {message}"
-            for message, methods in about.items()
+            message if len(names) == len(finished) else f"{listed(names, 3)}: {message}"
+            for message, names in about.items()
         ]
 
     def entries(self) -> list[Entry]:

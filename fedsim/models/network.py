@@ -31,7 +31,7 @@ class Network(Model):
     def __init__(self, settings: ModelSettings, schema: Schema, seed: int, device: str) -> None:
         keep_freed_memory()
         self.schema = schema
-        self.device = _pick_device(device)
+        self.device = pick_device(device)
         with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
             self.module = _construct(settings, schema)
             self.numbers_per_row, self._width = _trial_run(self.module, settings.target, schema)
@@ -130,7 +130,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         generator.set_state(before)
 
 
-def _pick_device(name: str) -> torch.device:
+def pick_device(name: str) -> torch.device:
     if name != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":

@@ -13,7 +13,7 @@ from fedsim import console
 from fedsim.data.readers import limits
 from fedsim.errors import InputError
 from fedsim.models.encoder import Encoder, identity, tokenize
-from fedsim.models.network import _pick_device
+from fedsim.models.network import pick_device
 
 METHOD = 1  # raise it with any change that should make cached embeddings stale
 
@@ -23,7 +23,7 @@ def embed(folder: Path, texts: list[str], max_tokens: int, device: str) -> np.nd
     count, fix = len(texts) * encoder.width, "Set data.max_rows, or split the file."
     limits.check_size("The table", count, "numbers once embedded", limits.CELLS, fix)
     with console.working(f"Embedding {len(texts):,} texts") as tick:
-        embeddings = encoder.embed(tokenize(folder, texts, max_tokens), _pick_device(device), tick)
+        embeddings = encoder.embed(tokenize(folder, texts, max_tokens), pick_device(device), tick)
     if not np.isfinite(embeddings).all():
         raise InputError(f"The encoder in {folder} gives numbers that aren't finite. Restore it.")
     return embeddings
