@@ -106,7 +106,8 @@ class Client(NumPyClient):
     def trainer(self) -> "Trainer":
         from fedsim.models.trainer import Trainer
 
-        return Trainer(self.site.model.network, self.site.train)
+        protects = self.guard is not None and self.guard.plan.noise_source == "entropy"
+        return Trainer(self.site.model.network, self.site.train, protects)
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.parts[request.options["part"]].of(cohort.index)

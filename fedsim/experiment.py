@@ -77,6 +77,8 @@ def _changed(stored: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
     patience = {f"runtime.{key}": key for key in PATIENCE_KEYS if key in stored.get("runtime", ())}
     values = parse_values(overrides, allowed=("rounds", "device", *patience))
     runtime = {key: values.pop(word) for word, key in patience.items() if word in values}
+    if "device" in values and "device" in stored.get("data", ()):  # where text is encoded
+        values["data"] = stored["data"] | {"device": values["device"]}
     return stored | values | ({"runtime": stored["runtime"] | runtime} if runtime else {})
 
 

@@ -121,7 +121,8 @@ def test_factorisations_against_dense_matrices(workload, mechanism, bands):
 
     most = brute_force_sensitivity(strategy, workload)
     assert factors.sensitivity >= most * (1 - 1e-12)
-    assert not factors.exact or factors.sensitivity == pytest.approx(most)
+    falling = np.all(np.diff(np.r_[factors.strategy, 0]) <= 1e-12)
+    assert not falling or factors.sensitivity == pytest.approx(most)
     error = np.linalg.norm(dense @ np.linalg.inv(strategy)) / np.sqrt(n)
     assert factors.rmse == pytest.approx(factors.sensitivity * error)
 

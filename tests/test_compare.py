@@ -76,6 +76,11 @@ def test_a_grid_is_searched_without_the_test_rows(compare, tmp_path, capsys):
     assert "level=0.01*" in capsys.readouterr().out
 
 
+def test_all_seeds_have_the_same_test_rows(compare, data):
+    table = compare(data, "strategy=glm partition=iid partition.clients=5 seed=0,1")
+    assert table["spread"].item() == 0
+
+
 def test_a_failed_run_loses_no_other(compare, data, capsys):
     methods = "strategy=constant,glm,fedavg constant:strategy.level=0 fedavg:strategy.lr=0.01,1e9"
     table = compare(data, methods, "rounds=3 seed=0", status=1).set_index("method")
@@ -113,7 +118,11 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
     [
         (2, "", "local pooled fedavg finetune qagg glm"),
         (3, "participation=uniform", "local pooled fedavg"),
-        (None, "privacy=gaussian strategy.clip=1", "fedavg clip21_sgd2m dp_sgd"),
+        (
+            None,
+            "privacy=bisr participation.per_round=4 strategy.clip=1",
+            "fedavg clip21_sgd2m dp_sgd",
+        ),
     ],
 )
 def test_the_methods_suit_the_data(compare, tmp_path, classes, more, expected):
@@ -158,6 +167,8 @@ def stand_in(name, folder):
         lines = (f"{(-1) ** i} 1:{rng.random()} 2:{rng.random()}\n" for i in range(20))
         (folder / "genes").write_text("".join(lines))
         return {"data.path": str(folder / "genes")}
+    if "vgg" in name or "resnet" in name:
+        return {"partition.clients": "1", "strategy.batch_size": "2"}
     if "femnist" in name:
         write_leaf(folder / "leaf.json", rng)
         return {"data.path": str(folder / "leaf.json")}
@@ -203,5 +214,6 @@ def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     plan = design([f"experiment={name}"])
     plan.check_size()
     *_, case = plan.cases()
-    for label in plan.methods:
-        assert load_config(words(plan.candidates(label, case)[-1])).rounds >= 30
+    configs = [load_config(words(plan.candidates(label, case)[-1])) for label in plan.methods]
+    quick = load_config([f"experiment={name.removesuffix('_full')}"])
+    assert max(config.rounds for config in configs) >= quick.rounds

@@ -58,6 +58,20 @@ def stacked(outputs):
     return nn.Sequential(*first, second, nn.Flatten(), nn.Linear(75, outputs))
 
 
+def over_tokens(outputs):
+    """Its dropout sees each row as several."""
+    tokens = [nn.Flatten(), nn.Unflatten(1, (4, 128)), nn.Flatten(0, 1), nn.Linear(128, 2)]
+    rows = [nn.Dropout(1e-12), nn.Unflatten(0, (-1, 4)), nn.Flatten(), nn.Linear(8, outputs)]
+    return nn.Sequential(*tokens, *rows)
+
+
+class MixesLargeRows(MixesRows):
+    """On ordinary rows it mixes nothing, so no trial would notice."""
+
+    def forward(self, x):
+        return self.layer(x.flatten(1) / (x.abs().max() / 1e4).clamp(min=1))
+
+
 def with_dropout(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 16), nn.Dropout(0.5), nn.Linear(16, outputs))
 
@@ -91,6 +105,7 @@ def images(tmp_path):
         ("test_training.frozen_start", kernels.Batched),
         ("test_training.sequence", kernels.Batched),
         ("test_training.stacked", kernels.Batched),
+        ("test_training.over_tokens", kernels.Loop),
         ("test_training.MixesRows", kernels.Loop),
         ("test_training.UsesWeightDirectly", kernels.Loop),
     ],
@@ -150,6 +165,35 @@ def test_chunks_and_slices_change_nothing(run, tmp_path, monkeypatch, batch):
     monkeypatch.setattr("fedsim.client.COHORT_NUMBERS", 5000)
     monkeypatch.setattr(trainer, "CHUNK", 1000)
     assert_same_model(whole, run(*settings), 1e-6)
+
+
+def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
+    table = unequal_table(clients=60).assign(site=0)
+    monkeypatch.setattr(trainer, "CHUNK", 1)
+    words = "strategy=fedavg rounds=1 strategy.batch_size=null data.scale=none"
+    saved = tensors(
+        run(save(table, tmp_path), words, "model._target_=test_training.with_batch_norm")
+    )
+    assert saved["0.running_mean"] == pytest.approx(
+        0.1 * table[["a", "b", "c"]][:64].mean(), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("method", ["dp_sgd", "clip_sgd"])
+def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch, method):
+    monkeypatch.setattr("fedsim.privacy.noise.NoiseStream.at", lambda self, step: 0.0)
+    words = f"strategy={method} privacy=gaussian privacy.noise_source=entropy rounds=1"
+    words += (
+        " strategy.lr=1 strategy.clip=1 data.scale=none model._target_=test_training.MixesLargeRows"
+    )
+    table, ends = unequal_table(), []
+    for value in (0, 1e9):
+        table.loc[0, "a"] = value  # client 0's only row
+        ends.append(
+            np.concatenate([t.ravel() for t in tensors(run(save(table, tmp_path), words)).values()])
+        )
+    units = len(table) if method == "dp_sgd" else 12
+    assert np.linalg.norm(ends[0] - ends[1]) <= 2.001 / units
 
 
 def test_dropout_is_batched_and_keyed_by_client(run, tmp_path):

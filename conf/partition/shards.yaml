@@ -2,3 +2,4 @@
 _target_: fedsim.data.partition.Shards
 clients: 100
 per_client: 2
+seed: null  # null follows the run's seed

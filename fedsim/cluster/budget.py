@@ -76,7 +76,8 @@ class Ledger:
         assert self._budget is not None
         runs = self.runs.values()
         mu = np.linalg.norm([more, *(run["mu"] for run in runs)])
-        if mu > 1e4 or any(run["unit"] == "example" != self._budget.unit for run in runs):
+        by_client = self._budget.unit == "client"
+        if mu > 1e4 or (any(run["unit"] == "example" for run in runs) and by_client):
             return np.inf
         return gaussian.epsilon(1 / mu, self._budget.delta) if mu else 0.0
 
@@ -89,7 +90,7 @@ class Ledger:
                 "It has a privacy budget, and so must add the noise itself. "
                 "Use a privacy mechanism with privacy.trust=local."
             )
-        if plan.unit == "example" != budget.unit:
+        if plan.unit == "example" and budget.unit == "client":
             raise InputError("Its budget protects whole clients, which a run on rows does not.")
         # The allowance is for the rounding of two bisections, when one run takes the whole budget.
         total = self.spent(0.0 if run in self.runs else cost(plan))

@@ -108,9 +108,11 @@ def _attend(site: Site, worker: Worker, log: Path) -> bool:
         closing(flower.Inbox(port, secret)) as inbox,
     ):
         while process.poll() is None:
-            if not connected and (connected := flag.exists()):
+            if not connected and flag.exists():
+                connected = True
                 console.say("Connected. Waiting for runs.")
-            if not (connected or told) and (told := time.monotonic() > latest + QUIET_SECONDS):
+            if not (connected or told) and time.monotonic() > latest + QUIET_SECONDS:
+                told = True
                 console.warn(
                     f"{site.server} has not answered yet. Is the server running, and its port "
                     f"open? Trying on; see {log}."

@@ -49,4 +49,6 @@ def throw_away(count: int) -> Iterator[tuple[Cluster, Callable[[], None]]]:
             yield cluster, check
         except RunError as error:  # the logs are about to go
             failed = [log for log in nodes if "Traceback" in log.read_text(errors="replace")]
-            raise RunError(f"{error}\n{last_words(failed[0])}") if failed else error from None
+            if not failed:
+                raise
+            raise RunError(f"{error}\n{last_words(failed[0])}") from None

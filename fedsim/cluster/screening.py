@@ -44,7 +44,10 @@ def _kind_of_request(content: RecordDict) -> Any:
     varying = ("request", "accepted", "server-round")
     options = [(k, str(v)) for k, v in content["config"].items() if k not in varying]
     arrays = content.array_records["arrays"].items()
-    shapes = [(name, tuple(array.shape)[name.startswith(ROWS) :]) for name, array in arrays]
+    shapes = [
+        (name, tuple(array.shape[1:] if name.startswith(ROWS) else array.shape))
+        for name, array in arrays
+    ]
     return tuple(sorted(options)), tuple(sorted(shapes))
 
 

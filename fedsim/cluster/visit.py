@@ -42,9 +42,10 @@ class Visit:
             steps[: len(self._steps)] != self._steps
         ):
             raise RunError("The run's set-up is out of order, or has changed.")
-        for step in steps[len(self._steps) :]:
-            self._steps.append(step)
-            self._reply = getattr(self, "_" + step["phase"].partition(".")[2])(step)
+        handlers = (self._open, self._deal, self._describe, self._encode, self._begin)
+        for number in range(len(self._steps), len(steps)):
+            self._steps.append(steps[number])
+            self._reply = handlers[number](steps[number])
         options = message.content.config_records["config"]
         if options["phase"] == steps[-1]["phase"]:
             return pack_reply(self._reply, {})

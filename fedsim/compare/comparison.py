@@ -11,6 +11,7 @@ from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.compare.table import Row, Table
 from fedsim.config import load_config
+from fedsim.data.partition import Artificial
 from fedsim.errors import InputError, RunError
 from fedsim.results import Run
 
@@ -61,7 +62,11 @@ def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
 
 
 def _run(plan: Design, store: Store, label: str, case: Settings, candidates: list[Settings]) -> Row:
-    title, grid, settings = " ".join([label, *words(case)]), plan.grid(label), candidates[0]
+    if isinstance(partition := load_config(words(candidates[0])).partition, Artificial):
+        # The split is by client, so all seeds need the same clients.
+        pinned = {"partition.seed": plan.seeds[0]} if partition.seed is None else {}
+        candidates = [settings | pinned for settings in candidates]
+    title, grid, settings = Row(label, case).name, plan.grid(label), candidates[0]
     if grid:
         trials = []
         for each in candidates:
@@ -84,7 +89,8 @@ def _run(plan: Design, store: Store, label: str, case: Settings, candidates: lis
 
 def _validated(settings: Settings, metric: str | None) -> Settings:
     """With rows held out of the training rows. The winner is then trained on those too."""
-    if "test_" not in (metric or "test_") or load_config(words(settings)).data.validation_fraction:
+    from_test_rows = metric is None or "test_" in metric
+    if not from_test_rows or load_config(words(settings)).data.validation_fraction:
         return settings
     return settings | {"data.validation_fraction": VALIDATION_FRACTION}
 

@@ -17,6 +17,7 @@ Choices = dict[str, list[str]]
 OWN = re.compile(r"([\w.+-]+):(?=[\w.]+=)")
 SEEDS = ["0", "1", "2"]
 MOST_RUNS = 2000
+SHARED = ("seed", "out", "metric", "method", "data", "partition")  # never a method's own
 # A setting for all methods is left out for those whose option of the group has no such key.
 OPTIONAL = ("strategy", "privacy", "participation")
 
@@ -44,7 +45,8 @@ class Design:
         return [_fitting(shared, own, unknown) | own for own in _points(self.methods[label])]
 
     def check_size(self) -> None:
-        each = sum(prod(map(len, own.values())) + len(self.seeds) for own in self.methods.values())
+        grids = [prod(map(len, own.values())) for own in self.methods.values()]
+        each = sum(points for points in grids if points > 1) + len(grids) * len(self.seeds)
         if (count := each * prod(map(len, self.shared.values()))) > MOST_RUNS:
             raise InputError(f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less.")
 
@@ -78,22 +80,17 @@ def design(words: Sequence[str]) -> Design:
         single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
     found = Design(shared, methods, shared.pop("seed", SEEDS), single["metric"], single["out"])
     own = {pair: values for pair, values in parsed.items() if pair[0]}
-    return with_own(found, own, strict=[label for label, _ in given])
+    return _with_own(found, own, typed=[label for label, _ in given])
 
 
-def with_own(
-    found: Design, own: dict[tuple[str, str], list[str]], strict: Sequence[str] = ()
-) -> Design:
+def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[str]) -> Design:
     methods = {label: dict(choices) for label, choices in found.methods.items()}
     for (label, key), values in own.items():
-        if key in ("seed", "out", "metric", "method") or key.partition(".")[0] in (
-            "data",
-            "partition",
-        ):
+        if key.partition(".")[0] in SHARED:
             raise InputError(f"{label}:{key} can't be a method's own: all must share it.")
         if label in methods:
             methods[label][key] = values
-        elif label in strict:
+        elif label in typed:  # an experiment may have settings for methods that are left out
             raise InputError(
                 f"{label}:{key} names no method. List it in strategy= or method=. "
                 + suggest(label, methods) * bool(methods)

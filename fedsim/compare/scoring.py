@@ -7,7 +7,9 @@ import numpy as np
 from fedsim.errors import InputError, suggest
 from fedsim.results import Run
 
-HIGHER_IS_BETTER = ("accuracy", "auc", "likelihood")
+
+def higher_is_better(metric: str) -> bool:
+    return any(word in metric for word in ("accuracy", "auc", "likelihood"))
 
 
 def usual_metric(run: Run) -> str:
@@ -18,6 +20,8 @@ def usual_metric(run: Run) -> str:
 
 def score(run: Run, metric: str) -> float:
     """A key of the summary's metrics; a path in it; or the last tenth of a logged column."""
+    if run.summary["metrics"].get(metric, 0) is None:  # not finite, whatever it was before
+        return np.nan
     for root in (run.summary["metrics"], run.summary):
         value: Any = root
         for key in metric.split("."):
@@ -36,7 +40,7 @@ def best(runs: list[Run | Exception], metric: str | None) -> int | None:
         return None
     metric = metric or usual_metric(finished[0]).replace("train_", "test_")
     metric = metric.replace("test_", "validation_")
-    sign = -1 if any(word in metric for word in HIGHER_IS_BETTER) else 1
+    sign = -1 if higher_is_better(metric) else 1
     losses = [sign * score(run, metric) if isinstance(run, Run) else np.nan for run in runs]
     if np.isnan(losses).all():
         raise InputError(

@@ -14,7 +14,9 @@ CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3
 
 def with_suitable_methods(design: Design) -> Design:
     settings = design.fixed() | next(design.cases()) | {"seed": design.seeds[0]}
-    settings = {k: v for k, v in settings.items() if not k.startswith(("strategy.", "privacy"))}
+    # These depend on the method or the mechanism, and don't bear on which methods suit the data.
+    others = ("strategy.", "privacy") + ("participation.",) * ("participation" not in settings)
+    settings = {k: v for k, v in settings.items() if not k.startswith(others)}
     config = load_config(words(settings | {"strategy": "fedavg"}))
     with config.runtime.session():
         federation = connect(config)

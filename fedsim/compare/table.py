@@ -30,7 +30,7 @@ class Row:
 
     @property
     def privacy(self) -> dict[str, Any]:
-        return (self.runs and self.runs[0].summary["privacy"]) or {}
+        return (self.runs[0].summary["privacy"] or {}) if self.runs else {}
 
     @property
     def promise(self) -> str:
@@ -128,7 +128,7 @@ class Table:
             **{key: numbers[key] for key in ("method", *self._keys) if key != "privacy.epsilon"},
             self.metric: text(self.metric, "{:.4g}") + text("spread", " ± {:.2g}"),
             "worst tenth": text("worst_decile", "{:.4g}"),
-            "ε": text("epsilon", "{:g}") + mark,
+            "ε": (text("epsilon", "{:g}") or row.case.get("privacy.epsilon", "")) + mark,
             "sent": "" if np.isnan(sent) else filesize.decimal(int(sent)),
             "time": text("seconds", "{:.1f} s"),
             "chosen": " ".join(chosen),

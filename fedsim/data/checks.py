@@ -31,11 +31,6 @@ def missing_cells(source: Source) -> pd.DataFrame | None:
     return counts[counts.any(axis=1)]
 
 
-def lost_clients(before: pd.Categorical, after: pd.Categorical) -> list[str]:
-    lost = before.categories.difference(after.categories)
-    return [f"No row is left of these clients: {listed(lost)}."] if len(lost) else []
-
-
 def suspicions(source: Source, training: np.ndarray) -> list[str]:
     """Warnings. Only training rows say how a column relates to the target."""
     found = list(_held_out_levels(source, training))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -76,13 +76,14 @@ def deal(
     stratify: bool = True,
 ) -> Dataset:
     """`first` is the number of the source's first client in a larger federation."""
-    warnings = list(source.warnings)
     missing = checks.missing_cells(source)
-    source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop", warnings)
+    source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop")
+    warnings = list(source.warnings)
     if source.client is not None and not isinstance(partition, Natural):
         warnings.append("The data's own client ids are not used. partition=natural uses them.")
 
-    assigned = partition.assign(source, randomness.generator(seed, "partition"))
+    rng = randomness.generator(seed if partition.seed is None else partition.seed, "partition")
+    assigned = partition.assign(source, rng)
     owners = assigned.codes.astype(np.int64)
     parts = split(source, owners, settings, first, stratify)
     trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
@@ -112,7 +113,7 @@ def deal(
     return Dataset(source, assigned.categories[trained_first], rows, warnings, missing, truth)
 
 
-def _drop_incomplete(source: Source, needs_features: bool, warnings: list[str]) -> Source:
+def _drop_incomplete(source: Source, needs_features: bool) -> Source:
     dropped = np.asarray(pd.isna(source.y))
     reason = f"they have no {source.target}"
     if needs_features and isinstance(source.x, pd.DataFrame):
@@ -125,16 +126,8 @@ def _drop_incomplete(source: Source, needs_features: bool, warnings: list[str]) 
             f"All {len(dropped):,} rows would be left out: {reason}. "
             "Check data.target, or leave out the emptiest columns with data.exclude."
         )
-    warnings.append(f"{dropped.sum():,} of {len(dropped):,} rows are left out: {reason}.")
-    kept = np.flatnonzero(~dropped)
-    fields = {name: getattr(source, name) for name in ("x", "y", "client", "is_test", "time")}
-    taken = {name: _take(values, kept) for name, values in fields.items() if values is not None}
-    for name, values in taken.items():
-        if isinstance(values, pd.Categorical):
-            taken[name] = values.remove_unused_categories()
-    if source.client is not None:
-        warnings += checks.lost_clients(source.client, taken["client"])
-    return replace(source, **taken)
+    warning = f"{dropped.sum():,} of {len(dropped):,} rows are left out: {reason}."
+    return source.take(np.flatnonzero(~dropped), warning)
 
 
 def _take(values: Any, rows: np.ndarray) -> Any:

@@ -8,12 +8,14 @@ import pandas as pd
 
 from fedsim.data.source import Source
 from fedsim.errors import InputError
-from fedsim.settings import Count, Positive
+from fedsim.settings import Count, Positive, Whole
 
 QUANTILE_BINS = 10  # these stand in for classes where the target is a number
 
 
 class Partition(ABC):
+    seed: int | None = None
+
     @abstractmethod
     def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
         """Whose each row is."""
@@ -36,6 +38,7 @@ class Natural(Partition):
 @dataclass(kw_only=True)
 class Artificial(Partition):
     clients: Count
+    seed: Whole | None = None
 
     @abstractmethod
     def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What every data source gives, and the settings that they share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, FiniteFloat
 
+from fedsim.errors import listed
 from fedsim.settings import Fraction, Name, Positive, Whole
 
 
@@ -31,6 +32,19 @@ class Source:
     # What generated synthetic data.
     truth: dict[str, np.ndarray] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def take(self, rows: np.ndarray, *warnings: str) -> "Source":
+        """Those rows, with a warning of any client that has none left."""
+        taken = {}
+        for name in ("x", "y", "client", "is_test", "time"):
+            if (values := getattr(self, name)) is not None:
+                values = values.take(rows, axis=0)
+                is_levels = isinstance(values, pd.Categorical)
+                taken[name] = values.remove_unused_categories() if is_levels else values
+        if self.client is not None:
+            lost = self.client.categories.difference(taken["client"].categories)
+            warnings += (f"No row is left of these clients: {listed(lost)}.",) * bool(len(lost))
+        return replace(self, **taken, warnings=[*self.warnings, *warnings])
 
 
 class Scale(BaseModel, extra="forbid"):

@@ -18,7 +18,7 @@ def split(
     first: int = 0,
     stratify: bool = True,
 ) -> np.ndarray:
-    """The part that each row belongs to. It depends on no seed but `split_seed`."""
+    """The part that each row belongs to. Given the owners, it follows `split_seed` alone."""
     if settings.time_column is None and settings.split not in ("rows", "clients"):
         hint = suggest(settings.split, ["rows", "clients", "last:COLUMN"])
         raise InputError(f"There is no data.split={settings.split}. {hint}")

@@ -37,8 +37,8 @@ def draws(cohort: "Cohort", batch_size: int | None, epoch: int, shuffle: bool) -
     weights = (real / np.maximum(counts, 1)[order // width].T).astype(np.float32)
     seeds = randomness.derive(~keys, firsts[:, None]).tolist()
     if shuffle and batch_size is not None:
-        draws = randomness.derive(keys[:, None], order)
-        order = np.argsort(np.where(real, draws, np.iinfo(np.uint64).max), axis=1)
+        lots = randomness.derive(keys[:, None], order)
+        order = np.argsort(np.where(real, lots, np.iinfo(np.uint64).max), axis=1)
     rows = cohort.starts[:, None] + order * real
     for number, active in enumerate(np.count_nonzero(counts, axis=1).tolist()):
         batch = np.s_[:active, number * width : (number + 1) * width]

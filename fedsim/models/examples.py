@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsim.errors import InputError, listed
-from fedsim.models.kernels import Batch, Loop
+from fedsim.models.kernels import Batch, Loop, trial_rows
 from fedsim.models.network import Network, seeded
 
 
@@ -79,26 +79,27 @@ class PerExample:
 
 
 def per_example(network: Network) -> PerExample | None:
-    """None unless a row's gradient depends on that row alone: not on the others, nor on chance."""
+    """None unless, on a trial batch, each row's gradient is the one that it has on its own."""
     with seeded(0, network.device), torch.device(network.device):
         at = network.initial + 0.01 * torch.randn(network.size).cpu().numpy()
-        first, second = torch.rand(2, 3, *network.schema.shape)
-        second = torch.cat([first[:1], 50 * second[1:]])
+        x = trial_rows(network, 3)
         y = torch.ones(3, dtype=torch.float32 if network.schema.classes is None else torch.int64)
-        alone = torch.zeros(1, network.size)
-        batch = Batch(first[None, :1], y[None, :1], torch.ones(1, 1), [1], [0])
-        Loop(network).add_gradients(
-            network.stack(network.tensor(at)[None]), batch, network.stack(alone), 1.0
-        )
-        expected = alone[0].cpu().numpy()
+        alone = torch.zeros(3, network.size)
+        batch = Batch(x[:, None], y[:, None], torch.ones(3, 1), [1] * 3, [1, 2, 3])
+        points = network.stack(network.tensor(at).expand(3, -1))
+        Loop(network).add_gradients(points, batch, network.stack(alone), 1.0)
+        expected = alone.cpu().numpy()
         # A `forward` that calls `view` on an image needs the ordinary layout.
         for layout in (torch.channels_last, torch.preserve_format):
             try:
                 examples = PerExample(network, layout)
-                one, other = (examples.gradients(at, x, y)[0][0] for x in (first, second))
+                first, second = (
+                    examples.gradients(at, rows, y)[0]
+                    for rows in (x, torch.cat([x[:1], 50 * x[1:]]))
+                )
             except Exception:  # whatever Opacus can't do, batches of one row can
                 continue
-            right = np.linalg.norm(one - expected) <= 1e-3 * np.linalg.norm(expected)
-            if right and np.array_equal(one, other):
+            errors, sizes = np.linalg.norm([first - expected, expected], axis=2)
+            if np.all(errors <= 1e-3 * sizes) and np.array_equal(first[0], second[0]):
                 return examples
     return None

@@ -93,7 +93,7 @@ class Batched(Kernel):
         return module
 
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
-        step = self.context.step = Step(at, batch.real_rows, batch.seeds)
+        step = self.context.step = Step(at, batch.x.shape[1], batch.real_rows, batch.seeds)
         losses = self.network.losses(self.module(batch.x.flatten(0, 1)), batch.y.flatten())
         losses = losses.view_as(batch.weights)
         leaves = [leaf for _, leaf in step.leaves]
@@ -115,7 +115,7 @@ def fastest_kernel(network: Network) -> Kernel:
     """The batched kernel, if it agrees with the loop on a trial batch.
 
     A module can defeat batching in ways that no inspection would find: by mixing rows, by using
-    a layer's weight directly, by drawing random numbers. The trial finds them all alike.
+    a layer's weight directly, by drawing random numbers. The trial finds most of them.
     """
     loop = Loop(network)
     expected = _trial(loop, network.module)
@@ -131,6 +131,13 @@ def fastest_kernel(network: Network) -> Kernel:
     return loop
 
 
+def trial_rows(network: Network, count: int) -> Tensor:
+    """Of both signs and unequal sizes, with some zeros, and in no order."""
+    x = torch.randn(count, *network.schema.shape)
+    sizes = torch.tensor([1.0, 4.0, 0.3]).repeat(count)[:count]
+    return x * (x.abs() > 0.3) * sizes.view(-1, *[1] * (x.dim() - 1))
+
+
 def _trial(kernel: Kernel, module: nn.Module) -> Tensor:
     """Two clients' gradients on random rows, with the dropout layers switched off."""
     network = kernel.network
@@ -142,7 +149,7 @@ def _trial(kernel: Kernel, module: nn.Module) -> Tensor:
         classes = network.schema.classes
         y = torch.randint(len(classes), (2, 3)) if classes else torch.randn(2, 3)
         weights = torch.tensor([[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]])
-        batch = Batch(torch.rand(2, 3, *network.schema.shape) * 2, y, weights, [3, 2], [1, 2])
+        batch = Batch(trial_rows(network, 6).unflatten(0, (2, 3)), y, weights, [3, 2], [1, 2])
         gradients = torch.zeros_like(at)
         try:
             for layer, _ in dropouts:

@@ -18,6 +18,7 @@ class Step:
     """What the twins share during one forward and backward pass."""
 
     parameters: list[Tensor]  # in the order of the model's layout, with clients first
+    width: int  # the rows of each client
     real_rows: list[int]  # how many of each client's rows are not padding
     seeds: list[int]
     # Parameters whose gradients autograd will give, each with its place in that list.
@@ -169,6 +170,8 @@ class DropoutTwin(Twin):
 
     def forward(self, x: Tensor) -> Tensor:
         layer, step = self.layer, self.context.step
+        if len(x) != self.clients * step.width:  # also at p = 0, so that the trial sees it
+            raise NotImplementedError("dropout whose first axis is not the rows")
         if not layer.training or layer.p == 0:
             return x
         if not step.generators:

@@ -63,6 +63,13 @@ class Network(Model):
         return self
 
     @cached_property
+    def vetted(self) -> bool:
+        """Whether all its layers are torch's or ours."""
+        return all(
+            type(m).__module__.startswith(("torch.nn.", "fedsim.")) for m in self.module.modules()
+        )
+
+    @cached_property
     def kernel(self) -> "Kernel":
         from fedsim.models.kernels import fastest_kernel
 

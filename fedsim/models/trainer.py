@@ -9,11 +9,13 @@ from torch import Tensor
 
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.models.draws import Draw, draws
-from fedsim.models.kernels import Batch
+from fedsim.models.kernels import Batch, Loop
 from fedsim.models.network import Network, Stack
 
 if TYPE_CHECKING:
     from fedsim.client import Cohort
+
+FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
 
 
 class Sgd(Protocol):
@@ -27,8 +29,10 @@ class Sgd(Protocol):
 class Trainer:
     """A cohort's clients must come largest first: those with batches left are then a prefix."""
 
-    def __init__(self, network: Network, rows: Rows) -> None:
+    def __init__(self, network: Network, rows: Rows, protects: bool = False) -> None:
         self.network = network
+        # No trial proves that a module keeps rows apart, so where it matters it gets them apart.
+        self._apart = protects and not network.vetted
         self.x = torch.as_tensor(rows.x, dtype=torch.float32, device=network.device)
         label_type = torch.float32 if network.schema.classes is None else torch.int64
         self.y = torch.as_tensor(rows.y, dtype=label_type, device=network.device)
@@ -95,25 +99,22 @@ class Trainer:
 
     def row_gradients(self, at: np.ndarray, rows: "Cohort") -> tuple[np.ndarray, np.ndarray]:
         """As `gradients`, for a cohort whose members are single rows."""
-        examples = self.network.per_example
+        examples = None if self._apart else self.network.per_example
         if examples is None or hasattr(self.network.module, "penalty"):
             return self.gradients(at, rows)
         index = torch.as_tensor(rows.starts, device=self.network.device)
         return examples.gradients(at, self.x[index], self.y[index])
 
     def _groups(self, cohort: "Cohort", batch_size: int | None) -> Iterator[tuple[slice, "Cohort"]]:
-        """Runs of clients whose batches fit in a chunk together, with at most half as padding."""
+        """Runs of clients whose batches fit in a chunk together."""
         if np.any(np.diff(cohort.sizes) > 0):
             raise ValueError("The trainer needs a cohort with its largest clients first.")
         widths = np.minimum(cohort.sizes, batch_size or cohort.sizes)
         first = 0
         while first < len(cohort):
             numbers = widths[first] * self.network.numbers_per_row + cohort.sizes[first]
-            alike = (
-                np.searchsorted(-widths, -(widths[first] // 2))
-                if widths[first] > 32
-                else len(widths)
-            )
+            half_as_wide = np.searchsorted(-widths, -(widths[first] // 2))
+            alike = half_as_wide if widths[first] > FREE_PADDING else len(widths)
             part = slice(first, min(int(alike), first + max(1, CHUNK // int(numbers))))
             yield part, cohort[part]
             first = part.stop
@@ -121,16 +122,19 @@ class Trainer:
     def _add(self, at: Stack, draw: Draw, into: Stack, factor: float) -> Tensor:
         """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
         network = self.network
+        kernel = Loop(network) if self._apart else network.kernel
         penalty, pulls = network.penalties(at)
         width = max(64, 4 * CHUNK // network.numbers_per_row)
         if draw.rows.shape[1] <= width:
-            loss = network.kernel.add_gradients(at, self._batch(draw), into, factor)
+            loss = kernel.add_gradients(at, self._batch(draw), into, factor)
         else:
             at, loss = [tensor.clone() for tensor in at], self.x.new_zeros(len(draw.rows))
+            # Only the first slice moves the buffers, or each would take a whole step.
+            count = network.trainable_tensors
+            later = [*into[:count], *map(torch.zeros_like, into[count:])]
             for first in range(0, draw.rows.shape[1], width):
-                loss += network.kernel.add_gradients(
-                    at, self._batch(draw.part(first, width)), into, factor
-                )
+                batch = self._batch(draw.part(first, width))
+                loss += kernel.add_gradients(at, batch, later if first else into, factor)
         for tensor, pull in zip(into, pulls, strict=False):
             tensor.add_(pull, alpha=factor)
         return loss + penalty if pulls else loss

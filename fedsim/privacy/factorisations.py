@@ -76,10 +76,6 @@ class Factorisation:
         """Exact if C's column is non-negative and non-increasing, and else an upper bound."""
         return float(np.linalg.norm(self.workload.worst_pattern(_majorant(self.strategy))))
 
-    @property
-    def exact(self) -> bool:
-        return bool(np.allclose(_majorant(self.strategy), self.strategy, rtol=0, atol=1e-12))
-
     @cached_property
     def rmse(self) -> float:
         """Of the iterates, at σ = 1."""

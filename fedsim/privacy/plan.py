@@ -121,12 +121,12 @@ def _checked_form(settings: Privacy, strategy: "Strategy", name: str) -> "Privat
         )
     if form.clip is None:
         raise InputError("Privacy needs a clip norm. Set one, such as strategy.clip=1.")
-    if settings.unit == "example" != strategy.unit:
+    if settings.unit == "example" and strategy.unit == "client":
         raise InputError(
             f"privacy.unit=example would be false for strategy={name}, where one row can move a "
             "client's whole update. Use strategy=dp_sgd, or privacy.unit=client."
         )
-    if settings.unit == "client" != strategy.unit:
+    if settings.unit == "client" and strategy.unit == "example":
         raise InputError(
             f"strategy={name} clips each row, so it can't protect whole clients. "
             "Use privacy.unit=example, or strategy=clip_sgd."

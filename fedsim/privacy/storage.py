@@ -49,4 +49,5 @@ def stored_plan(config: Config, folder: RunFolder) -> Plan | None:
 def _bound_keys(config: Config) -> dict[str, Any]:
     bound = {key: value for key, value in config.tree.items() if key not in FREE_KEYS}
     bound["runtime"] = {k: v for k, v in bound["runtime"].items() if k not in PATIENCE_KEYS}
+    bound["data"] = {k: v for k, v in bound["data"].items() if k not in FREE_KEYS}
     return json.loads(json.dumps(bound))

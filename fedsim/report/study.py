@@ -9,6 +9,7 @@ from fedsim.report.entry import Entry
 from fedsim.results import Run
 
 MOST_PANELS = 12  # of a figure
+MOST_SEEDS = 20
 MOST_SERIES = 10  # in a panel
 MOST_DETAILED = 4  # experiments of a kind that get figures of their own
 MEANINGS = {
@@ -115,8 +116,5 @@ def explained(metric: str) -> str:
         meaning = f"{MEANINGS[rest]}, on {rows} rows"
     else:
         return ""
-    return f"{metric} is {meaning}; {'higher' if higher_is_better(name) else 'lower'} is better."
-
-
-def higher_is_better(metric: str) -> bool:
-    return any(word in metric for word in scoring.HIGHER_IS_BETTER)
+    better = "higher" if scoring.higher_is_better(name) else "lower"
+    return f"{metric} is {meaning}; {better} is better."

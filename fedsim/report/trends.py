@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from fedsim.compare.scoring import higher_is_better
 from fedsim.report import configs, drawing
 from fedsim.report.drawing import Chart
 from fedsim.report.study import (
@@ -15,7 +16,6 @@ from fedsim.report.study import (
     Study,
     capped,
     explained,
-    higher_is_better,
     title,
 )
 

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-import pandas as pd
 from pydantic import Field
 
 from fedsim import randomness
-from fedsim.data.checks import lost_clients
 from fedsim.data.readers import limits
 from fedsim.data.readers.checks import Values, refuse_overlap
 from fedsim.data.readers.sheet import Layout, Sheet, distinct
@@ -57,14 +55,11 @@ class Text(Csv):
             raise InputError(f"{self.location}: column {self.text} is empty. Check data.text.")
         if self.missing == "drop" and empty.any():
             warning = f"{empty.sum():,} of {len(empty):,} rows are left out: they have no text."
-            kept = _taken(source, np.flatnonzero(~empty))
-            if source.client is not None:
-                source.warnings.extend(lost_clients(source.client, kept.client))
-            source = replace(kept, warnings=[*source.warnings, warning])
+            source = source.take(np.flatnonzero(~empty), warning)
         if self.max_rows is not None and self.max_rows < len(source.y):
             # Not the first rows, as files are often sorted by class or by client.
             order = randomness.generator(self.split_seed, "texts").permutation(len(source.y))
-            source = _taken(source, np.sort(order[: self.max_rows]))
+            source = source.take(np.sort(order[: self.max_rows]))
         return self._encoded(source, cache=True)
 
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
@@ -107,20 +102,10 @@ class Text(Csv):
         folder = encoder.find(self.encoder, self.download)
         if self.form == "tokens":
             x = encoder.tokenize(folder, texts, self.max_tokens)
-        else:
-            embed = embeddings.cached if cache else embeddings.embed
-            x = embed(folder, texts, self.max_tokens, self.device)
+        elif cache:
+            x = embeddings.cached(folder, texts, self.max_tokens, self.device)
+        else:  # rows to predict, perhaps on a machine without the training's device
+            x = embeddings.embed(folder, texts, self.max_tokens, "auto")
         empty = texts.count("")
         warning = f"{empty:,} rows have no text, and are encoded as an empty one."
         return replace(source, x=x, warnings=source.warnings + [warning] * bool(empty))
-
-
-def _taken(source: Source, rows: np.ndarray) -> Source:
-    fields = {name: getattr(source, name) for name in ("x", "y", "client", "is_test", "time")}
-    taken = {
-        name: values.take(rows, axis=0) for name, values in fields.items() if values is not None
-    }
-    for name, values in taken.items():
-        if isinstance(values, pd.Categorical):
-            taken[name] = values.remove_unused_categories()
-    return replace(source, **taken)
