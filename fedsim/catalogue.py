@@ -15,9 +15,12 @@ def describe(which: str) -> str:
     group, _, option = which.partition("=")
     if group and group not in groups:
         raise InputError(f"There is no group {group}. {suggest(group, groups)}")
+    if group == "experiment" and option in groups[group]:
+        text = groups[group][option].read_text(encoding="utf-8").partition("\n")[2]
+        return f"{text}\n# `fedsim compare {which}` runs it all, and `fedsim run {which}` one run."
     if option:
         block = overrides.compose([which])
-        return _keys(group, block.get(group) or block, groups[group][option])
+        return _keys(group, block.get(group) or {}, groups[group][option])
     lines = [
         f"{f'{name}={option}':<30} {_description(file)}"
         for name, options in groups.items()

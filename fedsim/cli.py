@@ -17,6 +17,12 @@ examples:
   fedsim run -m strategy=fedavg,local seed=0,1
 """
 COMPARISONS = """\
+With only data given, it picks the methods that suit them. Beside the words of `fedsim run`:
+  KEY=a,b          cases; strategy=a,b are the methods, and seed=0,1,2 (the default) the seeds
+  METHOD:KEY=a,b   one method's own setting, or its grid
+  method=p,q       labels, each with settings of its own
+  metric=NAME      what to compare by; experiment=NAME and out=FOLDER work too
+
 examples:
   fedsim compare data=csv data.path=exam.csv data.client=school data.target=normexam
   fedsim compare strategy=local,fedavg fedavg:strategy.lr=0.01,0.1,1 seed=0,1,2
@@ -83,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="write one offline HTML page about some runs")
     report.add_argument(
-        "runs", nargs="+", metavar="RUN", type=_absolute, help="or a folder of runs"
+        "runs", nargs="+", metavar="RUN", type=_absolute, help="or a sweep's folder"
     )
     report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
     report.set_defaults(command=_report)

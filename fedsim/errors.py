@@ -14,7 +14,7 @@ class RunError(RuntimeError):
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else the choices."""
-    names = list(valid)
+    names = list(dict.fromkeys(valid))
     by_lower_case = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(wrong.lower(), by_lower_case, n=1)
     if nearest:

@@ -57,8 +57,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """Without its format number. As in the rest of the config, 1e-5 is a number."""
     try:
         stored = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise InputError(f"{path} is damaged, or is not YAML: {error}") from None
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            f"{path}{f', at or just before line {mark.line + 1}' if mark else ''}: "
+            f"{getattr(error, 'problem', error)}. In YAML, indent with spaces, put a space after "
+            "each colon, and put text with backslashes in single quotes."
+        ) from None
     check_format(stored, path)
     return cast(dict[str, Any], stored)
 

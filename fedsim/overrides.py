@@ -106,6 +106,8 @@ def refuse_unparsable(words: Sequence[str], verb: str) -> None:
     bad = [word for word in words if not _parses(word)]
     if not bad:
         return
+    if bad[0].endswith(","):
+        raise InputError(f"{bad[0]} ends with a comma. Leave no space after a comma.")
     mended = [_mended(word) if word in bad else word for word in words]
     if all(map(_parses, mended)):
         command = shlex.join(["fedsim", verb, *mended])

@@ -131,6 +131,12 @@ def test_the_methods_suit_the_data(compare, tmp_path, classes, more, expected):
     assert list(table["method"]) == expected.split()
 
 
+def test_a_label_that_names_a_strategy_runs_it(compare, data):
+    by_label = compare(data, "method=glm,fedavg fedavg:lr=0.01 rounds=2 seed=0")
+    by_name = compare(data, "strategy=glm,fedavg strategy.lr=0.01 rounds=2 seed=0")
+    assert by_label["test_mse"].tolist() == by_name["test_mse"].tolist()
+
+
 def test_a_label_is_no_formula(compare, data):
     assert list(compare(data, "strategy=glm seed=0 method=@cmd,b")["method"]) == ["'@cmd", "b"]
 
@@ -142,6 +148,9 @@ def test_a_label_is_no_formula(compare, data):
         ("strategy=glm,fedavg fedvag:strategy.lr=1", "Did you mean fedavg"),
         ("strategy=glm glm:data.split_seed=1", "all must share it"),
         ("strategy=glm,fedavg fedavg:strategy.lr=1,-1", "For fedavg: strategy.lr=-1"),
+        ("method=p,q p:strategy=glm", "q has no strategy"),
+        ("strategy=glm data.exclude=pop,year", "write 'data.exclude=[pop,year]'"),
+        ("strategy=glm, local", "no space after a comma"),
         ("strategy=glm seed=0,x", "seed=x"),
         ("strategy=glm seed=range(3000)", "over the 2,000 allowed"),
         ("strategy=glm seed=0 metric=test_msee", "Did you mean test_mse"),

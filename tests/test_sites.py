@@ -498,6 +498,7 @@ def test_a_node_without_its_ledger_does_not_start(sites, capsys):
         ("client: null", "delimiter: semi", "data.delimiter=semi is not valid: it should match"),
         ("budget: null", "budget: {epsilon: 3, delta: 1e-5, unit: client}", "data.target has no"),
         ("127.0.0.1:8443", "nonsense", "not HOST:PORT"),
+        ("  client: null", "\tclient: null", r"line \d+: .* indent with spaces"),
         ("format: 1", "format: 2", "later release"),
     ],
 )

@@ -5,13 +5,16 @@ defaults:
   - override /model: mlp
   - override /strategy: qagg
 
-rounds: 100
+rounds: 300
 evaluate_every: 0
+strategy:
+  lr: 0.1
+  epochs: 2
 compare:
   strategy: [local, fedavg, qagg]
   qagg:strategy.embed: x
-  model.hidden: ["[4]", "[64]"]
-  local:strategy.lr: &rates [0.01, 0.03, 0.1]
+  model.hidden: ["[4]", "[32]"]
+  local:strategy.lr: &rates [0.03, 0.1, 0.3]
   fedavg:strategy.lr: *rates
   qagg:strategy.lr: *rates
-  seed: [0, 1]
+  seed: 0

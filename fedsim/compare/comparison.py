@@ -27,7 +27,14 @@ def compare(texts: Sequence[str]) -> Path:
     contests = _contests(plan)
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
-        rows = [_run(plan, store, *contest) for contest in contests]
+        rows = []
+        try:
+            for number, contest in enumerate(contests, 1):
+                console.say(f"Row {number} of {len(contests)}", "bold")
+                rows.append(_run(plan, store, *contest))
+        except KeyboardInterrupt:
+            console.say("Stopped. The same command goes on from here.")
+            raise
         failures = [error for row in rows for error in row.failures]
         if not any(row.runs for row in rows):
             kind = InputError if isinstance(failures[0], InputError) else RunError

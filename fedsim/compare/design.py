@@ -17,6 +17,11 @@ Choices = dict[str, list[str]]
 OWN = re.compile(r"([\w.+-]+):(?=[\w.]+=)")
 SEEDS = ["0", "1", "2"]
 MOST_RUNS = 2000
+# Without brackets, each of their items would quietly become a case.
+LISTS = re.compile(
+    r"data\.(features|exclude|categorical|columns|positive|shape|na_values\..*|public\..*)"
+    r"|model\.hidden|strategy\.targets|runtime\.sites"
+)
 SHARED = ("seed", "out", "metric", "method", "data", "partition")  # never a method's own
 # A setting for all methods is left out for those whose option of the group has no such key.
 OPTIONAL = ("strategy", "privacy", "participation")
@@ -80,7 +85,13 @@ def design(words: Sequence[str]) -> Design:
         single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
     found = Design(shared, methods, shared.pop("seed", SEEDS), single["metric"], single["out"])
     own = {pair: values for pair, values in parsed.items() if pair[0]}
-    return _with_own(found, own, typed=[label for label, _ in given])
+    found = _with_own(found, own, typed=[label for label, _ in given])
+    for label, choices in found.methods.items():
+        if label in overrides.options()["strategy"]:
+            choices.setdefault("strategy", [label])
+        elif "strategy" not in choices | shared and not chosen:
+            raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
+    return found
 
 
 def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[str]) -> Design:
@@ -112,7 +123,15 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         override = overrides.parse(word)
         several = override.is_sweep_override()
         values = list(override.sweep_string_iterator()) if several else [word.partition("=")[2]]
-        parsed[label, override.key_or_group] = list(dict.fromkeys(values))
+        key = override.key_or_group
+        if several and LISTS.fullmatch(key) and not all(v[0] == "[" or v == "null" for v in values):
+            raise InputError(
+                f"{key} takes a list: write '{key}=[{','.join(values)}]'. "
+                "To compare several, put each in brackets of its own."
+            )
+        if label and "." not in key and key not in _blocks(()) and key not in SHARED:
+            key = f"strategy.{key}"  # as the table spells it
+        parsed[label, key] = list(dict.fromkeys(values))
     return parsed
 
 

@@ -51,7 +51,8 @@ class Table:
         self._keys = list(dict.fromkeys(key for row in rows for key in row.case))
         promises = list(dict.fromkeys(row.promise for row in rows if row.promise))
         self._marks = dict(zip(promises, ascii_lowercase, strict=False)) if promises[1:] else {}
-        self.title = f"{self.metric}: mean ± standard deviation over seeds"
+        seeds = any(row.runs[1:] for row in rows)
+        self.title = self.metric + ": mean ± standard deviation over seeds" * seeds
 
     def numbers(self) -> pd.DataFrame:
         return pd.DataFrame([self._numbers(row) for row in self._rows])
@@ -72,6 +73,9 @@ class Table:
             notes.append(f"ε is {promise}.")
         if any(row.promise for row in rows):
             notes.append("Each ε is for one run. All these runs together, grids too, spend more.")
+        constants = np.array([row.mean(f"constant_{self.metric}") for row in rows if row.runs])
+        if np.allclose(constants, constants[0]):
+            notes.append(f"A constant prediction scores {constants[0]:.4g}.")
         if self.metric.startswith("train_"):
             notes.append("There are no test rows, so these scores favour whatever overfits.")
         for row in rows:
@@ -100,6 +104,7 @@ class Table:
 
     def _numbers(self, row: Row) -> dict[str, Any]:
         scores = [scoring.score(run, self.metric) for run in row.runs]
+        seconds = [run.summary["timing"]["seconds_total"] for run in row.runs]
         return {
             "method": row.method,
             **{key: row.case.get(key, "") for key in self._keys},
@@ -108,7 +113,7 @@ class Table:
             "worst_decile": row.mean(f"{self.metric}_spread.worst_decile"),
             **{key: row.privacy.get(key) for key in ("epsilon", "delta", "unit", "trust")},
             "bytes_sent": row.mean("bytes_sent"),
-            "seconds": row.mean("timing.seconds_total"),
+            "seconds": np.median(seconds or np.nan),  # a process's first run also pays for imports
             "seeds": len(row.runs),
             "failed": len(row.failures),
             "chosen": " ".join(words(row.chosen)),

@@ -87,8 +87,10 @@ def warnings(plan: Plan, federation: Federation, units: int) -> list[str]:
     if (ratio := _noise_to_signal(plan, federation)) > (0.05 if units < 20 else 1):
         found.append(
             f"The noise will swamp the signal: it is {ratio:.2g} times the most that the "
-            f"{units:,} {plan.unit}s could move the model. Use more of them a round or a larger "
-            "privacy.epsilon" + ", or protect rows with strategy=dp_sgd." * (plan.unit == "client")
+            f"{units:,} {plan.unit}s could move the model, if they all agreed. Use more of them a "
+            "round or a larger privacy.epsilon"
+            + ", or protect rows with strategy=dp_sgd."
+            * (plan.unit == "client")
         )
     return found
 

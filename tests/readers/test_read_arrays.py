@@ -236,7 +236,7 @@ def test_image_set(tmp_path, npz, kind, folder, mean, deviation):
 
 @pytest.mark.parametrize("kind", ["mnist", "fashion_mnist", "cifar10"])
 def test_absent_image_set_gives_the_command(tmp_path, kind):
-    with pytest.raises(InputError, match=f"fedsim run data={kind} data.download=true"):
+    with pytest.raises(InputError, match=r"add data\.download=true"):
         reader(kind, tmp_path).load()
 
 

@@ -1,7 +1,7 @@
 # This file is the site's own. Restart `fedsim cluster node` after changing it.
 format: $format
-name: "$name"
-server: "$address"
+name: '$name'
+server: '$address'
 
 # Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
 data:

@@ -64,8 +64,12 @@ def find_files(path: Path, key: str, suffixes: Collection[str]) -> tuple[list[Pa
 
 
 def no_such_file(path: Path, key: str) -> InputError:
+    if path.is_dir():
+        return InputError(f"{key}: {path} is a folder. Name a file in it.")
     if not path.parent.is_dir():
-        return InputError(f"{key}: there is no folder {path.parent}. Check the path.")
+        return InputError(
+            f"{key}: there is no folder {path.parent} for {path.name}. Check the path."
+        )
     nearby = [file.name for file in _visible_files(path.parent, "*")]
     hint = suggest(path.name, nearby) if nearby else "Check the path."
     return InputError(f"{key}: there is no file {path}. {hint}")

@@ -60,6 +60,8 @@ class Sheet:
         if self.has(name):
             return
         hint = suggest(name, filter(None, self.names))
+        if any(each.startswith(f"{name},") for each in self.names):
+            hint += """ A name with a comma needs quotes, as in 'KEY="a, b"'."""
         if any(is_number(name) for name in self.names):
             hint += " If the file has no header, name its columns with data.columns=[...]."
         error = MissingColumn(f"{self.file} has no column {name} ({key}). {hint}")

@@ -85,8 +85,7 @@ class ImageSet(DataSettings):
                 ) from None
             raise InputError(
                 f"{self.torchvision_name} is not in {self.path}, or is damaged. Set data.path to "
-                f"a folder that has it, or fetch it: fedsim run data={self.option} "
-                "data.download=true"
+                "a folder that has it, or add data.download=true to fetch it."
             ) from None
 
     def _normalise(self, x: np.ndarray) -> np.ndarray:
