@@ -98,7 +98,7 @@ def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iter
             yield f"Component {k + 1} has only one client, {federation.names[members[0]]}."
     if search.collapses[size] and not collapsed.any():
         yield (
-            f"{search.collapses[size]} of the starts had to be set aside, as a component collapsed: "
+            f"{search.collapses[size]} of the starts had to go, as a component collapsed: "
             "it emptied, or fitted some clients exactly."
         )
     tangled = collinear(search.starts.pooled[:-1, :-1])[:-1]

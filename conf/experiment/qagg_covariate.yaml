@@ -7,6 +7,8 @@ defaults:
 
 rounds: 300
 evaluate_every: 0
+data:
+  spread: 2.0  # at the default, no method learns much in so few rounds
 strategy:
   lr: 0.1
   epochs: 2
