@@ -19,6 +19,17 @@ from yaml import YAMLError
 
 from fedsim.errors import InputError, suggest
 
+# Hydra's own config groups, which only a sweep uses.
+SWEEP_GROUPS = (
+    "output",
+    "launcher",
+    "sweeper",
+    "help",
+    "hydra_help",
+    "hydra_logging",
+    "job_logging",
+)
+
 
 def options(own: bool = True) -> dict[str, dict[str, Path]]:
     """The file of each option of each config group. The user's `own` are in conf/."""
@@ -38,6 +49,8 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
                 f"{key}={values} names several values. Add -m to run each in turn, "
                 f"or write {shlex.quote(f'{key}=[{values}]')} for a list."
             )
+    if not any("hydra" in parse(word).key_or_group for word in prepared):
+        prepared += [f"~hydra/{group}" for group in SWEEP_GROUPS]  # a third of composing's time
     with own_hydra(), hydra.initialize_config_module("fedsim.conf", version_base="1.3"):
         return resolve(hydra.compose("config", prepared))
 

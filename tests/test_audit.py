@@ -33,6 +33,7 @@ def scale_noise(monkeypatch, factor):
             f"privacy={name} {rest}"
             for name in MECHANISMS
             for rest in ("", LOCAL, "strategy=dp_sgd privacy.trust=local")
+            if (name, rest) != ("band_inv_mf", LOCAL)  # slow, and it is carried out as BISR is
         ],
         *AMPLIFIED,
         "strategy=fedadam",

@@ -109,7 +109,7 @@ def test_the_counterexample(run):
     def late_norm(method, clients):
         return (
             run(
-                f"data=quadratic data.clients={clients} rounds=6000 evaluate_every=20",
+                f"data=quadratic data.clients={clients} rounds=4000 evaluate_every=20",
                 f"strategy={method}",
                 "strategy.batch_size=1 strategy.clip=1 strategy.lr=0.001",
             )

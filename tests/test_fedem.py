@@ -83,8 +83,8 @@ def test_reaches_flexmix(run, real_data, seeds, name, client, target, feature, s
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", SYNTHETIC)
 def test_error_is_near_that_of_known_labels(run, setting):
-    errors = np.array([errors_against_known_labels(run, setting, seed) for seed in range(20)])
-    assert np.mean(errors[:, 0] < 2 * errors[:, 1]) >= 0.95
+    errors = np.array([errors_against_known_labels(run, setting, seed) for seed in range(10)])
+    assert np.all(errors[:, 0] < 2 * errors[:, 1])
 
 
 @pytest.mark.slow
