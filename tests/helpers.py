@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -29,13 +31,27 @@ def fedsim_command(*words, cwd, **options):
     )
 
 
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def traced_connections(overrides, folder):
-    """The hosts and ports that a run connects to, with no switch of ours in its environment."""
+    """The hosts and ports that a run connects or sends to, with no switch of ours set."""
     if not shutil.which("strace") or set(psutil.net_if_addrs()) != {"lo"}:
         pytest.skip("needs strace, and runs only where there is no network to reach")
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "FLWR_"))}
+    calls = "trace=connect,sendto,sendmsg,sendmmsg"  # a datagram needs no connection
     # strace ends only when every process that the run started has ended.
-    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", folder / "trace"]
+    trace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", folder / "trace"]
     command = [*trace, *COMMAND, "run", *overrides]
     subprocess.run(command, cwd=folder, env=plain | {"HOME": str(folder)}, check=True, timeout=240)
     found = re.findall(r'htons\((\d+)\).*?"([\d.:a-f]+)"', (folder / "trace").read_text())

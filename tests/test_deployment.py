@@ -7,13 +7,20 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import COMMAND, assert_same_model, connected, tensors, traced_connections
+from helpers import (
+    COMMAND,
+    alive,
+    assert_same_model,
+    connected,
+    tensors,
+    traced_connections,
+    wait_for,
+)
 from sites import assert_g_is_the_mean, configure, ledger
 
 import fedsim
@@ -27,13 +34,6 @@ TABLE = "data=csv data.features=[age,sex,cp] data.categorical=[cp] evaluate_ever
 DISEASE = f"{TABLE} data.target=num data.positive=[1,2,3,4]"
 PULSE = f"{TABLE} data.target=thalach"
 CLIP21 = f"{DISEASE} strategy=clip21_sgd2m rounds=4"
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 class Hospitals:
@@ -115,12 +115,6 @@ class Hospitals:
         return [process for process in family if alive(process)]
 
 
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def ended(process, status=0):
     errors = process.communicate(timeout=300)[1]
     assert process.returncode == status, errors
@@ -157,8 +151,10 @@ class TestHospitals:
         ids=["fedem", "qagg", "fedavg"],
     )
     def test_they_get_the_simulated_result(self, hospitals, run, tmp_path, method):
-        ended(hospitals.submit(tmp_path / "out", method))
-        expected, result = hospitals.simulate(run, method), fedsim.load(tmp_path / "out")
+        running = hospitals.submit(tmp_path / "out", method)
+        expected = hospitals.simulate(run, method)
+        ended(running)
+        result = fedsim.load(tmp_path / "out")
         assert_same_model(expected, result, 1e-5)
         pd.testing.assert_frame_equal(expected.clients, result.clients, rtol=1e-4, atol=1e-6)
 
@@ -188,17 +184,20 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         answers = subprocess.check_output(hospitals.inside(site, sys.executable, "-c", script))
         assert answers.split() == [b"403"] * 4 + [b"closed"]
 
-    def test_a_node_is_killed_in_a_round_and_restarted(self, hospitals, run, tmp_path):
+    def test_a_node_loses_power_in_a_round_and_rejoins(self, hospitals, run, tmp_path):
         out, site = tmp_path / "out", hospitals.sites[1]
         running = hospitals.submit(out, CLIP21)
         after_round_one(out)
         hospitals.nodes[site].send_signal(signal.SIGSTOP)
         time.sleep(2)  # its SuperNode takes the round's message
+        (supernode,) = psutil.Process(hospitals.nodes[site].pid).children()
+        supernode.kill()  # so that it can't give up its place
         hospitals.kill(hospitals.nodes[site])
         assert running.poll() is None
         hospitals.start_node(site)
+        expected = hospitals.simulate(run, CLIP21)
         ended(running)
-        assert_same_model(hospitals.simulate(run, CLIP21), fedsim.load(out), 1e-6)
+        assert_same_model(expected, fedsim.load(out), 1e-6)
         assert_g_is_the_mean(out, hospitals.bundles)
 
     def test_a_reply_comes_after_the_deadline(self, hospitals, tmp_path):
@@ -217,12 +216,16 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         running = hospitals.submit(out, CLIP21)
         after_round_one(out)
         time.sleep(0.5)
-        hospitals.kill(running)
+        running.send_signal(signal.SIGSTOP)  # or it might finish while the SuperLink shuts down
         hospitals.kill(hospitals.server)
+        running.send_signal(signal.SIGCONT)
+        expected = hospitals.simulate(run, CLIP21)
+        errors = ended(running, status=1)
+        assert "The SuperLink was lost" in errors and "Traceback" not in errors
         assert not (out / "summary.json").exists()
         hospitals.start_server()
         ended(hospitals.fedsim("resume", out))
-        assert_same_model(hospitals.simulate(run, CLIP21), fedsim.load(out), 1e-6)
+        assert_same_model(expected, fedsim.load(out), 1e-6)
         assert_g_is_the_mean(out, hospitals.bundles)
 
     def test_bisr_noise_and_a_budget_outlast_a_killed_node_and_server(self, hospitals, tmp_path):
