@@ -1,14 +1,17 @@
 """Real Ray processes, on loopback."""
 
+import os
 import re
 
 import numpy as np
+import psutil
 import pytest
-from helpers import assert_same_model, traced_connections
+from helpers import alive, assert_same_model, traced_connections, wait_for
 from safetensors.numpy import load_file
 
 import fedsim
 from fedsim import loop
+from fedsim.runtimes.actors import cpus_each
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -39,7 +42,7 @@ class TestOnACluster:
         [
             "strategy.components=2",
             "strategy=qagg",
-            CLIP21,
+            "strategy=fedavg",  # Clip21 is in the next test
             "strategy=fedavgm privacy=bisr model=mlp",
         ],
     )
@@ -48,12 +51,15 @@ class TestOnACluster:
 
     def test_a_killed_actor_is_replaced(self, run, two_machines, monkeypatch, capsys):
         expected, one_round, places = run(SMALL, CLIP21), loop.Loop._round, []
+        processes = set()
 
         def fatal(self, number):
+            actors = self.federation.channel.grid._nodes
+            pids = ray.get([actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors])
+            processes.update(map(psutil.Process, pids))
             if number == 3:
                 self._save()
             if number == 6 and not places:
-                actors = self.federation.channel.grid._nodes
                 where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
                 places.extend(ray.get([actor.__ray_call__.remote(where) for actor in actors]))
                 ray.kill(actors[1])
@@ -67,10 +73,26 @@ class TestOnACluster:
         assert_same_model(expected, result, 1e-6)
         saved = load_file(result.folder / "checkpoint/state.safetensors")
         np.testing.assert_allclose(saved["clients/g"].mean(axis=0), saved["server/g"], atol=1e-7)
+        assert len(processes) == 4
+        wait_for(lambda: not any(map(alive, processes)), seconds=30)
 
     def test_more_than_the_cluster_has_is_refused(self, run, two_machines):
         with pytest.raises(fedsim.InputError, match=r"runtime\.gpus"):
             run(SMALL, two_machines, "runtime.gpus=64")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "count", "share"),
+    [([8, 8], 3, 4), ([8, 8], 2, 8), ([16, 2], 2, 8), ([1, 1], 3, 0.5), ([1, 0], 10, 0.1)],
+)
+def test_the_default_share_is_the_largest_that_can_be_placed(sizes, count, share):
+    assert cpus_each([{"CPU": size} for size in sizes], count, None, 0) == share
+
+
+@pytest.mark.parametrize(("count", "cpus"), [(3, 5), (1, 9), (161, None), (1, 0.05)])
+def test_a_share_that_cannot_be_placed_is_refused(count, cpus):
+    with pytest.raises(fedsim.InputError, match=r"runtime\.cpus"):
+        cpus_each([{"CPU": 8}, {"CPU": 8}], count, cpus, 0)
 
 
 def test_a_cluster_of_our_own_stays_on_loopback_and_leaves_nothing(tmp_path):

@@ -16,13 +16,14 @@ from flwr.serverapp import Grid
 
 from fedsim.channel import TIMEOUT
 from fedsim.config import Config, check
-from fedsim.errors import InputError, RunError
+from fedsim.errors import InputError, RunError, listed
 from fedsim.node import Node
 from fedsim.runtimes.local import LocalGrid
 from fedsim.runtimes.runtime import NodeLost, Share, Simulation
 from fedsim.settings import Name, NonNegative, Positive
 
 START_SECONDS = 300
+FEWEST_CPUS = 0.1
 
 
 @dataclass(kw_only=True)
@@ -81,17 +82,8 @@ class RayRuntime(Simulation):
     def _resources(self, count: int) -> dict[str, float]:
         import ray
 
-        have = ray.cluster_resources()
-        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        even = min(have.get("CPU", 0) / count, largest)
-        cpus = self.cpus or (int(even) if even >= 1 else int(even * 100) / 100)
-        for name, each, key in (("CPU", cpus, "cpus"), ("GPU", self.gpus, "gpus")):
-            if count * each > have.get(name, 0) or cpus < 0.1:
-                raise InputError(
-                    f"{count:,} nodes don't fit in the cluster's {have.get(name, 0):g} {name}s. "
-                    f"Lower runtime.nodes or runtime.{key}; a node needs at least 0.1 CPU."
-                )
-        return {"num_cpus": cpus, "num_gpus": self.gpus}
+        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return {"num_cpus": cpus_each(machines, count, self.cpus, self.gpus), "num_gpus": self.gpus}
 
     def _stop_actors(self) -> None:
         import ray
@@ -114,6 +106,27 @@ class _Actor:
 
     def handle(self, message: Message) -> Message:
         return self._node.handle(message)
+
+
+def cpus_each(
+    machines: list[dict[str, float]], count: int, cpus: float | None, gpus: float
+) -> float:
+    """The share asked for, or else the largest that fits. An actor can't span two machines."""
+
+    def places(machine: dict[str, float], share: float) -> int:
+        needs = {"CPU": share, "GPU": gpus}
+        return min(int(machine.get(name, 0) / each + 1e-9) for name, each in needs.items() if each)
+
+    largest = int(max(machine.get("CPU", 0) for machine in machines))
+    shares = [cpus] if cpus else [*range(largest, 0, -1), *(n / 100 for n in range(99, 0, -1))]
+    for share in shares:
+        if share >= FEWEST_CPUS and sum(places(machine, share) for machine in machines) >= count:
+            return share
+    sizes = listed(f"{m.get('CPU', 0):g} CPUs and {m.get('GPU', 0):g} GPUs" for m in machines)
+    raise InputError(
+        f"{count:,} nodes don't fit on the cluster's machines ({sizes}). Lower runtime.nodes, "
+        f"runtime.cpus or runtime.gpus; a node needs at least {FEWEST_CPUS} CPU, on one machine."
+    )
 
 
 def _results(pending: list[Any], seconds: float) -> list[Any]:
