@@ -37,6 +37,7 @@ class Channel:
         # By node: the request that made its clients' present state.
         self.accepted = dict.fromkeys(self._nodes, -1)
         self.malformed = 0  # replies so far
+        self.unanswered = 0  # messages so far
         self.bytes_sent = 0  # in arrays, by clients, as if each were on a node of its own
 
     def messages(self, request: Request, clients: np.ndarray, round_: int) -> list[Message]:
@@ -59,7 +60,9 @@ class Channel:
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
         replies = list(self.grid.send_and_receive(list(messages), timeout=TIMEOUT))
-        self.malformed += sum(r.has_error() and r.error.code == Trouble.MALFORMED for r in replies)
+        codes = [reply.error.code for reply in replies if reply.has_error()]
+        self.malformed += codes.count(Trouble.MALFORMED)
+        self.unanswered += len(codes) - codes.count(Trouble.MALFORMED)
         return replies
 
     def accept(self, replies: Iterable[Message]) -> Iterator[Reply]:

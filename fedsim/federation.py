@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from fedsim import randomness
 from fedsim.channel import Channel
 from fedsim.data import statistics
+from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
 from fedsim.errors import InputError
 from fedsim.messages import Arrays, Reply, Request, from_json_array, merge
@@ -86,6 +88,8 @@ def connect(config: "Config") -> Federation:
     replies = channel.ask_nodes(Request("node.describe"), channel.everyone)
     descriptions = [from_json_array(reply.sums.pop("description")) for reply in replies]
     schema = statistics.pool(descriptions, census.target, config.data.scale)
+    if config.runtime.deployed:
+        census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     sizes = merge(replies).rows
     model = config.build_model(schema)
     options = {"schema": json.dumps(asdict(schema)), "total_rows": int(sizes["train"].sum())}
@@ -106,3 +110,9 @@ def connect(config: "Config") -> Federation:
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),
     )
+
+
+def _spelling_warnings(schema: Schema) -> list[str]:
+    """Each site checks only its own levels, and may spell them unlike the others."""
+    pooled = schema.columns | {schema.target: schema.classes}
+    return case_warnings({name: pd.Categorical(levels or []) for name, levels in pooled.items()})

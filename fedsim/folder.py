@@ -35,6 +35,7 @@ class Progress:
     fruitless_rounds: int = 0  # in a row, in which no update was finite
     # For a cluster:
     run: str = field(default_factory=lambda: secrets.token_hex(16))  # as the sites know it
+    unanswered: int = 0  # requests to a site
     accepted: list[int] = field(default_factory=list)  # the name of each node's state
     unlogged: dict[str, Any] | None = None  # the latest round's line, until it has its scores
 

@@ -154,7 +154,8 @@ class Loop:
         channel = self.federation.channel
         self.progress.accepted = list(channel.accepted.values())
         self.progress.malformed += channel.malformed
-        channel.malformed = 0
+        self.progress.unanswered += channel.unanswered
+        channel.malformed = channel.unanswered = 0
 
     def _save(self) -> None:
         began = time.perf_counter()

@@ -150,6 +150,8 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         warnings.append(f"{count:,} client updates were not finite, and were left out.")
     if count := loop.progress.malformed:
         warnings.append(f"{count:,} replies were malformed, and were left out.")
+    if count := loop.progress.unanswered:
+        warnings.append(f"Requests that a site did not answer: {count:,}. The run went on without.")
     for name, sign in (
         ("test_mse", 1),
         ("train_mse", 1),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -14,7 +15,7 @@ from scipy.linalg import toeplitz
 from sites import Wire, assert_g_is_the_mean, configure, ledger
 
 import fedsim
-from fedsim import cli, loop
+from fedsim import cli, loop, overrides
 from fedsim.cluster import exchange, server, visit
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.site import Site
@@ -58,6 +59,21 @@ class Federation(Wire):
 
     def simulate(self, *words):
         return self._run(TABLE, f"data.path={self.folder}/files", *words)
+
+    def listen(self):
+        """A list that fills with all that the sites send."""
+        sent = []
+
+        def tamper(site, content, deliver):
+            reply = deliver(content)
+            if reply.has_error():
+                sent.append(reply.error.reason.encode())
+            else:
+                sent.extend(array.data for array in reply.content["arrays"].values())
+            return reply
+
+        self.tamper = tamper
+        return sent
 
     def on_training(self, site, round_, act):
         def tamper(to, content, deliver):
@@ -162,6 +178,53 @@ def test_a_bad_cell_is_quoted_only_at_its_site(sites, capsys):
     assert "Secret" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("role", ["data.features=[a,name]", "data.features=[a] data.target=name"])
+def test_a_column_that_names_rows_stays_at_its_site(sites, role):
+    for site, table in sites.tables.items():
+        sites.store(site, table.assign(name=[f"Secret {n // 2}" for n in range(len(table))]))
+    sent = sites.listen()
+    with pytest.raises(fedsim.InputError, match=r"Column name looks .* data\.exclude"):
+        sites.run("strategy=glm", role)
+    assert b"Secret" not in b"".join(sent)
+
+
+def test_held_out_levels_and_warnings_stay_at_their_site(sites, capsys):
+    table = sites.tables["north"].drop(columns="site")
+    table.iloc[0, -1] = "rare"
+    sites.store("north", table)
+    table.iloc[:3].assign(ward="Secret").to_csv(sites.folder / "test.csv", index=False)
+    sites.set("north", data={"test_path": str(sites.folder / "test.csv")})
+    sent = sites.listen()
+    result = sites.run("strategy=glm")
+    assert "ward=rare" in coefficients(result).index
+    assert b"Secret" not in b"".join(sent)
+    assert "Secret" in capsys.readouterr().err
+    assert "Site north has 1 warning about its data" in " ".join(result.summary["warnings"])
+
+
+def test_a_site_is_warned_of_a_constant_column(sites, capsys):
+    table = sites.tables["north"].drop(columns="site")
+    sites.store("north", pd.concat([table, table]).assign(c=0))
+    sites.run("strategy=glm")
+    assert "c is constant at north" in capsys.readouterr().err
+
+
+def test_levels_that_sites_spell_differently_are_noticed(sites, capsys):
+    sites.store("site10", sites.tables["site10"].drop(columns="site").assign(ward="R"))
+    assert "ward has both 'R' and 'r'" in " ".join(sites.run("strategy=glm").summary["warnings"])
+    private = sites.run(PRIVATE, "rounds=1")
+    assert "of ward that data.public doesn't list: R." in capsys.readouterr().err
+    assert not [text for text in private.summary["warnings"] if "ward" in text or "warning" in text]
+
+
+def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
+    sites.set("site2", data={"exclude": ["c"]})
+    site = Site.open(sites.bundles[1])
+    tree = overrides.compose(["data=text", "data.text=c", "data.target=y"])
+    with pytest.raises(fedsim.InputError, match=r"sets data\.exclude, which"):
+        site.config(tree)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -251,10 +314,48 @@ def test_a_site_that_goes_offline_is_done_without(sites):
     result = sites.run(CLIP21, "runtime.min_nodes=2")
     assert list(result.history["clients"]) == [3, 3, 2, 2, 2, 2]
     assert any("absent clients: north" in warning for warning in result.summary["warnings"])
+    assert "Requests that a site did not answer: 6." in " ".join(result.summary["warnings"])
     late = sites.run("strategy=glm runtime.min_nodes=2 runtime.wait=0.1")
     assert late.config["runtime"]["sites"] == SITES[1:]
     with pytest.raises(fedsim.RunError, match=r"did not connect in 0\.1 s: north"):
         sites.run("strategy=glm runtime.wait=0.1")
+
+
+@pytest.mark.parametrize("fault", ["offline", "failing"])
+def test_the_quorum_counts_sites_that_a_round_does_not_ask(sites, fault):
+    def tamper(site, content, deliver):
+        if content["config"]["phase"] != "train":
+            return deliver(content)
+        if fault == "offline":
+            sites.offline |= {"north", "site2"}
+        elif site != "site10":
+            del content["setup"]
+        return deliver(content)
+
+    sites.tamper = tamper
+    turns = "participation=cyclic participation.per_round=1 evaluate_every=0"
+    with pytest.raises(fedsim.RunError, match=r"Also absent: .* 2 sites are needed") as caught:
+        sites.run(CLIP21, turns, "runtime.min_nodes=2 runtime.deadline=1")
+    assert "north" in str(caught.value) and "site2" in str(caught.value)
+
+
+def test_a_private_run_tells_of_missed_answers(sites):
+    sites.on_training("north", 5, lambda c, deliver: sites.offline.add("north") or deliver(c))
+    warnings = sites.run(PRIVATE, "runtime.min_nodes=2").summary["warnings"]
+    assert "Requests that a site did not answer: 1." in " ".join(warnings)
+
+
+@pytest.mark.parametrize("method", ["strategy=glm", "strategy=local"])
+def test_a_method_that_needs_every_site_waits_for_one_despite_min_nodes(sites, method):
+    def tamper(site, content, deliver):
+        if (site, content["config"]["phase"]) == ("north", "node.begin"):
+            sites.offline.add("north")
+            threading.Timer(0.9, sites.offline.clear).start()
+        return deliver(content)
+
+    sites.set(allow_rows=True)
+    sites.tamper = tamper
+    assert_same_model(sites.simulate(method), sites.run(method, "runtime.min_nodes=2"), 1e-5)
 
 
 @pytest.mark.parametrize("method", ["_round", "_evaluate"])
@@ -268,20 +369,41 @@ def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, method):
     assert_g_is_the_mean(result.folder, sites.bundles)
 
 
-@pytest.mark.parametrize("loss", ["state", "folder", "data"])
-def test_a_site_that_lost_its_state_stops_the_run(sites, loss):
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        ("state", "site2 refuses .* lacks"),
+        ("folder", "site2 refuses .* lost"),
+        ("data", "refuses .* changed .* any site's data"),
+        ('{"format": 1, "ter', r"site2 refuses .*run\.json .* damaged"),
+        ('{"format": 1}', r"site2 refuses .*run\.json .* damaged"),
+        ('{"format": 2}', "site2 refuses .* later release"),
+    ],
+)
+def test_a_site_that_lost_its_state_stops_the_run(sites, loss, message):
     folder = sites.run(CLIP21).folder
     (kept,) = sites.bundles[1].glob("runs/*")
     if loss == "state":
         (kept / "slots.safetensors").unlink()
     elif loss == "folder":
         shutil.rmtree(kept)
-    else:
+    elif loss == "data":
         sites.store("site2", sites.tables["site2"].drop(columns="site").assign(c=1.5))
-    with pytest.raises(
-        (fedsim.RunError, fedsim.InputError), match=r"refuses .*(lack|lost|changed)"
-    ):
+    else:
+        (kept / "run.json").write_text(loss)
+    with pytest.raises((fedsim.RunError, fedsim.InputError), match=message):
         resume(folder, ["rounds=8"])
+
+
+def test_a_site_that_loses_its_folder_in_a_live_run_does_not_rejoin_as_new(sites):
+    def wiped(content, deliver):
+        shutil.rmtree(sites.bundles[0] / "runs")
+        sites.restart("north")
+        return deliver(content)
+
+    sites.on_training("north", 3, wiped)
+    with pytest.raises(fedsim.RunError, match=r"north refuses .* lost what it kept"):
+        sites.run("strategy=fedavg")
 
 
 def test_a_private_run_sends_only_noisy_sums_that_no_seed_gives(sites):
@@ -477,6 +599,16 @@ def test_a_repeated_round_gets_the_same_bytes_and_a_rollback_no_refund(
     with pytest.raises(fedsim.RunError, match="refuses"):
         resume(tmp_path / "copy")
     assert ledger(budgeted.bundles[0]) == spent
+
+
+def test_a_node_whose_ledger_was_reset_does_not_start(budgeted):
+    path = budgeted.bundles[0] / "ledger.json"
+    empty = path.read_bytes()
+    budgeted.run(PRIVATE, "rounds=1")
+    path.write_bytes(empty)
+    budgeted.restart("north")
+    with pytest.raises(fedsim.InputError, match="lacks runs in which this site released"):
+        budgeted.deliver("north", None)
 
 
 def test_a_node_without_its_ledger_does_not_start(sites, capsys):

@@ -28,7 +28,7 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
         if untrained := outlines[site]["names"][outlines[site]["trained"] :]:
             raise InputError(
                 f"At site {site}, these clients have only test rows: {listed(untrained)}. "
-                "On a cluster every client must train."
+                "Only the last site may have such clients. Remove their rows, or let some train."
             )
     names, warnings = _names(outlines)
     counts = [len(outline["names"]) for outline in outlines.values()]
@@ -36,7 +36,11 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
     remarks = grid.set_up("site.deal", [{"first": int(first)} for first in bounds[:-1]])
     missing = {}
     for site, remark in zip(sites, remarks, strict=True):
-        warnings += [f"At {site}: {message}" for message in remark.get("warnings", [])]
+        if count := remark.get("warnings"):
+            warnings.append(
+                f"Site {site} has {count} warning{'s' * (count != 1)} about its data. "
+                "Ask its operator to look at the node's output."
+            )
         for client, cells in (remark.get("missing") or {}).items():
             missing[client if client in names else f"{site}/{client}"] = cells
     if silent := [site for site, outline in outlines.items() if not outline["scores"]]:

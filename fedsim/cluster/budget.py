@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fedsim import files
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import Delta, Epsilon
 
@@ -67,6 +67,12 @@ class Ledger:
             raise InputError(
                 f"{path} is missing or damaged, so what this site has spent is unknown. "
                 "Restore its latest copy."
+            )
+        released = {file.parents[1].name for file in path.parent.glob("runs/*/releases/*")}
+        if lacking := sorted(released - self.runs.keys()):
+            raise InputError(
+                f"{path} lacks runs in which this site released noisy sums: {listed(lacking)}. It "
+                "was replaced by an older copy, perhaps with the bundle. Restore its latest copy."
             )
 
     def spent(self, more: float = 0.0) -> float:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -20,6 +20,8 @@ PROBLEMS = {
     Trouble.MALFORMED: "sent a malformed reply",
 }
 
+Online = dict[str, tuple[int, str]]  # as `Link.online` gives it
+
 
 @dataclass
 class Outcome:
@@ -28,7 +30,10 @@ class Outcome:
 
 
 def exchange(
-    link: flower.Link, contents: dict[str, RecordDict], seconds: float, may_miss: int
+    link: flower.Link,
+    contents: dict[str, RecordDict],
+    seconds: float,
+    may_miss: Callable[[Online], int],
 ) -> Outcome:
     """It ends when all have answered, when the few who haven't are offline, or at the deadline.
 
@@ -50,7 +55,9 @@ def exchange(
                             watch = (link, pushed, site, arrivals, over)
                             threading.Thread(target=_watch, args=watch, daemon=True).start()
                 next_look = time.monotonic() + LOOK_SECONDS
-            if waiting.isdisjoint(online) and len(waiting) + len(outcome.troubles) <= may_miss:
+            if waiting.isdisjoint(online) and len(waiting) + len(outcome.troubles) <= may_miss(
+                online
+            ):
                 break
             with suppress(queue.Empty):
                 site, arrival = arrivals.get(timeout=min(left, LOOK_SECONDS))

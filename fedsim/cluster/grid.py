@@ -8,22 +8,25 @@ from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from fedsim import console
 from fedsim.cluster import flower
-from fedsim.cluster.exchange import PROBLEMS, exchange
+from fedsim.cluster.exchange import PROBLEMS, Online, exchange, reaching
 from fedsim.cluster.screening import Screen
-from fedsim.errors import RunError
+from fedsim.errors import RunError, listed
 from fedsim.messages import SETUP, Trouble, from_json_array, from_record, to_record
 from fedsim.runtimes.local import LocalGrid
+from fedsim.strategy import Strategy
 
 
 class SiteGrid(LocalGrid):
     def __init__(
-        self, link: flower.Link, sites: list[str], seconds: float, quorum: int, by_row: bool
+        self, link: flower.Link, sites: list[str], seconds: float, quorum: int, strategy: Strategy
     ) -> None:
         super().__init__(sites)
         self._link, self._seconds, self._quorum = link, seconds, quorum
         self._session = secrets.token_hex(16)
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
-        self._screen = Screen(by_row)
+        self._strategy, self._screen = strategy, Screen(by_row=strategy.unit == "example")
+        # The sites that missed their latest request, each with the connection that it then had.
+        self._silent: dict[str, tuple[int, str] | None] = {}
 
     def set_up(self, phase: str, options: list[dict[str, Any]]) -> list[Any]:
         """One of the steps before the nodes exist, with each site's own options."""
@@ -53,19 +56,38 @@ class SiteGrid(LocalGrid):
         self, contents: dict[str, RecordDict]
     ) -> tuple[dict[str, RecordDict], dict[str, Trouble]]:
         setting_up = next(iter(contents.values()))["config"]["phase"] in SETUP
-        may_miss = 0 if setting_up else len(self._nodes) - self._quorum
+        needs_all = setting_up or self._strategy.needs_every_client
+        may_miss = 0 if needs_all else len(self._nodes) - self._quorum
         sent = {site: self._with_steps(site, content) for site, content in contents.items()}
-        outcome = exchange(self._link, sent, self._seconds, may_miss)
+        unasked = [site for site in self._nodes if site not in contents]
+        outcome = exchange(
+            self._link,
+            sent,
+            self._seconds,
+            lambda online: may_miss - len(self._absent(unasked, online)),
+        )
         for site in self._screen.malformed(contents, outcome.replies):
             del outcome.replies[site]
             outcome.troubles[site] = Trouble.MALFORMED
+        for site in outcome.replies:
+            self._silent.pop(site, None)
+        missed = [site for site in contents if site not in outcome.replies]
+        if missed:
+            self._do_without(
+                {s: outcome.troubles.get(s, Trouble.ABSENT) for s in missed}, unasked, may_miss
+            )
+        return outcome.replies, outcome.troubles
+
+    def _do_without(self, missed: dict[str, Trouble], unasked: list[str], may_miss: int) -> None:
+        """Or stop the run, if too few sites are left."""
+        with reaching():
+            online = self._link.online()
+        self._silent |= {site: online.get(site) for site in missed}
         late = f"is offline, or did not answer in {self._seconds:g} s"
-        problems = [
-            f"Site {site} {PROBLEMS.get(outcome.troubles.get(site, Trouble.ABSENT), late)}."
-            for site in contents
-            if site not in outcome.replies
-        ]
-        if len(problems) > may_miss:
+        problems = [f"Site {site} {PROBLEMS.get(why, late)}." for site, why in missed.items()]
+        others = self._absent(unasked, online)
+        if len(missed) + len(others) > may_miss:
+            problems += [f"Also absent: {listed(others)}."] * bool(others)
             needed = "Every site is needed" if not may_miss else f"{self._quorum} sites are needed"
             raise RunError(
                 f"{' '.join(problems)} {needed} here. Mend that, and continue with `fedsim resume`"
@@ -73,7 +95,10 @@ class SiteGrid(LocalGrid):
             )
         for problem in problems:
             console.warn(f"{problem} Going on without it.")
-        return outcome.replies, outcome.troubles
+
+    def _absent(self, sites: list[str], online: Online) -> list[str]:
+        """Those that are offline, or missed their latest request and have not reconnected."""
+        return [s for s in sites if s not in online or self._silent.get(s) == online[s]]
 
     def _with_steps(self, site: str, content: RecordDict) -> RecordDict:
         options, steps = dict(content.config_records["config"]), self._steps[site]

@@ -16,8 +16,13 @@ from fedsim.data import public
 from fedsim.data.dataset import Dataset, deal
 from fedsim.data.readers.sheet import MissingColumn
 from fedsim.data.readers.spelling import name_key, repeat_ids
+from fedsim.data.readers.table import Table
 from fedsim.data.rows import Rows
+from fedsim.data.source import Source
 from fedsim.errors import InputError
+
+FEW_ROWS = 5  # a level with fewer is rare
+MOST_RARE = 5  # levels; a column with more looks as if it names rows
 
 
 class Holding:
@@ -31,6 +36,10 @@ class Holding:
             source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
         if site.budget is not None:
             source = public.with_listed_classes(source, config.data)
+        if config.data.public:
+            source = public.with_unlisted_warnings(source, config.data)
+        elif not site.allow_rows:
+            _refuse_naming_columns(source, is_table=isinstance(config.data, Table))
         self._source = source
         dataset = self._dealt(0)
         index, count = site.rehearsal or (0, 1)
@@ -61,7 +70,7 @@ class Holding:
             console.warn(message)
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
         remarks = {
-            "warnings": dataset.warnings,
+            "warnings": len(dataset.warnings),
             "missing": missing,
             "imputed": bool(dataset.imputed),
         }
@@ -73,6 +82,24 @@ class Holding:
         stratify = config.privacy is None or config.strategy.unit == "client"
         with _unquoted():
             return deal(self._source, config.data, config.partition, config.seed, first, stratify)
+
+
+def _refuse_naming_columns(source: Source, is_table: bool) -> None:
+    """Levels leave the site. All rows count, as the run chooses which of them train."""
+    x = source.x
+    columns = {name: x[name].values for name in x} if isinstance(x, pd.DataFrame) else {}
+    # A table's target can be any of its columns. An array's labels are its classes.
+    for name, values in (columns | ({source.target: source.y} if is_table else {})).items():
+        if (
+            isinstance(values, pd.Categorical)
+            and (values.value_counts() < FEW_ROWS).sum() > MOST_RARE
+        ):
+            raise InputError(
+                f"Column {name} looks as if it names rows: more than {MOST_RARE} of its values "
+                f"have under {FEW_ROWS} rows each, and they would leave the site. Leave it out "
+                "with data.exclude, or list its levels in data.public; or the operator can set "
+                "`allow_rows: true` in site.yaml."
+            )
 
 
 def _kind(values: np.ndarray | pd.Categorical) -> str:

@@ -106,6 +106,11 @@ class Site:
                 "It trains only on its own file. Name the file's kind, as in data=csv."
             )
         own = {key: value for key, value in self.data.items() if value is not None}
+        if dropped := [f"data.{key}" for key in own if key not in usual]:
+            raise InputError(
+                f"Its operator sets {listed(dropped)}, which the run's reader doesn't take. "
+                "Name the file's kind, as in data=csv, or have site.yaml changed."
+            )
         own |= {key: str(self._path(key)) for key in PATHS if key in own}
         block = {"_target_": asked["_target_"]}
         for key in usual.keys() - block.keys():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,12 @@ class Visit:
             steps[: len(self._steps)] != self._steps
         ):
             raise RunError("The run's set-up is out of order, or has changed.")
-        handlers = (self._open, self._deal, self._describe, self._encode, self._begin)
+        options = message.content.config_records["config"]
+        begin = partial(self._begin, replayed=options["phase"] != SETUP[-1])
+        handlers = (self._open, self._deal, self._describe, self._encode, begin)
         for number in range(len(self._steps), len(steps)):
             self._steps.append(steps[number])
             self._reply = handlers[number](steps[number])
-        options = message.content.config_records["config"]
         if options["phase"] == steps[-1]["phase"]:
             return pack_reply(self._reply, {})
         if self.run is None:
@@ -83,8 +85,12 @@ class Visit:
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = self._node.describe({}, step)
-        self._classes = set(from_json_array(reply["description"])["target"].get("levels", []))
-        return reply
+        description = from_json_array(reply["description"])
+        self._classes = set(description["target"].get("levels", []))
+        for column in description.get("columns", {}).values():
+            if "levels" in column:  # the encoding has no use for those that no training row has
+                column["levels"] = {level: n for level, n in column["levels"].items() if n}
+        return reply | {"description": to_json_array(description)}
 
     def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
         # Training would fail on just those rows, and so tell of them.
@@ -92,7 +98,7 @@ class Visit:
             raise InputError("The run's encoding lacks some of the classes.")
         return self._node.encode({}, step)
 
-    def _begin(self, step: dict[str, Any]) -> dict[str, Any]:
+    def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
         client, run = self._node.client, step["run"]
         if not re.fullmatch("[0-9a-f]{32}", run):
             raise RunError("The run has no valid id.")
@@ -105,7 +111,8 @@ class Visit:
         folder = (
             Path(step["vault"], self._site.name) if rehearsing else self._site.folder / "runs" / run
         )
-        new = self._claim(folder, step["fresh"] and run not in self._ledger.runs)
+        # A replayed step still says `fresh`, though the run is under way.
+        new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
         self._clients = len(client.site.train.sizes)
         self._states = client.states = LastingStates(client.initial_state(), self._clients, folder)
         if plan is not None:
@@ -125,10 +132,13 @@ class Visit:
             if not fresh:
                 raise RunError("It has lost what it kept of this run. Start a new run.")
             return True
-        stored, now = json.loads((folder / "run.json").read_bytes()), self._terms()
+        stored, now = _read_terms(folder), self._terms()
         # The terms first: under other terms, whether the split is the same would tell of the rows.
         if stored["terms"] != now["terms"]:
-            raise InputError("The run's config or encoding has changed since it began.")
+            raise InputError(
+                "The run's config or encoding has changed since it began. The encoding is pooled, "
+                "so the cause may be in any site's data. Undo the change, or start anew."
+            )
         if stored["data"] != now["data"]:
             raise InputError(
                 "Its data have changed since this run began. Put them back, or start anew."
@@ -177,3 +187,13 @@ class Visit:
         if ids.dtype != np.int64 or ids.ndim != 1 or not len(ids) or np.any(ids[1:] <= ids[:-1]):
             return False
         return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
+
+
+def _read_terms(folder: Path) -> dict[str, Any]:
+    shown = Path(folder.name, "run.json")  # the server is told, and needn't know the site's paths
+    try:
+        stored = json.loads((folder / "run.json").read_bytes())
+        files.check_format(stored, shown)
+        return {"terms": stored["terms"], "data": stored["data"]}
+    except (json.JSONDecodeError, UnicodeError, KeyError):
+        raise InputError(f"Its {shown} is damaged. Restore it, or start a new run.") from None

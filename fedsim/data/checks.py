@@ -142,7 +142,8 @@ def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
         if empty.any():
             yield f"{name} is mostly missing at {listed(empty.index[empty])}."
         # Constant at nearly all sites, it describes the site. Else it may be a code for "missing".
-        if constant.any() and constant.mean() < 0.8:
+        # A lone site, as in a real federation, can't tell which.
+        if constant.any() and (constant.mean() < 0.8 or len(sizes) == 1):
             yield (
                 f"{name} is constant at {listed(constant.index[constant])}. "
                 "If that value stands for a missing one, declare it in data.na_values."

@@ -42,6 +42,21 @@ def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     return replace(source, y=y, warnings=source.warnings + [warning] * bool(unlisted.any()))
 
 
+def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
+    """A feature's cell that is none of its public levels is encoded as a missing one."""
+    x, warnings = source.x, list(source.warnings)
+    for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
+        values = x[name].values
+        levels = _column(settings.public_columns, name, values)["levels"]
+        if unlisted := [value for value in values.categories if value not in levels]:
+            warnings.append(
+                f"{values.isin(unlisted).sum():,} rows have values of {name} that data.public "
+                f"doesn't list: {listed(unlisted)}. They count as missing. If they mean one of "
+                f"{listed(levels)}, spell them so."
+            )
+    return replace(source, warnings=warnings)
+
+
 def _column(given: dict[str, Any], name: str, values: Any) -> Description:
     entry = next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
     if isinstance(values, pd.Categorical):

@@ -101,8 +101,8 @@ class FlowerRuntime(Runtime):
                 f"Start it with: fedsim cluster server {cluster.folder}"
             ) from None
         sites = self._gather(link, wanted, check)
-        quorum, by_row = self.min_nodes or len(sites), config.strategy.unit == "example"
-        return SiteGrid(link, sites, self.deadline, quorum, by_row), sites
+        quorum = self.min_nodes or len(sites)
+        return SiteGrid(link, sites, self.deadline, quorum, config.strategy), sites
 
     def _gather(self, link: flower.Link, wanted: list[str], check: Callable[[], None]) -> list[str]:
         began, told = time.monotonic(), False

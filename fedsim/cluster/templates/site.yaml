@@ -7,8 +7,10 @@ server: '$address'
 data:
   path: null  # this site's file, or folder of files; relative to this folder
   client: null  # the column that says whose row it is; null makes the whole site one client
+  exclude: null  # columns that no run may train on, such as [name, address]
 
-# true lets the node send embeddings, and other results for each client, as qagg and fedem need.
+# true lets the node send embeddings, and other results for each client, as qagg and fedem need,
+# and the levels of a column that looks as if it names rows.
 allow_rows: false
 
 # true lets the node send scores in a private run. They have no noise, and no budget covers them.
