@@ -16,7 +16,7 @@ def describe(which: str) -> str:
     if group and group not in groups:
         raise InputError(f"There is no group {group}. {suggest(group, groups)}")
     if group == "experiment" and option in groups[group]:
-        text = groups[group][option].read_text(encoding="utf-8").partition("\n")[2]
+        text = _with_parents(groups[group][option])
         return f"{text}\n# `fedsim compare {which}` runs it all, and `fedsim run {which}` one run."
     if option:
         block = overrides.compose([which])
@@ -28,6 +28,14 @@ def describe(which: str) -> str:
         if group in ("", name)
     ]
     return "\n".join([*lines, "", "`fedsim list GROUP=OPTION` shows an option's keys."])
+
+
+def _with_parents(experiment: Path) -> str:
+    """Its text, after that of the experiments that it builds on."""
+    text = experiment.read_text(encoding="utf-8")
+    names = [name for name in yaml.safe_load(text).get("defaults", []) if isinstance(name, str)]
+    parents = [file for name in names if (file := experiment.with_stem(name)).is_file()]
+    return "\n".join([*map(_with_parents, parents), text.removeprefix("# @package _global_\n")])
 
 
 def _description(file: Path) -> str:

@@ -26,7 +26,7 @@ With only data given, it picks the methods that suit them. Beside the words of `
 examples:
   fedsim compare data=csv data.path=exam.csv data.client=school data.target=normexam
   fedsim compare strategy=local,fedavg fedavg:strategy.lr=0.01,0.1,1 seed=0,1,2
-  fedsim compare data=mixture strategy=fedavg privacy=none,bisr privacy.epsilon=1,4
+  fedsim compare data=mixture strategy=fedavg participation=cyclic privacy=none,bisr
 """
 
 

@@ -83,7 +83,8 @@ def check(tree: dict[str, Any]) -> Config:
         tree["rounds"] = strategy.default_rounds
     if tree["evaluate_every"] is None and isinstance(tree["rounds"], int):
         tree["evaluate_every"] = max(1, tree["rounds"] // 20)
-    top = arguments("", {key: tree[key] for key in RunSettings.__annotations__}, RunSettings)[0]
+    top = {key: tree[key] for key in RunSettings.__annotations__ if key in tree}
+    top = arguments("", top, RunSettings)[0]
     if tree["model"].get("norm") == "auto":
         by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
         tree["model"] = tree["model"] | {"norm": "group" if by_row else "batch"}
@@ -132,6 +133,9 @@ def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]
     client = _subclass(block.get("client"), "strategy.client._target_", Client)
     settings = {key: value for key, value in block.items() if key not in ("name", "client")}
     for_server, for_client = arguments("strategy", settings, server, client)
+    for base, keys in ((Strategy, for_server), (Client, for_client)):
+        for key in keys.keys() & {*dir(base), *base.__annotations__}:
+            raise InputError(f"strategy.{key} would hide {base.__name__}.{key}. Rename that field.")
     if server.unit != client.unit:
         raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
     name = str(block.get("name", server.__name__))

@@ -1,8 +1,10 @@
 """From KEY=VALUE words to a config tree, through Hydra."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import lru_cache
 from importlib import resources
 from pathlib import Path
@@ -19,6 +21,7 @@ from yaml import YAMLError
 
 from fedsim.errors import InputError, suggest
 
+PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
 # Hydra's own config groups, which only a sweep uses.
 SWEEP_GROUPS = (
     "output",
@@ -49,10 +52,24 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
                 f"{key}={values} names several values. Add -m to run each in turn, "
                 f"or write {shlex.quote(f'{key}=[{values}]')} for a list."
             )
-    if not any("hydra" in parse(word).key_or_group for word in prepared):
-        prepared += [f"~hydra/{group}" for group in SWEEP_GROUPS]  # a third of composing's time
-    with own_hydra(), hydra.initialize_config_module("fedsim.conf", version_base="1.3"):
-        return resolve(hydra.compose("config", prepared))
+    # Hydra takes a tenth of a second over the files, and then sets values just as is done here.
+    in_order = any(word.startswith("~") for word in prepared)
+    values = [] if in_order else [word for word in prepared if PLAIN_VALUE.match(word)]
+    own_files = tuple((f, f.read_bytes()) for f in Path("conf").rglob("*.yaml") if f.is_file())
+    with own_hydra():
+        config = deepcopy(_from_files(tuple(w for w in prepared if w not in values), own_files))
+        for override in map(parse, values):
+            OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+        return resolve(config)
+
+
+@lru_cache
+def _from_files(words: tuple[str, ...], own_files: object) -> DictConfig:
+    """`own_files` is here so that an edit to one is seen."""
+    if not any("hydra" in parse(word).key_or_group for word in words):
+        words += tuple(f"~hydra/{group}" for group in SWEEP_GROUPS)  # a third of the time
+    with hydra.initialize_config_module("fedsim.conf", version_base="1.3"):
+        return hydra.compose("config", list(words))
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The tables of docs/clip21.md and docs/privacy.md: measure_clipping.py TABLE [DATA_FOLDER]."""
 
-from tuning import SEEDS, Outcome, main, outcome, row, spread, tuned
+from tuning import main, row, spread, tuned
 
 METHODS = ("clip_sgd", "clip21_sgd", "clip21_sgd2m strategy.beta=0.1")
 MNIST = "data=mnist data.path={}/mnist data.validation_fraction=0.1 evaluate_every=0"
@@ -9,10 +9,6 @@ MNIST = "data=mnist data.path={}/mnist data.validation_fraction=0.1 evaluate_eve
 def accuracy(words: str, grid: dict) -> str:
     point, runs = tuned(words, grid, lambda run: run["metrics"]["validation_accuracy"])
     return f"{spread([100 * run['metrics']['test_accuracy'] for run in runs], '.1f')} ({point})"
-
-
-def gradient_norm(run: Outcome) -> float:
-    return run["late"]["gradient_norm"]
 
 
 def central(data: str) -> None:
@@ -40,32 +36,5 @@ def local(data: str) -> None:
         row(epsilon, *(accuracy(f"{words} strategy={method}", grid) for method in METHODS))
 
 
-def genes(data: str) -> None:
-    common = "data=libsvm data.scale=unit_rows data.test_fraction=0 model=nonconvex_logistic"
-    common += " partition.clients=4 partition.shuffle=false strategy.batch_size=3 rounds=1000"
-    for name in ("duke", "leu"):
-        for clip in (1e-4, 1e-3, 1e-2, 1e-1):
-            words = f"{common} data.path={data}/libsvm/{name}.bz2 strategy.clip={clip}"
-            cells = []
-            for method in METHODS:
-                grid = {"strategy.lr": [0.5, 4, 32]}
-                point, runs = tuned(f"{words} strategy={method}", grid, lambda r: -gradient_norm(r))
-                cells.append(f"{spread([gradient_norm(run) for run in runs], '.4f')} ({point})")
-            row(name, clip, *cells)
-
-
-def counterexample(data: str) -> None:
-    common = "data=quadratic rounds=10000 evaluate_every=10"
-    common += " strategy.batch_size=1 strategy.clip=1 strategy.lr=0.001"
-    for method in ("clip21_sgd", "clip21_sgd2m strategy.beta=0.01"):
-        cells = []
-        for clients in (1, 16):
-            words = f"{common} strategy={method} data.clients={clients}"
-            cells.append(
-                spread([gradient_norm(outcome(f"{words} seed={s}")) for s in SEEDS], ".3f")
-            )
-        row(method, *cells)
-
-
 if __name__ == "__main__":
-    main(__doc__, central, local, genes, counterexample)
+    main(__doc__, central, local)

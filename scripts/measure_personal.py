@@ -14,17 +14,6 @@ def error(words: str) -> float:
     return outcome(words)["metrics"]["test_mse"]
 
 
-def concept(data: str) -> None:
-    for s in (0, 0.2, 0.4, 0.6, 0.8, 1):
-        means = [
-            np.mean(
-                [error(f"data=concept_shift data.s={s} strategy={m} seed={i}") for i in range(5)]
-            )
-            for m in ("local", "pooled strategy.ridge=auto", "blend", "qagg", "oracle")
-        ]
-        row(s, *(f"{mean:.2f}" for mean in means))
-
-
 def tables(data: str) -> None:
     methods = ("local", "pooled strategy.ridge=auto", "blend", "qagg strategy.blend=false", "qagg")
     for name, columns in TABLES.items():
@@ -72,4 +61,4 @@ def scale(data: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, concept, tables, classes, scale)
+    main(__doc__, tables, classes, scale)

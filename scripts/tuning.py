@@ -21,7 +21,7 @@ Outcome = dict[str, Any]
 
 
 def outcome(words: str) -> Outcome:
-    """A run's summary, with its history's last tenth averaged. Empty if the run diverged."""
+    """A run's summary. Empty if the run diverged."""
     REMEMBERED.parent.mkdir(exist_ok=True)
     REMEMBERED.touch()
     for line in REMEMBERED.read_text().splitlines():
@@ -34,9 +34,7 @@ def outcome(words: str) -> Outcome:
         contextlib.redirect_stderr(silence),
     ):
         try:
-            run = fedsim.run(f"{words} out={folder}")
-            late = run.history.tail(max(1, len(run.history) // 10)).mean().to_dict()
-            found = run.summary | {"late": late}
+            found = fedsim.run(f"{words} out={folder}").summary
         except fedsim.RunError:
             found = {}
     with REMEMBERED.open("a") as file:

@@ -33,7 +33,8 @@ def scale_noise(monkeypatch, factor):
             f"privacy={name} {rest}"
             for name in MECHANISMS
             for rest in ("", LOCAL, "strategy=dp_sgd privacy.trust=local")
-            if (name, rest) != ("band_inv_mf", LOCAL)  # slow, and it is carried out as BISR is
+            # It is slow. Clip21's tests have it for `gaussian`, and the others differ only in band.
+            if rest != LOCAL or name == "bisr"
         ],
         *AMPLIFIED,
         "strategy=fedadam",
@@ -49,14 +50,14 @@ def test_true_claims_pass(setting):
 @pytest.mark.parametrize("setting", [*UNAMPLIFIED, *AMPLIFIED])
 def test_a_quarter_of_the_noise_is_caught(monkeypatch, setting):
     scale_noise(monkeypatch, 0.25)
-    assert audit(setting.split()).lower_bound > 1
+    assert audit(setting.split(), trials=600 if LOCAL in setting else 2000).lower_bound > 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", UNAMPLIFIED)
 def test_half_the_noise_is_caught_along_the_gaussian_curve(monkeypatch, setting):
     scale_noise(monkeypatch, 0.5)
-    finding = audit(setting.split())
+    finding = audit(setting.split(), trials=1000 if LOCAL in setting else 2000)
     assert finding.gaussian_dp_bound > 1
     assert not finding.passed
 

@@ -11,7 +11,7 @@ from fedsim.config import load_config
 from fedsim.report import page
 
 MINE = '''
-import dataclasses, fedsim
+import dataclasses, fedsim, constants_helper
 
 @dataclasses.dataclass
 class Constant(fedsim.Strategy):
@@ -39,6 +39,7 @@ def compare(tmp_path, monkeypatch):
     (tmp_path / "conf/strategy").mkdir(parents=True)
     (tmp_path / "conf/strategy/constant.yaml").write_text(OPTION)
     (tmp_path / "constants.py").write_text(MINE)
+    (tmp_path / "constants_helper.py").touch()
 
     def command(*texts, status=0):
         assert main(["compare", *" ".join(texts).split(), "out=out"]) == status
@@ -59,10 +60,10 @@ def test_the_table_has_the_figures_of_separate_runs(compare, data, run):
     runs = [run(data, f"strategy=fedavg strategy.lr=0.02 rounds=3 seed={s}") for s in (1, 2)]
     errors = [each.summary["metrics"]["test_mse"] for each in runs]
     worst = [each.clients["test_mse"].nlargest(2).mean() for each in runs]
-    found = table.loc["fedavg", ["test_mse", "spread", "worst_decile"]].tolist()
+    found = table.loc["fedavg", ["test_mse", "std", "worst_decile"]].tolist()
     assert found == pytest.approx([np.mean(errors), np.std(errors, ddof=1), np.mean(worst)])
     assert table.loc["fedavg", "bytes_sent"] == 3 * 12 * 4 * 4  # rounds, clients, numbers, bytes
-    assert table.loc["glm", "spread"] == 0
+    assert table.loc["glm", "std"] == 0
 
 
 def test_a_grid_is_searched_without_the_test_rows(compare, tmp_path, capsys):
@@ -78,7 +79,7 @@ def test_a_grid_is_searched_without_the_test_rows(compare, tmp_path, capsys):
 
 def test_all_seeds_have_the_same_test_rows(compare, data):
     table = compare(data, "strategy=glm partition=iid partition.clients=5 seed=0,1")
-    assert table["spread"].item() == 0
+    assert table["std"].item() == 0
 
 
 def test_a_failed_run_loses_no_other(compare, data, capsys):
@@ -99,10 +100,52 @@ def test_only_what_changed_is_run_again(compare, data, tmp_path, capsys):
     assert skipped() == []
     assert skipped() == ["glm", "constant"]
     assert skipped("strategy.level=2") == ["glm"]
+    (tmp_path / "constants_helper.py").write_text("EDITED = True")
+    assert skipped() == ["glm"]
     (next(tmp_path.glob("out/runs/glm*")) / "summary.json").unlink()  # as if it was killed
     assert skipped() == ["constant"]
     save(unequal_table(seed=1), tmp_path)
     assert skipped() == []
+
+
+def test_a_case_that_cannot_be_read_or_tuned_loses_no_other(compare, data):
+    table = compare(data, "strategy=glm seed=0 data.target=absent,y", status=1)
+    assert table["failed"].tolist() == [1, 0]
+    methods = "strategy=fedavg,clip_sgd fedavg:lr=0.01,0.1 metric=gradient_norm rounds=1 seed=0"
+    assert compare(data, methods, status=1)["failed"].tolist() == [1, 0]
+
+
+def test_another_comparison_sets_the_last_one_aside(compare, data, tmp_path):
+    first = compare(data, "strategy=glm seed=0")
+    compare(data, "strategy=glm seed=0")
+    assert not (tmp_path / "out/earlier").exists()
+    second = compare(data, "strategy=glm,local seed=0")
+    pd.testing.assert_frame_equal(pd.read_csv("out/earlier/1/table.csv"), first)
+    assert "strategy=glm seed=0" in (tmp_path / "out/earlier/1/command.txt").read_text()
+    assert second["runs"][0] == first["runs"][0]
+
+
+def test_a_validation_metric_gets_its_rows(compare, data):
+    table = compare(
+        data, "strategy=fedavg fedavg:lr=1e-6,0.05 metric=validation_mse rounds=3 seed=0"
+    )
+    assert table["chosen"].item() == "strategy.lr=0.05"
+
+
+def test_a_typed_key_replaces_an_experiments_grid():
+    plan = design(["experiment=qagg_covariate", "strategy.lr=0.5"])
+    rates = [c["strategy.lr"] for m in plan.methods for c in plan.candidates(m, next(plan.cases()))]
+    assert rates == ["0.5"] * 3
+
+
+def test_other_differences_than_the_noise_are_named(compare, capsys):
+    common = "data=mixture data.clients=20 strategy=clip_sgd privacy=none,bisr rounds=2 seed=0"
+    compare(common)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "all for clip_sgd privacy=none; cyclic for clip_sgd privacy=bisr" in said
+    assert "still clip (strategy.clip): clip_sgd privacy=none." in said
+    compare(common, "participation=cyclic")
+    assert "differs" not in capsys.readouterr().out
 
 
 def test_budgets_that_mean_different_things_are_marked(compare, capsys):
@@ -152,6 +195,7 @@ def test_a_label_is_no_formula(compare, data):
         ("strategy=glm data.exclude=pop,year", "write 'data.exclude=[pop,year]'"),
         ("strategy=glm, local", "no space after a comma"),
         ("strategy=glm seed=0,x", "seed=x"),
+        ("strategy=qagg qagg:lr=1,2 metric=result.against.local.share_that_gain", "test rows"),
         ("strategy=glm seed=range(3000)", "over the 2,000 allowed"),
         ("strategy=glm seed=0 metric=test_msee", "Did you mean test_mse"),
         ("strategy=glm data=csv data.path=absent.csv data.target=y", "absent.csv"),

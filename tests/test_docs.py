@@ -17,7 +17,7 @@ BLOCK = re.compile(
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
     re.MULTILINE | re.DOTALL,
 )
-NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|runtime=|cluster|_full")
+NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|cluster|_full")
 OWN_MODULE = """
 from torch import nn
 def Net(inputs, outputs, width):
@@ -59,6 +59,10 @@ def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
         else:
             words = shlex.split(block["command"].replace("\\\n", " "), comments=True)
             assert main(words[1:]) == 0, block["command"]
+    for table in Path("runs").rglob("table.csv"):
+        shown = table.with_name("report.html").read_text()
+        assert all(f">{method}<" in shown for method in pd.read_csv(table)["method"])
+        assert "<img" in shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

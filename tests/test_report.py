@@ -246,7 +246,7 @@ def test_names_stay_text_and_missing_scores_are_left_out(sweep, tmp_path):
         for name in HOSTILE
         for value, score in (("$^$", 1.0), ("_v", np.nan if name == "NA" else 2.0))
     ]
-    page.write(entries, out, pd.DataFrame({"<u>": HOSTILE}), ["<em>"])
+    page.write(entries, out, pd.DataFrame({"<u>": HOSTILE}), ["<em>"], "test_mse")
     assert not re.search("<(script|i|u|em|b)>", out.read_text())
     assert {name.replace("\x01", "\ufffd") for name in HOSTILE} | {key} <= svg_texts(out)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["page.html", "page_figures"]
@@ -255,7 +255,8 @@ def test_names_stay_text_and_missing_scores_are_left_out(sweep, tmp_path):
 
 def test_one_round_of_one_client_with_no_score_has_no_figures(run, tmp_path):
     alone = run("data=mixture data.clients=1 data.rows=20 strategy=pooled rounds=1")
-    page.write([Entry(alone, "pooled", score=np.nan)], tmp_path / "page.html")
+    entries = [Entry(alone, "pooled", score=np.nan)]
+    page.write(entries, tmp_path / "page.html", pd.DataFrame(), [], "train_mse")
     text = (tmp_path / "page.html").read_text()
     assert "<figure" not in text
     assert "No privacy guarantee" in text
@@ -273,6 +274,13 @@ def test_a_folder_of_runs_without_checkpoints_and_with_a_failed_job(sweep, tmp_p
     for words in ("1 of 3 runs are left out", "simulation only", statement["not_covered"][0]):
         assert words in text
     assert len(list(tmp_path.glob("report_figures/*.svg"))) == text.count("<img") > 0
+
+
+def test_runs_on_other_splits_are_not_passed_off_as_alike(sweep, tmp_path):
+    other = copied(sweep[4], tmp_path / "other", data={"split_seed": 1})
+    for run, noted in ((sweep[4], False), (other, True)):
+        page = command.report([sweep[0].folder, run.folder], tmp_path / "page.html")
+        assert ("not all split alike" in page.read_text()) == noted
 
 
 def test_only_our_own_files_are_replaced(personal, sweep, tmp_path):

@@ -144,8 +144,9 @@ def test_experiments(run, data, bert, name):
     small = f"data.path=t.csv data.encoder={bert} data.max_tokens=16 participation.per_round=4"
     plan = design([f"experiment={name}", "rounds=2", *small.split()])
     assert len({str(plan.grid(label)) for label in plan.methods}) == 1
-    assert load_config(words(plan.candidates("no_privacy", {})[0])).privacy is None
-    done = run(*words(plan.candidates("bisr", {})[0]))
+    runs = {label: run(*words(plan.candidates(label, {})[0])) for label in plan.methods}
+    assert runs["no_privacy"].summary["privacy"] is None
+    done = runs["bisr"]
     privacy = done.summary["privacy"]
     assert (privacy["epsilon"], privacy["delta"], privacy["unit"]) == (9, 1e-5, "example")
     assert privacy["amplification"] == "none"

@@ -7,9 +7,10 @@ from pathlib import Path
 from fedsim import console, files
 from fedsim.compare import scoring
 from fedsim.compare.design import Design, Settings, design, words
+from fedsim.compare.row import Row
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
-from fedsim.compare.table import Row, Table
+from fedsim.compare.table import Table
 from fedsim.config import load_config
 from fedsim.data.partition import Artificial
 from fedsim.errors import InputError, RunError
@@ -39,7 +40,9 @@ def compare(texts: Sequence[str]) -> Path:
         if not any(row.runs for row in rows):
             kind = InputError if isinstance(failures[0], InputError) else RunError
             raise kind(f"No run finished. {failures[0]}")
-        _publish(Table(rows, plan.metric), store.folder)
+        table = Table(rows, plan.metric)
+        store.claim_results(texts)
+        _publish(table, store.folder)
     if failures:
         raise RunError(f"{len(failures)} runs failed, and are missing from the table.")
     return store.folder
@@ -47,6 +50,8 @@ def compare(texts: Sequence[str]) -> Path:
 
 def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
     """Each method in each case that differs for it, with its candidates. All are checked."""
+    if "result.against" in (plan.metric or "") and any(map(plan.grid, plan.methods)):
+        raise InputError(f"metric={plan.metric} is from test rows, so it can't choose in a grid.")
     contests = []
     for case in plan.cases():
         for label in plan.methods:
@@ -73,15 +78,19 @@ def _run(plan: Design, store: Store, label: str, case: Settings, candidates: lis
         # The split is by client, so all seeds need the same clients.
         pinned = {"partition.seed": plan.seeds[0]} if partition.seed is None else {}
         candidates = [settings | pinned for settings in candidates]
+    if "validation_" in (plan.metric or ""):
+        candidates = list(map(_validated, candidates))
     title, grid, settings = Row(label, case).name, plan.grid(label), candidates[0]
     if grid:
         trials = []
         for each in candidates:
             point = " ".join(words({key: each[key] for key in grid}))
-            trial = _validated(each, plan.metric) | {"seed": plan.seeds[0]}
+            # The winner is then trained on the rows that its trial held out, too.
+            from_test_rows = plan.metric is None or "test_" in plan.metric
+            trial = (_validated(each) if from_test_rows else each) | {"seed": plan.seeds[0]}
             trials.append(store.outcome(trial, f"{title}, trying {point}"))
-        if (winner := scoring.best(trials, plan.metric)) is None:
-            return Row(label, case, failures=[t for t in trials[:1] if isinstance(t, Exception)])
+        if isinstance(winner := scoring.best(trials, plan.metric), Exception):
+            return Row(label, case, failures=[winner])
         settings = candidates[winner]
     outcomes = [store.outcome(settings | {"seed": s}, f"{title}, seed {s}") for s in plan.seeds]
     return Row(
@@ -94,10 +103,9 @@ def _run(plan: Design, store: Store, label: str, case: Settings, candidates: lis
     )
 
 
-def _validated(settings: Settings, metric: str | None) -> Settings:
-    """With rows held out of the training rows. The winner is then trained on those too."""
-    from_test_rows = metric is None or "test_" in metric
-    if not from_test_rows or load_config(words(settings)).data.validation_fraction:
+def _validated(settings: Settings) -> Settings:
+    """With some of the training rows held out."""
+    if load_config(words(settings)).data.validation_fraction:
         return settings
     return settings | {"data.validation_fraction": VALIDATION_FRACTION}
 

@@ -57,9 +57,11 @@ class Design:
 
     def _unknown_to_all(self) -> set[str]:
         """These stay in, and so are refused by name."""
-        fixed = self.fixed()
+        groups = overrides.options()
+        options = _points({key: values for key, values in self.shared.items() if key in groups})
         firsts = [{key: values[0] for key, values in own.items()} for own in self.methods.values()]
-        known = (_fitting(fixed | case, own, set()) for case in self.cases() for own in firsts)
+        first = self.fixed() | next(self.cases())
+        known = (_fitting(first | option, own, set()) for option in options for own in firsts)
         return set(self.shared).difference(*known)
 
 
@@ -72,7 +74,7 @@ def design(words: Sequence[str]) -> Design:
     stored = _parsed(_words_of(overrides.compose(chosen).get("compare") or {})) if chosen else {}
     if ("", "strategy") in given and ("", "method") not in given:
         stored.pop(("", "method"), None)
-    parsed = stored | given
+    parsed = {pair: values for pair, values in stored.items() if not _typed(pair[1], given)} | given
     shared = {key: values for (label, key), values in parsed.items() if not label}
     labels = shared.pop("method", None)
     methods: dict[str, Choices] = {label: {} for label in labels or ()}
@@ -92,6 +94,11 @@ def design(words: Sequence[str]) -> Design:
         elif "strategy" not in choices | shared and not chosen:
             raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
     return found
+
+
+def _typed(key: str, given: dict[tuple[str, str], list[str]]) -> bool:
+    """Whether it is set for all methods. An option, such as `privacy`, may be what makes one."""
+    return ("", key) in given and key not in overrides.options()
 
 
 def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[str]) -> Design:

@@ -7,9 +7,17 @@ import numpy as np
 from fedsim.errors import InputError, suggest
 from fedsim.results import Run
 
+RISING = ("accuracy", "auc", "likelihood")
+FALLING = ("mse", "loss", "error", "norm", "deviance", "bic", "rounds")
+
 
 def higher_is_better(metric: str) -> bool:
-    return any(word in metric for word in ("accuracy", "auc", "likelihood"))
+    return any(word in metric for word in RISING)
+
+
+def is_known(metric: str) -> bool:
+    """Whether its name says which way is better."""
+    return any(word in metric for word in RISING + FALLING)
 
 
 def usual_metric(run: Run) -> str:
@@ -33,18 +41,18 @@ def score(run: Run, metric: str) -> float:
     return np.nan
 
 
-def best(runs: list[Run | Exception], metric: str | None) -> int | None:
-    """Which of a grid's runs wins. Test rows have no say."""
+def best(runs: list[Run | Exception], metric: str | None) -> int | Exception:
+    """Which of a grid's runs wins, or why none does. Test rows have no say."""
     finished = [run for run in runs if isinstance(run, Run)]
     if not finished:
-        return None
+        return next(run for run in runs if isinstance(run, Exception))
     metric = metric or usual_metric(finished[0]).replace("train_", "test_")
     metric = metric.replace("test_", "validation_")
     sign = -1 if higher_is_better(metric) else 1
     losses = [sign * score(run, metric) if isinstance(run, Run) else np.nan for run in runs]
     if np.isnan(losses).all():
-        raise InputError(
-            f"A grid can't be searched, as no run has {metric}. {hint(finished[0], metric)}"
+        return InputError(
+            f"Its grid can't be searched, as no run has {metric}. {hint(finished[0], metric)}"
         )
     return int(np.nanargmin(losses))
 

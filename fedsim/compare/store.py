@@ -1,30 +1,38 @@
 """A comparison's runs. Each is named by a digest of its config, data and code, and is run once."""
 
 import hashlib
-import inspect
 import io
 import json
 import re
+import shlex
 import shutil
-import sys
 import time
+from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 
+import yaml
+
 from fedsim import console, experiment, files
+from fedsim.compare import code
 from fedsim.compare.design import Settings, words
-from fedsim.config import Config, check, load_config, targets
+from fedsim.config import Config, check, load_config
 from fedsim.errors import InputError, RunError
+from fedsim.privacy.storage import PATIENCE_KEYS
 from fedsim.results import Run
 from fedsim.runtimes.runtime import simulated_data
+
+RESULTS = ("table.csv", "report.html", "report_figures")
+IDLE_KEYS = ("out", "workdir", "tensorboard")  # they don't bear on a run's result
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder, mark = folder, folder / "compare.yaml"
+        self._mark, self._command = mark, None
         if mark.is_file():
-            files.read_yaml(mark)
+            self._command = files.read_yaml(mark).get("command")
         elif folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
             raise InputError(f"{folder} exists, and holds no comparison. Give another out=.")
         else:
@@ -39,12 +47,12 @@ class Store:
         """The finished run, or why there is none."""
         config = load_config(words(settings))
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
-        path = self.folder / "runs" / f"{name}_{self._digest(config)}"
-        if (path / "summary.json").exists():
-            console.say(f"{title}: already done")
-            return Run(path)
         began, said = time.perf_counter(), io.StringIO()
         try:
+            path = self.folder / "runs" / f"{name}_{self._digest(config)}"
+            if (path / "summary.json").exists():
+                console.say(f"{title}: already done")
+                return Run(path)
             with console.activity(title), redirect_stdout(said), redirect_stderr(said):
                 run = _finish(config, path)
         except Exception as error:  # a bug in one method must not lose the others
@@ -54,11 +62,25 @@ class Store:
         console.say(f"{title}: {time.perf_counter() - began:.1f} s")
         return run
 
+    def claim_results(self, texts: Sequence[str]) -> None:
+        """Set aside the table and the page of any other command."""
+        command = shlex.join(["fedsim", "compare", *texts])
+        if self._command not in (None, command):
+            places = (self.folder / "earlier" / str(number) for number in count(1))
+            place = next(place for place in places if not place.exists())
+            place.mkdir(parents=True)
+            files.write_text(place / "command.txt", f"{self._command}\n")
+            for name in RESULTS:
+                if (self.folder / name).exists():
+                    (self.folder / name).rename(place / name)
+            console.say(f"The table and the page of the last comparison here are now in {place}")
+        stored = {"format": files.FORMAT, "command": command}
+        files.write_text(self._mark, yaml.safe_dump(stored, sort_keys=False, width=10**6))
+
     def _digest(self, config: Config) -> str:
-        tree = {key: value for key, value in config.tree.items() if key not in ("out", "workdir")}
-        modules = sorted({target.rpartition(".")[0] for target in targets(tree)})
-        own = [_source(name) for name in modules if name.partition(".")[0] != "fedsim"]
-        parts = [tree, self._fingerprint(config), own, version("flwr-fedsim")]
+        tree = {key: value for key, value in config.tree.items() if key not in IDLE_KEYS}
+        tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
+        parts = [tree, self._fingerprint(config), code.digests(config)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
     def _fingerprint(self, config: Config) -> str:
@@ -73,13 +95,10 @@ class Store:
 def _finish(config: Config, path: Path) -> Run:
     if path.exists():
         if config.strategy.resumable:
-            return experiment.resume(path)
+            runtime = config.tree["runtime"]
+            patience = {
+                f"runtime.{k}": json.dumps(runtime[k]) for k in PATIENCE_KEYS if k in runtime
+            }
+            return experiment.resume(path, words(patience))
         shutil.rmtree(path)
     return experiment.start(check(config.tree | {"out": str(path)}))
-
-
-def _source(module: str) -> str:
-    try:
-        return inspect.getsource(sys.modules[module])
-    except (KeyError, OSError, TypeError):
-        return ""

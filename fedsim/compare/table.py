@@ -1,6 +1,5 @@
 """A comparison's table: a row for each method in each case."""
 
-from dataclasses import dataclass, field
 from string import ascii_lowercase
 from typing import Any
 
@@ -9,37 +8,11 @@ import pandas as pd
 from rich import filesize
 
 from fedsim.compare import scoring
-from fedsim.compare.design import Settings, words
+from fedsim.compare.caveats import caveats
+from fedsim.compare.design import words
+from fedsim.compare.row import Row
 from fedsim.errors import InputError, listed
 from fedsim.report.entry import Entry
-from fedsim.results import Run
-
-
-@dataclass(frozen=True)
-class Row:
-    method: str
-    case: Settings
-    runs: list[Run] = field(default_factory=list)  # one for each seed that finished
-    failures: list[Exception] = field(default_factory=list)
-    chosen: Settings = field(default_factory=dict)  # from its grid
-    at_edge: list[str] = field(default_factory=list)  # those keys of `chosen`
-
-    @property
-    def name(self) -> str:
-        return " ".join([self.method, *words(self.case)])
-
-    @property
-    def privacy(self) -> dict[str, Any]:
-        return (self.runs[0].summary["privacy"] or {}) if self.runs else {}
-
-    @property
-    def promise(self) -> str:
-        """What its ε means."""
-        meaning = "for each {unit}, with {trust} trust, at δ={delta:g}"
-        return meaning.format(**self.privacy) if self.privacy else ""
-
-    def mean(self, metric: str) -> float:
-        return float(np.mean([scoring.score(run, metric) for run in self.runs] or np.nan))
 
 
 class Table:
@@ -63,9 +36,8 @@ class Table:
         return table.loc[:, (table != "").any()]
 
     def notes(self) -> list[str]:
-        rows, notes = self._rows, []
-        if any(row.at_edge for row in rows):
-            notes.append("* At the edge of its grid: a wider grid may do better.")
+        rows = self._rows
+        notes = list(caveats([row for row in rows if row.runs], self.metric))
         if self._marks:
             meanings = "; ".join(f"({mark}) {promise}" for promise, mark in self._marks.items())
             notes.append(f"These ε mean different things, so don't compare them: {meanings}.")
@@ -73,15 +45,7 @@ class Table:
             notes.append(f"ε is {promise}.")
         if any(row.promise for row in rows):
             notes.append("Each ε is for one run. All these runs together, grids too, spend more.")
-        constants = np.array([row.mean(f"constant_{self.metric}") for row in rows if row.runs])
-        if np.allclose(constants, constants[0]):
-            notes.append(f"A constant prediction scores {constants[0]:.4g}.")
-        if self.metric.startswith("train_"):
-            notes.append("There are no test rows, so these scores favour whatever overfits.")
-        for row in rows:
-            if row.failures:
-                notes.append(f"{row.name} failed: {row.failures[0]}")
-        return notes
+        return notes + [f"{row.name} failed: {row.failures[0]}" for row in rows if row.failures]
 
     def warnings(self) -> list[str]:
         """Each once, with the rows that it is about unless it is about all."""
@@ -109,7 +73,7 @@ class Table:
             "method": row.method,
             **{key: row.case.get(key, "") for key in self._keys},
             self.metric: row.mean(self.metric),
-            "spread": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
+            "std": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
             "worst_decile": row.mean(f"{self.metric}_spread.worst_decile"),
             **{key: row.privacy.get(key) for key in ("epsilon", "delta", "unit", "trust")},
             "bytes_sent": row.mean("bytes_sent"),
@@ -118,6 +82,7 @@ class Table:
             "failed": len(row.failures),
             "chosen": " ".join(words(row.chosen)),
             "at_edge": " ".join(row.at_edge),
+            "runs": " ".join(run.folder.name for run in row.runs),
         }
 
     def _shown(self, row: Row, numbers: dict[str, Any]) -> dict[str, str]:
@@ -131,7 +96,7 @@ class Table:
         mark = f" ({self._marks[row.promise]})" if row.promise in self._marks else ""
         return {
             **{key: numbers[key] for key in ("method", *self._keys) if key != "privacy.epsilon"},
-            self.metric: text(self.metric, "{:.4g}") + text("spread", " ± {:.2g}"),
+            self.metric: text(self.metric, "{:.4g}") + text("std", " ± {:.2g}"),
             "worst tenth": text("worst_decile", "{:.4g}"),
             "ε": (text("epsilon", "{:g}") or row.case.get("privacy.epsilon", "")) + mark,
             "sent": "" if np.isnan(sent) else filesize.decimal(int(sent)),

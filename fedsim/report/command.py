@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fedsim import console
 from fedsim.compare import scoring
-from fedsim.compare.table import Row, Table
+from fedsim.compare.row import Row
+from fedsim.compare.table import Table
 from fedsim.errors import InputError, listed
 from fedsim.report import configs, destination, page
 from fedsim.results import Run
@@ -44,7 +45,8 @@ def _run_folders(path: Path) -> list[Path]:
     ):
         raise InputError(
             f"{path} holds a comparison, whose runs include tuning trials. Run the same "
-            "`fedsim compare` again: it skips the finished runs, and writes its report.html."
+            "`fedsim compare` again, as in its compare.yaml: it skips the finished runs, and "
+            "writes its report.html."
         )
     if (path / "config.yaml").is_file():
         return [path]

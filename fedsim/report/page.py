@@ -27,11 +27,7 @@ SECTIONS = {
 
 
 def write(
-    entries: Sequence[Entry],
-    out: Path,
-    table: pd.DataFrame | None = None,
-    notes: Sequence[str] = (),
-    metric: str | None = None,
+    entries: Sequence[Entry], out: Path, table: pd.DataFrame, notes: Sequence[str], metric: str
 ) -> None:
     """Write one self-contained page, and its figures as SVG files in a folder beside it."""
     destination.refuse_foreign(out)
@@ -46,6 +42,7 @@ def write(
         **facts.heading(study),
         mark=destination.MARK,
         table=table,
+        seeds=any(each.entries[1:] for each in study.experiments),
         meaning=explained(study.metric),
         notes=notes,
         warnings=facts.warnings(study),
