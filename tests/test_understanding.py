@@ -90,6 +90,25 @@ def test_categories_and_missing_cells_are_encoded_as_by_hand(run, tmp_path):
     assert "1 of" in result.summary["warnings"][0]
 
 
+def test_a_table_shared_out_to_threads_gives_the_same(run, tmp_path, monkeypatch):
+    table = pd.concat([unequal_table(seed) for seed in range(40)], ignore_index=True)
+    table = table.assign(
+        ward=np.resize(["u", "v", None], len(table)), a=table["a"].mask(table["a"] > 2)
+    )
+    words = save(table, tmp_path), "strategy=glm"
+    alone = run(*words)
+    monkeypatch.setattr("fedsim.data.threads.MANY_ROWS", 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert run(*words).summary["result"] == alone.summary["result"]
+
+
+def test_levels_that_are_not_public_are_named(run, tmp_path):
+    table = unequal_table()[["site", "y"]].assign(sex=lambda t: np.resize(["f", "M"], len(t)))
+    public = "data.public={sex:[f,m],y:{center:0,scale:9}}"
+    warnings = run(save(table, tmp_path), public, "strategy=fedavg rounds=1").summary["warnings"]
+    assert "sex that data.public doesn't list: M." in " ".join(warnings)
+
+
 def test_dropping_incomplete_rows(run, tmp_path):
     table = unequal_table()
     table.loc[[0, 7, 50], "b"] = np.nan

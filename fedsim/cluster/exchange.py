@@ -55,9 +55,8 @@ def exchange(
                             watch = (link, pushed, site, arrivals, over)
                             threading.Thread(target=_watch, args=watch, daemon=True).start()
                 next_look = time.monotonic() + LOOK_SECONDS
-            if waiting.isdisjoint(online) and len(waiting) + len(outcome.troubles) <= may_miss(
-                online
-            ):
+            absent = len(waiting) + len(outcome.troubles)
+            if waiting.isdisjoint(online) and absent <= may_miss(online):
                 break
             with suppress(queue.Empty):
                 site, arrival = arrivals.get(timeout=min(left, LOOK_SECONDS))

@@ -1,6 +1,7 @@
 """A federation's data, or one site's: dealt to clients and split."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim import randomness
-from fedsim.data import checks
+from fedsim.data import checks, threads
 from fedsim.data.partition import Natural, Partition
 from fedsim.data.rows import PARTS, Rows, stable_order
 from fedsim.data.source import DataSettings, Source
@@ -54,17 +55,12 @@ class Dataset:
             yield first, parts
 
     def fingerprint(self) -> str:
-        """Changes when any value, owner or part does."""
-        digest = hashlib.sha256("\0".join(self.names.tolist()).encode())
+        """Changes when a value, an owner or a part does."""
         x = self.source.x
         columns = [x[name].values for name in x] if isinstance(x, pd.DataFrame) else [x]
         layout = [array for arrays in self.rows.values() for array in arrays]
-        for values in (*columns, self.source.y, *layout):
-            if isinstance(values, pd.Categorical):
-                digest.update("\0".join(values.categories.tolist()).encode())
-                values = values.codes
-            digest.update(np.ascontiguousarray(values).data)
-        return digest.hexdigest()
+        sums = threads.each(_checksum, [self.names, *columns, self.source.y, *layout], len(x))
+        return hashlib.sha256(str(sums).encode()).hexdigest()
 
 
 def deal(
@@ -130,5 +126,18 @@ def _drop_incomplete(source: Source, needs_features: bool) -> Source:
     return source.take(np.flatnonzero(~dropped), warning)
 
 
+def _checksum(values: np.ndarray | pd.Categorical | pd.Index) -> int:
+    """It is to notice an edit, not a forgery, and is several times faster than a secure hash."""
+    if isinstance(values, pd.Categorical):
+        return zlib.crc32(np.ascontiguousarray(values.codes).data, _checksum(values.categories))
+    if isinstance(values, pd.Index):
+        return zlib.crc32("\0".join(values.tolist()).encode())
+    return zlib.crc32(np.ascontiguousarray(values).data)
+
+
 def _take(values: Any, rows: np.ndarray) -> Any:
-    return values.take(rows) if isinstance(values, pd.DataFrame) else values[rows]
+    if not isinstance(values, pd.DataFrame):
+        return values[rows]
+    columns = [values[name].values for name in values]
+    taken = threads.each(lambda column: column.take(rows), columns, len(rows))
+    return pd.DataFrame(dict(zip(values, taken, strict=True)), pd.RangeIndex(len(rows)), copy=False)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data import threads
 from fedsim.data.rows import Rows
 from fedsim.errors import InputError
 
@@ -60,13 +61,14 @@ class Schema:
     def encode_features(self, x: Any) -> np.ndarray:
         """An array is changed in place, as it may be most of the memory in use."""
         if isinstance(x, pd.DataFrame):
-            x = self._numbers(x)
-        elif list(x.shape[1:]) != self.shape:
+            return self._encode_table(x)
+        if list(x.shape[1:]) != self.shape:
             raise InputError(
                 f"The rows have shape {x.shape[1:]}, not {tuple(self.shape)} as in training."
             )
-        else:
-            x = np.require(x, x.dtype if x.dtype.kind == "f" else np.float32, "W")
+        return self._scaled(np.require(x, x.dtype if x.dtype.kind == "f" else np.float32, "W"))
+
+    def _scaled(self, x: np.ndarray) -> np.ndarray:
         if any(self.center) or set(self.scale) != {1.0}:
             x -= self._spread(self.center).astype(x.dtype)
             x /= self._spread(self.scale).astype(x.dtype)
@@ -92,7 +94,7 @@ class Schema:
     def _spread(self, values: list[float]) -> np.ndarray:
         return np.reshape(values, (-1,) + (1,) * (len(self.shape) - 1))
 
-    def _numbers(self, table: pd.DataFrame) -> np.ndarray:
+    def _encode_table(self, table: pd.DataFrame) -> np.ndarray:
         """In blocks of rows, as writing whole columns would go through memory once for each."""
         columns = [
             table[name].to_numpy()
@@ -100,9 +102,11 @@ class Schema:
             else table[name].values.set_categories(levels).codes
             for name, levels in self.columns.items()
         ]
-        x, step = np.empty((len(table), self.inputs)), max(4096, 2**16 // max(1, self.inputs))
-        for start in range(0, len(table), step):
-            rows, first = x[start : start + step], 0
+        x, step = np.empty((len(table), self.inputs)), max(4096, 2**18 // max(1, self.inputs))
+
+        def encode_block(start: int) -> None:
+            # It is put together by columns, in the cache, and then turned.
+            rows, first = np.empty(x[start : start + step].shape, order="F"), 0
             for column, levels in zip(columns, self.columns.values(), strict=True):
                 block = column[start : start + step, None]
                 unknown = np.isnan(block) if levels is None else block < 0
@@ -110,4 +114,7 @@ class Schema:
                 end = first + block.shape[1]
                 filled = np.where(unknown, self.fill[first:end], block) if unknown.any() else block
                 rows[:, first:end], first = filled, end
+            x[start : start + step] = self._scaled(rows)
+
+        threads.each(encode_block, range(0, len(table), step), len(table))
         return x

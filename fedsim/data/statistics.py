@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data import threads
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.schema import Schema
 from fedsim.errors import InputError
@@ -17,7 +18,8 @@ def describe(rows: Rows, scale: str) -> Description:
     """What a node tells the server. It can be written as JSON."""
     described = {"target": _describe_column(rows.y)}
     if isinstance(rows.x, pd.DataFrame):
-        return described | {"columns": {n: _describe_column(rows.x[n].values) for n in rows.x}}
+        columns = threads.each(_describe_column, [rows.x[n].values for n in rows.x], len(rows.x))
+        return described | {"columns": dict(zip(rows.x, columns, strict=True))}
     moments = _moments(rows.x) if scale == "standard" else None
     return described | {"shape": list(rows.x.shape[1:]), "moments": moments}
 
@@ -45,14 +47,15 @@ def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
 def _describe_column(values: np.ndarray | pd.Categorical) -> Description:
     if isinstance(values, pd.Categorical):
         return {"levels": {level: int(count) for level, count in values.value_counts().items()}}
-    return _moments(values[~np.isnan(values), None])
+    missing = np.isnan(values)
+    return _moments((values[~missing] if missing.any() else values)[:, None])
 
 
 def _moments(x: np.ndarray) -> Description:
     """Count, mean, variance and range for each column, or for each channel of an image."""
     axes = (0, *range(2, x.ndim))
     step = max(1, CHUNK // int(np.prod(x.shape[1:])))
-    blocks = (x[first : first + step].astype(np.float64) for first in range(0, len(x), step))
+    blocks = (x[first : first + step].astype(float, copy=False) for first in range(0, len(x), step))
     pooled = _pool_moments(
         [
             {

@@ -11,6 +11,7 @@ import pandas as pd
 from flwr.serverapp import Grid
 
 from fedsim.data.dataset import Dataset, deal
+from fedsim.data.public import with_unlisted_warnings
 from fedsim.data.rows import Rows
 from fedsim.errors import InputError, RunError
 from fedsim.messages import Arrays
@@ -84,7 +85,10 @@ class Simulation(Runtime):
 
 
 def simulated_data(config: "Config") -> tuple[Dataset, Census]:
-    dataset = deal(config.data.load(), config.data, config.partition, config.seed)
+    source = config.data.load()
+    if config.data.public:
+        source = with_unlisted_warnings(source, config.data)
+    dataset = deal(source, config.data, config.partition, config.seed)
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)
     if count > dataset.population:
         raise InputError(

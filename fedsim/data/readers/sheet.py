@@ -114,7 +114,7 @@ def _distinct_bytes(texts: np.ndarray) -> tuple[np.ndarray, list[object]]:
     folded = words[:, 0]
     for part in words.T[1:]:
         folded = folded * np.uint64(0x9E3779B97F4A7C15) + part
-    codes, seen = pd.factorize(folded)
+    codes, seen = pd.factorize(folded, size_hint=1024)  # a table for all rows misses the cache
     examples = np.empty(len(seen), dtype=np.intp)
     examples[codes] = np.arange(len(codes))
     if not np.array_equal(words[examples].take(codes, axis=0), words):  # two folded alike

@@ -81,11 +81,11 @@ def repeat_ids(names: list[str], sizes: list[int]) -> pd.Categorical:
 def _natural_order(names: list[str]) -> np.ndarray:
     # The usual ids, a shared prefix and a number, are sorted as integers.
     prefix = names[0].rstrip(string.digits)
-    tails = [name[len(prefix) :] if name.startswith(prefix) else "" for name in names]
-    if all(map(str.isdecimal, tails)) and max(map(len, tails)) < 19:
-        numbers = np.fromiter(map(int, tails), np.int64, len(tails))
+    joined = "\0".join(["", *names])
+    if re.fullmatch(f"(?:\0{re.escape(prefix)}[0-9]{{1,18}})*+", joined):
+        numbers = np.fromstring(joined.replace(f"\0{prefix}", " "), np.int64, sep=" ")
         order = np.argsort(numbers)
-        if np.diff(numbers[order]).all():
+        if len(numbers) == len(names) and np.diff(numbers[order]).all():
             return order
     digits = re.compile("[0-9]+")
     keys = [digits.sub(lambda run: run[0].zfill(40), name) + "\0" + name for name in names]

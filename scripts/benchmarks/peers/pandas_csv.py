@@ -1,5 +1,6 @@
 """Reading a table, and nothing more."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ import pandas as pd
 
 
 def use_threads(count: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(count)  # fedsim's readers follow this
     with suppress(KeyError):  # before pandas 3.1, it parses on one
         pd.set_option("mode.max_threads", count)
 

@@ -28,7 +28,7 @@ def measure(bench: Bench) -> str:
     rows = []
     for threads in (THREADS, 1):
         mine, theirs = zip(*(both(path, threads) for _ in range(bench.repeats)), strict=True)
-        rows.append(table.costs(f"pandas parses on {threads} threads", mine, theirs, AT_MOST))
+        rows.append(table.costs(f"Both on {threads} threads", mine, theirs, AT_MOST))
     note = (
         f"{clients * ROWS_EACH:,} rows, {clients:,} clients, {path.stat().st_size / 1e6:.0f} MB. "
         f"The time until ready to train. A row has a client's name, a category, {NUMBERS} numbers "

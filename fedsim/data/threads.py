@@ -1,0 +1,22 @@
+"""Sharing out the columns or blocks of a large table, as NumPy lets other threads run."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+MANY_ROWS = 100_000  # with fewer, starting threads costs more than it saves
+MOST_THREADS = 8  # memory sets the pace from here on
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def each(function: Callable[[T], R], items: Iterable[T], rows: int) -> list[R]:
+    """The results in order. `rows` is the length of the table."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    threads = min(int(limit) if limit.isdecimal() else os.cpu_count() or 1, MOST_THREADS)
+    if rows < MANY_ROWS or threads < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
