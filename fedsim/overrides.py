@@ -47,10 +47,10 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
     prepared = prepare(words)
     for word in prepared:
         if parse(word).is_sweep_override():
-            key, _, values = word.lstrip("+").partition("=")
+            key, _, several = word.lstrip("+").partition("=")
             raise InputError(
-                f"{key}={values} names several values. Add -m to run each in turn, "
-                f"or write {shlex.quote(f'{key}=[{values}]')} for a list."
+                f"{key}={several} names several values. Add -m to run each in turn, "
+                f"or write {shlex.quote(f'{key}=[{several}]')} for a list."
             )
     # Hydra takes a tenth of a second over the files, and then sets values just as is done here.
     in_order = any(word.startswith("~") for word in prepared)

@@ -44,8 +44,9 @@ def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
     first = rows[0].runs[0]
     if metric.startswith("train_") and scoring.usual_metric(first).startswith("train_"):
         yield "There are no test rows, so these scores favour whatever overfits."
-    if metric.startswith("test_") and any(row.runs[1:] for row in rows):
-        yield "Seeds don't split the data afresh, so ± leaves out the luck of the test rows."
+    by_seed = [scoring.score(run, f"constant_{metric}") for run in rows[0].runs]
+    if metric.startswith("test_") and by_seed[1:] and np.allclose(by_seed, by_seed[0], rtol=1e-9):
+        yield "All seeds have the same test rows, so ± leaves out the luck of that sample."
 
 
 def _about_participation(rows: list[Row]) -> Iterator[str]:

@@ -33,7 +33,7 @@ def _files(module: str, workdir: Path) -> set[Path]:
     """The module, and all that it imports from the working folder."""
     finder = ModuleFinder([str(workdir)], excludes=["fedsim"])
     try:
-        finder.import_hook(module)  # type: ignore[call-arg]
+        finder.import_hook(module)
     except (ImportError, SyntaxError):
         finder.modules.clear()  # it is installed elsewhere
     found = [sys.modules.get(module), *finder.modules.values()]
