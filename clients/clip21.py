@@ -23,14 +23,14 @@ class ClipSgdClient(Client):
     clip: Positive
     batch_size: Count | None
 
-    def updates(self, gradients: np.ndarray, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """What is sent, and its norms before clipping."""
-        return gradients, clip(gradients, self.clip)
+    def make_updates(self, gradients: np.ndarray, cohort: Cohort) -> tuple[np.ndarray, Arrays]:
+        """Turns the gradients into what is sent. Gives its norms before clipping, and the state."""
+        return clip(gradients, self.clip), {}
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         gradients, losses = self.trainer.gradients(request["parameters"], cohort, self.batch_size)
-        gradients, buffer_changes = np.split(gradients, [self.site.model.trainable], axis=1)
-        updates, norms = self.updates(gradients, cohort.state)
+        updates, buffer_changes = np.split(gradients, [self.site.model.trainable], axis=1)
+        norms, state = self.make_updates(updates, cohort)
         finite = np.isfinite(norms)
         sums = {
             "loss": losses[finite].sum(),
@@ -39,7 +39,7 @@ class ClipSgdClient(Client):
             "clipped": (norms[finite] > self.clip).sum(),
             "non_finite": (~finite).sum(),
         }
-        return Reply(sums, updates=updates, state=cohort.state)
+        return Reply(sums, updates=updates, state=state)
 
     def full_gradient(self, request: Request, cohort: Cohort) -> Reply:
         gradients, _ = self.trainer.gradients(request["parameters"], cohort)
@@ -55,16 +55,14 @@ class Clip21Client(ClipSgdClient):
         zero = np.zeros(self.site.model.trainable, np.float32)
         return {"v": zero, "g": zero}
 
-    def updates(self, gradients: np.ndarray, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        old, g, gradient = map(torch.from_numpy, (state["v"], state["g"], gradients))
-        v = torch.lerp(old, gradient, self.beta)
+    def make_updates(self, gradients: np.ndarray, cohort: Cohort) -> tuple[np.ndarray, Arrays]:
+        old, new = cohort.old_and_new_state()
+        as_torch = torch.from_numpy  # which shares the memory, and uses all cores
+        gradient, g = as_torch(gradients), as_torch(old["g"])
+        v = torch.lerp(as_torch(old["v"]), gradient, self.beta, out=as_torch(new["v"]))
         u = torch.sub(v, g, out=gradient)
         norms = clip(u.numpy(), self.clip)
-        g.add_(u, alpha=self.beta_hat)
+        torch.add(g, u, alpha=self.beta_hat, out=as_torch(new["g"]))
         broken = ~np.isfinite(norms)  # then u is zero, and v must not keep the damage
-        v.numpy()[broken] = state["v"][broken]
-        state["v"] = v.numpy()
-        return u.numpy(), norms
-
-    def numbers_per_client(self, request: Request) -> int:
-        return 4 * self.site.model.size
+        new["v"][broken] = old["v"][broken]
+        return norms, new

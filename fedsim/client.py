@@ -58,6 +58,10 @@ class Cohort:
         """What they remember, a row each. It is a copy: return it in a Reply to keep a change."""
         return self.states.read(self.index)
 
+    def old_and_new_state(self) -> tuple[Arrays, Arrays]:
+        """Quicker for a large state: read the first, fill the second, and return it in a Reply."""
+        return self.states.in_and_out(self.index)
+
     def __len__(self) -> int:
         return len(self.ids)
 

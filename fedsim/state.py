@@ -43,12 +43,18 @@ class ClientStates:
             rows[slots == UNCHANGED] = self._initial[name]
         return state
 
+    def in_and_out(self, clients: np.ndarray) -> tuple[Arrays, Arrays]:
+        """The state, only to be read, and room for the next. For neighbours, neither is a copy."""
+        now, spare = self._current[clients], self._spare(clients)
+        if not (_is_run(now) and _is_run(spare)):
+            return self._copy_and_room(clients)
+        old, new = ({n: rows[_span(s)] for n, rows in self._rows.items()} for s in (now, spare))
+        return old, new
+
     def stage(self, clients: np.ndarray, state: Arrays) -> None:
         if state.keys() != self._initial.keys():
             raise ValueError(f"A reply's state must hold {list(self._initial)}, not {list(state)}.")
-        slots = clients.copy()
-        for _ in range(self.slots_each - 1):
-            slots[self._in_use(clients, slots)] += self._clients
+        slots = self._spare(clients)
         for name, rows in state.items():
             self._write(name, slots, rows)
         self._pending.append((clients, slots))
@@ -62,6 +68,16 @@ class ClientStates:
         for name in self._initial:
             self._write(name, self._current, snapshot[name])
 
+    def _copy_and_room(self, clients: np.ndarray) -> tuple[Arrays, Arrays]:
+        old = self.read(clients)
+        return old, {name: np.empty_like(rows) for name, rows in old.items()}
+
+    def _spare(self, clients: np.ndarray) -> np.ndarray:
+        slots = clients.copy()
+        for _ in range(self.slots_each - 1):
+            slots[self._in_use(clients, slots)] += self._clients
+        return slots
+
     def _in_use(self, clients: np.ndarray, slots: np.ndarray) -> np.ndarray:
         return self._current[clients] == slots
 
@@ -73,7 +89,8 @@ class ClientStates:
         return self._rows[name][slots]
 
     def _write(self, name: str, slots: np.ndarray, rows: np.ndarray) -> None:
-        self._rows[name][slots] = rows
+        # NumPy copies nothing when a slice is set to itself.
+        self._rows[name][_span(slots) if _is_run(slots) else slots] = rows
 
 
 class DiskStates(ClientStates):
@@ -86,6 +103,9 @@ class DiskStates(ClientStates):
         self._saved = np.full(clients, UNCHANGED)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         super().__init__(initial, clients)
+
+    def in_and_out(self, clients: np.ndarray) -> tuple[Arrays, Arrays]:
+        return self._copy_and_room(clients)
 
     def snapshot(self) -> Arrays:
         self._sync()
@@ -129,6 +149,14 @@ class DiskStates(ClientStates):
             for slot, row in zip(slots, rows, strict=True):
                 file.seek(slot * initial.nbytes)
                 file.write(np.ascontiguousarray(row, initial.dtype).data)
+
+
+def _is_run(slots: np.ndarray) -> bool:
+    return len(slots) > 0 and slots[0] != UNCHANGED and bool(np.all(np.diff(slots) == 1))
+
+
+def _span(run: np.ndarray) -> slice:
+    return slice(run[0], run[-1] + 1)
 
 
 def refuse_without_room(needed: int, folder: Path) -> None:

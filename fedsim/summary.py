@@ -123,6 +123,7 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
 def _write_model(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> None:
     federation, model = loop.federation, loop.federation.model
     tensors: Arrays = model.to_tensors(parameters) | model.constants
+    tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
     if personal is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
         tensors[CLIENT_NAMES] = to_json_array(federation.names[: len(personal)].tolist())

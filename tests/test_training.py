@@ -8,7 +8,7 @@ from torch import nn
 
 import fedsim
 from fedsim.data.rows import Rows
-from fedsim.models import kernels, ridge, trainer, zoo
+from fedsim.models import dense, kernels, ridge, trainer, zoo
 
 
 class Tutorial(nn.Module):
@@ -43,6 +43,32 @@ class UsesWeightDirectly(MixesRows):
 def frozen_start(inputs, outputs):
     first = nn.Linear(inputs, 5).requires_grad_(False)
     return nn.Sequential(nn.Flatten(), first, nn.Linear(5, outputs))
+
+
+def plain_stack(inputs, outputs):
+    inner = nn.Sequential(
+        nn.Linear(7, 6), nn.Tanh(), nn.Linear(6, 5), nn.Linear(5, 4), nn.Sigmoid()
+    )
+    first = [nn.Flatten(), nn.Linear(inputs, 7), nn.ReLU(inplace=True)]
+    return nn.Sequential(*first, inner, nn.Linear(4, outputs))
+
+
+def stack_with_a_layer_twice(inputs, outputs):
+    twice = nn.Linear(4, 4)
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 4), twice, twice, nn.Linear(4, outputs))
+
+
+def stack_with_a_tied_weight(inputs, outputs):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 4), first, second, nn.Linear(4, outputs))
+
+
+def stack_with_a_hook(inputs, outputs):
+    """No trial would see what the hook does."""
+    module = plain_stack(inputs, outputs)
+    module[2].register_forward_hook(lambda layer, inputs, output: output.clamp(max=1e6))
+    return module
 
 
 def sequence(outputs):
@@ -101,6 +127,10 @@ def images(tmp_path):
     ("target", "kernel"),
     [
         ("fedsim.models.zoo.cnn", kernels.Batched),
+        ("test_training.plain_stack", dense.Dense),
+        ("test_training.stack_with_a_layer_twice", kernels.Batched),
+        ("test_training.stack_with_a_tied_weight", kernels.Batched),
+        ("test_training.stack_with_a_hook", kernels.Batched),
         ("test_training.Tutorial", kernels.Batched),
         ("test_training.frozen_start", kernels.Batched),
         ("test_training.sequence", kernels.Batched),
@@ -151,6 +181,14 @@ def test_each_rows_gradient_is_that_of_plain_autograd(images, target):
         loss = nn.functional.cross_entropy(network.module(x[[row]]), y[[row]])
         expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)])
         np.testing.assert_allclose(gradient, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [None, 2, 3])
+def test_a_plain_stack_needs_no_autograd_for_any_target(tmp_path, classes):
+    data = save(unequal_table(classes=classes), tmp_path)
+    for model in ("linear", "mlp"):  # it is chosen only if it agrees with autograd
+        network = connected(data, f"strategy=fedavg model={model}").federation.model.network
+        assert type(network.kernel) is dense.Dense
 
 
 @pytest.mark.parametrize("batch", ["null", "3"])

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsim.errors import InputError, listed
-from fedsim.models.kernels import Batch, Loop, trial_rows
+from fedsim.models.kernels import Batch, Loop
 from fedsim.models.network import Network, seeded
+from fedsim.models.trial import trial_rows
 
 
 def refuse_batch_statistics(network: Network) -> None:
@@ -61,7 +62,7 @@ class PerExample:
         losses = network.losses(self._module(x), y)
         calls, self._calls = self._calls, []
         pulls = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
-        gradients = x.new_zeros(len(x), network.size)
+        gradients = network.empty((len(x), network.size)).zero_()
         into = dict(zip(self._parameters, network.stack(gradients), strict=False))
         with torch.no_grad():
             for (layer, inputs, _), pull in zip(calls, pulls, strict=True):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from fedsim.models.layers import TWINS, Context, DropoutTwin, SequentialTwin, Step
 from fedsim.models.network import Network, Stack, seeded
@@ -25,7 +24,7 @@ class Batch:
 
 class Kernel(ABC):
     def __init__(self, network: Network) -> None:
-        self.network = network
+        self.network, self.module = network, network.module
 
     @abstractmethod
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
@@ -56,7 +55,7 @@ class Loop(Kernel):
             tensors = dict(zip(network.layout, [*weights, *buffers], strict=True))
             tensors |= {name: counter.clone() for name, counter in counters.items()}
             with seeded(batch.seeds[client], network.device):
-                outputs = functional_call(module, tensors, batch.x[client, :rows].clone())
+                outputs = network.call(tensors, batch.x[client, :rows].clone())
             loss = network.losses(outputs, batch.y[client, :rows]) @ batch.weights[client, :rows]
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
             for target, gradient in zip(into, gradients, strict=False):
@@ -103,59 +102,14 @@ class Batched(Kernel):
                 if place is not None and gradient is not None:
                     into[place].add_(gradient, alpha=factor)
             for place, left, right in step.products:
-                if left.shape[1] == 1:  # an outer product, at which baddbmm is slow
-                    into[place].addcmul_(left.mT, right, value=factor)
-                else:
-                    into[place].baddbmm_(left.mT, right, alpha=factor)
+                add_product(into[place], left, right, factor)
             step.products.clear()
             return torch.linalg.vecdot(losses, batch.weights)
 
 
-def fastest_kernel(network: Network) -> Kernel:
-    """The batched kernel, if it agrees with the loop on a trial batch.
-
-    A module can defeat batching in ways that no inspection would find: by mixing rows, by using
-    a layer's weight directly, by drawing random numbers. The trial finds most of them.
-    """
-    loop = Loop(network)
-    expected = _trial(loop, network.module)
-    # A `forward` that calls `view` on an image needs the ordinary layout.
-    for channels_last in (True, False):
-        try:
-            batched = Batched(network, channels_last)
-            error = (_trial(batched, batched.module) - expected).norm()
-        except Exception:  # whatever the reason, the loop can run what this can't
-            continue
-        if error <= 1e-3 * expected.norm():
-            return batched
-    return loop
-
-
-def trial_rows(network: Network, count: int) -> Tensor:
-    """Of both signs and unequal sizes, with some zeros, and in no order."""
-    x = torch.randn(count, *network.schema.shape)
-    sizes = torch.tensor([1.0, 4.0, 0.3]).repeat(count)[:count]
-    return x * (x.abs() > 0.3) * sizes.view(-1, *[1] * (x.dim() - 1))
-
-
-def _trial(kernel: Kernel, module: nn.Module) -> Tensor:
-    """Two clients' gradients on random rows, with the dropout layers switched off."""
-    network = kernel.network
-    dropouts = [(m, m.p) for m in module.modules() if type(m) in (nn.Dropout, nn.Dropout2d)]
-    with seeded(0, network.device), torch.device(network.device):
-        at = network.tensor(network.initial).repeat(2, 1)
-        at[:, : network.trainable] *= 1 + 0.1 * torch.randn(2, network.trainable)
-        at[:, : network.trainable] += 0.01 * torch.randn(2, network.trainable)
-        classes = network.schema.classes
-        y = torch.randint(len(classes), (2, 3)) if classes else torch.randn(2, 3)
-        weights = torch.tensor([[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]])
-        batch = Batch(trial_rows(network, 6).unflatten(0, (2, 3)), y, weights, [3, 2], [1, 2])
-        gradients = torch.zeros_like(at)
-        try:
-            for layer, _ in dropouts:
-                layer.p = 0.0  # type: ignore[assignment]
-            kernel.add_gradients(network.stack(at), batch, network.stack(gradients), 1.0)
-        finally:
-            for layer, p in dropouts:
-                layer.p = p
-    return gradients
+def add_product(into: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+    """Add factor · leftᵀ right, for each client."""
+    if left.shape[1] == 1:  # an outer product, at which baddbmm is slow
+        into.addcmul_(left.mT, right, value=factor)
+    else:
+        into.baddbmm_(left.mT, right, alpha=factor)

@@ -61,7 +61,7 @@ class Twin(nn.Module):
         return leaf
 
 
-def _times(x: Tensor, matrices: Tensor) -> Tensor:
+def times(x: Tensor, matrices: Tensor) -> Tensor:
     """One large product if the clients share their matrix."""
     if matrices.stride(0):
         return torch.bmm(x, matrices)
@@ -77,13 +77,13 @@ class _Affine(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, keep: Callable) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.keep = keep
-        return _times(x, weight.mT).add_(bias[:, None])
+        return times(x, weight.mT).add_(bias[:, None])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
         (x, weight), (pull,) = ctx.saved_tensors, gradients
         ctx.keep(pull, x)
-        return _times(pull, weight) if ctx.needs_input_grad[0] else None, None, pull.sum(1), None
+        return times(pull, weight) if ctx.needs_input_grad[0] else None, None, pull.sum(1), None
 
 
 class LinearTwin(Twin):

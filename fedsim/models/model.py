@@ -27,6 +27,7 @@ class Model(ABC):
     trainable: int
     layout: dict[str, tuple[slice, tuple[int, ...]]]  # each tensor's place and shape
     constants: Arrays  # the rest of the state dict: frozen parameters and integer buffers
+    aliases: dict[str, str]  # a tied tensor's other names there, each with its name in the layout
 
     @property
     def size(self) -> int:
@@ -92,7 +93,7 @@ class LinearModel(Model):
             "weight": (slice(0, weights), (schema.outputs, schema.inputs)),
             "bias": (slice(weights, self.trainable), (schema.outputs,)),
         }
-        self.constants = {}
+        self.constants, self.aliases = {}, {}
 
     @cached_property
     def network(self) -> "Network":

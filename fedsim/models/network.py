@@ -1,7 +1,7 @@
 """Any torch module as a Model."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -52,7 +52,9 @@ class Network(Model):
             self.layout[name] = slice(end, end + tensor.numel()), tuple(tensor.shape)
             end += tensor.numel()
         self.initial = torch.cat([t.detach().reshape(-1) for t in tensors.values()]).numpy()
-        shared = {tensor.data_ptr() for tensor in tensors.values()}
+        shared = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+        again = {n: t.data_ptr() for n, t in stored.items() if n not in tensors}
+        self.aliases = {name: shared[place] for name, place in again.items() if place in shared}
         self.constants = {
             n: t.numpy().copy() for n, t in stored.items() if t.data_ptr() not in shared
         }
@@ -71,7 +73,7 @@ class Network(Model):
 
     @cached_property
     def kernel(self) -> "Kernel":
-        from fedsim.models.kernels import fastest_kernel
+        from fedsim.models.trial import fastest_kernel
 
         return fastest_kernel(self)
 
@@ -84,12 +86,29 @@ class Network(Model):
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
 
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        """By NumPy where it can be: glibc seldom reuses torch's large, aligned blocks."""
+        if self.device.type == "cpu":
+            return torch.from_numpy(np.empty(tuple(shape), np.float32))
+        return torch.empty(shape, device=self.device)
+
     def views(self, parameters: Tensor) -> dict[str, Tensor]:
         return {name: parameters[place].view(shape) for name, (place, shape) in self.layout.items()}
 
     def stack(self, rows: Tensor) -> Stack:
         """Views of a row of parameters for each client."""
         return [rows[:, place].view(len(rows), *shape) for place, shape in self.layout.values()]
+
+    def call(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
+        """The module with those tensors in place of its own."""
+        # Left to tie them itself, torch doesn't put back those of a layer that is listed twice.
+        tied = {alias: tensors[name] for alias, name in self._tied_between_layers.items()}
+        return functional_call(self.module, tensors | tied, x, tie_weights=False)
+
+    @cached_property
+    def _tied_between_layers(self) -> dict[str, str]:
+        layers = dict(self.module.named_modules())  # each under its first name only
+        return {a: name for a, name in self.aliases.items() if a.rpartition(".")[0] in layers}
 
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         tensors = self.views(self.tensor(parameters))
@@ -99,7 +118,7 @@ class Network(Model):
         with seeded(0, self.device), torch.no_grad():
             for first in range(0, len(x), step):
                 rows = self.tensor(x[first : first + step])
-                result = functional_call(self.module, tensors, rows)
+                result = self.call(tensors, rows)
                 outputs[first : first + step] = result.reshape(len(rows), -1).cpu().numpy()
         return outputs
 

@@ -43,7 +43,7 @@ class Trainer:
         `start` is one vector, or a row for each client.
         """
         origin = self.network.tensor(start).expand(len(cohort), -1)
-        changes, losses = origin.new_empty(origin.shape), np.zeros(len(cohort))
+        changes, losses = self.network.empty(origin.shape), np.zeros(len(cohort))
         for part, group in self._groups(cohort, how.batch_size):
             anchors = self.network.stack(origin[part])
             ends, losses[part] = self._descend(anchors, group, how)
@@ -69,7 +69,7 @@ class Trainer:
 
     def _descend(self, anchors: Stack, group: "Cohort", how: Sgd) -> tuple[Stack, np.ndarray]:
         # Each tensor in a block of its own, as baddbmm is three times slower on views.
-        own = [anchor.clone(memory_format=torch.contiguous_format) for anchor in anchors]
+        own = [self.network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
         losses = np.zeros(len(group))
         for epoch in range(how.epochs):
             active = own
@@ -89,7 +89,7 @@ class Trainer:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's gradient and loss, as means over a random batch or over all its rows."""
         points = self.network.tensor(at).expand(len(cohort), -1)
-        gradients = torch.zeros(points.shape, device=points.device)
+        gradients = self.network.empty(points.shape).zero_()
         losses = points.new_zeros(len(cohort))
         for part, group in self._groups(cohort, batch_size):
             draw = next(draws(group, batch_size, 0, shuffle=True))
@@ -141,7 +141,8 @@ class Trainer:
 
     def _batch(self, draw: Draw) -> Batch:
         index, shape = torch.as_tensor(draw.rows.ravel(), device=self.x.device), draw.rows.shape
-        x, y = self.x.index_select(0, index), self.y.index_select(0, index)
+        x = self.network.empty((len(index), *self.x.shape[1:]))
+        x, y = torch.index_select(self.x, 0, index, out=x), self.y.index_select(0, index)
         weights = torch.as_tensor(draw.weights, device=self.x.device)
         return Batch(
             x.view(*shape, *x.shape[1:]), y.view(shape), weights, draw.counts.tolist(), draw.seeds

@@ -10,15 +10,13 @@ from fedsim.errors import InputError
 from fedsim.settings import Count, NonNegative
 
 
-class Linear(nn.Module):
+class Linear(nn.Sequential):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
+        self.flatten = nn.Flatten()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Initializing zero-element")  # an intercept alone
             self.layer = nn.Linear(inputs, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x.flatten(1))
 
 
 class NonconvexLogistic(nn.Module):
