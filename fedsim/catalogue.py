@@ -16,7 +16,8 @@ def describe(which: str) -> str:
     if group and group not in groups:
         raise InputError(f"There is no group {group}. {suggest(group, groups)}")
     if group == "experiment" and option in groups[group]:
-        text = _with_parents(groups[group][option])
+        overrides.compose([which])  # to refuse a broken one
+        text = _with_parents(groups[group][option], groups[group])
         return f"{text}\n# `fedsim compare {which}` runs it all, and `fedsim run {which}` one run."
     if option:
         block = overrides.compose([which])
@@ -30,12 +31,16 @@ def describe(which: str) -> str:
     return "\n".join([*lines, "", "`fedsim list GROUP=OPTION` shows an option's keys."])
 
 
-def _with_parents(experiment: Path) -> str:
+def _with_parents(experiment: Path, others: dict[str, Path]) -> str:
     """Its text, after that of the experiments that it builds on."""
     text = experiment.read_text(encoding="utf-8")
-    names = [name for name in yaml.safe_load(text).get("defaults", []) if isinstance(name, str)]
-    parents = [file for name in names if (file := experiment.with_stem(name)).is_file()]
-    return "\n".join([*map(_with_parents, parents), text.removeprefix("# @package _global_\n")])
+    defaults = (yaml.safe_load(text) or {}).get("defaults", [])
+    names = [entry.rpartition("/")[2] for entry in defaults if isinstance(entry, str)]
+    parents = [others.get(name, experiment.with_stem(name)) for name in names]
+    texts = [
+        _with_parents(file, others) for file in parents if file.is_file() and file != experiment
+    ]
+    return "\n".join([*texts, text.removeprefix("# @package _global_\n")])
 
 
 def _description(file: Path) -> str:

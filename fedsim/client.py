@@ -59,7 +59,7 @@ class Cohort:
         return self.states.read(self.index)
 
     def old_and_new_state(self) -> tuple[Arrays, Arrays]:
-        """Quicker for a large state: read the first, fill the second, and return it in a Reply."""
+        """Saves copying a large state. Never change the first; fill the second, and return it."""
         return self.states.in_and_out(self.index)
 
     def __len__(self) -> int:

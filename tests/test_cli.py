@@ -79,8 +79,15 @@ def test_an_edit_to_ones_own_option_is_seen(tmp_path):
         assert overrides.compose(["model=mine"])["model"] == {"width": width}
 
 
-def test_an_experiment_is_listed_with_what_it_builds_on(capsys):
-    assert main(["list", "experiment=clip21_mnist_full"]) == 0
+def test_an_experiment_is_listed_with_what_it_builds_on(capsys, tmp_path):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    for text, status in (
+        ("# Empty", 0),
+        ("a: [", 2),
+        ("defaults: [/experiment/clip21_mnist_full]", 0),
+    ):
+        (tmp_path / "conf/experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
+        assert main(["list", "experiment=mine"]) == status
     assert {"trust: local", "rounds: 150"} <= set(
         map(str.strip, capsys.readouterr().out.split("\n"))
     )

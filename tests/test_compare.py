@@ -11,7 +11,8 @@ from fedsim.config import load_config
 from fedsim.report import page
 
 MINE = '''
-import dataclasses, fedsim, constants_helper
+import dataclasses, fedsim
+from constants_folder import helper
 
 @dataclasses.dataclass
 class Constant(fedsim.Strategy):
@@ -39,7 +40,8 @@ def compare(tmp_path, monkeypatch):
     (tmp_path / "conf/strategy").mkdir(parents=True)
     (tmp_path / "conf/strategy/constant.yaml").write_text(OPTION)
     (tmp_path / "constants.py").write_text(MINE)
-    (tmp_path / "constants_helper.py").touch()
+    (tmp_path / "constants_folder").mkdir()
+    (tmp_path / "constants_folder/helper.py").write_text("def later():\n    from . import deep")
 
     def command(*texts, status=0):
         assert main(["compare", *" ".join(texts).split(), "out=out"]) == status
@@ -100,7 +102,7 @@ def test_only_what_changed_is_run_again(compare, data, tmp_path, capsys):
     assert skipped() == []
     assert skipped() == ["glm", "constant"]
     assert skipped("strategy.level=2") == ["glm"]
-    (tmp_path / "constants_helper.py").write_text("EDITED = True")
+    (tmp_path / "constants_folder/deep.py").write_text("EDITED = True")
     assert skipped() == ["glm"]
     (next(tmp_path.glob("out/runs/glm*")) / "summary.json").unlink()  # as if it was killed
     assert skipped() == ["constant"]
@@ -136,6 +138,8 @@ def test_a_typed_key_replaces_an_experiments_grid():
     plan = design(["experiment=qagg_covariate", "strategy.lr=0.5"])
     rates = [c["strategy.lr"] for m in plan.methods for c in plan.candidates(m, next(plan.cases()))]
     assert rates == ["0.5"] * 3
+    plan = design(["experiment=bisr_rmse", "privacy.bands=2,8"])
+    assert plan.methods["independent"]["privacy.bands"] == ["1"]
 
 
 def test_other_differences_than_the_noise_are_named(compare, capsys):

@@ -1,11 +1,11 @@
 """A digest of the code that a run would use, so that an edit makes its result stale."""
 
+import ast
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import resources
-from modulefinder import ModuleFinder
 from pathlib import Path
 
 from fedsim.config import Config, targets
@@ -30,14 +30,28 @@ def _of_fedsim() -> str:
 
 
 def _files(module: str, workdir: Path) -> set[Path]:
-    """The module, and all that it imports from the working folder."""
-    finder = ModuleFinder([str(workdir)], excludes=["fedsim"])
-    try:
-        finder.import_hook(module)
-    except (ImportError, SyntaxError):
-        finder.modules.clear()  # it is installed elsewhere
-    found = [sys.modules.get(module), *finder.modules.values()]
-    return {Path(file) for each in found if (file := getattr(each, "__file__", None))}
+    """The module, wherever it is, and all that it imports from the working folder."""
+    installed = getattr(sys.modules.get(module), "__file__", None)
+    found: set[Path] = set()
+    waiting = [module.split(".")]
+    while waiting:
+        parts = waiting.pop()
+        stems = [workdir.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)]
+        for file in (f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py")):
+            if parts[0] != "fedsim" and file not in found and file.is_file():
+                found.add(file)
+                waiting += _imports(file, file.relative_to(workdir).parts)
+    return found | ({Path(installed)} if installed else set())
+
+
+def _imports(file: Path, place: tuple[str, ...]) -> Iterator[list[str]]:
+    """Dotted names, in parts. The last may be a module or something in one."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = [*place[: -node.level], *filter(None, (node.module or "").split("."))]
+            yield from ([*package, alias.name] for alias in node.names)
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -74,7 +74,11 @@ def design(words: Sequence[str]) -> Design:
     stored = _parsed(_words_of(overrides.compose(chosen).get("compare") or {})) if chosen else {}
     if ("", "strategy") in given and ("", "method") not in given:
         stored.pop(("", "method"), None)
-    parsed = {pair: values for pair, values in stored.items() if not _typed(pair[1], given)} | given
+    # A key typed for all methods replaces their own values. Not so an option, such as `privacy`,
+    # or an exception to the experiment's shared value: those are what make the method.
+    typed = {key for label, key in given.keys() - stored.keys() if not label}
+    replaced = typed.difference(overrides.options())
+    parsed = {pair: values for pair, values in stored.items() if pair[1] not in replaced} | given
     shared = {key: values for (label, key), values in parsed.items() if not label}
     labels = shared.pop("method", None)
     methods: dict[str, Choices] = {label: {} for label in labels or ()}
@@ -94,11 +98,6 @@ def design(words: Sequence[str]) -> Design:
         elif "strategy" not in choices | shared and not chosen:
             raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
     return found
-
-
-def _typed(key: str, given: dict[tuple[str, str], list[str]]) -> bool:
-    """Whether it is set for all methods. An option, such as `privacy`, may be what makes one."""
-    return ("", key) in given and key not in overrides.options()
 
 
 def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[str]) -> Design:

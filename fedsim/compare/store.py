@@ -12,8 +12,6 @@ from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from pathlib import Path
 
-import yaml
-
 from fedsim import console, experiment, files
 from fedsim.compare import code
 from fedsim.compare.design import Settings, words
@@ -23,16 +21,14 @@ from fedsim.privacy.storage import PATIENCE_KEYS
 from fedsim.results import Run
 from fedsim.runtimes.runtime import simulated_data
 
-RESULTS = ("table.csv", "report.html", "report_figures")
-IDLE_KEYS = ("out", "workdir", "tensorboard")  # they don't bear on a run's result
+RESULTS = ("command.txt", "table.csv", "report.html", "report_figures")
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder, mark = folder, folder / "compare.yaml"
-        self._mark, self._command = mark, None
         if mark.is_file():
-            self._command = files.read_yaml(mark).get("command")
+            files.read_yaml(mark)
         elif folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
             raise InputError(f"{folder} exists, and holds no comparison. Give another out=.")
         else:
@@ -64,22 +60,21 @@ class Store:
 
     def claim_results(self, texts: Sequence[str]) -> None:
         """Set aside the table and the page of any other command."""
-        command = shlex.join(["fedsim", "compare", *texts])
-        if self._command not in (None, command):
+        command, path = shlex.join(["fedsim", "compare", *texts]) + "\n", self.folder / RESULTS[0]
+        if path.exists() and path.read_bytes() != command.encode():
             places = (self.folder / "earlier" / str(number) for number in count(1))
             place = next(place for place in places if not place.exists())
             place.mkdir(parents=True)
-            files.write_text(place / "command.txt", f"{self._command}\n")
             for name in RESULTS:
                 if (self.folder / name).exists():
                     (self.folder / name).rename(place / name)
             console.say(f"The table and the page of the last comparison here are now in {place}")
-        stored = {"format": files.FORMAT, "command": command}
-        files.write_text(self._mark, yaml.safe_dump(stored, sort_keys=False, width=10**6))
+        files.write_text(path, command)
 
     def _digest(self, config: Config) -> str:
-        tree = {key: value for key, value in config.tree.items() if key not in IDLE_KEYS}
-        tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
+        tree = {key: value for key, value in config.tree.items() if key not in ("out", "workdir")}
+        if tree["runtime"].get("min_nodes") is None:  # then waiting longer changes no result
+            tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
         parts = [tree, self._fingerprint(config), code.digests(config)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 

@@ -45,7 +45,7 @@ def _run_folders(path: Path) -> list[Path]:
     ):
         raise InputError(
             f"{path} holds a comparison, whose runs include tuning trials. Run the same "
-            "`fedsim compare` again, as in its compare.yaml: it skips the finished runs, and "
+            "`fedsim compare` again, as in its command.txt: it skips the finished runs, and "
             "writes its report.html."
         )
     if (path / "config.yaml").is_file():
