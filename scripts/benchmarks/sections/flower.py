@@ -16,13 +16,14 @@ def measure(bench: Bench) -> str:
     worker, mine, theirs, gaps = bench.worker(), [], [], []
     start = worker("ours.start", words)
     for _ in range(bench.slow_repeats):
-        one = worker("ours.run", words)
+        # One run of ours is over so soon that a single stall would be its median.
+        one, *more = (worker("ours.run", words) for _ in range(bench.repeats))
         with bench.fresh(threads=1) as flower:
             other = flower(
                 "peers.flower_fedavg.run", path, workload.model, start, workload.clients, THREADS
             )
         gaps.append(agree(workload.name, one.tensors, other.tensors, start.tensors))
-        mine += one.warm
+        mine += [seconds for run in (one, *more) for seconds in run.warm]
         theirs += other.warm
     row = [*table.faster(workload.name, mine, theirs, AT_LEAST), f"{max(gaps):.0e}"]
     note = (
