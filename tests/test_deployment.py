@@ -216,7 +216,7 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         running = hospitals.submit(out, CLIP21)
         after_round_one(out)
         time.sleep(0.5)
-        running.send_signal(signal.SIGSTOP)  # or it might finish while the SuperLink shuts down
+        running.send_signal(signal.SIGSTOP)  # its open connection must not keep the SuperLink alive
         hospitals.kill(hospitals.server)
         running.send_signal(signal.SIGCONT)
         expected = hospitals.simulate(run, CLIP21)

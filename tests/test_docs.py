@@ -17,7 +17,7 @@ BLOCK = re.compile(
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
     re.MULTILINE | re.DOTALL,
 )
-NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|cluster|_full")
+NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|runtime=|cluster|_full")
 OWN_MODULE = """
 from torch import nn
 def Net(inputs, outputs, width):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sysconfig
 import time
@@ -52,7 +53,8 @@ def superlink(cluster: Cluster) -> Iterator[subprocess.Popen]:
         *("--superexec-auth-secret-file", folder / "executor.key"),
     ]
     quiet = {"FLWR_HOME": str(folder / "flower"), "FLWR_LOG_LEVEL": "WARNING"}
-    with running(command, log, **quiet) as process:
+    # It has nothing to save, and on SIGTERM it would wait for ever on a stalled connection.
+    with running(command, log, signal.SIGKILL, **quiet) as process:
         with closing(control(cluster)) as routes:
             deadline = time.monotonic() + START_SECONDS
             while not _answers(routes):
