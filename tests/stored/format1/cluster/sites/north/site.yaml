@@ -1,0 +1,25 @@
+# This file is the site's own. Restart `fedsim cluster node` after changing it.
+format: 1
+name: 'north'
+server: '127.0.0.1:8443'
+
+# Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
+data:
+  path: rows.csv  # this site's file, or folder of files; relative to this folder
+  target: y
+  client: null  # the column that says whose row it is; null makes the whole site one client
+  exclude: null  # columns that no run may train on, such as [name, address]
+
+# true lets the node send embeddings, and other results for each client, as qagg and fedem need,
+# and the levels of a column that looks as if it names rows.
+allow_rows: false
+
+# true lets the node send scores in a private run. They have no noise, and no budget covers them.
+allow_scores: false
+
+# For all runs together, such as {epsilon: 8, delta: 1.0e-5, unit: example}; unit may be client.
+# The node then answers only runs in which it adds the noise. Set data.target above as well.
+budget: null
+
+# Modules of your own, installed or in this folder, whose strategies and models a run may name.
+modules: []

@@ -1,0 +1,58 @@
+format: 1
+workdir: HERE
+seed: 0
+rounds: 20
+evaluate_every: 1
+out: HERE/comparison/runs/pooled_6a4849699bb8
+device: auto
+tensorboard: false
+strategy:
+  lr: 0.05
+  epochs: 1
+  batch_size: 32
+  shuffle: true
+  name: pooled
+  _target_: fedsim.strategies.baselines.Pooled
+  client:
+    _target_: fedsim.clients.baselines.PooledClient
+  ridge: 0.0
+partition:
+  _target_: fedsim.data.partition.Natural
+model:
+  _target_: fedsim.models.zoo.Linear
+participation:
+  _target_: fedsim.participation.All
+  dropout: 0.0
+runtime:
+  _target_: fedsim.runtimes.local.LocalRuntime
+  nodes: 1
+  state_mb: 256
+data:
+  split: rows
+  split_seed: 0
+  test_fraction: 0.2
+  validation_fraction: 0.0
+  scale: standard
+  public: {}
+  _target_: fedsim.data.readers.table.Csv
+  path: HERE/table.csv
+  client: site
+  target: y
+  features: null
+  exclude: []
+  categorical: []
+  columns: null
+  task: auto
+  positive: null
+  na_values: {}
+  missing: impute
+  test_path: null
+  delimiter: null
+  decimal: null
+  thousands: null
+  encoding: null
+  header_line: null
+  sheet: null
+  date_format: null
+privacy:
+  _target_: fedsim.privacy.settings.no_privacy
