@@ -68,6 +68,7 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
                 f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
                 "itself. Start the run again."
             )
+        config.runtime.recall(folder.secrets)
         with config.runtime.session():
             plan = prepare(config, stored_plan(config, folder))
             return _finish(config, folder, plan, started)

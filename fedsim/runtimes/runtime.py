@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -52,6 +53,9 @@ class Runtime(ABC):
 
     def adapt(self, tree: dict[str, Any]) -> None:  # noqa: B027
         """Change what the runtime decides for the other groups, before they are built."""
+
+    def recall(self, vault: Path) -> None:  # noqa: B027
+        """Before a resume: `vault` is the run's checkpoint folder."""
 
     def session(self) -> AbstractContextManager[None]:
         """All that the runtime starts ends with this."""
