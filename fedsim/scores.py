@@ -7,7 +7,7 @@ import numpy as np
 from fedsim.data.schema import Schema
 from fedsim.messages import Arrays, Reply
 
-# Pooled AUC comes from histograms of the log-odds, so that no row's score leaves its client.
+# Pooled AUC comes from histograms of the log-odds. A site may make them coarse before they leave.
 AUC_CELLS = 2**16
 MEANS = ("mse", "accuracy", "log_loss")
 
@@ -38,6 +38,7 @@ def measure(
         constant = {"accuracy": y == shares.argmax(), "log_loss": -np.log(shares[y])}
         if detailed:
             reply.rows["auc"], reply.sums["histograms"] = _ranking(log_p, y, owners, len(sizes))
+            reply.sums["coarse"] = 0
     if detailed:
         by_row |= {f"constant_{name}": values for name, values in constant.items()}
     reply.rows |= {name: np.bincount(owners, v, len(sizes)) for name, v in by_row.items()}

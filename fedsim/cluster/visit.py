@@ -13,12 +13,21 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedsim import console, files
 from fedsim.client import Client
 from fedsim.cluster.budget import Ledger
+from fedsim.cluster.coarsening import coarsened
 from fedsim.cluster.holding import Holding
 from fedsim.cluster.memory import LastingSpend, LastingStates
 from fedsim.cluster.site import Site
 from fedsim.cluster.versions import versions
 from fedsim.errors import InputError, RunError
-from fedsim.messages import ROWS, SETUP, from_json_array, from_record, pack_reply, to_json_array
+from fedsim.messages import (
+    ROWS,
+    SETUP,
+    from_json_array,
+    from_record,
+    pack_reply,
+    to_json_array,
+    to_record,
+)
 from fedsim.node import Node
 from fedsim.privacy.guard import NodeGuard
 from fedsim.privacy.plan import Plan
@@ -161,6 +170,10 @@ class Visit:
         has_rows = any(name.startswith(ROWS) for name in content["arrays"])
         if has_rows and phase != "score" and not self._site.allow_rows:
             raise InputError(ROWS_REFUSED)
+        arrays = from_record(content.array_records["arrays"])
+        if phase == "score" and "histograms" in arrays and not self._site.allow_rows:
+            content["arrays"] = to_record(arrays | {"histograms": coarsened(arrays["histograms"])})
+            content.metric_records["metrics"]["coarse"] = 1.0
         self._states.save()
         if guard is not None and phase == "train":
             guard.forget(int(str(options["server-round"])))
