@@ -36,6 +36,7 @@ class Channel:
         self._asked: dict[int, np.ndarray] = {}
         # By node: the request that made its clients' present state.
         self.accepted = dict.fromkeys(self._nodes, -1)
+        self.polled: set[str] = set()  # the phases that were asked outside the rounds
         self.malformed = 0  # replies so far
         self.unanswered = 0  # messages so far
         self.bytes_sent = 0  # in arrays, by clients, as if each were on a node of its own
@@ -80,6 +81,7 @@ class Channel:
 
     def poll(self, request: Request, clients: np.ndarray, round_: int = 0) -> list[Reply]:
         """The replies of the nodes that answer at the first time of asking."""
+        self.polled.add(request.phase)
         messages = self.messages(request, clients, round_)
         return list(self.accept(self.send(messages))) if messages else []
 

@@ -74,6 +74,10 @@ class Cohort:
         return randomness.client_keys(self.seed, purpose, self.round, self.ids)
 
 
+def is_own_code(client: "Client") -> bool:
+    return type(client).__module__.startswith("fedsim.clients.")
+
+
 class Client(NumPyClient):
     """Answers for any number of clients at once.
 
@@ -161,7 +165,15 @@ class Client(NumPyClient):
         phase = getattr(self, request.phase)
         order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
         step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
+        # No trial proves that code keeps units apart, so where it matters it gets them apart.
+        model = self.site.model
+        protects = self.guard is not None and self.guard.plan.noise_source == "entropy"
+        foreign_model = protects and not model.vetted
+        if request.phase == "train" and (foreign_model or (protects and not is_own_code(self))):
+            step = 1
         for first in range(0, len(cohort), step):
+            if foreign_model:
+                model.network.snapshot.restore()
             part = slice(first, first + step) if order is None else order[first : first + step]
             chunk = cohort[part]
             rows = {name: array[part] for name, array in request.rows.items()}

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim import files, scores
-from fedsim.client import Client
+from fedsim.client import Client, is_own_code
 from fedsim.errors import listed
 from fedsim.federation import Federation
 from fedsim.loop import Loop
@@ -90,7 +90,7 @@ def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
     guard, form = loop.strategy.guard, loop.strategy.private_form()
     if guard is None or form is None:
         return None, {}
-    from fedsim.privacy.statement import spent_by_client, statement
+    from fedsim.privacy.statement import outside_the_rounds, spent_by_client, statement
 
     spent = {}
     if guard.plan.own_releases:
@@ -98,7 +98,19 @@ def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
         spent = {"releases": releases, "epsilon": spent_by_client(guard.plan, releases)}
         for key in ("delta", "unit", "trust", "amplification"):
             spent[key] = np.full(len(releases), getattr(guard.plan, key))
-    return statement(guard.plan, loop.federation, list(form.not_covered)), spent
+    federation, client = loop.federation, loop.config.make_client()
+    uncovered = outside_the_rounds(federation.channel.polled)
+    if "export" in federation.channel.polled and type(client).personal is not Client.personal:
+        uncovered.append(
+            "the clients' own models, which have no noise: under personal/ in model.safetensors, "
+            "and in any coefficients.csv"
+        )
+    if not (is_own_code(client) and federation.model.vetted):
+        uncovered.append(
+            "your own client's or model's code, if it reads another unit's rows, or keeps anything "
+            "from one unit to the next"
+        )
+    return statement(guard.plan, federation, [*uncovered, *form.not_covered]), spent
 
 
 def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
@@ -116,6 +128,11 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
             federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")
         if len(reply.clients):
             metrics |= scores.pool(reply, part, federation.population)
+            if reply.sums.get("coarse"):
+                federation.warnings.append(
+                    f"{part}_auc is approximate: a site without allow_rows sends only coarse bins, "
+                    "and leaves out a class with very few rows. Each site's own AUC is exact."
+                )
             columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
     return metrics, columns
 

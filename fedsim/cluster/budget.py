@@ -36,7 +36,7 @@ def cost(plan: Plan) -> float:
         all(type(count) is int and 1 <= count <= MOST_STEPS for count in counts)
         and band.ndim == 1
         and 1 <= len(band) <= steps
-        and band[0] == 1
+        and abs(band[0] - 1) < 1e-9
         and np.isfinite(band).all()
         and 1e-12 <= plan.clip <= 1e12
         and 0 < plan.noise_multiplier < np.inf
@@ -44,8 +44,9 @@ def cost(plan: Plan) -> float:
     if not sound:
         raise InputError("The run's privacy plan is not one that can be accounted for.")
     with np.errstate(all="ignore"):
-        sensitivity = replace(plan, steps=steps).factorisation().sensitivity
-    mu = (2 if plan.own_releases else 1) * sensitivity / plan.noise_multiplier
+        # The noise takes the first coefficient as exactly 1, however it was rounded in the plan.
+        carried_out = replace(plan, steps=steps, band=[1.0, *plan.band[1:]])
+        mu = carried_out.unamplified_sensitivity() / plan.noise_multiplier
     return mu if np.isfinite(mu) else np.inf
 
 

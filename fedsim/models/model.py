@@ -1,5 +1,6 @@
 """A model as the core sees it: a function of one flat vector of parameters."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class Model(ABC):
     @abstractmethod
     def network(self) -> "Network":
         """The same model in torch."""
+
+    @property
+    @abstractmethod
+    def vetted(self) -> bool:
+        """Whether it is all fedsim's own code, which is known to keep rows apart."""
 
     @abstractmethod
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -100,6 +106,10 @@ class LinearModel(Model):
         from fedsim.models.network import Network
 
         return Network(ModelSettings(LINEAR, {}), self._schema, 0, self._device)
+
+    @property
+    def vetted(self) -> bool:
+        return "torch" not in sys.modules or self.network.vetted  # no torch, no hooks
 
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         weight, bias = self.to_tensors(parameters).values()

@@ -17,6 +17,7 @@ from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
 from fedsim.errors import InputError
 from fedsim.models.allocator import keep_freed_memory
+from fedsim.models.isolation import Snapshot, is_own_code
 from fedsim.models.model import SUPPLIED, Model, ModelSettings
 from fedsim.settings import locate
 
@@ -30,7 +31,7 @@ Stack = list[Tensor]  # the model's tensors in order, each with a leading axis o
 class Network(Model):
     def __init__(self, settings: ModelSettings, schema: Schema, seed: int, device: str) -> None:
         keep_freed_memory()
-        self.schema = schema
+        self.schema, self._target = schema, settings.target
         self.device = pick_device(device)
         with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
             self.module = _construct(settings, schema)
@@ -64,12 +65,13 @@ class Network(Model):
     def network(self) -> "Network":
         return self
 
-    @cached_property
+    @property
     def vetted(self) -> bool:
-        """Whether all its layers are torch's or ours."""
-        return all(
-            type(m).__module__.startswith(("torch.nn.", "fedsim.")) for m in self.module.modules()
-        )
+        return is_own_code(self._target)
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.module)
 
     @cached_property
     def kernel(self) -> "Kernel":
@@ -128,7 +130,11 @@ class Network(Model):
         if not callable(penalty):
             return 0.0, []
         weights = [each.detach().requires_grad_() for each in parameters[: self.trainable_tensors]]
-        values = penalty(torch.cat([each.reshape(len(each), -1) for each in weights], dim=1))
+        rows = torch.cat([each.reshape(len(each), -1) for each in weights], dim=1)
+        # One that forgot `dim=1` would mix the clients.
+        values = (
+            penalty(rows) if self.vetted else torch.stack([penalty(r).sum() for r in rows.split(1)])
+        )
         return values.detach(), list(torch.autograd.grad(values.sum(), weights))
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
-"""Clipping by norm, for a row of updates at once."""
+"""Clipping by norm, for a row of updates at once. No row has any effect on another's rounding."""
 
 import numpy as np
 
-BLOCK = 1024
+BLOCK = 128
+NORM_ERROR = 4e-6  # relative, at most: half that of a float32 sum of a block's squares
+MARGIN = 1e-5  # of the bound, left for rounding
 
 
 def norms(updates: np.ndarray) -> np.ndarray:
@@ -31,15 +33,29 @@ def clip(updates: np.ndarray, bound: float) -> np.ndarray:
     lengths = norms(updates)
     scales = factors(lengths, bound)
     updates[~np.isfinite(lengths)] = 0
-    # A factor too small for float32 would be rounded, perhaps upwards.
-    updates *= scales[:, None].astype(updates.dtype if scales.min(initial=1) > 1e-30 else float)
+    tiny = scales <= 1e-30  # in float32 such a factor would be rounded, perhaps upwards
+    updates[tiny] *= scales[tiny, None]
+    updates *= np.where(tiny, 1, scales)[:, None].astype(updates.dtype)
     return lengths
 
 
 def bounded_sum(updates: np.ndarray, bound: float) -> np.ndarray:
-    """The sum of the clipped rows, which stay under the bound in spite of rounding."""
-    lengths = norms(updates)
-    scales = factors(lengths, bound * (1 - 1e-5))
-    if not (scales > 1e-30).all():
-        updates, scales = updates[scales > 0].astype(np.float64), scales[scales > 0]
-    return np.einsum("c,cp->p", scales.astype(updates.dtype), updates).astype(np.float64)
+    """The sum of the rows, each clipped to just under the bound, added up in float64.
+
+    In float32, one row could tip the rounding of all the others (arXiv 2207.10635).
+    """
+    if updates.dtype != np.float32:  # a narrower type would spoil the norms
+        updates = updates.astype(np.float64, copy=False)
+    scales = factors(norms(updates), bound * (1 - MARGIN))
+    if not scales.all():
+        updates, scales = updates[scales > 0], scales[scales > 0]
+    return np.einsum("c,cp->p", scales, updates, dtype=np.float64)
+
+
+def rounding_allowance(per_round: float) -> float:
+    """The most that one unit moves a sum, in clips, when so many take part on average.
+
+    A float64 sum of n terms, in any order, errs by at most n · 2⁻⁵³ times the sum of their norms,
+    and two such sums are compared. n is taken as twice the average, as it may be random.
+    """
+    return max(1.0, 1 - MARGIN + NORM_ERROR + (2 * per_round) ** 2 * 2.0**-52)

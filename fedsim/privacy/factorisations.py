@@ -36,7 +36,9 @@ class Workload:
         first, second = (
             binomial * rate ** np.arange(terms) for rate in (self.decay, self.momentum)
         )
-        return signal.convolve(first, second)[:terms] if self.momentum else first
+        series = signal.convolve(first, second)[:terms] if self.momentum else first
+        series[0] = 1  # exactly, also where a long convolution went through an FFT
+        return series
 
     def worst_pattern(self, column: np.ndarray) -> np.ndarray:
         """The sum of a column shifted down by 0, b, ..., (k − 1) b."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsim.errors import InputError
 from fedsim.participation import All, BallsInBins, Cyclic, Poisson, Uniform
+from fedsim.privacy.clipping import rounding_allowance
 from fedsim.privacy.settings import Privacy
 
 if TYPE_CHECKING:
@@ -56,6 +57,15 @@ class Plan:
         workload = Workload(self.steps, self.participations, separation, self.decay, self.momentum)
         return Factorisation(workload, np.array(self.band), self.recursive)
 
+    def unamplified_sensitivity(self) -> float:
+        """Of all the releases together, in clips, as if everyone knew who took part."""
+        return _release_bound(self.own_releases, self.divisor) * self.factorisation().sensitivity
+
+
+def _release_bound(own_releases: bool, per_round: float) -> float:
+    """In clips. Any two data sets of one client can give opposite updates."""
+    return (2 if own_releases else 1) * rounding_allowance(per_round)
+
 
 def make_plan(settings: Privacy, strategy: "Strategy", name: str) -> Plan:
     # Imported here because SciPy is slow to load, and runs without privacy never need it.
@@ -86,8 +96,7 @@ def make_plan(settings: Privacy, strategy: "Strategy", name: str) -> Plan:
             rate=per_round / strategy.units,
         )
     )
-    # Any two data sets of one client can give opposite updates.
-    bound = 2 if own_releases else 1
+    bound = _release_bound(own_releases, per_round)
     return Plan(
         mechanism=settings.mechanism,
         epsilon=settings.epsilon,
@@ -119,6 +128,13 @@ def _checked_form(settings: Privacy, strategy: "Strategy", name: str) -> "Privat
             f"strategy={name} has no private form. Use fedavg, fedavgm, fedadam, dp_sgd, "
             "clip_sgd or clip21_sgd2m, or privacy=none."
         )
+    for hook in ("configure_train", "aggregate_train"):
+        owner = next(kind for kind in type(strategy).__mro__ if hook in vars(kind))
+        if not owner.__module__.startswith("fedsim."):
+            raise InputError(
+                f"{owner.__name__}.{hook} could use the replies before they have their noise. "
+                "Write the method with `request` and `update`, or use privacy=none."
+            )
     if form.clip is None:
         raise InputError("Privacy needs a clip norm. Set one, such as strategy.clip=1.")
     if settings.unit == "example" and strategy.unit == "client":

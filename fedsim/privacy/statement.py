@@ -7,7 +7,8 @@ import numpy as np
 
 from fedsim.federation import Federation
 from fedsim.privacy import gaussian
-from fedsim.privacy.factorisations import Factorisation, factorise
+from fedsim.privacy.clipping import rounding_allowance
+from fedsim.privacy.factorisations import factorise
 from fedsim.privacy.plan import Plan
 
 SEEDED = "The noise comes from the seed, so this is simulation only: no protection."
@@ -33,17 +34,54 @@ def statement(plan: Plan, federation: Federation, diagnostics: list[str]) -> dic
         f"at most a factor of e^{plan.epsilon:g}, plus δ. "
         f"This holds against {observer}."
     )
+    replacement = replacement_epsilon(plan)
+    if not plan.own_releases:
+        words += f" {_about_replacement(plan, replacement)}"
     keys = ("mechanism", "epsilon", "delta", "unit", "trust", "sensitivity", "noise_multiplier")
     more = ("amplification", "noise_source", "clip", "participations", "separation")
     return {
         "guarantee": f"{words} {SEEDED}" if plan.noise_source == "seed" else words,
         **{key: getattr(plan, key) for key in (*keys, *more)},
         "adjacency": adjacency,
+        "replacement_epsilon": replacement,
+        "sum_bound": plan.clip * rounding_allowance(plan.divisor),
         "bands": len(plan.band),
         "rmse": plan.factorisation().rmse,
         "workload": {"decay": plan.decay, "momentum": plan.momentum},
         "not_covered": [*_not_covered(plan, federation), *diagnostics],
     }
+
+
+def replacement_epsilon(plan: Plan) -> float:
+    """At the plan's δ, between two tables that differ in one unit's values."""
+    if plan.own_releases:
+        return plan.epsilon
+    # Two values can pull in opposite directions, and so lie twice as far apart as one from zero.
+    noise = plan.noise_multiplier / (2 * plan.unamplified_sensitivity())
+    return gaussian.epsilon(noise, plan.delta)
+
+
+def _about_replacement(plan: Plan, epsilon: float) -> str:
+    unit = "row" if plan.unit == "example" else "client"
+    words = (
+        f"Between two tables that differ in one {unit}'s values, ε is about {epsilon:.3g} at the "
+        "same δ"
+    )
+    if not plan.secret_cohorts:
+        return f"{words}."
+    # Two steps, through the table in which that unit is zero.
+    delta = plan.delta * (1 + np.exp(min(plan.epsilon, 100)))
+    chained = f", and {2 * plan.epsilon:g} at δ={1.01 * delta:.3g} with it" if delta < 0.1 else ""
+    return f"{words} without amplification{chained}."
+
+
+def outside_the_rounds(phases: set[str]) -> list[str]:
+    """For `not_covered`: what the clients answered without noise, by the phases that were asked."""
+    return [
+        f"the clients' answers to '{phase}', which the strategy asks for without noise"
+        for phase in sorted(phases - {"score", "export"})
+        if not phase.startswith("node.")
+    ]
 
 
 def headline(plan: Plan) -> str:
@@ -55,10 +93,10 @@ def headline(plan: Plan) -> str:
 
 def spent_by_client(plan: Plan, releases: np.ndarray) -> np.ndarray:
     """Under local trust: each client's ε at the plan's δ, over its own releases."""
-    factors, epsilons = plan.factorisation(), {0: 0.0}
+    epsilons = {0: 0.0}
     for count in np.unique(releases[releases > 0]).tolist():
-        workload = replace(factors.workload, steps=count, participations=count)
-        sensitivity = 2 * Factorisation(workload, factors.band[:count], plan.recursive).sensitivity
+        so_far = replace(plan, steps=count, participations=count, band=plan.band[:count])
+        sensitivity = so_far.unamplified_sensitivity()
         epsilons[count] = min(
             plan.epsilon, gaussian.epsilon(plan.noise_multiplier / sensitivity, plan.delta)
         )
