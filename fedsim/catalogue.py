@@ -33,7 +33,7 @@ def describe(which: str) -> str:
 
 def _with_parents(experiment: Path, others: dict[str, Path]) -> str:
     """Its text, after that of the experiments that it builds on."""
-    text = experiment.read_text(encoding="utf-8")
+    text = _text(experiment)
     defaults = (yaml.safe_load(text) or {}).get("defaults", [])
     names = [entry.rpartition("/")[2] for entry in defaults if isinstance(entry, str)]
     parents = [others.get(name, experiment.with_stem(name)) for name in names]
@@ -44,21 +44,19 @@ def _with_parents(experiment: Path, others: dict[str, Path]) -> str:
 
 
 def _description(file: Path) -> str:
-    found = re.match(r"(?:# @package.*\n)?# (.*)", file.read_text(encoding="utf-8"))
+    found = re.match(r"(?:# @package.*\n)?# (.*)", _text(file))
     return found[1] if found else ""
 
 
 def _keys(group: str, block: dict[str, object], file: Path) -> str:
     # An inherited key's comment is in the file that it came from.
-    parents = re.search(
-        r"^defaults:(.*(?:\n +-.*)*)", file.read_text(encoding="utf-8"), re.MULTILINE
-    )
+    parents = re.search(r"^defaults:(.*(?:\n +-.*)*)", _text(file), re.MULTILINE)
     inherited = [
         f
         for f in sorted(file.parent.glob("*.yaml"))
         if f.stem[0] == "_" or (parents and f.stem in parents[1])
     ]
-    text = "\n".join(source.read_text(encoding="utf-8") for source in (*inherited, file))
+    text = "\n".join(_text(source) for source in (*inherited, file))
     comments = dict(re.findall(r"^ *(\w+):.*?  # (.*)$", text, re.MULTILINE))
     lines = [_description(file)]
     for key, value in block.items():
@@ -66,3 +64,7 @@ def _keys(group: str, block: dict[str, object], file: Path) -> str:
             spelled = yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
             lines.append(f"  {f'{group}.{key}={spelled}':<38} {comments.get(key, '')}".rstrip())
     return "\n".join(lines)
+
+
+def _text(file: Path) -> str:
+    return file.read_text(encoding="utf-8-sig", errors="replace")

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedsim import terminal
 from fedsim.errors import InputError, RunError
+from fedsim.failures import explained
 
 EXAMPLES = """\
 examples:
@@ -31,22 +33,35 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    terminal.accept_all_characters()
+    try:
+        with explained():
+            arguments = _arguments(argv)
+            arguments.command(arguments)
+            sys.stdout.flush()
+    except (InputError, RunError) as error:
+        print(terminal.printable(f"Error: {error}", sys.stderr), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        pass
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # the flush at exit must not fail too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
     # argparse takes only the words on one side of a flag such as -m.
     if extra and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     arguments.overrides = getattr(arguments, "overrides", []) + extra
-    try:
-        arguments.command(arguments)
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as after `| head`; the flush at exit must not fail too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,9 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=a,b,...")
     run.set_defaults(command=_run)
 
-    resume = commands.add_parser("resume", help="continue a stopped or killed run")
+    resume = commands.add_parser("resume", help="continue, finish or extend a run")
     resume.add_argument("run", metavar="RUN")
-    resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="rounds or device")
+    resume.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="rounds, device, or a new data.path"
+    )
     resume.set_defaults(command=_resume)
 
     predict = commands.add_parser("predict", help="print a prediction for each row of a file")
@@ -185,8 +202,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from fedsim.files import to_csv
     from fedsim.results import load
 
-    sys.stdout.write(to_csv(load(arguments.run).predict(arguments.file)))
-    sys.stdout.flush()
+    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file)))
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -221,9 +237,15 @@ def _privacy(arguments: argparse.Namespace) -> None:
 
 
 def _audit(arguments: argparse.Namespace) -> None:
-    from fedsim.privacy.audit import audit
+    from fedsim import overrides
+    from fedsim.privacy.audit import DEFAULTS, audit
 
-    finding = audit(arguments.overrides, arguments.trials)
+    # As words, the user's own values take the place of the audit's defaults.
+    overrides.refuse_unparsable(arguments.overrides, "audit")
+    own = overrides.set_in_own_files(arguments.overrides)
+    typed = {overrides.parse(word).key_or_group for word in arguments.overrides}
+    kept = [f"{key}={own[key]}" for key in DEFAULTS if own.get(key) and key not in typed]
+    finding = audit([*kept, *arguments.overrides], arguments.trials)
     print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
     if not finding.passed:
         raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")

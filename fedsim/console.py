@@ -1,6 +1,5 @@
 """What the terminal shows. Progress and warnings go to stderr, results to stdout."""
 
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedsim.errors import listed
+from fedsim.terminal import printable
 
 if TYPE_CHECKING:
     from fedsim.federation import Federation
@@ -23,11 +23,10 @@ if TYPE_CHECKING:
 MOST_ROWS = 25  # of a table; the run folder has the rest
 LOG_SECONDS = 10.0  # between lines of progress, where there is no terminal to draw a bar on
 WATCHED = ("log_likelihood", "train_loss", "gradient_norm", "test_mse", "test_accuracy")
-CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def say(message: str, style: str = "", stderr: bool = True) -> None:
-    Console(stderr=stderr).print(_text(message, style), soft_wrap=True)
+    Console(stderr=stderr).print(_text(message, style, stderr), soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -62,11 +61,10 @@ def show_data(federation: "Federation") -> None:
     say(f"Columns  {listed(names, 40)}" if names else f"Inputs   {shape} numbers a row")
     trained = sizes["train"][: federation.population]
     unseen = len(federation.names) - federation.population
+    others = f"; {unseen:,} more never train" if unseen else ""
     say(
         f"Clients  {federation.population:,}, with {trained.min():,} to {trained.max():,} training "
-        f"rows each (median {np.median(trained):,.0f})"
-        + f"; {unseen:,} more never train"
-        * bool(unseen)
+        f"rows each (median {np.median(trained):,.0f}){others}"
     )
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if federation.missing is not None:
@@ -120,7 +118,12 @@ def progress_bar(
 def activity(title: str) -> Iterator[None]:
     """A spinner on the terminal, for a step whose own output goes elsewhere."""
     console = Console(file=sys.stderr)
-    with console.status(_text(title)) if console.is_terminal else nullcontext():
+    spinner = "line" if console.options.ascii_only else "dots"
+    with (
+        console.status(_text(title, stderr=True), spinner=spinner)
+        if console.is_terminal
+        else nullcontext()
+    ):
         yield
 
 
@@ -180,6 +183,6 @@ def _number(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float | np.floating) else str(value)
 
 
-def _text(words: str, style: str = "") -> Text:
+def _text(words: str, style: str = "", stderr: bool = False) -> Text:
     """Users' names stay text: no markup, and no control characters."""
-    return Text(CONTROL.sub("\ufffd", words), style)
+    return Text(printable(words, sys.stderr if stderr else sys.stdout), style)

@@ -1,13 +1,12 @@
 """Stopping a run that has blown up, before it overwrites its last good checkpoint."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedsim.errors import RunError
 from fedsim.federation import Federation
-from fedsim.folder import Progress
+from fedsim.folder import Progress, RunFolder
 
 DIVERGED_LOSS = 1e6  # times a constant model's
 DIVERGED_PARAMETER = 1e15  # times the target's scale
@@ -19,7 +18,7 @@ def check_divergence(
     line: dict[str, Any],
     progress: Progress,
     federation: Federation,
-    checkpoint: Path,
+    folder: RunFolder,
 ) -> None:
     schema = federation.schema
     if answered := line.get("clients", 0):
@@ -38,9 +37,11 @@ def check_divergence(
         sign = "no client's update is finite"
     else:
         return
-    raise RunError(
+    scale = " or data.scale=standard" if federation.scale == "none" else ""
+    message = (
         f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
-        "strategy.lr"
-        + " or data.scale=standard" * (federation.scale == "none")
-        + f". The last good checkpoint is kept in {checkpoint}."
+        f"strategy.lr{scale}. The last good checkpoint is kept in {folder.secrets}."
     )
+    if (rounds := max(1, folder.saved_round())) < progress.round:
+        message += f" To finish the run from there:\n  {folder.command(rounds)}"
+    raise RunError(message)

@@ -2,22 +2,21 @@
 
 import shlex
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fedsim import console
+from fedsim import console, resuming
 from fedsim.board import board, require_tensorboard
 from fedsim.config import Config, check, load_config
-from fedsim.errors import InputError
+from fedsim.errors import RunError
+from fedsim.failures import explained, explanation
 from fedsim.federation import connect
 from fedsim.folder import RunFolder, refuse_used
 from fedsim.loop import Loop
-from fedsim.overrides import parse_values
 from fedsim.privacy.plan import Plan, make_plan
-from fedsim.privacy.storage import PATIENCE_KEYS, store_plan, stored_plan
+from fedsim.privacy.storage import store_plan, stored_plan
 from fedsim.results import Run
 from fedsim.runtimes.runtime import NodeLost
 from fedsim.state import refuse_without_room
@@ -26,11 +25,13 @@ from fedsim.summary import write_results
 RECOVERIES = 3  # from the death of a node, before the run gives up
 
 
+@explained()
 def run(overrides: Sequence[str] = ()) -> Run:
     """Run one experiment. `overrides` are the KEY=VALUE words of `fedsim run`."""
     return start(load_config(shlex.split(overrides) if isinstance(overrides, str) else overrides))
 
 
+@explained()
 def start(config: Config) -> Run:
     started = time.perf_counter()
     if config.out is not None:
@@ -42,45 +43,32 @@ def start(config: Config) -> Run:
                 federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
             )
         folder = RunFolder.create(config.out, config.strategy_name, config.tree)
-        with folder.locked():
+        with folder.locked(), _saying_how_to_go_on(config, folder):
             return _finish(config, folder, plan, started)
 
 
+@explained()
 def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
-    """Continue a run from its last checkpoint, perhaps for more rounds or on another device."""
+    """Continue a run from its last checkpoint, perhaps to another round or on another device."""
     started = time.perf_counter()
     folder = RunFolder.open(path)
     with folder.locked():
-        stored = folder.read_config()
-        config = check(_changed(stored, overrides))
-        if config.rounds < stored["rounds"]:
-            raise InputError(f"This run was set up for {stored['rounds']} rounds. Give no fewer.")
-        if folder.summary.exists() and config.rounds == stored["rounds"]:
+        tree, progress = resuming.changed(folder, overrides), resuming.checked_progress(folder)
+        if tree.get("rounds") == 0 and progress.round:  # too few, like any other such number
+            resuming.refuse_fewer(folder, progress)
+        config = check(tree)
+        if resuming.nothing_to_do(config, folder):
+            folder.read_model()
+            folder.drop_goal()
             console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
             return Run(folder.path)
-        if config.rounds > stored["rounds"] and not config.strategy.extendable:
-            raise InputError(
-                f"strategy={config.strategy_name} plans its rounds from the start, so it can't be "
-                "extended. Start a new run with more rounds."
-            )
-        if not config.strategy.resumable:
-            raise InputError(
-                f"strategy={config.strategy_name} can't be resumed, as it keeps its state to "
-                "itself. Start the run again."
-            )
+        resuming.check_rounds(config, folder, progress)
         config.runtime.recall(folder.secrets)
-        with config.runtime.session():
-            plan = prepare(config, stored_plan(config, folder))
+        with config.runtime.session(), _saying_how_to_go_on(config, folder):
+            plan = stored_plan(config, folder)
+            with resuming.finding_data(config, folder):
+                plan = prepare(config, plan)
             return _finish(config, folder, plan, started)
-
-
-def _changed(stored: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    patience = {f"runtime.{key}": key for key in PATIENCE_KEYS if key in stored.get("runtime", ())}
-    values = parse_values(overrides, allowed=("rounds", "device", *patience))
-    runtime = {key: values.pop(word) for word, key in patience.items() if word in values}
-    if "device" in values and "device" in stored.get("data", ()):  # where text is encoded
-        values["data"] = stored["data"] | {"device": values["device"]}
-    return stored | values | ({"runtime": stored["runtime"] | runtime} if runtime else {})
 
 
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
@@ -117,24 +105,53 @@ def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float
 
 
 def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
-    try:
-        if plan is not None and not folder.plan.exists():
-            store_plan(plan, config, folder)
-        loop = Loop(config, folder, plan, started)
-        # A run that is being extended must no longer look finished.
-        folder.summary.unlink(missing_ok=True)
-        folder.write_config(config.tree)
-        watchers = [console.progress_bar(config.strategy_name, loop.progress.round, config.rounds)]
-        watchers += [board(folder, loop.progress.metrics_bytes)] if config.tensorboard else []
-        with ExitStack() as stack:
-            loop.run([stack.enter_context(watcher) for watcher in watchers])
-        warned = list(loop.federation.warnings)
+    if plan is not None and not folder.plan.exists():
+        store_plan(plan, config, folder)
+    loop = Loop(config, folder, plan, started)
+    progress = loop.progress
+    progress.planned = progress.planned or folder.read_config()["rounds"]
+    folder.write_goal(config.tree)
+    watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
+    watchers += [board(folder, progress.metrics_bytes)] if config.tensorboard else []
+    with ExitStack() as stack:
+        loop.run([stack.enter_context(watcher) for watcher in watchers])
+    warned = list(loop.federation.warnings)
+    loop.federation.warnings.extend(_early_end_warnings(loop, plan))
+    with folder.new_results(config.tree) as loop.folder:
         summary, shown = write_results(loop)
-    except KeyboardInterrupt:
-        command = shlex.join(["fedsim", "resume", str(folder.path)])
-        console.say(
-            f"Stopped. Continue with:\n  {command}" if config.strategy.resumable else "Stopped."
-        )
-        raise
     console.show_summary(summary, shown, folder.path, already_warned=warned)
     return Run(folder.path)
+
+
+def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
+    planned, made = plan.rounds if plan else loop.progress.planned or 0, loop.progress.round
+    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
+        return
+    ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
+    if plan is not None and plan.own_releases:
+        yield (
+            f"{ended} The guarantee is that of the whole plan. A client's own ε in clients.csv "
+            "leaves out any later rounds that were sent before the run stopped."
+        )
+    elif plan is not None:
+        yield f"{ended} The noise and the guarantee are those of the whole plan."
+    elif not loop.strategy.extendable:
+        yield f"{ended} The method made its choices for all of them."
+
+
+@contextmanager
+def _saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.say(f"Stopped. {folder.ways_on(config.strategy.resumable)}")
+        raise
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        if isinstance(error, FileNotFoundError) and not folder.config.exists():
+            raise RunError(
+                f"{folder.path} was moved or deleted during the run. If it was moved, continue "
+                "with `fedsim resume` and its new path."
+            ) from error
+        raise RunError(f"{cause}\n{folder.ways_on(config.strategy.resumable)}") from error

@@ -4,8 +4,9 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,6 +23,8 @@ from fedsim.errors import InputError
 from fedsim.messages import Arrays
 
 FORMAT = 1  # of the run folder and of everything in it
+LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors
+RESTORE = "Restore it from a copy."
 FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
 
 
@@ -29,14 +32,33 @@ FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path, which takes the place of `path` once it is safely on disk."""
     scratch = path.with_name(f".{path.name}.part")
-    yield scratch
-    with scratch.open("rb+") as file:
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except BaseException as error:
+        with suppress(OSError):
+            scratch.unlink()
+        if isinstance(error, OSError) and error.errno:
+            error.filename = str(path)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
     if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch files of writes that a kill cut short. Nobody may be writing in `folder`."""
+    for pattern in LEFTOVERS:
+        for path in folder.rglob(pattern):
+            if path.is_file():
+                path.unlink()
 
 
 @contextmanager
@@ -59,6 +81,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         stored = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
     except yaml.reader.ReaderError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except PermissionError:
+        raise unreadable(path) from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -96,22 +120,62 @@ def from_csv_cell(text: str) -> str:
     return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
 
 
+def checksum(notes: dict[str, Any], arrays: Arrays) -> int:
+    """Of plain values and arrays. It finds damage, and is no defence against forgery."""
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in sorted(arrays)]
+    value = zlib.crc32(json.dumps([notes, layout]).encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
+    return value
+
+
 def write_arrays(path: Path, arrays: Arrays, notes: dict[str, Any]) -> None:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    notes = {"format": FORMAT, "checksum": checksum(notes, contiguous)} | notes
     with replacing(path) as scratch:
-        save_file(contiguous, scratch, {"fedsim": json.dumps({"format": FORMAT} | notes)})
+        try:
+            save_file(contiguous, scratch, {"fedsim": json.dumps(notes)})
+        except SafetensorError as error:  # it has the system's error only as text
+            if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
 
 
-def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
+def read_arrays(path: Path, fix: str = RESTORE) -> tuple[Arrays, dict[str, Any]]:
+    with _opened(path, fix) as (file, notes):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        expected = notes.pop("checksum", None)  # earlier releases wrote none
+        if expected is not None and expected != checksum(notes, arrays):
+            raise ValueError("its checksum is wrong")
+        return arrays, notes
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Without reading the arrays, and so unchecked."""
+    with _opened(path, RESTORE) as (_, notes):
+        return notes
+
+
+@contextmanager
+def _opened(path: Path, fix: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
+        path.open("rb").close()  # safetensors calls every file that it can't open missing
         with safe_open(path, "numpy") as file:
             notes = json.loads(file.metadata()["fedsim"])
             check_format(notes, path)
-            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
-    except (SafetensorError, OSError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is missing or damaged ({error}). Restore it from a copy."
-        ) from None
+            yield file, notes
+    except InputError:
+        raise
+    except PermissionError:
+        raise unreadable(path) from None
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). {fix}") from None
+
+
+def unreadable(path: Path) -> InputError:
+    return InputError(
+        f"{path} can't be read: permission denied. Ask its owner for access, as by `chmod a+r`."
+    )
 
 
 def check_format(stored: Any, path: Path) -> None:

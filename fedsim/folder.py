@@ -3,7 +3,10 @@
 import json
 import os
 import secrets
-from contextlib import AbstractContextManager
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from itertools import count
@@ -18,6 +21,8 @@ from fedsim.errors import InputError
 from fedsim.messages import Arrays
 
 SIDES = ("server", "clients", "spend")
+# New results are written in the first folder. They count once it is renamed to the second.
+DRAFT, NEWEST = ".draft", ".newest"
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Progress:
     fingerprint: str  # of its data
     round: int = 0
     metrics_bytes: int = 0  # the length of metrics.jsonl
+    metrics_checksum: int | None = None
+    planned: int | None = None  # the rounds that the run began with
     seconds: float = 0.0
     dropped: int = 0
     non_finite: int = 0
@@ -58,6 +65,7 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.secrets = path / "checkpoint"
         self.plan = self.secrets / "plan.json"
+        self._goal = self.secrets / "goal.yaml"  # what an extension changes in the config
         self._checkpoint = self.secrets / "state.safetensors"
 
     @classmethod
@@ -68,9 +76,13 @@ class RunFolder:
             # A new folder appears with its config in it, so that it can always be resumed.
             draft = cls(path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}"))
             draft.secrets.mkdir(mode=0o700, parents=True)  # fails for the second of two racers
-            draft.write_config(tree)
-            if draft.path != path:
-                draft.path.rename(path)
+            try:
+                draft.write_config(tree)
+                if draft.path != path:
+                    draft.path.rename(path)
+            except OSError:  # so that the same out= can be tried again
+                shutil.rmtree(draft.secrets if draft.path == path else draft.path)
+                raise
         except OSError as error:
             raise InputError(f"The run folder can't be made: {error}. Give another out=.") from None
         return cls(path)
@@ -82,32 +94,106 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder: it has no config.yaml.")
         return folder
 
-    def locked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Also clears up after a kill."""
         self.secrets.mkdir(mode=0o700, exist_ok=True)
         busy = f"{self.path} is still running. Wait for it, or stop it."
-        return files.locked(self.secrets / "lock", busy)
+        with files.locked(self.secrets / "lock", busy):
+            files.remove_leftovers(self.path)
+            shutil.rmtree(self.path / DRAFT, ignore_errors=True)
+            self._move_newest()
+            yield
+
+    @property
+    def finished(self) -> bool:
+        return self.result(self.summary.name).exists()
+
+    def result(self, name: str) -> Path:
+        """A file of the latest results, even if a kill kept some from reaching their places."""
+        waiting = self.path / NEWEST / name
+        return waiting if waiting.exists() else self.path / name
+
+    @contextmanager
+    def new_results(self, tree: dict[str, Any]) -> Iterator["RunFolder"]:
+        """A folder whose files replace the earlier results, all of them or none."""
+        draft = RunFolder(self.path / DRAFT)
+        draft.path.mkdir()
+        try:
+            draft.write_config(tree)
+            yield draft
+            shutil.copymode(draft.config, draft.model)  # safetensors ignores the umask
+            draft.path.rename(self.path / NEWEST)
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+        files.sync_folder(self.path)
+        self._move_newest()
+        self.drop_goal()
+
+    def _move_newest(self) -> None:
+        if (newest := self.path / NEWEST).exists():
+            for file in sorted(newest.iterdir(), key=lambda file: file.name == self.summary.name):
+                file.replace(self.path / file.name)
+            files.sync_folder(self.path)
+            newest.rmdir()
 
     def write_config(self, tree: dict[str, Any]) -> None:
-        stored = {"format": files.FORMAT} | tree
-        files.write_text(self.config, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+        _write_yaml(self.config, tree)
 
     def read_config(self) -> dict[str, Any]:
+        return _read_yaml(self.result(self.config.name))
+
+    def write_goal(self, tree: dict[str, Any]) -> None:
+        """The config to go on with. A finished run's config.yaml stays that of its results."""
+        if self.finished:
+            stored = self.read_config()
+            _write_yaml(self._goal, {k: v for k, v in tree.items() if v != stored.get(k)})
+        else:
+            self.write_config(tree)
+            self.drop_goal()
+
+    def read_goal(self) -> dict[str, Any]:
+        return self.read_config() | (_read_yaml(self._goal) if self._goal.exists() else {})
+
+    def drop_goal(self) -> None:
+        self._goal.unlink(missing_ok=True)
+
+    def command(self, rounds: int | None = None) -> str:
+        words = [] if rounds is None else [f"rounds={rounds}"]
+        return shlex.join(["fedsim", "resume", str(self.path), *words])
+
+    def saved_round(self) -> int:
+        """0 also where the checkpoint can't be read."""
         try:
-            tree = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-        except (yaml.YAMLError, UnicodeError):
-            tree = None
-        files.check_format(tree, self.config)
-        return tree
+            return files.read_notes(self._checkpoint).get("round", 0)
+        except InputError:
+            return 0
+
+    def ways_on(self, resumable: bool = True) -> str:
+        """The commands that continue a stopped run, and that finish it as it is."""
+        ways = [f"Continue with:\n  {self.command()}"] if resumable else []
+        if rounds := self.saved_round():
+            ways.append(f"To finish it with the rounds that it has:\n  {self.command(rounds)}")
+        elif resumable:
+            ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
+        return "\n".join(ways)
 
     def read_summary(self) -> dict[str, Any]:
-        if not self.summary.exists():
-            raise InputError(f"{self.path} has not finished. Continue it with `fedsim resume`.")
+        if not self.finished:
+            raise InputError(f"{self.path} has not finished. {self.ways_on()}")
+        path = self.result(self.summary.name)
         try:
-            summary = json.loads(self.summary.read_text(encoding="utf-8"))
-            files.check_format(dict(summary), self.summary)
-        except (json.JSONDecodeError, UnicodeError):
-            raise InputError(f"{self.summary} is damaged. Delete it, and resume the run.") from None
+            summary = json.loads(path.read_text(encoding="utf-8"))
+        except PermissionError:
+            raise files.unreadable(path) from None
+        except ValueError:
+            raise InputError(f"{path} is damaged. Delete it, and resume the run.") from None
+        files.check_format(dict(summary) if isinstance(summary, dict) else None, path)
         return summary
+
+    def read_model(self) -> tuple[Arrays, dict[str, Any]]:
+        fix = f"Restore it from a copy, or delete {self.summary.name} and resume the run."
+        return files.read_arrays(self.result(self.model.name), fix)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         arrays = {"round_seconds": np.array(checkpoint.round_seconds)}
@@ -119,13 +205,31 @@ class RunFolder:
         if not self._checkpoint.exists():
             return None
         arrays, notes = files.read_arrays(self._checkpoint)
-        checkpoint = Checkpoint(
-            Progress(**notes), {}, round_seconds=arrays.pop("round_seconds").tolist()
-        )
+        try:
+            progress, seconds = Progress(**notes), arrays.pop("round_seconds").tolist()
+        except (TypeError, KeyError):
+            raise InputError(f"{self._checkpoint} is damaged. {files.RESTORE}") from None
+        checkpoint = Checkpoint(progress, {}, round_seconds=seconds)
         for key, array in arrays.items():
             side, _, name = key.partition("/")
             getattr(checkpoint, side)[name] = array
         return checkpoint
+
+
+def _write_yaml(path: Path, tree: dict[str, Any]) -> None:
+    stored = {"format": files.FORMAT} | tree
+    files.write_text(path, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.safe_load(path.read_text(encoding="utf-8"))
+    except PermissionError:
+        raise files.unreadable(path) from None
+    except (yaml.YAMLError, UnicodeError):
+        tree = None
+    files.check_format(tree, path)
+    return tree
 
 
 def new_path(name: str) -> Path:
@@ -143,7 +247,9 @@ def new_path(name: str) -> Path:
 
 def refuse_used(path: Path) -> None:
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
-        resume = " Or continue that run with `fedsim resume`." * (path / "config.yaml").exists()
+        resume = ""
+        if (path / "config.yaml").exists():
+            resume = " Or continue that run with `fedsim resume`."
         raise InputError(
             f"{path} already exists, and is never overwritten. Give another out=.{resume}"
         )

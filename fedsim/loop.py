@@ -1,7 +1,6 @@
 """The round loop."""
 
 import json
-import os
 import signal
 import threading
 import time
@@ -12,11 +11,11 @@ from typing import Any
 
 from flwr.app import ConfigRecord
 
-from fedsim import files
 from fedsim.config import Config
 from fedsim.divergence import check_divergence
 from fedsim.errors import InputError
 from fedsim.folder import Checkpoint, Progress, RunFolder
+from fedsim.history import History
 from fedsim.messages import Request, from_record, to_record
 from fedsim.privacy.guard import ServerGuard
 from fedsim.privacy.plan import Plan
@@ -37,11 +36,17 @@ class Loop:
                 "The data have changed since this run began, so it can't be resumed. "
                 "Put the old files back, or start a new run."
             )
-        self.progress = saved.progress if saved else Progress(self.federation.fingerprint)
+        first = Progress(self.federation.fingerprint, planned=config.rounds)
+        self.progress = saved.progress if saved else first
+        self._history = History(folder.metrics, self.progress)
         self._begin(plan, saved)
         self.checkpoint = saved or self._first_checkpoint()
         self.checkpoint.clients = {}
         self._saved_round = self.progress.round
+        # A run that ends at its checkpoint has logged its last round without the scores.
+        self._rescoring = self.progress.round == config.rounds and self.progress.unlogged is None
+        if self._rescoring:
+            self.progress.unlogged = self._history.take_back()
         self._origin = started - self.progress.seconds
         self._next_save = time.perf_counter() + CHECKPOINT_SECONDS
 
@@ -52,9 +57,10 @@ class Loop:
     def run(self, watchers: list[Callable[[dict[str, Any]], None]]) -> None:
         """Each watcher is called with each round's line."""
         self._watchers = watchers
-        with _deferred_signals() as stop, self.folder.metrics.open("ab") as self._log:
-            self._log.truncate(min(self.progress.metrics_bytes, self._log.tell()))
-            self._log.seek(0, os.SEEK_END)
+        with _deferred_signals() as stop, self._history.opened():
+            if self._rescoring:
+                self._save()
+            self._history.trim()
             if self.progress.unlogged is not None:
                 self._record(self.progress.unlogged)
             while self.progress.round < self.config.rounds:
@@ -120,7 +126,7 @@ class Loop:
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
         parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
-        check_divergence(parameters, line, progress, self.federation, self.folder.secrets)
+        check_divergence(parameters, line, progress, self.federation, self.folder)
         return line
 
     def _record(self, line: dict[str, Any]) -> None:
@@ -128,8 +134,7 @@ class Loop:
         number, every = self.progress.round, self.config.evaluate_every
         if every and (number % every == 0 or number == self.config.rounds):
             line = line | self._evaluate(number)
-        self._log.write(files.to_json(line).encode() + b"\n")
-        self._log.flush()
+        self._history.append(line)
         self.progress.unlogged = None
         for watch in self._watchers:
             watch(line)
@@ -159,8 +164,8 @@ class Loop:
 
     def _save(self) -> None:
         began = time.perf_counter()
-        os.fsync(self._log.fileno())
-        self.progress.metrics_bytes, self.progress.seconds = self._log.tell(), self.seconds
+        self._history.sync()
+        self.progress.seconds = self.seconds
         self._note_channel()
         federation = self.federation
         request = Request("node.snapshot", options={"saved_round": self._saved_round})

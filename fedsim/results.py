@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedsim.config import allow_imports
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema
 from fedsim.data.source import Source
-from fedsim.errors import listed
+from fedsim.errors import InputError, listed
 from fedsim.folder import RunFolder
 from fedsim.messages import Arrays, from_json_array
 from fedsim.models.model import Model, ModelSettings
@@ -37,13 +38,20 @@ class Run:
     @cached_property
     def history(self) -> pd.DataFrame:
         """metrics.jsonl: a row for each round."""
-        return pd.DataFrame(map(json.loads, self._folder.metrics.read_bytes().splitlines()))
+        # An extension that has not finished has added lines of its own.
+        rounds, path = self.summary["rounds"], self._folder.metrics
+        with path.open("rb") as file:
+            lines = list(islice(file, rounds))
+        try:
+            return pd.DataFrame(map(json.loads, lines))
+        except ValueError as error:
+            raise InputError(f"{path} is damaged ({error}). {files.RESTORE}") from None
 
     @cached_property
     def clients(self) -> pd.DataFrame:
         """clients.csv: a row for each client."""
         return pd.read_csv(
-            self.folder / "clients.csv",
+            self._folder.result("clients.csv"),
             converters={"client": files.from_csv_cell},
             keep_default_na=False,
             na_values=[""],
@@ -51,7 +59,7 @@ class Run:
 
     def predict(self, path: str | Path) -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model."""
-        tensors, notes = files.read_arrays(self._folder.model)
+        tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
         allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}

@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.messages import Arrays
 
 UNCHANGED = -1  # as a slot: the client still has the initial state
+UNKNOWN = -1  # as a slot's checksum
 
 
 class ClientStates:
@@ -101,6 +103,8 @@ class DiskStates(ClientStates):
     def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
         self._paths = {name: folder / f"state_{i}.bin" for i, name in enumerate(sorted(initial))}
         self._saved = np.full(clients, UNCHANGED)
+        # A checksum for each slot. The last stands for UNCHANGED.
+        self._sums = np.full(self.slots_each * clients + 1, UNKNOWN)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         super().__init__(initial, clients)
 
@@ -110,12 +114,38 @@ class DiskStates(ClientStates):
     def snapshot(self) -> Arrays:
         self._sync()
         self._saved = self._current.copy()
-        return {"state.slots": self._saved}
+        self._fill_sums(self._saved)
+        return {"state.slots": self._saved, "state.checksums": self._sums[self._saved]}
 
     def restore(self, snapshot: Arrays) -> None:
         self._saved = snapshot["state.slots"]
         self._current = self._saved.copy()
         self._check_length(self._saved)
+        self._sums[self._saved] = snapshot.get("state.checksums", UNKNOWN)
+        self._check_sums(self._saved)
+
+    def _fill_sums(self, slots: np.ndarray) -> None:
+        """Only when a state is saved, so that the rounds in between pay nothing."""
+        slots = slots[(slots != UNCHANGED) & (self._sums[slots] == UNKNOWN)]
+        self._sums[slots] = self._checksums(slots)
+
+    def _check_sums(self, slots: np.ndarray) -> None:
+        slots = slots[self._sums[slots] != UNKNOWN]
+        if self._checksums(slots) != self._sums[slots].tolist():
+            raise InputError(
+                f"The clients' state in {listed(self._paths.values())} is damaged (a checksum is "
+                "wrong). Restore it from a copy."
+            )
+
+    def _checksums(self, slots: np.ndarray) -> list[int]:
+        sums = [0] * len(slots)
+        for name, path in self._paths.items():
+            size = self._initial[name].nbytes
+            with path.open("rb") as file:
+                for row, slot in enumerate(slots.tolist()):
+                    file.seek(slot * size)
+                    sums[row] = zlib.crc32(file.read(size), sums[row])
+        return sums
 
     def _sync(self) -> None:
         for path in self._paths.values():
@@ -145,6 +175,7 @@ class DiskStates(ClientStates):
 
     def _write(self, name: str, slots: np.ndarray, rows: np.ndarray) -> None:
         initial = self._initial[name]
+        self._sums[slots] = UNKNOWN
         with self._paths[name].open("rb+") as file:
             for slot, row in zip(slots, rows, strict=True):
                 file.seek(slot * initial.nbytes)

@@ -16,12 +16,16 @@ from fedsim.errors import InputError, RunError
 from fedsim.experiment import start
 from fedsim.folder import new_path, refuse_used
 
+NO_OUT = "++out=null"  # the command's `out` replaces that of a file
+
 
 def sweep(words: Sequence[str]) -> None:
     """Each job's run folder is a numbered folder inside `out`."""
-    outs = [word for word in words if word.startswith("out=")]
-    prepared = overrides.prepare([word for word in words if word not in outs])
-    out = overrides.parse_values(outs, allowed=["out"]).get("out")
+    outs = [word for word in words if word.lstrip("+").startswith("out=")]
+    prepared = overrides.prepare([word for word in words if word not in outs], sweep=True)
+    out = overrides.parse_values(outs, ["out"], ["run", "-m"]).get("out")
+    if out is not None:
+        prepared.append(NO_OUT)
     root = new_path("sweep") if out is None else Path(str(out)).expanduser().absolute()
     refuse_used(root)
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]
@@ -37,11 +41,13 @@ def sweep(words: Sequence[str]) -> None:
 
 def _job(composed: DictConfig) -> None:
     job = HydraConfig.get()
-    console.say(
-        f"\nJob {job.job.num}: {' '.join(w.lstrip('+') for w in job.overrides.task)}", "bold"
-    )
+    words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
+    console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
     try:
-        start(check(overrides.resolve(composed) | {"out": job.runtime.output_dir}))
+        tree = overrides.resolve(composed)
+        if tree.get("out") is not None:
+            raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
+        start(check(tree | {"out": job.runtime.output_dir}))
     except (InputError, RunError) as error:
         # Hydra goes on with the other jobs, and at the end raises only the first error.
         console.say(f"Job {job.job.num} failed: {error}", "red")

@@ -239,3 +239,29 @@ def test_the_import_rules_can_fail(tmp_path):
     assert done.returncode == 1
     places = [line.split(": ")[0] for line in done.stdout.splitlines()]
     assert places == ["fedsim/a.py:1", "strategies/b.py:2", "strategies/b.py:3"]
+
+
+def stream(monkeypatch, name, encoding, terminal=False):
+    raw = io.BytesIO()
+    text = io.TextIOWrapper(raw, encoding, write_through=True)
+    text.isatty = lambda: terminal
+    monkeypatch.setattr(sys, name, text)
+    return raw
+
+
+def test_a_terminal_without_greek_gets_it_spelled_out(monkeypatch):
+    out, _ = (stream(monkeypatch, name, "cp1252") for name in ("stdout", "stderr"))
+    fedsim.run("data=mixture data.clients=4 data.rows=10 rounds=2 privacy=gaussian")
+    assert b"epsilon=4" in out.getvalue()
+    with pytest.raises(SystemExit, match="0"):
+        main(["privacy", "--help"])
+    assert b"--momentum beta" in out.getvalue()
+
+
+def test_predictions_keep_their_text_except_on_a_terminal(tmp_path, monkeypatch):
+    table = unequal_table().assign(site=lambda t: t["site"].map("\x1b[2Jε{}".format))
+    fedsim.run(f"{save(table, tmp_path)} strategy=pooled out=run")
+    for terminal, expected in ((True, "?[2Jepsilon0,"), (False, "\x1b[2Jε0,")):
+        out = stream(monkeypatch, "stdout", "cp1252", terminal)
+        assert main(["predict", "run", "table.csv"]) == 0
+        assert out.getvalue().decode().splitlines()[1].startswith(expected)

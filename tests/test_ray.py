@@ -95,7 +95,21 @@ def test_a_share_that_cannot_be_placed_is_refused(count, cpus):
         cpus_each([{"CPU": 8}, {"CPU": 8}], count, cpus, 0)
 
 
+HOME_CLIENT = """
+import pathlib
+from fedsim.clients.sgd import FedAvgClient
+
+class Client(FedAvgClient):
+    def train(self, request, cohort):
+        (pathlib.Path.home() / "seen").touch()
+        return super().train(request, cohort)
+"""
+
+
 def test_a_cluster_of_our_own_stays_on_loopback_and_leaves_nothing(tmp_path):
-    reached = traced_connections([*SMALL.split(), "runtime=ray"], tmp_path)
+    (tmp_path / "homely.py").write_text(HOME_CLIENT)
+    method = ["strategy=fedavg", "strategy.client._target_=homely.Client"]
+    reached = traced_connections([*SMALL.split(), *method, "runtime=ray"], tmp_path)
+    assert (tmp_path / "seen").exists()  # the nodes have the user's home
     assert reached
     assert all(re.match(r"(::ffff:)?127\.|::1$", host) for host, _ in reached)

@@ -21,12 +21,15 @@ class LastingStates(DiskStates):
     def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
         super().__init__(initial, clients, folder)
         self._path, self._name = folder / "slots.safetensors", INITIAL
+        self._checked = False
+        files.remove_leftovers(folder)
         if self._path.exists():
             arrays, notes = files.read_arrays(self._path)
             self._pending = [(arrays["pending_clients"], arrays["pending_slots"])]
             self._check_length(np.r_[arrays["slots"], arrays["pending_slots"]])
             self._current, self._name = arrays["slots"], notes["accepted"]
             self._pending_request = notes["pending"]
+            self._sums = arrays.get("checksums", self._sums)
 
     def begin(self, request: int, accepted: int) -> None:
         if self._pending and accepted == self._pending_request:
@@ -37,6 +40,10 @@ class LastingStates(DiskStates):
                 "run's checkpoint, was lost or put back to an older copy. Start a new run."
             )
         super().begin(request, accepted)
+        # Only now is it known which state counts. A crash may have half overwritten the other.
+        if not self._checked:
+            self._check_sums(self._current)
+            self._checked = True
 
     def save(self) -> None:
         """Before a reply leaves."""
@@ -44,6 +51,8 @@ class LastingStates(DiskStates):
             self._sync()
             clients, slots = map(np.concatenate, zip(*self._pending, strict=True))
             arrays = {"slots": self._current, "pending_clients": clients, "pending_slots": slots}
+            self._fill_sums(np.r_[self._current, slots])
+            arrays["checksums"] = self._sums
             names = {"accepted": self._name, "pending": self._pending_request}
             files.write_arrays(self._path, arrays, names)
 

@@ -8,7 +8,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from fedsim import overrides
+from fedsim import overrides, own_files
 from fedsim.errors import InputError, suggest
 
 Settings = dict[str, str]  # values as they are typed, by key
@@ -72,6 +72,13 @@ def design(words: Sequence[str]) -> Design:
     if len(chosen) > 1:
         raise InputError("Compare one experiment at a time.")
     stored = _parsed(_words_of(overrides.compose(chosen).get("compare") or {})) if chosen else {}
+    single_words = [f"{k}={v[0]}" for (label, k), v in given.items() if not label and len(v) == 1]
+    in_file = overrides.set_in_own_files(single_words)
+    # A comparison sets these for each run, and so would overwrite the file's.
+    for key in ("seed", "out", "strategy"):
+        if in_file.get(key) is not None:
+            value = overrides.quoted(str(in_file[key])) if key == "out" else str(in_file[key])
+            stored.setdefault(("", key), [value])
     if ("", "strategy") in given and ("", "method") not in given:
         stored.pop(("", "method"), None)
     # A key typed for all methods replaces their own values. Not so an option, such as `privacy`,
@@ -110,7 +117,7 @@ def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[
         elif label in typed:  # an experiment may have settings for methods that are left out
             raise InputError(
                 f"{label}:{key} names no method. List it in strategy= or method=. "
-                + suggest(label, methods) * bool(methods)
+                + (suggest(label, methods) if methods else "")
             )
     return replace(found, methods=methods)
 
@@ -130,6 +137,8 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         several = override.is_sweep_override()
         values = list(override.sweep_string_iterator()) if several else [word.partition("=")[2]]
         key = override.key_or_group
+        if key != "hydra.searchpath":
+            own_files.refuse_idle_hydra(key, sweep=False)
         if several and LISTS.fullmatch(key) and not all(v[0] == "[" or v == "null" for v in values):
             raise InputError(
                 f"{key} takes a list: write '{key}=[{','.join(values)}]'. "
@@ -141,7 +150,12 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
     return parsed
 
 
-def _words_of(block: dict[str, Any]) -> list[str]:
+def _words_of(block: object) -> list[str]:
+    if not isinstance(block, dict) or any(isinstance(value, dict) for value in block.values()):
+        raise InputError(
+            "An experiment's `compare` holds a line for each word, as in `privacy.epsilon: [1, 4]`."
+        )
+
     def spelled(value: Any) -> str:
         return ",".join(map(spelled, value)) if isinstance(value, list) else str(value)
 

@@ -17,6 +17,8 @@ from fedsim.compare import code
 from fedsim.compare.design import Settings, words
 from fedsim.config import Config, check, load_config
 from fedsim.errors import InputError, RunError
+from fedsim.failures import explanation
+from fedsim.folder import RunFolder
 from fedsim.privacy.storage import PATIENCE_KEYS
 from fedsim.results import Run
 from fedsim.runtimes.runtime import simulated_data
@@ -46,12 +48,13 @@ class Store:
         began, said = time.perf_counter(), io.StringIO()
         try:
             path = self.folder / "runs" / f"{name}_{self._digest(config)}"
-            if (path / "summary.json").exists():
+            if RunFolder(path).finished:
                 console.say(f"{title}: already done")
                 return Run(path)
             with console.activity(title), redirect_stdout(said), redirect_stderr(said):
                 run = _finish(config, path)
         except Exception as error:  # a bug in one method must not lose the others
+            error = RunError(cause) if (cause := explanation(error)) else error
             known = isinstance(error, InputError | RunError)
             console.say(f"{title}: failed. {error if known else repr(error)}", "red")
             return error

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fedsim import console
+from fedsim import console, overrides
 from fedsim.compare.design import Choices, Design, words
 from fedsim.config import load_config
 from fedsim.errors import InputError
@@ -15,12 +15,15 @@ CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3
 def with_suitable_methods(design: Design) -> Design:
     settings = design.fixed() | next(design.cases()) | {"seed": design.seeds[0]}
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
-    others = ("strategy.", "privacy") + ("participation.",) * ("participation" not in settings)
+    others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
     config = load_config(words(settings | {"strategy": "fedavg"}))
     with config.runtime.session():
         federation = connect(config)
-    private = design.shared.get("privacy", ["none"]) != ["none"]
+    given = design.shared.keys() | overrides.set_in_own_files(words(design.fixed())).keys()
+    private = config.privacy is not None
+    if "privacy" in design.shared:
+        private = design.shared["privacy"] != ["none"]
     methods = {}
     for name, choices in _candidates(federation, private).items():
         strategy = load_config(words(settings | {"strategy": name})).strategy
@@ -30,7 +33,7 @@ def with_suitable_methods(design: Design) -> Design:
         except InputError as error:
             console.say(f"Left out {name}: {error}")
             continue
-        free = {key: values for key, values in choices.items() if key not in design.shared}
+        free = {key: values for key, values in choices.items() if key not in given}
         methods[name] = {"strategy": [name]} | free
     return replace(design, methods=methods)
 

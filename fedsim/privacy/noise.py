@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from fedsim import files, randomness
 from fedsim.errors import InputError
 from fedsim.privacy.plan import Plan
 from fedsim.randomness import Keyed
+
+KEY_BYTES = 32
 
 
 def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
@@ -24,8 +27,11 @@ def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
         vault.mkdir(mode=0o700, parents=True, exist_ok=True)
         with files.replacing(path) as scratch:
             scratch.touch(mode=0o600)
-            scratch.write_bytes(secrets.token_bytes(32))
-    if not path.is_file() or len(key := path.read_bytes()) != 32:
+            scratch.write_bytes(_with_checksum(secrets.token_bytes(KEY_BYTES)))
+    stored = path.read_bytes() if path.is_file() else b""
+    key = stored[:KEY_BYTES]
+    # Earlier releases stored the key alone.
+    if len(key) < KEY_BYTES or stored not in (key, _with_checksum(key)) or bytes(8) in key:
         raise InputError(f"The run's secret key, {path}, is missing or damaged. It can't go on.")
 
     def generator(purpose: str, *keys: int) -> np.random.Generator:
@@ -33,6 +39,10 @@ def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
         return np.random.Generator(AESCounter(key=int.from_bytes(derived[:16])))
 
     return generator
+
+
+def _with_checksum(key: bytes) -> bytes:
+    return key + zlib.crc32(key).to_bytes(4)
 
 
 class NoiseStream:

@@ -8,6 +8,7 @@ from fedsim.compare import scoring
 from fedsim.compare.row import Row
 from fedsim.compare.table import Table
 from fedsim.errors import InputError, listed
+from fedsim.folder import RunFolder
 from fedsim.report import configs, destination, page
 from fedsim.results import Run
 
@@ -78,12 +79,12 @@ def _read(folders: list[Path]) -> tuple[list[Run], list[str]]:
     if not runs:
         raise InputError(problems[0])
     note = f"{len(problems):,} of {len(folders):,} runs are left out. {' '.join(problems[:3])}"
-    return runs, [note] * bool(problems)
+    return runs, [note] if problems else []
 
 
 def _whole(run: Run) -> Run:
     for name in ("metrics.jsonl", "clients.csv", "model.safetensors"):
-        if not (run.folder / name).is_file():
+        if not RunFolder(run.folder).result(name).is_file():
             raise InputError(f"{run.folder / name} is missing. Copy the whole run folder.")
     return run
 

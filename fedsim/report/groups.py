@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedsim import files
 from fedsim.data.schema import Schema
 from fedsim.errors import listed
+from fedsim.folder import RunFolder
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_DETAILED, MOST_SERIES, Study, capped
@@ -42,7 +42,7 @@ def _is_mixture(run: Run) -> bool:
 
 
 def _regressions(run: Run) -> Chart:
-    schema = Schema(**files.read_arrays(run.folder / "model.safetensors")[1]["schema"])
+    schema = Schema(**RunFolder(run.folder).read_model()[1]["schema"])
     components = run.summary["result"]["components"]
     fits = pd.DataFrame([each["coefficients"] for each in components], dtype=float)
     fits.index = [f"group {number + 1}" for number in fits.index]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedsim import files
 from fedsim.errors import InputError
 from fedsim.results import Run
 
@@ -14,6 +15,10 @@ from fedsim.results import Run
 def checked(path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
+    except PermissionError:
+        raise files.unreadable(path) from None
     except (OSError, ValueError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Restore it from a copy, or leave this run out."

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim import files
+from fedsim.folder import RunFolder
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_DETAILED, Study, capped
@@ -25,7 +26,7 @@ def charts(study: Study) -> Iterator[Chart]:
     weighted = [
         each
         for each in study.experiments
-        if (each.first.folder / "weights.csv").is_file()
+        if RunFolder(each.first.folder).result("weights.csv").is_file()
         and each.first.summary["strategy"] not in SAME_FOR_ALL
         and each.first.summary["clients"] > 1
     ]
@@ -62,7 +63,7 @@ def _chart(run: Run, notes: list[str]) -> Chart:
 def _read(run: Run) -> tuple[pd.DataFrame, int]:
     """Some targets' weights on all the sources, and the number of targets."""
     kinds = {"target": str, "source": str, "weight": float}
-    with reading.checked(path := run.folder / "weights.csv"):
+    with reading.checked(path := RunFolder(run.folder).result("weights.csv")):
         pairs = pd.read_csv(path, dtype=kinds, keep_default_na=False)
     targets = np.asarray(pairs["target"].unique())
     shown = targets[drawing.evenly(len(targets), MOST_CLIENTS)]

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import site
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ from flwr.serverapp import Grid
 from fedsim.channel import TIMEOUT
 from fedsim.config import Config, check
 from fedsim.errors import InputError, RunError, listed
+from fedsim.failures import explanation
 from fedsim.node import Node
 from fedsim.runtimes.local import LocalGrid
 from fedsim.runtimes.runtime import NodeLost, Share, Simulation
@@ -36,6 +38,7 @@ class RayRuntime(Simulation):
         if find_spec("ray") is None:
             raise InputError('runtime=ray needs the extra. In the clone: pip install ".[ray]"')
         self._actors: list[Any] = []
+        self._home: str | None = None  # the user's, if the cluster was started with another
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -47,7 +50,7 @@ class RayRuntime(Simulation):
         self._stop_actors()
         self._cleanup.callback(self._stop_actors)
         actor = ray.remote(_Actor).options(**self._resources(count), scheduling_strategy="SPREAD")
-        self._actors = [actor.remote() for _ in range(count)]
+        self._actors = [actor.remote(self._home) for _ in range(count)]
         begun = [
             a.host.remote(*share, config.tree)
             for a, share in zip(self._actors, shares, strict=True)
@@ -67,7 +70,10 @@ class RayRuntime(Simulation):
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             own = {"address": "local", "include_dashboard": False}
             self._cleanup.callback(ray.shutdown)
-            with _environment(HOME=home if self.address is None else None):
+            self._home = str(Path.home()) if self.address is None else None
+            # Python would look for the packages of `pip install --user` in the false home.
+            false_home = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+            with _environment(**(false_home if self.address is None else {})):
                 try:
                     ray.init(
                         **({"address": self.address} if self.address else own),
@@ -100,6 +106,10 @@ class RayGrid(LocalGrid):
 
 
 class _Actor:
+    def __init__(self, home: str | None) -> None:
+        if home is not None:  # only Ray's own processes need the false one
+            os.environ["HOME"] = home
+
     def host(self, first: int, parts: Any, tree: dict[str, Any]) -> None:
         # Ray hands arrays over read-only, and the node encodes them in place.
         self._node = Node(first, copy.deepcopy(parts), check(tree))
@@ -136,7 +146,7 @@ def _results(pending: list[Any], seconds: float) -> list[Any]:
     try:
         return ray.get(pending, timeout=seconds)
     except exceptions.RayTaskError as error:
-        if isinstance(error.cause, InputError | RunError):
+        if isinstance(error.cause, InputError | RunError) or explanation(error.cause):
             raise error.cause from None
         raise
     except exceptions.GetTimeoutError:
