@@ -56,6 +56,16 @@ def test_ids_copies_of_the_class_and_absent_classes(run, tmp_path):
     assert "lack a class of y: 2 (no q)" in text
 
 
+def test_ages_are_not_called_ids(run, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"site": np.repeat(np.arange(30), 5), "y": rng.normal(size=150)})
+    table["age"] = np.concatenate([rng.choice(70, 5, replace=False) + 20 for _ in range(30)])
+    table["age_at_index"] = rng.integers(40, 90, 150)
+    table["index"] = rng.permutation(150) * 9
+    text = warnings_of(run, save(table, tmp_path), "data.test_fraction=0")
+    assert text == "index looks like an id. If it is, add it to data.exclude."
+
+
 def test_what_was_understood_is_printed(run, capsys):
     run("strategy=pooled data.features=[year,continent] data.test_fraction=0.25")
     printed = capsys.readouterr().err

@@ -14,7 +14,11 @@ from fedsim.errors import listed
 SMALL_SITE, LARGE_SITE = 15, 50
 NEAR_COPY = 0.85  # share of the target's variance that one column explains
 SAMPLE = 100_000  # rows that are enough to judge a column by
-ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|#$|^unnamed)|[a-z](Id|ID)$")
+# Most names that end in "index" are of a quantity, as age_at_index and charlson_index are.
+ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|mrn)$|#$|^unnamed|^((row|record|patient|subject|sample)[\W_]?)?index$)"
+    r"|[a-z](Id|ID)$"
+)
 
 
 def missing_cells(source: Source) -> pd.DataFrame | None:
@@ -96,7 +100,12 @@ def _looks_like_an_id(name: str, column: np.ndarray | pd.Categorical, sites: np.
     no_repeats = pairs >= 0.95 * len(values) and len(values) >= 5 * site_count
     few_gaps = np.ptp(values) < 5 * distinct
     shared_grid = site_count > 1 and pairs > 0.5 * distinct * site_count
-    return bool(no_repeats and few_gaps and not shared_grid)
+    if not no_repeats or not few_gaps or shared_grid:
+        return False
+    # Ages hardly repeat within a small site either, but they neither run on nor are unique.
+    by_site = pd.Series(values).groupby(sites)
+    runs_on = ((by_site.max() - by_site.min()) / by_site.size()).median() < 4
+    return bool(runs_on or distinct >= 0.95 * len(values))
 
 
 def _explained(column: np.ndarray | pd.Categorical, y: np.ndarray | pd.Categorical) -> float:
