@@ -10,6 +10,7 @@ target: ???  # the column to predict
 features: null  # null takes all the other columns
 exclude: []  # columns to leave out
 categorical: []  # columns whose numbers are codes
+as_written: []  # categories to keep as they are written: 038.1 is not 38.1, and NA is a level
 columns: null  # the names, for files with no header
 task: auto  # auto, regression or classification
 positive: null  # the target's values that make class 1; all others make class 0

@@ -21,6 +21,7 @@ data:
   scale: none
 
   # As in csv.yaml.
+  as_written: []
   columns: null
   task: auto
   positive: null

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.data.readers.column import level
-from fedsim.data.readers.spelling import name_key
+from fedsim.data.readers.spelling import name_key, tidy
 from fedsim.data.rows import Rows
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.statistics import Description
@@ -16,7 +16,7 @@ from fedsim.errors import InputError, listed
 def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     """As `statistics.describe`, but only the columns' names and kinds come from the rows."""
     x, y, given = parts["train"].x, parts["train"].y, settings.public_columns
-    target = _column(given, settings.target_name, y)
+    target = _column(settings, settings.target_name, y)
     for rows in parts.values():
         if "levels" in target and not rows.y.isin(target["levels"]).all():
             raise InputError(f"data.public must list every class of {settings.target_name}.")
@@ -25,8 +25,8 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     if unused := [name for name in given if name_key(name) not in known]:
         raise InputError(f"data.public names {listed(unused)}, which the run doesn't use.")
     if isinstance(x, pd.DataFrame):
-        return {"target": target, "columns": {n: _column(given, n, x[n].values) for n in x}}
-    moments = _column(given, "x", x) if settings.scale == "standard" else None
+        return {"target": target, "columns": {n: _column(settings, n, x[n].values) for n in x}}
+    moments = _column(settings, "x", x) if settings.scale == "standard" else None
     return {"target": target, "shape": list(x.shape[1:]), "moments": moments}
 
 
@@ -34,12 +34,12 @@ def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     """Rows of other classes get the first. Refusing them would tell which classes there are."""
     if not isinstance(source.y, pd.Categorical):
         return source
-    classes = list(_column(settings.public_columns, settings.target_name, source.y)["levels"])
+    classes = list(_column(settings, settings.target_name, source.y)["levels"])
     y = source.y.set_categories(classes).copy()
     unlisted = y.isna() & ~source.y.isna()
     y[unlisted] = classes[0]
     warning = f"{unlisted.sum():,} rows' class isn't in data.public, and is taken as {classes[0]}."
-    return replace(source, y=y, warnings=source.warnings + [warning] * bool(unlisted.any()))
+    return replace(source, y=y, warnings=source.warnings + ([warning] if unlisted.any() else []))
 
 
 def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
@@ -47,7 +47,7 @@ def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
     x, warnings = source.x, list(source.warnings)
     for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
         values = x[name].values
-        levels = _column(settings.public_columns, name, values)["levels"]
+        levels = _column(settings, name, values)["levels"]
         if unlisted := [value for value in values.categories if value not in levels]:
             warnings.append(
                 f"{values.isin(unlisted).sum():,} rows have values of {name} that data.public "
@@ -57,12 +57,14 @@ def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
     return replace(source, warnings=warnings)
 
 
-def _column(given: dict[str, Any], name: str, values: Any) -> Description:
+def _column(settings: DataSettings, name: str, values: Any) -> Description:
+    given = settings.public_columns
     entry = next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
     if isinstance(values, pd.Categorical):
         if not isinstance(entry, list) or not entry:
             raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")
-        return {"levels": dict.fromkeys(map(level, entry), 1)}
+        spelled = tidy if settings.keeps_as_written(name) else level
+        return {"levels": dict.fromkeys(map(spelled, entry), 1)}
     if entry is None or isinstance(entry, list):
         raise InputError(
             f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' in its own "

@@ -43,7 +43,8 @@ class Source:
                 taken[name] = values.remove_unused_categories() if is_levels else values
         if self.client is not None:
             lost = self.client.categories.difference(taken["client"].categories)
-            warnings += (f"No row is left of these clients: {listed(lost)}.",) * bool(len(lost))
+            if len(lost):
+                warnings += (f"No row is left of these clients: {listed(lost)}.",)
         return replace(self, **taken, warnings=[*self.warnings, *warnings])
 
 
@@ -80,6 +81,9 @@ class DataSettings(ABC):
     @property
     def public_columns(self) -> dict[str, Scale | list[str]]:
         return self.public
+
+    def keeps_as_written(self, column: str) -> bool:
+        return False
 
     @property
     def time_column(self) -> str | None:

@@ -8,11 +8,13 @@ import pandas as pd
 
 from fedsim.data.readers import limits
 from fedsim.data.readers.sheet import Sheet, is_blank
-from fedsim.data.readers.spelling import name_key, spell
+from fedsim.data.readers.spelling import loose_key, name_key, spell
 from fedsim.errors import InputError
 
 Values = dict[str, np.ndarray | pd.Categorical]
-TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.I)
+TOTAL = re.compile(
+    r"((grand |sub-?)?total[se]?|totaal|sum|summe|(ins)?gesamt)( ?\(.*\))? ?:?", re.I
+)
 
 
 def refuse_overlap(roles: list[tuple[str, str]]) -> None:
@@ -25,10 +27,12 @@ def refuse_overlap(roles: list[tuple[str, str]]) -> None:
         seen[name_key(name)] = key
 
 
-def refuse_totals(sheet: Sheet) -> None:
+def refuse_totals(sheet: Sheet, client: str | None) -> None:
     """A spreadsheet's last row may sum up the others, and would pass for a client."""
     last = len(sheet.cells) - 1
-    for position, name in enumerate(sheet.names[:3]):
+    for position, name in enumerate(sheet.names if last >= 0 else []):
+        if position >= 3 and not (client and name_key(name) == name_key(client)):
+            continue
         cells = sheet.cells[position]
         label = spell(cells.iloc[last])
         if TOTAL.fullmatch(label) and (cells == cells.iloc[last]).sum() == 1:
@@ -57,7 +61,7 @@ def case_warnings(columns: Values) -> list[str]:
             continue
         seen: dict[str, str] = {}
         for level in values.categories:
-            if (other := seen.setdefault(name_key(level), level)) != level:
+            if (other := seen.setdefault(loose_key(level), level)) != level:
                 warnings.append(
                     f"Column {name} has both {other!r} and {level!r}, which are kept apart. "
                     "If they mean the same, spell them alike."

@@ -6,6 +6,7 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -28,15 +29,19 @@ def read_delimited(
     limits.check_size(file, lines, "lines", limits.ROWS, "Take a sample.")
     dialect = detect(file, data, layout)
     limits.check_size(file, lines * dialect.width, "cells", limits.CELLS, "Take a sample.")
-    as_written = {name_key(name) for name in (layout.client, layout.text) if name}
+    as_written = {name_key(name) for name in (layout.client, *layout.verbatim) if name}
     ids = [at for at, name in enumerate(dialect.names) if name_key(name) in as_written]
 
     cells = _parse_regular(data, on_disk, dialect, ids, rows=lines - dialect.skipped)
+    source, form = data, dialect
     if cells is None:
         regular = io.StringIO()
         writer = csv.writer(regular, lineterminator="\n")
         writer.writerows(record.cells for record in _rows(file, data, dialect))
-        cells = _parse(regular.getvalue().encode(), replace(dialect, delimiter=",", skipped=0), ids)
+        source = regular.getvalue().encode()
+        form = replace(dialect, delimiter=",", quote='"', skipped=0)
+        cells = _parse(source, form, ids)
+    unsettled = [p for p in dialect.unsettled if p in dialect.pointed or _has_fractions(cells[p])]
 
     def place(row: int) -> str:
         return f"{unit} {next(itertools.islice(_rows(file, data, dialect), row, None)).line}"
@@ -48,7 +53,15 @@ def read_delimited(
         place=place,
         decimal=dialect.decimal,
         points_in_doubt=dialect.in_doubt,
+        may_group=dialect.delimiter != ",",
+        unsettled=unsettled,
+        text=cache(lambda: _parse(source, form, unsettled)),
+        warnings=dialect.warnings,
     )
+
+
+def _has_fractions(cells: pd.Series) -> bool:
+    return cells.dtype.kind == "f" and bool((np.floor(cells) < cells).any())
 
 
 def _count(data: bytes, character: str, start: int = 0) -> int:
@@ -75,6 +88,7 @@ def _parse(
         return pd.read_csv(
             stream,
             sep=r"\s+" if dialect.delimiter == " " else dialect.delimiter,
+            quotechar=dialect.quote,
             skiprows=dialect.skipped if is_file else 0,
             compression=None,
             header=None,
@@ -93,7 +107,7 @@ def _parse_regular(
     data: bytes, on_disk: Path | None, dialect: Dialect, ids: list[int], rows: int
 ) -> pd.DataFrame | None:
     """The cells, if every line below the header is one full row."""
-    first = next(records(data, dialect.delimiter, dialect.skipped), None)
+    first = next(records(data, dialect.delimiter, dialect.quote, dialect.skipped), None)
     if first is None or len(first.cells) != dialect.width:
         return None
     # Ids as bytes of a fixed size save making a Python string for every row.
@@ -109,7 +123,11 @@ def _parse_regular(
         return None
     # pandas pads a short row without a word, so the fields are counted where that is simple.
     start = _start(data, dialect)
-    if dialect.delimiter != " " and dialect.width > 1 and data.find(b'"', start) < 0:
+    if (
+        dialect.delimiter != " "
+        and dialect.width > 1
+        and data.find(dialect.quote.encode(), start) < 0
+    ):
         is_full = _count(data, dialect.delimiter, start) == rows * (dialect.width - 1)
     else:
         is_full = not is_blank(cells[dialect.width - 1]).any()
@@ -122,7 +140,7 @@ def _is_cut_off(ids: pd.Series, size: int) -> bool:
 
 def _rows(file: str, data: bytes, dialect: Dialect) -> Iterator[Record]:
     lines: list[bytes] = []
-    for record in records(data, dialect.delimiter, dialect.skipped):
+    for record in records(data, dialect.delimiter, dialect.quote, dialect.skipped):
         count = len(record.cells)
         if record.last_line > record.line:
             lines = lines or data.splitlines(keepends=True)
@@ -146,9 +164,17 @@ def _check_quotes(file: str, record: Record, lines: list[bytes], dialect: Dialec
     """A stray quote would swallow the lines up to the next one."""
     text = (line.decode() for line in lines)
     try:
-        list(csv.reader(text, delimiter=dialect.delimiter, skipinitialspace=True, strict=True))
+        list(
+            csv.reader(
+                text,
+                delimiter=dialect.delimiter,
+                quotechar=dialect.quote,
+                skipinitialspace=True,
+                strict=True,
+            )
+        )
     except csv.Error:
         raise InputError(
-            f'{file}, line {record.line}: a quote (") is opened and not closed. '
+            f"{file}, line {record.line}: a quote ({dialect.quote}) is opened and not closed. "
             "Close it or remove it."
         ) from None

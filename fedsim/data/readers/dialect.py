@@ -36,21 +36,26 @@ class Record(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     delimiter: str
+    quote: str
     names: list[str]
     width: int  # fields in a row: more than the names if rows end with a delimiter
     skipped: int  # lines above the first row
     decimal: str | None
     # Numbers such as 1.234 between semicolons: whole columns must settle what they mean.
     in_doubt: bool
+    # The columns whose first rows leave open what a point means, and those that have a point.
+    unsettled: list[int]
+    pointed: list[int]
+    warnings: list[str]
 
 
-def records(data: bytes, delimiter: str, skipped: int = 0) -> Iterator[Record]:
+def records(data: bytes, delimiter: str, quote: str, skipped: int = 0) -> Iterator[Record]:
     """The records that aren't blank lines."""
     csv.field_size_limit(2**31 - 1)
     lines = (line.decode() for line in itertools.islice(io.BytesIO(data), skipped, None))
     if delimiter == " ":
         lines = (tidy(line.replace("\t", " ")) + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
     line = skipped + 1
     for cells in reader:
         if cells:
@@ -63,7 +68,9 @@ def detect(file: str, data: bytes, layout: Layout) -> Dialect:
     delimiter = layout.delimiter or (declared[1].decode() if declared else None)
     skipped = layout.header_line - 1 if layout.header_line else int(bool(declared))
     candidates = [delimiter] if delimiter else [*DELIMITERS, *(layout.usual_delimiter or "")]
-    readings = [_Reading(data, candidate, skipped, layout) for candidate in candidates]
+    # Apostrophes are common, so they count as quotes only if the file reads better that way.
+    quotes = ['"', "'"] if b"'" in data[:SAMPLE_CELLS] else ['"']
+    readings = [_Reading(data, c, quote, skipped, layout) for quote in quotes for c in candidates]
     reading = max(readings, key=_Reading.merit)
     if not reading.sample:
         below = f" from line {layout.header_line} (data.header_line)" if layout.header_line else ""
@@ -74,34 +81,58 @@ def detect(file: str, data: bytes, layout: Layout) -> Dialect:
     names = reading.names(file)
     named = max(position for position, name in enumerate(names, 1) if name)
     fits = reading.width >= named and (reading.width <= len(names) or reading.ends_empty(named))
+    warnings = []
+    if not fits and reading.has_row_names():
+        names = ["", *names]
+        if not reading.numbers_its_rows():
+            warnings.append(
+                f"{file}: the header is one name short, so each row's first field is taken as its "
+                "name, as R writes it. If another column lacks its name, add it."
+            )
     width = reading.width if fits else len(names)
 
     client = name_key(layout.client) if layout.client else None
     valued = [position for position, name in enumerate(names) if name_key(name) != client]
-    texts = {tidy(r.cells[p]) for r in reading.body for p in valued if p < len(r.cells)}
-    marks = set(marks_shown(texts))
-    usual = layout.usual_decimal if reading.delimiter != "," or b'"' in data else None
+    columns = {p: {tidy(r.cells[p]) for r in reading.body if p < len(r.cells)} for p in valued}
+    shown = {position: marks_shown(texts) for position, texts in columns.items()}
+    marks = set(itertools.chain(*shown.values()))
+    is_usual = layout.usual_decimal == "." or reading.delimiter != "," or b'"' in data
+    usual = layout.usual_decimal if is_usual else None
     decimal = layout.decimal or (marks.pop() if len(marks) == 1 else usual)
+    pointed = [position for position, texts in columns.items() if any(map(is_ambiguous, texts))]
+    unsettled = []
+    if not layout.decimal and not usual and decimal != ",":
+        unsettled = [p for p in valued if not shown[p]]
+        if decimal:  # then only a mix such as 850 and 1.500 is worth a look
+            unsettled = [p for p in unsettled if p in pointed and any(map(str.isdigit, columns[p]))]
     return Dialect(
         delimiter=reading.delimiter,
+        quote=reading.quote,
         names=(names + [""] * width)[:width],
         width=width,
         skipped=reading.header.last_line if reading.header else reading.body[0].line - 1,
         decimal=decimal,
-        in_doubt=decimal is None and reading.delimiter == ";" and any(map(is_ambiguous, texts)),
+        in_doubt=decimal is None and reading.delimiter == ";" and bool(pointed),
+        unsettled=unsettled,
+        pointed=pointed,
+        warnings=warnings,
     )
 
 
 class _Reading:
-    """The top of the file as it looks with one delimiter."""
+    """The top of the file as it looks with one delimiter and one kind of quotes."""
 
-    def __init__(self, data: bytes, delimiter: str, skipped: int, layout: Layout) -> None:
+    def __init__(
+        self, data: bytes, delimiter: str, quote: str, skipped: int, layout: Layout
+    ) -> None:
+        self.data = data
         self.delimiter = delimiter
+        self.quote = quote
         self.layout = layout
         self.expected = {name_key(name) for name in layout.expected}
         self.sample: list[Record] = []
         room = SAMPLE_CELLS
-        for record in records(data, delimiter, skipped):
+        for record in records(data, delimiter, quote, skipped):
             if any(map(tidy, record.cells)):
                 self.sample.append(record)
                 room -= len(record.cells)
@@ -143,6 +174,28 @@ class _Reading:
     def ends_empty(self, named: int) -> bool:
         usual = (record for record in self.body if len(record.cells) == self.width)
         return not any(tidy(cell) for record in usual for cell in record.cells[named:])
+
+    def has_row_names(self) -> bool:
+        """R's write.table starts each row with a name of its own, which the header passes over."""
+        if (
+            self.header is None
+            or not self.body
+            or (self.layout.namings and self.layout.header_line)
+        ):
+            return False
+        if self.width != len(self.header.cells) + 1:
+            return False
+        firsts = {record.cells[0] for record in self.body}
+        if len(firsts) < len(self.body):
+            return False
+        # Between commas, a field too many is more often a decimal comma.
+        return self.numbers_its_rows() or (self.delimiter != "," and not marks_shown(firsts))
+
+    def numbers_its_rows(self) -> bool:
+        """Whether the rows start with numbers in quotes, which are R's usual row names."""
+        first = next(itertools.islice(io.BytesIO(self.data), self.body[0].line - 1, None))
+        is_quoted = first.startswith(self.quote.encode())
+        return is_quoted and all(record.cells[0].isdigit() for record in self.body)
 
     def names(self, file: str) -> list[str]:
         namings, header = self.layout.namings, self.header

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import importlib
 import io
 import lzma
 import re
@@ -10,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Collection
 from pathlib import Path
+from types import ModuleType
 from typing import IO
 
 from fedsim.data.readers import limits
@@ -35,8 +37,23 @@ def suffix(path: Path) -> str:
     return unpacked_name(path).suffix.lower()
 
 
-def find_files(path: Path, key: str, suffixes: Collection[str]) -> tuple[list[Path], list[str]]:
-    """The files that a file name, a folder or a glob stands for, and warnings of any left out."""
+def import_extra(module: str, extra: str, path: Path) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{path} needs the {extra} extra: pip install 'flwr-fedsim[{extra}]'. "
+            "Or save the table as CSV."
+        ) from None
+
+
+def find_files(
+    path: Path, key: str, suffixes: Collection[str], originals: Collection[str] = ()
+) -> tuple[list[Path], list[str]]:
+    """The files that a file name, a folder or a glob stands for, and warnings of any left out.
+
+    Of the `suffixes`, the `originals` yield to the others in a folder, which may be their exports.
+    """
     if path.is_file():
         return [path], []
     if path.is_dir():
@@ -50,7 +67,14 @@ def find_files(path: Path, key: str, suffixes: Collection[str]) -> tuple[list[Pa
             )
         others = [file.name for file in sorted(set(visible) - set(files))]
         warning = f"In {path}, these don't look like data and were not read: {listed(others)}."
-        return files, [warning] if others else []
+        warnings = [warning] if others else []
+        exports = [file for file in files if suffix(file) not in originals] or files
+        if passed := [file.name for file in files if file not in exports]:
+            warnings.append(
+                f"In {path}, these were not read, as the other files may be their exports: "
+                f"{listed(passed)}. To read them too, use a glob, such as {path / '*'}."
+            )
+        return exports, warnings
     root, pattern = _split_glob(path)
     if not WILDCARD.search(pattern):
         raise no_such_file(path, key)

@@ -1,81 +1,56 @@
-"""Opening a table of any format: text, xlsx or parquet."""
+"""Opening a table of any format: text, xlsx, parquet, or a statistics program's."""
 
 import csv
-import importlib
 import io
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-import pandas as pd
 
 from fedsim.data.readers import limits
 from fedsim.data.readers.delimited import read_delimited
-from fedsim.data.readers.files import PACKED, read_bytes, to_utf8
+from fedsim.data.readers.files import PACKED, import_extra, read_bytes, to_utf8
+from fedsim.data.readers.labelled import read_labelled
+from fedsim.data.readers.parquet import read_parquet
 from fedsim.data.readers.sheet import Layout, Sheet
-from fedsim.data.readers.spelling import name_key, spell, tidy
+from fedsim.data.readers.spelling import name_key, spell
 from fedsim.errors import InputError, listed, suggest
 
-# The old spreadsheet formats are here to be refused, not passed over.
+# R's files and the old spreadsheet formats are here to be refused, not passed over.
 SUFFIXES = [".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".xlsx", ".xls", ".ods"]
+ORIGINALS = [".dta", ".sav", ".zsav", ".por", ".sas7bdat", ".xpt", ".rds", ".rdata", ".rda"]
+SUFFIXES += ORIGINALS
+FROM_R = 'In R, save the table with write.csv(table, "table.csv", row.names = FALSE).'
+REFUSED = {  # by how they start
+    rb"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as xlsx or CSV.",
+    rb"RD[ABX][23]\r?\n[ABX]\r?\n": f"an R data file, which load() opens. {FROM_R}",
+    rb"[BX]\n(\0\0\0[\2\3]|[\2\3]\0\0\0)|A\r?\n[23]\r?\n(\d{6}\r?\n){2}": (
+        f"an R data file, which readRDS() opens. {FROM_R}"
+    ),
+    rb"\*\*COMPRESSED\*\* ": "a CPORT file of SAS. Restore it with PROC CIMPORT, as sas7bdat.",
+    rb"ARROW1\0\0": "an Arrow or Feather file. Save it as parquet or CSV.",
+}
 
 
 def read_sheet(path: Path, layout: Layout) -> Sheet:
     data = read_bytes(path)
     if data.startswith(b"PAR1\x15"):
-        return _read_parquet(path, data, layout)
+        return read_parquet(path, data, layout)
     if data.startswith(b"PK\x03\x04"):
         return _read_workbook(path, data, layout)
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
+    for start, refusal in REFUSED.items():
+        if re.match(start, data):
+            raise InputError(f"{path} is {refusal}")
+    if sheet := read_labelled(path, data, layout):
+        return sheet
     text = to_utf8(path, data, layout.encoding)
     is_as_stored = text is data and path.stat().st_size == len(data) and path.suffix not in PACKED
     return read_delimited(str(path), text, layout, on_disk=path if is_as_stored else None)
 
 
-def _import(module: str, extra: str, path: Path) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"{path} needs the {extra} extra: pip install 'flwr-fedsim[{extra}]'. "
-            "Or save the table as CSV."
-        ) from None
-
-
-def _read_parquet(path: Path, data: bytes, layout: Layout) -> Sheet:
-    arrow = _import("pyarrow", "parquet", path)
-    try:
-        file = _import("pyarrow.parquet", "parquet", path).ParquetFile(io.BytesIO(data))
-        rows, width = file.metadata.num_rows, file.metadata.num_columns
-        limits.check_size(path, rows, "rows", limits.ROWS, "Take a sample.")
-        limits.check_size(path, width, "columns", limits.COLUMNS, "Save the data as npz.")
-        limits.check_size(path, rows * width, "cells", limits.CELLS, "Take a sample.")
-        table = file.read()
-    except (arrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not valid parquet: {error}. Export it again.") from None
-    kept = [p for p, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
-    columns = [_plain(table.column(position).to_pandas()) for position in kept]
-    return Sheet(
-        file=str(path),
-        names=[tidy(table.column_names[position]) for position in kept],
-        cells=pd.DataFrame(dict(enumerate(columns)), copy=True),
-        place=lambda row: f"row {row + 1}",
-        decimal=layout.decimal,
-    )
-
-
-def _plain(cells: pd.Series) -> pd.Series:
-    """Dates, decimals and lists become text, as they would be in a CSV file."""
-    if cells.dtype.kind in "fiub" or isinstance(cells.dtype, pd.StringDtype):
-        return cells
-    return cells.astype(object).map(spell, na_action="ignore")
-
-
 def _read_workbook(path: Path, data: bytes, layout: Layout) -> Sheet:
-    openpyxl = _import("openpyxl", "xlsx", path)
+    openpyxl = import_extra("openpyxl", "xlsx", path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions

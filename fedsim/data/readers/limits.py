@@ -13,3 +13,9 @@ CELLS = 1_000_000_000  # rows times encoded columns
 def check_size(name: object, count: int, what: str, limit: int, fix: str) -> None:
     if count > limit:
         raise InputError(f"{name} has {count:,} {what}, and the limit is {limit:,}. {fix}")
+
+
+def check_table(name: object, rows: int, columns: int) -> None:
+    check_size(name, rows, "rows", ROWS, "Take a sample.")
+    check_size(name, columns, "columns", COLUMNS, "Save the data as npz.")
+    check_size(name, rows * columns, "cells", CELLS, "Take a sample.")

@@ -1,6 +1,6 @@
 """One file's table, before its columns are given a meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -23,7 +23,7 @@ class Layout:
 
     expected: list[str]  # names that mark the header
     client: str | None = None
-    text: str | None = None  # like the client column, it is kept as it is written
+    verbatim: list[str] = field(default_factory=list)  # columns to keep as text, like the client's
     # For a file with no header: lists of names, of which the one that has its width is taken.
     namings: list[list[str]] = field(default_factory=list)
     delimiter: str | None = None
@@ -45,6 +45,13 @@ class Sheet:
     place: Callable[[int], str]  # where a row is, such as "line 12"; may be slow
     decimal: str | None = None
     points_in_doubt: bool = False  # whether 1.234 is as unclear here as 1,234 is anywhere
+    may_group: bool = False  # whether files of this form often have points between thousands
+    # The columns whose points may be between thousands, and their text if the cells lost it.
+    unsettled: Collection[int] = ()
+    text: Callable[[], pd.DataFrame] | None = None  # may be slow
+    value_labels: dict[int, dict[str, str]] = field(default_factory=dict)  # by column and code
+    unreadable: dict[int, str] = field(default_factory=dict)  # why, by column
+    warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
@@ -75,7 +82,24 @@ class Sheet:
                 f"{self.file}: columns {positions[0] + 1} and {positions[1] + 1} are both named "
                 f"{name}. Rename one, or leave both out with data.exclude."
             )
+        if reason := self.unreadable.get(positions[0]):
+            raise InputError(
+                f"{self.file}: column {name} can't be read ({reason}). "
+                "Leave it out with data.exclude, or export it as numbers or text."
+            )
         return self.cells[positions[0]]
+
+    def labels(self, name: str) -> dict[str, str]:
+        return self.value_labels.get(self._positions[name_key(name)][0], {})
+
+    def unsettled_text(self, name: str) -> pd.Series | None:
+        position = self._positions[name_key(name)][0]
+        if position not in self.unsettled:
+            return None
+        cells = self.cells[position]
+        if self.text is None or cells.dtype.kind == "S":
+            return cells
+        return self.text()[position].loc[cells.index]
 
     def error(self, row: int, name: str, problem: str) -> InputError:
         place = self.place(int(self.cells.index[row]))
@@ -91,6 +115,17 @@ class Sheet:
             if not len(rows):
                 return self
         return replace(self, cells=self.cells.drop(self.cells.index[rows]))
+
+
+def plain(cells: pd.Series) -> pd.Series:
+    """Dates, decimals and lists become text, as they would be in a CSV file."""
+    if cells.dtype.kind in NUMERIC or isinstance(cells.dtype, pd.StringDtype):
+        return cells
+    return cells.astype(object).map(spell, na_action="ignore")
+
+
+def text_positions(types: Iterable[object]) -> list[int]:
+    return [position for position, each in enumerate(types) if isinstance(each, pd.StringDtype)]
 
 
 def is_blank(cells: pd.Series) -> np.ndarray:

@@ -15,6 +15,7 @@ GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}' \u2019]\d{{3}})+([{mark}]\d*)?")
     for mark, other in OTHER_MARK.items()
 }
+QUOTES = "\"'\u2018\u2019\u201c\u201d"
 INVISIBLE = "\ufeff\u200b\u200e\u200f"
 
 
@@ -28,6 +29,13 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     return " ".join(tidy(name).casefold().split())
+
+
+def loose_key(label: str) -> str:
+    """Also without accents, quotes, a closing mark and what joins words. A+ and A- stay apart."""
+    letters = unicodedata.normalize("NFD", name_key(label))
+    bare = re.sub("[\u0300-\u036f]", "", letters).lstrip(QUOTES).rstrip(QUOTES + ".,;:! ")
+    return "".join(re.split(r"(?<=\w)[-_.]+(?=[^\W\d])| +", bare))
 
 
 def to_number(text: str, mark: str = ".") -> float | None:

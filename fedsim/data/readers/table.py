@@ -1,7 +1,7 @@
 """Tables: one file with a client column, or a file a client."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,9 +18,9 @@ from fedsim.data.readers.checks import (
     refuse_totals,
     unnamed_warnings,
 )
-from fedsim.data.readers.column import Column, client_ids
+from fedsim.data.readers.column import Column, Kind, client_ids
 from fedsim.data.readers.files import client_names, find_files, is_many
-from fedsim.data.readers.formats import SUFFIXES, read_sheet
+from fedsim.data.readers.formats import ORIGINALS, SUFFIXES, read_sheet
 from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
@@ -46,6 +46,7 @@ class Table(DataSettings):
     features: Names | None
     exclude: Names
     categorical: Names
+    as_written: Names = field(default_factory=list)
     columns: Names | None
     task: Task
     positive: Names | None
@@ -73,6 +74,9 @@ class Table(DataSettings):
     def public_columns(self) -> dict[str, Scale | list[str]]:
         return self.public | ({self.target: ["0", "1"]} if self.positive else {})
 
+    def keeps_as_written(self, column: str) -> bool:
+        return name_key(column) in map(name_key, self.as_written)
+
     def __post_init__(self) -> None:
         roles = [("data.target", self.target)]
         roles += [("data.client", self.client)] if self.client else []
@@ -84,16 +88,18 @@ class Table(DataSettings):
             raise InputError("data.columns is empty. Name every column, or set it to null.")
         if self.task == "regression" and self.positive is not None:
             raise InputError("data.positive makes classes, but data.task=regression. Drop one.")
+        if self.task == "regression" and self.keeps_as_written(self.target):
+            raise InputError("data.as_written makes classes, but data.task=regression. Drop one.")
         if self.decimal and self.decimal == self.thousands:
             raise InputError("data.decimal and data.thousands are the same mark. Change one.")
 
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
         layout = self._layout(self.columns or named)
-        files, warnings = find_files(self.location, "data.path", SUFFIXES)
+        files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
         test_files: list[Path] = []
         if self.test_path:
-            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES)
+            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES, ORIGINALS)
             warnings += more
         if both := set(files) & set(test_files):
             raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
@@ -101,27 +107,29 @@ class Table(DataSettings):
             _with_rows(read_sheet(f, layout).without_empty_rows()) for f in files + test_files
         ]
         sizes = [len(sheet.cells) for sheet in sheets]
-        limits.check_size(self.location, sum(sizes), "rows", limits.ROWS, "Take a sample.")
-
         features = self._choose_features(sheets, len(files))
-        for sheet in sheets:
-            refuse_totals(sheet)
-        target = self._column(sheets, self.target)
+        warnings += self._check_form(self.location, sheets)
+        target = self._target(sheets)
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
-        y, doubts = read_target(target, self.task, self.positive, self.whole)
+        client = client_ids(sheets, self.client) if self.client else None
+        groups = {}
+        if self.positive and len(sheets) > 1:
+            groups["file"] = repeat_ids([sheet.file for sheet in sheets], sizes)
+        if client is not None:
+            groups["client"] = client
+        y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
                 "Check data.target."
             )
         x = self._read_features(sheets, features, warnings)
-        warnings += doubts + case_warnings({**x, self.target: y})
+        warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
         if self.features is None:
             warnings += unnamed_warnings(sheets[0])
 
-        client = client_ids(sheets, self.client) if self.client else None
         if self.client:
             warnings += case_warnings({self.client: client})
         elif is_many(self.location):
@@ -130,7 +138,7 @@ class Table(DataSettings):
             client = repeat_ids(names, sizes)
         time = None
         if self.time_column is not None:
-            time = read_times(self._column(sheets, self.time_column), self.date_format)
+            time = read_times(self._column(sheets, self.time_column, "numbers"), self.date_format)
         return Source(
             x=_frame(x, sum(sizes)),
             y=y,
@@ -146,8 +154,9 @@ class Table(DataSettings):
 
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         layout = self._layout_for_new(list(columns))
-        files, warnings = find_files(path, "FILE", SUFFIXES)
+        files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
         sheets = [read_sheet(file, layout) for file in files]
+        warnings += self._check_form(path, [sheet.without_empty_rows() for sheet in sheets])
         client = None
         if self.client and any(sheet.has(self.client) for sheet in sheets):
             for sheet in sheets:
@@ -165,7 +174,8 @@ class Table(DataSettings):
         for name, categorical in columns.items():
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
-            x[name] = self._new_feature(sheets, name, categorical)
+            x[name] = self._new_feature(sheets, name, categorical, warnings)
+        warnings += case_warnings(x | ({self.client: client} if self.client else {}))
         return Source(
             x=_frame(x, sum(sizes)),
             y=self._new_target(sheets, sum(sizes)),
@@ -174,10 +184,19 @@ class Table(DataSettings):
             warnings=warnings,
         )
 
+    def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
+        """What holds for rows to predict as for training rows. Gives the warnings."""
+        rows = sum(len(sheet.cells) for sheet in sheets)
+        limits.check_size(path, rows, "rows", limits.ROWS, "Take a sample.")
+        for sheet in sheets:
+            refuse_totals(sheet, self.client)
+        return [warning for sheet in sheets for warning in sheet.warnings]
+
     def _layout(self, expected: list[str]) -> Layout:
         return Layout(
             expected=expected,
             client=self.client,
+            verbatim=[*self.as_written, *self.categorical],
             namings=[self.columns] if self.columns else [],
             delimiter=self.delimiter,
             decimal=self.decimal or OTHER_MARK.get(self.thousands or ""),
@@ -202,11 +221,15 @@ class Table(DataSettings):
         )
 
     def _new_feature(
-        self, sheets: list[Sheet], name: str, categorical: bool
+        self, sheets: list[Sheet], name: str, categorical: bool, warnings: list[str]
     ) -> np.ndarray | pd.Categorical:
-        column = self._column(sheets, name, categorical)
+        column = self._column(sheets, name, "categories" if categorical else "numbers")
         self._check_missing(column)
+        warnings += column.warnings + (column.merge_warnings() if categorical else [])
         return column.categories(limited=False) if categorical else column.numbers()
+
+    def _target(self, sheets: list[Sheet]) -> Column:
+        return self._column(sheets, self.target, "numbers" if self.task == "regression" else "auto")
 
     def _new_target(self, sheets: list[Sheet], rows: int) -> np.ndarray | pd.Categorical:
         """Rows to predict may hold anything in the target's place."""
@@ -214,7 +237,7 @@ class Table(DataSettings):
         if not all(sheet.has(self.target) for sheet in sheets):
             return unknown
         try:
-            return read_target(self._column(sheets, self.target), self.task, self.positive)[0]
+            return read_target(self._target(sheets), self.task, self.positive)[0]
         except InputError:
             return unknown
 
@@ -225,7 +248,8 @@ class Table(DataSettings):
                 if name is not None:
                     sheet.require(name, f"data.{key}")
         hints = {"exclude": self.exclude, "categorical": self.categorical}
-        for key, names in (hints | {"na_values": list(self.na_values)}).items():
+        hints |= {"as_written": self.as_written, "na_values": list(self.na_values)}
+        for key, names in hints.items():
             for name in names:
                 if not any(sheet.has(name) for sheet in sheets):
                     sheets[0].require(name, f"data.{key}")
@@ -233,7 +257,7 @@ class Table(DataSettings):
         features, reason = _without(self.features or [], self.exclude), "data.features"
         if self.features is None:
             left_out = ["", self.target, self.client or "", *self.exclude]
-            typed = {name_key(name): name for name in [*self.na_values, *self.categorical]}
+            typed = {name_key(n): n for n in [*self.as_written, *self.na_values, *self.categorical]}
             features = [typed.get(name_key(n), n) for n in _without(sheets[0].names, left_out)]
             reason = f"{sheets[0].file} has it; data.exclude would leave it out"
             for sheet in sheets[1:training_files]:
@@ -244,12 +268,14 @@ class Table(DataSettings):
                 sheet.require(name, reason)
         return features
 
-    def _column(self, sheets: list[Sheet], name: str, categorical: bool = False) -> Column:
+    def _column(self, sheets: list[Sheet], name: str, kind: Kind = "auto") -> Column:
         key = name_key(name)
         na_values = next((v for n, v in self.na_values.items() if name_key(n) == key), [])
-        return Column(
-            sheets, name, na_values, categorical or key in map(name_key, self.categorical)
-        )
+        if self.keeps_as_written(name):
+            kind = "as_written"
+        elif kind == "auto" and key in map(name_key, self.categorical):
+            kind = "categories"
+        return Column(sheets, name, na_values, kind)
 
     def _check_missing(self, column: Column) -> None:
         if self.missing == "error" and column.is_missing.any():
@@ -271,6 +297,7 @@ class Table(DataSettings):
             self._check_missing(column)
             is_categorical = column.declared_categorical or column.is_text
             x[name] = column.categories() if is_categorical else column.numbers()
+            warnings += column.warnings + (column.merge_warnings() if is_categorical else [])
         check_encoded_size(self.location, x)
         return x
 

@@ -5,15 +5,20 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from fedsim.data.readers.column import Column, level
-from fedsim.errors import InputError, listed
+from fedsim.data.readers.column import Column
+from fedsim.data.readers.positive import two_classes
+from fedsim.errors import listed
 
 Task = Literal["auto", "regression", "classification"]
 FEW_VALUES = 10
 
 
 def read_target(
-    column: Column, task: Task, positive: list[str] | None, whole: bool = True
+    column: Column,
+    task: Task,
+    positive: list[str] | None,
+    whole: bool = True,
+    groups: dict[str, pd.Categorical] | None = None,
 ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
     """The target, and warnings about it. Rows that aren't the `whole` may have one class."""
     if task == "regression":
@@ -24,10 +29,19 @@ def read_target(
             values = _few_values(numbers)
             if len(values) != 2:
                 return numbers, _doubts(column.name, values)
+    if positive is not None:
+        classes, warnings = two_classes(column, positive, whole, groups or {})
+        return classes, column.merge_warnings() + warnings
     classes = column.categories()
-    if positive is None:
-        return classes, []
-    return _two_classes(column.name, classes, positive, whole)
+    warnings = column.merge_warnings()
+    codes = column.codes_of(classes.categories)
+    if len(codes) == len(classes.categories) == 2 and codes[0] > codes[1]:
+        first, second = classes.categories
+        warnings.append(
+            f"The classes of {column.name} go by their labels, so a model is of the odds of "
+            f"{second!r}, though {first!r} has the higher code. data.positive chooses the class."
+        )
+    return classes, warnings
 
 
 def _few_values(numbers: np.ndarray) -> np.ndarray:
@@ -47,18 +61,3 @@ def _doubts(name: str, values: np.ndarray) -> list[str]:
         "taken as a quantity. If they are classes, set data.task=classification or "
         "data.positive=[...]; data.task=regression confirms the choice."
     ]
-
-
-def _two_classes(
-    name: str, classes: pd.Categorical, positive: list[str], whole: bool
-) -> tuple[pd.Categorical, list[str]]:
-    wanted = [level(value) for value in positive]
-    is_positive = classes.categories.isin(wanted)
-    absent = [value for value in wanted if value not in classes.categories]
-    values = f"The values of {name} are {listed(classes.categories, most=20)}."
-    if whole and (not is_positive.any() or is_positive.all()):
-        share = "every" if is_positive.any() else "no"
-        raise InputError(f"data.positive=[{','.join(positive)}] matches {share} row. {values}")
-    codes = np.append(is_positive, -1)[classes.codes]
-    warnings = [f"No row has {listed(absent)}, named in data.positive. {values}"] if absent else []
-    return pd.Categorical.from_codes(codes, ["0", "1"]), warnings

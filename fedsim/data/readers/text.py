@@ -66,7 +66,8 @@ class Text(Csv):
         return self._encoded(super().read_new(path, {self.text: False}), cache=False)
 
     def _layout(self, expected: list[str]) -> Layout:
-        return replace(super()._layout(expected), text=self.text)
+        layout = super()._layout(expected)
+        return replace(layout, verbatim=[*layout.verbatim, self.text])
 
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
         for sheet in sheets:
@@ -76,7 +77,9 @@ class Text(Csv):
     def _read_features(self, sheets: list[Sheet], names: list[str], warnings: list[str]) -> Values:
         return {self.text: self._texts(sheets)}
 
-    def _new_feature(self, sheets: list[Sheet], name: str, categorical: bool) -> np.ndarray:
+    def _new_feature(
+        self, sheets: list[Sheet], name: str, categorical: bool, warnings: list[str]
+    ) -> np.ndarray:
         return self._texts(sheets)
 
     def _texts(self, sheets: list[Sheet]) -> np.ndarray:
@@ -108,4 +111,4 @@ class Text(Csv):
             x = embeddings.embed(folder, texts, self.max_tokens, "auto")
         empty = texts.count("")
         warning = f"{empty:,} rows have no text, and are encoded as an empty one."
-        return replace(source, x=x, warnings=source.warnings + [warning] * bool(empty))
+        return replace(source, x=x, warnings=source.warnings + ([warning] if empty else []))

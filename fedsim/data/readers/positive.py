@@ -1,0 +1,93 @@
+"""Making two classes by `data.positive`, where a label spelled otherwise would pass for class 0."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.readers.column import Column
+from fedsim.data.readers.spelling import loose_key, name_key
+from fedsim.errors import InputError, listed
+
+
+def two_classes(
+    column: Column, positive: list[str], whole: bool, groups: dict[str, pd.Categorical]
+) -> tuple[pd.Categorical, list[str]]:
+    """`groups` are ways to divide the rows by who wrote them, such as by file and by client."""
+    classes = column.categories()
+    levels = classes.categories
+    wanted = [level for value in positive for level in column.levels_for(value)]
+    is_positive = levels.isin(wanted)
+    warnings = []
+    if not column.as_written:
+        alike = levels.map(name_key).isin([name_key(value) for value in wanted])
+        others = listed(map(repr, levels[alike & ~is_positive]))
+        if others and whole and alike.all() and is_positive.any():  # as with AA, Aa and aa
+            warnings.append(f"In {column.name}, {others} differ only in case, but are class 0.")
+        elif others:
+            is_positive = alike
+            warnings.append(
+                f"In {column.name}, class 1 also takes {others}, as data.positive matches whatever "
+                f"the case and spacing. data.as_written=[{column.name}] would tell them apart."
+            )
+
+    values = f"The values of {column.name} are {listed(levels, most=20)}."
+    if whole and (not is_positive.any() or is_positive.all()):
+        share = "every" if is_positive.any() else "no"
+        raise InputError(f"data.positive=[{','.join(positive)}] matches {share} row. {values}")
+    found = set(levels[is_positive].map(name_key))
+    absent = [v for v in positive if found.isdisjoint(map(name_key, column.levels_for(v)))]
+    if absent:
+        warnings.append(f"No row has {listed(absent)}, named in data.positive. {values}")
+    if not column.as_written:
+        warnings += _near_misses(column, wanted, list(levels[~is_positive]))
+        for kind, owners in groups.items():
+            if strangers := _strangers(column.name, classes, is_positive, kind, owners):
+                warnings.append(strangers)
+                break
+    codes = np.append(is_positive, -1)[classes.codes]
+    return pd.Categorical.from_codes(codes, ["0", "1"]), warnings
+
+
+def _fix(name: str) -> str:
+    return (
+        "If that is wrong, correct the file or add to data.positive; "
+        f"data.as_written=[{name}] confirms it."
+    )
+
+
+def _near_misses(column: Column, wanted: list[str], rest: list[str]) -> Iterator[str]:
+    for word in (word for word in rest if word in column.words):
+        for value in wanted:
+            problem = f"looks like {value!r} of data.positive, but would be class 0."
+            short, long = sorted([loose_key(word), loose_key(value)], key=len)
+            if short == long and name_key(word) != name_key(value):
+                raise column.error_at_word(word, f"{problem} {_fix(column.name)}")
+            # Such as Y for yes. A lone other value is the other class, whatever it looks like.
+            is_short_form = short.isalpha() and len(short) <= 3 and long.startswith(short)
+            if is_short_form and short != long and len(rest) > 1:
+                yield (
+                    f"In {column.name}, {word!r} is class 0, though it looks like {value!r} of "
+                    f"data.positive. {_fix(column.name)}"
+                )
+
+
+def _strangers(
+    name: str, classes: pd.Categorical, is_positive: np.ndarray, kind: str, owners: pd.Categorical
+) -> str | None:
+    """A warning of owners with no row of class 1, but with values that the others lack."""
+    known = classes.codes >= 0
+    codes, owner = classes.codes[known], owners.codes[known]
+    count = len(owners.categories)
+    is_usual = np.bincount(owner[is_positive[codes]], minlength=count) > 0
+    if is_usual.all() or not is_usual.any():
+        return None
+    is_shared = np.bincount(codes[is_usual[owner]], minlength=len(is_positive)) > 0
+    strange = ~is_shared[codes]
+    if not strange.any():
+        return None
+    return (
+        f"No row of {kind} {listed(owners.categories[np.unique(owner[strange])])} matches "
+        f"data.positive, and these values of {name} occur only there and are class 0: "
+        f"{listed(map(repr, classes.categories[np.unique(codes[strange])]))}. {_fix(name)}"
+    )
