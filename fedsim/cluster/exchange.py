@@ -1,5 +1,6 @@
 """The server's side of one exchange with the sites: deadlines, rejoining, and the quorum."""
 
+import math
 import queue
 import threading
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedsim.cluster import flower
 from fedsim.cluster.processes import pause
@@ -15,18 +16,54 @@ from fedsim.errors import InputError, RunError
 from fedsim.messages import Trouble
 
 LOOK_SECONDS = 1.0  # between looks at who is online
+PING = "site.ping"  # a phase that a node answers at once, with nothing
+PING_SECONDS = 5.0  # before the first, and for a reply to follow the answer to one
+LONGEST_PING_SECONDS = 60.0
 PROBLEMS = {
     Trouble.FAILED: "failed, for a reason that is in its operator's log",
     Trouble.MALFORMED: "sent a malformed reply",
 }
 
 Online = dict[str, tuple[int, str]]  # as `Link.online` gives it
+Arrival = Message | Exception
 
 
 @dataclass
 class Outcome:
     replies: dict[str, RecordDict] = field(default_factory=dict)  # by site
     troubles: dict[str, Trouble] = field(default_factory=dict)
+
+
+class Errand:
+    """One sending of a request to a site.
+
+    Flower hands a message over once, so a network fault can lose it, or its reply, unnoticed.
+    A node answers in order: if a later ping comes back and the reply doesn't, one of them is lost.
+    """
+
+    def __init__(self, link: flower.Link, connection: tuple[int, str]) -> None:
+        self._link, self._connection = link, connection
+        self._began = time.monotonic()
+        self._next_ping, self._overtaken = self._began + PING_SECONDS, math.inf
+
+    def lost(self, connection: tuple[int, str]) -> bool:
+        """A site that has connected anew has lost it too."""
+        return connection != self._connection or time.monotonic() > self._overtaken + PING_SECONDS
+
+    def ping_if_due(self, over: threading.Event) -> None:
+        now = time.monotonic()
+        if now < self._next_ping or self._overtaken < now:
+            return
+        # Ever less often, as a site that is only slow has to answer them all afterwards.
+        until = self._next_ping = now + min(now - self._began, LONGEST_PING_SECONDS)
+        ping = RecordDict({"config": ConfigRecord({"phase": PING})})
+        pushed = self._link.push(self._connection[0], ping, LONGEST_PING_SECONDS)
+        _watch(self._link, pushed, self._hear, lambda: over.is_set() or time.monotonic() > until)
+
+    def _hear(self, arrival: Arrival) -> None:
+        # Flower itself answers, with an error, for a ping that expired behind a long request.
+        if isinstance(arrival, Message) and not arrival.has_error():
+            self._overtaken = time.monotonic()
 
 
 def exchange(
@@ -37,23 +74,28 @@ def exchange(
 ) -> Outcome:
     """It ends when all have answered, when the few who haven't are offline, or at the deadline.
 
-    A site that was restarted lost its message, and is sent it again.
+    A request is sent again if it, or its reply, was lost.
     """
     outcome, deadline, over = Outcome(), time.monotonic() + seconds, threading.Event()
-    arrivals: queue.Queue[tuple[str, Message | Exception]] = queue.Queue()
-    sent: dict[str, tuple[int, str]] = {}
+    arrivals: queue.Queue[tuple[str, Arrival]] = queue.Queue()
+    errands: dict[str, Errand] = {}
+
+    def send(site: str, connection: tuple[int, str], left: float) -> None:
+        pushed = link.push(connection[0], contents[site], left)
+        errands[site] = Errand(link, connection)
+        _watch(link, pushed, lambda arrival: arrivals.put((site, arrival)), over.is_set)
+
     waiting, next_look = set(contents), 0.0
     try:
         while waiting and (left := deadline - time.monotonic()) > 0:
-            if time.monotonic() >= next_look:
+            if time.monotonic() >= next_look and arrivals.empty():
                 with reaching():
                     online = link.online()
                     for site in sorted(waiting & online.keys()):
-                        if sent.get(site) != online[site]:
-                            sent[site] = online[site]
-                            pushed = link.push(online[site][0], contents[site], left)
-                            watch = (link, pushed, site, arrivals, over)
-                            threading.Thread(target=_watch, args=watch, daemon=True).start()
+                        if site not in errands or errands[site].lost(online[site]):
+                            send(site, online[site], left)
+                        else:
+                            errands[site].ping_if_due(over)
                 next_look = time.monotonic() + LOOK_SECONDS
             absent = len(waiting) + len(outcome.troubles)
             if waiting.isdisjoint(online) and absent <= may_miss(online):
@@ -79,22 +121,26 @@ def reaching() -> Iterator[None]:
 
 
 def _watch(
-    link: flower.Link, pushed: str, site: str, arrivals: queue.Queue, over: threading.Event
+    link: flower.Link, pushed: str, hear: Callable[[Arrival], None], done: Callable[[], bool]
 ) -> None:
     """In a thread, as Flower waits for up to two hours for a reply that was half uploaded."""
-    began = time.monotonic()
-    while not over.is_set():
-        pause(began, most=1)
-        try:
-            if (reply := link.pull(pushed)) is not None:
-                return arrivals.put((site, reply))
-        except flower.Unreachable:
-            continue
-        except Exception as error:  # what the site sent is no message
-            return arrivals.put((site, error))
+
+    def poll() -> None:
+        began = time.monotonic()
+        while not done():
+            pause(began, most=1)
+            try:
+                if (reply := link.pull(pushed)) is not None:
+                    return hear(reply)
+            except flower.Unreachable:
+                continue
+            except Exception as error:  # what the site sent is no message
+                return hear(error)
+
+    threading.Thread(target=poll, daemon=True).start()
 
 
-def _settles(site: str, arrival: Message | Exception, outcome: Outcome) -> bool:
+def _settles(site: str, arrival: Arrival, outcome: Outcome) -> bool:
     if isinstance(arrival, Exception):
         outcome.troubles[site] = Trouble.MALFORMED
     elif not arrival.has_error():

@@ -33,7 +33,6 @@ from flwr.supernode.runtime import run_clientapp
 Unreachable = httpx.HTTPError
 HEARTBEAT_SECONDS = 10
 RETRY_SECONDS = 5
-CONNECTED = "FEDSIM_CONNECTED"  # the variable that names the file that a connected SuperNode makes
 PIECE = 2**22  # bytes
 STUB = b"""\
 [project]

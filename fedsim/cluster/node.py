@@ -10,11 +10,13 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from flwr.app import Error, Message
+from flwr.app import Error, Message, RecordDict
 
 from fedsim import console, files
 from fedsim.cluster import flower
 from fedsim.cluster.budget import Ledger
+from fedsim.cluster.connection import NEWS_FILE, Connection
+from fedsim.cluster.exchange import PING
 from fedsim.cluster.processes import free_port, last_words, pause, running, stop_on_sigterm
 from fedsim.cluster.site import Site
 from fedsim.cluster.visit import Visit
@@ -22,7 +24,6 @@ from fedsim.errors import InputError, RunError
 from fedsim.messages import Trouble
 
 MOST_VISITS = 3  # kept in memory; an older one is set up again if it goes on
-QUIET_SECONDS = 30  # before the operator is told that the server is out of reach
 
 
 class Worker:
@@ -33,6 +34,8 @@ class Worker:
 
     def answer(self, message: Message) -> Message:
         try:
+            if message.content["config"]["phase"] == PING:
+                return Message(RecordDict(), reply_to=message)
             setup = message.content.config_records["setup"]
             session = str(setup["session"])
             visit = self._visits.pop(session, None) or Visit(self._site, self.ledger)
@@ -62,18 +65,18 @@ def serve(folder: Path, patience: float) -> None:
     with files.locked(site.folder / "lock", f"The node of {site.folder} is already running."):
         worker = Worker(site)
         _introduce(site, worker.ledger)
-        log, refused_since = site.folder / "supernode.log", None
+        log = site.folder / "supernode.log"
+        connection = Connection(site.server, site.folder / "connection.log")
         while True:
-            refused_since = (
-                None if _attend(site, worker, log) else refused_since or time.monotonic()
-            )
-            if refused_since and time.monotonic() >= refused_since + patience:
+            connection.begin()
+            _attend(site, worker, log, connection)
+            connection.end()
+            if connection.refused_for(patience):
                 raise RunError(
                     f"{site.server} does not let this node in. Check that its key is registered "
                     "there, that no other node uses it, and that this machine's clock is right. "
                     f"Flower says:\n{last_words(log)}"
                 )
-            console.say("The connection ended. Connecting again.")
             time.sleep(1)
 
 
@@ -88,8 +91,8 @@ def _introduce(site: Site, ledger: Ledger) -> None:
         console.say(f"Budget: {spent}, at δ={budget.delta:g} for each {budget.unit}")
 
 
-def _attend(site: Site, worker: Worker, log: Path) -> bool:
-    """Until the SuperNode ends, as it does when the server restarts. True if it was let in."""
+def _attend(site: Site, worker: Worker, log: Path, connection: Connection) -> None:
+    """Until the SuperNode ends, as it does when the server restarts."""
     port, secret = free_port(), site.folder / "executor.key"
     secret.write_bytes(secrets.token_bytes(32))
     command = [
@@ -99,24 +102,14 @@ def _attend(site: Site, worker: Worker, log: Path) -> bool:
         *("--superexec-auth-secret-file", secret),
     ]
     quiet = {"FLWR_HOME": str(site.folder / "flower"), "FLWR_LOG_LEVEL": "WARNING"}
-    flag = site.folder / "connected"
-    flag.unlink(missing_ok=True)
-    quiet[flower.CONNECTED] = str(flag)
-    connected, told, latest = False, False, time.monotonic()
+    quiet[NEWS_FILE] = str(connection.path)
+    latest = time.monotonic()
     with (
         running(command, log, signal.SIGUSR1, **quiet) as process,
         closing(flower.Inbox(port, secret)) as inbox,
     ):
         while process.poll() is None:
-            if not connected and flag.exists():
-                connected = True
-                console.say("Connected. Waiting for runs.")
-            if not (connected or told) and time.monotonic() > latest + QUIET_SECONDS:
-                told = True
-                console.warn(
-                    f"{site.server} has not answered yet. Is the server running, and its port "
-                    f"open? Trying on; see {log}."
-                )
+            connection.follow()
             try:
                 if inbox.serve(worker.answer):
                     latest = time.monotonic()
@@ -124,4 +117,3 @@ def _attend(site: Site, worker: Worker, log: Path) -> bool:
                 console.warn(f"A message was lost on its way through the SuperNode: {error!r}")
                 break
             pause(latest, most=1)
-    return flag.exists()

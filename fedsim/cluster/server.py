@@ -7,7 +7,7 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from fedsim import console, files
@@ -25,20 +25,30 @@ def serve(folder: Path) -> None:
     if nginx is None:
         raise InputError("The gateway needs nginx. On Debian or Ubuntu: apt install nginx-light")
     stop_on_sigterm()
-    folder, log = cluster.folder, cluster.folder / "gateway.log"
-    gateway = [nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off;"]
+    folder = cluster.folder
     busy = f"The server of {folder} is already running."
-    with (
-        files.locked(folder / "lock", busy),
-        superlink(cluster) as link,
-        running(gateway, log) as gate,
-    ):
+    with files.locked(folder / "lock", busy), superlink(cluster) as link:
         console.say(f"Serving {listed(cluster.sites, 20)} at {cluster.address}")
+        while True:
+            _keep_gateway(nginx, folder, link)
+            if link.poll() is not None:
+                raise RunError(f"The SuperLink ended:\n{last_words(folder / 'superlink.log')}")
+            console.warn("The gateway ended. Starting it again.")
+
+
+def _keep_gateway(nginx: str, folder: Path, link: subprocess.Popen) -> None:
+    """Until it ends, or the SuperLink does. It is an error if it never gets to listen."""
+    log, pid, listened = folder / "gateway.log", folder / "nginx.pid", False
+    pid.unlink(missing_ok=True)  # nginx writes it once it has its port
+    # nginx.conf sends the errors to stderr. Only nginx 1.19.5 and later have an option for that.
+    with running([nginx, "-p", folder, "-c", "nginx.conf", "-g", "daemon off;"], log) as gate:
         while link.poll() is None and gate.poll() is None:
-            time.sleep(0.5)
-        if link.poll() is None:
-            raise RunError(f"The gateway ended:\n{last_words(log)}")
-        raise RunError(f"The SuperLink ended:\n{last_words(folder / 'superlink.log')}")
+            listened = listened or pid.exists()
+            time.sleep(0.1)
+    with suppress(ProcessLookupError):  # if it was killed, its workers still hold the port
+        os.killpg(gate.pid, signal.SIGKILL)
+    if link.poll() is None and not (listened or pid.exists()):
+        raise RunError(f"The gateway did not start:\n{last_words(log)}")
 
 
 @contextmanager
