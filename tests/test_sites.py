@@ -301,6 +301,40 @@ def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
     assert_g_is_the_mean(result.folder, sites.bundles)
 
 
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.2, raising=False)
+    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.05)
+    faults = ["train", "site.ping", "train"]
+
+    def tamper(site, content, deliver):
+        if site != "site2" or faults[:1] != [content["config"]["phase"]]:
+            return deliver(content)
+        faults.pop(0)
+        if lost == "reply":
+            deliver(content)
+        return None
+
+    sites.tamper = tamper
+    assert_same_model(sites.simulate(CLIP21), sites.run(CLIP21, "runtime.deadline=40"), 1e-6)
+    assert not faults
+
+
+def test_a_site_that_is_only_slow_is_not_asked_again(sites, monkeypatch):
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.02)
+    phases, pull = [], sites.pull
+
+    def tamper(site, content, deliver):
+        phases.append(content["config"]["phase"])
+        return None if phases[-1] == "site.ping" else deliver(content)
+
+    sites.tamper = tamper
+    sites.pull = lambda pushed: pull(pushed) if phases.count("site.ping") >= 3 else None
+    sites.run("strategy=glm runtime.sites=[north] runtime.deadline=40")
+    assert phases.count("site.open") == 1
+
+
 def test_below_the_quorum_the_run_stops_and_can_be_resumed(sites, tmp_path):
     sites.on_training("north", 3, garbled(lambda arrays: {}))
     with pytest.raises(fedsim.RunError, match="north sent a malformed reply"):
@@ -319,6 +353,62 @@ def test_a_site_that_goes_offline_is_done_without(sites):
     assert late.config["runtime"]["sites"] == SITES[1:]
     with pytest.raises(fedsim.RunError, match=r"did not connect in 0\.1 s: north"):
         sites.run("strategy=glm runtime.wait=0.1")
+
+
+def lose_north(sites, monkeypatch, words):
+    """The folder of a run that stopped after round 2."""
+    crash_after(monkeypatch, "_record", 2)
+    with pytest.raises(OSError, match="the server died"):
+        sites.run(words, "runtime.wait=0.1")
+    sites.offline.add("north")
+    return sites.folder / "run0"
+
+
+@pytest.mark.parametrize("words", [CLIP21, PRIVATE], ids=["clip21", "private"])
+def test_a_run_is_resumed_without_a_lost_site(sites, monkeypatch, words):
+    folder = lose_north(sites, monkeypatch, words)
+    with pytest.raises(fedsim.RunError, match=r"north\. .* with runtime\.min_nodes=2"):
+        resume(folder)
+    sites.cluster.public_key("north").unlink()
+    result = resume(folder, ["runtime.min_nodes=2"])
+    assert result.summary["rounds"] == 6
+    assert list(result.clients["client"]) == SITES
+    assert result.predict(sites.folder / "files/north.csv")["prediction"].notna().all()
+
+
+def test_a_site_that_a_resume_did_without_rejoins(sites, monkeypatch):
+    folder = lose_north(sites, monkeypatch, CLIP21)
+    sites.restart("north")
+    sites.on_training("site2", 4, lambda c, deliver: sites.offline.clear() or deliver(c))
+    result = resume(folder, ["runtime.min_nodes=2"])
+    assert list(result.history["clients"].drop(result.history.index[3])) == [3, 3, 2, 3, 3]
+    assert_g_is_the_mean(result.folder, sites.bundles)
+
+
+@pytest.mark.parametrize("record", [None, b"damaged"])
+def test_a_run_with_no_record_of_its_set_up_needs_all_its_sites(sites, record):
+    folder = sites.run(CLIP21, "runtime.min_nodes=2 runtime.wait=0.1").folder
+    (folder / "checkpoint/sites.safetensors").unlink()
+    if record:
+        (folder / "checkpoint/sites.safetensors").write_bytes(record)
+    sites.offline.add("north")
+    with pytest.raises(fedsim.RunError, match=r"needs all its sites .* earlier release"):
+        resume(folder, ["rounds=7"])
+    sites.offline.clear()
+    resume(folder, ["rounds=7"])
+    sites.offline.add("north")
+    assert resume(folder, ["rounds=8"]).summary["rounds"] == 8
+
+
+def test_a_method_that_needs_every_site_is_scored_under_the_quorum(sites):
+    def tamper(site, content, deliver):
+        if (site, content["config"]["phase"]) == ("north", "score"):
+            return sites.offline.add("north")
+        return deliver(content)
+
+    sites.tamper = tamper
+    result = sites.run("strategy=glm evaluate_every=0 runtime.min_nodes=2 runtime.deadline=20")
+    assert any("absent clients: north" in warning for warning in result.summary["warnings"])
 
 
 @pytest.mark.parametrize("fault", ["offline", "failing"])

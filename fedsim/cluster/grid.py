@@ -2,28 +2,41 @@
 
 import json
 import secrets
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from fedsim import console
-from fedsim.cluster import flower
+from fedsim.cluster import flower, introductions
 from fedsim.cluster.exchange import PROBLEMS, Online, exchange, reaching
+from fedsim.cluster.introductions import Introductions
 from fedsim.cluster.screening import Screen
 from fedsim.errors import RunError, listed
 from fedsim.messages import SETUP, Trouble, from_json_array, from_record, to_record
 from fedsim.runtimes.local import LocalGrid
 from fedsim.strategy import Strategy
 
+RESULTS = ("score", "export")  # phases that change no model, so that no method needs every site
+
 
 class SiteGrid(LocalGrid):
     def __init__(
-        self, link: flower.Link, sites: list[str], seconds: float, quorum: int, strategy: Strategy
+        self,
+        link: flower.Link,
+        sites: list[str],
+        seconds: float,
+        quorum: int,
+        strategy: Strategy,
+        recalled: Introductions,
     ) -> None:
+        """On a resume, `recalled` answers the set-up for the sites that are absent."""
         super().__init__(sites)
         self._link, self._seconds, self._quorum = link, seconds, quorum
         self._session = secrets.token_hex(16)
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
+        self._recalled = recalled
+        self._introductions: Introductions = {site: {} for site in sites}
         self._strategy, self._screen = strategy, Screen(by_row=strategy.unit == "example")
         # The sites that missed their latest request, each with the connection that it then had.
         self._silent: dict[str, tuple[int, str] | None] = {}
@@ -55,9 +68,9 @@ class SiteGrid(LocalGrid):
     def _exchange(
         self, contents: dict[str, RecordDict]
     ) -> tuple[dict[str, RecordDict], dict[str, Trouble]]:
-        setting_up = next(iter(contents.values()))["config"]["phase"] in SETUP
-        needs_all = setting_up or self._strategy.needs_every_client
-        may_miss = 0 if needs_all else len(self._nodes) - self._quorum
+        options = next(iter(contents.values()))["config"]
+        phase = str(options["phase"])
+        may_miss = 0 if self._needs_all(phase) else len(self._nodes) - self._quorum
         sent = {site: self._with_steps(site, content) for site, content in contents.items()}
         unasked = [site for site in self._nodes if site not in contents]
         outcome = exchange(
@@ -73,28 +86,43 @@ class SiteGrid(LocalGrid):
             self._silent.pop(site, None)
         missed = [site for site in contents if site not in outcome.replies]
         if missed:
-            self._do_without(
-                {s: outcome.troubles.get(s, Trouble.ABSENT) for s in missed}, unasked, may_miss
-            )
+            troubles = {site: outcome.troubles.get(site, Trouble.ABSENT) for site in missed}
+            self._do_without(troubles, unasked, may_miss, phase)
+        if phase in SETUP:
+            outcome.replies |= {site: self._recalled[site][phase] for site in missed}
+            for site, reply in outcome.replies.items():
+                self._introductions[site][phase] = reply
+        if phase == SETUP[-1]:
+            introductions.store(Path(str(options["vault"])), self._introductions)
         return outcome.replies, outcome.troubles
 
-    def _do_without(self, missed: dict[str, Trouble], unasked: list[str], may_miss: int) -> None:
+    def _needs_all(self, phase: str) -> bool:
+        if phase in SETUP:
+            return not self._recalled
+        return self._strategy.needs_every_client and phase not in RESULTS
+
+    def _do_without(
+        self, missed: dict[str, Trouble], unasked: list[str], may_miss: int, phase: str
+    ) -> None:
         """Or stop the run, if too few sites are left."""
         with reaching():
             online = self._link.online()
+        told = phase in SETUP and missed.keys() <= self._silent.keys()
         self._silent |= {site: online.get(site) for site in missed}
         late = f"is offline, or did not answer in {self._seconds:g} s"
         problems = [f"Site {site} {PROBLEMS.get(why, late)}." for site, why in missed.items()]
         others = self._absent(unasked, online)
         if len(missed) + len(others) > may_miss:
-            problems += [f"Also absent: {listed(others)}."] * bool(others)
+            if others:
+                problems.append(f"Also absent: {listed(others)}.")
             needed = "Every site is needed" if not may_miss else f"{self._quorum} sites are needed"
             raise RunError(
                 f"{' '.join(problems)} {needed} here. Mend that, and continue with `fedsim resume`"
                 " or run again; see also runtime.deadline and runtime.min_nodes."
             )
-        for problem in problems:
-            console.warn(f"{problem} Going on without it.")
+        if not told:
+            for problem in problems:
+                console.warn(f"{problem} Going on without it.")
 
     def _absent(self, sites: list[str], online: Online) -> list[str]:
         """Those that are offline, or missed their latest request and have not reconnected."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flwr.serverapp import Grid
 
 from fedsim import console
-from fedsim.cluster import flower, rehearsal, server
+from fedsim.cluster import flower, introductions, rehearsal, server
 from fedsim.cluster.agreement import take_census
 from fedsim.cluster.exchange import reaching
 from fedsim.cluster.folder import Cluster, in_order
@@ -34,6 +34,13 @@ class FlowerRuntime(Runtime):
     deadline: Positive
 
     deployed = True
+
+    def __post_init__(self) -> None:
+        self._resuming = False
+        self._recalled: introductions.Introductions = {}
+
+    def recall(self, vault: Path) -> None:
+        self._resuming, self._recalled = True, introductions.recall(vault)
 
     def adapt(self, tree: dict[str, Any]) -> None:
         if "mechanism" in tree["privacy"]:
@@ -85,8 +92,11 @@ class FlowerRuntime(Runtime):
         self, config: "Config", cluster: Cluster, check: Callable[[], None]
     ) -> tuple[SiteGrid, list[str]]:
         wanted = in_order(self.sites or cluster.sites)
+        if self._recalled.keys() != set(wanted):
+            self._recalled = {}
         for site in wanted:
-            if site not in cluster.sites:
+            # A site that is lost for good may have been removed since the run began.
+            if site not in cluster.sites and not self._recalled:
                 raise InputError(
                     f"runtime.sites: there is no {site}. {suggest(site, cluster.sites)}"
                 )
@@ -100,28 +110,46 @@ class FlowerRuntime(Runtime):
                 f"The cluster's server does not answer on this machine ({error}). "
                 f"Start it with: fedsim cluster server {cluster.folder}"
             ) from None
-        sites = self._gather(link, wanted, check)
+        online = self._wait_for(link, set(wanted) & set(cluster.sites), check)
+        sites = self._taking_part(wanted, online)
         quorum = self.min_nodes or len(sites)
-        return SiteGrid(link, sites, self.deadline, quorum, config.strategy), sites
+        grid = SiteGrid(link, sites, self.deadline, quorum, config.strategy, self._recalled)
+        return grid, sites
 
-    def _gather(self, link: flower.Link, wanted: list[str], check: Callable[[], None]) -> list[str]:
+    def _wait_for(self, link: flower.Link, sites: set[str], check: Callable[[], None]) -> set[str]:
+        """Those that are online in time."""
         began, told = time.monotonic(), False
         while True:
             with reaching():
-                absent = sorted(set(wanted) - link.online().keys())
+                absent = sites - link.online().keys()
             if not absent or time.monotonic() > began + self.wait:
-                break
+                return sites - absent
             if self.cluster is not None and not told:
-                console.say(f"Waiting up to {self.wait:g} s for {listed(absent)}")
+                console.say(f"Waiting up to {self.wait:g} s for {listed(sorted(absent))}")
             told = True
             check()
             time.sleep(0.2)
-        present = [site for site in wanted if site not in absent]
-        if absent and (self.sites or len(present) < (self.min_nodes or len(wanted))):
-            raise RunError(
-                f"These sites did not connect in {self.wait:g} s: {listed(absent)}. Start their "
-                "nodes. A new run can do without them by runtime.sites or runtime.min_nodes."
-            )
-        if absent:
+
+    def _taking_part(self, wanted: list[str], online: set[str]) -> list[str]:
+        absent = [site for site in wanted if site not in online]
+        quorate = len(online) >= (self.min_nodes or len(wanted))
+        if not absent or (quorate and self._recalled):  # the absent keep their places
+            return wanted
+        if quorate and not (self.sites or self._resuming):
             console.warn(f"These sites did not connect, and take no part: {listed(absent)}.")
-        return present
+            return [site for site in wanted if site in online]
+        if not self._resuming:
+            advice = "A new run can do without them by runtime.sites or runtime.min_nodes."
+        elif not self._recalled:
+            advice = (
+                "This run needs all its sites to resume, as it has no record of their set-up. "
+                "It was stored by an earlier release, or stopped before round 1."
+            )
+        elif online:
+            advice = f"Or resume without them, with runtime.min_nodes={len(online)}."
+        else:
+            advice = "A resume needs at least one site."
+        raise RunError(
+            f"These sites did not connect in {self.wait:g} s: {listed(absent)}. Start their "
+            f"nodes. {advice}"
+        )
