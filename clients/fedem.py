@@ -6,6 +6,7 @@ All that client j needs of its rows is M_j = ZᵀZ, with Z = [X, 1, y]. With v_k
     w_jk   ∝ π_k σ_k^(−n_j) exp(−rss_jk / 2σ_k²)
 
 It sends Σ_j w_jk M_j, Σ_j w_jk and the log-likelihood. Every array has a leading axis of starts.
+Where M_j has too few digits, its root R_j stands in: rss_jk = ‖R_j v_k‖².
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ import numpy as np
 
 from fedsim.client import Client, Cohort
 from fedsim.messages import Reply, Request
-from fedsim.models.moments import client_moments, quadratic_form, unpack
+from fedsim.models.moments import cancels, client_moments, quadratic_form, unpack
+from fedsim.models.roots import client_roots
 
 
 @dataclass(kw_only=True)
@@ -35,11 +37,26 @@ class FedEmClient(Client):
             }
         )
 
+    def magnified(self, request: Request, cohort: Cohort) -> Reply:
+        """Σ_j w_jk M_j again for some components, each in a basis of its own."""
+        posterior = self._posterior(request, cohort)[0][request["fit"], request["component"]]
+        roots, train = self._roots(cohort), self.site.train
+        width = roots.shape[-1]
+        z = roots.reshape(-1, width) @ request["basis"]
+        z *= np.repeat(np.sqrt(posterior), width, axis=1)[..., None]
+        single = {"single_x": train.x.dtype != np.float64, "single_y": train.y.dtype != np.float64}
+        return Reply({"magnified": z.mT @ z} | {name: int(so) for name, so in single.items()})
+
     def spread(self, request: Request, cohort: Cohort) -> Reply:
         """How the clients' pulls on a shared fit vary, which shows where to start."""
         moments = unpack(self._moments(cohort))
         pulls = moments[:, :-1] @ np.append(-request["theta"], 1) / cohort.sizes[:, None]
-        return Reply(sums={"scatter": pulls.T @ pulls})
+        # For each column: the clients in which it varies, but hardly at all beside its spread.
+        rows = self.site.train.of(cohort.index)
+        x, firsts = rows.x.reshape(len(rows.y), -1), rows.offsets[:-1]
+        ranges = np.maximum.reduceat(x, firsts) - np.minimum.reduceat(x, firsts)
+        dwarfed = np.count_nonzero((ranges > 0) & (ranges < 0.01), axis=0)
+        return Reply(sums={"scatter": pulls.T @ pulls, "dwarfed": dwarfed})
 
     def posterior(self, request: Request, cohort: Cohort) -> Reply:
         posterior, log_likelihood = self._posterior(request, cohort)
@@ -51,7 +68,8 @@ class FedEmClient(Client):
 
     def numbers_per_client(self, request: Request) -> int:
         components = request["weights"].size if "weights" in request.arrays else 1
-        return 16 * components + 8 * (self.site.schema.inputs + 2) ** 2
+        magnified = request["basis"].size if "basis" in request.arrays else 0
+        return 16 * components + 8 * (self.site.schema.inputs + 2) ** 2 + magnified
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""
@@ -62,6 +80,11 @@ class FedEmClient(Client):
         form[..., -3:-2] -= np.log(2 * np.pi * variance) / 2
         scores = form.reshape(-1, form.shape[2]) @ self._moments(cohort).T
         scores = scores.reshape(*form.shape[:2], -1)
+        delicate = cancels(request["theta"], request["variance"])
+        if delicate.any():
+            rss = self._rss(v[delicate], cohort)
+            constant = cohort.sizes * np.log(2 * np.pi * variance[delicate])
+            scores[delicate] = -(rss / variance[delicate] + constant) / 2
         with np.errstate(divide="ignore"):  # an unused component has weight 0
             scores += np.log(weights)
         top = scores.max(axis=1, keepdims=True)
@@ -72,6 +95,16 @@ class FedEmClient(Client):
         scores /= total
         return scores, (top + np.log(total))[:, 0]
 
+    def _rss(self, v: np.ndarray, cohort: Cohort) -> np.ndarray:
+        """‖R_j v_k‖², as (components, clients)."""
+        rss = np.zeros((len(v), len(cohort)))
+        for row in self._roots(cohort).swapaxes(0, 1):
+            rss += np.square(v @ row.T)
+        return rss
+
+    def _roots(self, cohort: Cohort) -> np.ndarray:
+        return np.triu(unpack(self._all_roots[cohort.index]))
+
     def _moments(self, cohort: Cohort) -> np.ndarray:
         first, last = cohort.index[0], cohort.index[-1]
         neighbours = last - first + 1 == len(cohort)
@@ -80,3 +113,7 @@ class FedEmClient(Client):
     @cached_property
     def _all_moments(self) -> np.ndarray:
         return client_moments(self.site.train)
+
+    @cached_property
+    def _all_roots(self) -> np.ndarray:
+        return client_roots(self.site.train)

@@ -15,14 +15,15 @@ import numpy as np
 from fedsim.errors import InputError
 from fedsim.messages import Arrays, Reply, Request
 from fedsim.models.moments import least_squares, rank, unpack
+from fedsim.models.roots import FAINT
 from fedsim.settings import Count, NonNegative, Positive, Whole
 from fedsim.strategy import Report, Strategy
 
 from . import fedem_report
-from .fedem_search import Search
+from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions
+from .fedem_search import IMPROVEMENT, Search
 from .fedem_starts import Fits, Starts
 
-LEAST_VARIANCE = 1e-10  # as a share of the target's; it keeps the likelihood finite
 MOST_SUMS = 2**26  # numbers in a reply
 MOST_MOMENTS = 2**30  # numbers that the clients keep
 
@@ -41,24 +42,21 @@ class FedEm(Strategy):
     default_rounds = 2000
     needs_every_client = True
 
-    def m_step(self, fits: Fits, reply: Reply) -> Fits:
-        schema, used = self.federation.schema, fits.used
-        moments, members = unpack(reply["moments"][used]), reply["members"][used]
-        rows = moments[:, -2, -2]
+    def m_step(self, fits: Fits, reply: Reply, careful: bool) -> Fits:
+        used, members = fits.used, reply["members"][fits.used]
+        solved = Regressions.solve(self.federation, fits, reply["moments"], careful)
         theta, variance, weights = fits.theta.copy(), fits.variance.copy(), fits.weights.copy()
 
-        theta[used], rss = least_squares(moments)
-        floor = LEAST_VARIANCE * schema.target_variance / schema.target_scale**2
-        if self.sigma is None:
-            variance[used] = np.maximum(rss / rows, floor)
+        theta[used] = solved.theta
         if self.learn_weights:
             weights[used] = members / self.federation.population
-
-        # A component that fits its rows exactly makes the likelihood meaningless, unless all do.
-        exact = used & (variance <= floor)
-        collapsed = exact & (exact != used).any(axis=1, keepdims=True)
+        collapsed = np.zeros_like(used)
         if self.sigma is None:
-            collapsed[used] |= rows < rank(moments[:, :-1, :-1]) + 1
+            variance[used] = solved.variance
+            # One component that fits exactly makes the likelihood meaningless, unless all do.
+            collapsed[used] = solved.variance <= solved.floor
+            collapsed &= (collapsed != used).any(axis=1, keepdims=True)
+            collapsed[used] |= solved.rows < solved.rank + 1
         collapsed[used] |= members < 1e-3
         return replace(fits, theta=theta, variance=variance, weights=weights, collapsed=collapsed)
 
@@ -67,19 +65,34 @@ class FedEm(Strategy):
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         search = self.search(state)
-        stepped = self.m_step(search.running, reply)
-        return search.advance(stepped, reply["log_likelihood"]).state()
+        stepped = self.m_step(search.running, reply, search.careful)
+        search = search.advance(stepped, reply["log_likelihood"])
+        if not len(search.running) and not search.careful and self._lacked_digits(search.champions):
+            search = search.again_with_care()
+        return search.state()
+
+    def _lacked_digits(self, fits: Fits) -> bool:
+        """Whether the rounds' sums hid something that matters to one of these groups."""
+        sums = self.federation.ask(Request("train", fits.mixtures()))["moments"]
+        rough, exact = (Regressions.solve(self.federation, fits, sums, c) for c in (False, True))
+        gain = rough.rows * np.log(rough.variance / exact.variance) / 2
+        hidden = (gain > IMPROVEMENT) & (rough.variance > rough.floor)
+        # A fit from an older checkpoint may have ended on the rough floor, well above its noise.
+        floored = np.isclose(fits.variance[fits.used], ROUGH_VARIANCE, atol=0)
+        return bool(np.any(hidden | (floored & (exact.floor < ROUGH_VARIANCE))))
 
     def finished(self, state: Arrays) -> bool:
         return not len(self.search(state).running)
 
     def initial_state(self) -> Arrays:
         federation = self.federation
-        zero = {"theta": np.zeros((1, 1, federation.schema.inputs + 1))}
-        one = {"variance": np.ones((1, 1)), "weights": np.ones((1, 1))}
-        pooled = unpack(federation.ask(Request("train", zero | one))["moments"][0, 0])
-        scatter = federation.ask(Request("spread", {"theta": least_squares(pooled)[0]}))["scatter"]
-        return Search.begin(self, Starts.prepare(pooled, scatter)).state()
+        everyone = Fits.one(federation.schema.inputs + 1).mixtures()
+        pooled = unpack(federation.ask(Request("train", everyone))["moments"][0, 0])
+        spread = federation.ask(Request("spread", {"theta": least_squares(pooled)[0]}))
+        starts = Starts.prepare(pooled, spread["scatter"], null_directions(federation, pooled))
+        nearly_collinear = rank(pooled[:-1, :-1], FAINT) < starts.rank
+        careful = bool(nearly_collinear or np.any(spread["dwarfed"] > federation.population / 2))
+        return Search.begin(self, starts, careful).state()
 
     def search(self, state: Arrays) -> Search:
         return Search.restore(self, state)

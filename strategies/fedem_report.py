@@ -8,9 +8,11 @@ import pandas as pd
 from fedsim.errors import listed
 from fedsim.federation import Federation
 from fedsim.messages import Request
-from fedsim.models.moments import collinear
+from fedsim.models.moments import cancels
+from fedsim.models.roots import BEYOND_PRECISION, involved
 from fedsim.strategy import Report
 
+from .fedem_regressions import Regressions
 from .fedem_search import Search
 from .fedem_starts import Fits
 
@@ -96,17 +98,26 @@ def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iter
             )
         if len(members) == 1 and federation.population > 1:
             yield f"Component {k + 1} has only one client, {federation.names[members[0]]}."
-    if search.collapses[size] and not collapsed.any():
+    # A start that collapsed while behind is no loss.
+    rivals = search.set_aside.log_likelihood[search.set_aside.size == size]
+    if np.any(rivals > search.best().log_likelihood) and not collapsed.any():
         yield (
             f"{search.collapses[size]} of the starts had to go, as a component collapsed: "
             "it emptied, or fitted some clients exactly."
         )
-    tangled = collinear(search.starts.pooled[:-1, :-1])[:-1]
+    yield from _set_aside(search)
+    if method.sigma is None and not collapsed.any() and _exact(search):
+        yield (
+            "Every group fits its rows to within rounding error, so sigma, the likelihood and BIC "
+            "mean little. If there is noise, it is too small beside the largest values: fit the "
+            "clients that have those in a run of their own."
+        )
+    tangled = involved(search.starts.null)[:-1]
     if tangled.any():
         names = listed(np.array(federation.schema.terms)[tangled], 10)
         yield (
             f"These columns are constant or collinear: {names}. "
-            "Predictions are sound, but their separate coefficients are not unique."
+            f"Their separate coefficients are not unique. {BEYOND_PRECISION}"
         )
     if len(search.running):
         yield f"EM's search had not ended after {federation.rounds:,} rounds. Raise rounds."
@@ -115,6 +126,38 @@ def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iter
             f"BIC chose {size} components, the most that were tried. Raise "
             "strategy.max_components to try more, or set strategy.components."
         )
+
+
+def _set_aside(search: Search) -> Iterator[str]:
+    """Of larger sizes, which BIC would have chosen if they had not collapsed."""
+    federation, best, fits = search.method.federation, search.best(), search.set_aside
+    better = search.bic(fits.log_likelihood, fits.size) < search.bic(best.log_likelihood, best.size)
+    fits = fits[better & (fits.size > best.size)]
+    stuck = search.champions.size[~search.champions.sound] == best.size + 1
+    for number, size in enumerate(fits.size):
+        reply = federation.ask(Request("posterior", fits[number : number + 1].mixtures()))
+        groups = reply["posterior"].argmax(axis=1)
+        clients = np.flatnonzero(fits.collapsed[number, groups])
+        rows = np.bincount(groups[clients], federation.sizes["train"][clients]).max(initial=0)
+        # Any few rows can be fitted exactly, which is news only if the search got no further.
+        if rows > 2 * search.starts.rank or (rows and size == best.size + 1 and stuck.any()):
+            yield (
+                f"Larger sizes were set aside: fits with {listed(fits.size[number:], 10)} "
+                "components scored better, but a component collapsed, as it fits the rows of "
+                f"these clients exactly: {listed(federation.names[clients], 10)}. That happens "
+                "with a constant target or very few rows. They may be a group of their own: leave "
+                "them out, or give the noise level as strategy.sigma."
+            )
+            return
+
+
+def _exact(search: Search) -> bool:
+    federation, best = search.method.federation, search.best()
+    if not cancels(best.theta, best.variance)[best.used].all():
+        return False
+    sums = federation.ask(Request("train", best.mixtures()))["moments"]
+    solved = Regressions.solve(federation, best, sums, search.careful)
+    return bool(np.all(solved.variance <= solved.floor))
 
 
 def _error(federation: Federation, fit: Fits) -> dict[str, float]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from fedsim.data.synthetic import distances
 from fedsim.messages import Arrays
-from fedsim.models.moments import rank
 
+from .fedem_regressions import null_directions
 from .fedem_starts import Fits, Mixtures, Starts
 
 if TYPE_CHECKING:
@@ -25,33 +25,41 @@ class Search:
     starts: Starts
     running: Fits
     champions: Fits  # the best finished fit of each size
+    set_aside: Fits  # and the best that ended collapsed
+    careful: bool  # whether the columns need more digits than a round's sums have
     # These are indexed by the number of components.
     waves: np.ndarray
     last_improved: np.ndarray  # the latest wave that found a better fit
     collapses: np.ndarray  # starts that ended collapsed
 
     @classmethod
-    def begin(cls, method: "FedEm", starts: Starts) -> "Search":
+    def begin(cls, method: "FedEm", starts: Starts, careful: bool) -> "Search":
         room = method.candidates()[-1]
         empty = np.ones((0, 1))
         none = Fits.new(np.ones((0, 1, len(starts.directions))), empty, empty, room)
         counters = np.zeros((3, room + 1), np.int64)
-        return cls(method, starts, none, none, *counters)._with_new_waves()
+        return cls(method, starts, none, none, none, careful, *counters)._with_new_waves()
 
     @classmethod
     def restore(cls, method: "FedEm", state: Arrays) -> "Search":
-        running, champions = (
-            Fits(**{name: state[f"{group}.{name}"] for name in Fits.__annotations__})
-            for group in ("running", "champions")
-        )
-        starts = Starts(state["pooled"], state["directions"])
-        return cls(method, starts, running, champions, *state["counters"])
+        def fits(group: str) -> Fits:
+            return Fits(**{name: state[f"{group}.{name}"] for name in Fits.__annotations__})
+
+        # An older checkpoint lacks the last three.
+        running, champions, pooled = fits("running"), fits("champions"), state["pooled"]
+        null = state["null"] if "null" in state else null_directions(method.federation, pooled)
+        set_aside = fits("set_aside") if "set_aside.size" in state else champions[~champions.sound]
+        careful = bool(state.get("careful", False))
+        starts = Starts(pooled, state["directions"], null)
+        return cls(method, starts, running, champions, set_aside, careful, *state["counters"])
 
     def state(self) -> Arrays:
         return {
             **{f"running.{name}": values for name, values in vars(self.running).items()},
             **{f"champions.{name}": values for name, values in vars(self.champions).items()},
+            **{f"set_aside.{name}": values for name, values in vars(self.set_aside).items()},
             **vars(self.starts),
+            "careful": np.array(self.careful),
             "counters": np.stack([self.waves, self.last_improved, self.collapses]),
         }
 
@@ -63,7 +71,7 @@ class Search:
         return log_likelihood - self.rows * np.log(self.method.federation.schema.target_scale)
 
     def bic(self, log_likelihood: np.ndarray, size: np.ndarray) -> np.ndarray:
-        each = rank(self.starts.pooled[:-1, :-1]) + (self.method.sigma is None)
+        each = self.starts.rank + (self.method.sigma is None)
         parameters = size * each + (size - 1) * self.method.learn_weights
         return parameters * np.log(self.rows) - 2 * self.in_user_units(log_likelihood)
 
@@ -82,14 +90,19 @@ class Search:
 
         champions = (self.champions + fits[done]).best_of_each_size()
         improved = self._levels(champions) > self._levels(self.champions) + IMPROVEMENT
-        collapses = np.bincount(fits.size[done & ~fits.sound], minlength=len(self.waves))
+        collapsed = fits[done & ~fits.sound]
+        collapses = np.bincount(collapsed.size, minlength=len(self.waves))
         return replace(
             self,
             running=fits[~done],
             champions=champions,
+            set_aside=(self.set_aside + collapsed).best_of_each_size(),
             last_improved=np.where(improved, self.waves, self.last_improved),
             collapses=self.collapses + collapses,
         )._with_new_waves()
+
+    def again_with_care(self) -> "Search":
+        return replace(self.begin(self.method, self.starts, careful=True), champions=self.champions)
 
     def _done(self, gain: np.ndarray) -> np.ndarray:
         fits, best = self.running, self.best()
@@ -122,6 +135,10 @@ class Search:
             theta, variance, weights = self._draw(
                 size, method.federation.rng("starts", size, waves[size])
             )
+            if self.careful:
+                # A client with extreme columns pins any component in which it has the least
+                # share. With little variance, the first E-step gives each client to just one.
+                variance[1::2] /= 1000
             if method.sigma is not None:
                 variance[:] = (method.sigma / method.federation.schema.target_scale) ** 2
             if not method.learn_weights:

@@ -34,6 +34,11 @@ class Fits:
             age=np.zeros(count, np.int64),
         )
 
+    @classmethod
+    def one(cls, width: int) -> "Fits":
+        """A single component, to which every client belongs."""
+        return cls.new(np.zeros((1, 1, width)), np.ones((1, 1)), np.ones((1, 1)), 1)
+
     def __len__(self) -> int:
         return len(self.size)
 
@@ -69,16 +74,21 @@ class Starts:
     # Steps of the form directions @ N(0, I) follow the ways in which clients differ,
     # and change predictions by about 1.
     directions: np.ndarray
+    null: np.ndarray  # as columns, the steps that change no prediction
 
     @classmethod
-    def prepare(cls, pooled: np.ndarray, scatter: np.ndarray) -> "Starts":
+    def prepare(cls, pooled: np.ndarray, scatter: np.ndarray, null: np.ndarray) -> "Starts":
         gram = pooled[:-1, :-1] / pooled[-2, -2]
         # The symmetric root is unique, so rounding in the sums can't flip or swap a direction.
         values, vectors = np.linalg.eigh(scatter)
         values = np.where(values > 1e-12 * values[-1], values, 0)
         directions = inverse(gram) @ (vectors * np.sqrt(values)) @ vectors.T
         reach = np.sqrt(np.trace(directions.T @ gram @ directions))
-        return cls(pooled, directions / (reach or 1))
+        return cls(pooled, directions / (reach or 1), null)
+
+    @property
+    def rank(self) -> int:
+        return len(self.null) - self.null.shape[1]
 
     def around_pooled(self, count: int, size: int, rng: np.random.Generator) -> Mixtures:
         theta, rss = least_squares(self.pooled)

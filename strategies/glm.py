@@ -1,4 +1,4 @@
-"""Linear or logistic regression by Newton's method: exactly the fit to the pooled rows.
+"""Linear or logistic regression by Newton's method: the fit to the pooled training rows.
 
 The intercepts (one, or one for each site) are eliminated before the solve, so that it stays the
 size of the slopes however many sites there are. With c_j, w_j and r_j their terms:
@@ -8,6 +8,7 @@ size of the slopes however many sites there are. With c_j, w_j and r_j their ter
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,17 +37,16 @@ class Glm(Strategy):
         return {"point": zero, "step": zero, "deviance": np.array(np.inf), "done": np.array(False)}
 
     def request(self, state: Arrays) -> Request:
-        slopes, intercepts = np.split(state["point"], [self.federation.schema.inputs])
-        if self.site_intercepts:
-            return Request("train", {"slopes": slopes}, rows={"intercepts": intercepts})
-        return Request("train", {"slopes": slopes, "intercepts": intercepts})
+        return self._about("train", state["point"])
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         gain = state["deviance"] - reply["deviance"]
         negligible = TOLERANCE * (reply["deviance"] + 0.1)
+        # Nearly collinear columns have huge slopes, whose rounding shows in the deviance.
+        negligible += 1e-14 * np.linalg.norm(state["point"]) * np.sqrt(reply["deviance"])
         if not gain > -negligible:  # the last step overshot, so take half of it back
             return state | {"point": state["point"] - state["step"] / 2, "step": state["step"] / 2}
-        step = NewtonSystem(reply).step()
+        step = self._system(state, reply).step()
         return {
             "point": state["point"] + step,
             "step": step,
@@ -69,8 +69,35 @@ class Glm(Strategy):
         return {"deviance": reply["deviance"] * self.federation.schema.target_scale**2}
 
     def report(self, state: Arrays) -> Report:
-        reply = self.federation.ask(self.request(state))
-        return glm_report.report(self.federation, state["point"], reply, self.finished(state))
+        federation, point = self.federation, state["point"]
+        system = self._system(state, federation.ask(self.request(state)))
+        null = self._null if system.rank < federation.schema.inputs else np.zeros((system.rank, 0))
+        separated = 0
+        if federation.schema.classes is not None:
+            request = self._about("separated", point, system.step())
+            separated = int(federation.ask(request)["separated"])
+        return glm_report.report(point, system, null, separated, self.finished(state))
+
+    def _about(self, phase: str, point: np.ndarray, step: np.ndarray | None = None) -> Request:
+        inputs = self.federation.schema.inputs
+        slopes, own = {"slopes": point[:inputs]}, {"intercepts": point[inputs:]}
+        if step is not None:
+            slopes["slopes_step"], own["intercepts_step"] = step[:inputs], step[inputs:]
+        return Request(phase, slopes, own) if self.site_intercepts else Request(phase, slopes | own)
+
+    def _system(self, state: Arrays, reply: Reply) -> NewtonSystem:
+        return NewtonSystem(
+            self.federation, self.request(state), reply, lambda: self._null.shape[1]
+        )
+
+    @cached_property
+    def _null(self) -> np.ndarray:
+        """As columns, the collinear directions. They are judged at zero, where rows weigh alike."""
+        request = self.request(self.initial_state())
+        reply = self.federation.ask(request)
+        inputs = self.federation.schema.inputs
+        directions = NewtonSystem(self.federation, request, reply, lambda: inputs).directions()
+        return directions.right[:, ~directions.real]
 
     def check(self) -> None:
         schema = self.federation.schema

@@ -1,25 +1,58 @@
 """The linear system of one Newton step, with the intercepts eliminated."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
-from fedsim.messages import Reply
-from fedsim.models.moments import inverse
+from fedsim.federation import Federation
+from fedsim.messages import Reply, Request
+from fedsim.models import roots
 
 
 class NewtonSystem:
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
+    """`nullity` gives the number of collinear directions, and is called only if there may be any.
+
+    That is a matter of the columns alone. Under separation the weights hide directions too.
+    """
+
+    def __init__(
+        self, federation: Federation, request: Request, reply: Reply, nullity: Callable[[], int]
+    ) -> None:
+        self.federation, self.request, self.reply = federation, request, reply
         self.own_curvature = np.maximum(reply["own_curvature"], 1e-300)
         # For each intercept, the weighted mean of its rows.
         self.means = reply["cross"] / self.own_curvature[:, None]
         curvature = reply["curvature"] - reply["cross"].T @ self.means
-        # Of a column that the intercepts explain in full, only rounding error is left.
-        varies = np.diag(curvature) > 1e-10 * np.diag(reply["curvature"])
-        self.curvature = curvature * np.outer(varies, varies)
-        self.covariance = inverse(self.curvature)
+        self.lens = roots.Lens(curvature, np.diag(reply["curvature"]))
+
+        clear = self.lens.values > roots.FAINT
+        self.rank = len(clear) if clear.all() else len(clear) - nullity()
+        # The slopes' covariance is factor · factorᵀ, which as one matrix would lose digits.
+        if clear.sum() >= self.rank:
+            self.factor = self.lens.basis[:, len(clear) - self.rank :]
+            self.known = np.ones(self.rank, bool)
+        else:
+            directions = self.directions()
+            self.factor = (directions.right / np.maximum(directions.lengths, 1))[:, : self.rank]
+            self.known = directions.real[: self.rank]
+
+    def directions(self) -> roots.Directions:
+        """Of the curvature in full precision, which takes a second question."""
+        request, means = self.request, {"means": self.means}
+        arrays, rows = request.arrays | {"basis": self.lens.basis}, request.rows
+        arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
+        reply = self.federation.ask(replace(request, phase="magnified", arrays=arrays, rows=rows))
+        errors = roots.rounding(
+            self.federation.schema,
+            np.diag(self.reply["curvature"]),
+            self.own_curvature.sum(),
+            single=bool(reply["single"]),
+        )
+        return roots.Directions.of(self.lens.root(reply["magnified"]), errors)
 
     def step(self) -> np.ndarray:
         """For the slopes, and then for the intercepts."""
-        own_pull = self.reply["own_pull"]
-        slopes = self.covariance @ (self.reply["pull"] - own_pull @ self.means)
+        own_pull, factor = self.reply["own_pull"], self.factor[:, self.known]
+        slopes = factor @ ((self.reply["pull"] - own_pull @ self.means) @ factor)
         return np.concatenate([slopes, own_pull / self.own_curvature - self.means @ slopes])

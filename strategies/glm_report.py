@@ -6,18 +6,21 @@ from scipy import special
 
 from fedsim.errors import listed
 from fedsim.federation import Federation
-from fedsim.messages import Reply
-from fedsim.models.moments import collinear, rank
+from fedsim.models.roots import BEYOND_PRECISION, involved
 from fedsim.strategy import Report
 
 from .glm_newton import NewtonSystem
 
 
-def report(federation: Federation, point: np.ndarray, reply: Reply, converged: bool) -> Report:
-    schema, system = federation.schema, NewtonSystem(reply)
+def report(
+    point: np.ndarray, system: NewtonSystem, null: np.ndarray, separated: int, converged: bool
+) -> Report:
+    federation, reply, schema = system.federation, system.reply, system.federation.schema
     slopes, intercepts = np.split(point, [schema.inputs])
     logistic, by_site = schema.classes is not None, bool(reply.rows)
-    freedom = int(federation.sizes["train"].sum() - rank(system.curvature) - len(intercepts))
+    rows = {part: int(sizes.sum()) for part, sizes in federation.sizes.items()}
+    used = rows.pop("train")
+    freedom = used - system.rank - len(intercepts)
     dispersion = 1.0 if logistic else reply["deviance"] / freedom if freedom > 0 else np.nan
 
     to_slopes, to_intercept, offset = schema.to_user_units()
@@ -25,15 +28,13 @@ def report(federation: Federation, point: np.ndarray, reply: Reply, converged: b
     # An intercept errs by its own noise, and by the slopes' errors over the distance to zero.
     lever = from_slopes - from_own * system.means
     variances = np.r_[
-        from_own**2 / system.own_curvature + ((lever @ system.covariance) * lever).sum(axis=1),
-        to_slopes**2 * np.diag(system.covariance),
+        from_own**2 / system.own_curvature + np.square(lever @ system.factor).sum(axis=1),
+        to_slopes**2 * np.square(system.factor).sum(axis=1),
     ]
-    tangled = collinear(system.curvature)
+    tangled = involved(null)
     # An intercept is the prediction at zero, which collinear columns may leave open too.
-    reachable = (system.curvature @ system.covariance @ lever.T).T
-    open_intercepts = ~np.isclose(reachable, lever, atol=1e-5 * np.abs(lever).max(initial=1)).all(
-        axis=1
-    )
+    drift = np.linalg.norm(lever @ np.linalg.qr(null).Q, axis=1)
+    open_intercepts = drift > 1e-5 * max(from_own, np.abs(lever[:, tangled]).max(initial=0))
     variances[np.r_[open_intercepts, tangled]] = np.nan
 
     names = (
@@ -58,6 +59,9 @@ def report(federation: Federation, point: np.ndarray, reply: Reply, converged: b
     title = f"Regression of {schema.target}"
     if schema.classes is not None:
         title = f"Log-odds that {schema.target} is {schema.classes[1]}, not {schema.classes[0]}"
+    left_out = _left_out(used, rows)
+    if left_out:
+        title = f"{title}. {left_out}"
     by_term = table.set_index("term")
     return Report(
         result={
@@ -66,26 +70,45 @@ def report(federation: Federation, point: np.ndarray, reply: Reply, converged: b
             "deviance": reply["deviance"] * schema.target_scale**2,
             "degrees_of_freedom": freedom,
             "converged": converged,
+            "rows_used": used,
+            "rows_left_out": sum(rows.values()),
+            "note": left_out,
         },
         files={"coefficients.csv": table},
         shown={title: pd.concat([table[len(names) :], table[: len(names)]]) if by_site else table},
-        warnings=_warnings(federation, reply, tangled, converged),
+        warnings=_warnings(federation, separated, tangled, converged),
     )
 
 
+def _left_out(used: int, held: dict[str, int]) -> str | None:
+    held = {part: rows for part, rows in held.items() if rows}
+    if not held:
+        return None
+    counts = " and ".join(f"{rows:,} {part} rows" for part, rows in held.items())
+    keys = " ".join(f"data.{part}_fraction=0" for part in held)
+    note = f"Fitted on {used:,} of {used + sum(held.values()):,} rows: {counts} were left out. "
+    note += f"To use them all, set {keys}"
+    if "test" in held:
+        note += ", and put any rows of data.test_path in data.path"
+    return f"{note}."
+
+
 def _warnings(
-    federation: Federation, reply: Reply, tangled: np.ndarray, converged: bool
+    federation: Federation, separated: int, tangled: np.ndarray, converged: bool
 ) -> list[str]:
     warnings = []
     if tangled.any():
+        names = listed(np.array(federation.schema.terms)[tangled], 10)
         warnings.append(
             "These columns are constant, or collinear with each other or with the intercepts, so "
-            f"they get no standard error: {listed(np.array(federation.schema.terms)[tangled], 10)}."
+            f"they get no standard error: {names}. {BEYOND_PRECISION}"
         )
-    if reply["certain"]:
+    if separated:
+        rows = "1 row is" if separated == 1 else f"{separated:,} rows are"
         warnings.append(
-            f"{reply['certain']:,.0f} rows are fitted with certainty: a column or a site separates "
-            "the classes. Estimates with huge standard errors are really infinite."
+            f"{rows} fitted with certainty: a column or a site separates the classes. Estimates "
+            "with huge standard errors are really infinite. Merge rare levels, or leave out what "
+            "separates them."
         )
     if federation.imputed:
         warnings.append(

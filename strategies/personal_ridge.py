@@ -8,6 +8,7 @@ regression on the same mix of moments. A recipe blends the weights of a target w
 and then moves the intercept n / (n + offset_rows) of the way to the target's own mean residual.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING
@@ -16,9 +17,10 @@ import numpy as np
 import pandas as pd
 
 from fedsim import console
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.messages import Arrays, Reply, Request
 from fedsim.models.moments import unpack
+from fedsim.models.roots import Lens, involved
 
 if TYPE_CHECKING:
     from .personal import Personal
@@ -29,6 +31,8 @@ OFFSET_ROWS = (np.inf, 20, 5, 0)
 RIDGES = (0.0, 0.003, 0.03, 0.15, 0.6)
 MOST_VALIDATED = 200  # clients; they are enough to choose a recipe by
 MOST_COLUMNS = 300
+# A trace of ridge keeps collinear columns solvable. The least is just above the moments' rounding.
+LEAST_TRACE, MOST_TRACE = 1e-14, 1e-10
 
 
 class RidgeLearner:
@@ -71,11 +75,12 @@ class RidgeLearner:
                     fold, dict.fromkeys(range(len(method.proposals())), tested)
                 )
                 means, everyone = _mean_moments(kept)
+                trace = _trace(means, everyone)
                 mixed = np.stack(
                     [*(proposed[p] @ means for p in sorted(proposed)), 0 * kept[tested]], 1
                 )
                 for t, own_mixes in zip(tested, mixed, strict=True):
-                    theta = _fit(kept[t], own_mixes[columns["proposal"]], everyone, columns)
+                    theta = _fit(kept[t], own_mixes[columns["proposal"]], everyone, columns, trace)
                     theta = _offset(theta[:, None], kept[t], np.array(self._offsets))
                     losses[t] += _squared_error(theta, held[t]).ravel()
                     rows[t] += held[t, -3]
@@ -102,13 +107,17 @@ class RidgeLearner:
         columns = {
             name: values.to_numpy()[state["chosen"]] for name, values in self.recipes.items()
         }
-        theta = _fit(own, state["proposed"] @ means, everyone, columns)
+        trace = _trace(means, everyone)
+        theta = _fit(own, state["proposed"] @ means, everyone, columns, trace)
         shared_ridge, own_ridge = state["baseline_ridges"]
         models = [
-            _solve(everyone[None], shared_ridge),
-            _solve(means[self.method.target_ids], own_ridge),
+            _solve(everyone[None], shared_ridge, trace),
+            _solve(means[self.method.target_ids], own_ridge, trace),
             _offset(theta, own, columns["offset_rows"]),
         ]
+        for message in _lost_digits(means, everyone, np.array(self.federation.schema.terms)):
+            self.federation.warnings.append(message)
+            console.warn(message)
         return {"models": np.concatenate(models)}
 
     def models(self, state: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -145,20 +154,60 @@ def _mean_moments(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return moments / moments[:, -3:-2], moments.sum(axis=0) / moments[:, -3].sum()
 
 
+def _within(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean in each client, and its variance in the median client."""
+    first, second = np.triu_indices(len(unpack(means[0])))
+    columns = first < first[-1] - 1
+    centers = means[:, columns & (second == first[-1] - 1)]
+    return centers, np.median(means[:, columns & (first == second)] - centers**2, axis=0)
+
+
+def _lost_digits(means: np.ndarray, everyone: np.ndarray, terms: np.ndarray) -> Iterator[str]:
+    """Moments show only the first 7 digits of how the rows differ."""
+    gram = unpack(everyone)[:-1, :-1]
+    lens = Lens(gram, np.diag(gram))
+    tangled = involved(lens.vectors[:, lens.values < 10 * LEAST_TRACE])[:-1]
+    # A constant column is exactly zero once centred, so nothing of it is lost.
+    tangled &= np.diag(gram)[:-1] > 0
+    if tangled.any():
+        yield (
+            f"These columns are collinear to about 7 digits: {listed(terms[tangled], 10)}. If they "
+            "differ beyond that, as high powers of a year do, the fit misses it and its "
+            "predictions are affected: subtract a typical value before taking powers or products."
+        )
+    centers, within = _within(means)
+    if len(centers) > 2:
+        # Unlike a column that is constant in each client, it leaves their means a hair apart.
+        gaps = np.median(np.diff(np.sort(centers, axis=0), axis=0), axis=0)
+        dwarfed = (within < 10 * LEAST_TRACE) & (gaps > 1e-14) & (gaps < 1e-7)
+        if dwarfed.any():
+            yield (
+                "In most clients these columns vary by under a millionth of their overall spread: "
+                f"{listed(terms[dwarfed], 10)}. The fit misses that, and its predictions are "
+                "affected. Check the units of the clients with extreme values, or take logarithms."
+            )
+
+
+def _trace(means: np.ndarray, everyone: np.ndarray) -> float:
+    """Far less than the columns vary in any direction, or than one varies in a typical client."""
+    spreads = np.r_[np.linalg.eigvalsh(unpack(everyone)[:-1, :-1]), _within(means)[1]]
+    faintest = spreads[spreads > LEAST_TRACE].min(initial=1)
+    return float(np.clip(1e-4 * faintest, LEAST_TRACE, MOST_TRACE))
+
+
 def _fit(
-    own: np.ndarray, proposed: np.ndarray, everyone: np.ndarray, recipes: Arrays
+    own: np.ndarray, proposed: np.ndarray, everyone: np.ndarray, recipes: Arrays, trace: float
 ) -> np.ndarray:
     n, pooled = own[..., -3:-2], recipes["pooled"][:, None]
     share = n / (n + recipes["rows"][:, None])
     mix = share * own / n + (1 - share) * ((1 - pooled) * proposed + pooled * everyone)
-    return _solve(mix, recipes["ridge"])
+    return _solve(mix, recipes["ridge"], trace)
 
 
-def _solve(moments: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+def _solve(moments: np.ndarray, ridge: np.ndarray, trace: float) -> np.ndarray:
     matrices = unpack(moments)
     slopes = np.arange(matrices.shape[1] - 2)
-    # The trace of ridge keeps collinear columns solvable.
-    matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + 1e-10 * (
+    matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + trace * (
         1 + matrices[:, slopes, slopes]
     )
     return np.linalg.solve(matrices[:, :-1, :-1], matrices[:, :-1, -1:])[..., 0]

@@ -178,3 +178,73 @@ def test_absent_clients_are_asked_again_and_then_the_run_stops(run):
 def test_refusals(run, overrides, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(overrides)
+
+
+def lines(slopes, clients=12):
+    """Clients of 20 rows, dealt to the slopes in turn, with noise of size 1."""
+    rng = np.random.default_rng(2)
+    site = np.repeat(np.arange(clients), 20)
+    x, group = rng.normal(5, 1, len(site)), site % len(slopes)
+    y = np.array(slopes)[group] * x + rng.normal(size=len(site))
+    return pd.DataFrame({"site": site, "x": x, "y": y}), group
+
+
+def assert_fits_known_groups(result, table, group):
+    slopes, sigmas, level = [], [], 0
+    for _, rows in table.groupby(group):
+        x, y = (rows[name] - rows[name].mean() for name in "xy")
+        slopes.append(x @ y / (x @ x))
+        sigmas.append(np.std(y - slopes[-1] * x))
+        level += norm.logpdf(y, slopes[-1] * x, sigmas[-1]).sum()
+        level += rows["site"].nunique() * np.log(len(rows) / len(table))
+    found = sorted((c["sigma"], c["coefficients"]["x"]) for c in result["components"])
+    np.testing.assert_allclose(found, sorted(zip(sigmas, slopes, strict=True)), rtol=1e-3)
+    assert result["log_likelihood"] == pytest.approx(level, abs=0.01)
+
+
+@pytest.mark.parametrize("distance", [1e6, 1e11])
+def test_far_groups_keep_their_own_noise(run, tmp_path, distance):
+    table, group = lines([2, -1, 1])
+    table["y"] += distance * (group == 2)
+    summary = run(save(table, tmp_path), "strategy.components=3 runtime.nodes=2").summary
+    assert_fits_known_groups(summary["result"], table, group)
+
+
+@pytest.mark.parametrize(("columns", "times"), [("xy", 1e6), ("x", 1e10)])
+def test_a_huge_client_does_not_merge_the_others(run, tmp_path, columns, times):
+    table, group = lines([1, 3])
+    huge = table["site"] == 0
+    table.loc[huge, list(columns)] *= times
+    summary = run(save(table, tmp_path), "strategy.components=3").summary
+    assert_fits_known_groups(summary["result"], table, np.where(huge, 2, group))
+
+
+def test_noise_that_is_lost_in_rounding_is_reported(run, tmp_path):
+    table, group = lines([1, 1])
+    table["y"] += 1e15 * group
+    warnings = run(save(table, tmp_path), "strategy.components=2").summary["warnings"]
+    assert any("within rounding error" in warning for warning in warnings)
+
+
+def test_sizes_that_were_set_aside_are_reported(run, tmp_path):
+    table, _ = lines([1])
+    plain = run(save(table, tmp_path), "strategy.max_components=2").summary
+    assert not plain["warnings"]
+    table.loc[table["site"] < 3, "y"] = 0
+    summary = run(save(table, tmp_path), "strategy.max_components=2").summary
+    (warning,) = (warning for warning in summary["warnings"] if "set aside" in warning)
+    assert "exactly: 0, 1, 2." in warning
+
+
+def test_powers_that_only_one_group_needs_digits_for(run, tmp_path):
+    table, group = lines([0, 0])
+    centred = table["x"] - 5
+    table["y"] += np.where(group, centred**3, 50)
+    table["x"] = np.where(group, 2000 + 8 * centred, 1000 * centred)
+    table = table.assign(square=table["x"] ** 2, cube=table["x"] ** 3)
+    summary = run(save(table, tmp_path), "strategy.components=2 strategy.starts=8").summary
+    rss = sum(
+        np.linalg.lstsq(np.vander(centred[group == k], 4), table["y"][group == k])[1][0]
+        for k in (0, 1)
+    )
+    assert summary["metrics"]["train_mse"] == pytest.approx(rss / len(table), rel=1e-4)

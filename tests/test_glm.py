@@ -119,3 +119,67 @@ def test_a_model_with_no_columns_is_the_mean(run, tmp_path):
 def test_many_classes_are_refused(run):
     with pytest.raises(fedsim.InputError, match=r"data\.positive"):
         run("strategy=glm data.target=continent")
+
+
+def two_classes(rows=300):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=rows)
+    return pd.DataFrame({"site": np.arange(rows) % 4, "x": x, "y": x + rng.logistic(size=rows) > 0})
+
+
+def logistic_fit(x, y):
+    """Estimates, standard errors and the deviance, with an intercept first."""
+    x = np.column_stack([np.ones(len(y)), x])
+    estimates = optimize.root(lambda b: x.T @ (y - special.expit(x @ b)), np.zeros(x.shape[1])).x
+    chances = special.expit(x @ estimates)
+    errors = np.sqrt(np.diag(np.linalg.inv(x.T * (chances * (1 - chances)) @ x)))
+    return estimates, errors, -2 * np.log(np.where(y, chances, 1 - chances)).sum()
+
+
+@pytest.mark.parametrize("rows", [300, 30_000])
+def test_a_separating_level_is_not_called_collinear(run, tmp_path, rows):
+    table = two_classes(rows).assign(kind=np.where(np.arange(rows) % 3, "b", "c"))
+    table.loc[0, "kind"] = "a"
+    summary = run(save(table, tmp_path), "strategy=glm").summary
+    (warning,) = summary["warnings"]
+    assert "separates the classes" in warning
+    result, rest = summary["result"], table[1:]
+    estimates, errors, _ = logistic_fit(np.c_[rest["x"], rest["kind"] == "c"], rest["y"])
+    assert result["degrees_of_freedom"] == rows - 4
+    assert result["coefficients"]["x"] == pytest.approx(estimates[1])
+    assert result["std_errors"]["x"] == pytest.approx(errors[1])
+    assert result["std_errors"]["kind=b"] > 100
+
+
+@pytest.mark.parametrize("extreme", [1e3, 1e10])
+def test_an_extreme_row_is_not_called_separation(run, tmp_path, extreme):
+    table = two_classes()
+    table.loc[0, ["x", "y"]] = extreme, True
+    summary = run(save(table, tmp_path), "strategy=glm").summary
+    estimates, errors, _ = logistic_fit(table["x"][1:], table["y"][1:])
+    assert summary["result"]["coefficients"]["x"] == pytest.approx(estimates[1], rel=1e-4)
+    assert summary["result"]["std_errors"]["x"] == pytest.approx(errors[1], rel=1e-4)
+    assert not summary["warnings"]
+
+
+def test_a_column_that_is_far_apart_between_sites_keeps_its_slope(run, tmp_path):
+    table = unequal_table()
+    x = design(table, sites=True)
+    table["a"] += 1e7 * table["site"]
+    settings = "strategy=glm strategy.site_intercepts=true runtime.nodes=3"
+    found = coefficients(run(save(table, tmp_path), settings))["estimate"]
+    np.testing.assert_allclose(found[-3:], np.linalg.lstsq(x, table["y"])[0][-3:], rtol=1e-6)
+
+
+def test_the_rows_left_out_are_stated_beside_the_coefficients(run, tmp_path, capsys):
+    table = save(unequal_table(), tmp_path)
+    held = run(table, "strategy=glm data.test_fraction=0.2 data.validation_fraction=0.1")
+    train, validation, test = held.clients[["train_rows", "validation_rows", "test_rows"]].sum()
+    result = held.summary["result"]
+    assert (result["rows_used"], result["rows_left_out"]) == (train, validation + test)
+    assert f"{validation} validation rows and {test} test rows were left out" in result["note"]
+    assert "data.validation_fraction=0 data.test_fraction=0" in result["note"]
+    assert result["note"] in " ".join(capsys.readouterr().out.split())
+
+    result = run(table, "strategy=glm").summary["result"]
+    assert (result["rows_left_out"], result["note"]) == (0, None)

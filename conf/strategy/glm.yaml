@@ -1,4 +1,4 @@
-# Exact linear or logistic regression, with standard errors, by federated Newton steps
+# Linear or logistic regression with standard errors; data.test_fraction=0 fits it on all rows
 name: glm
 _target_: fedsim.strategies.glm.Glm
 client:

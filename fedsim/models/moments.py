@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim.data.rows import Rows, padded
 
-# Directions with less than this share of the largest eigenvalue count as collinear.
+# Directions with less than this share of the largest eigenvalue are left out: see `roots.py`.
 COLLINEAR = 1e-11
 
 
@@ -56,15 +56,14 @@ def inverse(gram: np.ndarray) -> np.ndarray:
     return (vectors * (kept / np.where(kept, values, 1))[..., None, :]) @ vectors.mT
 
 
-def rank(gram: np.ndarray) -> np.ndarray:
-    return _spectrum(gram)[2].sum(axis=-1)
+def rank(gram: np.ndarray, least: float = COLLINEAR) -> np.ndarray:
+    values = np.linalg.eigvalsh(_equilibrated(gram)[0])
+    return np.sum(values > least * np.maximum(values[..., -1:], 1), axis=-1)
 
 
-def collinear(gram: np.ndarray) -> np.ndarray:
-    """Which columns are combinations of the others."""
-    unit, _ = _equilibrated(gram)
-    values, vectors = np.linalg.eigh(unit)
-    return np.linalg.norm(vectors[:, values <= COLLINEAR * values.max(initial=1)], axis=1) > 1e-5
+def cancels(theta: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Whether so small a residual variance loses most of its digits in vᵀ M v, for scaled rows."""
+    return variance < 1e-7 * (1 + np.vecdot(theta, theta))
 
 
 def _equilibrated(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,82 @@
+"""Each component's weighted least squares: from the round's sums, or where those have too few
+digits, from a second question to the clients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.federation import Federation
+from fedsim.messages import Request
+from fedsim.models import roots
+from fedsim.models.moments import cancels, least_squares, rank, unpack
+
+from .fedem_starts import Fits
+
+ROUGH_VARIANCE = 1e-10  # as a share of the target's: the least that the round's sums can tell
+
+
+@dataclass(frozen=True)
+class Regressions:
+    """An entry for each component in use, fit after fit."""
+
+    theta: np.ndarray
+    rows: np.ndarray
+    rank: np.ndarray
+    variance: np.ndarray  # of the residuals
+    floor: np.ndarray  # a variance below this is rounding error; it keeps the likelihood finite
+
+    @classmethod
+    def solve(
+        cls, federation: Federation, fits: Fits, sums: np.ndarray, careful: bool
+    ) -> "Regressions":
+        """A small residual always gets a second look, and with `careful` so do faint directions.
+
+        Those are common and mostly harmless: a level that none of a group's clients has is one.
+        """
+        moments = unpack(sums[fits.used])
+        gram, rows = moments[:, :-1, :-1], moments[:, -2, -2]
+        theta, rss = least_squares(moments)
+        ranks, variance, floor = rank(gram), rss / rows, np.full(len(rows), ROUGH_VARIANCE)
+        doubtful = cancels(theta, variance) & (rows > ranks)
+        if careful:
+            doubtful |= rank(gram, roots.FAINT) < gram.shape[-1]
+        if doubtful.any():
+            root, errors = ask_roots(federation, fits, moments, doubtful)
+            directions = roots.Directions.of(root[..., :-1], errors[:, :-1])
+            theta[doubtful] = directions.solve(root[..., -1])
+            v = np.column_stack([theta[doubtful], -np.ones(len(root))])
+            variance[doubtful] = np.square(root @ v[..., None]).sum(axis=(1, 2)) / rows[doubtful]
+            floor[doubtful] = np.square(errors * v).sum(axis=1) / rows[doubtful]
+            ranks[doubtful] = directions.real.sum(axis=1)
+        return cls(theta, rows, ranks, np.maximum(variance, floor), floor)
+
+
+def ask_roots(
+    federation: Federation, fits: Fits, moments: np.ndarray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The roots of the wanted components' moments, and their columns' rounding errors."""
+    schema, squares = federation.schema, np.einsum("kii->ki", moments[wanted])
+    lens = roots.Lens(moments[wanted], squares)
+    fit, component = np.argwhere(fits.used)[wanted].T
+    asked, fit = np.unique(fit, return_inverse=True)
+    which = {"fit": fit, "component": component, "basis": lens.basis}
+    reply = federation.ask(Request("magnified", fits[asked].mixtures() | which))
+
+    rows = squares[:, -2]
+    of_x = roots.rounding(schema, squares[:, :-2], rows, single=bool(reply["single_x"]))
+    size_of_y = np.sqrt(
+        squares[:, -1] + rows * (1 + (schema.target_center / schema.target_scale) ** 2)
+    )
+    of_y = (roots.SINGLE if reply["single_y"] else roots.DOUBLE) * size_of_y
+    errors = np.column_stack([of_x, roots.DOUBLE * np.sqrt(rows), of_y])
+    return lens.root(reply["magnified"]), errors
+
+
+def null_directions(federation: Federation, pooled: np.ndarray) -> np.ndarray:
+    """As columns: the changes of θ that change no row's prediction."""
+    gram = pooled[:-1, :-1]
+    if rank(gram, roots.FAINT) == len(gram):
+        return np.zeros((len(gram), 0))
+    root, errors = ask_roots(federation, Fits.one(len(gram)), pooled[None], np.array([True]))
+    directions = roots.Directions.of(root[0, :, :-1], errors[0, :-1])
+    return directions.right[:, ~directions.real]
