@@ -42,6 +42,6 @@ def check_divergence(
         f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
         f"strategy.lr{scale}. The last good checkpoint is kept in {folder.secrets}."
     )
-    if (rounds := max(1, folder.saved_round())) < progress.round:
+    if (rounds := folder.saved_round() or 1) < progress.round:
         message += f" To finish the run from there:\n  {folder.command(rounds)}"
     raise RunError(message)

@@ -65,7 +65,8 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.secrets = path / "checkpoint"
         self.plan = self.secrets / "plan.json"
-        self._goal = self.secrets / "goal.yaml"  # what an extension changes in the config
+        # What an unfinished extension changes in the config. Its rounds follow the result's own.
+        self.extension = path / "extension.yaml"
         self._checkpoint = self.secrets / "state.safetensors"
 
     @classmethod
@@ -128,7 +129,7 @@ class RunFolder:
             shutil.rmtree(draft.path, ignore_errors=True)
         files.sync_folder(self.path)
         self._move_newest()
-        self.drop_goal()
+        self.extension.unlink(missing_ok=True)
 
     def _move_newest(self) -> None:
         if (newest := self.path / NEWEST).exists():
@@ -147,34 +148,36 @@ class RunFolder:
         """The config to go on with. A finished run's config.yaml stays that of its results."""
         if self.finished:
             stored = self.read_config()
-            _write_yaml(self._goal, {k: v for k, v in tree.items() if v != stored.get(k)})
+            _write_yaml(self.extension, {k: v for k, v in tree.items() if v != stored.get(k)})
         else:
             self.write_config(tree)
-            self.drop_goal()
+            self.extension.unlink(missing_ok=True)
 
     def read_goal(self) -> dict[str, Any]:
-        return self.read_config() | (_read_yaml(self._goal) if self._goal.exists() else {})
+        return self.read_config() | (_read_yaml(self.extension) if self.extension.exists() else {})
 
     def drop_goal(self) -> None:
-        self._goal.unlink(missing_ok=True)
+        """The file stays, as the rounds that the extension has made do."""
+        if self.extension.exists():
+            _write_yaml(self.extension, {})
 
     def command(self, rounds: int | None = None) -> str:
         words = [] if rounds is None else [f"rounds={rounds}"]
         return shlex.join(["fedsim", "resume", str(self.path), *words])
 
-    def saved_round(self) -> int:
-        """0 also where the checkpoint can't be read."""
+    def saved_round(self) -> int | None:
+        """None where the checkpoint can't be read, as by anyone but its owner."""
         try:
-            return files.read_notes(self._checkpoint).get("round", 0)
-        except InputError:
-            return 0
+            return files.read_notes(self._checkpoint)["round"] if self._checkpoint.exists() else 0
+        except (InputError, OSError, KeyError):
+            return None
 
     def ways_on(self, resumable: bool = True) -> str:
         """The commands that continue a stopped run, and that finish it as it is."""
         ways = [f"Continue with:\n  {self.command()}"] if resumable else []
         if rounds := self.saved_round():
             ways.append(f"To finish it with the rounds that it has:\n  {self.command(rounds)}")
-        elif resumable:
+        elif rounds == 0 and resumable:
             ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
         return "\n".join(ways)
 

@@ -44,7 +44,8 @@ class Loop:
         self.checkpoint.clients = {}
         self._saved_round = self.progress.round
         # A run that ends at its checkpoint has logged its last round without the scores.
-        self._rescoring = self.progress.round == config.rounds and self.progress.unlogged is None
+        ends_here = self.progress.round == config.rounds and not folder.finished
+        self._rescoring = ends_here and self.progress.unlogged is None
         if self._rescoring:
             self.progress.unlogged = self._history.take_back()
         self._origin = started - self.progress.seconds

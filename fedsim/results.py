@@ -41,7 +41,9 @@ class Run:
         # An extension that has not finished has added lines of its own.
         rounds, path = self.summary["rounds"], self._folder.metrics
         with path.open("rb") as file:
-            lines = list(islice(file, rounds))
+            lines = list(islice(file, rounds if self._folder.extension.exists() else None))
+        if len(lines) < rounds:
+            raise InputError(f"{path} is damaged (it is cut short). {files.RESTORE}")
         try:
             return pd.DataFrame(map(json.loads, lines))
         except ValueError as error:

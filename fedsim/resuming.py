@@ -39,7 +39,10 @@ def nothing_to_do(config: Config, folder: RunFolder) -> bool:
     """A method that converges may have made fewer rounds than it was given."""
     if not folder.finished:
         return False
-    return config.rounds in (folder.read_config()["rounds"], folder.read_summary()["rounds"])
+    stored = folder.read_config()
+    if _data_paths(stored) != _data_paths(config.tree):  # their new place is checked, and kept
+        return False
+    return config.rounds in (stored["rounds"], folder.read_summary()["rounds"])
 
 
 def check_rounds(config: Config, folder: RunFolder, progress: Progress) -> None:

@@ -71,6 +71,7 @@ def test_a_stopped_extension_leaves_the_result_and_can_end_where_it_is(capsys):
     assert (kept.config, kept.summary) == (first.config, first.summary)
     assert kept.history.equals(history)
     assert interrupted("resume run", 7) == 130  # it remembers where it was going
+    assert resume(RUN, ["rounds=2"]).history.equals(history)
     assert main(["resume", "run", "rounds=4"]) == 2
     assert main(last_command(capsys.readouterr().err)) == 0
     unbroken = fedsim.run(f"{SMALL} strategy=fedavg rounds=7 out=unbroken")
@@ -170,6 +171,13 @@ def test_a_damaged_model_is_noticed_and_can_be_written_again(tmp_path):
     assert resume(RUN).predict("table.csv").equals(expected)
 
 
+def test_a_shortened_history_is_not_reported(capsys):
+    fedsim.run(f"{SMALL} strategy=fedavg rounds=2 out=run")
+    (RUN / "metrics.jsonl").write_text('{"round": 1}\n')
+    assert main(["report", "run"]) == 2
+    assert "cut short" in capsys.readouterr().err
+
+
 def test_a_site_checks_the_state_that_counts(tmp_path):
     initial, client = {"m": np.zeros(2)}, np.array([0])
     states = LastingStates(initial, 1, tmp_path)
@@ -211,6 +219,9 @@ def test_moved_data_are_followed_if_they_are_the_same(tmp_path, privacy):
         resume(RUN, ["data.path=other.csv"])
     result = resume(RUN, ["data.path=moved.csv"])
     assert result.config["data"]["path"] == str(tmp_path / "moved.csv")
+    Path("moved.csv").rename("table.csv")
+    again = resume(RUN, ["data.path=table.csv"])
+    assert again.config["data"]["path"] == str(tmp_path / "table.csv")
 
 
 def test_a_resume_removes_what_a_kill_left():
