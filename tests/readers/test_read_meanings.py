@@ -60,7 +60,9 @@ def test_labels_that_differ_in_nothing_but_case_stay_apart(load):
     assert "'AA', 'Aa'" in source.warnings[0]
 
 
-@pytest.mark.parametrize("label", ["re-admitted.", "readmitted", "Re_admitted", "'ré-admitted'"])
+@pytest.mark.parametrize(
+    "label", ["re-admitted.", "readmitted", "Re_admitted", "\uff52e-admitted", "'ré-admitted'"]
+)
 def test_label_that_nearly_matches_positive_is_refused(write, label):
     test = write(f"y / home / {label}", "test.csv")
     data = reader(write("y / re-admitted / home"), positive=["re-admitted"], test_path=test)

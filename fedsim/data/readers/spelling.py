@@ -33,7 +33,7 @@ def name_key(name: str) -> str:
 
 def loose_key(label: str) -> str:
     """Also without accents, quotes, a closing mark and what joins words. A+ and A- stay apart."""
-    letters = unicodedata.normalize("NFD", name_key(label))
+    letters = unicodedata.normalize("NFKD", name_key(label))
     bare = re.sub("[\u0300-\u036f]", "", letters).lstrip(QUOTES).rstrip(QUOTES + ".,;:! ")
     return "".join(re.split(r"(?<=\w)[-_.]+(?=[^\W\d])| +", bare))
 
