@@ -22,7 +22,7 @@ test_path: null  # test rows, in the same form as path
 delimiter: null  # comma, semicolon, tab, pipe, space, or any one character
 decimal: null  # point or comma
 thousands: null  # point or comma; the other is then the decimal mark
-encoding: null  # of text that isn't Unicode; null takes cp1252
+encoding: null  # of text that isn't Unicode; null takes cp1252, with a warning
 header_line: null  # the line with the names, counting from 1
 sheet: null  # of a workbook
 date_format: null  # for split=last:COLUMN, such as %d/%m/%Y

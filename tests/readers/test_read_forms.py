@@ -72,7 +72,6 @@ FORMS = {
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
@@ -106,6 +105,8 @@ def test_form_gives_the_clean_result(tmp_path, form):
         (CLEAN.replace(",", "^").encode(), "data.delimiter='^'"),
         (CLEAN.replace(",", "\t").encode(), "data.delimiter=tab"),
         (CLEAN.encode("cp850"), "data.encoding=cp850"),
+        (CLEAN.encode("cp1252"), "data.encoding=windows-1252"),
+        (CLEAN.encode(), "data.encoding=cp1250"),
         (("site,a,b,score\n" + CLEAN).encode(), "data.header_line=2"),
         (CLEAN.partition("\n")[2].encode(), "data.columns=[site,age,town,score]"),
         (CLEAN.encode(), "data.columns=[site,age,town,score]"),
@@ -130,6 +131,38 @@ def test_ambiguous_number_needs_an_option(tmp_path, cell, option, value):
     with pytest.raises(InputError, match=r"line 3, column x: .*data\.decimal"):
         load(tmp_path / "t.csv")
     assert list(load(tmp_path / "t.csv", option).x["x"]) == [5, value]
+
+
+def test_text_that_is_not_unicode_is_named(tmp_path):
+    (tmp_path / "t.csv").write_bytes(CLEAN.encode("cp1252"))
+    source = load(tmp_path / "t.csv")
+    (warning,) = source.warnings
+    assert "read as cp1252" in warning and "data.encoding" in warning
+    assert_is_clean(replace(source, warnings=[]))
+    assert configured().read_new(tmp_path / "t.csv", {"age": False}).warnings == [warning]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Plzeň ť", "cp1250"), ("Київ", "koi8-u"), ("北京", "gbk")]
+)
+def test_other_code_pages(tmp_path, name, encoding):
+    for padding in ("", " "):  # an even number of bytes could pass for UTF-16
+        (tmp_path / "t.csv").write_bytes(f"site,score\n{name},1{padding}\n".encode(encoding))
+        assert list(load(tmp_path / "t.csv", f"data.encoding={encoding}").client) == [name]
+        try:
+            (message,) = load(tmp_path / "t.csv").warnings
+        except InputError as error:
+            message = str(error)
+        assert "data.encoding" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("name", ["ÄÖÜ", "Ñ", "°C", "€5"])
+def test_table_that_is_unlike_prose(tmp_path, name, encoding):
+    (tmp_path / "t.csv").write_bytes(("site;score\n" + f"{name};1\n" * 9).encode(encoding))
+    source = load(tmp_path / "t.csv")
+    assert list(source.client.categories) == [name]
+    assert len(source.warnings) == (encoding == "cp1252")
 
 
 def test_decimal_comma_that_first_shows_far_down(tmp_path):

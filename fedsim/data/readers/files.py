@@ -1,7 +1,6 @@
-"""Finding files, unpacking them and decoding their text."""
+"""Finding files, and unpacking them."""
 
 import bz2
-import codecs
 import gzip
 import importlib
 import io
@@ -21,12 +20,6 @@ from fedsim.errors import InputError, listed, suggest
 PACKED = {".gz", ".bz2", ".xz", ".zip"}
 UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 WILDCARD = re.compile(r"[*?]|\[[^\]/]+\]")
-BYTE_ORDER_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def unpacked_name(path: Path) -> Path:
@@ -193,42 +186,3 @@ def _unpacker(path: Path, data: bytes) -> IO[bytes] | io.BufferedIOBase | None:
             "Unpack it, and name the folder or one file."
         )
     return archive.open(members[0])
-
-
-def to_utf8(path: Path, data: bytes, encoding: str | None = None) -> bytes:
-    """Text as UTF-8 with Unix line ends. `encoding` is for text that isn't Unicode."""
-    encoding = _unicode_encoding(data) or encoding or "cp1252"
-    if encoding != "utf-8":
-        try:
-            data = data.decode(encoding).encode()
-        except LookupError:
-            raise InputError(f"data.encoding={encoding} is unknown. Try cp1250 or gbk.") from None
-        except UnicodeError as error:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise InputError(
-                f"{path}, line {line}: this is neither UTF-8 nor {encoding} text. "
-                "Save it as UTF-8, or for a table set data.encoding."
-            ) from None
-    if b"\0" in data:
-        raise InputError(f"{path} is not text: it has zero bytes. Check the path and data=.")
-    while data.startswith(codecs.BOM_UTF8):
-        data = data.removeprefix(codecs.BOM_UTF8)
-    if b"\r" in data:
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return data.removesuffix(b"\x1a")  # DOS's end-of-file mark
-
-
-def _unicode_encoding(data: bytes) -> str | None:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    head = data[:400]
-    for start, encoding in enumerate(["utf-16-be", "utf-16-le"]):
-        if head[start::2].count(0) > len(head) // 4 and 0 not in head[1 - start :: 2]:
-            return encoding
-    try:
-        if not data.isascii():
-            data.decode()
-    except UnicodeDecodeError:
-        return None
-    return "utf-8"

@@ -10,7 +10,8 @@ from typing import Any
 
 from fedsim.data.readers import limits
 from fedsim.data.readers.delimited import read_delimited
-from fedsim.data.readers.files import PACKED, import_extra, read_bytes, to_utf8
+from fedsim.data.readers.encoding import to_utf8
+from fedsim.data.readers.files import PACKED, import_extra, read_bytes
 from fedsim.data.readers.labelled import read_labelled
 from fedsim.data.readers.parquet import read_parquet
 from fedsim.data.readers.sheet import Layout, Sheet
@@ -44,9 +45,10 @@ def read_sheet(path: Path, layout: Layout) -> Sheet:
             raise InputError(f"{path} is {refusal}")
     if sheet := read_labelled(path, data, layout):
         return sheet
-    text = to_utf8(path, data, layout.encoding)
+    text, doubts = to_utf8(path, data, layout.encoding)
     is_as_stored = text is data and path.stat().st_size == len(data) and path.suffix not in PACKED
-    return read_delimited(str(path), text, layout, on_disk=path if is_as_stored else None)
+    sheet = read_delimited(str(path), text, layout, on_disk=path if is_as_stored else None)
+    return replace(sheet, warnings=doubts + sheet.warnings)
 
 
 def _read_workbook(path: Path, data: bytes, layout: Layout) -> Sheet:

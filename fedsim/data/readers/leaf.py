@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.readers import arrays
-from fedsim.data.readers.files import find_files, read_bytes, to_utf8
+from fedsim.data.readers.encoding import read_text
+from fedsim.data.readers.files import find_files
 from fedsim.data.readers.spelling import repeat_ids, spell, tidy
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
@@ -100,7 +101,7 @@ def _parse(file: Path) -> Any:
         return entries
 
     try:
-        return json.loads(to_utf8(file, read_bytes(file)), object_pairs_hook=without_repeats)
+        return json.loads(read_text(file), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file}, line {error.lineno}, column {error.colno}: this is not valid JSON "

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim.data.readers import arrays, limits
-from fedsim.data.readers.files import no_such_file, read_bytes, to_utf8
+from fedsim.data.readers.encoding import read_text
+from fedsim.data.readers.files import no_such_file
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError
@@ -60,7 +61,7 @@ def _read(path: Path, key: str, labelled: bool) -> list[Row]:
     if not path.is_file():
         raise no_such_file(path, key)
     rows = []
-    for line, text in enumerate(to_utf8(path, read_bytes(path)).decode().split("\n"), 1):
+    for line, text in enumerate(read_text(path).split("\n"), 1):
         fields = text.partition("#")[0].replace("−", "-").split()
         if fields:
             rows.append(_row(f"{path}, line {line}", line, fields, labelled))

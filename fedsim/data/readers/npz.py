@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.readers import arrays, limits
-from fedsim.data.readers.files import UNREADABLE, no_such_file, read_bytes, to_utf8
+from fedsim.data.readers.encoding import read_text
+from fedsim.data.readers.files import UNREADABLE, no_such_file
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
 from fedsim.errors import InputError, listed, suggest
@@ -126,7 +127,7 @@ def read_client_file(path: Path, keys: Keys, sizes: dict[str, int]) -> pd.Catego
         with _reading(path):
             ids = np.load(path, allow_pickle=False)
     else:
-        ids = np.array(to_utf8(path, read_bytes(path)).decode().rstrip().split("\n"))
+        ids = np.array(read_text(path).rstrip().split("\n"))
     return arrays.as_clients(arrays.one_a_row(ids, sum(sizes.values()), str(path)))
 
 
