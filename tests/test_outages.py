@@ -28,6 +28,7 @@ WIDE = (
     "strategy=fedavg model=mlp model.hidden=[20000] strategy.lr=1e-5"
 )
 BULK = 150_000  # bytes in one direction, with none in the other
+HANDSHAKE = 22  # the first byte of such a TLS record
 OLD_NGINX = """#!/bin/sh
 for word; do [ "$word" = -e ] && echo 'nginx: invalid option: "e"' >&2 && exit 1; done
 exec {command} "$@"
@@ -42,7 +43,7 @@ if "fedsim.cluster.supernode" in sys.orig_argv:
 
 
 class Relay:
-    """`faults` holds a direction for each transfer that is to be cut halfway, in order."""
+    """It cuts what `faults` names, in order: a transfer up or down halfway, or a handshake."""
 
     def __init__(self, port):
         self._port, self.faults = port, []
@@ -64,6 +65,9 @@ class Relay:
             while data := (source := select.select(ways, [], [])[0][0]).recv(2**14):
                 way, sink = ways[source]
                 latest, count = way, len(data) + (count if way == latest else 0)
+                if self.faults[:1] == ["handshake"] and data[0] == HANDSHAKE:
+                    self.faults.pop(0)
+                    return
                 if count > BULK and self.faults[:1] == [way]:
                     self.faults.pop(0)
                     if way == "down":  # a reset; an upload gets a plain close
@@ -134,7 +138,7 @@ def connected(study):
 
 def test_a_run_outlasts_cuts_in_a_download_and_in_an_upload(study, run):
     lost = study.said("was lost")
-    study.relay.faults += ["down", "up", "up"]
+    study.relay.faults += ["down", "up", "handshake", "up"]
     study.check_run(run)
     assert not study.relay.faults
     assert study.said("was lost") > lost and study.said("Connected again")
