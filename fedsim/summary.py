@@ -28,8 +28,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     fitted = strategy.fitted(state)
     metrics, client_scores = _scores(loop, fitted)
     parameters = fitted["parameters"]
-    personal = _personal(loop, fitted)
-    _write_model(loop, parameters, personal)
+    personal, owners = _personal(loop, fitted)
+    _write_model(loop, parameters, personal, owners)
     privacy, spent = _privacy(loop)
 
     clients = pd.DataFrame({"client": federation.names})
@@ -47,7 +47,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         and not federation.schema.unit_rows
         and "coefficients.csv" not in report.files
     ):
-        tables["coefficients.csv"] = _coefficients(federation, parameters, personal)
+        tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
     for name, table in (tables | report.files).items():
         files.write_text(folder.path / name, files.to_csv(table))
 
@@ -77,12 +77,19 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     return summary, report.shown
 
 
-def _personal(loop: Loop, fitted: Arrays) -> np.ndarray | None:
-    """Clients' own models. A site keeps those of a private run, as they have no noise."""
+def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
+    """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
+    federation = loop.federation
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
-    if not own or (loop.federation.deployed and loop.strategy.guard is not None):
-        return None
-    return loop.federation.ask(loop.strategy.about_model("export", fitted)).rows.get("personal")
+    if not own or (federation.deployed and loop.strategy.guard is not None):
+        return None, federation.names[:0]
+    reply = federation.poll(loop.strategy.about_model("export", fitted))
+    if len(absent := np.setdiff1d(np.arange(federation.population), reply.clients)):
+        federation.warnings.append(
+            "These absent clients have no model of their own in the results, and get the global "
+            f"model: {listed(federation.names[absent])}."
+        )
+    return reply.rows.get("personal"), federation.names[reply.clients]
 
 
 def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
@@ -137,22 +144,24 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
     return metrics, columns
 
 
-def _write_model(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> None:
+def _write_model(
+    loop: Loop, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
+) -> None:
     federation, model = loop.federation, loop.federation.model
     tensors: Arrays = model.to_tensors(parameters) | model.constants
     tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
     if personal is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
-        tensors[CLIENT_NAMES] = to_json_array(federation.names[: len(personal)].tolist())
+        tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
     files.write_arrays(loop.folder.model, tensors, {"schema": asdict(federation.schema)})
 
 
 def _coefficients(
-    federation: Federation, parameters: np.ndarray, personal: np.ndarray | None
+    federation: Federation, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
 ) -> pd.DataFrame:
     schema, axes = federation.schema, {}
     if personal is not None and personal.size <= MOST_COEFFICIENTS:
-        parameters, axes["client"] = personal, federation.names[: len(personal)]
+        parameters, axes["client"] = personal, owners
     if schema.classes is not None:
         axes["class"] = schema.classes[-schema.outputs :]
     axes["term"] = ["intercept", *schema.terms]

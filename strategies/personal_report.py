@@ -59,8 +59,10 @@ def _gains(method: "Personal", state: Arrays) -> tuple[pd.DataFrame, pd.DataFram
         request = method.about_model(
             "score", method.with_own(shared, own), part="test", detailed=False
         )
-        reply = federation.ask(request, tested)
-        values = reply[score] / reply["rows"]
+        reply = federation.poll(request, tested)
+        if not len(reply.clients):
+            return pd.DataFrame(), pd.DataFrame()
+        values = pd.Series(reply[score] / reply["rows"], reply.clients)
         line: dict[str, Any] = {
             "model": name,
             f"test_{score}": reply[score].sum() / reply["rows"].sum(),
@@ -68,7 +70,7 @@ def _gains(method: "Personal", state: Arrays) -> tuple[pd.DataFrame, pd.DataFram
         if ours is None:
             ours = values
         else:
-            gain = gains[f"gain_over_{name}"] = sign * (ours - values)
+            gain = gains[f"gain_over_{name}"] = (sign * (ours - values)).dropna()
             line |= {
                 "share_that_gain": (gain > 1e-9).mean(),
                 "share_that_lose": (gain < -1e-9).mean(),

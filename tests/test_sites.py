@@ -411,6 +411,21 @@ def test_a_method_that_needs_every_site_is_scored_under_the_quorum(sites):
     assert any("absent clients: north" in warning for warning in result.summary["warnings"])
 
 
+@pytest.mark.parametrize("method", ["strategy=local", "strategy=finetune"])
+def test_own_models_are_written_without_a_site_that_is_lost_at_the_end(sites, method):
+    def tamper(site, content, deliver):
+        if (site, content["config"]["phase"]) == ("north", "score"):
+            return sites.offline.add("north")
+        return deliver(content)
+
+    sites.set(allow_rows=True)
+    sites.tamper = tamper
+    result = sites.run(method, "evaluate_every=0 runtime.min_nodes=2 runtime.deadline=20")
+    assert "get the global model: north" in " ".join(result.summary["warnings"])
+    found, expected = coefficients(result), coefficients(sites.simulate(method))
+    pd.testing.assert_frame_equal(found, expected[expected["client"] != "north"], rtol=1e-4)
+
+
 @pytest.mark.parametrize("fault", ["offline", "failing"])
 def test_the_quorum_counts_sites_that_a_round_does_not_ask(sites, fault):
     def tamper(site, content, deliver):
