@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.client import Cohort
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.models.ridge import PENALTIES, ridge
+from fedsim.method.client import Cohort
+from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.stats.ridge import PENALTIES, ridge
 
 from .sgd import LocalSgd, weighted_sums
 

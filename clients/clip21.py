@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedsim.client import Client, Cohort
-from fedsim.messages import Arrays, Reply, Request
+from fedsim.base.settings import Count, Positive, Share
+from fedsim.method.client import Client, Cohort
 from fedsim.privacy.clipping import clip
-from fedsim.settings import Count, Positive, Share
+from fedsim.protocol.messages import Arrays, Reply, Request
 
 
 @dataclass(kw_only=True)

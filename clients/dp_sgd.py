@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fedsim.client import Client, Cohort
-from fedsim.messages import Reply, Request
+from fedsim.base.settings import Positive
+from fedsim.method.client import Client, Cohort
 from fedsim.privacy.clipping import clip
-from fedsim.settings import Positive
+from fedsim.protocol.messages import Reply, Request
 
 
 @dataclass(kw_only=True)

@@ -14,10 +14,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsim.client import Client, Cohort
-from fedsim.messages import Reply, Request
-from fedsim.models.moments import cancels, client_moments, quadratic_form, unpack
+from fedsim.method.client import Client, Cohort
 from fedsim.models.roots import client_roots
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.moments import cancels, client_moments, quadratic_form, unpack
 
 
 @dataclass(kw_only=True)

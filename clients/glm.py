@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.client import Client, Cohort
-from fedsim.messages import Reply, Request
+from fedsim.method.client import Client, Cohort
+from fedsim.protocol.messages import Reply, Request
 
 
 @dataclass(kw_only=True)

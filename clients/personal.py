@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsim import randomness, scores
-from fedsim.client import Cohort
+from fedsim.base import randomness
+from fedsim.base.settings import Count
+from fedsim.data import scores
 from fedsim.data.rows import CHUNK, Rows, spans
-from fedsim.messages import Reply, Request
+from fedsim.method.client import Cohort
 from fedsim.models.model import Model
-from fedsim.models.moments import client_moments
-from fedsim.settings import Count
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.moments import client_moments
 
 from .sgd import LocalSgd
 
 if TYPE_CHECKING:
-    from fedsim.models.trainer import Trainer
+    from fedsim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Fold:
 
     @cached_property
     def trainer(self) -> "Trainer":
-        from fedsim.models.trainer import Trainer
+        from fedsim.training.trainer import Trainer
 
         return Trainer(self.model.network, self.kept)
 

@@ -10,12 +10,12 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim import randomness
-from fedsim.client import Cohort
+from fedsim.base import randomness
+from fedsim.base.settings import Count
 from fedsim.data.rows import Rows
-from fedsim.messages import Reply, Request
-from fedsim.models.moments import pack, quadratic_form
-from fedsim.settings import Count
+from fedsim.method.client import Cohort
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.moments import pack, quadratic_form
 
 from .personal import PersonalClient
 

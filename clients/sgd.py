@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.client import Client, Cohort
-from fedsim.messages import Reply, Request
+from fedsim.base.settings import Count, NonNegative, Positive
+from fedsim.method.client import Client, Cohort
 from fedsim.privacy.clipping import clip
-from fedsim.settings import Count, NonNegative, Positive
+from fedsim.protocol.messages import Reply, Request
 
 
 @dataclass(kw_only=True)

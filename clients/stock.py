@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.client import Cohort
-from fedsim.messages import Reply, Request
+from fedsim.method.client import Cohort
+from fedsim.protocol.messages import Reply, Request
 
 from .sgd import LocalSgd
 

@@ -10,12 +10,12 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 if TYPE_CHECKING:
-    from fedsim.client import Client, Cohort
-    from fedsim.errors import InputError, RunError
-    from fedsim.experiment import run
-    from fedsim.messages import Reply, Request
-    from fedsim.results import Run, load
-    from fedsim.strategy import PrivateForm, Report, Strategy
+    from fedsim.base.errors import InputError, RunError
+    from fedsim.engine.experiment import run
+    from fedsim.engine.results import Run, load
+    from fedsim.method.client import Client, Cohort
+    from fedsim.method.strategy import PrivateForm, Report, Strategy
+    from fedsim.protocol.messages import Reply, Request
 
 __all__ = [
     "Client",
@@ -34,18 +34,18 @@ __all__ = [
 
 # Imported on first use, so that `fedsim --help` loads nothing heavy.
 _MODULES = {
-    "Client": "client",
-    "Cohort": "client",
-    "InputError": "errors",
-    "PrivateForm": "strategy",
-    "Reply": "messages",
-    "Report": "strategy",
-    "Request": "messages",
-    "Run": "results",
-    "RunError": "errors",
-    "Strategy": "strategy",
-    "load": "results",
-    "run": "experiment",
+    "Client": "method.client",
+    "Cohort": "method.client",
+    "InputError": "base.errors",
+    "PrivateForm": "method.strategy",
+    "Reply": "protocol.messages",
+    "Report": "method.strategy",
+    "Request": "protocol.messages",
+    "Run": "engine.results",
+    "RunError": "base.errors",
+    "Strategy": "method.strategy",
+    "load": "engine.results",
+    "run": "engine.experiment",
 }
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim import randomness
-from fedsim.errors import InputError
-from fedsim.randomness import Keyed
-from fedsim.settings import Count, Fraction
+from fedsim.base import randomness
+from fedsim.base.errors import InputError
+from fedsim.base.randomness import Keyed
+from fedsim.base.settings import Count, Fraction
 
 Schedule = Callable[[int], np.ndarray]  # from a round, counted from 1, to members in order
 

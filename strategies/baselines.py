@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.models.ridge import PENALTIES
-from fedsim.settings import NonNegative
-from fedsim.strategy import Report, Strategy
+from fedsim.base.errors import InputError
+from fedsim.base.settings import NonNegative
+from fedsim.method.strategy import Report, Strategy
+from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.stats.ridge import PENALTIES
 
 
 @dataclass(kw_only=True)

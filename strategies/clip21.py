@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.settings import Positive, Share
-from fedsim.strategy import PrivateForm, Strategy
+from fedsim.base.settings import Positive, Share
+from fedsim.method.strategy import PrivateForm, Strategy
+from fedsim.protocol.messages import Arrays, Reply, Request
 
 
 @dataclass(kw_only=True)

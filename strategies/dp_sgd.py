@@ -9,9 +9,9 @@ Every site answers in every round. The `participation` config picks the rows.
 
 from dataclasses import dataclass
 
-from fedsim.messages import Arrays, Reply
-from fedsim.settings import Fraction, Positive
-from fedsim.strategy import PrivateForm, Strategy
+from fedsim.base.settings import Fraction, Positive
+from fedsim.method.strategy import PrivateForm, Strategy
+from fedsim.protocol.messages import Arrays, Reply
 
 
 @dataclass(kw_only=True)

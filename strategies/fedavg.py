@@ -14,9 +14,9 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.messages import Arrays, Reply
-from fedsim.settings import Fraction, Positive
-from fedsim.strategy import PrivateForm, Strategy
+from fedsim.base.settings import Fraction, Positive
+from fedsim.method.strategy import PrivateForm, Strategy
+from fedsim.protocol.messages import Arrays, Reply
 
 PRIVATE_CLIP = 0.1  # too small a clip only slows training, and too large a one drowns it in noise
 

@@ -12,12 +12,12 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.models.moments import least_squares, rank, unpack
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, NonNegative, Positive, Whole
+from fedsim.method.strategy import Report, Strategy
 from fedsim.models.roots import FAINT
-from fedsim.settings import Count, NonNegative, Positive, Whole
-from fedsim.strategy import Report, Strategy
+from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.stats.moments import least_squares, rank, unpack
 
 from . import fedem_report
 from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions

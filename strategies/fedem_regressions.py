@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.federation import Federation
-from fedsim.messages import Request
+from fedsim.method.federation import Federation
 from fedsim.models import roots
-from fedsim.models.moments import cancels, least_squares, rank, unpack
+from fedsim.protocol.messages import Request
+from fedsim.stats.moments import cancels, least_squares, rank, unpack
 
 from .fedem_starts import Fits
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedsim.errors import listed
-from fedsim.federation import Federation
-from fedsim.messages import Request
-from fedsim.models.moments import cancels
+from fedsim.base.errors import listed
+from fedsim.method.federation import Federation
+from fedsim.method.strategy import Report
 from fedsim.models.roots import BEYOND_PRECISION, involved
-from fedsim.strategy import Report
+from fedsim.protocol.messages import Request
+from fedsim.stats.moments import cancels
 
 from .fedem_regressions import Regressions
 from .fedem_search import Search

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedsim.data.synthetic import distances
-from fedsim.messages import Arrays
+from fedsim.protocol.messages import Arrays
 
 from .fedem_regressions import null_directions
 from .fedem_starts import Fits, Mixtures, Starts

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.messages import Arrays
-from fedsim.models.moments import inverse, least_squares
+from fedsim.protocol.messages import Arrays
+from fedsim.stats.moments import inverse, least_squares
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsim.errors import InputError, listed
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.strategy import Report, Strategy
+from fedsim.base.errors import InputError, listed
+from fedsim.method.strategy import Report, Strategy
+from fedsim.protocol.messages import Arrays, Reply, Request
 
 from . import glm_report
 from .glm_newton import NewtonSystem

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsim.federation import Federation
-from fedsim.messages import Reply, Request
+from fedsim.method.federation import Federation
 from fedsim.models import roots
+from fedsim.protocol.messages import Reply, Request
 
 
 class NewtonSystem:

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedsim.errors import listed
-from fedsim.federation import Federation
+from fedsim.base.errors import listed
+from fedsim.method.federation import Federation
+from fedsim.method.strategy import Report
 from fedsim.models.roots import BEYOND_PRECISION, involved
-from fedsim.strategy import Report
 
 from .glm_newton import NewtonSystem
 

@@ -12,10 +12,10 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.errors import InputError, suggest
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.settings import Count, Fraction, Names, NonNegative
-from fedsim.strategy import Report, Strategy
+from fedsim.base.errors import InputError, suggest
+from fedsim.base.settings import Count, Fraction, Names, NonNegative
+from fedsim.method.strategy import Report, Strategy
+from fedsim.protocol.messages import Arrays, Reply, Request
 
 from . import personal_report
 from .personal_ridge import RidgeLearner

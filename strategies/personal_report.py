@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from fedsim.messages import Arrays
-from fedsim.strategy import Report
+from fedsim.method.strategy import Report
+from fedsim.protocol.messages import Arrays
 
 if TYPE_CHECKING:
     from .personal import Personal

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from fedsim import console
-from fedsim.errors import InputError, listed
-from fedsim.messages import Arrays, Reply, Request
-from fedsim.models.moments import unpack
+from fedsim.base import console
+from fedsim.base.errors import InputError, listed
 from fedsim.models.roots import Lens, involved
+from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.stats.moments import unpack
 
 if TYPE_CHECKING:
     from .personal import Personal

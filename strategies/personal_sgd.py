@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from fedsim import console
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, Reply, Request
+from fedsim.base import console
+from fedsim.base.errors import InputError
+from fedsim.protocol.messages import Arrays, Reply, Request
 
 if TYPE_CHECKING:
     from .personal import Personal

@@ -14,11 +14,11 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, Request
-from fedsim.models import simplex
-from fedsim.settings import Count, NonNegative, Positive
-from fedsim.strategy import Report
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, NonNegative, Positive
+from fedsim.method.strategy import Report
+from fedsim.protocol.messages import Arrays, Request
+from fedsim.stats import simplex
 
 from .personal import Personal
 

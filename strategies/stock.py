@@ -14,11 +14,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, Reply, from_record, to_record
+from fedsim.base.errors import InputError
+from fedsim.base.settings import arguments, locate
+from fedsim.method.strategy import Strategy
 from fedsim.participation import All
-from fedsim.settings import arguments, locate
-from fedsim.strategy import Strategy
+from fedsim.protocol.messages import Arrays, Reply, from_record, to_record
 
 
 @dataclass(kw_only=True)

@@ -14,8 +14,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from fedsim.config import load_config
-from fedsim.federation import connect
+from fedsim.config.checking import load_config
+from fedsim.method.federation import connect
 
 COMMAND = [sys.executable, "-m", "fedsim"]
 

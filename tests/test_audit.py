@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fedsim.cli import main
+from fedsim.engine.audit import audit
 from fedsim.privacy import clipping
-from fedsim.privacy.audit import audit
 from fedsim.privacy.bounds import lower_bounds
 from fedsim.privacy.factorisations import MECHANISMS
 from fedsim.privacy.noise import NoiseStream

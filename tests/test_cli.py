@@ -12,9 +12,9 @@ import pytest
 from helpers import fedsim_command, save, unequal_table
 
 import fedsim
-from fedsim import overrides
 from fedsim.cli import main
-from fedsim.config import load_config
+from fedsim.config import overrides
+from fedsim.config.checking import load_config
 
 ROOT = Path(__file__).parents[1]
 REQUIRED = dict.fromkeys(["csv", "text"], "data.path=x data.target=y") | dict.fromkeys(
@@ -228,7 +228,7 @@ def test_the_import_rules_can_fail(tmp_path):
     files = {
         "fedsim/a.py": "from fedsim import strategies",
         "strategies/b.py": "from .a import x\nimport fedsim.clients.sgd\nfrom ..fedsim import y",
-        "clients/c.py": "from fedsim.client import Client",
+        "clients/c.py": "from fedsim.method.client import Client",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()

@@ -8,12 +8,14 @@ from test_private_runs import crashed
 from test_runs import assert_same_bits
 
 import fedsim
-from fedsim import loop, state
-from fedsim.experiment import resume
-from fedsim.messages import Request
-from fedsim.models import deep, kernels
-from fedsim.privacy.audit import audit
+from fedsim.engine import loop
+from fedsim.engine.audit import audit
+from fedsim.engine.experiment import resume
+from fedsim.models import deep
+from fedsim.protocol import state
+from fedsim.protocol.messages import Request
 from fedsim.runtimes.local import LocalGrid
+from fedsim.training import kernels
 
 PARTIAL = "strategy=clip21_sgd2m strategy.beta_hat=0.7 strategy.batch_size=3 rounds=12 "
 PARTIAL += "participation=uniform participation.per_round=5 participation.dropout=0.2"
@@ -175,7 +177,7 @@ def test_resnet_has_batch_norm_until_it_is_private(run, tmp_path):
     assert "0.1.running_mean" not in tensors(private)
     assert "full gradient" in private.summary["privacy"]["not_covered"][-1]
     assert isinstance(
-        connected(settings, "privacy=gaussian").federation.model.kernel, kernels.Batched
+        connected(settings, "privacy=gaussian").federation.model.kernel, kernels.BatchedKernel
     )
 
 

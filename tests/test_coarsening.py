@@ -10,7 +10,7 @@ from sites import Wire, configure
 from fedsim.cluster import server
 from fedsim.cluster.coarsening import coarsened
 from fedsim.cluster.folder import initialise
-from fedsim.messages import from_record
+from fedsim.protocol.messages import from_record
 
 
 def test_the_auc_histogram_shows_no_row(run, tmp_path, monkeypatch):

@@ -3,12 +3,12 @@ import pandas as pd
 import pytest
 from helpers import save, unequal_table
 
-from fedsim import overrides
 from fedsim.cli import main
 from fedsim.compare.design import design, words
-from fedsim.compare.scoring import score, usual_metric
-from fedsim.config import load_config
+from fedsim.config import overrides
+from fedsim.config.checking import load_config
 from fedsim.report import page
+from fedsim.report.scoring import score, usual_metric
 
 MINE = '''
 import dataclasses, fedsim

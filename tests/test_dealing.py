@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedsim
-from fedsim import participation, randomness
-from fedsim.config import load_config
+from fedsim import participation
+from fedsim.base import randomness
+from fedsim.config.checking import load_config
 from fedsim.data import partition
 from fedsim.data.source import Source
 from fedsim.data.split import TEST, TRAIN, VALIDATION, split

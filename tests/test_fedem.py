@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 import fedsim
-from fedsim.config import load_config
+from fedsim.config.checking import load_config
 
 # R's flexmix 2.3.18 on the pooled rows: y ~ x | client.
 FLEXMIX = [

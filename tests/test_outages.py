@@ -18,7 +18,7 @@ from sites import configure
 
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.processes import free_port
-from fedsim.loop import Loop
+from fedsim.engine.loop import Loop
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("outages")]
 

@@ -7,7 +7,7 @@ import pytest
 import fedsim
 from fedsim.cli import main
 from fedsim.compare.design import design
-from fedsim.config import load_config
+from fedsim.config.checking import load_config
 
 SMALL = ["data=mixture", "data.clients=4", "data.rows=10", "rounds=2"]
 HEADER = "# @package _global_\n"

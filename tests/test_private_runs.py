@@ -11,9 +11,10 @@ from scipy import linalg
 from test_runs import Crash, assert_same_bits, eager_checkpoints  # noqa: F401
 
 import fedsim
-from fedsim import files, loop
-from fedsim.experiment import resume
-from fedsim.node import Node
+from fedsim.base import files
+from fedsim.engine import loop
+from fedsim.engine.experiment import resume
+from fedsim.method.node import Node
 from fedsim.participation import Cyclic
 from fedsim.privacy import gaussian, noise
 from fedsim.privacy.guard import ServerGuard

@@ -9,10 +9,10 @@ from test_private_runs import crashed
 from test_runs import assert_same_bits
 
 import fedsim
-from fedsim.experiment import resume
-from fedsim.messages import Request
-from fedsim.models import simplex
-from fedsim.models.trainer import Trainer
+from fedsim.engine.experiment import resume
+from fedsim.protocol.messages import Request
+from fedsim.stats import simplex
+from fedsim.training.trainer import Trainer
 
 FIXED = "strategy=qagg strategy.blend=false strategy.bandwidth=1 strategy.c_q=0.1 strategy.c_p=0.2"
 WAVES = "data=covariate_shift data.clients=8 model=mlp model.hidden=[8]"

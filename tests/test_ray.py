@@ -10,7 +10,7 @@ from helpers import alive, assert_same_model, traced_connections, wait_for
 from safetensors.numpy import load_file
 
 import fedsim
-from fedsim import loop
+from fedsim.engine import loop
 from fedsim.runtimes.actors import cpus_each
 
 ray = pytest.importorskip("ray")

@@ -209,7 +209,7 @@ def test_weights_put_similar_clients_side_by_side(personal, tmp_path):
     pairs = [(a, b, 0.2) for i, a in enumerate(names) for b in names[i % 2 :: 2]]
     pairs += [(name, "", 0.2) for name in names]  # for everyone, whose rows are equally many
     frame = pd.DataFrame(pairs, columns=["target", "source", "weight"])
-    (run.folder / "weights.csv").write_text(fedsim.files.to_csv(frame))
+    (run.folder / "weights.csv").write_text(fedsim.base.files.to_csv(frame))
     (chart,) = weights.charts(study([run]))
     blocks = np.kron(np.eye(2), np.full((4, 4), 0.2)) + 0.2 / 8
     np.testing.assert_allclose(chart.panels[0].images[0].get_array(), blocks)

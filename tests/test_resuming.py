@@ -13,10 +13,10 @@ import pytest
 from helpers import assert_same_model, save, unequal_table
 
 import fedsim
-from fedsim import files
+from fedsim.base import files
 from fedsim.cli import main
 from fedsim.cluster.memory import LastingStates
-from fedsim.experiment import resume
+from fedsim.engine.experiment import resume
 from fedsim.runtimes.local import LocalGrid
 
 SMALL = "data=mixture data.clients=6 data.rows=10 evaluate_every=2"

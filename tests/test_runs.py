@@ -15,8 +15,9 @@ from helpers import COMMAND, assert_same_model, fedsim_command, save, unequal_ta
 from safetensors.numpy import load_file
 
 import fedsim
-from fedsim import files, loop
-from fedsim.experiment import resume
+from fedsim.base import files
+from fedsim.engine import loop
+from fedsim.engine.experiment import resume
 from fedsim.runtimes.local import LocalGrid
 
 METHODS = {

@@ -15,12 +15,14 @@ from scipy.linalg import toeplitz
 from sites import Wire, assert_g_is_the_mean, configure, ledger
 
 import fedsim
-from fedsim import cli, loop, overrides
-from fedsim.cluster import exchange, server, visit
+from fedsim import cli
+from fedsim.cluster import exchange, server, site_run
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.site import Site
-from fedsim.experiment import resume
-from fedsim.messages import from_record, to_record
+from fedsim.config import overrides
+from fedsim.engine import loop
+from fedsim.engine.experiment import resume
+from fedsim.protocol.messages import from_record, to_record
 
 SITES = ["north", "site2", "site10"]
 TABLE = "data=csv data.target=y rounds=6 evaluate_every=3"
@@ -160,7 +162,7 @@ def test_the_site_whose_version_differs_is_named(sites, monkeypatch):
     def tamper(site, content, deliver):
         with monkeypatch.context() as patch:
             if site == "site10":
-                patch.setattr(visit, "versions", lambda: {"fedsim": "0.0.1"})
+                patch.setattr(site_run, "versions", lambda: {"fedsim": "0.0.1"})
             return deliver(content)
 
     sites.tamper = tamper

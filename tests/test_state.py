@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedsim.state import ClientStates, DiskStates
+from fedsim.protocol.state import ClientStates, DiskStates
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -13,11 +13,11 @@ from safetensors.numpy import load_file, save_file
 
 import fedsim
 from fedsim import InputError
+from fedsim.base.settings import build
 from fedsim.compare.design import design, words
-from fedsim.config import load_config
-from fedsim.models.encoder import Encoder
-from fedsim.overrides import compose
-from fedsim.settings import build
+from fedsim.config.checking import load_config
+from fedsim.config.overrides import compose
+from fedsim.data.encoder import Encoder
 
 transformers = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")

@@ -8,7 +8,9 @@ from torch import nn
 
 import fedsim
 from fedsim.data.rows import Rows
-from fedsim.models import dense, kernels, ridge, trainer, zoo
+from fedsim.models import zoo
+from fedsim.stats import ridge
+from fedsim.training import dense, kernels, trainer
 
 
 class Tutorial(nn.Module):
@@ -126,18 +128,18 @@ def images(tmp_path):
 @pytest.mark.parametrize(
     ("target", "kernel"),
     [
-        ("fedsim.models.zoo.cnn", kernels.Batched),
-        ("test_training.plain_stack", dense.Dense),
-        ("test_training.stack_with_a_layer_twice", kernels.Batched),
-        ("test_training.stack_with_a_tied_weight", kernels.Batched),
-        ("test_training.stack_with_a_hook", kernels.Batched),
-        ("test_training.Tutorial", kernels.Batched),
-        ("test_training.frozen_start", kernels.Batched),
-        ("test_training.sequence", kernels.Batched),
-        ("test_training.stacked", kernels.Batched),
-        ("test_training.over_tokens", kernels.Loop),
-        ("test_training.MixesRows", kernels.Loop),
-        ("test_training.UsesWeightDirectly", kernels.Loop),
+        ("fedsim.models.zoo.cnn", kernels.BatchedKernel),
+        ("test_training.plain_stack", dense.DenseKernel),
+        ("test_training.stack_with_a_layer_twice", kernels.BatchedKernel),
+        ("test_training.stack_with_a_tied_weight", kernels.BatchedKernel),
+        ("test_training.stack_with_a_hook", kernels.BatchedKernel),
+        ("test_training.Tutorial", kernels.BatchedKernel),
+        ("test_training.frozen_start", kernels.BatchedKernel),
+        ("test_training.sequence", kernels.BatchedKernel),
+        ("test_training.stacked", kernels.BatchedKernel),
+        ("test_training.over_tokens", kernels.PlainKernel),
+        ("test_training.MixesRows", kernels.PlainKernel),
+        ("test_training.UsesWeightDirectly", kernels.PlainKernel),
     ],
 )
 def test_any_module_trains_as_in_a_plain_loop(run, images, target, kernel):
@@ -188,7 +190,7 @@ def test_a_plain_stack_needs_no_autograd_for_any_target(tmp_path, classes):
     data = save(unequal_table(classes=classes), tmp_path)
     for model in ("linear", "mlp"):  # it is chosen only if it agrees with autograd
         network = connected(data, f"strategy=fedavg model={model}").federation.model.network
-        assert type(network.kernel) is dense.Dense
+        assert type(network.kernel) is dense.DenseKernel
 
 
 @pytest.mark.parametrize("batch", ["null", "3"])
@@ -200,7 +202,7 @@ def test_chunks_and_slices_change_nothing(run, tmp_path, monkeypatch, batch):
         f"strategy=fedavg model=mlp rounds=2 strategy.batch_size={batch}",
     )
     whole = run(*settings)
-    monkeypatch.setattr("fedsim.client.COHORT_NUMBERS", 5000)
+    monkeypatch.setattr("fedsim.method.client.COHORT_NUMBERS", 5000)
     monkeypatch.setattr(trainer, "CHUNK", 1000)
     assert_same_model(whole, run(*settings), 1e-6)
 
@@ -237,7 +239,7 @@ def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch
 def test_dropout_is_batched_and_keyed_by_client(run, tmp_path):
     data = save(unequal_table(), tmp_path)
     settings = data, "strategy=fedavg rounds=2 model._target_=test_training.with_dropout"
-    assert isinstance(connected(*settings).federation.model.kernel, kernels.Batched)
+    assert isinstance(connected(*settings).federation.model.kernel, kernels.BatchedKernel)
     before = torch.get_rng_state()
     assert_same_model(run(*settings), run(*settings, "runtime.nodes=5"), 1e-6)
     assert torch.equal(before, torch.get_rng_state())

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError, listed
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.versions import versions
-from fedsim.errors import InputError, listed
-from fedsim.runtimes.runtime import Census
+from fedsim.runtimes.simulation import Census
 
 FIXES = {
     "the target": "Set data.task.",

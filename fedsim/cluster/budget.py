@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fedsim import files
-from fedsim.errors import InputError, listed
+from fedsim.base import files
+from fedsim.base.errors import InputError, listed
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import Delta, Epsilon
 

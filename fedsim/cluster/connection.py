@@ -5,7 +5,7 @@ import time
 from enum import Enum
 from pathlib import Path
 
-from fedsim import console
+from fedsim.base import console
 
 NEWS_FILE = "FEDSIM_NEWS"  # the variable that names the file by which the news travels
 HEARTBEAT_SECONDS = 10  # the least that Flower allows

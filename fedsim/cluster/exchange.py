@@ -10,18 +10,18 @@ from dataclasses import dataclass, field
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedsim.base.errors import InputError, RunError
 from fedsim.cluster import flower
 from fedsim.cluster.processes import pause
-from fedsim.errors import InputError, RunError
-from fedsim.messages import Trouble
+from fedsim.protocol.messages import ErrorCode
 
 LOOK_SECONDS = 1.0  # between looks at who is online
 PING = "site.ping"  # a phase that a node answers at once, with nothing
 PING_SECONDS = 5.0  # before the first, and for a reply to follow the answer to one
 LONGEST_PING_SECONDS = 60.0
 PROBLEMS = {
-    Trouble.FAILED: "failed, for a reason that is in its operator's log",
-    Trouble.MALFORMED: "sent a malformed reply",
+    ErrorCode.FAILED: "failed, for a reason that is in its operator's log",
+    ErrorCode.MALFORMED: "sent a malformed reply",
 }
 
 Online = dict[str, tuple[int, str]]  # as `Link.online` gives it
@@ -31,7 +31,7 @@ Arrival = Message | Exception
 @dataclass
 class Outcome:
     replies: dict[str, RecordDict] = field(default_factory=dict)  # by site
-    troubles: dict[str, Trouble] = field(default_factory=dict)
+    errors: dict[str, ErrorCode] = field(default_factory=dict)
 
 
 class Errand:
@@ -97,7 +97,7 @@ def exchange(
                         else:
                             errands[site].ping_if_due(over)
                 next_look = time.monotonic() + LOOK_SECONDS
-            absent = len(waiting) + len(outcome.troubles)
+            absent = len(waiting) + len(outcome.errors)
             if waiting.isdisjoint(online) and absent <= may_miss(online):
                 break
             with suppress(queue.Empty):
@@ -142,15 +142,15 @@ def _watch(
 
 def _settles(site: str, arrival: Arrival, outcome: Outcome) -> bool:
     if isinstance(arrival, Exception):
-        outcome.troubles[site] = Trouble.MALFORMED
+        outcome.errors[site] = ErrorCode.MALFORMED
     elif not arrival.has_error():
         outcome.replies[site] = arrival.content
-    elif arrival.error.code in (Trouble.REFUSED, Trouble.STOPPED):
-        kind = InputError if arrival.error.code == Trouble.REFUSED else RunError
+    elif arrival.error.code in (ErrorCode.REFUSED, ErrorCode.STOPPED):
+        kind = InputError if arrival.error.code == ErrorCode.REFUSED else RunError
         reason = "".join(filter(str.isprintable, str(arrival.error.reason)[:1000]))
         raise kind(f"Site {site} refuses the run. {reason}")
-    elif arrival.error.code == Trouble.FAILED:
-        outcome.troubles[site] = Trouble.FAILED
+    elif arrival.error.code == ErrorCode.FAILED:
+        outcome.errors[site] = ErrorCode.FAILED
     else:  # Flower's own: the node is gone, and may yet come back
         return False
     return True

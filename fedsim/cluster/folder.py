@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from fedsim import files, settings
+from fedsim.base import files, settings
+from fedsim.base.errors import InputError, listed
 from fedsim.cluster import keys
 from fedsim.cluster.budget import Ledger
 from fedsim.data.readers.spelling import natural_categories
-from fedsim.errors import InputError, listed
 
 SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
 HOST = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")

@@ -7,15 +7,15 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
-from fedsim import console
+from fedsim.base import console
+from fedsim.base.errors import RunError, listed
 from fedsim.cluster import flower, introductions
 from fedsim.cluster.exchange import PROBLEMS, Online, exchange, reaching
 from fedsim.cluster.introductions import Introductions
-from fedsim.cluster.screening import Screen
-from fedsim.errors import RunError, listed
-from fedsim.messages import SETUP, Trouble, from_json_array, from_record, to_record
+from fedsim.cluster.validation import ReplyValidator
+from fedsim.method.strategy import Strategy
+from fedsim.protocol.messages import SETUP, ErrorCode, from_json_array, from_record, to_record
 from fedsim.runtimes.local import LocalGrid
-from fedsim.strategy import Strategy
 
 RESULTS = ("score", "export")  # phases that change no model, so that no method needs every site
 
@@ -37,7 +37,10 @@ class SiteGrid(LocalGrid):
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
         self._recalled = recalled
         self._introductions: Introductions = {site: {} for site in sites}
-        self._strategy, self._screen = strategy, Screen(by_row=strategy.unit == "example")
+        self._strategy, self._validator = (
+            strategy,
+            ReplyValidator(by_row=strategy.unit == "example"),
+        )
         # The sites that missed their latest request, each with the connection that it then had.
         self._silent: dict[str, tuple[int, str] | None] = {}
 
@@ -57,17 +60,17 @@ class SiteGrid(LocalGrid):
         asked = {self._nodes[message.metadata.dst_node_id - 1]: message for message in messages}
         if not asked:
             return []
-        replies, troubles = self._exchange({site: m.content for site, m in asked.items()})
+        replies, errors = self._exchange({site: m.content for site, m in asked.items()})
         return [
             Message(replies[site], reply_to=message)
             if site in replies
-            else Message(Error(int(troubles.get(site, Trouble.ABSENT))), reply_to=message)
+            else Message(Error(int(errors.get(site, ErrorCode.ABSENT))), reply_to=message)
             for site, message in asked.items()
         ]
 
     def _exchange(
         self, contents: dict[str, RecordDict]
-    ) -> tuple[dict[str, RecordDict], dict[str, Trouble]]:
+    ) -> tuple[dict[str, RecordDict], dict[str, ErrorCode]]:
         options = next(iter(contents.values()))["config"]
         phase = str(options["phase"])
         may_miss = 0 if self._needs_all(phase) else len(self._nodes) - self._quorum
@@ -79,22 +82,22 @@ class SiteGrid(LocalGrid):
             self._seconds,
             lambda online: may_miss - len(self._absent(unasked, online)),
         )
-        for site in self._screen.malformed(contents, outcome.replies):
+        for site in self._validator.malformed(contents, outcome.replies):
             del outcome.replies[site]
-            outcome.troubles[site] = Trouble.MALFORMED
+            outcome.errors[site] = ErrorCode.MALFORMED
         for site in outcome.replies:
             self._silent.pop(site, None)
         missed = [site for site in contents if site not in outcome.replies]
         if missed:
-            troubles = {site: outcome.troubles.get(site, Trouble.ABSENT) for site in missed}
-            self._do_without(troubles, unasked, may_miss, phase)
+            errors = {site: outcome.errors.get(site, ErrorCode.ABSENT) for site in missed}
+            self._do_without(errors, unasked, may_miss, phase)
         if phase in SETUP:
             outcome.replies |= {site: self._recalled[site][phase] for site in missed}
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
         if phase == SETUP[-1]:
             introductions.store(Path(str(options["vault"])), self._introductions)
-        return outcome.replies, outcome.troubles
+        return outcome.replies, outcome.errors
 
     def _needs_all(self, phase: str) -> bool:
         if phase in SETUP:
@@ -102,7 +105,7 @@ class SiteGrid(LocalGrid):
         return self._strategy.needs_every_client and phase not in RESULTS
 
     def _do_without(
-        self, missed: dict[str, Trouble], unasked: list[str], may_miss: int, phase: str
+        self, missed: dict[str, ErrorCode], unasked: list[str], may_miss: int, phase: str
     ) -> None:
         """Or stop the run, if too few sites are left."""
         with reaching():

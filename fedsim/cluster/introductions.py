@@ -4,9 +4,9 @@ from pathlib import Path
 
 from flwr.app import RecordDict
 
-from fedsim import console, files
-from fedsim.errors import InputError
-from fedsim.messages import Arrays, from_record, pack_reply
+from fedsim.base import console, files
+from fedsim.base.errors import InputError
+from fedsim.protocol.messages import Arrays, from_record, pack_reply
 
 FILE = "sites.safetensors"  # in the run's checkpoint folder
 

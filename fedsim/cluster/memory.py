@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim import files
-from fedsim.errors import RunError
-from fedsim.messages import Arrays
+from fedsim.base import files
+from fedsim.base.errors import RunError
 from fedsim.privacy.ledger import Spend
-from fedsim.state import DiskStates
+from fedsim.protocol.messages import Arrays
+from fedsim.protocol.state import DiskStates
 
 INITIAL = -1  # as the name of a state
 

@@ -12,25 +12,25 @@ from pathlib import Path
 
 from flwr.app import Error, Message, RecordDict
 
-from fedsim import console, files
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError
 from fedsim.cluster import flower
 from fedsim.cluster.budget import Ledger
 from fedsim.cluster.connection import NEWS_FILE, Connection
 from fedsim.cluster.exchange import PING
 from fedsim.cluster.processes import free_port, last_words, pause, running, stop_on_sigterm
 from fedsim.cluster.site import Site
-from fedsim.cluster.visit import Visit
-from fedsim.errors import InputError, RunError
-from fedsim.messages import Trouble
+from fedsim.cluster.site_run import SiteRun
+from fedsim.protocol.messages import ErrorCode
 
-MOST_VISITS = 3  # kept in memory; an older one is set up again if it goes on
+MOST_RUNS = 3  # kept in memory; an older one is set up again if it goes on
 
 
 class Worker:
     def __init__(self, site: Site) -> None:
         self._site = site
         self.ledger = Ledger(site.folder / "ledger.json", site.budget)
-        self._visits: dict[str, Visit] = {}  # by session, the latest last
+        self._runs: dict[str, SiteRun] = {}  # by session, the latest last
 
     def answer(self, message: Message) -> Message:
         try:
@@ -38,24 +38,22 @@ class Worker:
                 return Message(RecordDict(), reply_to=message)
             setup = message.content.config_records["setup"]
             session = str(setup["session"])
-            visit = self._visits.pop(session, None) or Visit(self._site, self.ledger)
+            visit = self._runs.pop(session, None) or SiteRun(self._site, self.ledger)
             try:
                 content = visit.answer(message, json.loads(str(setup["steps"])))
             finally:
                 # An earlier session of the same run has a stale idea of what was spent.
-                others = [
-                    (s, v) for s, v in self._visits.items() if not v.run or v.run != visit.run
-                ]
-                self._visits = dict(others[1 - MOST_VISITS :])
-            self._visits[session] = visit
+                others = [(s, v) for s, v in self._runs.items() if not v.run or v.run != visit.run]
+                self._runs = dict(others[1 - MOST_RUNS :])
+            self._runs[session] = visit
             return Message(content, reply_to=message)
         except (InputError, RunError) as error:
             console.warn(f"A request is refused. {error}")
-            code = Trouble.REFUSED if isinstance(error, InputError) else Trouble.STOPPED
+            code = ErrorCode.REFUSED if isinstance(error, InputError) else ErrorCode.STOPPED
             return Message(Error(int(code), str(error)), reply_to=message)
         except Exception:  # its text may hold data, so it stays here
             console.warn(traceback.format_exc())
-            return Message(Error(int(Trouble.FAILED), ""), reply_to=message)
+            return Message(Error(int(ErrorCode.FAILED), ""), reply_to=message)
 
 
 def serve(folder: Path, patience: float) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
-from fedsim import files
+from fedsim.base import files
+from fedsim.base.errors import InputError, RunError
 from fedsim.cluster.folder import Cluster, initialise
 from fedsim.cluster.processes import free_port, last_words, running
 from fedsim.cluster.server import superlink
-from fedsim.errors import InputError, RunError
 
 MOST_SITES = 16  # each is two processes
 

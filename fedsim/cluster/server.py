@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from fedsim import console, files
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError, listed
 from fedsim.cluster import flower
 from fedsim.cluster.folder import Cluster
 from fedsim.cluster.processes import last_words, running, stop_on_sigterm
-from fedsim.errors import InputError, RunError, listed
 
 START_SECONDS = 120
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import StrictBool
 
-from fedsim import files, overrides, settings
+from fedsim.base import files, settings
+from fedsim.base.errors import InputError, listed
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
-from fedsim.config import Config, check, targets
+from fedsim.config import overrides
+from fedsim.config.checking import Config, check, targets
 from fedsim.data.readers.files import WILDCARD
 from fedsim.data.readers.formats import SUFFIXES
-from fedsim.errors import InputError, listed
 
 PATHS = ("path", "test_path", "client_file")
 # How a file is written is the site's own affair. With these a run could give a column another's

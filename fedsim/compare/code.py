@@ -8,7 +8,7 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from fedsim.config import Config, targets
+from fedsim.config.checking import Config, targets
 
 ONLY_SHOW_RESULTS = ("compare", "report")
 

@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim import console, files
-from fedsim.compare import scoring
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError
 from fedsim.compare.design import Design, Settings, design, words
-from fedsim.compare.row import Row
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
-from fedsim.compare.table import Table
-from fedsim.config import load_config
+from fedsim.config.checking import load_config
 from fedsim.data.partition import Artificial
-from fedsim.errors import InputError, RunError
-from fedsim.results import Run
+from fedsim.engine.results import Run
+from fedsim.report import scoring
+from fedsim.report.row import Row
+from fedsim.report.table import ComparisonTable
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
 
@@ -40,7 +40,7 @@ def compare(texts: Sequence[str]) -> Path:
         if not any(row.runs for row in rows):
             kind = InputError if isinstance(failures[0], InputError) else RunError
             raise kind(f"No run finished. {failures[0]}")
-        table = Table(rows, plan.metric)
+        table = ComparisonTable(rows, plan.metric)
         store.claim_results(texts)
         _publish(table, store.folder)
     if failures:
@@ -125,7 +125,7 @@ def _name(plan: Design) -> str:
     return re.sub(r"[^\w-]+", "_", name or "gapminder").strip("_")
 
 
-def _publish(table: Table, folder: Path) -> None:
+def _publish(table: ComparisonTable, folder: Path) -> None:
     from fedsim.report import page
 
     files.write_text(folder / "table.csv", files.to_csv(table.numbers()))

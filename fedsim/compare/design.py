@@ -8,8 +8,8 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from fedsim import overrides, own_files
-from fedsim.errors import InputError, suggest
+from fedsim.base.errors import InputError, suggest
+from fedsim.config import overrides, own_files
 
 Settings = dict[str, str]  # values as they are typed, by key
 Choices = dict[str, list[str]]

@@ -12,16 +12,17 @@ from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from pathlib import Path
 
-from fedsim import console, experiment, files
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.failures import explanation
 from fedsim.compare import code
 from fedsim.compare.design import Settings, words
-from fedsim.config import Config, check, load_config
-from fedsim.errors import InputError, RunError
-from fedsim.failures import explanation
-from fedsim.folder import RunFolder
-from fedsim.privacy.storage import PATIENCE_KEYS
-from fedsim.results import Run
-from fedsim.runtimes.runtime import simulated_data
+from fedsim.config.checking import Config, check, load_config
+from fedsim.engine import experiment
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.plan_storage import PATIENCE_KEYS
+from fedsim.engine.results import Run
+from fedsim.runtimes.simulation import simulated_data
 
 RESULTS = ("command.txt", "table.csv", "report.html", "report_figures")
 

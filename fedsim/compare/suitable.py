@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from fedsim import console, overrides
+from fedsim.base import console
+from fedsim.base.errors import InputError
 from fedsim.compare.design import Choices, Design, words
-from fedsim.config import load_config
-from fedsim.errors import InputError
-from fedsim.federation import Federation, connect
+from fedsim.config import overrides
+from fedsim.config.checking import load_config
+from fedsim.method.federation import Federation, connect
 
 RATES = {"strategy.lr": ["0.01", "0.03", "0.1", "0.3"]}
 CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3", "3"]}

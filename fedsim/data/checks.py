@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import listed
 from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
-from fedsim.errors import listed
 
 # In fewer rows than these, a constant column, or an absent class or flag, is no surprise.
 SMALL_SITE, LARGE_SITE = 15, 50

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim import randomness
+from fedsim.base import randomness
+from fedsim.base.errors import InputError
 from fedsim.data import checks, threads
 from fedsim.data.partition import Natural, Partition
 from fedsim.data.rows import PARTS, Rows, stable_order
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.split import TEST, TRAIN, VALIDATION, split
-from fedsim.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Dataset:
         return hashlib.sha256(str(sums).encode()).hexdigest()
 
 
-def deal(
+def partition_and_split(
     source: Source,
     settings: DataSettings,
     partition: Partition,

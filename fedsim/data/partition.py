@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Positive, Whole
 from fedsim.data.source import Source
-from fedsim.errors import InputError
-from fedsim.settings import Count, Positive, Whole
 
 QUANTILE_BINS = 10  # these stand in for classes where the target is a number
 

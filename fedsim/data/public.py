@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from fedsim.base.errors import InputError, listed
 from fedsim.data.readers.column import level
 from fedsim.data.readers.spelling import name_key, tidy
 from fedsim.data.rows import Rows
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.statistics import Description
-from fedsim.errors import InputError, listed
 
 
 def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:

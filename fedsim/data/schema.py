@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.rows import Rows
-from fedsim.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

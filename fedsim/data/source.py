@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, FiniteFloat
 
-from fedsim.errors import listed
-from fedsim.settings import Fraction, Name, Positive, Whole
+from fedsim.base.errors import listed
+from fedsim.base.settings import Fraction, Name, Positive, Whole
 
 
 @dataclass(frozen=True, kw_only=True)

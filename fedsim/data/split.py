@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from fedsim import randomness
+from fedsim.base import randomness
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.rows import PARTS, stable_order
 from fedsim.data.source import DataSettings, Source
-from fedsim.errors import InputError, suggest
 
 TRAIN, VALIDATION, TEST = range(len(PARTS))
 

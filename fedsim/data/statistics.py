@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.schema import Schema
-from fedsim.errors import InputError
 
 Description = dict[str, Any]
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from fedsim import randomness
+from fedsim.base import randomness
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, NonNegative, Positive, Whole
 from fedsim.data.source import DataSettings, Source
-from fedsim.errors import InputError
-from fedsim.settings import Count, NonNegative, Positive, Whole
 
 MOST_NUMBERS = 10**9
 

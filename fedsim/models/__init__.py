@@ -1,1 +1,1 @@
-"""Models, and how a cohort of clients trains them at once."""
+"""Models, as functions of one flat vector of parameters."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 OWN_FACTORIES = ("fedsim.models.zoo.", "fedsim.models.deep.")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedsim.base.settings import arguments, locate
 from fedsim.data.schema import Schema
-from fedsim.messages import Arrays
-from fedsim.settings import arguments, locate
+from fedsim.protocol.messages import Arrays
 
 if TYPE_CHECKING:
     from fedsim.models.network import Network

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from fedsim import randomness
+from fedsim.base import randomness
+from fedsim.base.errors import InputError
+from fedsim.base.settings import locate
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
-from fedsim.errors import InputError
 from fedsim.models.allocator import keep_freed_memory
 from fedsim.models.isolation import Snapshot, is_own_code
 from fedsim.models.model import SUPPLIED, Model, ModelSettings
-from fedsim.settings import locate
 
 if TYPE_CHECKING:
-    from fedsim.models.examples import PerExample
-    from fedsim.models.kernels import Kernel
+    from fedsim.training.examples import PerExample
+    from fedsim.training.kernels import Kernel
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 
@@ -75,13 +75,13 @@ class Network(Model):
 
     @cached_property
     def kernel(self) -> "Kernel":
-        from fedsim.models.trial import fastest_kernel
+        from fedsim.training.trial import fastest_kernel
 
         return fastest_kernel(self)
 
     @cached_property
     def per_example(self) -> "PerExample | None":
-        from fedsim.models.examples import per_example
+        from fedsim.training.examples import per_example
 
         return per_example(self)
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from fedsim.errors import InputError
-from fedsim.models.encoder import Encoder, find
+from fedsim.base.errors import InputError
+from fedsim.data.encoder import Encoder, find
 
 
 class Bert(nn.Module):

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fedsim.errors import InputError
-from fedsim.settings import Count, NonNegative
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, NonNegative
 
 
 class Linear(nn.Sequential):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import rel_entr
 
-from fedsim import randomness
+from fedsim.base import randomness
 from fedsim.privacy import gaussian
 from fedsim.privacy.factorisations import Factorisation
 

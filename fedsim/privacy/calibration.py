@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_path
 
-from fedsim import console, files
+from fedsim.base import console, files
 from fedsim.privacy import bins, gaussian, poisson
 from fedsim.privacy.factorisations import Factorisation, Workload, factorise, lowest_error
 

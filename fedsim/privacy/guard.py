@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.errors import RunError
-from fedsim.messages import Reply
+from fedsim.base.errors import RunError
 from fedsim.privacy import clipping
 from fedsim.privacy.ledger import Releases, Spend
 from fedsim.privacy.noise import NoiseStream, secret_randomness
 from fedsim.privacy.plan import Plan
+from fedsim.protocol.messages import Reply
 
 SERVER = -1  # as the owner of a stream of noise
 

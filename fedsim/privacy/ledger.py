@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim import files
-from fedsim.errors import RunError
-from fedsim.messages import Arrays
+from fedsim.base import files
+from fedsim.base.errors import RunError
 from fedsim.privacy.plan import Plan
+from fedsim.protocol.messages import Arrays
 
 
 class Spend:

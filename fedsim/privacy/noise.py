@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim import files, randomness
-from fedsim.errors import InputError
+from fedsim.base import files, randomness
+from fedsim.base.errors import InputError
+from fedsim.base.randomness import Keyed
 from fedsim.privacy.plan import Plan
-from fedsim.randomness import Keyed
 
 KEY_BYTES = 32
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 from fedsim.participation import All, BallsInBins, Cyclic, Poisson, Uniform
 from fedsim.privacy.clipping import rounding_allowance
 from fedsim.privacy.settings import Privacy
 
 if TYPE_CHECKING:
+    from fedsim.method.strategy import PrivateForm, Strategy
     from fedsim.privacy.factorisations import Factorisation
-    from fedsim.strategy import PrivateForm, Strategy
 
 
 @dataclass(frozen=True, kw_only=True)

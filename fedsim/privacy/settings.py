@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedsim.settings import Count
+from fedsim.base.settings import Count
 
 # Far wider than any use, and inside what double precision can account for.
 Epsilon = Annotated[float, Field(ge=1e-3, le=1000, allow_inf_nan=False, strict=True)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.federation import Federation
+from fedsim.method.federation import Federation
 from fedsim.privacy import gaussian
 from fedsim.privacy.clipping import rounding_allowance
 from fedsim.privacy.factorisations import factorise

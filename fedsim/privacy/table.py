@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Fraction, Share
 from fedsim.privacy import gaussian
 from fedsim.privacy.factorisations import MECHANISMS, MOST_STEPS, Workload, factorise, lowest_error
 from fedsim.privacy.settings import Delta, Epsilon
-from fedsim.settings import Count, Fraction, Share
 
 
 @dataclass(kw_only=True)

@@ -3,14 +3,13 @@
 import re
 from pathlib import Path
 
-from fedsim import console
-from fedsim.compare import scoring
-from fedsim.compare.row import Row
-from fedsim.compare.table import Table
-from fedsim.errors import InputError, listed
-from fedsim.folder import RunFolder
-from fedsim.report import configs, destination, page
-from fedsim.results import Run
+from fedsim.base import console
+from fedsim.base.errors import InputError, listed
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.results import Run
+from fedsim.report import configs, destination, page, scoring
+from fedsim.report.row import Row
+from fedsim.report.table import ComparisonTable
 
 MOST_RUNS = 2000
 
@@ -29,7 +28,7 @@ def report(paths: list[Path], out: Path | None) -> Path:
 
     runs, notes = _read(folders)
     rows = _rows(runs)
-    table = Table(rows, None)
+    table = ComparisonTable(rows, None)
     if any(len({run.config["seed"] for run in row.runs}) < len(row.runs) for row in rows):
         notes.append("Some runs share their settings and `seed`. Each still counts as a seed.")
     if others := [run.folder for run in runs if scoring.usual_metric(run) != table.metric]:

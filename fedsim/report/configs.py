@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fedsim.engine.results import Run
 from fedsim.report.study import Case
-from fedsim.results import Run
 
 TARGET = "._target_"
 # They don't make a new case.

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.compare.scoring import higher_is_better
+from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
+from fedsim.report.scoring import higher_is_better
 from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped, explained
-from fedsim.results import Run
 
 MOST_POINTS = 400  # of a line
 TRAINING = ("error", "gradient_norm", "log_likelihood", "train_loss", "deviance")

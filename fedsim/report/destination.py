@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedsim import files
-from fedsim.errors import InputError
+from fedsim.base import files
+from fedsim.base.errors import InputError
 
 MARK = "Written by fedsim report"
 MARK_WITHIN = 2048  # bytes of a file's start

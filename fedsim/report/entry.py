@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedsim.results import Run
+from fedsim.engine.results import Run
 
 
 @dataclass(frozen=True)

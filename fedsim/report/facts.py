@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from fedsim.errors import listed
+from fedsim.base.errors import listed
 from fedsim.report import configs
 from fedsim.report.study import Experiment, Study, capped
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import listed
 from fedsim.data.schema import Schema
-from fedsim.errors import listed
-from fedsim.folder import RunFolder
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_DETAILED, MOST_SERIES, Study, capped
-from fedsim.results import Run
 
 MOST_TERMS = 4  # that get a panel
 MOST_LISTED_TERMS = 40

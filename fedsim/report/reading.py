@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedsim import files
-from fedsim.errors import InputError
-from fedsim.results import Run
+from fedsim.base import files
+from fedsim.base.errors import InputError
+from fedsim.engine.results import Run
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.compare.scoring import higher_is_better
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
+from fedsim.report.scoring import higher_is_better
 from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped, explained
 
 MOST_SCORES = 200_000  # of a box: no further seed is read past this many

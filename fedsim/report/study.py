@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fedsim.compare import scoring
+from fedsim.engine.results import Run
+from fedsim.report import scoring
 from fedsim.report.entry import Entry
-from fedsim.results import Run
 
 MOST_PANELS = 12  # of a figure
 MOST_SEEDS = 20

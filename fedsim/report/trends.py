@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedsim.compare.scoring import higher_is_better
 from fedsim.report import configs, drawing
 from fedsim.report.drawing import Chart
+from fedsim.report.scoring import higher_is_better
 from fedsim.report.study import (
     MOST_SERIES,
     Experiment,

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedsim import files
-from fedsim.folder import RunFolder
+from fedsim.base import files
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_DETAILED, Study, capped
-from fedsim.results import Run
 
 MOST_CLIENTS = 200  # along each side
 SAME_FOR_ALL = ("blend", "finetune")  # their weights say nothing of who is like whom

@@ -15,14 +15,14 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsim.channel import TIMEOUT
-from fedsim.config import Config, check
-from fedsim.errors import InputError, RunError, listed
-from fedsim.failures import explanation
-from fedsim.node import Node
+from fedsim.base.errors import InputError, RunError, listed
+from fedsim.base.failures import explanation
+from fedsim.base.settings import Name, NonNegative, Positive
+from fedsim.config.checking import Config, check
+from fedsim.method.node import Node
+from fedsim.protocol.channel import TIMEOUT
 from fedsim.runtimes.local import LocalGrid
-from fedsim.runtimes.runtime import NodeLost, Share, Simulation
-from fedsim.settings import Name, NonNegative, Positive
+from fedsim.runtimes.simulation import NodeLost, NodeRows, Simulation
 
 START_SECONDS = 300
 FEWEST_CPUS = 0.1
@@ -45,7 +45,7 @@ class RayRuntime(Simulation):
         with ExitStack() as self._cleanup:
             yield
 
-    def start(self, count: int, shares: Iterable[Share], config: Config) -> Grid:
+    def start(self, count: int, shares: Iterable[NodeRows], config: Config) -> Grid:
         ray = self._connected()
         self._stop_actors()
         self._cleanup.callback(self._stop_actors)

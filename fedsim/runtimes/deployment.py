@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from flwr.serverapp import Grid
 
-from fedsim import console
+from fedsim.base import console
+from fedsim.base.errors import InputError, RunError, listed, suggest
+from fedsim.base.settings import REQUIRED, Count, Names, Positive
 from fedsim.cluster import flower, introductions, rehearsal, server
 from fedsim.cluster.agreement import take_census
 from fedsim.cluster.exchange import reaching
@@ -17,12 +19,10 @@ from fedsim.cluster.folder import Cluster, in_order
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
 from fedsim.data.partition import Natural
-from fedsim.errors import InputError, RunError, listed, suggest
-from fedsim.runtimes.runtime import Census, Runtime, simulated_data
-from fedsim.settings import REQUIRED, Count, Names, Positive
+from fedsim.runtimes.simulation import Census, Runtime, simulated_data
 
 if TYPE_CHECKING:
-    from fedsim.config import Config
+    from fedsim.config.checking import Config
 
 
 @dataclass(kw_only=True)

@@ -11,11 +11,11 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedsim.node import Node
-from fedsim.runtimes.runtime import Share, Simulation
+from fedsim.method.node import Node
+from fedsim.runtimes.simulation import NodeRows, Simulation
 
 if TYPE_CHECKING:
-    from fedsim.config import Config
+    from fedsim.config.checking import Config
 
 
 @dataclass(kw_only=True)
@@ -30,7 +30,7 @@ class LocalRuntime(Simulation):
         finally:
             self._nodes.clear()  # they are in a cycle with the config, and would pile up in a sweep
 
-    def start(self, count: int, shares: Iterable[Share], config: "Config") -> Grid:
+    def start(self, count: int, shares: Iterable[NodeRows], config: "Config") -> Grid:
         self._nodes = [Node(first, parts, config) for first, parts in shares]
         return LocalGrid(self._nodes)
 

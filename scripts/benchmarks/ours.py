@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 import fedsim
 from benchmarks.results import Result, Start
-from fedsim.config import load_config
-from fedsim.experiment import prepare
+from fedsim.config.checking import load_config
+from fedsim.engine.experiment import prepare
 
 
 def run(words: list[str]) -> Result:

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedsim.config import load_config
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.config.checking import load_config
 
 X = np.arange(8.0).reshape(4, 2)
 Y = np.array([10, 2, 2, 10])

@@ -19,8 +19,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsim.config import load_config
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.config.checking import load_config
 
 CLEAN = "site,age,town,score\n007,34,Zürich,1.5\n7,?,Bern,-2.25\nNA,51,NA,1250.5\n10,29,Bern,\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

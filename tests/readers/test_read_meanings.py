@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pyreadstat
 import pytest
 
-from fedsim.config import load_config
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.config.checking import load_config
 
 
 @cache  # composing a config takes far longer than reading these files

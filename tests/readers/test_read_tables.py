@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.config import load_config
+from fedsim.base.errors import InputError
+from fedsim.config.checking import load_config
 from fedsim.data.readers import limits
 from fedsim.data.readers.sheet import _distinct_bytes
-from fedsim.errors import InputError
 
 
 @cache  # composing a config takes far longer than reading these files

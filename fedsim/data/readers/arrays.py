@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count
 from fedsim.data.readers import limits
 from fedsim.data.readers.spelling import natural_categories, spell
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings
-from fedsim.errors import InputError
-from fedsim.settings import Count
 
 Shape = Annotated[list[Count], Field(min_length=1)]
 Place = Callable[[int], str]  # names a row in a message

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError, listed
 from fedsim.data.readers import limits
 from fedsim.data.readers.sheet import Sheet, distinct
 from fedsim.data.readers.spelling import (
@@ -23,7 +24,6 @@ from fedsim.data.readers.spelling import (
     to_number,
 )
 from fedsim.data.readers.thousands import point_doubts
-from fedsim.errors import InputError, listed
 
 Kind = Literal["auto", "numbers", "categories", "as_written"]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fedsim.base.errors import InputError, listed
 from fedsim.data.readers import limits
 from fedsim.data.readers.sheet import Layout
 from fedsim.data.readers.spelling import (
@@ -19,7 +20,6 @@ from fedsim.data.readers.spelling import (
     name_key,
     tidy,
 )
-from fedsim.errors import InputError, listed
 
 # In order of preference: commas occur inside cells most often. A space is any run of blanks.
 DELIMITERS = ["\t", ";", "|", ",", " "]

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from fedsim import console
+from fedsim.base import console
+from fedsim.base.errors import InputError
+from fedsim.data.encoder import Encoder, identity, tokenize
 from fedsim.data.readers import limits
-from fedsim.errors import InputError
-from fedsim.models.encoder import Encoder, identity, tokenize
 from fedsim.models.network import pick_device
 
 METHOD = 1  # raise it with any change that should make cached embeddings stale

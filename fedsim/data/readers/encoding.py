@@ -7,9 +7,9 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import iana_name
 
-from fedsim import console
+from fedsim.base import console
+from fedsim.base.errors import InputError
 from fedsim.data.readers.files import read_bytes
-from fedsim.errors import InputError
 
 UNMARKED = ["utf_16_le", "utf_16_be"]
 UNICODE = ["utf_8", "utf_16", "utf_32", *UNMARKED]

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO
 
+from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data.readers import limits
 from fedsim.data.readers.spelling import tidy
-from fedsim.errors import InputError, listed, suggest
 
 PACKED = {".gz", ".bz2", ".xz", ".zip"}
 UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data.readers import limits
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.encoding import to_utf8
@@ -16,7 +17,6 @@ from fedsim.data.readers.labelled import read_labelled
 from fedsim.data.readers.parquet import read_parquet
 from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import name_key, spell
-from fedsim.errors import InputError, listed, suggest
 
 # R's files and the old spreadsheet formats are here to be refused, not passed over.
 SUFFIXES = [".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".xlsx", ".xls", ".ods"]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsim.data.readers.table import Table
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.data.readers.table import TableReader
 
 
 @dataclass(kw_only=True)
-class Gapminder(Table):
+class Gapminder(TableReader):
     path: Path | None  # stays None, so that a saved config doesn't depend on the installation
 
     def __post_init__(self) -> None:

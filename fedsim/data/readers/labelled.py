@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
 from fedsim.data.readers import limits
 from fedsim.data.readers.files import import_extra
 from fedsim.data.readers.sheet import Layout, Sheet, plain, text_positions
 from fedsim.data.readers.spelling import spell, tidy
-from fedsim.errors import InputError
 
 # How a file starts, whose it is, pyreadstat's function, and whether it states its own encoding.
 KINDS = [

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
 from fedsim.data.readers import arrays
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import find_files
 from fedsim.data.readers.spelling import repeat_ids, spell, tidy
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
-from fedsim.errors import InputError
 
 
 class User(NamedTuple):

@@ -1,6 +1,6 @@
 """Sizes past which input is refused, before it can use up the memory."""
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 BYTES = 8 * 2**30  # of one file, unpacked
 ROWS = 50_000_000

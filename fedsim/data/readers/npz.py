@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError, listed, suggest
+from fedsim.base.settings import Name, unknown_key
 from fedsim.data.readers import arrays, limits
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import UNREADABLE, no_such_file
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings, Source
-from fedsim.errors import InputError, listed, suggest
-from fedsim.settings import Name, unknown_key
 
 PARTS = ["train", "test"]
 Keys = Mapping[str, str | None]

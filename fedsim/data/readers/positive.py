@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError, listed
 from fedsim.data.readers.column import Column
 from fedsim.data.readers.spelling import loose_key, name_key
-from fedsim.errors import InputError, listed
 
 
 def two_classes(

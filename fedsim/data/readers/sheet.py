@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.readers.spelling import is_number, name_key, spell
-from fedsim.errors import InputError, suggest
 
 NUMERIC = "fiub"  # NumPy's kinds
 

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, Field
 
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Name, Names
 from fedsim.data.readers import limits
 from fedsim.data.readers.checks import (
     Values,
@@ -26,8 +28,6 @@ from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
 from fedsim.data.readers.times import read_times
 from fedsim.data.source import DataSettings, Scale, Source
-from fedsim.errors import InputError
-from fedsim.settings import Count, Name, Names
 
 # These are hard to type in a shell and in an override, so they have names too.
 SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
@@ -38,7 +38,7 @@ Mark = Annotated[Literal[".", ","], ByName]
 
 
 @dataclass(kw_only=True)
-class Table(DataSettings):
+class TableReader(DataSettings):
     """The keys are explained in conf/data/csv.yaml."""
 
     client: Name | None
@@ -303,7 +303,7 @@ class Table(DataSettings):
 
 
 @dataclass(kw_only=True)
-class Csv(Table):
+class Csv(TableReader):
     path: Path
 
     @property

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import listed
 from fedsim.data.readers.column import Column
 from fedsim.data.readers.positive import two_classes
-from fedsim.errors import listed
 
 Task = Literal["auto", "regression", "classification"]
 FEW_VALUES = 10

@@ -7,15 +7,15 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from fedsim import randomness
+from fedsim.base import randomness
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Name, Names
 from fedsim.data.readers import limits
 from fedsim.data.readers.checks import Values, refuse_overlap
 from fedsim.data.readers.sheet import Layout, Sheet, distinct
 from fedsim.data.readers.spelling import name_key, spell
 from fedsim.data.readers.table import Csv
 from fedsim.data.source import Source
-from fedsim.errors import InputError
-from fedsim.settings import Count, Name, Names
 
 
 @dataclass(kw_only=True)
@@ -96,8 +96,8 @@ class Text(Csv):
 
     def _encoded(self, source: Source, cache: bool) -> Source:
         # Here, so that checking a config doesn't import torch.
+        from fedsim.data import encoder
         from fedsim.data.readers import embeddings
-        from fedsim.models import encoder
 
         texts = source.x[self.text].tolist()
         count, fix = 2 * len(texts) * self.max_tokens, "Lower data.max_tokens or data.max_rows."

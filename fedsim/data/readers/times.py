@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from fedsim.base.errors import InputError
 from fedsim.data.readers.column import Column
-from fedsim.errors import InputError
 
 SHORT_YEAR_FORMATS = [
     s.join(order) for s in "/.-" for order in (["%d", "%m", "%y"], ["%m", "%d", "%y"])

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Name
 from fedsim.data.readers import arrays
 from fedsim.data.readers.npz import PARTS, check_keys, new_source, open_new, read_client_file
 from fedsim.data.source import DataSettings, Source
-from fedsim.errors import InputError
-from fedsim.settings import Name
 
 # torchvision asserts on a damaged file, and reports an absent one as a RuntimeError.
 FAILURES = (RuntimeError, OSError, EOFError, AssertionError, ValueError, struct.error)

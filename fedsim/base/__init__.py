@@ -1,0 +1,1 @@
+"""What every layer uses: errors, typed settings, randomness, files and the terminal."""

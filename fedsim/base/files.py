@@ -1,0 +1,187 @@
+"""Writing files whole or not at all, in forms that run no code when they are opened."""
+
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fedsim.base.errors import InputError
+from fedsim.protocol.messages import Arrays
+
+FORMAT = 1  # of the run folder and of everything in it
+LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors
+RESTORE = "Restore it from a copy."
+FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path, which takes the place of `path` once it is safely on disk."""
+    scratch = path.with_name(f".{path.name}.part")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except BaseException as error:
+        with suppress(OSError):
+            scratch.unlink()
+        if isinstance(error, OSError) and error.errno:
+            error.filename = str(path)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    if os.name == "posix":
+        folder = os.open(path, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch files of writes that a kill cut short. Nobody may be writing in `folder`."""
+    for pattern in LEFTOVERS:
+        for path in folder.rglob(pattern):
+            if path.is_file():
+                path.unlink()
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """`busy` is the message if another process has the lock."""
+    lock = FileLock(path, timeout=0, mode=0o600)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Without its format number. As in the rest of the config, 1e-5 is a number."""
+    try:
+        stored = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except PermissionError:
+        raise unreadable(path) from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            f"{path}{f', at or just before line {mark.line + 1}' if mark else ''}: "
+            f"{getattr(error, 'problem', error)}. In YAML, indent with spaces, put a space after "
+            "each colon, and put text with backslashes in single quotes."
+        ) from None
+    check_format(stored, path)
+    return cast(dict[str, Any], stored)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    plain = json.loads(json.dumps(value, default=np.generic.item), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent, ensure_ascii=False)
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return "'" + cell if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
+    table = table.assign(**{name: table[name].astype(object).map(inert) for name in text})
+    return table.rename(columns=inert).to_csv(index=False, lineterminator="\n")
+
+
+def from_csv_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
+
+
+def checksum(notes: dict[str, Any], arrays: Arrays) -> int:
+    """Of plain values and arrays. It finds damage, and is no defence against forgery."""
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in sorted(arrays)]
+    value = zlib.crc32(json.dumps([notes, layout]).encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
+    return value
+
+
+def write_arrays(path: Path, arrays: Arrays, notes: dict[str, Any]) -> None:
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    notes = {"format": FORMAT, "checksum": checksum(notes, contiguous)} | notes
+    with replacing(path) as scratch:
+        try:
+            save_file(contiguous, scratch, {"fedsim": json.dumps(notes)})
+        except SafetensorError as error:  # it has the system's error only as text
+            if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+
+
+def read_arrays(path: Path, fix: str = RESTORE) -> tuple[Arrays, dict[str, Any]]:
+    with _opened(path, fix) as (file, notes):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        expected = notes.pop("checksum", None)  # earlier releases wrote none
+        if expected is not None and expected != checksum(notes, arrays):
+            raise ValueError("its checksum is wrong")
+        return arrays, notes
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Without reading the arrays, and so unchecked."""
+    with _opened(path, RESTORE) as (_, notes):
+        return notes
+
+
+@contextmanager
+def _opened(path: Path, fix: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        path.open("rb").close()  # safetensors calls every file that it can't open missing
+        with safe_open(path, "numpy") as file:
+            notes = json.loads(file.metadata()["fedsim"])
+            check_format(notes, path)
+            yield file, notes
+    except InputError:
+        raise
+    except PermissionError:
+        raise unreadable(path) from None
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). {fix}") from None
+
+
+def unreadable(path: Path) -> InputError:
+    return InputError(
+        f"{path} can't be read: permission denied. Ask its owner for access, as by `chmod a+r`."
+    )
+
+
+def check_format(stored: Any, path: Path) -> None:
+    """Takes the format number out of `stored`."""
+    found = stored.pop("format", None) if isinstance(stored, dict) else None
+    if not isinstance(found, int):
+        raise InputError(f"{path} was not written by fedsim, or is damaged.")
+    if found > FORMAT:
+        raise InputError(f"{path} has format {found}, from a later release. Upgrade fedsim.")

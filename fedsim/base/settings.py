@@ -1,0 +1,113 @@
+"""Typed settings: a config block is checked against the signature of its `_target_`."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from fedsim.base.errors import InputError, suggest
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Whole = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False, strict=True)]
+Share = Annotated[float, Field(gt=0, le=1, allow_inf_nan=False, strict=True)]
+# Hydra reads `data.target=2020` as a number, and `data.features=age` as one name.
+Name = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
+Names = Annotated[list[Name], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+
+REQUIRED = "???"
+
+
+def locate(target: object, key: str) -> Any:
+    """Import the class or function that `target` names."""
+    module, _, name = str(target).rpartition(".")
+    if not module:
+        raise InputError(f"{key}={target} must have the form module.Name.")
+    try:
+        found = importlib.import_module(module)
+    except (ImportError, SyntaxError) as error:
+        raise InputError(
+            f"{key}={target} can't be imported: {error}. "
+            "Your own modules are looked for in the working folder."
+        ) from error
+    if not hasattr(found, name):
+        public = [n for n, entry in vars(found).items() if callable(entry) and n[0] != "_"]
+        raise InputError(f"{key}: {module} has no {name}. {suggest(name, public)}")
+    return getattr(found, name)
+
+
+def arguments(
+    group: str,
+    block: Mapping[str, Any],
+    *targets: Callable[..., Any],
+    supplied: Collection[str] = (),
+) -> list[dict[str, Any]]:
+    """For each target, the checked values of those keys of `block` that it declares.
+
+    `supplied` names the parameters that the caller will pass itself.
+    """
+    values = {key: value for key, value in block.items() if key != "_target_"}
+    declared = [_parameters(target, values) for target in targets]
+    known = [p.name for parameters in declared for p in parameters if p.name not in supplied]
+    for key in values:
+        if key not in known:
+            raise InputError(unknown_key(group, key, known))
+    return [
+        {
+            p.name: _value(group, p, values.get(p.name, REQUIRED))
+            for p in parameters
+            if p.name in values or (p.default is p.empty and p.name not in supplied)
+        }
+        for parameters in declared
+    ]
+
+
+def build(group: str, block: Mapping[str, Any]) -> Any:
+    """The object that a config block describes."""
+    target = locate(block.get("_target_"), f"{group}._target_")
+    return target(**arguments(group, block, target)[0])
+
+
+def unknown_key(group: str, key: str, known: list[str]) -> str:
+    hint = suggest(_full(group, key), [_full(group, name) for name in known])
+    return f"There is no setting {_full(group, key)}. {hint}"
+
+
+def _full(group: str, key: str) -> str:
+    return f"{group}.{key}" if group else key
+
+
+def _parameters(target: Callable[..., Any], keys: Iterable[str]) -> list[inspect.Parameter]:
+    """The named parameters of `target`, with its **kwargs standing for all other `keys`."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # annotations that only a type checker can resolve
+        signature = inspect.signature(target)
+    every = signature.parameters.values()
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if any(p.kind is p.VAR_KEYWORD for p in every):
+        others = [key for key in keys if key not in signature.parameters and key.isidentifier()]
+        named += [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in others]
+    return named
+
+
+def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
+    key = _full(group, parameter.name)
+    if value == REQUIRED:
+        raise InputError(f"{key} has no value. Add {key}=... to the command.")
+    if parameter.annotation is parameter.empty:
+        return value
+    try:
+        checked = pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+    except pydantic.PydanticUserError:  # a type that no config could spell
+        return value
+    except pydantic.ValidationError as error:
+        reasons = dict.fromkeys(e["msg"].split(" should ", 1)[-1] for e in error.errors())
+        raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
+    return checked.expanduser().absolute() if isinstance(checked, Path) else checked

@@ -1,0 +1,278 @@
+"""The `fedsim` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsim.base import terminal
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.failures import explained
+
+EXAMPLES = """\
+examples:
+  fedsim run
+  fedsim run data=csv data.path=exam.csv data.client=school data.target=normexam
+  fedsim run data=mnist data.download=true partition=dirichlet partition.clients=1000
+  fedsim run -m strategy=fedavg,local seed=0,1
+"""
+COMPARISONS = """\
+With only data given, it picks the methods that suit them. Beside the words of `fedsim run`:
+  KEY=a,b          cases; strategy=a,b are the methods, and seed=0,1,2 (the default) the seeds
+  METHOD:KEY=a,b   one method's own setting, or its grid
+  method=p,q       labels, each with settings of its own
+  metric=NAME      what to compare by; experiment=NAME and out=FOLDER work too
+
+examples:
+  fedsim compare data=csv data.path=exam.csv data.client=school data.target=normexam
+  fedsim compare strategy=local,fedavg fedavg:strategy.lr=0.01,0.1,1 seed=0,1,2
+  fedsim compare data=mixture strategy=fedavg participation=cyclic privacy=none,bisr
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    terminal.accept_all_characters()
+    try:
+        with explained():
+            arguments = _arguments(argv)
+            arguments.command(arguments)
+            sys.stdout.flush()
+    except (InputError, RunError) as error:
+        print(terminal.printable(f"Error: {error}", sys.stderr), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        pass
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # the flush at exit must not fail too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    # argparse takes only the words on one side of a flag such as -m.
+    if extra and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    arguments.overrides = getattr(arguments, "overrides", []) + extra
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedsim",
+        description="Simulate federated learning.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(command=lambda _: parser.print_help())
+    commands = parser.add_subparsers(metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run", help="run one experiment", epilog=EXAMPLES, formatter_class=parser.formatter_class
+    )
+    run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `fedsim list`")
+    run.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=a,b,...")
+    run.set_defaults(command=_run)
+
+    resume = commands.add_parser("resume", help="continue, finish or extend a run")
+    resume.add_argument("run", metavar="RUN")
+    resume.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="rounds, device, or a new data.path"
+    )
+    resume.set_defaults(command=_resume)
+
+    predict = commands.add_parser("predict", help="print a prediction for each row of a file")
+    predict.add_argument("run", metavar="RUN")
+    predict.add_argument("file", metavar="FILE")
+    predict.set_defaults(command=_predict)
+
+    compare = commands.add_parser(
+        "compare",
+        help="compare methods or budgets over seeds, in a table and a page",
+        epilog=COMPARISONS,
+        formatter_class=parser.formatter_class,
+    )
+    compare.add_argument(
+        "overrides", nargs="*", metavar="[METHOD:]KEY=VALUE[,...]", help="as for `fedsim run`"
+    )
+    compare.set_defaults(command=_compare)
+
+    report = commands.add_parser("report", help="write one offline HTML page about some runs")
+    report.add_argument(
+        "runs", nargs="+", metavar="RUN", type=_absolute, help="or a sweep's folder"
+    )
+    report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
+    report.set_defaults(command=_report)
+
+    privacy = commands.add_parser(
+        "privacy", help="compare the noise of the mechanisms, without training"
+    )
+    privacy.add_argument("--rounds", type=int, required=True, metavar="N")
+    privacy.add_argument(
+        "--participations", type=int, required=True, metavar="K", help="of one unit, at most"
+    )
+    privacy.add_argument("--min-separation", type=int, required=True, metavar="B", help="in rounds")
+    privacy.add_argument(
+        "--bands", type=lambda v: int(v) if v.isdigit() else v, default="auto", metavar="P"
+    )
+    privacy.add_argument("--momentum", type=float, default=0.0, metavar="β")
+    privacy.add_argument("--decay", type=float, default=1.0, metavar="α", help="1 − weight decay")
+    privacy.add_argument("--epsilon", type=float, required=True, metavar="E")
+    privacy.add_argument("--delta", type=float, required=True, metavar="D")
+    privacy.add_argument("--json", action="store_true")
+    privacy.set_defaults(command=_privacy)
+
+    audit = commands.add_parser("audit", help="measure a lower bound on ε, beside the claimed one")
+    audit.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `fedsim run`")
+    audit.add_argument("--trials", type=int, default=2000, help="on each side (default: 2000)")
+    audit.add_argument("--json", action="store_true")
+    audit.set_defaults(command=_audit)
+
+    _add_cluster(commands.add_parser("cluster", help="set up and start a real federation"))
+
+    listing = commands.add_parser("list", help="show the options of every config group")
+    listing.add_argument(
+        "which",
+        nargs="?",
+        default="",
+        metavar="GROUP[=OPTION]",
+        help="show one group, or one option's keys",
+    )
+    listing.set_defaults(command=_list)
+    return parser
+
+
+def _add_cluster(cluster: argparse.ArgumentParser) -> None:
+    cluster.set_defaults(command=lambda _: cluster.print_help())
+    commands = cluster.add_subparsers(metavar="COMMAND")
+    init = commands.add_parser("init", help="write keys and a bundle for each site, or add sites")
+    init.add_argument("folder", metavar="FOLDER", type=_absolute)
+    init.add_argument("--address", required=True, metavar="HOST:PORT", help="as the sites reach it")
+    init.add_argument("--sites", required=True, nargs="+", metavar="NAME")
+    init.add_argument(
+        "--link-port", type=int, default=9091, metavar="PORT", help="on loopback (default: 9091)"
+    )
+    init.set_defaults(command=_cluster_init)
+
+    server = commands.add_parser("server", help="run the SuperLink and its gateway")
+    server.add_argument("folder", metavar="FOLDER", type=_absolute)
+    server.set_defaults(command=_cluster_server)
+
+    node = commands.add_parser("node", help="run a site's node")
+    node.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    node.add_argument(
+        "--patience",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long to keep asking a server that refuses the node (default: 120)",
+    )
+    node.set_defaults(command=_cluster_node)
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.multirun:
+        from fedsim.engine.sweep import sweep
+
+        sweep(arguments.overrides)
+    else:
+        from fedsim.engine.experiment import run
+
+        run(arguments.overrides)
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    from fedsim.engine.experiment import resume
+
+    resume(arguments.run, arguments.overrides)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from fedsim.base.files import to_csv
+    from fedsim.engine.results import load
+
+    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file)))
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from fedsim.compare.comparison import compare
+
+    compare(arguments.overrides)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from fedsim.report.command import report
+
+    print(f"Saved {report(arguments.runs, arguments.out)}")
+
+
+def _privacy(arguments: argparse.Namespace) -> None:
+    from fedsim.base import settings
+    from fedsim.privacy.table import Planning
+
+    values = {name: getattr(arguments, name) for name in Planning.__annotations__}
+    table = Planning(**settings.arguments("", values, Planning)[0]).table()
+    if arguments.json:
+        print(json.dumps(table, indent=2))
+        return
+    print(f"{'mechanism':<12}", *(f"{name:>17}" for name in table["gaussian"]))
+    for mechanism, row in table.items():
+        print(f"{mechanism:<12}", *(f"{value:>17.6g}" for value in row.values()))
+    print(
+        f"\nε={arguments.epsilon:g}, δ={arguments.delta:g} for each unit that takes turns, with "
+        "central trust and no amplification.\n"
+        "rmse is the noise in the iterates at σ=1: lower is better."
+    )
+
+
+def _audit(arguments: argparse.Namespace) -> None:
+    from fedsim.config import overrides
+    from fedsim.engine.audit import DEFAULTS, audit
+
+    # As words, the user's own values take the place of the audit's defaults.
+    overrides.refuse_unparsable(arguments.overrides, "audit")
+    own = overrides.set_in_own_files(arguments.overrides)
+    typed = {overrides.parse(word).key_or_group for word in arguments.overrides}
+    kept = [f"{key}={own[key]}" for key in DEFAULTS if own.get(key) and key not in typed]
+    finding = audit([*kept, *arguments.overrides], arguments.trials)
+    print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
+    if not finding.passed:
+        raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
+
+
+def _cluster_init(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.folder import initialise
+
+    sites = [name for word in arguments.sites for name in word.split(",")]
+    cluster = initialise(arguments.folder, arguments.address, sites, arguments.link_port)
+    print("Move each bundle to its site by a secure way. Its operator then edits site.yaml.")
+    print(*(f"  {cluster.bundle(site)}" for site in sites), sep="\n")
+
+
+def _cluster_server(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.server import serve
+
+    serve(arguments.folder)
+
+
+def _cluster_node(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.node import serve
+
+    serve(arguments.folder, arguments.patience)
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    from fedsim.config.catalogue import describe
+
+    print(describe(arguments.which))

@@ -1,0 +1,119 @@
+"""A site's rows. What the readers say of them can quote a cell, so it stays in the site's log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base import console
+from fedsim.base.errors import InputError
+from fedsim.cluster.site import Site
+from fedsim.config.checking import Config
+from fedsim.data import public
+from fedsim.data.dataset import Dataset, partition_and_split
+from fedsim.data.readers.sheet import MissingColumn
+from fedsim.data.readers.spelling import name_key, repeat_ids
+from fedsim.data.readers.table import TableReader
+from fedsim.data.rows import Rows
+from fedsim.data.source import Source
+
+FEW_ROWS = 5  # a level with fewer is rare
+MOST_RARE = 5  # levels; a column with more looks as if it names rows
+
+
+class SiteData:
+    def __init__(self, site: Site, config: Config) -> None:
+        self._site, self._config = site, config
+        with _unquoted():
+            source = config.data.load()
+        # A table's files would each be a client, and their names would leave the site.
+        unnamed = getattr(config.data, "client", "") is None
+        if site.rehearsal is None and (source.client is None or unnamed):
+            source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
+        if site.budget is not None:
+            source = public.with_listed_classes(source, config.data)
+        if config.data.public:
+            source = public.with_unlisted_warnings(source, config.data)
+        elif not site.allow_rows:
+            _refuse_naming_columns(source, is_table=isinstance(config.data, TableReader))
+        self._source = source
+        dataset = self._dealt(0)
+        index, count = site.rehearsal or (0, 1)
+        self._range = dataset.bounds(count)[index : index + 2].tolist()
+        self.names = dataset.names[slice(*self._range)]
+        self._trained = min(dataset.population, self._range[1]) - self._range[0]
+
+    def outline(self) -> dict[str, Any]:
+        """Its clients' names, and its columns' names and kinds."""
+        x, y = self._source.x, self._source.y
+        if isinstance(x, pd.DataFrame):
+            columns = {f"column {name}": _kind(x[name].values) for name in x}
+        else:
+            encoder = Path(getattr(self._config.data, "encoder", "")).name
+            columns = {"a row": f"of shape {x.shape[1:]}" + f" from {encoder}" * bool(encoder)}
+        return {
+            "names": self.names.tolist(),
+            "trained": self._trained,
+            "target": self._source.target,
+            "layout": columns
+            | {"the target": _kind(y), "the outcome": name_key(self._source.target)},
+        }
+
+    def deal(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
+        """Once its clients have their numbers: their rows, a fingerprint, and remarks on them."""
+        dataset = self._dealt(first - self._range[0])
+        for message in dataset.warnings:
+            console.warn(message)
+        missing = None if dataset.missing is None else dataset.missing.to_dict("index")
+        remarks = {
+            "warnings": len(dataset.warnings),
+            "missing": missing,
+            "imputed": bool(dataset.imputed),
+        }
+        return next(dataset.shares(self._range))[1], dataset.fingerprint(), remarks
+
+    def _dealt(self, first: int) -> Dataset:
+        config = self._config
+        # Or one row's class would decide which of the other rows train.
+        stratify = config.privacy is None or config.strategy.unit == "client"
+        with _unquoted():
+            return partition_and_split(
+                self._source, config.data, config.partition, config.seed, first, stratify
+            )
+
+
+def _refuse_naming_columns(source: Source, is_table: bool) -> None:
+    """Levels leave the site. All rows count, as the run chooses which of them train."""
+    x = source.x
+    columns = {name: x[name].values for name in x} if isinstance(x, pd.DataFrame) else {}
+    # A table's target can be any of its columns. An array's labels are its classes.
+    for name, values in (columns | ({source.target: source.y} if is_table else {})).items():
+        if (
+            isinstance(values, pd.Categorical)
+            and (values.value_counts() < FEW_ROWS).sum() > MOST_RARE
+        ):
+            raise InputError(
+                f"Column {name} looks as if it names rows: more than {MOST_RARE} of its values "
+                f"have under {FEW_ROWS} rows each, and they would leave the site. Leave it out "
+                "with data.exclude, or list its levels in data.public; or the operator can set "
+                "`allow_rows: true` in site.yaml."
+            )
+
+
+def _kind(values: np.ndarray | pd.Categorical) -> str:
+    return "categories" if isinstance(values, pd.Categorical) else "numbers"
+
+
+@contextmanager
+def _unquoted() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        console.warn(str(error))
+        if isinstance(error, MissingColumn):
+            raise InputError(f"Its data have no column {error.column}.") from None
+        raise InputError("It can't use its data. The reason is in its operator's log.") from None

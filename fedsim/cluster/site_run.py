@@ -1,0 +1,212 @@
+"""One run at one site: the steps that set it up, and the rules for what may leave."""
+
+import hashlib
+import json
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError
+from fedsim.cluster.budget import Ledger
+from fedsim.cluster.coarsening import coarsened
+from fedsim.cluster.memory import LastingSpend, LastingStates
+from fedsim.cluster.site import Site
+from fedsim.cluster.site_data import SiteData
+from fedsim.cluster.versions import versions
+from fedsim.method.client import Client
+from fedsim.method.node import Node
+from fedsim.privacy.guard import NodeGuard
+from fedsim.privacy.plan import Plan
+from fedsim.protocol.messages import (
+    ROWS,
+    SETUP,
+    from_json_array,
+    from_record,
+    pack_reply,
+    to_json_array,
+    to_record,
+)
+
+RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+ROWS_REFUSED = (
+    "This strategy needs embeddings or other results for each client, which can reveal rows. "
+    "Its operator can allow that with `allow_rows: true` in site.yaml."
+)
+
+
+class SiteRun:
+    """Every message repeats the set-up steps, so a restarted node catches up from any of them."""
+
+    def __init__(self, site: Site, ledger: Ledger) -> None:
+        self._site, self._ledger = site, ledger
+        self._steps: list[dict[str, Any]] = []
+        self.run: str | None = None
+
+    def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
+        if [step["phase"] for step in steps] != list(SETUP[: len(steps)]) or (
+            steps[: len(self._steps)] != self._steps
+        ):
+            raise RunError("The run's set-up is out of order, or has changed.")
+        options = message.content.config_records["config"]
+        begin = partial(self._begin, replayed=options["phase"] != SETUP[-1])
+        handlers = (self._open, self._deal, self._describe, self._encode, begin)
+        for number in range(len(self._steps), len(steps)):
+            self._steps.append(steps[number])
+            self._reply = handlers[number](steps[number])
+        if options["phase"] == steps[-1]["phase"]:
+            return pack_reply(self._reply, {})
+        if self.run is None:
+            raise RunError("The run has not been set up.")
+        return self._serve(message, options)
+
+    def _open(self, step: dict[str, Any]) -> dict[str, Any]:
+        site, theirs = self._site, json.loads(step["versions"])
+        for name, version in versions().items():
+            if theirs.get(name) != version:
+                raise InputError(
+                    f"It has {name} {version}, but the server has {theirs.get(name)}. "
+                    "Install the same on both."
+                )
+        config = self._config = site.config(json.loads(step["config"]))
+        self._private = config.privacy is not None
+        if not self._private:
+            self._ledger.check("", None)
+        if config.make_client().sends_rows and not site.allow_rows:
+            raise InputError(ROWS_REFUSED)
+        if self._private and not config.data.public:
+            raise InputError("A private run must give its columns' scales in data.public.")
+        self._data = SiteData(site, config)
+        one_client = len(self._data.names) == 1
+        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or one_client)
+        return {"about": to_json_array(self._data.outline() | {"scores": self._scores})}
+
+    def _deal(self, step: dict[str, Any]) -> dict[str, Any]:
+        config, self._first = self._config, int(step["first"])
+        parts, self._fingerprint, remarks = self._data.deal(self._first)
+        del self._data
+        self._node = Node(self._first, parts, config)
+        return {"about": to_json_array({} if self._private else remarks)}
+
+    def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
+        reply = self._node.describe({}, step)
+        description = from_json_array(reply["description"])
+        self._classes = set(description["target"].get("levels", []))
+        for column in description.get("columns", {}).values():
+            if "levels" in column:  # the encoding has no use for those that no training row has
+                column["levels"] = {level: n for level, n in column["levels"].items() if n}
+        return reply | {"description": to_json_array(description)}
+
+    def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
+        # Training would fail on just those rows, and so tell of them.
+        if self._classes - set(json.loads(step["schema"])["classes"] or []):
+            raise InputError("The run's encoding lacks some of the classes.")
+        return self._node.encode({}, step)
+
+    def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
+        client, run = self._node.client, step["run"]
+        if not re.fullmatch("[0-9a-f]{32}", run):
+            raise RunError("The run has no valid id.")
+        plan = self._plan = Plan(**json.loads(step["plan"])) if self._private else None
+        if plan is not None and (plan.noise_source != "entropy" or plan.unit != client.unit):
+            raise InputError("The privacy plan has seeded noise, or is not this method's.")
+        self._ledger.check(run, plan)
+        # A throw-away cluster is removed, so its state goes with the run's checkpoint.
+        rehearsing = self._site.rehearsal is not None
+        folder = (
+            Path(step["vault"], self._site.name) if rehearsing else self._site.folder / "runs" / run
+        )
+        # A replayed step still says `fresh`, though the run is under way.
+        new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
+        self._clients = len(client.site.train.sizes)
+        self._states = client.states = LastingStates(client.initial_state(), self._clients, folder)
+        if plan is not None:
+            trainable = client.site.model.trainable
+            client.guard = NodeGuard(plan, 0, folder, new, self._clients, trainable)
+            client.guard.spend = LastingSpend(plan, self._clients, plan.unit == "client")
+            client.guard.spend.keep_in(folder / "spend.safetensors")
+        if new:
+            files.write_text(folder / "run.json", json.dumps(self._terms()))
+        self.run = run
+        console.say(f"Run {run}: {self._config.strategy_name}" + ", private" * self._private)
+        return {}
+
+    def _claim(self, folder: Path, fresh: bool) -> bool:
+        """Whether the run is new here. If it isn't, it must be as it was."""
+        if not (folder / "run.json").exists():
+            if not fresh:
+                raise RunError("It has lost what it kept of this run. Start a new run.")
+            return True
+        stored, now = _read_terms(folder), self._terms()
+        # The terms first: under other terms, whether the split is the same would tell of the rows.
+        if stored["terms"] != now["terms"]:
+            raise InputError(
+                "The run's config or encoding has changed since it began. The encoding is pooled, "
+                "so the cause may be in any site's data. Undo the change, or start anew."
+            )
+        if stored["data"] != now["data"]:
+            raise InputError(
+                "Its data have changed since this run began. Put them back, or start anew."
+            )
+        return False
+
+    def _terms(self) -> dict[str, Any]:
+        opening, _, _, encoding, beginning = self._steps
+        tree = {k: v for k, v in json.loads(opening["config"]).items() if k not in RESUMABLE_KEYS}
+        terms = [tree, self._first, encoding["schema"], encoding["total_rows"], beginning["plan"]]
+        digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+        return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
+
+    def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
+        phase, guard = str(options["phase"]), self._node.client.guard
+        self._check_request(message, phase, options["server-round"])
+        if self._plan is not None and phase == "train" and self._plan.trust == "local":
+            self._ledger.charge(str(self.run), self._plan)
+        content = self._node.handle(message).content
+        has_rows = any(name.startswith(ROWS) for name in content["arrays"])
+        if has_rows and phase != "score" and not self._site.allow_rows:
+            raise InputError(ROWS_REFUSED)
+        arrays = from_record(content.array_records["arrays"])
+        if phase == "score" and "histograms" in arrays and not self._site.allow_rows:
+            content["arrays"] = to_record(arrays | {"histograms": coarsened(arrays["histograms"])})
+            content.metric_records["metrics"]["coarse"] = 1.0
+        self._states.save()
+        if guard is not None and phase == "train":
+            guard.forget(int(str(options["server-round"])))
+        return content
+
+    def _check_request(self, message: Message, phase: str, round_: object) -> None:
+        if phase == "score":
+            allowed = self._scores
+        elif self._private:
+            allowed = phase == "train"
+        else:
+            own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
+            allowed = own or phase == "export"
+        if not allowed:
+            raise InputError(f"It does not answer '{phase}' in this run.")
+        arrays = from_record(message.content.array_records["arrays"])
+        if any(name.split() != [name] for name in arrays):  # the client would read another name
+            raise RunError("The name of a request's array can't hold white space.")
+        ids = arrays.get(ROWS + "id")
+        if type(round_) is not int or not (ids is None or self._hosts(ids)):
+            raise RunError("A request has no round, or names clients that are not the site's.")
+
+    def _hosts(self, ids: np.ndarray) -> bool:
+        if ids.dtype != np.int64 or ids.ndim != 1 or not len(ids) or np.any(ids[1:] <= ids[:-1]):
+            return False
+        return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
+
+
+def _read_terms(folder: Path) -> dict[str, Any]:
+    shown = Path(folder.name, "run.json")  # the server is told, and needn't know the site's paths
+    try:
+        stored = json.loads((folder / "run.json").read_bytes())
+        files.check_format(stored, shown)
+        return {"terms": stored["terms"], "data": stored["data"]}
+    except (json.JSONDecodeError, UnicodeError, KeyError):
+        raise InputError(f"Its {shown} is damaged. Restore it, or start a new run.") from None

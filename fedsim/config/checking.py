@@ -1,0 +1,152 @@
+"""A checked config: every group built into the object that it describes."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import StrictBool
+
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Name, Whole, arguments, build, locate, unknown_key
+from fedsim.config import overrides
+from fedsim.data.partition import Partition
+from fedsim.data.schema import Schema
+from fedsim.data.source import DataSettings
+from fedsim.method.client import Client
+from fedsim.method.strategy import Strategy
+from fedsim.models.model import Model, ModelSettings
+from fedsim.participation import Participation
+from fedsim.privacy.settings import Privacy
+from fedsim.runtimes.simulation import Runtime
+
+GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
+BERT = "fedsim.models.text.Bert"
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    seed: Whole
+    rounds: Count
+    evaluate_every: Whole
+    out: Name | None
+    device: Literal["auto", "cpu", "cuda"]
+    tensorboard: StrictBool
+    # Where the user's own modules are, so that a run can be opened from elsewhere.
+    workdir: Path
+
+
+@dataclass(kw_only=True)
+class Config(RunSettings):
+    strategy_name: str
+    strategy: Strategy
+    make_client: Callable[[], Client]
+    data: DataSettings
+    partition: Partition
+    model: ModelSettings
+    participation: Participation
+    privacy: Privacy | None
+    runtime: Runtime
+    # The same, as plain values with absolute paths: what config.yaml holds.
+    tree: dict[str, Any]
+    _model: Model | None = None
+
+    def build_model(self, schema: Schema) -> Model:
+        """A model holds no state, so one serves the server and all the nodes of a process."""
+        if self._model is None:
+            self._model = self.model.build(schema, self.seed, self.device)
+        return self._model
+
+
+def load_config(words: Sequence[str]) -> Config:
+    return check(overrides.compose(words))
+
+
+def check(tree: dict[str, Any]) -> Config:
+    tree = {"workdir": str(Path.cwd())} | tree
+    tree.pop("compare", None)  # an experiment's words for `fedsim compare`
+    known = [*GROUPS, *RunSettings.__annotations__, "experiment"]
+    for key in tree:
+        if key not in known:
+            raise InputError(unknown_key("", key, known))
+    for key in GROUPS:
+        if not isinstance(tree.get(key), dict):
+            raise InputError(f"No {key} is chosen. `fedsim list` shows the options.")
+    allow_imports(str(tree["workdir"]))
+
+    runtime = build("runtime", tree["runtime"])
+    runtime.adapt(tree)
+    name, strategy, make_client = _method(tree["strategy"])
+    if tree["rounds"] is None:
+        tree["rounds"] = strategy.default_rounds
+    if tree["evaluate_every"] is None and isinstance(tree["rounds"], int):
+        tree["evaluate_every"] = max(1, tree["rounds"] // 20)
+    top = {key: tree[key] for key in RunSettings.__annotations__ if key in tree}
+    top = arguments("", top, RunSettings)[0]
+    if tree["model"].get("norm") == "auto":
+        by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
+        tree["model"] = tree["model"] | {"norm": "group" if by_row else "batch"}
+    data = build("data", tree["data"])
+    paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
+    tree["data"] = tree["data"] | paths
+    if tree["model"].get("_target_") == BERT:  # the token ids mean nothing to any other encoder
+        tree["model"] = tree["model"] | {"encoder": tree["data"].get("encoder")}
+    return Config(
+        **top,
+        strategy_name=name,
+        strategy=strategy,
+        make_client=make_client,
+        data=data,
+        partition=build("partition", tree["partition"]),
+        model=ModelSettings.check(tree["model"]),
+        participation=build("participation", tree["participation"]),
+        privacy=_privacy(tree["privacy"]),
+        runtime=runtime,
+        tree=tree,
+    )
+
+
+def targets(block: Any) -> Iterator[str]:
+    """All the classes and functions that a config names."""
+    for key, value in block.items() if isinstance(block, dict) else ():
+        if key == "_target_" or (key == "stock" and "." in str(value)):
+            yield str(value)
+        yield from targets(value)
+
+
+def allow_imports(workdir: str) -> None:
+    """Let a `_target_` name a module in the folder where the run began, or in the present one."""
+    sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
+
+
+def _privacy(block: dict[str, Any]) -> Privacy | None:
+    if "mechanism" not in block and len(block) > 1:
+        raise InputError("The privacy settings need a mechanism. Add privacy=bisr or gaussian.")
+    return build("privacy", block)
+
+
+def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]:
+    """The two halves of a method. Each takes the keys of the block that it declares."""
+    server = _subclass(block, "strategy._target_", Strategy)
+    client = _subclass(block.get("client"), "strategy.client._target_", Client)
+    settings = {key: value for key, value in block.items() if key not in ("name", "client")}
+    for_server, for_client = arguments("strategy", settings, server, client)
+    for base, keys in ((Strategy, for_server), (Client, for_client)):
+        for key in keys.keys() & {*dir(base), *base.__annotations__}:
+            raise InputError(f"strategy.{key} would hide {base.__name__}.{key}. Rename that field.")
+    if server.unit != client.unit:
+        raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
+    name = str(block.get("name", server.__name__))
+    return name, server(**for_server), partial(client, **for_client)
+
+
+def _subclass(block: object, key: str, base: type) -> Any:
+    found = locate(block.get("_target_") if isinstance(block, dict) else None, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(
+            f"{key} must name a subclass of fedsim.{base.__name__}. "
+            "To run one of Flower's own strategies, use strategy=flower strategy.stock=NAME."
+        )
+    return found

@@ -1,0 +1,208 @@
+"""From KEY=VALUE words to a config tree, through Hydra."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from fedsim.base.errors import InputError, suggest
+from fedsim.config import own_files
+
+PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
+# Hydra's own config groups, which only a sweep uses.
+SWEEP_GROUPS = (
+    "output",
+    "launcher",
+    "sweeper",
+    "help",
+    "hydra_help",
+    "hydra_logging",
+    "job_logging",
+)
+
+
+def options(own: bool = True) -> dict[str, dict[str, Path]]:
+    """The file of each option of each config group. The user's `own` are in conf/."""
+    found: dict[str, dict[str, Path]] = {}
+    for root in [own_files.FOLDER, own_files.BUILT_IN] if own else [own_files.BUILT_IN]:
+        for file in sorted(root.glob("*/[!_]*.yaml")):
+            found.setdefault(file.parent.name, {})[file.stem] = file
+    return found
+
+
+def compose(words: Sequence[str]) -> dict[str, Any]:
+    prepared = prepare(words)
+    for word in prepared:
+        if parse(word).is_sweep_override():
+            key, _, several = word.lstrip("+").partition("=")
+            raise InputError(
+                f"{key}={several} names several values. Add -m to run each in turn, "
+                f"or write {shlex.quote(f'{key}=[{several}]')} for a list."
+            )
+    # Hydra takes a tenth of a second over the files, and then sets values just as is done here.
+    in_order = any(word.startswith("~") for word in prepared)
+    values = [] if in_order else [word for word in prepared if PLAIN_VALUE.match(word)]
+    texts = tuple((f, f.read_bytes()) for f in own_files.FOLDER.rglob("*.yaml") if f.is_file())
+    with own_hydra():
+        config = deepcopy(_from_files(tuple(w for w in prepared if w not in values), texts))
+        for override in map(parse, values):
+            OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+        return resolve(config)
+
+
+@lru_cache
+def _from_files(words: tuple[str, ...], own_texts: object) -> DictConfig:
+    """`own_texts` is here so that an edit to one is seen."""
+    words += tuple(f"~hydra/{group}" for group in SWEEP_GROUPS)  # a third of the time
+    with hydra.initialize_config_module("fedsim.conf", version_base="1.3"):
+        return hydra.compose("config", list(words))
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """As plain values. Keys that nothing would read are refused here, as stored runs have some."""
+    tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    if tree.get("experiment"):
+        raise InputError(
+            "Settings under `experiment` have no effect. Put an experiment's keys at the top "
+            "level of its file, under no header or `# @package _global_`."
+        )
+    client = tree["strategy"].get("client") if isinstance(tree.get("strategy"), dict) else None
+    for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
+        raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
+    return tree
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Set aside the caller's Hydra, if there is one, and put Hydra's errors in our words."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = suggest(name, options().get(group, error.options or []))
+        if (file := own_files.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
+            hint = f"Rename {file} to {file.stem}.yaml, and give {group}={file.stem}."
+        raise InputError(f"There is no {group}={name}. {hint}") from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise InputError(f"The config can't be put together: {error}") from None
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
+    """The words as Hydra should see them.
+
+    Every value may add a key, so that nobody needs a `+`. Unknown keys are refused later,
+    against the typed settings, which can name the nearest valid one.
+    """
+    refuse_unparsable(words, "run")
+    own_files.refuse_unread(callers_config=GlobalHydra.instance().is_initialized())
+    groups = options()
+    prepared = []
+    places: Any = []
+    for word in words:
+        key = parse(word).key_or_group
+        if key == "hydra.searchpath":
+            places = parse(word).value()
+            continue
+        own_files.refuse_idle_hydra(key, sweep)
+        if key.partition(".")[0] == "compare" and not word.startswith("~"):
+            raise InputError(f"{key} has no effect as a word. Use `fedsim compare KEY=VALUE`.")
+        if key in groups:
+            prepared.append(word.lstrip("+"))
+        elif word.startswith("~") or key.startswith(("hydra.", "hydra/")):
+            prepared.append(word)
+        else:
+            prepared.append("++" + word.lstrip("+"))
+    if not isinstance(places, list):
+        raise InputError("hydra.searchpath takes a list, as in 'hydra.searchpath=[file://PATH]'.")
+    if own_files.FOLDER.is_dir():
+        places = [own_files.FOLDER, *places]
+    if places:
+        places = [own_files.search_path(str(place), sweep) for place in places]
+        prepared.append(f"hydra.searchpath=[{','.join(map(quoted, places))}]")
+    return prepared
+
+
+@lru_cache
+def parse(word: str) -> Override:
+    return OverridesParser.create().parse_overrides([word])[0]
+
+
+def parse_values(
+    words: Sequence[str], allowed: Sequence[str], command: Sequence[str]
+) -> dict[str, Any]:
+    """KEY=VALUE words as a dict, where only a few keys may change."""
+    refuse_unparsable(words, *command)
+    for word in words:
+        if parse(word).key_or_group not in allowed or word.startswith("~"):
+            plain = " and ".join(key for key in allowed if "." not in key)
+            others = ", ".join(key for key in allowed if "." in key)
+            rest = f", as well as {others}" if others else ""
+            raise InputError(f"{word} can't be set here. Only {plain} can change{rest}.")
+        if parse(word).is_sweep_override():
+            raise InputError(f"{word} names several values. Give one, in quotes if it has a comma.")
+    return {override.key_or_group: override.value() for override in map(parse, words)}
+
+
+def set_in_own_files(words: Sequence[str]) -> dict[str, Any]:
+    """For a command with defaults of its own, which must not overwrite the user's files."""
+    found: dict[str, Any] = {}
+    for override in map(parse, words):
+        if not override.is_sweep_override():
+            found |= own_files.set_by(override.key_or_group, str(override.value()))
+    return found
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace('"', '\\"') + '"'
+
+
+def refuse_unparsable(words: Sequence[str], *verb: str) -> None:
+    bad = [word for word in words if not _parses(word)]
+    if not bad:
+        return
+    if bad[0].endswith(","):
+        raise InputError(f"{bad[0]} ends with a comma. Leave no space after a comma.")
+    mended = [_mended(word) if word in bad else word for word in words]
+    if all(map(_parses, mended)):
+        command = shlex.join(["fedsim", *verb, *mended])
+        raise InputError(f"Hydra can't read {bad[0]} without quotes. Use:\n  {command}")
+    raise InputError(
+        f"{bad[0]} is not of the form KEY=VALUE. Write, for example, "
+        "data=csv data.path=table.csv, with no spaces around the = sign."
+    )
+
+
+def _parses(word: str) -> bool:
+    try:
+        parse(word)
+    except HydraException:
+        return False
+    return True
+
+
+def _mended(word: str) -> str:
+    key, equals, value = word.partition("=")
+    if not equals:
+        return word
+    if value.startswith("[") and value.endswith("]"):
+        items = [item.strip() for item in value[1:-1].split(",")]
+        items = [item if _parses(f"key=[{item}]") else quoted(item) for item in items]
+        return f"{key}=[{','.join(items)}]"
+    return word if _parses(f"key={value}") else f"{key}={quoted(value)}"

@@ -1,0 +1,182 @@
+"""The user's config files, in conf/. Each of their keys takes effect, or is refused."""
+
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from fedsim.base.errors import InputError
+
+FOLDER = Path("conf")
+BUILT_IN = Path(str(resources.files("fedsim.conf")))
+# As conf/config.yaml reads them: each overwrites what the earlier ones set.
+ORDER = ("strategy", "partition", "model", "participation", "runtime", "data", "privacy")
+PACKAGE = re.compile(r"^[ \t]*#+[ \t]*@package:?[ \t]+(\S+)", re.MULTILINE)
+HYDRA = re.compile(r"hydra($|[./@])")
+NOT_IN_A_SWEEP = re.compile(r"hydra[./](run|help|hydra_help|mode)\b")
+
+
+def search_path(place: str, sweep: bool) -> str:
+    """An entry of Hydra's search path, through which a folder is read by the rules here."""
+    folder = place.removeprefix("file://")
+    if "://" in folder:
+        return place
+    source = _ForSweeps if sweep else _ForRuns
+    Plugins.instance().register(source)
+    return f"{source.scheme()}://{Path(folder).absolute()}"
+
+
+def refuse_unread(callers_config: bool) -> None:
+    """Files that Hydra would pass over for another of the same name.
+
+    With `callers_config`, conf/config.yaml belongs to the Hydra program that has called us.
+    """
+    for file in sorted([*FOLDER.glob("config.y*ml"), *FOLDER.glob("*/*.y*ml")]):
+        name = file.relative_to(FOLDER).with_suffix(".yaml")
+        if not file.is_file() or (callers_config and file.parent == FOLDER):
+            continue
+        if (BUILT_IN / name).is_file() and not _is_built_in(file):
+            group = "experiment" if file.parent == FOLDER else file.parent.name
+            raise InputError(
+                f"{file} is never read, as fedsim has a {name} of its own. Put your settings in "
+                f"{FOLDER / group / 'NAME.yaml'}, under a new name, and add {group}=NAME."
+            )
+        if file.suffix == ".yml" and (FOLDER / name).exists():
+            raise InputError(f"{file} is never read, as there is a {FOLDER / name}. Keep only one.")
+
+
+def refuse_idle_hydra(key: str, sweep: bool, place: str = "") -> None:
+    if HYDRA.match(key) and not sweep:
+        raise InputError(
+            f"{place}{key} has no effect here, as only `fedsim run -m` uses Hydra's launchers and "
+            "settings. Leave it out."
+        )
+    if NOT_IN_A_SWEEP.match(key):
+        raise InputError(f"{place}{key} has no effect in a sweep. Leave it out.")
+
+
+def set_by(group: str, option: str) -> dict[str, Any]:
+    """What an option of the user's sets, by the keys of a command, to the second level."""
+    file = FOLDER / group / f"{option}.yaml"
+    if not file.is_file() or _is_built_in(file):
+        return {}
+    tree, package = _read(file)
+    found: dict[str, Any] = {}
+    for entry in tree.pop("defaults", []):
+        if isinstance(entry, str):
+            found |= set_by(group, entry.removeprefix(f"/{group}/"))
+        else:
+            found |= {key.removeprefix("override /"): name for key, name in entry.items()}
+    tree = _nested(tree, file)
+    package = _package(group, package) or group
+    for key, value in (tree if package == "_global_" else {package: tree}).items():
+        is_block = isinstance(value, dict)
+        found |= {f"{key}.{name}": v for name, v in value.items()} if is_block else {key: value}
+    return found
+
+
+def _package(group: str, header: str | None) -> str | None:
+    return header or ("_global_" if group == "experiment" else None)
+
+
+def _is_built_in(file: Path) -> bool:
+    """As in a clone of fedsim, whose conf/ has the same files."""
+    ours = BUILT_IN / file.relative_to(FOLDER)
+    return ours.is_file() and ours.read_bytes().split() == file.read_bytes().split()
+
+
+class _ForRuns(FileConfigSource):
+    """Hydra sees a header only on the first line, and takes a dotted key for one name."""
+
+    sweep: ClassVar[bool] = False
+
+    @staticmethod
+    def scheme() -> str:
+        return "own"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        group = config_path.partition("/")[0]
+        tree, package = _read(file)
+        tree, package = _nested(tree, file), _package(group, package)
+        self._check_hydra(tree, file, package)
+        if package == "_global_":
+            _check_groups(tree, file, group)
+        return ConfigResult(
+            config=OmegaConf.create(tree),
+            path=f"{self.scheme()}://{self.path}",
+            provider=self.provider,
+            header={"package": package},
+        )
+
+    def _check_hydra(self, tree: dict[str, Any], file: Path, package: str | None) -> None:
+        entries = [
+            next(iter(e), "") if isinstance(e, dict) else e for e in tree.get("defaults", [])
+        ]
+        keys = [str(entry).rpartition(" ")[2].lstrip("/") for entry in entries]
+        if package == "_global_" and isinstance(block := tree.get("hydra"), dict):
+            keys += [f"hydra.{key}" for key in block]
+            if isinstance(block.get("sweep"), dict) and "dir" in block["sweep"]:
+                raise InputError(f"{file}: hydra.sweep.dir has no effect. Give the command out=.")
+        for key in keys:
+            refuse_idle_hydra(key, self.sweep, f"{file}: ")
+
+
+class _ForSweeps(_ForRuns):
+    sweep = True
+
+    @staticmethod
+    def scheme() -> str:
+        return "own-sweep"
+
+
+def _read(file: Path) -> tuple[dict[str, Any], str | None]:
+    """The keys, and the package that the header names."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise InputError(f"{file} must hold `key: value` lines, with a space after the colon.")
+        tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {error}") from None
+    if not isinstance(tree.get("defaults", []), list):
+        raise InputError(f"{file}: `defaults` must be a list, with a dash before each item.")
+    header = PACKAGE.search(text)
+    return tree, header[1] if header else None
+
+
+def _nested(tree: dict[str, Any], file: Path) -> dict[str, Any]:
+    """With `a.b: 1` as the command takes a.b=1. Further in, a dot may be part of a name."""
+    dotted = [key for key in tree if "." in str(key)]
+    nested = {key: value for key, value in tree.items() if key not in dotted}
+    for key in dotted:
+        *parents, last = str(key).split(".", 1 if str(key).startswith("compare.") else -1)
+        block: Any = nested
+        for name in parents:
+            block = block.setdefault(name, {}) if isinstance(block, dict) else None
+        if not isinstance(block, dict) or last in block:
+            raise InputError(f"{file}: {key} clashes with another of its keys. Set it only once.")
+        block[last] = tree[key]
+    return nested
+
+
+def _check_groups(tree: dict[str, Any], file: Path, own_group: str) -> None:
+    for group in ORDER:
+        if isinstance(option := tree.get(group), str):
+            raise InputError(
+                f"{file}: `{group}: {option}` chooses no option. "
+                f"Write `defaults: [{{override /{group}: {option}}}]`."
+            )
+        if group in tree and own_group in ORDER[: ORDER.index(group)]:
+            raise InputError(
+                f"{file} sets `{group}`, whose own option is read later and would overwrite it. "
+                f"Move those keys to a file in {FOLDER / 'experiment'}."
+            )

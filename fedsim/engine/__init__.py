@@ -1,0 +1,1 @@
+"""Running an experiment, from its config to its run folder."""

@@ -1,0 +1,158 @@
+"""One experiment, from its config to its finished run folder."""
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fedsim.base import console
+from fedsim.base.errors import RunError
+from fedsim.base.failures import explained, explanation
+from fedsim.config.checking import Config, check, load_config
+from fedsim.engine import resuming
+from fedsim.engine.folder import RunFolder, refuse_used
+from fedsim.engine.loop import Loop
+from fedsim.engine.plan_storage import store_plan, stored_plan
+from fedsim.engine.results import Run
+from fedsim.engine.summary import write_results
+from fedsim.engine.tensorboard import board, require_tensorboard
+from fedsim.method.federation import connect
+from fedsim.privacy.plan import Plan, make_plan
+from fedsim.protocol.state import refuse_without_room
+from fedsim.runtimes.simulation import NodeLost
+
+RECOVERIES = 3  # from the death of a node, before the run gives up
+
+
+@explained()
+def run(overrides: Sequence[str] = ()) -> Run:
+    """Run one experiment. `overrides` are the KEY=VALUE words of `fedsim run`."""
+    return start(load_config(shlex.split(overrides) if isinstance(overrides, str) else overrides))
+
+
+@explained()
+def start(config: Config) -> Run:
+    started = time.perf_counter()
+    if config.out is not None:
+        refuse_used(Path(config.out).expanduser())
+    with config.runtime.session():
+        plan = prepare(config)
+        if (federation := config.strategy.federation).state_on_disk:
+            refuse_without_room(
+                federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
+            )
+        folder = RunFolder.create(config.out, config.strategy_name, config.tree)
+        with folder.locked(), _saying_how_to_go_on(config, folder):
+            return _finish(config, folder, plan, started)
+
+
+@explained()
+def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
+    """Continue a run from its last checkpoint, perhaps to another round or on another device."""
+    started = time.perf_counter()
+    folder = RunFolder.open(path)
+    with folder.locked():
+        tree, progress = resuming.changed(folder, overrides), resuming.checked_progress(folder)
+        if tree.get("rounds") == 0 and progress.round:  # too few, like any other such number
+            resuming.refuse_fewer(folder, progress)
+        config = check(tree)
+        if resuming.nothing_to_do(config, folder):
+            folder.read_model()
+            folder.drop_goal()
+            console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
+            return Run(folder.path)
+        resuming.check_rounds(config, folder, progress)
+        config.runtime.recall(folder.secrets)
+        with config.runtime.session(), _saying_how_to_go_on(config, folder):
+            plan = stored_plan(config, folder)
+            with resuming.finding_data(config, folder):
+                plan = prepare(config, plan)
+            return _finish(config, folder, plan, started)
+
+
+def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
+    """All that comes before round 1, and can refuse the run."""
+    if config.tensorboard:
+        require_tensorboard()
+    strategy = config.strategy
+    federation = strategy.federation = connect(config)
+    console.show_data(federation)
+    config.participation.size(strategy.units)
+    strategy.check()
+    if config.privacy is None:
+        return None
+    from fedsim.privacy import statement
+
+    plan = plan or make_plan(config.privacy, strategy, config.strategy_name)
+    console.say(f"Privacy  {statement.headline(plan)}")
+    for message in statement.warnings(plan, federation, strategy.units):
+        federation.warnings.append(message)
+        console.warn(message)
+    return plan
+
+
+def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
+    for _ in range(RECOVERIES if config.strategy.resumable else 0):
+        try:
+            return _attempt(config, folder, plan, started)
+        except NodeLost as error:
+            console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
+        started = time.perf_counter()
+        config = replace(check(config.tree), runtime=config.runtime)
+        prepare(config, plan)
+    return _attempt(config, folder, plan, started)
+
+
+def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
+    if plan is not None and not folder.plan.exists():
+        store_plan(plan, config, folder)
+    loop = Loop(config, folder, plan, started)
+    progress = loop.progress
+    progress.planned = progress.planned or folder.read_config()["rounds"]
+    folder.write_goal(config.tree)
+    watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
+    watchers += [board(folder, progress.metrics_bytes)] if config.tensorboard else []
+    with ExitStack() as stack:
+        loop.run([stack.enter_context(watcher) for watcher in watchers])
+    warned = list(loop.federation.warnings)
+    loop.federation.warnings.extend(_early_end_warnings(loop, plan))
+    with folder.new_results(config.tree) as loop.folder:
+        summary, shown = write_results(loop)
+    console.show_summary(summary, shown, folder.path, already_warned=warned)
+    return Run(folder.path)
+
+
+def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
+    planned, made = plan.rounds if plan else loop.progress.planned or 0, loop.progress.round
+    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
+        return
+    ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
+    if plan is not None and plan.own_releases:
+        yield (
+            f"{ended} The guarantee is that of the whole plan. A client's own ε in clients.csv "
+            "leaves out any later rounds that were sent before the run stopped."
+        )
+    elif plan is not None:
+        yield f"{ended} The noise and the guarantee are those of the whole plan."
+    elif not loop.strategy.extendable:
+        yield f"{ended} The method made its choices for all of them."
+
+
+@contextmanager
+def _saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.say(f"Stopped. {folder.ways_on(config.strategy.resumable)}")
+        raise
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        if isinstance(error, FileNotFoundError) and not folder.config.exists():
+            raise RunError(
+                f"{folder.path} was moved or deleted during the run. If it was moved, continue "
+                "with `fedsim resume` and its new path."
+            ) from error
+        raise RunError(f"{cause}\n{folder.ways_on(config.strategy.resumable)}") from error

@@ -1,0 +1,258 @@
+"""The run folder."""
+
+import json
+import os
+import secrets
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from fedsim.base import files
+from fedsim.base.errors import InputError
+from fedsim.protocol.messages import Arrays
+
+SIDES = ("server", "clients", "spend")
+# New results are written in the first folder. They count once it is renamed to the second.
+DRAFT, NEWEST = ".draft", ".newest"
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    fingerprint: str  # of its data
+    round: int = 0
+    metrics_bytes: int = 0  # the length of metrics.jsonl
+    metrics_checksum: int | None = None
+    planned: int | None = None  # the rounds that the run began with
+    seconds: float = 0.0
+    dropped: int = 0
+    non_finite: int = 0
+    malformed: int = 0
+    bytes_sent: int = 0  # by clients, for training
+    fruitless_rounds: int = 0  # in a row, in which no update was finite
+    # For a cluster:
+    run: str = field(default_factory=lambda: secrets.token_hex(16))  # as the sites know it
+    unanswered: int = 0  # requests to a site
+    accepted: list[int] = field(default_factory=list)  # the name of each node's state
+    unlogged: dict[str, Any] | None = None  # the latest round's line, until it has its scores
+
+
+@dataclass
+class Checkpoint:
+    progress: Progress
+    server: Arrays
+    clients: Arrays = field(default_factory=dict)  # a row for each client
+    spend: Arrays = field(default_factory=dict)  # the server's count of participations
+    round_seconds: list[float] = field(default_factory=list)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"  # written last: a run that has it is finished
+        self.model = path / "model.safetensors"
+        self.secrets = path / "checkpoint"
+        self.plan = self.secrets / "plan.json"
+        # What an unfinished extension changes in the config. Its rounds follow the result's own.
+        self.extension = path / "extension.yaml"
+        self._checkpoint = self.secrets / "state.safetensors"
+
+    @classmethod
+    def create(cls, out: str | None, name: str, tree: dict[str, Any]) -> "RunFolder":
+        try:
+            path = new_path(name) if out is None else Path(out).expanduser().absolute()
+            refuse_used(path)
+            # A new folder appears with its config in it, so that it can always be resumed.
+            draft = cls(path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}"))
+            draft.secrets.mkdir(mode=0o700, parents=True)  # fails for the second of two racers
+            try:
+                draft.write_config(tree)
+                if draft.path != path:
+                    draft.path.rename(path)
+            except OSError:  # so that the same out= can be tried again
+                shutil.rmtree(draft.secrets if draft.path == path else draft.path)
+                raise
+        except OSError as error:
+            raise InputError(f"The run folder can't be made: {error}. Give another out=.") from None
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        folder = cls(Path(path).expanduser().absolute())
+        if not folder.config.is_file():
+            raise InputError(f"{path} is not a run folder: it has no config.yaml.")
+        return folder
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Also clears up after a kill."""
+        self.secrets.mkdir(mode=0o700, exist_ok=True)
+        busy = f"{self.path} is still running. Wait for it, or stop it."
+        with files.locked(self.secrets / "lock", busy):
+            files.remove_leftovers(self.path)
+            shutil.rmtree(self.path / DRAFT, ignore_errors=True)
+            self._move_newest()
+            yield
+
+    @property
+    def finished(self) -> bool:
+        return self.result(self.summary.name).exists()
+
+    def result(self, name: str) -> Path:
+        """A file of the latest results, even if a kill kept some from reaching their places."""
+        waiting = self.path / NEWEST / name
+        return waiting if waiting.exists() else self.path / name
+
+    @contextmanager
+    def new_results(self, tree: dict[str, Any]) -> Iterator["RunFolder"]:
+        """A folder whose files replace the earlier results, all of them or none."""
+        draft = RunFolder(self.path / DRAFT)
+        draft.path.mkdir()
+        try:
+            draft.write_config(tree)
+            yield draft
+            shutil.copymode(draft.config, draft.model)  # safetensors ignores the umask
+            draft.path.rename(self.path / NEWEST)
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+        files.sync_folder(self.path)
+        self._move_newest()
+        self.extension.unlink(missing_ok=True)
+
+    def _move_newest(self) -> None:
+        if (newest := self.path / NEWEST).exists():
+            for file in sorted(newest.iterdir(), key=lambda file: file.name == self.summary.name):
+                file.replace(self.path / file.name)
+            files.sync_folder(self.path)
+            newest.rmdir()
+
+    def write_config(self, tree: dict[str, Any]) -> None:
+        _write_yaml(self.config, tree)
+
+    def read_config(self) -> dict[str, Any]:
+        return _read_yaml(self.result(self.config.name))
+
+    def write_goal(self, tree: dict[str, Any]) -> None:
+        """The config to go on with. A finished run's config.yaml stays that of its results."""
+        if self.finished:
+            stored = self.read_config()
+            _write_yaml(self.extension, {k: v for k, v in tree.items() if v != stored.get(k)})
+        else:
+            self.write_config(tree)
+            self.extension.unlink(missing_ok=True)
+
+    def read_goal(self) -> dict[str, Any]:
+        return self.read_config() | (_read_yaml(self.extension) if self.extension.exists() else {})
+
+    def drop_goal(self) -> None:
+        """The file stays, as the rounds that the extension has made do."""
+        if self.extension.exists():
+            _write_yaml(self.extension, {})
+
+    def command(self, rounds: int | None = None) -> str:
+        words = [] if rounds is None else [f"rounds={rounds}"]
+        return shlex.join(["fedsim", "resume", str(self.path), *words])
+
+    def saved_round(self) -> int | None:
+        """None where the checkpoint can't be read, as by anyone but its owner."""
+        try:
+            return files.read_notes(self._checkpoint)["round"] if self._checkpoint.exists() else 0
+        except (InputError, OSError, KeyError):
+            return None
+
+    def ways_on(self, resumable: bool = True) -> str:
+        """The commands that continue a stopped run, and that finish it as it is."""
+        ways = [f"Continue with:\n  {self.command()}"] if resumable else []
+        if rounds := self.saved_round():
+            ways.append(f"To finish it with the rounds that it has:\n  {self.command(rounds)}")
+        elif rounds == 0 and resumable:
+            ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
+        return "\n".join(ways)
+
+    def read_summary(self) -> dict[str, Any]:
+        if not self.finished:
+            raise InputError(f"{self.path} has not finished. {self.ways_on()}")
+        path = self.result(self.summary.name)
+        try:
+            summary = json.loads(path.read_text(encoding="utf-8"))
+        except PermissionError:
+            raise files.unreadable(path) from None
+        except ValueError:
+            raise InputError(f"{path} is damaged. Delete it, and resume the run.") from None
+        files.check_format(dict(summary) if isinstance(summary, dict) else None, path)
+        return summary
+
+    def read_model(self) -> tuple[Arrays, dict[str, Any]]:
+        fix = f"Restore it from a copy, or delete {self.summary.name} and resume the run."
+        return files.read_arrays(self.result(self.model.name), fix)
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        arrays = {"round_seconds": np.array(checkpoint.round_seconds)}
+        for side in SIDES:
+            arrays |= {f"{side}/{name}": a for name, a in getattr(checkpoint, side).items()}
+        files.write_arrays(self._checkpoint, arrays, asdict(checkpoint.progress))
+
+    def read_checkpoint(self) -> Checkpoint | None:
+        if not self._checkpoint.exists():
+            return None
+        arrays, notes = files.read_arrays(self._checkpoint)
+        try:
+            progress, seconds = Progress(**notes), arrays.pop("round_seconds").tolist()
+        except (TypeError, KeyError):
+            raise InputError(f"{self._checkpoint} is damaged. {files.RESTORE}") from None
+        checkpoint = Checkpoint(progress, {}, round_seconds=seconds)
+        for key, array in arrays.items():
+            side, _, name = key.partition("/")
+            getattr(checkpoint, side)[name] = array
+        return checkpoint
+
+
+def _write_yaml(path: Path, tree: dict[str, Any]) -> None:
+    stored = {"format": files.FORMAT} | tree
+    files.write_text(path, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.safe_load(path.read_text(encoding="utf-8"))
+    except PermissionError:
+        raise files.unreadable(path) from None
+    except (yaml.YAMLError, UnicodeError):
+        tree = None
+    files.check_format(tree, path)
+    return tree
+
+
+def new_path(name: str) -> Path:
+    """A new, empty folder under runs/."""
+    stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+    for attempt in count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}_{attempt}").absolute()
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def refuse_used(path: Path) -> None:
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        resume = ""
+        if (path / "config.yaml").exists():
+            resume = " Or continue that run with `fedsim resume`."
+        raise InputError(
+            f"{path} already exists, and is never overwritten. Give another out=.{resume}"
+        )

@@ -1,0 +1,204 @@
+"""The round loop."""
+
+import json
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+from flwr.app import ConfigRecord
+
+from fedsim.base.errors import InputError
+from fedsim.config.checking import Config
+from fedsim.engine.divergence import check_divergence
+from fedsim.engine.folder import Checkpoint, Progress, RunFolder
+from fedsim.engine.history import History
+from fedsim.privacy.guard import ServerGuard
+from fedsim.privacy.plan import Plan
+from fedsim.protocol.messages import Request, from_record, to_record
+
+CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
+CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
+
+
+class Loop:
+    def __init__(
+        self, config: Config, folder: RunFolder, plan: Plan | None, started: float
+    ) -> None:
+        self.config, self.folder = config, folder
+        self.strategy, self.federation = config.strategy, config.strategy.federation
+        saved = folder.read_checkpoint()
+        if saved and saved.progress.fingerprint != self.federation.fingerprint:
+            raise InputError(
+                "The data have changed since this run began, so it can't be resumed. "
+                "Put the old files back, or start a new run."
+            )
+        first = Progress(self.federation.fingerprint, planned=config.rounds)
+        self.progress = saved.progress if saved else first
+        self._history = History(folder.metrics, self.progress)
+        self._begin(plan, saved)
+        self.checkpoint = saved or self._first_checkpoint()
+        self.checkpoint.clients = {}
+        self._saved_round = self.progress.round
+        # A run that ends at its checkpoint has logged its last round without the scores.
+        ends_here = self.progress.round == config.rounds and not folder.finished
+        self._rescoring = ends_here and self.progress.unlogged is None
+        if self._rescoring:
+            self.progress.unlogged = self._history.take_back()
+        self._origin = started - self.progress.seconds
+        self._next_save = time.perf_counter() + CHECKPOINT_SECONDS
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def run(self, watchers: list[Callable[[dict[str, Any]], None]]) -> None:
+        """Each watcher is called with each round's line."""
+        self._watchers = watchers
+        with _deferred_signals() as stop, self._history.opened():
+            if self._rescoring:
+                self._save()
+            self._history.trim()
+            if self.progress.unlogged is not None:
+                self._record(self.progress.unlogged)
+            while self.progress.round < self.config.rounds:
+                if self.strategy.finished(self.checkpoint.server):
+                    break
+                line = self._round(self.progress.round + 1)
+                if self.federation.deployed:  # the next request makes the nodes' changes final
+                    self.progress.unlogged = line
+                    self._save()
+                self._record(line)
+                if stop.is_set():
+                    self._save()
+                    raise KeyboardInterrupt
+                if time.perf_counter() > self._next_save:
+                    self._save()
+            self._save()
+
+    def _begin(self, plan: Plan | None, saved: Checkpoint | None) -> None:
+        """Put the plan into force and the clients' state in place."""
+        federation, vault = self.federation, self.folder.secrets
+        fresh = saved is None and not self.folder.metrics.exists()
+        if plan is not None:
+            sizes = federation.population, federation.model.trainable
+            self.strategy.guard = ServerGuard(
+                plan, federation.seed, vault / "server", fresh, *sizes
+            )
+            if saved and saved.spend:
+                self.strategy.guard.spend.restore(saved.spend)
+        begin = Request(
+            "node.begin",
+            rows=saved.clients if saved else {},
+            options={
+                "run": self.progress.run,
+                "plan": json.dumps(plan and asdict(plan)),
+                "vault": str(vault),
+                "fresh": fresh,
+                "on_disk": federation.state_on_disk,
+            },
+        )
+        federation.ask(begin, federation.channel.everyone)
+        if federation.deployed:
+            federation.channel.accepted.update(enumerate(self.progress.accepted, 1))
+
+    def _first_checkpoint(self) -> Checkpoint:
+        with self._counting_bytes():
+            checkpoint = Checkpoint(self.progress, self.strategy.initial_state())
+        self._note_channel()
+        self.folder.write_checkpoint(checkpoint)
+        return checkpoint
+
+    def _round(self, number: int) -> dict[str, Any]:
+        channel, progress = self.federation.channel, self.progress
+        began = time.perf_counter()
+        arrays = to_record(self.checkpoint.server)
+        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), channel.grid)
+        with self._counting_bytes():
+            arrays, metrics = self.strategy.aggregate_train(number, channel.send(messages))
+        self.checkpoint.server = from_record(arrays)
+        self.checkpoint.round_seconds.append(time.perf_counter() - began)
+
+        line: dict[str, Any] = {"round": number, **metrics}
+        progress.round = number
+        progress.dropped += line.get("dropped", 0)
+        progress.non_finite += line.get("non_finite", 0)
+        parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
+        check_divergence(parameters, line, progress, self.federation, self.folder)
+        return line
+
+    def _record(self, line: dict[str, Any]) -> None:
+        """Log the latest round, with its scores if they are due."""
+        number, every = self.progress.round, self.config.evaluate_every
+        if every and (number % every == 0 or number == self.config.rounds):
+            line = line | self._evaluate(number)
+        self._history.append(line)
+        self.progress.unlogged = None
+        for watch in self._watchers:
+            watch(line)
+
+    def _evaluate(self, number: int) -> dict[str, Any]:
+        channel, arrays = self.federation.channel, to_record(self.checkpoint.server)
+        scores: dict[str, Any] = {}
+        for part in ("validation", "test"):
+            if len(self.federation.scorable(part)):
+                config = ConfigRecord({"part": part})
+                messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
+                scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
+        return scores | self.strategy.probe(self.checkpoint.server, number)
+
+    @contextmanager
+    def _counting_bytes(self) -> Iterator[None]:
+        before = self.federation.channel.bytes_sent
+        yield
+        self.progress.bytes_sent += self.federation.channel.bytes_sent - before
+
+    def _note_channel(self) -> None:
+        channel = self.federation.channel
+        self.progress.accepted = list(channel.accepted.values())
+        self.progress.malformed += channel.malformed
+        self.progress.unanswered += channel.unanswered
+        channel.malformed = channel.unanswered = 0
+
+    def _save(self) -> None:
+        began = time.perf_counter()
+        self._history.sync()
+        self.progress.seconds = self.seconds
+        self._note_channel()
+        federation = self.federation
+        request = Request("node.snapshot", options={"saved_round": self._saved_round})
+        rows = (
+            {} if federation.deployed else federation.ask(request, federation.channel.everyone).rows
+        )
+        guard = self.strategy.guard
+        spend = guard.spend.snapshot() if guard else {}
+        self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=spend))
+        self._saved_round = self.progress.round
+        if guard:
+            guard.forget(self._saved_round)
+        now = time.perf_counter()
+        self._next_save = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the round end. A second one stops at once."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

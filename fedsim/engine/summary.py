@@ -1,0 +1,200 @@
+"""The files that a finished run leaves: the model, the clients' table and the summary."""
+
+import platform
+import sys
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base import files
+from fedsim.base.errors import listed
+from fedsim.data import scores
+from fedsim.engine.loop import Loop
+from fedsim.engine.results import CLIENT_NAMES, PERSONAL
+from fedsim.method.client import Client, is_own_code
+from fedsim.method.federation import Federation
+from fedsim.protocol.messages import Arrays, to_json_array
+
+MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
+
+
+def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    """Returns the summary, and the tables to show with it."""
+    strategy, federation, folder = loop.strategy, loop.federation, loop.folder
+    state = loop.checkpoint.server
+    report = strategy.report(state)
+    fitted = strategy.fitted(state)
+    metrics, client_scores = _scores(loop, fitted)
+    parameters = fitted["parameters"]
+    personal, owners = _personal(loop, fitted)
+    _write_model(loop, parameters, personal, owners)
+    privacy, spent = _privacy(loop)
+
+    clients = pd.DataFrame({"client": federation.names})
+    clients = clients.assign(**{f"{part}_rows": sizes for part, sizes in federation.sizes.items()})
+    tables = {
+        "clients.csv": clients.join(
+            [pd.DataFrame(report.clients | spent).convert_dtypes(), *client_scores]
+        )
+    }
+    if federation.missing is not None:
+        cells = federation.missing.rename_axis(columns="column").stack()
+        tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
+    if (
+        federation.linear
+        and not federation.schema.unit_rows
+        and "coefficients.csv" not in report.files
+    ):
+        tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
+    for name, table in (tables | report.files).items():
+        files.write_text(folder.path / name, files.to_csv(table))
+
+    updates = {
+        name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
+    }
+    seconds, guard = loop.checkpoint.round_seconds, strategy.guard
+    summary = {
+        "format": files.FORMAT,
+        "strategy": loop.config.strategy_name,
+        "rounds": loop.progress.round,
+        "clients": federation.population,
+        "versions": _versions(),
+        "warnings": [*federation.warnings, *report.warnings, *_warnings(loop, metrics)],
+        "metrics": metrics,
+        "updates": None if privacy else updates,
+        # It would give away the sizes of secret cohorts.
+        "bytes_sent": None if guard and guard.plan.secret_cohorts else loop.progress.bytes_sent,
+        "timing": {
+            "seconds_per_round": float(np.median(seconds)) if seconds else None,
+            "seconds_total": loop.seconds,
+        },
+        "result": report.result,
+        "privacy": privacy,
+    }
+    files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
+    return summary, report.shown
+
+
+def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
+    """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
+    federation = loop.federation
+    own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
+    if not own or (federation.deployed and loop.strategy.guard is not None):
+        return None, federation.names[:0]
+    reply = federation.poll(loop.strategy.about_model("export", fitted))
+    if len(absent := np.setdiff1d(np.arange(federation.population), reply.clients)):
+        federation.warnings.append(
+            "These absent clients have no model of their own in the results, and get the global "
+            f"model: {listed(federation.names[absent])}."
+        )
+    return reply.rows.get("personal"), federation.names[reply.clients]
+
+
+def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
+    """The statement, and under local trust each client's own spend."""
+    guard, form = loop.strategy.guard, loop.strategy.private_form()
+    if guard is None or form is None:
+        return None, {}
+    from fedsim.privacy.statement import outside_the_rounds, spent_by_client, statement
+
+    spent = {}
+    if guard.plan.own_releases:
+        releases = guard.spend.counts
+        spent = {"releases": releases, "epsilon": spent_by_client(guard.plan, releases)}
+        for key in ("delta", "unit", "trust", "amplification"):
+            spent[key] = np.full(len(releases), getattr(guard.plan, key))
+    federation, client = loop.federation, loop.config.make_client()
+    uncovered = outside_the_rounds(federation.channel.polled)
+    if "export" in federation.channel.polled and type(client).personal is not Client.personal:
+        uncovered.append(
+            "the clients' own models, which have no noise: under personal/ in model.safetensors, "
+            "and in any coefficients.csv"
+        )
+    if not (is_own_code(client) and federation.model.vetted):
+        uncovered.append(
+            "your own client's or model's code, if it reads another unit's rows, or keeps anything "
+            "from one unit to the next"
+        )
+    return statement(guard.plan, federation, [*uncovered, *form.not_covered]), spent
+
+
+def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
+    """On validation and test rows; where there are no test rows, on training rows instead."""
+    federation = loop.federation
+    main = "mse" if federation.schema.classes is None else "accuracy"
+    metrics: dict[str, Any] = {f"test_{main}": None}
+    columns = []
+    for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
+        clients = federation.scorable(part)
+        request = loop.strategy.about_model("score", fitted, part=part, detailed=True)
+        reply = federation.poll(request, clients)
+        if len(absent := np.setdiff1d(clients, reply.clients)):
+            names = listed(federation.names[absent])
+            federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")
+        if len(reply.clients):
+            metrics |= scores.pool(reply, part, federation.population)
+            if reply.sums.get("coarse"):
+                federation.warnings.append(
+                    f"{part}_auc is approximate: a site without allow_rows sends only coarse bins, "
+                    "and leaves out a class with very few rows. Each site's own AUC is exact."
+                )
+            columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
+    return metrics, columns
+
+
+def _write_model(
+    loop: Loop, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
+) -> None:
+    federation, model = loop.federation, loop.federation.model
+    tensors: Arrays = model.to_tensors(parameters) | model.constants
+    tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
+    if personal is not None:
+        tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
+        tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
+    files.write_arrays(loop.folder.model, tensors, {"schema": asdict(federation.schema)})
+
+
+def _coefficients(
+    federation: Federation, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
+) -> pd.DataFrame:
+    schema, axes = federation.schema, {}
+    if personal is not None and personal.size <= MOST_COEFFICIENTS:
+        parameters, axes["client"] = personal, owners
+    if schema.classes is not None:
+        axes["class"] = schema.classes[-schema.outputs :]
+    axes["term"] = ["intercept", *schema.terms]
+    weight, bias = federation.model.to_tensors(parameters).values()
+    theta = np.concatenate([weight, bias[..., None]], axis=-1).reshape(-1, schema.inputs + 1)
+    index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
+    return pd.DataFrame({"estimate": schema.coefficients(theta).ravel()}, index).reset_index()
+
+
+def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
+    warnings = []
+    if count := loop.progress.non_finite:
+        warnings.append(f"{count:,} client updates were not finite, and were left out.")
+    if count := loop.progress.malformed:
+        warnings.append(f"{count:,} replies were malformed, and were left out.")
+    if count := loop.progress.unanswered:
+        warnings.append(f"Requests that a site did not answer: {count:,}. The run went on without.")
+    for name, sign in (
+        ("test_mse", 1),
+        ("train_mse", 1),
+        ("test_accuracy", -1),
+        ("train_accuracy", -1),
+    ):
+        score = metrics.get(name)
+        if score is None or not loop.federation.schema.target_variance:
+            continue
+        if not sign * score <= sign * metrics[f"constant_{name}"]:
+            warnings.append(f"The model's {name} is worse than that of a constant prediction.")
+    return warnings
+
+
+def _versions() -> dict[str, str]:
+    used = [name for name in ("flwr", "numpy", "pandas", "torch") if name in sys.modules]
+    versions = {"fedsim": version("flwr-fedsim"), "python": platform.python_version()}
+    return versions | {name: version(name) for name in used}

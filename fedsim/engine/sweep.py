@@ -1,0 +1,55 @@
+"""`fedsim run -m`: a sweep, by Hydra's sweeper and launchers."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from unittest import mock
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from fedsim.base import console
+from fedsim.base.errors import InputError, RunError
+from fedsim.config import overrides
+from fedsim.config.checking import check
+from fedsim.engine.experiment import start
+from fedsim.engine.folder import new_path, refuse_used
+
+NO_OUT = "++out=null"  # the command's `out` replaces that of a file
+
+
+def sweep(words: Sequence[str]) -> None:
+    """Each job's run folder is a numbered folder inside `out`."""
+    outs = [word for word in words if word.lstrip("+").startswith("out=")]
+    prepared = overrides.prepare([word for word in words if word not in outs], sweep=True)
+    out = overrides.parse_values(outs, ["out"], ["run", "-m"]).get("out")
+    if out is not None:
+        prepared.append(NO_OUT)
+    root = new_path("sweep") if out is None else Path(str(out)).expanduser().absolute()
+    refuse_used(root)
+    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]
+    argv = ["fedsim", "--multirun", f"hydra.sweep.dir={overrides.quoted(str(root))}", *quiet]
+    # Hydra reads its arguments from sys.argv, and hides errors unless told not to.
+    with (
+        overrides.own_hydra(),
+        mock.patch.object(sys, "argv", argv + prepared),
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+    ):
+        hydra.main("pkg://fedsim.conf", "config", version_base="1.3")(_job)()
+
+
+def _job(composed: DictConfig) -> None:
+    job = HydraConfig.get()
+    words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
+    console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
+    try:
+        tree = overrides.resolve(composed)
+        if tree.get("out") is not None:
+            raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
+        start(check(tree | {"out": job.runtime.output_dir}))
+    except (InputError, RunError) as error:
+        # Hydra goes on with the other jobs, and at the end raises only the first error.
+        console.say(f"Job {job.job.num} failed: {error}", "red")
+        raise

@@ -1,0 +1,131 @@
+"""What a strategy asks, what clients answer, and the Flower records that carry both."""
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+
+Arrays = dict[str, np.ndarray]
+Scalar = bool | int | float | str | bytes
+
+ROWS = "rows/"  # marks an array that has a row for each client
+CHANGED = "changed-state"  # marks a reply whose acceptance changes its clients' state
+# The phases that set a node up, in order. Only a site needs the first two.
+SETUP = ("site.open", "site.deal", "node.describe", "node.encode", "node.begin")
+
+
+class ErrorCode(IntEnum):
+    """Why there is no reply. These codes follow Flower's own."""
+
+    REFUSED = 100
+    STOPPED = 101
+    FAILED = 102
+    MALFORMED = 103
+    ABSENT = 104
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question for clients. `phase` names the client's method that answers it."""
+
+    phase: str
+    arrays: Arrays = field(default_factory=dict)
+    # The strategy gives a row for every client; a client's method sees its cohort's rows.
+    rows: Arrays = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # numbers, text and flags
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.rows[name] if name in self.rows else self.arrays[name]
+
+
+@dataclass
+class Reply:
+    """A cohort's answer: numbers and arrays summed over its clients, and arrays with a row each."""
+
+    sums: dict[str, Any] = field(default_factory=dict)
+    rows: Arrays = field(default_factory=dict)
+    # A row for each client, to be summed as `update`. Under privacy, nothing else is sent.
+    updates: np.ndarray | None = None
+    # The clients' new state. It stays on the node, and counts once the server accepts the reply.
+    state: Arrays = field(default_factory=dict)
+    # Who answered, in the order of the rows. The core fills it in.
+    clients: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.rows[name] if name in self.rows else self.sums[name]
+
+
+def merge(replies: Iterable[Reply]) -> Reply:
+    """One reply for all the clients: a running sum, and rows in the order of the clients."""
+    total = Reply()
+    clients, rows = [total.clients], []
+    for reply in replies:
+        for name, value in reply.sums.items():
+            total.sums[name] = total.sums[name] + value if name in total.sums else value
+        clients.append(reply.clients)
+        if reply.rows:
+            rows.append(reply.rows)
+    everyone = np.concatenate(clients)
+    order = slice(None) if np.all(everyone[:-1] < everyone[1:]) else np.argsort(everyone)
+    total.clients = everyone[order]
+    for name in rows[0] if rows else ():
+        total.rows[name] = np.concatenate([part[name] for part in rows])[order]
+    return total
+
+
+def join_rows(arrays: Mapping[str, Any], rows: Arrays) -> dict[str, Any]:
+    return {**arrays, **{ROWS + name: array for name, array in rows.items()}}
+
+
+def split_rows(named: Mapping[str, Any]) -> tuple[dict[str, Any], Arrays]:
+    rows = {name.removeprefix(ROWS): v for name, v in named.items() if name.startswith(ROWS)}
+    return {name: v for name, v in named.items() if not name.startswith(ROWS)}, rows
+
+
+def to_json_array(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def from_json_array(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
+
+
+def pack_reply(arrays: Mapping[str, Any], numbers: dict[str, Any]) -> RecordDict:
+    return RecordDict({"arrays": to_record(arrays), "metrics": MetricRecord(numbers)})
+
+
+def to_record(arrays: Mapping[str, Any]) -> ArrayRecord:
+    """As Flower would write them, without the cost of np.save, which dominates a small round."""
+    record = ArrayRecord()
+    for name, value in arrays.items():
+        array = np.asarray(value, order="C")
+        data = _npy_header(array.dtype.str, array.shape) + array.reshape(-1).view(np.uint8).data
+        record[name] = Array(array.dtype.name, array.shape, "numpy.ndarray", data)
+    return record
+
+
+def from_record(record: ArrayRecord) -> Arrays:
+    """Read-only views of the record's bytes."""
+    arrays = {}
+    for name, array in record.items():
+        dtype, shape = np.dtype(array.dtype), tuple(array.shape)
+        header = _npy_header(dtype.str, shape)
+        if array.data.startswith(header):
+            arrays[name] = np.frombuffer(array.data, dtype, offset=len(header)).reshape(shape)
+        else:
+            arrays[name] = array.numpy()
+    return arrays
+
+
+@lru_cache(maxsize=256)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()

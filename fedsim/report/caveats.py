@@ -1,0 +1,73 @@
+"""What a reader must know before comparing one row of a table with another."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedsim.base.errors import listed
+from fedsim.engine.results import Run
+from fedsim.report import scoring
+from fedsim.report.configs import option
+from fedsim.report.row import Row
+
+BASELINES = {
+    "local": "local trains each client alone, and sends the models only to be stored.",
+    "pooled": "pooled needs all rows in one place, which isn't counted as sent.",
+}
+
+
+def caveats(rows: list[Row], metric: str) -> Iterator[str]:
+    """For the rows that have a finished run."""
+    varied = {key for row in rows for key in row.case}
+    if any(row.at_edge for row in rows):
+        yield "* At the edge of its grid: a wider grid may do better."
+    if any(row.chosen for row in rows) and not scoring.is_known(metric):
+        yield f"Grids took a lower {metric} to be better."
+    yield from _about_scores(rows, metric)
+    splits = {frozenset(map(_split, row.runs)) for row in rows}
+    if len(splits) > 1 and not varied & {"data.split_seed", "partition", "partition.seed"}:
+        yield "These were not all split alike, so their test rows differ."
+    if "participation" not in varied:
+        yield from _about_participation(rows)
+    if any(row.privacy for row in rows):
+        clipping = [row.name for row in rows if not row.privacy and _clips(row.runs[0])]
+        if clipping:
+            yield f"These have no noise, but still clip (strategy.clip): {listed(clipping)}."
+    strategies = {row.runs[0].summary["strategy"] for row in rows}
+    yield from (text for name, text in BASELINES.items() if name in strategies)
+
+
+def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
+    constants = np.array([row.mean(f"constant_{metric}") for row in rows])
+    if np.allclose(constants, constants[0]):
+        yield f"A constant prediction scores {constants[0]:.4g}."
+    first = rows[0].runs[0]
+    if metric.startswith("train_") and scoring.usual_metric(first).startswith("train_"):
+        yield "There are no test rows, so these scores favour whatever overfits."
+    by_seed = [scoring.score(run, f"constant_{metric}") for run in rows[0].runs]
+    if metric.startswith("test_") and by_seed[1:] and np.allclose(by_seed, by_seed[0], rtol=1e-9):
+        yield "All seeds have the same test rows, so ± leaves out the luck of that sample."
+
+
+def _about_participation(rows: list[Row]) -> Iterator[str]:
+    schedules: dict[str, list[str]] = {}
+    for row in rows:
+        schedule = option(row.runs[0].config["participation"]["_target_"])
+        schedules.setdefault(schedule, []).append(row.name)
+    if len(schedules) > 1:
+        each = "; ".join(f"{name} for {listed(some, 3)}" for name, some in schedules.items())
+        yield f"Participation differs too: {each}. participation= sets one for all."
+
+
+def _split(run: Run) -> tuple[object, ...]:
+    config, privacy = run.config, run.summary["privacy"] or {}
+    made_up = config["partition"].get("seed", "natural")
+    by_class = "test_accuracy" in run.summary["metrics"]
+    # A real site doesn't split by class where it protects each row.
+    unstratified = by_class and "cluster" in config["runtime"] and privacy.get("unit") == "example"
+    partition = config["seed"] if made_up is None else made_up
+    return config["data"]["split_seed"], partition, unstratified
+
+
+def _clips(run: Run) -> bool:
+    return isinstance(run.config["strategy"].get("clip"), int | float)

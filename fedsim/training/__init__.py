@@ -1,0 +1,1 @@
+"""How a cohort of clients trains a model at once."""
