@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.method.client import Cohort
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.base.arrays import Arrays
+from fedsim.method import replies
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.ridge import PENALTIES, ridge
 
-from .sgd import LocalSgd, weighted_sums
+from .sgd import LocalSgd
 
 
 @dataclass(kw_only=True)
@@ -32,11 +34,7 @@ class LocalClient(BaselineClient):
         return {"parameters": self.site.model.initial.astype(self.site.train.x.dtype)}
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        own = cohort.state["parameters"]
-        changes, losses = self.trainer.sgd(own, cohort, self)
-        finite = np.isfinite(changes).all(axis=1) & np.isfinite(losses)
-        own[finite] += changes[finite]
-        return Reply(weighted_sums(changes, losses, cohort.sizes), state={"parameters": own})
+        return replies.own_changes(self, "parameters", cohort, how=self)
 
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray:
         return cohort.state["parameters"]

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from fedsim.base.settings import Positive
-from fedsim.method.client import Client, Cohort
-from fedsim.privacy.clipping import clip
+from fedsim.method import replies
+from fedsim.method.client import Client
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 
 
@@ -15,7 +16,4 @@ class DpSgdClient(Client):
     unit = "example"  # so the cohort that `train` gets is the batch, with a row as each member
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        gradients, losses = self.trainer.row_gradients(request["parameters"], cohort)
-        if self.clip is not None and not self.private:  # under privacy, the guard clips
-            clip(gradients, self.clip)
-        return Reply({"loss": losses.sum(), "weight": len(cohort)}, updates=gradients)
+        return replies.clipped_gradients(self, request["parameters"], cohort, self.clip)

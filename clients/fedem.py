@@ -14,10 +14,11 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsim.method.client import Client, Cohort
-from fedsim.models.roots import client_roots
+from fedsim.method.client import Client
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import cancels, client_moments, quadratic_form, unpack
+from fedsim.stats.roots import client_roots
 
 
 @dataclass(kw_only=True)
@@ -48,15 +49,15 @@ class FedEmClient(Client):
         return Reply({"magnified": z.mT @ z} | {name: int(so) for name, so in single.items()})
 
     def spread(self, request: Request, cohort: Cohort) -> Reply:
-        """How the clients' pulls on a shared fit vary, which shows where to start."""
+        """How the clients' gradients at a shared fit vary, which shows where to start."""
         moments = unpack(self._moments(cohort))
-        pulls = moments[:, :-1] @ np.append(-request["theta"], 1) / cohort.sizes[:, None]
+        gradients = moments[:, :-1] @ np.append(-request["theta"], 1) / cohort.sizes[:, None]
         # For each column: the clients in which it varies, but hardly at all beside its spread.
         rows = self.site.train.of(cohort.index)
         x, firsts = rows.x.reshape(len(rows.y), -1), rows.offsets[:-1]
         ranges = np.maximum.reduceat(x, firsts) - np.minimum.reduceat(x, firsts)
         dwarfed = np.count_nonzero((ranges > 0) & (ranges < 0.01), axis=0)
-        return Reply(sums={"scatter": pulls.T @ pulls, "dwarfed": dwarfed})
+        return Reply(sums={"scatter": gradients.T @ gradients, "dwarfed": dwarfed})
 
     def posterior(self, request: Request, cohort: Cohort) -> Reply:
         posterior, log_likelihood = self._posterior(request, cohort)

@@ -1,14 +1,15 @@
 """The client half of federated Newton steps for linear and logistic regression.
 
 With η = Xβ + a_j, the mean μ(η), the weights W = μ′(η) and the residuals r = y − μ, it sends
-the curvature XᵀWX and the pull Xᵀr on the slopes, and for the intercept 1ᵀWX, 1ᵀW1 and 1ᵀr.
+the curvature XᵀWX and gradient Xᵀr of the slopes, and for the intercept 1ᵀWX, 1ᵀW1 and 1ᵀr.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.method.client import Client, Cohort
+from fedsim.method.client import Client
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 
 
@@ -20,9 +21,9 @@ class GlmClient(Client):
         x, y, eta = self._predict(request, cohort)
         residuals, weights, deviance = self._fit(y, eta)
         weighted = x * weights[:, None]
-        sums = {"curvature": x.T @ weighted, "pull": x.T @ residuals, "deviance": deviance}
+        sums = {"curvature": x.T @ weighted, "gradient": x.T @ residuals, "deviance": deviance}
         firsts = np.cumsum(cohort.sizes) - cohort.sizes if self.site_intercepts else np.array([0])
-        terms = {"cross": weighted, "own_curvature": weights, "own_pull": residuals}
+        terms = {"cross": weighted, "own_curvature": weights, "own_gradient": residuals}
         own = {name: np.add.reduceat(values, firsts) for name, values in terms.items()}
         return Reply(sums, own) if self.site_intercepts else Reply(sums | own)
 

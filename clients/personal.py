@@ -12,9 +12,10 @@ import numpy as np
 from fedsim.base import randomness
 from fedsim.base.settings import Count
 from fedsim.data import scores
-from fedsim.data.rows import CHUNK, Rows, spans
-from fedsim.method.client import Cohort
+from fedsim.data.rows import Rows, spans
+from fedsim.method import replies
 from fedsim.models.model import Model
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import client_moments
 
@@ -55,23 +56,10 @@ class PersonalClient(LocalSgd):
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         """Σ_k ω_mk · (client k's change to model m), over the pairs with ω_mk > 0."""
-        fold, models, weights = self.fold(request), request["models"], request["weights"]
-        members, model_numbers = np.nonzero(weights)
-        order = np.argsort(-fold.kept.sizes[cohort.index[members]], kind="stable")
-        cohort = replace(
-            cohort, starts=fold.kept.offsets[cohort.index], sizes=fold.kept.sizes[cohort.index]
-        )
-        total, broken = np.zeros_like(models), np.zeros(len(cohort), bool)
-        step = max(1, CHUNK // self.site.model.size)
-        for pairs in np.split(order, range(step, len(order), step)) if len(order) else ():
-            k, m = members[pairs], model_numbers[pairs]
-            changes, _ = fold.trainer.sgd(models[m], cohort[k], self)
-            finite = np.isfinite(changes).all(axis=1)
-            broken[k[~finite]] = True
-            changes *= weights[k, m, None].astype(changes.dtype)
-            for pair in np.flatnonzero(finite):
-                total[m[pair]] += changes[pair]
-        return Reply(sums={"update": total, "non_finite": broken.sum()})
+        fold, index = self.fold(request), cohort.index
+        kept = replace(cohort, starts=fold.kept.offsets[index], sizes=fold.kept.sizes[index])
+        models, weights = request["models"], request["weights"]
+        return replies.mixed_changes(fold.trainer, models, weights, kept, how=self)
 
     def validate(self, request: Request, cohort: Cohort) -> Reply:
         """Each client's squared error on its held rows: of the value, or the classes' chances."""

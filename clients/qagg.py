@@ -13,7 +13,7 @@ import numpy as np
 from fedsim.base import randomness
 from fedsim.base.settings import Count
 from fedsim.data.rows import Rows
-from fedsim.method.client import Cohort
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import pack, quadratic_form
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from fedsim.base.settings import Count, NonNegative, Positive
-from fedsim.method.client import Client, Cohort
-from fedsim.privacy.clipping import clip
+from fedsim.method import replies
+from fedsim.method.client import Client
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 
 
@@ -22,12 +21,7 @@ class LocalSgd(Client):
     mu: NonNegative = 0.0
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        total, losses = self.trainer.summed_sgd(request["parameters"], cohort, self)
-        if np.isfinite(total).all() and np.isfinite(losses).all():
-            weight, loss = cohort.sizes.sum(), cohort.sizes @ losses
-            return Reply({"update": total, "weight": weight, "loss": loss, "non_finite": 0})
-        changes, losses = self.trainer.sgd(request["parameters"], cohort, self)  # to find whose
-        return Reply(weighted_sums(changes, losses, cohort.sizes))
+        return replies.mean_change(self, request["parameters"], cohort, how=self)
 
 
 @dataclass(kw_only=True)
@@ -35,28 +29,5 @@ class FedAvgClient(LocalSgd):
     clip: Positive | Literal["auto"] | None
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        if self.private:
-            return Reply(updates=self.trainer.sgd(request["parameters"], cohort, self)[0])
-        if self.clip is None or self.clip == "auto":
-            return super().train(request, cohort)
-        changes, losses = self.trainer.sgd(request["parameters"], cohort, self)
-        lengths = clip(changes[:, : self.site.model.trainable], self.clip)
-        losses[~np.isfinite(lengths)] = np.nan  # so that they are left out and counted
-        return Reply(sums=weighted_sums(changes, losses, np.ones(len(cohort))))
-
-
-def weighted_sums(
-    changes: np.ndarray, losses: np.ndarray, weights: np.ndarray
-) -> dict[str, np.ndarray | float]:
-    """Sums over the clients whose change is finite, and a count of the others."""
-    finite = np.isfinite(losses)
-    total = np.einsum("c,cp->p", weights.astype(changes.dtype), changes)
-    if not (finite.all() and np.isfinite(total).all()):
-        finite &= np.isfinite(changes).all(axis=1)
-        total = np.einsum("c,cp->p", weights[finite].astype(changes.dtype), changes[finite])
-    return {
-        "update": total,
-        "weight": weights[finite].sum(),
-        "loss": weights[finite] @ losses[finite],
-        "non_finite": (~finite).sum(),
-    }
+        clip = None if self.clip == "auto" else self.clip
+        return replies.mean_change(self, request["parameters"], cohort, how=self, clip=clip)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from fedsim.method.client import Cohort
+from fedsim.method import replies
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 
 from .sgd import LocalSgd
@@ -13,14 +12,5 @@ from .sgd import LocalSgd
 @dataclass(kw_only=True)
 class StockClient(LocalSgd):
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        start = request["parameters"]
         how = replace(self, mu=request.options.get("proximal-mu", self.mu))
-        (change,), (loss,) = self.trainer.sgd(start, cohort, how)
-        return Reply(
-            sums={
-                "parameters": start + change,
-                "num-examples": cohort.sizes[0],
-                "train_loss": loss,
-                "non_finite": not (np.isfinite(change).all() and np.isfinite(loss)),
-            }
-        )
+        return replies.trained_model(self, request["parameters"], cohort, how)

@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from fedsim.base.errors import InputError, RunError
     from fedsim.engine.experiment import run
     from fedsim.engine.results import Run, load
-    from fedsim.method.client import Client, Cohort
-    from fedsim.method.strategy import PrivateForm, Report, Strategy
+    from fedsim.method.client import Client
+    from fedsim.method.report import Report
+    from fedsim.method.strategy import Strategy
+    from fedsim.privacy.form import PrivateForm, Statistic
+    from fedsim.protocol.cohort import Cohort
     from fedsim.protocol.messages import Reply, Request
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "Request",
     "Run",
     "RunError",
+    "Statistic",
     "Strategy",
     "load",
     "run",
@@ -35,11 +39,12 @@ __all__ = [
 # Imported on first use, so that `fedsim --help` loads nothing heavy.
 _MODULES = {
     "Client": "method.client",
-    "Cohort": "method.client",
+    "Cohort": "protocol.cohort",
     "InputError": "base.errors",
-    "PrivateForm": "method.strategy",
+    "PrivateForm": "privacy.form",
+    "Statistic": "privacy.form",
     "Reply": "protocol.messages",
-    "Report": "method.strategy",
+    "Report": "method.report",
     "Request": "protocol.messages",
     "Run": "engine.results",
     "RunError": "base.errors",

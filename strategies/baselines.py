@@ -8,10 +8,12 @@ from typing import Literal
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.base.settings import NonNegative
-from fedsim.method.strategy import Report, Strategy
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.method.report import Report
+from fedsim.method.strategy import Strategy
+from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.ridge import PENALTIES
 
 

@@ -9,13 +9,16 @@ Every site answers in every round. The `participation` config picks the rows.
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Fraction, Positive
-from fedsim.method.strategy import PrivateForm, Strategy
-from fedsim.protocol.messages import Arrays, Reply
+from fedsim.method.optimiser import Optimiser
+from fedsim.privacy.form import PrivateForm
 
 
 @dataclass(kw_only=True)
-class DpSgd(Strategy):
+class DpSgd(Optimiser):
     lr: Positive
     clip: Positive | None
     momentum: Fraction
@@ -23,17 +26,14 @@ class DpSgd(Strategy):
 
     unit = "example"
 
+    def step(
+        self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
+    ) -> tuple[np.ndarray, Arrays]:
+        m = self.momentum * memory.get("m", 0) + total / weight
+        return x - self.lr * m - self.weight_decay * x, {"m": m}
+
     def private_form(self) -> PrivateForm:
         return PrivateForm(self.clip, decay=1 - self.weight_decay, momentum=self.momentum)
-
-    def update(self, state: Arrays, reply: Reply) -> Arrays:
-        if not reply.sums.get("weight"):
-            return state
-        m = self.momentum * state.get("m", 0) + reply["update"] / reply["weight"]
-        parameters = state["parameters"] - self.lr * m
-        trainable = slice(self.federation.model.trainable)
-        parameters[trainable] -= self.weight_decay * state["parameters"][trainable]
-        return {"parameters": parameters, "m": m}
 
     def check(self) -> None:
         self.federation.require_no_batch_statistics()

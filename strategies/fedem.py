@@ -8,20 +8,20 @@ The paper fixes σ and π, and starts near the truth. We learn them, and search 
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.base.settings import Count, NonNegative, Positive, Whole
-from fedsim.method.strategy import Report, Strategy
-from fedsim.models.roots import FAINT
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.method.report import Report
+from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import least_squares, rank, unpack
+from fedsim.stats.roots import FAINT
 
 from . import fedem_report
 from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions
 from .fedem_search import IMPROVEMENT, Search
+from .fedem_settings import EmSettings
 from .fedem_starts import Fits, Starts
 
 MOST_SUMS = 2**26  # numbers in a reply
@@ -29,16 +29,7 @@ MOST_MOMENTS = 2**30  # numbers that the clients keep
 
 
 @dataclass(kw_only=True)
-class FedEm(Strategy):
-    components: Count | Literal["auto"]
-    max_components: Count
-    starts: Count
-    patience: Whole
-    tolerance: NonNegative
-    learn_weights: bool
-    sigma: Positive | None
-    start_radius: NonNegative | None
-
+class FedEm(EmSettings):
     default_rounds = 2000
     needs_every_client = True
 
@@ -96,14 +87,6 @@ class FedEm(Strategy):
 
     def search(self, state: Arrays) -> Search:
         return Search.restore(self, state)
-
-    def candidates(self) -> list[int]:
-        """The numbers of components to try."""
-        if self.start_radius is not None:
-            return [len(self.federation.truth["theta"])]
-        if self.components == "auto":
-            return list(range(1, min(self.max_components, self.federation.population) + 1))
-        return [self.components]
 
     def fitted(self, state: Arrays) -> Arrays:
         best = self.search(state).best()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.method.federation import Federation
-from fedsim.models import roots
 from fedsim.protocol.messages import Request
+from fedsim.stats import roots
 from fedsim.stats.moments import cancels, least_squares, rank, unpack
 
 from .fedem_starts import Fits

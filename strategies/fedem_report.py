@@ -7,10 +7,10 @@ import pandas as pd
 
 from fedsim.base.errors import listed
 from fedsim.method.federation import Federation
-from fedsim.method.strategy import Report
-from fedsim.models.roots import BEYOND_PRECISION, involved
+from fedsim.method.report import Report
 from fedsim.protocol.messages import Request
 from fedsim.stats.moments import cancels
+from fedsim.stats.roots import BEYOND_PRECISION, involved
 
 from .fedem_regressions import Regressions
 from .fedem_search import Search

@@ -1,18 +1,15 @@
 """EM's search for the best likelihood: waves of starts, of which the hopeless are dropped."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.data.synthetic import distances
-from fedsim.protocol.messages import Arrays
 
 from .fedem_regressions import null_directions
+from .fedem_settings import EmSettings
 from .fedem_starts import Fits, Mixtures, Starts
-
-if TYPE_CHECKING:
-    from .fedem import FedEm
 
 GRACE = 10  # rounds that a start runs before it can be dropped
 HORIZON = 100  # rounds at its present pace in which it must be able to take the lead
@@ -21,7 +18,7 @@ IMPROVEMENT = 0.01  # of the log-likelihood, below which two fits count as the s
 
 @dataclass(frozen=True)
 class Search:
-    method: "FedEm"
+    method: EmSettings
     starts: Starts
     running: Fits
     champions: Fits  # the best finished fit of each size
@@ -33,7 +30,7 @@ class Search:
     collapses: np.ndarray  # starts that ended collapsed
 
     @classmethod
-    def begin(cls, method: "FedEm", starts: Starts, careful: bool) -> "Search":
+    def begin(cls, method: EmSettings, starts: Starts, careful: bool) -> "Search":
         room = method.candidates()[-1]
         empty = np.ones((0, 1))
         none = Fits.new(np.ones((0, 1, len(starts.directions))), empty, empty, room)
@@ -41,7 +38,7 @@ class Search:
         return cls(method, starts, none, none, none, careful, *counters)._with_new_waves()
 
     @classmethod
-    def restore(cls, method: "FedEm", state: Arrays) -> "Search":
+    def restore(cls, method: EmSettings, state: Arrays) -> "Search":
         def fits(group: str) -> Fits:
             return Fits(**{name: state[f"{group}.{name}"] for name in Fits.__annotations__})
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.protocol.messages import Arrays
+from fedsim.base.arrays import Arrays
 from fedsim.stats.moments import inverse, least_squares
 
 

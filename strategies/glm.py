@@ -12,9 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
-from fedsim.method.strategy import Report, Strategy
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.method.report import Report
+from fedsim.method.strategy import Strategy
+from fedsim.protocol.messages import Reply, Request
 
 from . import glm_report
 from .glm_newton import NewtonSystem

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedsim.method.federation import Federation
-from fedsim.models import roots
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats import roots
 
 
 class NewtonSystem:
@@ -53,6 +53,6 @@ class NewtonSystem:
 
     def step(self) -> np.ndarray:
         """For the slopes, and then for the intercepts."""
-        own_pull, factor = self.reply["own_pull"], self.factor[:, self.known]
-        slopes = factor @ ((self.reply["pull"] - own_pull @ self.means) @ factor)
-        return np.concatenate([slopes, own_pull / self.own_curvature - self.means @ slopes])
+        own_gradient, factor = self.reply["own_gradient"], self.factor[:, self.known]
+        slopes = factor @ ((self.reply["gradient"] - own_gradient @ self.means) @ factor)
+        return np.concatenate([slopes, own_gradient / self.own_curvature - self.means @ slopes])

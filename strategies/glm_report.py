@@ -6,8 +6,8 @@ from scipy import special
 
 from fedsim.base.errors import listed
 from fedsim.method.federation import Federation
-from fedsim.method.strategy import Report
-from fedsim.models.roots import BEYOND_PRECISION, involved
+from fedsim.method.report import Report
+from fedsim.stats.roots import BEYOND_PRECISION, involved
 
 from .glm_newton import NewtonSystem
 

@@ -8,17 +8,17 @@ rows, and the models are then fitted to all of them.
 import time
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from fedsim.base.errors import InputError, suggest
-from fedsim.base.settings import Count, Fraction, Names, NonNegative
-from fedsim.method.strategy import Report, Strategy
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError
+from fedsim.method.report import Report
+from fedsim.protocol.messages import Reply, Request
 
 from . import personal_report
 from .personal_ridge import RidgeLearner
+from .personal_settings import PersonalSettings
 from .personal_sgd import SgdLearner
 
 MOST_CLIENTS = 5000
@@ -27,26 +27,12 @@ PRIOR_ROWS = 300
 
 
 @dataclass(kw_only=True)
-class Personal(Strategy):
+class Personal(PersonalSettings):
     """With no proposals, it is the plain blend of local and global."""
-
-    targets: Names | None
-    blend: bool
-    folds: Count
-    ridge: NonNegative | Literal["auto"]
-    warm_share: Fraction
 
     default_rounds = 40
     needs_every_client = True
     extendable = False
-
-    def proposals(self) -> list[dict[str, float]]:
-        """The settings of each proposal."""
-        return []
-
-    def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """By proposal, a row of weights for each target that wants it. Fold −1 is all rows."""
-        return {}
 
     @property
     def closed_form(self) -> bool:
@@ -55,16 +41,6 @@ class Personal(Strategy):
     @cached_property
     def learner(self) -> RidgeLearner | SgdLearner:
         return RidgeLearner(self) if self.closed_form else SgdLearner(self)
-
-    @cached_property
-    def target_ids(self) -> np.ndarray:
-        names = self.federation.names[: self.federation.population]
-        for name in self.targets or ():
-            if name not in names:
-                raise InputError(
-                    f"strategy.targets: no client {name} has training rows. {suggest(name, names)}"
-                )
-        return np.unique(names.get_indexer(self.targets)) if self.targets else np.arange(len(names))
 
     def initial_state(self) -> Arrays:
         began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes
@@ -102,14 +78,8 @@ class Personal(Strategy):
         shared, _, own = self.learner.models(state)
         return self.with_own(shared, own)
 
-    def with_own(self, shared: np.ndarray, own: np.ndarray) -> Arrays:
-        """A client that is no target gets the global model."""
-        personal = np.tile(shared, (self.federation.population, 1))
-        personal[self.target_ids] = own
-        return {"parameters": shared, "personal": personal}
-
     def report(self, state: Arrays) -> Report:
-        return personal_report.report(self, state)
+        return personal_report.report(self, self.learner, state)
 
     def check(self) -> None:
         self.federation.require_everyone()

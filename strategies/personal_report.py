@@ -1,23 +1,26 @@
 """Whom each client learned from, and what it gained."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.method.strategy import Report
-from fedsim.protocol.messages import Arrays
+from fedsim.base.arrays import Arrays
+from fedsim.method.report import Report
 
-if TYPE_CHECKING:
-    from .personal import Personal
+from .personal_ridge import RidgeLearner
+from .personal_settings import PersonalSettings
+from .personal_sgd import SgdLearner
+
+Learner = RidgeLearner | SgdLearner
 
 MOST_PAIRS = 10**6  # past this many, the weight spread over everyone is one row with no source
 
 
-def report(method: "Personal", state: Arrays) -> Report:
+def report(method: PersonalSettings, learner: Learner, state: Arrays) -> Report:
     federation, targets = method.federation, method.target_ids
     sizes = federation.sizes["train"][: federation.population]
-    own, pooled = method.learner.shares(state)
+    own, pooled = learner.shares(state)
     direct = (1 - own - pooled).clip(0)[:, None] * state["proposed"]
     direct[np.arange(len(targets)), targets] += own
     weights = direct + pooled[:, None] * sizes / sizes.sum()
@@ -25,11 +28,11 @@ def report(method: "Personal", state: Arrays) -> Report:
     clients = pd.DataFrame(index=targets)
     clients["own_weight"] = weights[np.arange(len(targets)), targets]
     clients["effective_rows"] = 1 / (weights**2 / sizes).sum(axis=1)
-    gains, table = _gains(method, state)
+    gains, table = _gains(method, learner, state)
     clients = clients.join(gains).reindex(range(federation.population))
 
     number, count = pd.Series(state["chosen"]).value_counts().reset_index().iloc[0]
-    recipe = method.learner.recipes.iloc[number].to_dict()
+    recipe = learner.recipes.iloc[number].to_dict()
     proposal = int(recipe.pop("proposal"))
     recipe["proposal"] = method.proposals()[proposal] if proposal >= 0 else None
     return Report(
@@ -46,17 +49,19 @@ def report(method: "Personal", state: Arrays) -> Report:
     )
 
 
-def _gains(method: "Personal", state: Arrays) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _gains(
+    method: PersonalSettings, learner: Learner, state: Arrays
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """On test rows: each target's gain over its local and the global model, and the totals."""
     federation = method.federation
     tested = np.intersect1d(method.target_ids, federation.scorable("test"))
     if not len(tested):
         return pd.DataFrame(), pd.DataFrame()
-    shared, alone, personal = method.learner.models(state)
+    shared, alone, personal = learner.models(state)
     score, sign = ("mse", -1) if federation.schema.classes is None else ("accuracy", 1)
     gains, lines, ours = pd.DataFrame(index=tested), [], None
     for name, own in (("personal", personal), ("local", alone), ("global", shared)):
-        request = method.about_model(
+        request = federation.about_model(
             "score", method.with_own(shared, own), part="test", detailed=False
         )
         reply = federation.poll(request, tested)
@@ -80,7 +85,7 @@ def _gains(method: "Personal", state: Arrays) -> tuple[pd.DataFrame, pd.DataFram
 
 
 def _long_form(
-    method: "Personal", weights: np.ndarray, direct: np.ndarray, pooled: np.ndarray
+    method: PersonalSettings, weights: np.ndarray, direct: np.ndarray, pooled: np.ndarray
 ) -> pd.DataFrame:
     sources = np.append(method.federation.names[: method.federation.population], "")
     if np.count_nonzero(weights) > MOST_PAIRS:

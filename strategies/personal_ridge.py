@@ -11,19 +11,18 @@ and then moves the intercept n / (n + offset_rows) of the way to the target's ow
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from fedsim.base import console
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
-from fedsim.models.roots import Lens, involved
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import unpack
+from fedsim.stats.roots import Lens, involved
 
-if TYPE_CHECKING:
-    from .personal import Personal
+from .personal_settings import PersonalSettings
 
 POOLED = (0.0, 0.3, 0.7)
 ROWS = (np.inf, 200, 50, 12, 3, 0.7, 0.15, 0.02)
@@ -36,7 +35,7 @@ LEAST_TRACE, MOST_TRACE = 1e-14, 1e-10
 
 
 class RidgeLearner:
-    def __init__(self, method: "Personal") -> None:
+    def __init__(self, method: PersonalSettings) -> None:
         self.method, self.federation = method, method.federation
 
     @cached_property

@@ -9,17 +9,16 @@ personal ones branch off the global model. A recipe then mixes a target's parame
 
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from fedsim.base import console
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.protocol.messages import Arrays, Reply, Request
+from fedsim.protocol.messages import Reply, Request
 
-if TYPE_CHECKING:
-    from .personal import Personal
+from .personal_settings import PersonalSettings
 
 POOLED = (0.0, 0.25, 0.5, 0.75)
 OWN, FROM_SCRATCH = -1, -2  # in place of a proposal: the target alone, from the global model or not
@@ -28,7 +27,7 @@ MOST_NUMBERS = 2**28  # in all the models that train together
 
 
 class SgdLearner:
-    def __init__(self, method: "Personal") -> None:
+    def __init__(self, method: PersonalSettings) -> None:
         self.method, self.federation = method, method.federation
 
     @cached_property

@@ -14,10 +14,11 @@ from typing import Literal
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, NonNegative, Positive
-from fedsim.method.strategy import Report
-from fedsim.protocol.messages import Arrays, Request
+from fedsim.method.report import Report
+from fedsim.protocol.messages import Request
 from fedsim.stats import simplex
 
 from .personal import Personal

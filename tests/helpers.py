@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedsim.config.checking import load_config
-from fedsim.method.federation import connect
+from fedsim.engine.connecting import connect
 
 COMMAND = [sys.executable, "-m", "fedsim"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedsim.cli import main
-from fedsim.engine.audit import audit
+from fedsim.cli.auditing import audit
 from fedsim.privacy import clipping
 from fedsim.privacy.bounds import lower_bounds
 from fedsim.privacy.factorisations import MECHANISMS

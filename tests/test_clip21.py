@@ -8,13 +8,13 @@ from test_private_runs import crashed
 from test_runs import assert_same_bits
 
 import fedsim
+from fedsim.cli.auditing import audit
 from fedsim.engine import loop
-from fedsim.engine.audit import audit
 from fedsim.engine.experiment import resume
 from fedsim.models import deep
 from fedsim.protocol import state
+from fedsim.protocol.grid import LocalGrid
 from fedsim.protocol.messages import Request
-from fedsim.runtimes.local import LocalGrid
 from fedsim.training import kernels
 
 PARTIAL = "strategy=clip21_sgd2m strategy.beta_hat=0.7 strategy.batch_size=3 rounds=12 "

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedsim.privacy.guard import ServerGuard
 from fedsim.strategies.fedavg import FedAvg
 from helpers import assert_same_model, connected, save, tensors, unequal_table
 from scipy import linalg
@@ -17,7 +18,6 @@ from fedsim.engine.experiment import resume
 from fedsim.method.node import Node
 from fedsim.participation import Cyclic
 from fedsim.privacy import gaussian, noise
-from fedsim.privacy.guard import ServerGuard
 
 SMALL = "data=mixture data.clients=12 rounds=8 evaluate_every=0"
 PRIVATE = {

@@ -17,7 +17,7 @@ from fedsim.base import files
 from fedsim.cli import main
 from fedsim.cluster.memory import LastingStates
 from fedsim.engine.experiment import resume
-from fedsim.runtimes.local import LocalGrid
+from fedsim.protocol.grid import LocalGrid
 
 SMALL = "data=mixture data.clients=6 data.rows=10 evaluate_every=2"
 PRIVATE = "privacy=gaussian privacy.noise_source=entropy participation=all"

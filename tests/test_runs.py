@@ -18,7 +18,7 @@ import fedsim
 from fedsim.base import files
 from fedsim.engine import loop
 from fedsim.engine.experiment import resume
-from fedsim.runtimes.local import LocalGrid
+from fedsim.protocol.grid import LocalGrid
 
 METHODS = {
     "fedem": "strategy.components=3",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from dp_accounting.pld import privacy_loss_distribution as pld
+from fedsim.privacy.guard import Guard
 from fedsim.strategies.fedavg import FedAvg
 from torch import nn
 
@@ -14,7 +15,6 @@ import fedsim
 from fedsim.cluster.budget import cost
 from fedsim.privacy import clipping, noise
 from fedsim.privacy.factorisations import Workload
-from fedsim.privacy.guard import Guard
 from fedsim.privacy.plan import Plan
 
 CLIP, LOUD = 0.5, 1000.0

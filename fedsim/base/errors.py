@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A failure while running: exit status 1."""
 
 
+class NodeLost(RunError):
+    """A node died with its state, so all must go back to the last checkpoint."""
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else the choices."""
     names = list(dict.fromkeys(valid))

@@ -19,8 +19,8 @@ from omegaconf.errors import OmegaConfBaseException
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.protocol.messages import Arrays
 
 FORMAT = 1  # of the run folder and of everything in it
 LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors

@@ -11,7 +11,7 @@ import pandas as pd
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.versions import versions
-from fedsim.runtimes.simulation import Census
+from fedsim.method.census import Census
 
 FIXES = {
     "the target": "Set data.task.",
@@ -33,7 +33,7 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
     names, warnings = _names(outlines)
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
-    remarks = grid.set_up("site.deal", [{"first": int(first)} for first in bounds[:-1]])
+    remarks = grid.set_up("site.split", [{"first": int(first)} for first in bounds[:-1]])
     missing = {}
     for site, remark in zip(sites, remarks, strict=True):
         if count := remark.get("warnings"):

@@ -15,6 +15,7 @@ import numpy as np
 
 from fedsim.base import files
 from fedsim.base.errors import InputError, listed
+from fedsim.privacy.form import TRAIN, UPDATE
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import Delta, Epsilon
 
@@ -27,27 +28,38 @@ class Budget:
 
 
 def cost(plan: Plan) -> float:
-    """An upper bound on μ, from those fields of the plan that the node's guard carries out."""
+    """An upper bound on μ, from those fields of the plan that the node's sender carries out."""
+    turns, update = plan.turns, plan.update
+    turns = replace(turns, steps=turns.participations if plan.own_releases else turns.rounds)
+    if not _is_sound(replace(plan, turns=turns)):
+        raise InputError("The run's privacy plan is not one that can be accounted for.")
+    if update is not None:
+        # The noise takes the first coefficient as exactly 1, however it was rounded in the plan.
+        update = replace(update, band=[1.0, *update.band[1:]])
+    with np.errstate(all="ignore"):
+        mu = replace(plan, turns=turns, update=update).mu()
+    return mu if np.isfinite(mu) else np.inf
+
+
+def _is_sound(plan: Plan) -> bool:
     from fedsim.privacy.factorisations import MOST_STEPS
 
-    counts, band = (plan.rounds, plan.participations, plan.separation), np.array(plan.band, float)
-    steps = plan.participations if plan.own_releases else plan.rounds
-    sound = (
-        all(type(count) is int and 1 <= count <= MOST_STEPS for count in counts)
-        and band.ndim == 1
-        and 1 <= len(band) <= steps
-        and abs(band[0] - 1) < 1e-9
-        and np.isfinite(band).all()
-        and 1e-12 <= plan.clip <= 1e12
-        and 0 < plan.noise_multiplier < np.inf
-    )
-    if not sound:
-        raise InputError("The run's privacy plan is not one that can be accounted for.")
-    with np.errstate(all="ignore"):
-        # The noise takes the first coefficient as exactly 1, however it was rounded in the plan.
-        carried_out = replace(plan, steps=steps, band=[1.0, *plan.band[1:]])
-        mu = carried_out.unamplified_sensitivity() / plan.noise_multiplier
-    return mu if np.isfinite(mu) else np.inf
+    turns, statistics = plan.turns, plan.statistics
+    counts = [turns.rounds, turns.participations, turns.separation]
+    counts += [each.releases for each in statistics]
+    noises = [(each.bound, each.noise_multiplier) for each in statistics]
+    names = [(each.phase, each.name) for each in statistics]
+    if not all(type(count) is int and 1 <= count <= MOST_STEPS for count in counts):
+        return False
+    if plan.update is not None:
+        noises.append((plan.update.clip, plan.update.noise_multiplier))
+        names.append((TRAIN, UPDATE))
+        band = np.array(plan.update.band, float)
+        fits = band.ndim == 1 and 1 <= len(band) <= turns.steps
+        if not (fits and abs(band[0] - 1) < 1e-9 and np.isfinite(band).all()):
+            return False
+    in_range = (1e-12 <= bound <= 1e12 and 0 < multiplier < np.inf for bound, multiplier in noises)
+    return all(in_range) and len(set(names)) == len(names)
 
 
 class Ledger:
@@ -69,7 +81,7 @@ class Ledger:
                 f"{path} is missing or damaged, so what this site has spent is unknown. "
                 "Restore its latest copy."
             )
-        released = {file.parents[1].name for file in path.parent.glob("runs/*/releases/*")}
+        released = {file.parents[1].name for file in path.parent.glob("runs/*/releases*/*")}
         if lacking := sorted(released - self.runs.keys()):
             raise InputError(
                 f"{path} lacks runs in which this site released noisy sums: {listed(lacking)}. It "
@@ -92,21 +104,21 @@ class Ledger:
         budget = self._budget
         if budget is None:
             return
-        if plan is None or plan.trust != "local":
+        if plan is None or plan.guarantee.trust != "local":
             raise InputError(
                 "It has a privacy budget, and so must add the noise itself. "
                 "Use a privacy mechanism with privacy.trust=local."
             )
-        if plan.unit == "example" and budget.unit == "client":
+        if plan.guarantee.unit == "example" and budget.unit == "client":
             raise InputError("Its budget protects whole clients, which a run on rows does not.")
         # The allowance is for the rounding of two bisections, when one run takes the whole budget.
         total = self.spent(0.0 if run in self.runs else cost(plan))
         if not total <= budget.epsilon * (1 + 1e-9):
+            amplified = " A site counts no amplification: use participation=cyclic."
             raise InputError(
                 f"The run would take its spending from ε={self.spent():.4g} to ε={total:.4g}, past "
                 f"its budget of ε={budget.epsilon:g} at δ={budget.delta:g}. Lower privacy.epsilon."
-                + " A site counts no amplification: use participation=cyclic."
-                * plan.secret_cohorts
+                + (amplified if plan.secret_cohorts else "")
             )
 
     def charge(self, run: str, plan: Plan) -> None:
@@ -114,6 +126,6 @@ class Ledger:
             return
         self.check(run, plan)
         when = datetime.now(UTC).isoformat(timespec="seconds")
-        runs = self.runs | {run: {"unit": plan.unit, "mu": cost(plan), "began": when}}
+        runs = self.runs | {run: {"unit": plan.guarantee.unit, "mu": cost(plan), "began": when}}
         files.write_text(self._path, json.dumps({"format": files.FORMAT, "runs": runs}, indent=2))
         self.runs = runs

@@ -14,10 +14,18 @@ from fedsim.cluster.exchange import PROBLEMS, Online, exchange, reaching
 from fedsim.cluster.introductions import Introductions
 from fedsim.cluster.validation import ReplyValidator
 from fedsim.method.strategy import Strategy
-from fedsim.protocol.messages import SETUP, ErrorCode, from_json_array, from_record, to_record
-from fedsim.runtimes.local import LocalGrid
+from fedsim.protocol.grid import LocalGrid
+from fedsim.protocol.messages import (
+    EXPORT,
+    SCORE,
+    SETUP,
+    ErrorCode,
+    from_json_array,
+    from_record,
+    to_record,
+)
 
-RESULTS = ("score", "export")  # phases that change no model, so that no method needs every site
+RESULTS = (SCORE, EXPORT)  # phases that change no model, so that no method needs every site
 
 
 class SiteGrid(LocalGrid):

@@ -5,8 +5,9 @@ from pathlib import Path
 from flwr.app import RecordDict
 
 from fedsim.base import console, files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.protocol.messages import Arrays, from_record, pack_reply
+from fedsim.protocol.messages import from_record, pack_reply
 
 FILE = "sites.safetensors"  # in the run's checkpoint folder
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.base import files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.privacy.ledger import Spend
-from fedsim.protocol.messages import Arrays
 from fedsim.protocol.state import DiskStates
 
 INITIAL = -1  # as the name of a state

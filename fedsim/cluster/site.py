@@ -13,7 +13,8 @@ from fedsim.base.errors import InputError, listed
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
 from fedsim.config import overrides
-from fedsim.config.checking import Config, check, targets
+from fedsim.config.checking import check, targets
+from fedsim.config.config import Config
 from fedsim.data.readers.files import WILDCARD
 from fedsim.data.readers.formats import SUFFIXES
 

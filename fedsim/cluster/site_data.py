@@ -12,7 +12,7 @@ import pandas as pd
 from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.cluster.site import Site
-from fedsim.config.checking import Config
+from fedsim.config.config import Config
 from fedsim.data import public
 from fedsim.data.dataset import Dataset, partition_and_split
 from fedsim.data.readers.sheet import MissingColumn
@@ -41,7 +41,7 @@ class SiteData:
         elif not site.allow_rows:
             _refuse_naming_columns(source, is_table=isinstance(config.data, TableReader))
         self._source = source
-        dataset = self._dealt(0)
+        dataset = self._dataset(0)
         index, count = site.rehearsal or (0, 1)
         self._range = dataset.bounds(count)[index : index + 2].tolist()
         self.names = dataset.names[slice(*self._range)]
@@ -63,9 +63,9 @@ class SiteData:
             | {"the target": _kind(y), "the outcome": name_key(self._source.target)},
         }
 
-    def deal(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
+    def split(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
         """Once its clients have their numbers: their rows, a fingerprint, and remarks on them."""
-        dataset = self._dealt(first - self._range[0])
+        dataset = self._dataset(first - self._range[0])
         for message in dataset.warnings:
             console.warn(message)
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
@@ -74,9 +74,9 @@ class SiteData:
             "missing": missing,
             "imputed": bool(dataset.imputed),
         }
-        return next(dataset.shares(self._range))[1], dataset.fingerprint(), remarks
+        return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
 
-    def _dealt(self, first: int) -> Dataset:
+    def _dataset(self, first: int) -> Dataset:
         config = self._config
         # Or one row's class would decide which of the other rows train.
         stratify = config.privacy is None or config.strategy.unit == "client"

@@ -1,4 +1,4 @@
-"""One run at one site: the steps that set it up, and the rules for what may leave."""
+"""One run at one site: the steps that set it up, and the requests that it answers."""
 
 import hashlib
 import json
@@ -13,30 +13,27 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
 from fedsim.cluster.budget import Ledger
-from fedsim.cluster.coarsening import coarsened
 from fedsim.cluster.memory import LastingSpend, LastingStates
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_data import SiteData
+from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
 from fedsim.cluster.versions import versions
 from fedsim.method.client import Client
-from fedsim.method.node import Node
-from fedsim.privacy.guard import NodeGuard
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import (
+    DESCRIPTION,
+    EXPORT,
     ROWS,
+    SCORE,
     SETUP,
     from_json_array,
     from_record,
     pack_reply,
     to_json_array,
-    to_record,
 )
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
-ROWS_REFUSED = (
-    "This strategy needs embeddings or other results for each client, which can reveal rows. "
-    "Its operator can allow that with `allow_rows: true` in site.yaml."
-)
 
 
 class SiteRun:
@@ -54,7 +51,7 @@ class SiteRun:
             raise RunError("The run's set-up is out of order, or has changed.")
         options = message.content.config_records["config"]
         begin = partial(self._begin, replayed=options["phase"] != SETUP[-1])
-        handlers = (self._open, self._deal, self._describe, self._encode, begin)
+        handlers = (self._open, self._split, self._describe, self._encode, begin)
         for number in range(len(self._steps), len(steps)):
             self._steps.append(steps[number])
             self._reply = handlers[number](steps[number])
@@ -85,21 +82,21 @@ class SiteRun:
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or one_client)
         return {"about": to_json_array(self._data.outline() | {"scores": self._scores})}
 
-    def _deal(self, step: dict[str, Any]) -> dict[str, Any]:
+    def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self._config, int(step["first"])
-        parts, self._fingerprint, remarks = self._data.deal(self._first)
+        parts, self._fingerprint, remarks = self._data.split(self._first)
         del self._data
-        self._node = Node(self._first, parts, config)
+        self._node = config.build_node(self._first, parts)
         return {"about": to_json_array({} if self._private else remarks)}
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = self._node.describe({}, step)
-        description = from_json_array(reply["description"])
+        description = from_json_array(reply[DESCRIPTION])
         self._classes = set(description["target"].get("levels", []))
         for column in description.get("columns", {}).values():
             if "levels" in column:  # the encoding has no use for those that no training row has
                 column["levels"] = {level: n for level, n in column["levels"].items() if n}
-        return reply | {"description": to_json_array(description)}
+        return reply | {DESCRIPTION: to_json_array(description)}
 
     def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
         # Training would fail on just those rows, and so tell of them.
@@ -111,8 +108,8 @@ class SiteRun:
         client, run = self._node.client, step["run"]
         if not re.fullmatch("[0-9a-f]{32}", run):
             raise RunError("The run has no valid id.")
-        plan = self._plan = Plan(**json.loads(step["plan"])) if self._private else None
-        if plan is not None and (plan.noise_source != "entropy" or plan.unit != client.unit):
+        plan = self._plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
+        if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
             raise InputError("The privacy plan has seeded noise, or is not this method's.")
         self._ledger.check(run, plan)
         # A throw-away cluster is removed, so its state goes with the run's checkpoint.
@@ -123,16 +120,20 @@ class SiteRun:
         # A replayed step still says `fresh`, though the run is under way.
         new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
         self._clients = len(client.site.train.sizes)
-        self._states = client.states = LastingStates(client.initial_state(), self._clients, folder)
+        self._states = LastingStates(client.initial_state(), self._clients, folder)
+        private = None
         if plan is not None:
-            trainable = client.site.model.trainable
-            client.guard = NodeGuard(plan, 0, folder, new, self._clients, trainable)
-            client.guard.spend = LastingSpend(plan, self._clients, plan.unit == "client")
-            client.guard.spend.keep_in(folder / "spend.safetensors")
+            self._mechanism = Mechanism(plan, 0, folder, new)
+            spend = LastingSpend.of_clients(plan, self._clients)
+            spend.keep_in(folder / "spend.safetensors")
+            private = self._node.private_sender(self._mechanism, spend)
+        self._node.start(self._states, private, step["declared"].split())
+        client.site.sender = SiteSender(client.site.sender, self._site.allow_rows, self._charge)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))
         self.run = run
-        console.say(f"Run {run}: {self._config.strategy_name}" + ", private" * self._private)
+        kind = ", private" if self._private else ""
+        console.say(f"Run {run}: {self._config.strategy_name}{kind}")
         return {}
 
     def _claim(self, folder: Path, fresh: bool) -> bool:
@@ -162,31 +163,26 @@ class SiteRun:
         return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
 
     def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
-        phase, guard = str(options["phase"]), self._node.client.guard
+        phase = str(options["phase"])
         self._check_request(message, phase, options["server-round"])
-        if self._plan is not None and phase == "train" and self._plan.trust == "local":
-            self._ledger.charge(str(self.run), self._plan)
         content = self._node.handle(message).content
-        has_rows = any(name.startswith(ROWS) for name in content["arrays"])
-        if has_rows and phase != "score" and not self._site.allow_rows:
-            raise InputError(ROWS_REFUSED)
-        arrays = from_record(content.array_records["arrays"])
-        if phase == "score" and "histograms" in arrays and not self._site.allow_rows:
-            content["arrays"] = to_record(arrays | {"histograms": coarsened(arrays["histograms"])})
-            content.metric_records["metrics"]["coarse"] = 1.0
         self._states.save()
-        if guard is not None and phase == "train":
-            guard.forget(int(str(options["server-round"])))
+        if self._plan is not None and self._plan.has_update(phase):
+            self._mechanism.forget(int(str(options["server-round"])))
         return content
 
+    def _charge(self) -> None:
+        if self._plan is not None and self._plan.guarantee.trust == "local":
+            self._ledger.charge(str(self.run), self._plan)
+
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
-        if phase == "score":
+        methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
+        if phase == SCORE:
             allowed = self._scores
-        elif self._private:
-            allowed = phase == "train"
+        elif self._plan is not None:
+            allowed = methods_own and bool(self._plan.bounds(phase))
         else:
-            own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
-            allowed = own or phase == "export"
+            allowed = methods_own or phase == EXPORT
         if not allowed:
             raise InputError(f"It does not answer '{phase}' in this run.")
         arrays = from_record(message.content.array_records["arrays"])

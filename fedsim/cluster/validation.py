@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from flwr.app import RecordDict
 
-from fedsim.protocol.messages import CHANGED, ROWS, SETUP, from_record, split_rows
+from fedsim.privacy.form import TRAIN
+from fedsim.protocol.messages import CHANGED, RELEASE, ROWS, SETUP, from_record, split_rows
 
 IDLE = (("num-examples", ()),)  # the form of a reply with no sums
 
@@ -41,7 +42,7 @@ class ReplyValidator:
 
 
 def _kind_of_request(content: RecordDict) -> Any:
-    varying = ("request", "accepted", "server-round")
+    varying = ("request", "accepted", "server-round", RELEASE)
     options = [(k, str(v)) for k, v in content["config"].items() if k not in varying]
     arrays = content.array_records["arrays"].items()
     shapes = [
@@ -63,7 +64,8 @@ def _form(asked: RecordDict, reply: RecordDict) -> Any:
         return None
     if any(array.shape[:1] != (clients,) for array in rows.values()):
         return None
-    if phase == "train" and not all(np.isfinite(array).all() for array in sums.values()):
+    is_summed = phase == TRAIN or RELEASE in asked["config"]
+    if is_summed and not all(np.isfinite(array).all() for array in sums.values()):
         return None
     shapes = {name: () if phase in SETUP else array.shape for name, array in sums.items()}
     shapes |= {ROWS + name: array.shape[1:] for name, array in rows.items()}

@@ -8,7 +8,8 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from fedsim.config.checking import Config, targets
+from fedsim.config.checking import targets
+from fedsim.config.config import Config
 
 ONLY_SHOW_RESULTS = ("compare", "report")
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
-from fedsim.compare.design import Design, Settings, design, words
+from fedsim.compare.design import Design, design
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.config.checking import load_config
+from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
 from fedsim.engine.results import Run
 from fedsim.report import scoring
@@ -64,17 +65,17 @@ def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
             if (label, own_case, candidates) not in contests:
                 for settings in candidates:
                     try:
-                        load_config(words(settings | {"seed": plan.seeds[0]}))
+                        load_config(as_words(settings | {"seed": plan.seeds[0]}))
                     except InputError as error:
                         raise InputError(f"For {label}: {error}") from None
                 contests.append((label, own_case, candidates))
     for seed in plan.seeds[1:]:
-        load_config(words(contests[0][2][0] | {"seed": seed}))
+        load_config(as_words(contests[0][2][0] | {"seed": seed}))
     return contests
 
 
 def _run(plan: Design, store: Store, label: str, case: Settings, candidates: list[Settings]) -> Row:
-    if isinstance(partition := load_config(words(candidates[0])).partition, Artificial):
+    if isinstance(partition := load_config(as_words(candidates[0])).partition, Artificial):
         # The split is by client, so all seeds need the same clients.
         pinned = {"partition.seed": plan.seeds[0]} if partition.seed is None else {}
         candidates = [settings | pinned for settings in candidates]
@@ -84,7 +85,7 @@ def _run(plan: Design, store: Store, label: str, case: Settings, candidates: lis
     if grid:
         trials = []
         for each in candidates:
-            point = " ".join(words({key: each[key] for key in grid}))
+            point = " ".join(as_words({key: each[key] for key in grid}))
             # The winner is then trained on the rows that its trial held out, too.
             from_test_rows = plan.metric is None or "test_" in plan.metric
             trial = (_validated(each) if from_test_rows else each) | {"seed": plan.seeds[0]}
@@ -105,7 +106,7 @@ def _run(plan: Design, store: Store, label: str, case: Settings, candidates: lis
 
 def _validated(settings: Settings) -> Settings:
     """With some of the training rows held out."""
-    if load_config(words(settings)).data.validation_fraction:
+    if load_config(as_words(settings)).data.validation_fraction:
         return settings
     return settings | {"data.validation_fraction": VALIDATION_FRACTION}
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.config import overrides, own_files
+from fedsim.config.overrides import Settings, as_words
 
-Settings = dict[str, str]  # values as they are typed, by key
 Choices = dict[str, list[str]]
 
 OWN = re.compile(r"([\w.+-]+):(?=[\w.]+=)")
@@ -122,10 +122,6 @@ def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[
     return replace(found, methods=methods)
 
 
-def words(settings: Settings) -> list[str]:
-    return [f"{key}={value}" for key, value in settings.items()]
-
-
 def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
     """The values of each (method's label, key). Shared keys have an empty label."""
     parsed = {}
@@ -168,7 +164,7 @@ def _points(choices: Choices) -> Iterator[Settings]:
 
 def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
     groups = overrides.options()
-    blocks = _blocks(tuple(words({k: v for k, v in (shared | own).items() if k in groups})))
+    blocks = _blocks(tuple(as_words({k: v for k, v in (shared | own).items() if k in groups})))
 
     def fits(key: str) -> bool:
         group, _, rest = key.partition(".")

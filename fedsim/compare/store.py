@@ -16,8 +16,9 @@ from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.failures import explanation
 from fedsim.compare import code
-from fedsim.compare.design import Settings, words
-from fedsim.config.checking import Config, check, load_config
+from fedsim.config.checking import check, load_config
+from fedsim.config.config import Config
+from fedsim.config.overrides import Settings, as_words
 from fedsim.engine import experiment
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.plan_storage import PATIENCE_KEYS
@@ -44,7 +45,7 @@ class Store:
 
     def outcome(self, settings: Settings, title: str) -> Run | Exception:
         """The finished run, or why there is none."""
-        config = load_config(words(settings))
+        config = load_config(as_words(settings))
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
         began, said = time.perf_counter(), io.StringIO()
         try:
@@ -98,6 +99,6 @@ def _finish(config: Config, path: Path) -> Run:
             patience = {
                 f"runtime.{k}": json.dumps(runtime[k]) for k in PATIENCE_KEYS if k in runtime
             }
-            return experiment.resume(path, words(patience))
+            return experiment.resume(path, as_words(patience))
         shutil.rmtree(path)
     return experiment.start(check(config.tree | {"out": str(path)}))

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
-from fedsim.compare.design import Choices, Design, words
+from fedsim.compare.design import Choices, Design
 from fedsim.config import overrides
 from fedsim.config.checking import load_config
-from fedsim.method.federation import Federation, connect
+from fedsim.config.overrides import as_words
+from fedsim.engine.connecting import connect
+from fedsim.method.federation import Federation
 
 RATES = {"strategy.lr": ["0.01", "0.03", "0.1", "0.3"]}
 CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3", "3"]}
@@ -18,16 +20,16 @@ def with_suitable_methods(design: Design) -> Design:
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
     others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
-    config = load_config(words(settings | {"strategy": "fedavg"}))
+    config = load_config(as_words(settings | {"strategy": "fedavg"}))
     with config.runtime.session():
         federation = connect(config)
-    given = design.shared.keys() | overrides.set_in_own_files(words(design.fixed())).keys()
+    given = design.shared.keys() | overrides.set_in_own_files(as_words(design.fixed())).keys()
     private = config.privacy is not None
     if "privacy" in design.shared:
         private = design.shared["privacy"] != ["none"]
     methods = {}
     for name, choices in _candidates(federation, private).items():
-        strategy = load_config(words(settings | {"strategy": name})).strategy
+        strategy = load_config(as_words(settings | {"strategy": name})).strategy
         strategy.federation = federation
         try:
             strategy.check()

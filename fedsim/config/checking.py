@@ -1,63 +1,22 @@
-"""A checked config: every group built into the object that it describes."""
+"""From a config tree to a checked Config."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import StrictBool
+from typing import Any
 
 from fedsim.base.errors import InputError
-from fedsim.base.settings import Count, Name, Whole, arguments, build, locate, unknown_key
+from fedsim.base.settings import arguments, build, locate, unknown_key
 from fedsim.config import overrides
-from fedsim.data.partition import Partition
-from fedsim.data.schema import Schema
-from fedsim.data.source import DataSettings
+from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
-from fedsim.models.model import Model, ModelSettings
-from fedsim.participation import Participation
+from fedsim.models.settings import ModelSettings
 from fedsim.privacy.settings import Privacy
-from fedsim.runtimes.simulation import Runtime
 
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 BERT = "fedsim.models.text.Bert"
-
-
-@dataclass(kw_only=True)
-class RunSettings:
-    seed: Whole
-    rounds: Count
-    evaluate_every: Whole
-    out: Name | None
-    device: Literal["auto", "cpu", "cuda"]
-    tensorboard: StrictBool
-    # Where the user's own modules are, so that a run can be opened from elsewhere.
-    workdir: Path
-
-
-@dataclass(kw_only=True)
-class Config(RunSettings):
-    strategy_name: str
-    strategy: Strategy
-    make_client: Callable[[], Client]
-    data: DataSettings
-    partition: Partition
-    model: ModelSettings
-    participation: Participation
-    privacy: Privacy | None
-    runtime: Runtime
-    # The same, as plain values with absolute paths: what config.yaml holds.
-    tree: dict[str, Any]
-    _model: Model | None = None
-
-    def build_model(self, schema: Schema) -> Model:
-        """A model holds no state, so one serves the server and all the nodes of a process."""
-        if self._model is None:
-            self._model = self.model.build(schema, self.seed, self.device)
-        return self._model
 
 
 def load_config(words: Sequence[str]) -> Config:

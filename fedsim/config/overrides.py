@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache
@@ -20,6 +20,8 @@ from yaml import YAMLError
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.config import own_files
+
+Settings = dict[str, str]  # values as they are typed, by key
 
 PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
 # Hydra's own config groups, which only a sweep uses.
@@ -206,3 +208,7 @@ def _mended(word: str) -> str:
         items = [item if _parses(f"key=[{item}]") else quoted(item) for item in items]
         return f"{key}=[{','.join(items)}]"
     return word if _parses(f"key={value}") else f"{key}={quoted(value)}"
+
+
+def as_words(settings: Mapping[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]

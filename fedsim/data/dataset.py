@@ -44,7 +44,7 @@ class Dataset:
         """Even ranges of clients for so many nodes. The last also has those who never train."""
         return np.r_[np.arange(count) * self.population // count, len(self.names)]
 
-    def shares(self, bounds: list[int]) -> Iterator[tuple[int, dict[str, Rows]]]:
+    def by_node(self, bounds: list[int]) -> Iterator[tuple[int, dict[str, Rows]]]:
         """For each range of clients: its first, and a copy of its rows by part."""
         for first, end in pairwise(bounds):
             parts = {}

@@ -41,7 +41,7 @@ class Artificial(Partition):
     seed: Whole | None = None
 
     @abstractmethod
-    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A client for each row, such that every client has a row."""
 
     def assign(self, source: Source, rng: np.random.Generator) -> pd.Categorical:
@@ -52,7 +52,7 @@ class Artificial(Partition):
                 f"partition.clients={self.clients} is more than the {rows:,} rows. Lower it."
             )
         owners = np.empty(len(labels), np.int64)
-        owners[~is_test] = self.deal(labels[~is_test], rng)
+        owners[~is_test] = self.owners(labels[~is_test], rng)
         # A test row goes to the owner of a training row like it, so that a client is
         # tested on the mix of classes that it trained on.
         for label in np.unique(labels[is_test]):
@@ -67,7 +67,7 @@ class Artificial(Partition):
 class Iid(Artificial):
     shuffle: bool
 
-    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         owners = np.arange(len(labels)) * self.clients // len(labels)
         return rng.permutation(owners) if self.shuffle else owners
 
@@ -78,7 +78,7 @@ class Dirichlet(Artificial):
 
     alpha: Positive
 
-    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         owners = np.empty(len(labels), np.int64)
         for label in np.unique(labels):
             chosen = labels == label
@@ -98,7 +98,7 @@ class Shards(Artificial):
 
     per_client: Count
 
-    def deal(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         shards = self.clients * self.per_client
         if shards > len(labels):
             raise InputError(

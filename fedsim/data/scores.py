@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.data.schema import Schema
-from fedsim.protocol.messages import Arrays, Reply
+from fedsim.protocol.messages import Reply
 
 # Pooled AUC comes from histograms of the log-odds. A site may make them coarse before they leave.
 AUC_CELLS = 2**16

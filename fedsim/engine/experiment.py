@@ -8,27 +8,39 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsim.base import console
-from fedsim.base.errors import RunError
+from fedsim.base.errors import NodeLost, RunError
 from fedsim.base.failures import explained, explanation
-from fedsim.config.checking import Config, check, load_config
+from fedsim.config.checking import check, load_config
+from fedsim.config.config import Config
 from fedsim.engine import resuming
+from fedsim.engine.connecting import connect
+from fedsim.engine.display import show_data, show_summary
 from fedsim.engine.folder import RunFolder, refuse_used
 from fedsim.engine.loop import Loop
 from fedsim.engine.plan_storage import store_plan, stored_plan
 from fedsim.engine.results import Run
 from fedsim.engine.summary import write_results
-from fedsim.engine.tensorboard import board, require_tensorboard
-from fedsim.method.federation import connect
-from fedsim.privacy.plan import Plan, make_plan
+from fedsim.engine.tensorboard import require_tensorboard, tensorboard_writer
+from fedsim.privacy.plan import Plan
 from fedsim.protocol.state import refuse_without_room
-from fedsim.runtimes.simulation import NodeLost
 
 RECOVERIES = 3  # from the death of a node, before the run gives up
 
 
 @explained()
 def run(overrides: Sequence[str] = ()) -> Run:
-    """Run one experiment. `overrides` are the KEY=VALUE words of `fedsim run`."""
+    """Run one experiment, and give its finished `Run`.
+
+    Args:
+        overrides: The KEY=VALUE words of `fedsim run`, as a list or as one string.
+
+    Raises:
+        InputError: For bad data or a bad config, before any round.
+        RunError: For a failure while running.
+
+    Example:
+        run = fedsim.run(["strategy=local", "out=runs/alone"])
+    """
     return start(load_config(shlex.split(overrides) if isinstance(overrides, str) else overrides))
 
 
@@ -78,18 +90,15 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
         require_tensorboard()
     strategy = config.strategy
     federation = strategy.federation = connect(config)
-    console.show_data(federation)
-    config.participation.size(strategy.units)
+    show_data(federation)
+    config.participation.size(federation.units)
     strategy.check()
     if config.privacy is None:
         return None
-    from fedsim.privacy import statement
+    from fedsim.engine import protection  # it needs SciPy, which is slow to load
 
-    plan = plan or make_plan(config.privacy, strategy, config.strategy_name)
-    console.say(f"Privacy  {statement.headline(plan)}")
-    for message in statement.warnings(plan, federation, strategy.units):
-        federation.warnings.append(message)
-        console.warn(message)
+    plan = plan or protection.plan_for(config)
+    protection.announce(plan, config)
     return plan
 
 
@@ -113,19 +122,19 @@ def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: floa
     progress.planned = progress.planned or folder.read_config()["rounds"]
     folder.write_goal(config.tree)
     watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
-    watchers += [board(folder, progress.metrics_bytes)] if config.tensorboard else []
+    watchers += [tensorboard_writer(folder, progress.metrics_bytes)] if config.tensorboard else []
     with ExitStack() as stack:
         loop.run([stack.enter_context(watcher) for watcher in watchers])
     warned = list(loop.federation.warnings)
     loop.federation.warnings.extend(_early_end_warnings(loop, plan))
     with folder.new_results(config.tree) as loop.folder:
         summary, shown = write_results(loop)
-    console.show_summary(summary, shown, folder.path, already_warned=warned)
+    show_summary(summary, shown, folder.path, already_warned=warned)
     return Run(folder.path)
 
 
 def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
-    planned, made = plan.rounds if plan else loop.progress.planned or 0, loop.progress.round
+    planned, made = plan.turns.rounds if plan else loop.progress.planned or 0, loop.progress.round
     if made >= planned or loop.strategy.finished(loop.checkpoint.server):
         return
     ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."

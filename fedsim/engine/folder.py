@@ -17,8 +17,8 @@ import numpy as np
 import yaml
 
 from fedsim.base import files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.protocol.messages import Arrays
 
 SIDES = ("server", "clients", "spend")
 # New results are written in the first folder. They count once it is renamed to the second.

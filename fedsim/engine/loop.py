@@ -1,22 +1,22 @@
 """The round loop."""
 
-import json
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import ConfigRecord
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.config.checking import Config
+from fedsim.config.config import Config
+from fedsim.engine.beginning import begin
 from fedsim.engine.divergence import check_divergence
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder
 from fedsim.engine.history import History
-from fedsim.privacy.guard import ServerGuard
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request, from_record, to_record
 
@@ -39,9 +39,12 @@ class Loop:
         first = Progress(self.federation.fingerprint, planned=config.rounds)
         self.progress = saved.progress if saved else first
         self._history = History(folder.metrics, self.progress)
-        self._begin(plan, saved)
-        self.checkpoint = saved or self._first_checkpoint()
+        self.checkpoint = saved or Checkpoint(self.progress, {})
+        fresh = saved is None and not folder.metrics.exists()
+        self.private = begin(self.strategy, plan, self.checkpoint, folder.secrets, fresh)
         self.checkpoint.clients = {}
+        if saved is None:
+            self._take_initial_state()
         self._saved_round = self.progress.round
         # A run that ends at its checkpoint has logged its last round without the scores.
         ends_here = self.progress.round == config.rounds and not folder.finished
@@ -79,46 +82,24 @@ class Loop:
                     self._save()
             self._save()
 
-    def _begin(self, plan: Plan | None, saved: Checkpoint | None) -> None:
-        """Put the plan into force and the clients' state in place."""
-        federation, vault = self.federation, self.folder.secrets
-        fresh = saved is None and not self.folder.metrics.exists()
-        if plan is not None:
-            sizes = federation.population, federation.model.trainable
-            self.strategy.guard = ServerGuard(
-                plan, federation.seed, vault / "server", fresh, *sizes
-            )
-            if saved and saved.spend:
-                self.strategy.guard.spend.restore(saved.spend)
-        begin = Request(
-            "node.begin",
-            rows=saved.clients if saved else {},
-            options={
-                "run": self.progress.run,
-                "plan": json.dumps(plan and asdict(plan)),
-                "vault": str(vault),
-                "fresh": fresh,
-                "on_disk": federation.state_on_disk,
-            },
-        )
-        federation.ask(begin, federation.channel.everyone)
-        if federation.deployed:
-            federation.channel.accepted.update(enumerate(self.progress.accepted, 1))
-
-    def _first_checkpoint(self) -> Checkpoint:
+    def _take_initial_state(self) -> None:
         with self._counting_bytes():
-            checkpoint = Checkpoint(self.progress, self.strategy.initial_state())
+            self.checkpoint.server = self.strategy.initial_state()
         self._note_channel()
-        self.folder.write_checkpoint(checkpoint)
-        return checkpoint
+        self.folder.write_checkpoint(replace(self.checkpoint, spend=self._spend()))
+
+    def _spend(self) -> Arrays:
+        return {} if self.private is None else self.private.snapshot()
 
     def _round(self, number: int) -> dict[str, Any]:
-        channel, progress = self.federation.channel, self.progress
+        federation, progress = self.federation, self.progress
         began = time.perf_counter()
         arrays = to_record(self.checkpoint.server)
-        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), channel.grid)
+        grid = federation.channel.grid
+        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), grid)
         with self._counting_bytes():
-            arrays, metrics = self.strategy.aggregate_train(number, channel.send(messages))
+            replies = federation.aggregator.send(messages)
+            arrays, metrics = self.strategy.aggregate_train(number, replies)
         self.checkpoint.server = from_record(arrays)
         self.checkpoint.round_seconds.append(time.perf_counter() - began)
 
@@ -141,13 +122,15 @@ class Loop:
             watch(line)
 
     def _evaluate(self, number: int) -> dict[str, Any]:
-        channel, arrays = self.federation.channel, to_record(self.checkpoint.server)
+        grid, arrays = self.federation.channel.grid, to_record(self.checkpoint.server)
         scores: dict[str, Any] = {}
         for part in ("validation", "test"):
             if len(self.federation.scorable(part)):
                 config = ConfigRecord({"part": part})
-                messages = self.strategy.configure_evaluate(number, arrays, config, channel.grid)
-                scores.update(self.strategy.aggregate_evaluate(number, channel.send(messages)))
+                messages = self.strategy.configure_evaluate(number, arrays, config, grid)
+                replies = self.federation.aggregator.send(messages)
+                means = self.strategy.aggregate_evaluate(number, replies)
+                scores |= {f"{part}_{name}": value for name, value in means.items()}
         return scores | self.strategy.probe(self.checkpoint.server, number)
 
     @contextmanager
@@ -173,12 +156,10 @@ class Loop:
         rows = (
             {} if federation.deployed else federation.ask(request, federation.channel.everyone).rows
         )
-        guard = self.strategy.guard
-        spend = guard.spend.snapshot() if guard else {}
-        self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=spend))
+        self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=self._spend()))
         self._saved_round = self.progress.round
-        if guard:
-            guard.forget(self._saved_round)
+        if self.private is not None:
+            self.private.mechanism.forget(self._saved_round)
         now = time.perf_counter()
         self._next_save = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
 

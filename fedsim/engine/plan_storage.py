@@ -1,12 +1,11 @@
 """The plan in the run folder: a resumed run keeps the plan that it began with."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from fedsim.base import files
 from fedsim.base.errors import InputError
-from fedsim.config.checking import Config
+from fedsim.config.config import Config
 from fedsim.engine.folder import RunFolder
 from fedsim.privacy.plan import Plan
 
@@ -16,7 +15,7 @@ PATH_KEYS = ("path", "test_path", "client_file")  # the data may move: a fingerp
 
 
 def store_plan(plan: Plan, config: Config, folder: RunFolder) -> None:
-    stored = {"plan": asdict(plan), "config": _bound_keys(config.tree)}
+    stored = {"plan": plan.stored(), "config": _bound_keys(config.tree)}
     marks = {"format": files.FORMAT, "checksum": files.checksum(stored, {})}
     files.write_text(folder.plan, json.dumps(marks | stored))
 
@@ -31,9 +30,9 @@ def stored_plan(config: Config, folder: RunFolder) -> Plan | None:
         return None
     plan, then = _read_plan(folder)
     now = _bound_keys(config.tree)
-    if config.rounds > plan.rounds:
+    if config.rounds > plan.turns.rounds:
         raise InputError(
-            f"This run's privacy budget was planned for {plan.rounds} rounds, so it can't be "
+            f"This run's privacy budget was planned for {plan.turns.rounds} rounds, so it can't be "
             "extended. A new run on the same data would spend a new budget."
         )
     if changed := [key for key in then if then[key] != now.get(key)]:
@@ -56,7 +55,7 @@ def _read_plan(folder: RunFolder) -> tuple[Plan, dict[str, Any]]:
     if stored.keys() != {"plan", "config"} or expected not in (None, files.checksum(stored, {})):
         raise damaged
     try:
-        return Plan(**stored["plan"]), _bound_keys(stored["config"])
+        return Plan.from_stored(stored["plan"]), _bound_keys(stored["config"])
     except (TypeError, KeyError):
         raise damaged from None
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base import console, files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import build
 from fedsim.config.checking import allow_imports
@@ -18,8 +19,9 @@ from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema
 from fedsim.data.source import Source
 from fedsim.engine.folder import RunFolder
-from fedsim.models.model import Model, ModelSettings
-from fedsim.protocol.messages import Arrays, from_json_array
+from fedsim.models.model import Model
+from fedsim.models.settings import ModelSettings
+from fedsim.protocol.messages import from_json_array
 
 # In model.safetensors, beside the global model's tensors.
 PERSONAL = "personal/"

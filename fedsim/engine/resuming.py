@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fedsim.base.errors import InputError
-from fedsim.config.checking import Config
+from fedsim.config.config import Config
 from fedsim.config.overrides import parse_values
 from fedsim.engine.folder import Progress, RunFolder
 from fedsim.engine.history import History

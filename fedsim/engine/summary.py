@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base import files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import listed
 from fedsim.data import scores
 from fedsim.engine.loop import Loop
 from fedsim.engine.results import CLIENT_NAMES, PERSONAL
-from fedsim.method.client import Client, is_own_code
+from fedsim.method.client import Client
 from fedsim.method.federation import Federation
-from fedsim.protocol.messages import Arrays, to_json_array
+from fedsim.protocol.messages import EXPORT, SCORE, to_json_array
 
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
 
@@ -55,7 +56,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     updates = {
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
     }
-    seconds, guard = loop.checkpoint.round_seconds, strategy.guard
+    seconds = loop.checkpoint.round_seconds
+    secret_cohorts = loop.private is not None and loop.private.plan.secret_cohorts
     summary = {
         "format": files.FORMAT,
         "strategy": loop.config.strategy_name,
@@ -66,7 +68,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "metrics": metrics,
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
-        "bytes_sent": None if guard and guard.plan.secret_cohorts else loop.progress.bytes_sent,
+        "bytes_sent": None if secret_cohorts else loop.progress.bytes_sent,
         "timing": {
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,
@@ -82,43 +84,15 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
     """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
     federation = loop.federation
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
-    if not own or (federation.deployed and loop.strategy.guard is not None):
+    if not own or (federation.deployed and loop.private is not None):
         return None, federation.names[:0]
-    reply = federation.poll(loop.strategy.about_model("export", fitted))
+    reply = federation.poll(federation.about_model(EXPORT, fitted))
     if len(absent := np.setdiff1d(np.arange(federation.population), reply.clients)):
         federation.warnings.append(
             "These absent clients have no model of their own in the results, and get the global "
             f"model: {listed(federation.names[absent])}."
         )
     return reply.rows.get("personal"), federation.names[reply.clients]
-
-
-def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
-    """The statement, and under local trust each client's own spend."""
-    guard, form = loop.strategy.guard, loop.strategy.private_form()
-    if guard is None or form is None:
-        return None, {}
-    from fedsim.privacy.statement import outside_the_rounds, spent_by_client, statement
-
-    spent = {}
-    if guard.plan.own_releases:
-        releases = guard.spend.counts
-        spent = {"releases": releases, "epsilon": spent_by_client(guard.plan, releases)}
-        for key in ("delta", "unit", "trust", "amplification"):
-            spent[key] = np.full(len(releases), getattr(guard.plan, key))
-    federation, client = loop.federation, loop.config.make_client()
-    uncovered = outside_the_rounds(federation.channel.polled)
-    if "export" in federation.channel.polled and type(client).personal is not Client.personal:
-        uncovered.append(
-            "the clients' own models, which have no noise: under personal/ in model.safetensors, "
-            "and in any coefficients.csv"
-        )
-    if not (is_own_code(client) and federation.model.vetted):
-        uncovered.append(
-            "your own client's or model's code, if it reads another unit's rows, or keeps anything "
-            "from one unit to the next"
-        )
-    return statement(guard.plan, federation, [*uncovered, *form.not_covered]), spent
 
 
 def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
@@ -129,7 +103,7 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
     columns = []
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         clients = federation.scorable(part)
-        request = loop.strategy.about_model("score", fitted, part=part, detailed=True)
+        request = federation.about_model(SCORE, fitted, part=part, detailed=True)
         reply = federation.poll(request, clients)
         if len(absent := np.setdiff1d(clients, reply.clients)):
             names = listed(federation.names[absent])
@@ -198,3 +172,11 @@ def _versions() -> dict[str, str]:
     used = [name for name in ("flwr", "numpy", "pandas", "torch") if name in sys.modules]
     versions = {"fedsim": version("flwr-fedsim"), "python": platform.python_version()}
     return versions | {name: version(name) for name in used}
+
+
+def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
+    if loop.private is None:
+        return None, {}
+    from fedsim.engine import protection  # it needs SciPy, which is slow to load
+
+    return protection.account(loop.private, loop.config)

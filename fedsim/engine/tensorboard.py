@@ -19,7 +19,9 @@ def require_tensorboard() -> None:
 
 
 @contextmanager
-def board(folder: RunFolder, kept_bytes: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def tensorboard_writer(
+    folder: RunFolder, kept_bytes: int
+) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Gives a function to call with each line. A resume starts again from the lines it keeps."""
     from tensorboard.summary import Writer
 

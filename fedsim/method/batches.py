@@ -1,36 +1,40 @@
-"""For a method whose unit is the row: which of a node's rows take part in a round."""
+"""For a method whose unit is the row: which of a node's rows answer a request."""
 
-from functools import partial
+from collections.abc import Collection
 
 import numpy as np
 
-from fedsim.base import randomness
-from fedsim.method.client import Cohort, NodeData
-from fedsim.privacy.guard import NodeGuard
+from fedsim.participation import Schedule
+from fedsim.privacy.form import TRAIN
 from fedsim.privacy.ledger import Spend
+from fedsim.protocol.cohort import Cohort
 
 
 class RowBatches:
-    def __init__(self, site: NodeData, guard: NodeGuard | None) -> None:
-        public = partial(randomness.generator, site.seed)
-        keyed = guard.secret if guard and guard.plan.secret_cohorts else public
-        self._offsets = site.train.offsets
-        self._schedules = [
-            site.participation.schedule(size, site.total_rows, randomness.within(keyed, client))
-            for client, size in enumerate(site.train.sizes.tolist(), site.first)
-        ]
-        self._spend = Spend(guard.plan, len(site.train.y)) if guard else None
+    def __init__(
+        self,
+        sizes: np.ndarray,
+        schedules: list[Schedule],
+        declared: Collection[str],
+        spend: Spend | None,
+    ) -> None:
+        """Each client has a schedule for its rows. `declared` are the phases with statistics."""
+        self._offsets = np.r_[0, np.cumsum(sizes)]
+        self._schedules, self._declared, self._spend = schedules, declared, spend
         self._charged = 0  # the latest round
 
-    def of(self, sites: Cohort) -> Cohort:
-        """Those sites' rows whose turn it is, each as a client of one row."""
-        rows = self._rows(sites.round)
+    def of(self, phase: str, clients: Cohort) -> Cohort:
+        """Those clients' rows, each as a client of one row. In `train`, those whose turn it is."""
+        if phase != TRAIN and phase not in self._declared:
+            return clients
+        rows = self._rows(clients.round) if phase == TRAIN else np.arange(self._offsets[-1])
         index = np.searchsorted(self._offsets, rows, side="right") - 1
-        asked = np.isin(index, sites.index)
+        asked = np.isin(index, clients.index)
         rows, index = rows[asked], index[asked]
-        site_ids = sites.ids[np.searchsorted(sites.index, index)]
-        ids = (site_ids << 32) + rows - self._offsets[index]
-        return Cohort(ids, index, rows, np.ones_like(rows), sites.seed, sites.round, sites.states)
+        owners = clients.ids[np.searchsorted(clients.index, index)]
+        ids = (owners << 32) + rows - self._offsets[index]
+        sizes = np.ones_like(rows)
+        return Cohort(ids, index, rows, sizes, clients.seed, clients.round, clients.states)
 
     def _rows(self, round_: int) -> np.ndarray:
         """Under privacy, rounds that were missed or came before a resume are charged too."""

@@ -1,78 +1,27 @@
-"""The base class of a method's client half."""
+"""The base class of a method's client half.
+
+A new member here would ban a user's field or phase of that name, so new hooks go on `site`.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from flwr.client import NumPyClient
 
-from fedsim.base import randomness
+from fedsim.base.arrays import Arrays
 from fedsim.data import scores
-from fedsim.data.rows import Rows
-from fedsim.data.schema import Schema
-from fedsim.models.model import Model
-from fedsim.participation import Participation
-from fedsim.protocol.messages import Arrays, Reply, Request, Scalar, join_rows, merge, split_rows
+from fedsim.method.node_data import NodeData
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.protocol.state import ClientStates
 
 if TYPE_CHECKING:
-    from fedsim.method.batches import RowBatches
-    from fedsim.privacy.guard import NodeGuard
     from fedsim.training.trainer import Trainer
 
 COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
-
-
-@dataclass(frozen=True)
-class NodeData:
-    """What a node holds for its clients."""
-
-    first: int  # its clients have the numbers from this one on
-    parts: dict[str, Rows]
-    schema: Schema
-    model: Model
-    seed: int
-    participation: Participation
-    total_rows: int  # for training, in the whole federation
-
-    @property
-    def train(self) -> Rows:
-        return self.parts["train"]
-
-
-@dataclass(frozen=True)
-class Cohort:
-    """Clients that are computed together, along the first axis of every array."""
-
-    ids: np.ndarray  # their numbers in the federation
-    index: np.ndarray  # their numbers on this node
-    starts: np.ndarray  # where their rows begin in `site.train`
-    sizes: np.ndarray  # how many training rows they have
-    seed: int
-    round: int
-    states: ClientStates = field(repr=False)
-
-    @cached_property
-    def state(self) -> Arrays:
-        """What they remember, a row each. It is a copy: return it in a Reply to keep a change."""
-        return self.states.read(self.index)
-
-    def old_and_new_state(self) -> tuple[Arrays, Arrays]:
-        """Saves copying a large state. Never change the first; fill the second, and return it."""
-        return self.states.in_and_out(self.index)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __getitem__(self, part: slice | np.ndarray) -> "Cohort":
-        columns = (self.ids[part], self.index[part], self.starts[part], self.sizes[part])
-        return Cohort(*columns, self.seed, self.round, self.states)
-
-    def keys(self, purpose: str) -> np.ndarray:
-        """A random 64-bit seed for each client, which no other client or round affects."""
-        return randomness.client_keys(self.seed, purpose, self.round, self.ids)
 
 
 def is_own_code(client: "Client") -> bool:
@@ -80,43 +29,61 @@ def is_own_code(client: "Client") -> bool:
 
 
 class Client(NumPyClient):
-    """Answers for any number of clients at once.
+    """A method's client half. It answers for a whole cohort of clients at once.
 
-    A request's phase names the method that answers it, as `phase(request, cohort) -> Reply`.
-    A subclass is a dataclass, whose fields are its keys in the `strategy` config.
+    A subclass is a dataclass, whose fields are its keys in the `strategy` config. A request's
+    phase names the method that answers it, as `phase(request, cohort)`, which gives a `Reply`.
+    By default a round has the phase `train`.
+
+    Attributes:
+        site: The node's encoded rows, and the model.
+        trainer: Computes the cohort's gradients, or its local epochs of SGD.
+        sends_rows: Set it if replies have `rows`. A site that forbids them then refuses at once.
+
+    Example:
+        @dataclass
+        class Gradients(fedsim.Client):
+            def train(self, request, cohort):
+                gradients, _ = self.trainer.gradients(request["parameters"], cohort)
+                return fedsim.Reply({"weight": len(cohort)}, updates=gradients)
     """
 
     site: NodeData
     states: ClientStates
-    guard: "NodeGuard | None" = None
     unit: ClassVar[str] = "client"  # as the strategy's
     # The trainer needs it. Without it a cohort is a run of neighbours, which is faster to read.
     largest_first: ClassVar[bool] = True
-    # Whether replies have `rows`, scores aside. A site that forbids them then refuses at the start.
     sends_rows: ClassVar[bool] = False
 
     def initial_state(self) -> Arrays:
-        """What each client remembers between rounds, as it starts."""
+        """What one client remembers between rounds, as it starts. `cohort.state` has a row each.
+
+        Example:
+            return {"momentum": np.zeros(self.site.model.size, np.float32)}
+        """
         return {}
 
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray | None:
-        """Each client's own parameters, for a method that has them."""
+        """Each client's own parameters, a row each, for a method that has them.
+
+        Args:
+            request: Holds the arrays that the strategy's `fitted` gave.
+            cohort: The clients to give them for.
+
+        Example:
+            return request["parameters"] + cohort.state["offset"]
+        """
         return request.rows.get("personal")
 
     def numbers_per_client(self, request: Request) -> int:
         """About how much memory a client takes while it is computed. It sizes the chunks."""
         return self.site.model.size
 
-    @property
-    def private(self) -> bool:
-        return self.guard is not None
-
     @cached_property
     def trainer(self) -> "Trainer":
         from fedsim.training.trainer import Trainer
 
-        protects = self.guard is not None and self.guard.plan.noise_source == "entropy"
-        return Trainer(self.site.model.network, self.site.train, protects)
+        return Trainer(self.site.model.network, self.site.train, self.site.sender.protects)
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.parts[request.options["part"]].of(cohort.index)
@@ -138,19 +105,15 @@ class Client(NumPyClient):
         """Flower's entry point, for every phase. The arrays' names travel in `names`."""
         options: dict[str, Any] = dict(config)
         arrays, rows = split_rows(dict(zip(options.pop("names").split(), parameters, strict=True)))
-        train = self.site.train
+        site, train = self.site, self.site.train
         # A stock Flower strategy names no clients: it means the node's own.
         ids = rows.pop("id", None)
-        index = np.flatnonzero(train.sizes) if ids is None else ids - self.site.first
-        columns = (index + self.site.first, index, train.offsets[index], train.sizes[index])
-        cohort = Cohort(*columns, self.site.seed, options["server-round"], self.states)
+        index = np.flatnonzero(train.sizes) if ids is None else ids - site.first
+        columns = (index + site.first, index, train.offsets[index], train.sizes[index])
+        cohort = Cohort(*columns, site.seed, options["server-round"], self.states)
         request = Request(options["phase"], arrays, rows, options)
-        training = request.phase == "train"
-        reply = self.answer(
-            request, self._row_batches.of(cohort) if training and self.unit == "example" else cohort
-        )
-        if training and self.guard is not None:
-            reply = self.guard.release(reply, cohort.round, cohort.index, cohort.ids)
+        units = cohort if site.batches is None else site.batches.of(request.phase, cohort)
+        reply = site.sender.seal(request, self.answer(request, units), cohort)
 
         named = join_rows(reply.sums, reply.rows)
         numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
@@ -163,14 +126,13 @@ class Client(NumPyClient):
             return merge(self._answer_chunks(request, cohort))
 
     def _answer_chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
-        phase = getattr(self, request.phase)
+        phase, model, sender = getattr(self, request.phase), self.site.model, self.site.sender
         order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
         step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
         # No trial proves that code keeps units apart, so where it matters it gets them apart.
-        model = self.site.model
-        protects = self.guard is not None and self.guard.plan.noise_source == "entropy"
-        foreign_model = protects and not model.vetted
-        if request.phase == "train" and (foreign_model or (protects and not is_own_code(self))):
+        foreign_model = sender.protects and not model.vetted
+        foreign_client = sender.protects and not is_own_code(self)
+        if (foreign_model or foreign_client) and sender.clips(request.phase):
             step = 1
         for first in range(0, len(cohort), step):
             if foreign_model:
@@ -181,17 +143,7 @@ class Client(NumPyClient):
             reply = phase(replace(request, rows=rows), chunk)
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
-            if self.guard is not None and request.phase == "train":
-                reply = Reply(self.guard.bound(reply, len(chunk)))
-            elif reply.updates is not None:
-                reply.sums["update"] = reply.updates.sum(axis=0)
-            yield Reply(reply.sums, reply.rows, clients=chunk.ids)
-
-    @cached_property
-    def _row_batches(self) -> "RowBatches":
-        from fedsim.method.batches import RowBatches
-
-        return RowBatches(self.site, self.guard)
+            yield sender.reduce(request.phase, reply, chunk)
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         own = self.personal(request, cohort)

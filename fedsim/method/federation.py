@@ -1,36 +1,48 @@
-"""What the server knows of the federation, and how it learns it."""
+"""What the server knows of the federation, and how a strategy asks it questions."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from fedsim.aggregation.aggregator import Aggregator, Query
 from fedsim.base import randomness
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.data import statistics
-from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
-from fedsim.models.model import LinearModel, Model
-from fedsim.participation import All, Participation
+from fedsim.method.census import Census
+from fedsim.models.linear import LinearModel
+from fedsim.models.model import Model
+from fedsim.participation import All, Participation, Schedule
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import Arrays, Reply, Request, from_json_array, merge
-from fedsim.runtimes.simulation import Census
-
-if TYPE_CHECKING:
-    from fedsim.config.checking import Config
+from fedsim.protocol.messages import Reply, Request
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Federation(Census):
+    """A strategy's `self.federation`.
+
+    Attributes:
+        names: Of all the clients, in the order of their numbers.
+        population: The first so many clients have training rows.
+        sizes: Each client's number of rows, under `train`, `validation` and `test`.
+        schema: How rows are encoded, with the numbers of `inputs` and `outputs`.
+        model: Has `size`, the length of the flat vector of parameters, and its `initial` value.
+
+    Example:
+        rows = self.federation.sizes["train"].sum()
+    """
+
     channel: Channel
-    sizes: Arrays  # each client's number of rows, by part
+    aggregator: Aggregator  # a private run wraps it before the first round
+    sizes: Arrays
     scale: str
     public: bool  # whether the schema was given, and not learnt from the rows
     schema: Schema
     model: Model
     participation: Participation
+    unit: str  # client or example
     seed: int
     rounds: int
     deployed: bool
@@ -38,14 +50,62 @@ class Federation(Census):
     state_on_disk: bool
 
     def ask(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
-        """Ask outside the schedule of participation: by default, all that have training rows."""
-        clients = self.channel.everyone[: self.population] if clients is None else clients
-        return merge(self.channel.ask_nodes(request, clients, round_))
+        """Ask a question outside the rounds, and stop the run if anyone fails to answer.
+
+        Args:
+            request: Its phase names the client's method that answers it.
+            clients: Their numbers, in ascending order. By default, all that have training rows.
+            round_: The clients see it as `cohort.round`, which keys their randomness.
+
+        Example:
+            total = self.federation.ask(Request("count"))["positives"]
+        """
+        return self.aggregator.ask(Query(request, self._chosen(clients), round_, needs_all=True))
 
     def poll(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """As `ask`, but absent clients are done without."""
-        clients = self.channel.everyone[: self.population] if clients is None else clients
-        return merge(self.channel.poll(request, clients, round_))
+        return self.aggregator.ask(Query(request, self._chosen(clients), round_))
+
+    def rng(self, purpose: str, *keys: int) -> np.random.Generator:
+        """A generator that depends only on the run's seed and the arguments.
+
+        Args:
+            purpose: Any words that tell this use from others.
+            keys: Whole numbers, such as the round.
+
+        Example:
+            start = self.federation.rng("start", attempt).standard_normal(size)
+        """
+        return randomness.generator(self.seed, purpose, *keys)
+
+    @property
+    def units(self) -> int:
+        """How many there are to take turns."""
+        return int(self.sizes["train"].sum()) if self.unit == "example" else self.population
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The units' turns. A run whose sampling is secret replaces it."""
+        return self.participation.schedule(self.units, self.units, self.rng)
+
+    def cohort(self, round_: int) -> np.ndarray:
+        """The clients asked in a round. Where rows take turns, their nodes pick them."""
+        return self._chosen(None) if self.unit == "example" else self.schedule(round_)
+
+    def round(self, request: Request, cohort: np.ndarray, number: int, needs_all: bool) -> Query:
+        def reachable(clients: np.ndarray, attempt: int) -> np.ndarray:
+            return participation.present(clients, seed, number, attempt)
+
+        participation, seed = self.participation, self.seed
+        return Query(request, cohort, number, True, needs_all, reachable)
+
+    def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
+        """A request that carries a model, as `Strategy.fitted` gives it."""
+        arrays, rows = dict(fitted), {}
+        if "personal" in arrays:
+            untrained = len(self.names) - self.population
+            rows["personal"] = np.pad(arrays.pop("personal"), ((0, untrained), (0, 0)))
+        return Request(phase, arrays, rows, options)
 
     def scorable(self, part: str) -> np.ndarray:
         """The clients that have such rows, and give their scores."""
@@ -77,42 +137,5 @@ class Federation(Census):
                 "Its results are in the data's own units all the same."
             )
 
-    def rng(self, purpose: str, *keys: int) -> np.random.Generator:
-        return randomness.generator(self.seed, purpose, *keys)
-
-
-def connect(config: "Config") -> Federation:
-    """Reach the nodes, and agree with them on how rows are encoded."""
-    grid, census = config.runtime.open(config)
-    channel = Channel(grid, census.bounds)
-    replies = channel.ask_nodes(Request("node.describe"), channel.everyone)
-    descriptions = [from_json_array(reply.sums.pop("description")) for reply in replies]
-    schema = statistics.pool(descriptions, census.target, config.data.scale)
-    if config.runtime.deployed:
-        census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
-    sizes = merge(replies).rows
-    model = config.build_model(schema)
-    options = {"schema": json.dumps(asdict(schema)), "total_rows": int(sizes["train"].sum())}
-    encoded = channel.ask_nodes(Request("node.encode", options=options), channel.everyone)
-    state_bytes = int(merge(encoded)["state_bytes"])
-    return Federation(
-        **vars(census),
-        channel=channel,
-        sizes=sizes,
-        scale=config.data.scale,
-        public=bool(config.data.public),
-        schema=schema,
-        model=model,
-        participation=config.participation,
-        seed=config.seed,
-        rounds=config.rounds,
-        deployed=config.runtime.deployed,
-        state_bytes=state_bytes,
-        state_on_disk=config.runtime.on_disk(state_bytes),
-    )
-
-
-def _spelling_warnings(schema: Schema) -> list[str]:
-    """Each site checks only its own levels, and may spell them unlike the others."""
-    pooled = schema.columns | {schema.target: schema.classes}
-    return case_warnings({name: pd.Categorical(levels or []) for name, levels in pooled.items()})
+    def _chosen(self, clients: np.ndarray | None) -> np.ndarray:
+        return self.channel.everyone[: self.population] if clients is None else clients

@@ -1,22 +1,36 @@
 """A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient."""
 
 import json
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
 
+from fedsim.aggregation.plain import PlainSender
+from fedsim.aggregation.private_sender import PrivateSender
+from fedsim.base import randomness
+from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
-from fedsim.method.client import NodeData
-from fedsim.privacy.guard import NodeGuard
+from fedsim.data.source import DataSettings
+from fedsim.method.batches import RowBatches
+from fedsim.method.client import Client
+from fedsim.method.node_data import NodeData
+from fedsim.models.model import Model
+from fedsim.participation import Participation
+from fedsim.privacy.ledger import Spend
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import (
     CHANGED,
-    Arrays,
+    DESCRIPTION,
+    NODE,
     from_record,
+    is_for_node,
     join_rows,
     pack_reply,
     split_rows,
@@ -24,23 +38,32 @@ from fedsim.protocol.messages import (
 )
 from fedsim.protocol.state import ClientStates, DiskStates
 
-if TYPE_CHECKING:
-    from fedsim.config.checking import Config
-
 
 class Node:
-    def __init__(self, first: int, parts: dict[str, Rows], config: "Config") -> None:
-        self._first, self._parts, self._config = first, parts, config
-        self.client = config.make_client()
-        self.client.states = ClientStates({}, 0)
+    def __init__(
+        self,
+        client: Client,
+        first: int,
+        parts: dict[str, Rows],
+        *,
+        data: DataSettings,
+        build_model: Callable[[Schema], Model],
+        participation: Participation,
+        seed: int,
+    ) -> None:
+        self.client, self._first, self._parts = client, first, parts
+        self._data, self._build_model = data, build_model
+        self._participation, self._seed = participation, seed
+        self._private: PrivateSender | None = None
+        client.states = ClientStates({}, 0)
 
     def handle(self, message: Message) -> Message:
         config: dict[str, Any] = dict(message.content["config"])
         arrays = from_record(message.content.array_records["arrays"])
         self.client.states.begin(config.get("request", 0), config.get("accepted", -1))
         numbers: dict[str, Any] = {}
-        if config["phase"].startswith("node."):
-            arrays = getattr(self, config["phase"].removeprefix("node."))(arrays, config)
+        if is_for_node(config["phase"]):
+            arrays = getattr(self, config["phase"].removeprefix(NODE))(arrays, config)
         else:
             config["names"] = " ".join(arrays)
             results, count, numbers = self.client.fit(list(arrays.values()), config)
@@ -50,50 +73,75 @@ class Node:
         return Message(pack_reply(arrays, numbers), reply_to=message)
 
     def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        settings = self._config.data
-        if settings.public:
-            description = public.describe(self._parts, settings)
+        if self._data.public:
+            description = public.describe(self._parts, self._data)
         else:
-            description = statistics.describe(self._parts["train"], settings.scale)
+            description = statistics.describe(self._parts["train"], self._data.scale)
         sizes = {part: rows.sizes for part, rows in self._parts.items()}
-        return join_rows({"description": to_json_array(description)}, sizes)
+        return join_rows({DESCRIPTION: to_json_array(description)}, sizes)
 
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        schema = Schema(**json.loads(options["schema"]))
+        schema, self._total_rows = Schema(**json.loads(options["schema"])), options["total_rows"]
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
         self.client.site = NodeData(
-            self._first,
-            self._parts,
-            schema,
-            self._config.build_model(schema),
-            self._config.seed,
-            self._config.participation,
-            options["total_rows"],
+            first=self._first,
+            parts=self._parts,
+            schema=schema,
+            model=self._build_model(schema),
+            seed=self._seed,
+            sender=PlainSender(),
         )
         each = sum(array.nbytes for array in self.client.initial_state().values())
         return {"state_bytes": np.array(each * len(self._parts["train"].sizes))}
 
     def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         """Get ready for rounds, from the start or from a checkpoint's rows."""
-        client, site = self.client, self.client.site
-        clients, vault = len(site.train.sizes), Path(options["vault"]) / f"node{self._first}"
-        if options["on_disk"]:
-            client.states = DiskStates(client.initial_state(), clients, vault)
-        else:
-            client.states = ClientStates(client.initial_state(), clients)
-        if (plan := json.loads(options["plan"])) is not None:
-            fresh, trainable = options["fresh"], site.model.trainable
-            client.guard = NodeGuard(Plan(**plan), site.seed, vault, fresh, clients, trainable)
+        initial, clients = self.client.initial_state(), len(self._parts["train"].sizes)
+        vault = Path(options["vault"]) / f"node{self._first}"
+        states = ClientStates if not options["on_disk"] else partial(DiskStates, folder=vault)
+        private = None
+        if (stored := json.loads(options["plan"])) is not None:
+            plan = Plan.from_stored(stored)
+            mechanism = Mechanism(plan, self._seed, vault, options["fresh"])
+            private = self.private_sender(mechanism, Spend.of_clients(plan, clients))
+        self.start(states(initial, clients), private, options["declared"].split())
         snapshot = split_rows(arrays)[1]
         if snapshot.keys() != {"id"}:
-            client.states.restore(snapshot)
-            if client.guard is not None:
-                client.guard.spend.restore(snapshot)
+            self.client.states.restore(snapshot)
+            if private is not None:
+                private.spend.restore(snapshot)
         return {}
 
     def snapshot(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         rows = self.client.states.snapshot()
-        if self.client.guard is not None:
-            self.client.guard.forget(options["saved_round"])
-            rows |= self.client.guard.spend.snapshot()
+        if self._private is not None:
+            self._private.mechanism.forget(options["saved_round"])
+            rows |= self._private.spend.snapshot()
         return join_rows({}, rows)
+
+    def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
+        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model.trainable)
+
+    def start(
+        self, states: ClientStates, private: PrivateSender | None, declared: Collection[str]
+    ) -> None:
+        """`declared` are the phases that the method has statistics for."""
+        client, site = self.client, self.client.site
+        client.states, self._private = states, private
+        site.sender, site.private = private or PlainSender(), private is not None
+        vars(client).pop("trainer", None)  # one made so far doesn't know of the plan
+        if client.unit == "example":
+            site.batches = self._batches(private.mechanism if private else None, declared)
+
+    def _batches(self, mechanism: Mechanism | None, declared: Collection[str]) -> RowBatches:
+        sizes, spend = self._parts["train"].sizes, None
+        keyed: randomness.Keyed = partial(randomness.generator, self._seed)
+        if mechanism is not None:
+            plan = mechanism.plan
+            keyed = mechanism.secret if plan.secret_cohorts else keyed
+            declared, spend = {s.phase for s in plan.statistics}, Spend(plan, int(sizes.sum()))
+        schedules = [
+            self._participation.schedule(size, self._total_rows, randomness.within(keyed, client))
+            for client, size in enumerate(sizes.tolist(), self._first)
+        ]
+        return RowBatches(sizes, schedules, declared, spend)

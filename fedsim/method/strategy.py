@@ -1,117 +1,156 @@
-"""The base class of a method's server half."""
+"""The base class of a method's server half.
+
+A new member here would ban a user's field of that name, so new hooks go on the federation.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.base.errors import RunError
+from fedsim.aggregation.aggregator import Query
+from fedsim.base.arrays import Arrays
 from fedsim.data import scores
-from fedsim.participation import Schedule
-from fedsim.protocol.messages import Arrays, Reply, Request, from_record, merge, to_record
-
-if TYPE_CHECKING:
-    from fedsim.method.federation import Federation
-    from fedsim.privacy.guard import ServerGuard
-
-MOST_ATTEMPTS = 30  # at reaching a client, for a method that needs them all
-
-
-@dataclass
-class Report:
-    """What a method adds to the run folder."""
-
-    result: dict[str, Any] = field(default_factory=dict)  # goes in summary.json
-    clients: dict[str, Any] = field(default_factory=dict)  # columns of clients.csv
-    files: dict[str, pd.DataFrame] = field(default_factory=dict)  # CSV files, by name
-    shown: dict[str, pd.DataFrame] = field(default_factory=dict)  # printed, by title
-    warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class PrivateForm:
-    """A method that uses only the sum of `updates`, each of norm at most `clip`, can be private.
-
-    `decay` and `momentum` say how it accumulates them, which shapes correlated noise.
-    """
-
-    clip: float | None
-    decay: float = 1.0
-    momentum: float = 0.0
-    not_covered: tuple[str, ...] = ()  # what else it publishes
+from fedsim.method.federation import Federation
+from fedsim.method.report import Report
+from fedsim.privacy.form import TRAIN, PrivateForm
+from fedsim.protocol.messages import SCORE, Reply, Request, from_record, to_record
 
 
 class Strategy(FlowerStrategy):
-    """A method is `initial_state`, `request` and `update`. The core stores the state.
+    """A method's server half: `initial_state`, `request` and `update`. The core stores the state.
 
-    A subclass is a dataclass, whose fields are its keys in the `strategy` config.
+    A subclass is a dataclass, whose fields are its keys in the `strategy` config. The state is a
+    dict of NumPy arrays.
+
+    Attributes:
+        federation: The clients, their sizes and the model, and a way to ask them questions.
+        default_rounds: The number of rounds where the config gives none.
+        needs_every_client: If true, absent clients are asked again, and then the run stops.
+
+    Example:
+        @dataclass
+        class Descent(fedsim.Strategy):
+            lr: float
+
+            def update(self, state, reply):
+                step = self.lr * reply["update"] / reply["weight"]
+                return {"parameters": state["parameters"] - step}
     """
 
-    federation: "Federation"
+    federation: Federation
     default_rounds: ClassVar[int] = 100
-    needs_every_client = False  # absent clients are asked again, and then the run stops
+    needs_every_client = False
     resumable: ClassVar[bool] = True
     extendable: ClassVar[bool] = True  # false if early rounds depend on how many there will be
     unit: ClassVar[str] = "client"  # or example: what takes turns, and what privacy protects
-    guard: "ServerGuard | None" = None
 
     def check(self) -> None:
-        """Raise InputError if the method doesn't suit the data or the model."""
+        """Raise InputError, before round 1, if the method doesn't suit the data or the model.
+
+        Example:
+            if self.federation.schema.outputs > 1:
+                raise fedsim.InputError("This method takes a number or two classes.")
+        """
 
     def private_form(self) -> PrivateForm | None:
+        """The sums that the method needs, with their bounds. None if it can't be private.
+
+        Example:
+            return fedsim.PrivateForm(clip=1.0)
+        """
         return None
 
     def initial_state(self) -> Arrays:
+        """The state before round 1. A resume takes the stored one instead.
+
+        Example:
+            start = self.federation.model.initial
+            return {"parameters": start, "momentum": np.zeros_like(start)}
+        """
         return {"parameters": self.federation.model.initial}
 
     def request(self, state: Arrays) -> Request:
-        return Request("train", {"parameters": state["parameters"]})
+        """What a round asks of its clients: by default the phase `train`, with the parameters.
+
+        Args:
+            state: As the latest round left it. Its arrays are read-only.
+
+        Example:
+            return fedsim.Request("train", state, options={"epochs": 2})
+        """
+        return Request(TRAIN, {"parameters": state["parameters"]})
 
     @abstractmethod
     def update(self, state: Arrays, reply: Reply) -> Arrays:
-        """The next state. If nobody answered, the reply has no sums."""
+        """The next state.
+
+        Args:
+            state: As `request` was given it.
+            reply: Of all the clients that answered. If nobody did, it has no sums.
+
+        Example:
+            return {"parameters": state["parameters"] + reply["update"] / reply["weight"]}
+        """
 
     def finished(self, state: Arrays) -> bool:
+        """True ends the run early.
+
+        Args:
+            state: Before the next round.
+
+        Example:
+            return state["change"] < 1e-8
+        """
         return False
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
-        """This round's line in metrics.jsonl."""
+        """Numbers for this round's line in metrics.jsonl: by default the training loss.
+
+        Args:
+            state: After the round.
+            reply: As `update` was given it.
+
+        Example:
+            return {"norm": np.linalg.norm(state["parameters"])}
+        """
         if not reply.sums.get("weight") or "loss" not in reply.sums:
             return {}
         return {"train_loss": reply["loss"] / reply["weight"]}
+
+    def fitted(self, state: Arrays) -> Arrays:
+        """The model: `parameters`, and perhaps `personal`, with a row for each client.
+
+        Args:
+            state: After any round.
+
+        Example:
+            return {"parameters": state["average"]}
+        """
+        return {"parameters": state["parameters"]}
+
+    def report(self, state: Arrays) -> Report:
+        """What the method adds to the run folder.
+
+        Args:
+            state: After the last round.
+
+        Example:
+            return fedsim.Report(result={"change": float(state["change"])})
+        """
+        return Report()
 
     def probe(self, state: Arrays, round_: int) -> dict[str, float]:
         """Metrics that are too costly for every round, and are taken with the scores."""
         return {}
 
-    def fitted(self, state: Arrays) -> Arrays:
-        """The model: `parameters`, and perhaps `personal`, with a row for each client."""
-        return {"parameters": state["parameters"]}
-
-    def report(self, state: Arrays) -> Report:
-        return Report()
-
     def cohort(self, round_: int) -> np.ndarray:
         """The clients asked in a round."""
-        federation = self.federation
-        if self.unit == "example":
-            return np.arange(federation.population)
-        if self.guard is not None and self.guard.plan.secret_cohorts:
-            return self._secret_schedule(round_)
-        return self._public_schedule(round_)
-
-    @property
-    def units(self) -> int:
-        """How many there are to take turns."""
-        rows = int(self.federation.sizes["train"].sum())
-        return rows if self.unit == "example" else self.federation.population
+        return self.federation.cohort(round_)
 
     def nodes(self, configured: int, population: int) -> int:
         """How many nodes the method runs on."""
@@ -122,80 +161,33 @@ class Strategy(FlowerStrategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        federation = self.federation
         self._state = from_record(arrays)
-        self._request = self.request(self._state)
-        self._cohort = self.cohort(server_round)
-        present = federation.participation.present(self._cohort, federation.seed, server_round)
-        if self.guard is not None:
-            if self._request.phase != "train":  # the nodes' guards watch that phase
-                raise RunError("Under privacy, a round's request must have the phase `train`.")
-            self.guard.spend.charge(present, server_round)
-        return federation.channel.messages(self._request, present, server_round)
+        request, cohort = self.request(self._state), self.cohort(server_round)
+        query = self.federation.round(request, cohort, server_round, self.needs_every_client)
+        return self.federation.aggregator.messages(query)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        reply = merge(self.federation.channel.accept(replies))
-        if self.needs_every_client:
-            reply = self._completed(reply, server_round)
-        counts = {"clients": len(reply.clients), "dropped": len(self._cohort) - len(reply.clients)}
-        if self.guard is None:
-            counts["non_finite"] = int(reply.sums.get("non_finite", 0))
-        else:
-            reply = self.guard.release(reply, server_round, self.federation.model.size)
-            counts = {} if self.guard.plan.secret_cohorts else counts
+        reply = self.federation.aggregator.combine(replies)
+        attendance = self.federation.aggregator.attendance(reply)
         with np.errstate(over="ignore", invalid="ignore"):  # the loop checks for divergence
             state = self.update(self._state, reply)
         metrics = {name: float(value) for name, value in self.metrics(state, reply).items()}
-        return to_record(state), MetricRecord({**counts, **metrics})
+        return to_record(state), MetricRecord({**attendance, **metrics})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._part = str(config["part"])
-        request = self.about_model(
-            "score", self.fitted(from_record(arrays)), part=self._part, detailed=False
+        federation, part = self.federation, str(config["part"])
+        fitted = self.fitted(from_record(arrays))
+        request = federation.about_model(SCORE, fitted, part=part, detailed=False)
+        return federation.aggregator.messages(
+            Query(request, federation.scorable(part), server_round)
         )
-        clients = self.federation.scorable(self._part)
-        return self.federation.channel.messages(request, clients, server_round)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        reply = merge(self.federation.channel.accept(replies))
-        return MetricRecord({f"{self._part}_{n}": v for n, v in scores.means(reply.rows).items()})
+        return MetricRecord({**scores.means(self.federation.aggregator.combine(replies).rows)})
 
     def summary(self) -> None:
         """Flower's hook for logging the settings. They are in the run's config.yaml."""
-
-    def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
-        """A request that carries a model, as `fitted` gives it."""
-        arrays, rows = dict(fitted), {}
-        if "personal" in arrays:
-            untrained = len(self.federation.names) - self.federation.population
-            rows["personal"] = np.pad(arrays.pop("personal"), ((0, untrained), (0, 0)))
-        return Request(phase, arrays, rows, options)
-
-    @cached_property
-    def _public_schedule(self) -> Schedule:
-        return self.federation.participation.schedule(self.units, self.units, self.federation.rng)
-
-    @cached_property
-    def _secret_schedule(self) -> Schedule:
-        assert self.guard is not None
-        return self.federation.participation.schedule(self.units, self.units, self.guard.secret)
-
-    def _completed(self, reply: Reply, round_: int) -> Reply:
-        federation, channel = self.federation, self.federation.channel
-        for attempt in range(1, MOST_ATTEMPTS):
-            if len(reply.clients) == len(self._cohort):
-                break
-            absent = np.setdiff1d(self._cohort, reply.clients)
-            present = federation.participation.present(absent, federation.seed, round_, attempt)
-            reply = merge([reply, *channel.poll(self._request, present, round_)])
-        if absentees := len(self._cohort) - len(reply.clients):
-            raise RunError(
-                f"This method needs every client, but in round {round_}, {absentees:,} did not "
-                f"answer in {MOST_ATTEMPTS} attempts. Lower participation.dropout, or bring "
-                "their sites back and resume."
-            )
-        return reply

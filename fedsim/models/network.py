@@ -1,10 +1,9 @@
 """Any torch module as a Model."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,35 +12,35 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fedsim.base import randomness
+from fedsim.base.devices import pick_device, seeded
 from fedsim.base.errors import InputError
 from fedsim.base.settings import locate
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
 from fedsim.models.allocator import keep_freed_memory
 from fedsim.models.isolation import Snapshot, is_own_code
-from fedsim.models.model import SUPPLIED, Model, ModelSettings
-
-if TYPE_CHECKING:
-    from fedsim.training.examples import PerExample
-    from fedsim.training.kernels import Kernel
+from fedsim.models.model import SUPPLIED, Model
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 
 
 class Network(Model):
-    def __init__(self, settings: ModelSettings, schema: Schema, seed: int, device: str) -> None:
+    def __init__(
+        self, target: str, arguments: dict[str, Any], schema: Schema, seed: int, device: str
+    ) -> None:
         keep_freed_memory()
-        self.schema, self._target = schema, settings.target
+        self.schema, self._target = schema, target
         self.device = pick_device(device)
+        self.kernels: dict[str, Any] = {}  # what trials have chosen for it, shared by all nodes
         with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
-            self.module = _construct(settings, schema)
-            self.numbers_per_row, self._width = _trial_run(self.module, settings.target, schema)
+            self.module = _construct(target, arguments, schema)
+            self.numbers_per_row, self._width = _trial_run(self.module, target, schema)
 
         tensors: dict[str, Tensor] = {
             name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad
         }
         if not tensors:
-            raise InputError(f"{settings.target} has no trainable parameters.")
+            raise InputError(f"{target} has no trainable parameters.")
         self.trainable = sum(tensor.numel() for tensor in tensors.values())
         self.trainable_tensors = len(tensors)
         stored = self.module.state_dict()
@@ -72,18 +71,6 @@ class Network(Model):
     @cached_property
     def snapshot(self) -> Snapshot:
         return Snapshot(self.module)
-
-    @cached_property
-    def kernel(self) -> "Kernel":
-        from fedsim.training.trial import fastest_kernel
-
-        return fastest_kernel(self)
-
-    @cached_property
-    def per_example(self) -> "PerExample | None":
-        from fedsim.training.examples import per_example
-
-        return per_example(self)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
@@ -149,34 +136,13 @@ class Network(Model):
         return functional.cross_entropy(outputs, y, reduction="none")
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Modules draw from torch's global generator, so key it for a while and then put it back."""
-    cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
-
-
-def pick_device(name: str) -> torch.device:
-    if name != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if name == "cuda":
-        raise InputError("device=cuda, but torch finds no GPU. Use device=cpu or device=auto.")
-    return torch.device("cpu")
-
-
-def _construct(settings: ModelSettings, schema: Schema) -> nn.Module:
-    factory = locate(settings.target, "model._target_")
+def _construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Module:
+    factory = locate(target, "model._target_")
     known = dict(zip(SUPPLIED, (tuple(schema.shape), schema.inputs, schema.outputs), strict=True))
     declared = inspect.signature(factory).parameters
-    module = factory(**{k: v for k, v in known.items() if k in declared}, **settings.arguments)
+    module = factory(**{k: v for k, v in known.items() if k in declared}, **arguments)
     if not isinstance(module, nn.Module):
-        raise InputError(f"model._target_={settings.target} must give a torch.nn.Module.")
+        raise InputError(f"model._target_={target} must give a torch.nn.Module.")
     return module.float().cpu()
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from fedsim.base import files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.privacy.plan import Plan
-from fedsim.protocol.messages import Arrays
 
 
 class Spend:
@@ -16,13 +17,18 @@ class Spend:
 
     def __init__(self, plan: Plan, clients: int, limited: bool = True) -> None:
         """Not `limited` are sites whose rows are the units: they answer once in every round."""
-        self._name = plan.unit if limited else "site"
+        turns = plan.turns
+        self._name = plan.guarantee.unit if limited else "site"
         self._most, self._gap = (
-            (plan.participations, plan.separation) if limited else (plan.rounds, 1)
+            (turns.participations, turns.separation) if limited else (turns.rounds, 1)
         )
-        self._rounds = plan.rounds
+        self._rounds = turns.rounds
         self.counts = np.zeros(clients, np.int64)
         self.last = np.full(clients, -self._gap)
+
+    @classmethod
+    def of_clients(cls, plan: Plan, clients: int) -> Self:
+        return cls(plan, clients, limited=plan.guarantee.unit == "client")
 
     def charge(self, clients: np.ndarray, round_: int) -> None:
         if not 1 <= round_ <= self._rounds:
@@ -54,18 +60,18 @@ class Releases:
         self._folder = folder
         self._stored = sorted(int(path.stem) for path in folder.glob("*.safetensors"))
 
-    def once(self, round_: int, clients: np.ndarray, make: Callable[[], np.ndarray]) -> np.ndarray:
-        if self._stored and round_ <= self._stored[-1]:
-            stored = files.read_arrays(self._path(round_))[0] if round_ in self._stored else None
+    def once(self, number: int, clients: np.ndarray, make: Callable[[], np.ndarray]) -> np.ndarray:
+        if self._stored and number <= self._stored[-1]:
+            stored = files.read_arrays(self._path(number))[0] if number in self._stored else None
             if stored is None or not np.array_equal(stored["clients"], clients):
                 raise RunError(
-                    f"Round {round_} was released before, and can't be given again in the same "
+                    f"Sum {number} was released before, and can't be given again in the same "
                     "form. A second value would break the privacy guarantee, so the run ends here."
                 )
             return stored["value"]
         value = make()
-        files.write_arrays(self._path(round_), {"clients": clients, "value": value}, {})
-        self._stored.append(round_)
+        files.write_arrays(self._path(number), {"clients": clients, "value": value}, {})
+        self._stored.append(number)
         return value
 
     def forget(self, up_to: int) -> None:
@@ -73,5 +79,5 @@ class Releases:
         while len(self._stored) > 1 and self._stored[0] <= up_to:
             self._path(self._stored.pop(0)).unlink()
 
-    def _path(self, round_: int) -> Path:
-        return self._folder / f"{round_:08}.safetensors"
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:08}.safetensors"

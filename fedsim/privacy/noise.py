@@ -11,14 +11,14 @@ import numpy as np
 from fedsim.base import files, randomness
 from fedsim.base.errors import InputError
 from fedsim.base.randomness import Keyed
-from fedsim.privacy.plan import Plan
+from fedsim.privacy.plan import Plan, UpdateNoise
 
 KEY_BYTES = 32
 
 
 def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
     """From the seed, or from AES under a key that the operating system made for this run."""
-    if plan.noise_source == "seed":
+    if not plan.protects:
         return partial(randomness.generator, seed)
     from randomgen import AESCounter
 
@@ -51,23 +51,23 @@ class NoiseStream:
     Each z is keyed by its step, so a stream can be rebuilt after a resume and needs no storing.
     """
 
-    def __init__(self, plan: Plan, size: int, keyed: Keyed, owner: int) -> None:
-        self._plan, self._size, self._keyed, self._owner = plan, size, keyed, owner
-        self._band = np.array(plan.band)
+    def __init__(self, noise: UpdateNoise, size: int, keyed: Keyed, owner: int) -> None:
+        self._noise, self._size, self._keyed, self._owner = noise, size, keyed, owner
+        self._band = np.array(noise.band)
         self._past = np.zeros((len(self._band) - 1, size))  # step t is in row t mod len
         self._next = 0
 
     def at(self, step: int) -> np.ndarray:
         if step < self._next:
             self._past[:], self._next = 0, 0
-        if not self._plan.recursive or not len(self._past):
+        if not self._noise.recursive or not len(self._past):
             self._next = max(self._next, step - len(self._past))
         while self._next < step:
             self._advance(wanted=False)
-        return self._plan.clip * self._plan.noise_multiplier * self._advance(wanted=True)
+        return self._noise.clip * self._noise.noise_multiplier * self._advance(wanted=True)
 
     def _advance(self, wanted: bool) -> np.ndarray:
-        step, depth, recursive = self._next, len(self._past), self._plan.recursive
+        step, depth, recursive = self._next, len(self._past), self._noise.recursive
         noise = z = self._keyed("noise", self._owner, step).standard_normal(self._size)
         if depth and (wanted or recursive):
             ages = (step - 1 - np.arange(depth)) % depth + 1

@@ -11,13 +11,18 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
-Arrays = dict[str, np.ndarray]
+from fedsim.base.arrays import Arrays
+
 Scalar = bool | int | float | str | bytes
 
 ROWS = "rows/"  # marks an array that has a row for each client
 CHANGED = "changed-state"  # marks a reply whose acceptance changes its clients' state
+DESCRIPTION = "description"  # a node's columns, as JSON; merged, it is a list of all the nodes'
+RELEASE = "release-number"  # the option that counts a private phase's requests, from 1
+SCORE, EXPORT = "score", "export"  # the phases that every client answers
+NODE = "node."  # begins a phase that the node answers itself
 # The phases that set a node up, in order. Only a site needs the first two.
-SETUP = ("site.open", "site.deal", "node.describe", "node.encode", "node.begin")
+SETUP = ("site.open", "site.split", "node.describe", "node.encode", "node.begin")
 
 
 class ErrorCode(IntEnum):
@@ -32,13 +37,23 @@ class ErrorCode(IntEnum):
 
 @dataclass(frozen=True)
 class Request:
-    """A question for clients. `phase` names the client's method that answers it."""
+    """A question for clients. `request[name]` gives one of its arrays or rows.
+
+    Args:
+        phase: The name of the client's method that answers it.
+        arrays: The same for all clients. They arrive read-only.
+        rows: Arrays with a row for every client. A client's method sees its cohort's rows.
+        options: Numbers, text and flags.
+
+    Example:
+        >>> Request("train", {"parameters": np.zeros(2)}, options={"epochs": 2})["parameters"]
+        array([0., 0.])
+    """
 
     phase: str
     arrays: Arrays = field(default_factory=dict)
-    # The strategy gives a row for every client; a client's method sees its cohort's rows.
     rows: Arrays = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)  # numbers, text and flags
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.rows[name] if name in self.rows else self.arrays[name]
@@ -46,19 +61,44 @@ class Request:
 
 @dataclass
 class Reply:
-    """A cohort's answer: numbers and arrays summed over its clients, and arrays with a row each."""
+    """A cohort's answer. On the server, `reply[name]` gives a sum over all clients, or their rows.
+
+    Args:
+        sums: Numbers and arrays, already summed over the cohort.
+        rows: Arrays with a row for each client, which reach the server as they are.
+        updates: Short for `terms={"update": updates}`.
+        state: The clients' new state. It stays on the node, and counts once the reply is accepted.
+        clients: Who answered, in the order of the rows. The core fills it in.
+        terms: Arrays with a row for each unit, of which the server gets only the sum. In a phase
+            that is declared for privacy, they are clipped first, and nothing else is sent.
+
+    Example:
+        >>> Reply({"weight": 2}, updates=np.ones((2, 3))).terms["update"].shape
+        (2, 3)
+    """
 
     sums: dict[str, Any] = field(default_factory=dict)
     rows: Arrays = field(default_factory=dict)
-    # A row for each client, to be summed as `update`. Under privacy, nothing else is sent.
     updates: np.ndarray | None = None
-    # The clients' new state. It stays on the node, and counts once the server accepts the reply.
     state: Arrays = field(default_factory=dict)
-    # Who answered, in the order of the rows. The core fills it in.
     clients: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    terms: Arrays = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.updates = self.terms.get("update") if self.updates is None else self.updates
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "updates" and "terms" in vars(self):  # one value under two names
+            others = {key: rows for key, rows in self.terms.items() if key != "update"}
+            self.terms = others if value is None else others | {"update": value}
 
     def __getitem__(self, name: str) -> Any:
         return self.rows[name] if name in self.rows else self.sums[name]
+
+
+def is_for_node(phase: str) -> bool:
+    return phase.startswith(NODE)
 
 
 def merge(replies: Iterable[Reply]) -> Reply:

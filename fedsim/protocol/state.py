@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
-from fedsim.protocol.messages import Arrays
 
 UNCHANGED = -1  # as a slot: the client still has the initial state
 UNKNOWN = -1  # as a slot's checksum

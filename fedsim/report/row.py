@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.compare.design import Settings, words
+from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 
@@ -21,7 +21,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return " ".join([self.method, *words(self.case)])
+        return " ".join([self.method, *as_words(self.case)])
 
     @property
     def privacy(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 from rich import filesize
 
 from fedsim.base.errors import InputError, listed
-from fedsim.compare.design import words
+from fedsim.config.overrides import as_words
 from fedsim.report import scoring
 from fedsim.report.caveats import caveats
 from fedsim.report.entry import Entry
@@ -80,7 +80,7 @@ class ComparisonTable:
             "seconds": np.median(seconds or np.nan),  # a process's first run also pays for imports
             "seeds": len(row.runs),
             "failed": len(row.failures),
-            "chosen": " ".join(words(row.chosen)),
+            "chosen": " ".join(as_words(row.chosen)),
             "at_edge": " ".join(row.at_edge),
             "runs": " ".join(run.folder.name for run in row.runs),
         }

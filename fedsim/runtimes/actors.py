@@ -15,14 +15,14 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsim.base.errors import InputError, RunError, listed
+from fedsim.base.errors import InputError, NodeLost, RunError, listed
 from fedsim.base.failures import explanation
 from fedsim.base.settings import Name, NonNegative, Positive
-from fedsim.config.checking import Config, check
-from fedsim.method.node import Node
+from fedsim.config.checking import check
+from fedsim.config.config import Config
 from fedsim.protocol.channel import TIMEOUT
-from fedsim.runtimes.local import LocalGrid
-from fedsim.runtimes.simulation import NodeLost, NodeRows, Simulation
+from fedsim.protocol.grid import LocalGrid
+from fedsim.runtimes.simulation import NodeRows, Simulation
 
 START_SECONDS = 300
 FEWEST_CPUS = 0.1
@@ -45,15 +45,14 @@ class RayRuntime(Simulation):
         with ExitStack() as self._cleanup:
             yield
 
-    def start(self, count: int, shares: Iterable[NodeRows], config: Config) -> Grid:
+    def start(self, count: int, rows: Iterable[NodeRows], config: Config) -> Grid:
         ray = self._connected()
         self._stop_actors()
         self._cleanup.callback(self._stop_actors)
         actor = ray.remote(_Actor).options(**self._resources(count), scheduling_strategy="SPREAD")
         self._actors = [actor.remote(self._home) for _ in range(count)]
         begun = [
-            a.host.remote(*share, config.tree)
-            for a, share in zip(self._actors, shares, strict=True)
+            a.host.remote(*own, config.tree) for a, own in zip(self._actors, rows, strict=True)
         ]
         _results(begun, START_SECONDS)
         return RayGrid(list(self._actors))
@@ -112,7 +111,7 @@ class _Actor:
 
     def host(self, first: int, parts: Any, tree: dict[str, Any]) -> None:
         # Ray hands arrays over read-only, and the node encodes them in place.
-        self._node = Node(first, copy.deepcopy(parts), check(tree))
+        self._node = check(tree).build_node(first, copy.deepcopy(parts))
 
     def handle(self, message: Message) -> Message:
         return self._node.handle(message)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -18,11 +18,10 @@ from fedsim.cluster.exchange import reaching
 from fedsim.cluster.folder import Cluster, in_order
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
+from fedsim.config.config import Config, Runtime
 from fedsim.data.partition import Natural
-from fedsim.runtimes.simulation import Census, Runtime, simulated_data
-
-if TYPE_CHECKING:
-    from fedsim.config.checking import Config
+from fedsim.method.census import Census
+from fedsim.runtimes.simulation import simulated_data
 
 
 @dataclass(kw_only=True)
@@ -55,7 +54,7 @@ class FlowerRuntime(Runtime):
         with ExitStack() as self._cleanup:
             yield
 
-    def open(self, config: "Config") -> tuple[Grid, Census]:
+    def open(self, config: Config) -> tuple[Grid, Census]:
         if config.privacy is not None and not config.data.public:
             raise InputError(
                 "On a cluster, a private run can't learn its columns' scales and levels from the "
@@ -80,7 +79,7 @@ class FlowerRuntime(Runtime):
             )
         return grid, census
 
-    def _rehearse(self, config: "Config", tree: dict[str, Any]) -> tuple[Grid, Census]:
+    def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)
         del dataset
         cluster = rehearsal.throw_away(len(known.bounds) - 1)
@@ -89,7 +88,7 @@ class FlowerRuntime(Runtime):
         return grid, replace(known, scored=take_census(grid, sites, tree).scored)
 
     def _join(
-        self, config: "Config", cluster: Cluster, check: Callable[[], None]
+        self, config: Config, cluster: Cluster, check: Callable[[], None]
     ) -> tuple[SiteGrid, list[str]]:
         wanted = in_order(self.sites or cluster.sites)
         if self._recalled.keys() != set(wanted):

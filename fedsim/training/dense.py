@@ -15,7 +15,7 @@ from fedsim.training.layers import times
 aten = torch.ops.aten
 # Each function, and how it passes a gradient back, given its output.
 ACTIVATIONS: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    nn.ReLU: (torch.relu, lambda pull, out: aten.threshold_backward.default(pull, out, 0)),
+    nn.ReLU: (torch.relu, lambda gradient, out: aten.threshold_backward.default(gradient, out, 0)),
     nn.Tanh: (torch.tanh, aten.tanh_backward.default),
     nn.Sigmoid: (torch.sigmoid, aten.sigmoid_backward.default),
 }
@@ -46,18 +46,20 @@ class DenseKernel(Kernel):
                 place += 2
             else:
                 values.append(ACTIVATIONS[kind][0](values[-1]))
-        losses, pull = self._losses_and_slopes(values[-1], batch.y)
-        pull *= batch.weights.unsqueeze(2)
+        losses, gradient = self._losses_and_slopes(values[-1], batch.y)
+        gradient *= batch.weights.unsqueeze(2)
         for kind in reversed(self._kinds):
             out = values.pop()
             if kind is nn.Linear:
                 place -= 2
-                before = times(pull, at[place]) if place else pull  # first, as `into` may be `at`
-                add_product(into[place], pull, values[-1], factor)
-                into[place + 1].add_(pull.sum(1), alpha=factor)
-                pull = before
+                before = (
+                    times(gradient, at[place]) if place else gradient
+                )  # first, as `into` may be `at`
+                add_product(into[place], gradient, values[-1], factor)
+                into[place + 1].add_(gradient.sum(1), alpha=factor)
+                gradient = before
             else:
-                pull = ACTIVATIONS[kind][1](pull, out)
+                gradient = ACTIVATIONS[kind][1](gradient, out)
         return torch.linalg.vecdot(losses, batch.weights)
 
     def _losses_and_slopes(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

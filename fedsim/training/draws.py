@@ -1,14 +1,12 @@
 """Which rows each client of a cohort takes in each step."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedsim.base import randomness
-
-if TYPE_CHECKING:
-    from fedsim.method.client import Cohort
+from fedsim.protocol.cohort import Cohort
 
 
 class Draw(NamedTuple):
@@ -25,7 +23,7 @@ class Draw(NamedTuple):
         return Draw(rows, weights, np.clip(self.counts - first, 0, width), seeds)
 
 
-def draws(cohort: "Cohort", batch_size: int | None, epoch: int, shuffle: bool) -> Iterator[Draw]:
+def draws(cohort: Cohort, batch_size: int | None, epoch: int, shuffle: bool) -> Iterator[Draw]:
     """An epoch. All is worked out at once, as small operations are slow between large ones."""
     sizes, longest = cohort.sizes, int(cohort.sizes[0])
     width = min(batch_size or longest, longest)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from fedsim.base.devices import seeded
 from fedsim.base.errors import InputError, listed
-from fedsim.models.network import Network, seeded
+from fedsim.models.network import Network
 from fedsim.training.kernels import Batch, PlainKernel
 from fedsim.training.trial import trial_rows
 
@@ -61,26 +62,34 @@ class PerExample:
                 parameter.copy_(value)
         losses = network.losses(self._module(x), y)
         calls, self._calls = self._calls, []
-        pulls = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
+        output_gradients = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
         gradients = network.empty((len(x), network.size)).zero_()
         into = dict(zip(self._parameters, network.stack(gradients), strict=False))
         with torch.no_grad():
-            for (layer, inputs, _), pull in zip(calls, pulls, strict=True):
-                self._add(layer, inputs.contiguous(), pull.contiguous(), into)
+            for (layer, inputs, _), gradient in zip(calls, output_gradients, strict=True):
+                self._add(layer, inputs.contiguous(), gradient.contiguous(), into)
         return gradients.cpu().numpy(), losses.detach().cpu().numpy()
 
-    def _add(self, layer: nn.Module, inputs: Tensor, pull: Tensor, into: dict[Any, Tensor]) -> None:
+    def _add(
+        self, layer: nn.Module, inputs: Tensor, gradient: Tensor, into: dict[Any, Tensor]
+    ) -> None:
         if type(layer) is nn.Linear and inputs.dim() == 2 and layer.weight in into:
-            into[layer.weight].addcmul_(pull[:, :, None], inputs[:, None])  # in one pass
-            samples = {layer.bias: pull} if layer.bias in into else {}
+            into[layer.weight].addcmul_(gradient[:, :, None], inputs[:, None])  # in one pass
+            samples = {layer.bias: gradient} if layer.bias in into else {}
         else:
-            samples = self._formulas[type(layer)](layer, [inputs], pull)
+            samples = self._formulas[type(layer)](layer, [inputs], gradient)
         for parameter, sample in samples.items():
             into[parameter].add_(sample)
 
 
 def per_example(network: Network) -> PerExample | None:
     """None unless, on a trial batch, each row's gradient is the one that it has on its own."""
+    if "per_example" not in network.kernels:
+        network.kernels["per_example"] = _tried(network)
+    return network.kernels["per_example"]
+
+
+def _tried(network: Network) -> PerExample | None:
     with seeded(0, network.device), torch.device(network.device):
         at = network.initial + 0.01 * torch.randn(network.size).cpu().numpy()
         x = trial_rows(network, 3)

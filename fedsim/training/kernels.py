@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedsim.models.network import Network, Stack, seeded
+from fedsim.base.devices import seeded
+from fedsim.models.network import Network, Stack
 from fedsim.training.layers import BATCHED_LAYERS, BatchedDropout, BatchedSequential, Context, Step
 
 
@@ -67,7 +68,7 @@ class PlainKernel(Kernel):
 
 
 class BatchedKernel(Kernel):
-    """Runs the module's own `forward`, with its layers swapped for their batched twins."""
+    """Runs the module's own `forward`, with its layers swapped for their batched forms."""
 
     def __init__(self, network: Network, channels_last: bool) -> None:
         super().__init__(network)
@@ -78,10 +79,10 @@ class BatchedKernel(Kernel):
         self.module = self._swapped(module)
 
     def _swapped(self, module: nn.Module) -> nn.Module:
-        twin = BATCHED_LAYERS.get(type(module))
+        batched = BATCHED_LAYERS.get(type(module))
         trains = any(p.requires_grad for p in module.parameters(recurse=False))
-        if twin is not None and (trains or twin is BatchedDropout):
-            return twin(module, self.context)
+        if batched is not None and (trains or batched is BatchedDropout):
+            return batched(module, self.context)
         if trains or isinstance(module, nn.modules.batchnorm._BatchNorm):
             raise NotImplementedError(type(module).__name__)
         for name, child in list(module._modules.items()):

@@ -1,4 +1,4 @@
-"""Batched twins of common layers: one call computes the layer for many clients' parameters.
+"""Batched forms of common layers: one call computes the layer for many clients' parameters.
 
 Activations keep their ordinary shape, with the clients' rows end to end along the first axis.
 So every operation that treats rows one by one, in anybody's `forward`, runs unchanged.
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 @dataclass
 class Step:
-    """What the twins share during one forward and backward pass."""
+    """What the batched layers share during one forward and backward pass."""
 
     parameters: list[Tensor]  # in the order of the model's layout, with clients first
     width: int  # the rows of each client
@@ -81,9 +81,14 @@ class _Affine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
-        (x, weight), (pull,) = ctx.saved_tensors, gradients
-        ctx.keep(pull, x)
-        return times(pull, weight) if ctx.needs_input_grad[0] else None, None, pull.sum(1), None
+        (x, weight), (gradient,) = ctx.saved_tensors, gradients
+        ctx.keep(gradient, x)
+        return (
+            times(gradient, weight) if ctx.needs_input_grad[0] else None,
+            None,
+            gradient.sum(1),
+            None,
+        )
 
 
 class BatchedLinear(BatchedLayer):
@@ -99,7 +104,7 @@ class BatchedLinear(BatchedLayer):
             x.reshape(clients, x.shape[:-1].numel() // clients, layer.in_features),
             step.parameters[place],
             bias,
-            lambda pull, inputs: step.products.append((place, pull, inputs)),
+            lambda gradient, inputs: step.products.append((place, gradient, inputs)),
         )
         return out.view(*x.shape[:-1], -1)
 

@@ -1,7 +1,7 @@
 """Local training for a whole cohort at once."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.models.network import Network, Stack
+from fedsim.protocol.cohort import Cohort
 from fedsim.training.draws import Draw, draws
+from fedsim.training.examples import per_example
 from fedsim.training.kernels import Batch, PlainKernel
-
-if TYPE_CHECKING:
-    from fedsim.method.client import Cohort
+from fedsim.training.trial import fastest_kernel
 
 FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
 
@@ -37,7 +37,7 @@ class Trainer:
         label_type = torch.float32 if network.schema.classes is None else torch.int64
         self.y = torch.as_tensor(rows.y, dtype=label_type, device=network.device)
 
-    def sgd(self, start: np.ndarray, cohort: "Cohort", how: Sgd) -> tuple[np.ndarray, np.ndarray]:
+    def sgd(self, start: np.ndarray, cohort: Cohort, how: Sgd) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss on the way.
 
         `start` is one vector, or a row for each client.
@@ -53,7 +53,7 @@ class Trainer:
         return changes.cpu().numpy(), losses
 
     def summed_sgd(
-        self, start: np.ndarray, cohort: "Cohort", how: Sgd
+        self, start: np.ndarray, cohort: Cohort, how: Sgd
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `sgd`, but the changes are only summed, each times its client's rows."""
         origin = self.network.tensor(start)
@@ -67,7 +67,7 @@ class Trainer:
                 tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
         return total.cpu().numpy(), losses
 
-    def _descend(self, anchors: Stack, group: "Cohort", how: Sgd) -> tuple[Stack, np.ndarray]:
+    def _descend(self, anchors: Stack, group: Cohort, how: Sgd) -> tuple[Stack, np.ndarray]:
         # Each tensor in a block of its own, as baddbmm is three times slower on views.
         own = [self.network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
         losses = np.zeros(len(group))
@@ -76,16 +76,16 @@ class Trainer:
             for number, draw in enumerate(draws(group, how.batch_size, epoch, how.shuffle)):
                 if (count := len(draw.rows)) < len(active[0]):
                     active = [tensor[:count] for tensor in own]
-                pulled = active[: self.network.trainable_tensors] if how.mu else []
-                pulls = [a[:count] - now for now, a in zip(pulled, anchors, strict=False)]
+                proximal = active[: self.network.trainable_tensors] if how.mu else []
+                gaps = [a[:count] - now for now, a in zip(proximal, anchors, strict=False)]
                 at = active if epoch or number else anchors  # shared weights multiply faster
                 losses[:count] += self._add(at, draw, active, -how.lr).cpu().numpy() * draw.counts
-                for tensor, pull in zip(pulled, pulls, strict=True):
-                    tensor.add_(pull, alpha=how.lr * how.mu)
+                for tensor, gap in zip(proximal, gaps, strict=True):
+                    tensor.add_(gap, alpha=how.lr * how.mu)
         return own, losses / (how.epochs * group.sizes)
 
     def gradients(
-        self, at: np.ndarray, cohort: "Cohort", batch_size: int | None = None
+        self, at: np.ndarray, cohort: Cohort, batch_size: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's gradient and loss, as means over a random batch or over all its rows."""
         points = self.network.tensor(at).expand(len(cohort), -1)
@@ -97,15 +97,15 @@ class Trainer:
             losses[part] = self._add(stack, draw, into, 1.0)
         return gradients.cpu().numpy(), losses.cpu().numpy()
 
-    def row_gradients(self, at: np.ndarray, rows: "Cohort") -> tuple[np.ndarray, np.ndarray]:
+    def row_gradients(self, at: np.ndarray, rows: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """As `gradients`, for a cohort whose members are single rows."""
-        examples = None if self._apart else self.network.per_example
+        examples = None if self._apart else per_example(self.network)
         if examples is None or hasattr(self.network.module, "penalty"):
             return self.gradients(at, rows)
         index = torch.as_tensor(rows.starts, device=self.network.device)
         return examples.gradients(at, self.x[index], self.y[index])
 
-    def _groups(self, cohort: "Cohort", batch_size: int | None) -> Iterator[tuple[slice, "Cohort"]]:
+    def _groups(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice, Cohort]]:
         """Runs of clients whose batches fit in a chunk together."""
         if np.any(np.diff(cohort.sizes) > 0):
             raise ValueError("The trainer needs a cohort with its largest clients first.")
@@ -122,8 +122,8 @@ class Trainer:
     def _add(self, at: Stack, draw: Draw, into: Stack, factor: float) -> Tensor:
         """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
         network = self.network
-        kernel = PlainKernel(network) if self._apart else network.kernel
-        penalty, pulls = network.penalties(at)
+        kernel = PlainKernel(network) if self._apart else fastest_kernel(network)
+        penalty, slopes = network.penalties(at)
         width = max(64, 4 * CHUNK // network.numbers_per_row)
         if draw.rows.shape[1] <= width:
             loss = kernel.add_gradients(at, self._batch(draw), into, factor)
@@ -135,9 +135,9 @@ class Trainer:
             for first in range(0, draw.rows.shape[1], width):
                 batch = self._batch(draw.part(first, width))
                 loss += kernel.add_gradients(at, batch, later if first else into, factor)
-        for tensor, pull in zip(into, pulls, strict=False):
-            tensor.add_(pull, alpha=factor)
-        return loss + penalty if pulls else loss
+        for tensor, slope in zip(into, slopes, strict=False):
+            tensor.add_(slope, alpha=factor)
+        return loss + penalty if slopes else loss
 
     def _batch(self, draw: Draw) -> Batch:
         index, shape = torch.as_tensor(draw.rows.ravel(), device=self.x.device), draw.rows.shape

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fedsim.models.network import Network, seeded
+from fedsim.base.devices import seeded
+from fedsim.models.network import Network
 from fedsim.training.dense import DenseKernel
 from fedsim.training.kernels import Batch, BatchedKernel, Kernel, PlainKernel
 
@@ -23,6 +24,12 @@ def fastest_kernel(network: Network) -> Kernel:
     A module can defeat batching in ways that no inspection would find: by mixing rows, by using
     a layer's weight directly, by drawing random numbers. The trial finds most of them.
     """
+    if "batched" not in network.kernels:
+        network.kernels["batched"] = _first_that_agrees(network)
+    return network.kernels["batched"]
+
+
+def _first_that_agrees(network: Network) -> Kernel:
     loop = PlainKernel(network)
     expected = _trial(loop)
     for make in KERNELS:

@@ -10,10 +10,10 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from fedsim.base import console
+from fedsim.base.devices import pick_device
 from fedsim.base.errors import InputError
 from fedsim.data.encoder import Encoder, identity, tokenize
 from fedsim.data.readers import limits
-from fedsim.models.network import pick_device
 
 METHOD = 1  # raise it with any change that should make cached embeddings stale
 

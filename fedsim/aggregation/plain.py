@@ -1,0 +1,86 @@
+"""Sums as they are. No other code sees one node's reply."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from flwr.app import Message
+
+from fedsim.aggregation.aggregator import Aggregator, Query
+from fedsim.aggregation.sender import Sender
+from fedsim.base.errors import RunError
+from fedsim.protocol.channel import Channel
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request, merge
+
+ATTEMPTS = 3
+ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
+
+
+class PlainSender(Sender):
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        totals = {name: rows.sum(axis=0) for name, rows in reply.terms.items()}
+        return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        return reply
+
+    def clips(self, phase: str) -> bool:
+        return False
+
+
+class Plain(Aggregator):
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.phases: set[str] = set()  # all that were asked
+
+    def messages(self, query: Query) -> list[Message]:
+        self._query = query
+        self.phases.add(query.request.phase)
+        return self._channel.messages(query.request, query.first_asked, query.round)
+
+    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
+        return self._channel.send(messages)
+
+    def combine(self, replies: Iterable[Message]) -> Reply:
+        answers = self._channel.accept(replies)
+        return merge(self._completed(list(answers)) if self._query.needs_all else answers)
+
+    def attendance(self, reply: Reply) -> dict[str, int]:
+        return {
+            "clients": len(reply.clients),
+            "dropped": len(self._query.clients) - len(reply.clients),
+            "non_finite": int(reply.sums.get("non_finite", 0)),
+        }
+
+    def _completed(self, answers: list[Reply]) -> list[Reply]:
+        query, channel = self._query, self._channel
+        attempts = ATTEMPTS_IN_A_ROUND if query.is_round else ATTEMPTS
+        for attempt in range(1, attempts):
+            if not len(absent := _absent(query, answers)):
+                break
+            again = channel.messages(query.request, query.reachable(absent, attempt), query.round)
+            answers += channel.accept(channel.send(again))
+        if count := len(_absent(query, answers)):
+            raise _incomplete(query, count, attempts)
+        # A resume must pool the columns' statistics to the same bits, whichever node was late.
+        return answers if query.is_round else sorted(answers, key=lambda reply: reply.clients[0])
+
+
+def _absent(query: Query, answers: list[Reply]) -> np.ndarray:
+    answered = [reply.clients for reply in answers]
+    if sum(map(len, answered)) == len(query.clients):
+        return query.clients[:0]
+    return np.setdiff1d(query.clients, np.concatenate([query.clients[:0], *answered]))
+
+
+def _incomplete(query: Query, absentees: int, attempts: int) -> RunError:
+    if query.is_round:
+        return RunError(
+            f"This method needs every client, but in round {query.round}, {absentees:,} did not "
+            f"answer in {attempts} attempts. Lower participation.dropout, or bring their sites "
+            "back and resume."
+        )
+    return RunError(
+        f"{absentees:,} clients did not answer '{query.request.phase}' in {attempts} attempts. "
+        "This step needs them all. Once they are back, `fedsim resume` continues the run."
+    )

@@ -1,0 +1,124 @@
+"""The server's part in a privacy plan. All that passes is released under it, refused, or listed."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from flwr.app import Message
+
+from fedsim.aggregation.aggregator import Aggregator, Query
+from fedsim.aggregation.private_sender import DIAGNOSTICS
+from fedsim.aggregation.uncovered import Uncovered
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import RunError
+from fedsim.models.model import Model
+from fedsim.privacy.form import UPDATE
+from fedsim.privacy.ledger import Spend
+from fedsim.privacy.mechanism import SERVER, Mechanism
+from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, is_for_node
+
+RELEASES = "releases."  # in a checkpoint, before the name of a phase
+
+
+class Private(Aggregator):
+    def __init__(
+        self,
+        inner: Aggregator,
+        mechanism: Mechanism,
+        uncovered: Uncovered,
+        model: Model,
+        sizes: np.ndarray,
+    ) -> None:
+        """`sizes` are the training rows of each client that has any."""
+        self._inner, self._model, self._sizes = inner, model, sizes
+        self.plan, self.mechanism, self.uncovered = mechanism.plan, mechanism, uncovered
+        self.protects = self.plan.protects
+        self.spend = Spend.of_clients(self.plan, len(sizes))
+        self._released = {statistic.phase: 0 for statistic in self.plan.statistics}
+
+    def messages(self, query: Query) -> list[Message]:
+        request, phase = query.request, query.request.phase
+        if not self.plan.bounds(phase):
+            self.pass_without_noise(phase, query.is_round)
+        if self.plan.has_update(phase):
+            if not query.is_round:
+                raise RunError(f"Under privacy, `{phase}` can be asked only in a round.")
+            self.spend.charge(query.first_asked, query.round)
+        if phase in self._released:
+            self.mechanism.check_release(phase, self._released[phase] + 1)
+            self._released[phase] += 1
+            options = request.options | {RELEASE: self._released[phase]}
+            query = replace(query, request=replace(request, options=options))
+        self._query = query
+        return self._inner.messages(query)
+
+    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
+        return self._inner.send(messages)
+
+    def combine(self, replies: Iterable[Message]) -> Reply:
+        reply, request = self._inner.combine(replies), self._query.request
+        if self.plan.bounds(request.phase):
+            return self._release(reply)
+        if request.phase == EXPORT and "personal" in reply.rows:
+            given = request.rows.get("personal")  # the server made these from what was released
+            if given is None or not np.array_equal(given[reply.clients], reply["personal"]):
+                self.uncovered.add_own_models()
+        return reply
+
+    def attendance(self, reply: Reply) -> dict[str, int]:
+        if self.plan.secret_cohorts:
+            return {}
+        counts = self._inner.attendance(reply)
+        return {name: counts[name] for name in ("clients", "dropped")}
+
+    def pass_without_noise(self, phase: str, is_round: bool = False) -> None:
+        """Lists the phase as not covered, or refuses it."""
+        if is_round:
+            raise RunError(
+                "Under privacy, a round's request must have the phase `train`, or one with a "
+                f"declared Statistic, and not '{phase}'."
+            )
+        if is_for_node(phase) or phase in (SCORE, EXPORT):  # every statement lists what these give
+            return
+        if self.plan.statistics:
+            raise RunError(
+                f"The strategy asks for '{phase}' outside its privacy plan. Declare a Statistic "
+                "for that phase in the PrivateForm, and ask for it no earlier than `initial_state`."
+            )
+        self.uncovered.add_phase(phase)
+
+    def snapshot(self) -> Arrays:
+        numbers = {RELEASES + phase: np.array(count) for phase, count in self._released.items()}
+        return self.spend.snapshot() | numbers
+
+    def restore(self, snapshot: Arrays) -> None:
+        self.spend.restore(snapshot)
+        self._released = {phase: int(snapshot[RELEASES + phase]) for phase in self._released}
+
+    def _release(self, reply: Reply) -> Reply:
+        """What the strategy gets in place of the reply, also when nobody answered."""
+        plan, query, phase = self.plan, self._query, self._query.request.phase
+        central, bounds = plan.guarantee.trust == "central", plan.bounds(phase)
+        sums = {name: reply[name] for name in (*bounds, *DIAGNOSTICS) if name in reply.sums}
+        for name in sums.keys() - bounds:
+            self.uncovered.add_sum(phase, name)
+        if central:
+            number = self._released.get(phase)
+            sums |= self.mechanism.statistics(phase, sums, number, reply.clients, [SERVER])
+        if plan.has_update(phase):
+            total = sums.get(UPDATE, np.zeros(self._model.trainable))
+            if central:
+                steps = {SERVER: query.round - 1}
+                total = self.mechanism.update(total, query.round, reply.clients, steps)
+            buffers = self._model.size - self._model.trainable  # never sent, so they don't change
+            sums[UPDATE] = np.pad(total.astype(np.float32), (0, buffers))
+        if sums:
+            sums.setdefault("weight", self._weight())
+        return Reply(sums, clients=reply.clients[:0] if plan.secret_cohorts else reply.clients)
+
+    def _weight(self) -> float:
+        """The number of units that were asked, or expected. It never depends on their data."""
+        query, by_row = self._query, self.plan.guarantee.unit == "example"
+        if self.plan.takes_turns(query.request.phase, query.is_round):
+            return self.plan.turns.divisor
+        return float(self._sizes[query.clients].sum() if by_row else len(query.clients))

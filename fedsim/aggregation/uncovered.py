@@ -1,0 +1,40 @@
+"""What a private run let through without noise, in the words of its statement."""
+
+import json
+from pathlib import Path
+
+from fedsim.base import files
+from fedsim.base.errors import InputError
+
+
+class Uncovered:
+    """Each item is on disk before it is used, so that no kill or resume shortens the list."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.items: list[str] = []
+        if path.exists():
+            try:
+                stored = json.loads(path.read_bytes())
+                files.check_format(stored, path)
+                self.items = list(stored["items"])
+            except (json.JSONDecodeError, UnicodeError, KeyError):
+                raise InputError(f"{path} is damaged. {files.RESTORE}") from None
+
+    def add_phase(self, phase: str) -> None:
+        self._add(f"the clients' answers to '{phase}', which the strategy asks for without noise")
+
+    def add_sum(self, phase: str, name: str) -> None:
+        self._add(f"the sum '{name}' in the clients' answers to '{phase}', which has no noise")
+
+    def add_own_models(self) -> None:
+        self._add(
+            "the clients' own models, which have no noise: under personal/ in model.safetensors, "
+            "and in any coefficients.csv"
+        )
+
+    def _add(self, item: str) -> None:
+        if item not in self.items:
+            self.items.append(item)
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.write_text(self._path, json.dumps({"format": files.FORMAT, "items": self.items}))

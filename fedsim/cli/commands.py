@@ -1,0 +1,98 @@
+"""What each subcommand does. Each imports what it needs, so that --help is instant."""
+
+import argparse
+import json
+
+from fedsim.base import terminal
+from fedsim.base.errors import RunError
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.multirun:
+        from fedsim.engine.sweep import sweep
+
+        sweep(arguments.overrides)
+    else:
+        from fedsim.engine import experiment
+
+        experiment.run(arguments.overrides)
+
+
+def resume(arguments: argparse.Namespace) -> None:
+    from fedsim.engine import experiment
+
+    experiment.resume(arguments.run, arguments.overrides)
+
+
+def predict(arguments: argparse.Namespace) -> None:
+    from fedsim.base.files import to_csv
+    from fedsim.engine.results import load
+
+    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file)))
+
+
+def compare(arguments: argparse.Namespace) -> None:
+    from fedsim.compare import comparison
+
+    comparison.compare(arguments.overrides)
+
+
+def report(arguments: argparse.Namespace) -> None:
+    from fedsim.report import command
+
+    print(f"Saved {command.report(arguments.runs, arguments.out)}")
+
+
+def privacy(arguments: argparse.Namespace) -> None:
+    from fedsim.base import settings
+    from fedsim.privacy.table import Planning
+
+    values = {name: getattr(arguments, name) for name in Planning.__annotations__}
+    table = Planning(**settings.arguments("", values, Planning)[0]).table()
+    if arguments.json:
+        print(json.dumps(table, indent=2))
+        return
+    print(f"{'mechanism':<12}", *(f"{name:>17}" for name in table["gaussian"]))
+    for mechanism, row in table.items():
+        print(f"{mechanism:<12}", *(f"{value:>17.6g}" for value in row.values()))
+    print(
+        f"\nε={arguments.epsilon:g}, δ={arguments.delta:g} for each unit that takes turns, with "
+        "central trust and no amplification.\n"
+        "rmse is the noise in the iterates at σ=1: lower is better."
+    )
+
+
+def audit(arguments: argparse.Namespace) -> None:
+    from fedsim.cli import auditing
+
+    finding = auditing.audit(arguments.overrides, arguments.trials)
+    print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
+    if not finding.passed:
+        raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
+
+
+def cluster_init(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.folder import initialise
+
+    sites = [name for word in arguments.sites for name in word.split(",")]
+    cluster = initialise(arguments.folder, arguments.address, sites, arguments.link_port)
+    print("Move each bundle to its site by a secure way. Its operator then edits site.yaml.")
+    print(*(f"  {cluster.bundle(site)}" for site in sites), sep="\n")
+
+
+def cluster_server(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.server import serve
+
+    serve(arguments.folder)
+
+
+def cluster_node(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.node import serve
+
+    serve(arguments.folder, arguments.patience)
+
+
+def list_options(arguments: argparse.Namespace) -> None:
+    from fedsim.config.catalogue import describe
+
+    print(describe(arguments.which))

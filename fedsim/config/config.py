@@ -1,0 +1,98 @@
+"""A checked config: every group built into the object that it describes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from flwr.serverapp import Grid
+from pydantic import StrictBool
+
+from fedsim.base.settings import Count, Name, Whole
+from fedsim.data.partition import Partition
+from fedsim.data.rows import Rows
+from fedsim.data.schema import Schema
+from fedsim.data.source import DataSettings
+from fedsim.method.census import Census
+from fedsim.method.client import Client
+from fedsim.method.node import Node
+from fedsim.method.strategy import Strategy
+from fedsim.models.model import Model
+from fedsim.models.settings import ModelSettings
+from fedsim.participation import Participation
+from fedsim.privacy.settings import Privacy
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    seed: Whole
+    rounds: Count
+    evaluate_every: Whole
+    out: Name | None
+    device: Literal["auto", "cpu", "cuda"]
+    tensorboard: StrictBool
+    # Where the user's own modules are, so that a run can be opened from elsewhere.
+    workdir: Path
+
+
+@dataclass(kw_only=True)
+class Runtime(ABC):
+    """It finds or starts the nodes, and gives the Grid that reaches them."""
+
+    nodes: Count
+
+    # Deployed nodes keep their own state, and can't be rewound to a checkpoint.
+    deployed: ClassVar[bool] = False
+
+    def adapt(self, tree: dict[str, Any]) -> None:  # noqa: B027
+        """Change what the runtime decides for the other groups, before they are built."""
+
+    def recall(self, vault: Path) -> None:  # noqa: B027
+        """Before a resume: `vault` is the run's checkpoint folder."""
+
+    def session(self) -> AbstractContextManager[None]:
+        """All that the runtime starts ends with this."""
+        return nullcontext()
+
+    @abstractmethod
+    def open(self, config: "Config") -> tuple[Grid, Census]: ...
+
+    def on_disk(self, state_bytes: int) -> bool:
+        """Whether the clients' state goes in files in the run's folder."""
+        return False
+
+
+@dataclass(kw_only=True)
+class Config(RunSettings):
+    strategy_name: str
+    strategy: Strategy
+    make_client: Callable[[], Client]
+    data: DataSettings
+    partition: Partition
+    model: ModelSettings
+    participation: Participation
+    privacy: Privacy | None
+    runtime: Runtime
+    # The same, as plain values with absolute paths: what config.yaml holds.
+    tree: dict[str, Any]
+    _model: Model | None = None
+
+    def build_model(self, schema: Schema) -> Model:
+        """A model holds no state, so one serves the server and all the nodes of a process."""
+        if self._model is None:
+            self._model = self.model.build(schema, self.seed, self.device)
+        return self._model
+
+    def build_node(self, first: int, parts: dict[str, Rows]) -> Node:
+        """A node for those rows, whose clients have the numbers from `first` on."""
+        return Node(
+            self.make_client(),
+            first,
+            parts,
+            data=self.data,
+            build_model=self.build_model,
+            participation=self.participation,
+            seed=self.seed,
+        )

@@ -1,0 +1,53 @@
+"""Reaching the nodes, and agreeing with them on how rows are encoded."""
+
+import json
+from dataclasses import asdict
+
+import pandas as pd
+
+from fedsim.aggregation.aggregator import Query
+from fedsim.aggregation.plain import Plain
+from fedsim.config.config import Config
+from fedsim.data import statistics
+from fedsim.data.readers.checks import case_warnings
+from fedsim.data.schema import Schema
+from fedsim.method.federation import Federation
+from fedsim.protocol.channel import Channel
+from fedsim.protocol.messages import DESCRIPTION, Request
+
+
+def connect(config: Config) -> Federation:
+    grid, census = config.runtime.open(config)
+    channel = Channel(grid, census.bounds)
+    aggregator = Plain(channel)
+    described = aggregator.ask(Query(Request("node.describe"), channel.everyone, needs_all=True))
+    schema = statistics.pool(described[DESCRIPTION], census.target, config.data.scale)
+    if config.runtime.deployed:
+        census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
+    model, total_rows = config.build_model(schema), int(described["train"].sum())
+    options = {"schema": json.dumps(asdict(schema)), "total_rows": total_rows}
+    encoding = Query(Request("node.encode", options=options), channel.everyone, needs_all=True)
+    state_bytes = int(aggregator.ask(encoding)["state_bytes"])
+    return Federation(
+        **vars(census),
+        channel=channel,
+        aggregator=aggregator,
+        sizes=described.rows,
+        scale=config.data.scale,
+        public=bool(config.data.public),
+        schema=schema,
+        model=model,
+        participation=config.participation,
+        unit=config.strategy.unit,
+        seed=config.seed,
+        rounds=config.rounds,
+        deployed=config.runtime.deployed,
+        state_bytes=state_bytes,
+        state_on_disk=config.runtime.on_disk(state_bytes),
+    )
+
+
+def _spelling_warnings(schema: Schema) -> list[str]:
+    """Each site checks only its own levels, and may spell them unlike the others."""
+    pooled = schema.columns | {schema.target: schema.classes}
+    return case_warnings({name: pd.Categorical(levels or []) for name, levels in pooled.items()})

@@ -1,0 +1,83 @@
+"""What a run prints before its first round and after its last."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich import filesize
+
+from fedsim.base.console import say, show_table, warn
+from fedsim.base.errors import listed
+from fedsim.method.federation import Federation
+
+
+def show_data(federation: Federation) -> None:
+    """What was understood of the data, before any training."""
+    schema, sizes = federation.schema, federation.sizes
+    if schema.classes is None:
+        say(f"Task     regression of {schema.target}")
+    else:
+        say(f"Task     classification of {schema.target} into {listed(schema.classes, 10)}")
+    names = [n if v is None else f"{n} ({len(v)} levels)" for n, v in schema.columns.items()]
+    shape = " × ".join(map(str, schema.shape))
+    say(f"Columns  {listed(names, 40)}" if names else f"Inputs   {shape} numbers a row")
+    trained = sizes["train"][: federation.population]
+    unseen = len(federation.names) - federation.population
+    others = f"; {unseen:,} more never train" if unseen else ""
+    say(
+        f"Clients  {federation.population:,}, with {trained.min():,} to {trained.max():,} training "
+        f"rows each (median {np.median(trained):,.0f}){others}"
+    )
+    say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
+    if federation.missing is not None:
+        counts = [f"{name} {count:,}" for name, count in federation.missing.sum().items()]
+        say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
+    if federation.state_bytes:
+        place = "on disk" if federation.state_on_disk else "in memory"
+        place = "at their sites" if federation.deployed else place
+        say(f"State    the clients keep {filesize.decimal(federation.state_bytes)}, {place}")
+    for message in federation.warnings:
+        warn(message)
+
+
+def show_summary(
+    summary: dict[str, Any],
+    tables: dict[str, pd.DataFrame],
+    folder: Path,
+    already_warned: list[str],
+) -> None:
+    say(
+        f"\n{summary['strategy']}: {summary['rounds']:,} rounds "
+        f"with {summary['clients']:,} clients in {summary['timing']['seconds_total']:.1f} s\n",
+        "bold",
+        stderr=False,
+    )
+    for title, frame in (tables | {"Scores": _score_table(summary["metrics"])}).items():
+        if len(frame):
+            show_table(title, frame)
+    if privacy := summary["privacy"]:
+        say("Privacy", "bold", stderr=False)
+        say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
+        say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
+    for message in summary["warnings"]:
+        if message not in already_warned:
+            warn(message)
+    say(f"Saved in {folder}", stderr=False)
+
+
+def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
+    rows = []
+    for name, value in metrics.items():
+        if isinstance(value, float) and not name.startswith("constant_"):
+            spread = metrics.get(f"{name}_spread", {})
+            rows.append(
+                {
+                    "score": name,
+                    "model": value,
+                    "constant": metrics.get(f"constant_{name}"),
+                    "median client": spread.get("median"),
+                    "worst tenth": spread.get("worst_decile"),
+                }
+            )
+    return pd.DataFrame(rows)

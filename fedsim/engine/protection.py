@@ -1,0 +1,109 @@
+"""Making a run's privacy plan, putting it into force, and stating what it covered."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.aggregation.plain import Plain
+from fedsim.aggregation.private import Private
+from fedsim.aggregation.uncovered import Uncovered
+from fedsim.base import console
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError
+from fedsim.config.config import Config
+from fedsim.method.client import is_own_code
+from fedsim.method.federation import Federation
+from fedsim.method.strategy import Strategy
+from fedsim.privacy import advice, statement
+from fedsim.privacy.form import PrivateForm
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.plan import Plan
+from fedsim.privacy.planning import RunFacts, make_plan
+
+OWN_CODE = (
+    "your own client's or model's code, if it reads another unit's rows, or keeps anything from "
+    "one unit to the next"
+)
+
+
+def plan_for(config: Config) -> Plan:
+    assert config.privacy is not None
+    return make_plan(config.privacy, _checked_form(config), _facts(config))
+
+
+def announce(plan: Plan, config: Config) -> None:
+    console.say(f"Privacy  {statement.headline(plan)}")
+    for message in advice.warnings(plan, _facts(config)):
+        config.strategy.federation.warnings.append(message)
+        console.warn(message)
+
+
+def enforce(plan: Plan, federation: Federation, vault: Path, fresh: bool) -> Private:
+    """From here on, all that the federation is asked passes the plan."""
+    plain, mechanism = federation.aggregator, Mechanism(plan, federation.seed, vault, fresh)
+    assert isinstance(plain, Plain)
+    sizes = federation.sizes["train"][: federation.population]
+    private = Private(
+        plain, mechanism, Uncovered(vault / "uncovered.json"), federation.model, sizes
+    )
+    for phase in sorted(plain.phases):  # as a strategy's `check` may have asked
+        private.pass_without_noise(phase)
+    federation.aggregator = private
+    if plan.secret_cohorts:
+        units = federation.units
+        federation.schedule = federation.participation.schedule(units, units, mechanism.secret)
+    return private
+
+
+def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
+    """The statement, and under local trust each client's own spend."""
+    plan, federation = private.plan, config.strategy.federation
+    items = statement.never_covered(plan, federation.schema, federation.public, federation.deployed)
+    if not (is_own_code(config.make_client()) and federation.model.vetted):
+        items.append(OWN_CODE)
+    items += [*private.uncovered.items, *_checked_form(config).not_covered]
+    spent = {}
+    if plan.own_releases:
+        releases = private.spend.counts
+        spent = {"releases": releases, "epsilon": statement.spent_by_client(plan, releases)}
+        for key in ("delta", "unit", "trust", "amplification"):
+            spent[key] = np.full(len(releases), getattr(plan.guarantee, key))
+    return statement.statement(plan, items), spent
+
+
+def _checked_form(config: Config) -> PrivateForm:
+    strategy, name = config.strategy, config.strategy_name
+    if (form := strategy.private_form()) is None:
+        raise InputError(
+            f"strategy={name} has no private form. Use fedavg, fedavgm, fedadam, dp_sgd, "
+            "clip_sgd or clip21_sgd2m, or privacy=none."
+        )
+    if strategy.needs_every_client and config.participation.dropout:
+        raise InputError(
+            f"strategy={name} asks absent clients again, which a private round can't do. "
+            "Use participation.dropout=0."
+        )
+    for hook in ("configure_train", "aggregate_train"):
+        if getattr(type(strategy), hook) is not getattr(Strategy, hook):
+            raise InputError(
+                f"{type(strategy).__name__}.{hook} could use the replies before they have their "
+                "noise. Write the method with `request` and `update`, or use privacy=none."
+            )
+    strategy.federation.require_no_batch_statistics()
+    return form
+
+
+def _facts(config: Config) -> RunFacts:
+    strategy, federation = config.strategy, config.strategy.federation
+    return RunFacts(
+        method=config.strategy_name,
+        unit=federation.unit,
+        units=federation.units,
+        clients=federation.population,
+        trainable=federation.model.trainable,
+        rounds=federation.rounds,
+        participation=federation.participation,
+        cohort=strategy.cohort,
+        deployed=federation.deployed,
+    )

@@ -1,0 +1,95 @@
+"""What an audit's attacker sees, from a sender and an aggregator around the private ones.
+
+Canaries' updates come from the method's own client. No table makes an arbitrary statistic loud, so
+its terms are swapped for loud ones on their way in, and its true sum is put back on the way out.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+
+from fedsim.aggregation.aggregator import Aggregator, Query
+from fedsim.aggregation.sender import Sender
+from fedsim.engine.canaries import LOUDNESS
+from fedsim.privacy import clipping
+from fedsim.privacy.form import UPDATE
+from fedsim.privacy.plan import Plan, StatisticNoise
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request, from_record
+
+
+class Wiretap(Aggregator):
+    """Coordinate i is canary i's, and as many again are nobody's."""
+
+    def __init__(self, inner: Aggregator, plan: Plan, signs: np.ndarray) -> None:
+        self._inner, self.plan, self.signs = inner, plan, signs
+        self.protects = inner.protects
+        self.updates = np.zeros((plan.turns.rounds, 2 * len(signs)))  # each round's release
+        self.direction = 0.0  # 1 if the method's updates are steps, and −1 if they are gradients
+        # Over the statistics' releases that a canary took part in: Σ value / variance, in bounds.
+        self.evidence = np.zeros(2 * len(signs))
+        self.took_part = np.zeros(len(signs), bool)
+
+    def statistics(self, phase: str) -> list[StatisticNoise]:
+        return [each for each in self.plan.statistics if each.phase == phase]
+
+    def messages(self, query: Query) -> list[Message]:
+        self._query = query
+        self.true_sums: dict[str, Any] = {}
+        self.asked = np.zeros(len(self.signs), bool)
+        return self._inner.messages(query)
+
+    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
+        return self._inner.send(messages)
+
+    def attendance(self, reply: Reply) -> dict[str, int]:
+        return self._inner.attendance(reply)
+
+    def combine(self, replies: Iterable[Message]) -> Reply:
+        replies, phase = list(replies), self._query.request.phase
+        reply = self._inner.combine(replies)
+        if self.plan.has_update(phase):
+            self.updates[self._query.round - 1] = self._seen(UPDATE, reply, replies)
+        for each in self.statistics(phase) if self.asked.any() else ():
+            seen = self._seen(each.name, reply, replies) * np.tile(self.asked, 2)
+            self.evidence += seen / each.bound / each.noise_multiplier**2
+            self.took_part |= self.asked
+        return Reply(reply.sums | self.true_sums, reply.rows, clients=reply.clients)
+
+    def _seen(self, name: str, reply: Reply, replies: list[Message]) -> np.ndarray:
+        if not self.plan.own_releases:
+            return reply[name]
+        seen = np.zeros(2 * len(self.signs))
+        for own in replies:  # the attacker is the server, and each client has a node of its own
+            client = own.metadata.src_node_id - 1
+            seen[client] = from_record(own.content.array_records["arrays"])[name][client]
+        return seen
+
+
+class TappedSender(Sender):
+    def __init__(self, inner: Sender, tap: Wiretap) -> None:
+        self._inner, self._tap, self.protects = inner, tap, inner.protects
+
+    def clips(self, phase: str) -> bool:
+        return self._inner.clips(phase)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        return self._inner.seal(request, reply, cohort)
+
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        tap, terms = self._tap, dict(reply.terms)
+        canaries = chunk.starts if tap.plan.guarantee.unit == "example" else chunk.ids
+        own, signs = (np.arange(len(chunk)), canaries), tap.signs[canaries]
+        if tap.plan.has_update(phase) and UPDATE in terms and not tap.direction:
+            tap.direction = float(np.sign(np.nansum(terms[UPDATE][own] * signs)))
+        for each in tap.statistics(phase):
+            if np.shape(true := terms.get(each.name, 0))[:1] == (len(chunk),):  # or it is refused
+                total = clipping.bounded_sum(np.reshape(true, (len(chunk), -1)), each.bound)
+                total = total.reshape(np.shape(true)[1:])
+                tap.true_sums[each.name] = tap.true_sums.get(each.name, 0) + total
+                terms[each.name] = np.zeros((len(chunk), 2 * len(tap.signs)))
+                terms[each.name][own] = signs * LOUDNESS * each.bound
+                tap.asked[canaries] = True
+        return self._inner.reduce(phase, Reply(reply.sums, reply.rows, terms=terms), chunk)

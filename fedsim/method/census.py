@@ -1,0 +1,24 @@
+"""What a runtime finds out about the clients, before any of their rows are described."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.arrays import Arrays
+
+
+@dataclass(kw_only=True)
+class Census:
+    """Who the clients are, and where."""
+
+    names: pd.Index  # of all clients
+    population: int  # the first so many clients have training rows
+    bounds: np.ndarray  # the i-th node hosts the clients from bounds[i] up to bounds[i + 1]
+    target: str
+    fingerprint: str  # a resume needs the same
+    warnings: list[str]
+    missing: pd.DataFrame | None  # empty cells, by client and column
+    imputed: bool  # whether any of them are filled in
+    scored: np.ndarray  # whether each client gives its scores
+    truth: Arrays = field(default_factory=dict)  # of generated data

@@ -1,0 +1,61 @@
+"""Client halves that turn a gradient into a clipped update, and see nothing else."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedsim.base.arrays import Arrays
+from fedsim.base.settings import Count, Positive
+from fedsim.method.client import Client
+from fedsim.privacy import clipping
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request
+from fedsim.training import vectors
+
+
+@dataclass(kw_only=True)
+class GradientClient(Client):
+    """A client whose update isn't finite sends zero, keeps its state, and is counted."""
+
+    clip: Positive
+    batch_size: Count | None
+    diagnostics: bool
+
+    remembers: ClassVar[tuple[str, ...]] = ()  # vectors like the gradient, which start at zero
+
+    @abstractmethod
+    def step(self, gradient: np.ndarray, state: Arrays) -> tuple[np.ndarray, Arrays]:
+        """The update, which `clipped` gave, and the next state. All have a row for each client."""
+
+    def clipped(self, rows: np.ndarray) -> np.ndarray:
+        """Each row, shortened to a norm of at most `clip`."""
+        result = np.empty(rows.shape, rows.dtype)
+        self._lengths = clipping.clip(rows, self.clip, out=result)
+        return result
+
+    def initial_state(self) -> Arrays:
+        return dict.fromkeys(self.remembers, np.zeros(self.site.model.trainable, np.float32))
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        both, losses = self.trainer.gradients(request["parameters"], cohort, self.batch_size)
+        gradients, buffer_changes = np.split(both, [self.site.model.trainable], axis=1)
+        old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
+        updates, state = self.step(gradients, {n: vectors.remembered(old[n], room[n]) for n in old})
+        finite = np.isfinite(self._lengths)
+        for name, rows in state.items():
+            rows[~finite] = old[name][~finite]
+        sums = {
+            "loss": losses[finite].sum(),
+            "buffers": buffer_changes[finite].sum(axis=0),
+            "weight": finite.sum(),
+            "non_finite": (~finite).sum(),
+        }
+        if self.diagnostics:
+            sums["clipped"] = (self._lengths[finite] > self.clip).sum()
+        return Reply(sums, updates=updates, state=state)
+
+    def full_gradient(self, request: Request, cohort: Cohort) -> Reply:
+        gradients, _ = self.trainer.gradients(request["parameters"], cohort)
+        return Reply(updates=gradients[:, : self.site.model.trainable])

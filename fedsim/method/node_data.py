@@ -1,0 +1,37 @@
+"""What a node holds for its clients."""
+
+from dataclasses import dataclass
+
+from fedsim.aggregation.sender import Sender
+from fedsim.data.rows import Rows
+from fedsim.data.schema import Schema
+from fedsim.method.batches import RowBatches
+from fedsim.models.model import Model
+
+
+@dataclass(kw_only=True)
+class NodeData:
+    """A client's `self.site`.
+
+    Attributes:
+        train: The encoded training rows of the node's clients, end to end: `x`, `y`, each client's
+            `sizes`, and `of(index)` for some clients' rows.
+        schema: How the rows are encoded, with the numbers of `inputs` and `outputs`.
+        model: Has `size`, the length of the flat vector of parameters, and its `initial` value.
+
+    Example:
+        rows = self.site.train.of(cohort.index)
+    """
+
+    first: int  # its clients have the numbers from this one on
+    parts: dict[str, Rows]
+    schema: Schema
+    model: Model
+    seed: int
+    sender: Sender
+    private: bool = False
+    batches: RowBatches | None = None  # for a method whose unit is the row
+
+    @property
+    def train(self) -> Rows:
+        return self.parts["train"]

@@ -1,0 +1,72 @@
+"""Server halves that take a step on the trainable parameters, and see nothing else."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedsim.base.arrays import Arrays
+from fedsim.base.settings import Positive
+from fedsim.method.strategy import Strategy
+from fedsim.privacy.form import PrivateForm
+from fedsim.protocol.messages import Reply, Request
+
+
+class Optimiser(Strategy):
+    """Buffers, such as BatchNorm's running statistics, are plainly averaged."""
+
+    steps_when_empty: ClassVar[bool] = False  # in a round that nobody answered
+
+    @abstractmethod
+    def step(
+        self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
+    ) -> tuple[np.ndarray, Arrays]:
+        """The next parameters and memory. `total` is the updates' sum, and `weight` their weight.
+
+        The memory starts empty.
+        """
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        if not (reply.sums.get("weight") or self.steps_when_empty):
+            return state
+        trainable, weight = self.federation.model.trainable, reply.sums.get("weight") or 1
+        x, buffers = np.split(state["parameters"], [trainable])
+        total = reply["update"] if "update" in reply.sums else np.zeros_like(state["parameters"])
+        memory = {name: each[:trainable] for name, each in state.items() if name != "parameters"}
+        x, memory = self.step(x, total[:trainable].astype(x.dtype, copy=False), weight, memory)
+        buffers = buffers + reply.sums.get("buffers", total[trainable:]) / weight
+        return {"parameters": np.concatenate([x, buffers]), **memory}
+
+
+@dataclass(kw_only=True)
+class GradientStrategy(Optimiser):
+    """The server half for a GradientClient. It keeps the parameters in float64."""
+
+    clip: Positive
+    diagnostics: bool
+
+    default_rounds = 500
+    steps_when_empty = True
+
+    def initial_state(self) -> Arrays:
+        return {"parameters": self.federation.model.initial.astype(np.float64)}
+
+    def private_form(self) -> PrivateForm:
+        return PrivateForm(self.clip)
+
+    def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
+        metrics = super().metrics(state, reply)
+        if "clipped" in reply.sums:
+            metrics["clipped_share"] = reply["clipped"] / len(reply.clients)
+        return metrics
+
+    def probe(self, state: Arrays, round_: int) -> dict[str, float]:
+        """Diagnostics have no noise, so a run that really protects anyone has none."""
+        if not self.diagnostics or self.federation.aggregator.protects:
+            return {}
+        request = Request("full_gradient", {"parameters": state["parameters"]})
+        reply = self.federation.poll(request, round_=round_)
+        if len(reply.clients) < self.federation.population:
+            return {}
+        return {"gradient_norm": float(np.linalg.norm(reply["update"])) / len(reply.clients)}

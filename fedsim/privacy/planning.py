@@ -1,0 +1,204 @@
+"""Making the plan from a method's private form and the public facts of a run."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedsim.base.errors import InputError
+from fedsim.participation import All, BallsInBins, Cyclic, Participation, Poisson, Schedule, Uniform
+from fedsim.privacy import gaussian
+from fedsim.privacy.calibration import Calibration, Question, calibrate
+from fedsim.privacy.factorisations import MOST_STEPS, Workload
+from fedsim.privacy.form import TRAIN, UPDATE, PrivateForm, Statistic
+from fedsim.privacy.plan import Guarantee, Plan, StatisticNoise, Turns, UpdateNoise
+from fedsim.privacy.settings import Privacy
+
+SEVERAL_STATISTICS = "the method declares statistics, which compose exactly only without it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    method: str  # its name
+    unit: str
+    units: int
+    clients: int
+    trainable: int  # parameters
+    rounds: int
+    participation: Participation
+    cohort: Schedule  # the public one
+    deployed: bool
+
+    @property
+    def per_round(self) -> float:
+        return self.participation.mean_size(self.units)
+
+
+def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
+    _check(settings, form, run)
+    guarantee = Guarantee(
+        **{key: getattr(settings, key) for key in ("mechanism", "epsilon", "delta", "trust")},
+        unit=run.unit,
+        noise_source=settings.noise_source,
+        amplification="none",
+        obstacle=None,
+    )
+    amplification = "none" if guarantee.own_releases else _amplification(settings, run)
+    participations, separation = _limits(run, secret=amplification != "none")
+    turns = Turns(
+        rounds=run.rounds,
+        steps=participations if guarantee.own_releases else run.rounds,
+        participations=participations,
+        separation=separation,
+        divisor=run.per_round,
+    )
+    if form.statistics and amplification != "none":
+        amplification, guarantee = "none", replace(guarantee, obstacle=SEVERAL_STATISTICS)
+    update = None
+    if form.clip is not None:
+        separation = 1 if guarantee.own_releases else separation
+        workload = Workload(turns.steps, participations, separation, form.decay, form.momentum)
+        found = _calibrated(settings, run, workload, amplification)
+        obstacle = guarantee.obstacle or found.obstacle
+        guarantee = replace(guarantee, amplification=found.amplification, obstacle=obstacle)
+        reach = guarantee.reach(turns.divisor)
+        update = UpdateNoise(
+            clip=form.clip,
+            decay=form.decay,
+            momentum=form.momentum,
+            band=found.band,
+            recursive=found.recursive,
+            sensitivity=reach * found.sensitivity,
+            noise_multiplier=reach * found.noise_multiplier / math.sqrt(form.update_share),
+        )
+    statistics = tuple(_noise_for(each, guarantee, run.units) for each in form.statistics)
+    return Plan(guarantee=guarantee, turns=turns, update=update, statistics=statistics)
+
+
+def _noise_for(statistic: Statistic, guarantee: Guarantee, units: int) -> StatisticNoise:
+    sigma = gaussian.sigma(guarantee.epsilon, guarantee.delta)
+    spread = math.sqrt(statistic.releases / statistic.share)
+    return StatisticNoise(
+        phase=statistic.phase,
+        name=statistic.name,
+        bound=float(statistic.bound),
+        releases=int(statistic.releases),
+        units=units,
+        noise_multiplier=guarantee.reach(units) * sigma * spread,
+    )
+
+
+def _calibrated(
+    settings: Privacy, run: RunFacts, workload: Workload, amplification: str
+) -> Calibration:
+    return calibrate(
+        Question(
+            mechanism=settings.mechanism,
+            workload=workload,
+            bands=None if settings.bands == "auto" else settings.bands,
+            most_bands=_most_bands(settings, run, workload.steps),
+            epsilon=settings.epsilon,
+            delta=settings.delta,
+            amplification=amplification,
+            rate=run.per_round / run.units,
+        )
+    )
+
+
+def _check(settings: Privacy, form: PrivateForm, run: RunFacts) -> None:
+    if form.clip is None and not form.statistics:
+        raise InputError("Privacy needs a clip norm. Set one, such as strategy.clip=1.")
+    if form.clip is not None and not 0 < form.clip < math.inf:
+        raise InputError(f"The private form's clip must be a positive number, not {form.clip}.")
+    if settings.unit == "example" and run.unit == "client":
+        raise InputError(
+            f"privacy.unit=example would be false for strategy={run.method}, where one row can "
+            "move a client's whole update. Use strategy=dp_sgd, or privacy.unit=client."
+        )
+    if settings.unit == "client" and run.unit == "example":
+        raise InputError(
+            f"strategy={run.method} clips each row, so it can't protect whole clients. "
+            "Use privacy.unit=example, or strategy=clip_sgd."
+        )
+    if type(run.participation) not in (All, Uniform, Poisson, Cyclic, BallsInBins):
+        raise InputError("Privacy can account only for the built-in kinds of participation.")
+    if run.rounds > MOST_STEPS:
+        raise InputError(f"A private run can have up to {MOST_STEPS:,} rounds. Lower rounds.")
+    _check_statistics(form)
+
+
+def _check_statistics(form: PrivateForm) -> None:
+    declared = set() if form.clip is None else {(TRAIN, UPDATE)}
+    for each in form.statistics:
+        whole = isinstance(each.releases, int | np.integer) and 1 <= each.releases <= MOST_STEPS
+        if not (0 < each.bound < math.inf and 0 < each.share <= 1 and whole):
+            raise InputError(
+                f"{each} needs a positive bound, a share above 0 and at most 1, and from 1 to "
+                f"{MOST_STEPS:,} releases."
+            )
+        if not (each.phase.isidentifier() and each.name.isidentifier()):
+            raise InputError(f"{each} needs a phase and a name of letters, digits and underscores.")
+        if (each.phase, each.name) in declared:
+            raise InputError(f"The private form bounds '{each.name}' in '{each.phase}' twice.")
+        declared.add((each.phase, each.name))
+    if form.update_share < (-1e-12 if form.clip is None else 1e-12):
+        limit = "at most 1" if form.clip is None else "less than 1, as the updates get the rest"
+        raise InputError(
+            f"The statistics' shares add up to {1 - form.update_share:g}, but must be {limit}."
+        )
+
+
+def _amplification(settings: Privacy, run: RunFacts) -> str:
+    participation = run.participation
+    # Whoever watches a real network sees which sites are asked.
+    watched = run.deployed and run.unit == "client"
+    if watched or participation.size(run.units) == run.units:
+        return "none"
+    if isinstance(participation, Poisson):
+        if settings.mechanism != "gaussian":
+            raise InputError(
+                f"privacy={settings.mechanism} can't account for participation=poisson, where a "
+                "unit may return in the very next round. Use participation=balls_in_bins or "
+                "cyclic, or privacy=gaussian."
+            )
+        return "poisson"
+    return "balls_in_bins" if isinstance(participation, BallsInBins) else "none"
+
+
+def _limits(run: RunFacts, secret: bool) -> tuple[int, int]:
+    """The most participations of any unit, and the least separation between them."""
+    participation, rounds = run.participation, run.rounds
+    if not isinstance(participation, Uniform | Poisson):
+        period = participation.period(run.units)
+        return -(-rounds // period), period
+    if secret or participation.size(run.units) == run.units:
+        return rounds, 1
+    if run.unit == "example":
+        raise InputError(
+            "participation=uniform can't be accounted for over rows. "
+            "Use cyclic, balls_in_bins, or poisson with privacy=gaussian."
+        )
+    # A public schedule is known in advance, so read the limits off it.
+    counts, last = np.zeros(run.units, int), np.full(run.units, -rounds)
+    separation = rounds
+    for round_ in range(1, rounds + 1):
+        cohort = run.cohort(round_)
+        separation = int((round_ - last[cohort]).min(initial=separation))
+        counts[cohort] += 1
+        last[cohort] = round_
+    return max(1, int(counts.max())), separation
+
+
+def _most_bands(settings: Privacy, run: RunFacts, steps: int) -> int:
+    """A stream keeps a vector for each band after the first."""
+    streams = run.clients if settings.trust == "local" else 1
+    megabytes = streams * run.trainable * 8 / 2**20
+    most = 1 + int(settings.memory_mb / megabytes)
+    if settings.mechanism == "gaussian":
+        return 1
+    if settings.bands != "auto" and min(settings.bands, steps) > most:
+        raise InputError(
+            f"privacy.bands={settings.bands} needs {(settings.bands - 1) * megabytes:,.0f} MB for "
+            f"the noise. Use at most {most}, or raise privacy.memory_mb."
+        )
+    return most
