@@ -3,11 +3,14 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
-
-import fedsim  # switches off Flower's and Ray's calls home before anything imports them
+import fedsim  # noqa: F401  switches off Flower's and Ray's calls home before anything imports them
+from tests.support.fixtures import eager_checkpoints, own_cache, real_data, run  # noqa: F401
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# Subprocesses and Ray's actors find tests.support too, where a `_target_` names it.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 
 def _refuse_other_hosts(event, arguments):
@@ -26,27 +29,3 @@ def _refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(_refuse_other_hosts)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    if not os.environ.get("FEDSIM_DATA"):
-        pytest.skip("FEDSIM_DATA does not name a folder of real data sets")
-    return Path(os.environ["FEDSIM_DATA"]).absolute()
-
-
-@pytest.fixture
-def run(tmp_path):
-    """Runs an experiment into a new folder. Each argument may hold several overrides."""
-    folders = (tmp_path / f"run{number}" for number in range(10_000))
-
-    def start(*overrides):
-        words = [word for text in overrides for word in text.split()]
-        return fedsim.run([*words, f"out='{next(folders)}'"])
-
-    return start

@@ -1,0 +1,75 @@
+"""The manual's commands and examples, run as they are shown, page by page."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedsim.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(
+    r"(?:^In `(?P<file>[^`]+)`[^\n]*\n\n)?^```(?P<language>\w+)\n(?P<code>.*?)^```"
+    r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
+    re.MULTILINE | re.DOTALL,
+)
+NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|runtime=|cluster|_full")
+OWN_MODULE = """
+from torch import nn
+def Net(inputs, outputs, width):
+    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, outputs))
+"""
+
+
+def write_what_the_reader_has():
+    rng = np.random.default_rng(0)
+    school, before = np.repeat(np.arange(8), 20), rng.normal(size=160)
+    after = np.where(school % 2, 1, -1) + before / 2 + rng.normal(size=160) / 2
+    exam = pd.DataFrame({"school": school, "standLRT": before, "normexam": after})
+    exam.to_csv("exam.csv", index=False)
+    exam.drop(columns="normexam").to_csv("new_pupils.csv", index=False)
+    Path("my_models.py").write_text(OWN_MODULE)
+
+
+def blocks(page):
+    return [
+        block
+        for block in BLOCK.finditer(page.read_text())
+        if block["file"]
+        or block["language"] == "python"
+        or (block["command"] and not NEEDS_MORE.search(block["command"]))
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_what_the_reader_has()
+    for block in blocks(page):
+        if block["file"]:
+            Path(block["file"]).parent.mkdir(parents=True, exist_ok=True)
+            Path(block["file"]).write_text(block["code"])
+        elif block["language"] == "python":
+            exec(block["code"], {})
+        else:
+            words = shlex.split(block["command"].replace("\\\n", " "), comments=True)
+            assert main(words[1:]) == 0, block["command"]
+    for table in Path("runs").rglob("table.csv"):
+        shown = table.with_name("report.html").read_text()
+        assert all(f">{method}<" in shown for method in pd.read_csv(table)["method"])
+        assert "<img" in shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+        slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in slugs, f"{target}#{anchor}"

@@ -1,0 +1,222 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedsim
+from fedsim.engine.experiment import resume
+from fedsim.protocol.messages import Request
+from fedsim.training.trainer import Trainer
+from tests.support.crashes import crashed
+from tests.support.helpers import (
+    assert_same_bits,
+    assert_same_model,
+    connected,
+    save,
+    tensors,
+    unequal_table,
+)
+from tests.support.oracles import piqp_minimum
+
+FIXED = "strategy=qagg strategy.blend=false strategy.bandwidth=1 strategy.c_q=0.1 strategy.c_p=0.2"
+WAVES = "data=covariate_shift data.clients=8 model=mlp model.hidden=[8]"
+# Features, and the test error of R's lme4 on the pooled rows.
+TABLES = {
+    "exam": ("data.client=school data.target=normexam data.features=[standLRT,sex]", 0.5824),
+    "gapminder": ("data.client=country data.target=lifeExp data.features=[year]", 4.355),
+    "ilea_school": ("data.client=school data.target=score", 102.32),
+}
+
+
+def weight_matrix(result):
+    weights = pd.read_csv(result.folder / "weights.csv").pivot_table("weight", "target", "source")
+    return weights.reindex(columns=range(result.summary["clients"])).fillna(0)
+
+
+def feature_rows(strategy):
+    """φ for every row, with the classes' blocks written out, and each row's client."""
+    client = strategy.federation.channel.grid._nodes[0].client
+    center, scale = strategy._pooled_scales
+    request = Request("embedding", {"center": center, "scale": scale})
+    phi, blocks, count = client.features(request, client.site.train)
+    return (np.eye(count)[blocks][:, :, None] * phi[:, None]).reshape(
+        len(phi), -1
+    ), client.site.train.owners
+
+
+@pytest.mark.parametrize("classes", [None, 3])
+@pytest.mark.parametrize("kernel", ["gaussian", "quadratic", "gaussian strategy.embed=x"])
+def test_the_weights_solve_the_papers_program_with_sigma_in_full(run, tmp_path, classes, kernel):
+    words = save(unequal_table(classes=classes), tmp_path), FIXED, "strategy.D=30 strategy.ridge=0"
+    words += (f"strategy.kernel={kernel} rounds=1",)
+    strategy = connected(*words)
+    phi, owners = feature_rows(strategy)
+    terms, found = strategy.terms(-1, 1.0, np.arange(12)), weight_matrix(run(*words)).to_numpy()
+    embeddings = pd.DataFrame(phi).groupby(owners).mean().to_numpy()
+    bound = np.linalg.norm(phi, axis=1).max() if kernel == "quadratic" else 2**0.5
+    for t in np.flatnonzero(np.bincount(owners) >= 3):
+        sigma, delta, n = np.cov(phi[owners == t].T), embeddings - embeddings[t], sum(owners == t)
+        variances = np.einsum("kd,de,ke->k", delta, sigma, delta)
+        np.testing.assert_allclose(terms["variances"][t], variances, atol=1e-12)
+        assert terms["trace"][t] == pytest.approx(np.trace(sigma))
+
+        linear = 0.1 * np.sqrt(variances / n) + 0.2 * bound / n * np.linalg.norm(delta, axis=1)
+        linear[t] += 2 * np.trace(sigma) / n
+        value = np.square(found[t] @ delta).sum() + linear @ found[t]
+        assert value == pytest.approx(piqp_minimum(delta @ delta.T, linear), abs=1e-8)
+
+
+def test_the_features_give_their_kernels(tmp_path):
+    table = unequal_table()
+    z = ((table - table.mean()) / table.std(ddof=0))[["a", "b", "c", "y"]].to_numpy() / np.sqrt(
+        [3, 3, 3, 1]
+    )
+    exact, _ = feature_rows(
+        connected(save(table, tmp_path), "strategy=qagg strategy.kernel=quadratic")
+    )
+    np.testing.assert_allclose(exact @ exact.T, (z @ z.T + 1) ** 2, atol=1e-9)
+    random, _ = feature_rows(connected(save(table, tmp_path), "strategy=qagg strategy.D=20000"))
+    np.testing.assert_allclose(
+        random @ random.T, np.exp(-np.square(z[:, None] - z).sum(2) / 2), atol=0.04
+    )
+
+
+@pytest.mark.parametrize(
+    ("training", "ridge"),
+    [
+        ("strategy.ridge=0.05", 0.05),
+        (
+            "model=mlp model.hidden=[] strategy.batch_size=null strategy.lr=0.3 "
+            "rounds=150 strategy.warm_share=0.1",
+            0,
+        ),
+    ],
+)
+def test_each_model_minimises_its_weighted_loss(run, tmp_path, training, ridge):
+    table = unequal_table().groupby("site").filter(lambda rows: len(rows) > 14)
+    table["site"] = pd.factorize(table["site"])[0]
+    result = run(save(table, tmp_path), FIXED, training, "evaluate_every=0")
+    x = table[["a", "b", "c"]]
+    x, sizes = np.c_[(x - x.mean()) / x.std(ddof=0), np.ones(len(x))], np.bincount(table["site"])
+    predictions = result.predict(tmp_path / "table.csv")["prediction"].to_numpy()
+    for t, weights in weight_matrix(result).iterrows():
+        by_row, own = (weights.to_numpy() / sizes)[table["site"]], (table["site"] == t).to_numpy()
+        theta = np.linalg.solve(
+            x.T * by_row @ x + np.diag([ridge] * 3 + [0]), x.T * by_row @ table["y"]
+        )
+        np.testing.assert_allclose(predictions[own], x[own] @ theta, atol=1e-3)
+        assert result.clients["effective_rows"][t] == pytest.approx(1 / np.square(by_row).sum())
+
+
+def test_only_pairs_with_weight_are_trained(run, tmp_path, monkeypatch):
+    pairs, sgd = [], Trainer.sgd
+    monkeypatch.setattr(Trainer, "sgd", lambda *a, **k: pairs.append(len(a[2])) or sgd(*a, **k))
+    result = run(save(unequal_table(classes=2), tmp_path), FIXED, "rounds=1 strategy.targets=[1,4]")
+    weights = pd.read_csv(result.folder / "weights.csv")
+    assert set(weights["target"]) == {1, 4}
+    assert sum(pairs) == 12 + 2 + len(weights)  # the global model, two local ones, and the pairs
+    saved = tensors(result)
+    assert list(np.flatnonzero((saved["personal/weight"] != saved["weight"]).any(axis=(1, 2)))) == [
+        1,
+        4,
+    ]
+
+
+@pytest.mark.slow
+def test_it_finds_the_groups_and_reports_the_gains(run):
+    data = "data=concept_shift"
+    result, local, oracle = (run(data, f"strategy={s}") for s in ("qagg", "local", "oracle"))
+    labels = connected(data).federation.truth["labels"]
+    weights = weight_matrix(result).to_numpy()
+    np.testing.assert_allclose(weights.sum(axis=1), 1)
+    assert weights[labels[:, None] == labels].sum() > 0.9 * 100
+    errors = [r.summary["metrics"]["test_mse"] for r in (oracle, result, local)]
+    assert errors[0] < errors[1] < 0.4 * errors[2]
+
+    against = result.summary["result"]["against"]
+    for name in ("local", "global"):
+        gain = against[name]["test_mse"] - errors[1]
+        assert result.clients[f"gain_over_{name}"].mean() == pytest.approx(gain)
+    assert against["local"]["test_mse"] == pytest.approx(errors[2], rel=0.1)
+    assert result.summary["result"]["communication"]["numbers_in_an_embedding"] == 500
+    assert any("100 clients have fewer values" in w for w in result.summary["warnings"])
+
+
+@pytest.mark.slow
+def test_it_does_no_harm_when_clients_are_unrelated(run):
+    ours, local = (run("data=concept_shift data.s=1", f"strategy={s}") for s in ("qagg", "local"))
+    assert ours.summary["metrics"]["test_mse"] < 1.05 * local.summary["metrics"]["test_mse"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TABLES)
+def test_real_tables(run, real_data, name):
+    data = f"data=csv data.path={real_data / name}/train.csv"
+    data += f" data.test_path={real_data / name}/test.csv"
+    ours, local, pooled = (
+        run(data, TABLES[name][0], f"strategy={s}").summary["metrics"]["test_mse"]
+        for s in ("qagg", "local", "pooled")
+    )
+    assert ours <= 1.02 * min(local, pooled)
+    assert ours <= 1.04 * TABLES[name][1]
+
+
+def test_clients_with_one_or_two_rows_borrow_from_the_others(run):
+    for rows in (1, 2):
+        data = (
+            f"data=mixture data.components=1 data.clients=60 data.rows={rows} data.test_fraction=0"
+        )
+        result = run(data, "strategy=qagg")
+        assert result.clients["effective_rows"].min() > 10
+        # The noise has variance 1, which fitting its own rows would take to 0.
+        assert 0.5 < result.summary["metrics"]["train_mse"] < 1.5
+
+
+def test_test_rows_take_no_part_in_the_choice(run, tmp_path):
+    table = unequal_table()
+    results = []
+    for shift in (0, 50):
+        table.assign(y=table["y"] + shift).to_csv(tmp_path / "test.csv", index=False)
+        results.append(
+            run(save(table, tmp_path), f"data.test_path={tmp_path}/test.csv strategy=qagg")
+        )
+    assert_same_model(*results, 0)
+
+
+@pytest.mark.parametrize("strategy", ["qagg", "blend", "finetune"])
+def test_networks_resume_to_the_same_bits_on_any_nodes(run, tmp_path, monkeypatch, strategy):
+    words = f"{WAVES} strategy={strategy} rounds=8"
+    unbroken = run(words)
+    assert_same_bits(
+        unbroken.folder, resume(crashed(tmp_path / "run", words, monkeypatch, 3)).folder
+    )
+    assert_same_model(unbroken, run(words, "runtime.nodes=3 participation.dropout=0.2"), 1e-5)
+
+
+def test_fine_tuning_without_warm_rounds_is_training_alone(run):
+    words = f"{WAVES} rounds=4"
+    tuned, alone = (
+        run(words, "strategy=finetune strategy.warm_share=0"),
+        run(words, "strategy=local"),
+    )
+    np.testing.assert_allclose(tuned.clients["test_mse"], alone.clients["test_mse"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("strategy=qagg strategy.targets=[Norwey]", "Did you mean Norway"),
+        ("strategy=qagg participation=uniform", "needs every client"),
+        ("strategy=qagg data=mixture data.clients=6000", "limited to 5,000"),
+        ("strategy=qagg strategy.D=10000000", "smaller strategy.D"),
+        ("strategy=oracle", "true groups"),
+        ("strategy=qagg privacy=gaussian", "no private form"),
+    ],
+)
+def test_refusals(run, overrides, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        run(overrides)
+
+
+def test_it_cannot_be_extended(run):
+    with pytest.raises(fedsim.InputError, match="can't be extended"):
+        resume(run("strategy=blend").folder, ["rounds=99"])
