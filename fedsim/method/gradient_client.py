@@ -30,9 +30,10 @@ class GradientClient(Client):
         """The update, which `clipped` gave, and the next state. All have a row for each client."""
 
     def clipped(self, rows: np.ndarray) -> np.ndarray:
-        """Each row, shortened to a norm of at most `clip`."""
-        result = np.empty(rows.shape, rows.dtype)
-        self._lengths = clipping.clip(rows, self.clip, out=result)
+        """Each row, shortened to a norm of at most `clip`. Any array but the state is used up."""
+        is_state = any(np.may_share_memory(rows, each) for each in self._state_memory)
+        result = np.array(rows, copy=is_state or None)
+        self._lengths = clipping.clip(result, self.clip)
         return result
 
     def initial_state(self) -> Arrays:
@@ -42,8 +43,9 @@ class GradientClient(Client):
         both, losses = self.trainer.gradients(request["parameters"], cohort, self.batch_size)
         gradients, buffer_changes = np.split(both, [self.site.model.trainable], axis=1)
         old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
+        self._state_memory = [*old.values(), *room.values()]
         updates, state = self.step(gradients, {n: vectors.remembered(old[n], room[n]) for n in old})
-        finite = np.isfinite(self._lengths)
+        self._state_memory, finite = [], np.isfinite(self._lengths)
         for name, rows in state.items():
             rows[~finite] = old[name][~finite]
         sums = {

@@ -25,18 +25,17 @@ def factors(lengths: np.ndarray, bound: float) -> np.ndarray:
     return np.where(np.isfinite(lengths), bound / np.fmax(lengths, bound), 0.0)
 
 
-def clip(updates: np.ndarray, bound: float, out: np.ndarray | None = None) -> np.ndarray:
-    """Shorten each row to the bound, in place or into `out`. A row that isn't finite becomes zero.
+def clip(updates: np.ndarray, bound: float) -> np.ndarray:
+    """Shorten each row to the bound, in place; a row that isn't finite becomes zero.
 
     Returns the rows' norms before.
     """
     lengths = norms(updates)
     scales = factors(lengths, bound)
-    out = updates if out is None else out
+    updates[~np.isfinite(lengths)] = 0
     tiny = scales <= 1e-30  # in float32 such a factor would be rounded, perhaps upwards
-    np.multiply(updates, np.where(tiny, 1, scales)[:, None].astype(updates.dtype), out=out)
-    out[~np.isfinite(lengths)] = 0
-    out[tiny] *= scales[tiny, None]
+    updates[tiny] *= scales[tiny, None]
+    updates *= np.where(tiny, 1, scales)[:, None].astype(updates.dtype)
     return lengths
 
 
