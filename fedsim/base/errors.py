@@ -5,11 +5,25 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Bad input or config: exit status 2."""
+    """Bad input or config, for which the command's exit status is 2.
+
+    Args:
+        message: The cause, and the fix.
+
+    Example:
+        raise fedsim.InputError("This method needs classes. Set data.task=classification.")
+    """
 
 
 class RunError(RuntimeError):
-    """A failure while running: exit status 1."""
+    """A failure while running, for which the command's exit status is 1.
+
+    Args:
+        message: The cause, and the way to go on.
+
+    Example:
+        raise fedsim.RunError("The line search failed. Lower strategy.lr.")
+    """
 
 
 class NodeLost(RunError):

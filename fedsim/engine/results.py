@@ -29,6 +29,19 @@ CLIENT_NAMES = "personal_clients"
 
 
 class Run:
+    """A finished run, as `fedsim.run` and `fedsim.load` give it.
+
+    Attributes:
+        folder: The path of its run folder.
+        config: Its whole config, as in config.yaml.
+        summary: Its scores, results and privacy statement, as in summary.json.
+        history: A DataFrame with a row for each round.
+        clients: A DataFrame with a row for each client.
+
+    Example:
+        fedsim.load("runs/alone").summary["metrics"]["test_mse"]
+    """
+
     def __init__(self, folder: str | Path) -> None:
         self._folder = RunFolder.open(folder)
         self.folder: Path = self._folder.path
@@ -63,7 +76,14 @@ class Run:
         )
 
     def predict(self, path: str | Path) -> pd.DataFrame:
-        """A row for each row of a file like the training data, from that row's client's model."""
+        """A row for each row of a file like the training data, from that row's client's model.
+
+        Args:
+            path: The file. It needs the columns that the run trained on, but not the target.
+
+        Example:
+            run.predict("new_pupils.csv")["prediction"]
+        """
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
         allow_imports(self.config["workdir"])
@@ -86,7 +106,14 @@ class Run:
 
 
 def load(folder: str | Path) -> Run:
-    """Open a finished run."""
+    """Open a finished run.
+
+    Args:
+        folder: Its run folder. Opening it may import the modules that its config names.
+
+    Example:
+        history = fedsim.load("runs/alone").history
+    """
     return Run(folder)
 
 

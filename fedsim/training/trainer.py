@@ -40,7 +40,13 @@ class Trainer:
     def sgd(self, start: np.ndarray, cohort: Cohort, how: Sgd) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss on the way.
 
-        `start` is one vector, or a row for each client.
+        Args:
+            start: One vector of parameters, or a row for each client.
+            cohort: The clients, with the largest first, as `train` is given them.
+            how: Any object with `lr`, `epochs`, `batch_size`, `shuffle` and `mu`.
+
+        Example:
+            changes, losses = self.trainer.sgd(request["parameters"], cohort, how=self)
         """
         origin = self.network.tensor(start).expand(len(cohort), -1)
         changes, losses = self.network.empty(origin.shape), np.zeros(len(cohort))
@@ -87,7 +93,16 @@ class Trainer:
     def gradients(
         self, at: np.ndarray, cohort: Cohort, batch_size: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each client's gradient and loss, as means over a random batch or over all its rows."""
+        """Each client's gradient and loss, as means over a random batch or over all its rows.
+
+        Args:
+            at: One vector of parameters, or a row for each client.
+            cohort: The clients, with the largest first, as `train` is given them.
+            batch_size: None takes all of a client's rows.
+
+        Example:
+            gradients, losses = self.trainer.gradients(request["parameters"], cohort, 32)
+        """
         points = self.network.tensor(at).expand(len(cohort), -1)
         gradients = self.network.empty(points.shape).zero_()
         losses = points.new_zeros(len(cohort))
