@@ -37,8 +37,9 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
     missing = {}
     for site, remark in zip(sites, remarks, strict=True):
         if count := remark.get("warnings"):
+            noun = "warning" if count == 1 else "warnings"
             warnings.append(
-                f"Site {site} has {count} warning{'s' * (count != 1)} about its data. "
+                f"Site {site} has {count} {noun} about its data. "
                 "Ask its operator to look at the node's output."
             )
         for client, cells in (remark.get("missing") or {}).items():

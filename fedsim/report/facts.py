@@ -19,12 +19,13 @@ def heading(study: Study) -> dict[str, str]:
     data = dict.fromkeys(_data_name(run.config["data"]) for run in runs)
     clients = sorted({run.summary["clients"] for run in runs})
     seeds = max(len(experiment.entries) for experiment in study.experiments)
+    fewest = f"{clients[0]:,} to " if len(clients) > 1 else ""
+    up_to = "up to " if seeds * len(study.experiments) > len(runs) else ""
+    each = " each" if len(study.experiments) > 1 else ""
     parts = [
         _counted(len(runs), "run"),
-        f"{clients[0]:,} to " * (len(clients) > 1) + _counted(clients[-1], "client"),
-        "up to " * (seeds * len(study.experiments) > len(runs))
-        + _counted(seeds, "seed")
-        + " each" * (len(study.experiments) > 1),
+        fewest + _counted(clients[-1], "client"),
+        up_to + _counted(seeds, "seed") + each,
         f"fedsim {listed(dict.fromkeys(run.summary['versions']['fedsim'] for run in runs))}",
     ]
     subject = listed(methods) if len(methods) <= 3 else f"{len(methods)} methods"
@@ -99,4 +100,4 @@ def _data_name(data: dict[str, Any]) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

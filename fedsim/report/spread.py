@@ -40,9 +40,10 @@ def charts(study: Study) -> Iterator[Chart]:
         f"An average can hide clients that are served badly. {explained(column)} A box holds the "
         "middle half of the clients, its bar is the median, and its whiskers reach the best and "
         "the worst client. Scores of clients with few rows are noisy."
-        + " Each client counts once for each seed." * (len(study.entries) > len(study.experiments))
-        + f" Up to {MOST_DOTS} scores are also drawn as dots."
     )
+    if len(study.entries) > len(study.experiments):
+        caption += " Each client counts once for each seed."
+    caption += f" Up to {MOST_DOTS} scores are also drawn as dots."
     tables = [_worst(study, column)] if len(study.entries) == 1 else []
     yield Chart("clients", "The spread over clients", caption, panels, notes, tables)
 

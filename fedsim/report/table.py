@@ -24,8 +24,9 @@ class ComparisonTable:
         self._keys = list(dict.fromkeys(key for row in rows for key in row.case))
         promises = list(dict.fromkeys(row.promise for row in rows if row.promise))
         self._marks = dict(zip(promises, ascii_lowercase, strict=False)) if promises[1:] else {}
-        seeds = any(row.runs[1:] for row in rows)
-        self.title = self.metric + ": mean ± standard deviation over seeds" * seeds
+        self.title = self.metric
+        if any(row.runs[1:] for row in rows):
+            self.title += ": mean ± standard deviation over seeds"
 
     def numbers(self) -> pd.DataFrame:
         return pd.DataFrame([self._numbers(row) for row in self._rows])
@@ -91,7 +92,8 @@ class ComparisonTable:
 
         sent = numbers["bytes_sent"]
         chosen = [
-            f"{k.rpartition('.')[2]}={v}" + "*" * (k in row.at_edge) for k, v in row.chosen.items()
+            f"{k.rpartition('.')[2]}={v}" + ("*" if k in row.at_edge else "")
+            for k, v in row.chosen.items()
         ]
         mark = f" ({self._marks[row.promise]})" if row.promise in self._marks else ""
         return {

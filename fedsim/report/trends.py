@@ -42,7 +42,7 @@ def against_epsilon(study: Study) -> Iterator[Chart]:
         if not (statement := experiment.first.summary["privacy"]):
             return experiment.method, None
         own = {k: v for k, v in experiment.case.items() if _about_privacy(k) and k not in plain}
-        parts = [experiment.method, title(own), _promise(statement) * (len(promises) > 1)]
+        parts = [experiment.method, title(own), _promise(statement) if len(promises) > 1 else ""]
         return ", ".join(filter(None, parts)), str(statement["epsilon"])
 
     notes: list[str] = []
@@ -50,10 +50,11 @@ def against_epsilon(study: Study) -> Iterator[Chart]:
     caption = (
         "What privacy costs. A smaller ε, to the left, is a stronger guarantee and needs more "
         f"noise. {explained(study.metric)} {BARS}"
-        + " A dotted level is a method without privacy." * (None in statements)
-        + " These ε protect different things, so compare only lines with the same promise."
-        * (len(promises) > 1)
     )
+    if None in statements:
+        caption += " A dotted level is a method without privacy."
+    if len(promises) > 1:
+        caption += " These ε protect different things, so compare only lines with the same promise."
     if panels:
         yield Chart("against-epsilon", f"{study.metric} against ε", caption, panels, notes)
 
@@ -121,7 +122,7 @@ def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) 
         number = study.number(name)
         if None in series:
             without = "privacy" if axes.get_xlabel().startswith("ε") else "the setting"
-            label = name + f", without {without}" * (len(series) > 1)
+            label = f"{name}, without {without}" if len(series) > 1 else name
             lines[label] = drawing.level(axes, float(np.mean(series[None])), number)
         points = [(places[v], np.mean(s), min(s), max(s)) for v, s in series.items() if v in places]
         if not points:
