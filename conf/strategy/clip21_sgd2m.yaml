@@ -6,3 +6,8 @@ client:
   _target_: fedsim.clients.clip21.Clip21Client
 beta: 0.5  # the weight of the new gradient in a client's momentum
 beta_hat: 1.0  # the weight of an update in the estimates of the gradient
+
+_about_:
+  rank: 80
+  suits:
+    private: {lr: [0.03, 0.1, 0.3], clip: [0.03, 0.3, 3]}

@@ -7,3 +7,8 @@ lr: 0.1
 clip: 1.0  # the bound on the norm of a row's gradient
 momentum: 0.0
 weight_decay: 0.0  # the share of each parameter that is taken off in a step
+
+_about_:
+  rank: 90
+  suits:
+    private: {lr: [0.03, 0.1, 0.3], clip: [0.03, 0.3, 3]}

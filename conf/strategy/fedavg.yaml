@@ -7,3 +7,10 @@ client:
 clip: auto  # the bound on the norm of a client's change; auto is 0.1 under privacy, else none
 server_lr: 1.0
 weight_decay: 0.0  # the share of each parameter that the server takes off in a round
+
+_about_:
+  rank: 30
+  suits:
+    least_squares: {lr: [0.01, 0.03, 0.1, 0.3]}
+    trained: {lr: [0.01, 0.03, 0.1, 0.3]}
+    private: {lr: [0.03, 0.1, 0.3], clip: [0.03, 0.3, 3]}

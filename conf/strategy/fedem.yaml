@@ -11,3 +11,8 @@ tolerance: 1.0e-9  # converged when a round gains less log-likelihood a row than
 learn_weights: true  # false fixes them at 1/K
 sigma: null  # a known noise level in the target's units; null learns one for each component
 start_radius: null  # generated data only: one start, this share of the least gap from the truth
+
+_about_:
+  rank: 40
+  suits:
+    least_squares: {}

@@ -4,3 +4,8 @@ _target_: fedsim.strategies.glm.Glm
 client:
   _target_: fedsim.clients.glm.GlmClient
 site_intercepts: false  # true gives each client an intercept of its own
+
+_about_:
+  rank: 70
+  suits:
+    two_classes: {}

@@ -5,3 +5,10 @@ _target_: fedsim.strategies.baselines.Local
 client:
   _target_: fedsim.clients.baselines.LocalClient
 ridge: auto  # linear regression's penalty; auto picks it by leave-one-out error
+
+_about_:
+  rank: 10
+  suits:
+    least_squares: {}
+    trained: {lr: [0.01, 0.03, 0.1, 0.3]}
+  note: local trains each client alone, and sends the models only to be stored.

@@ -6,3 +6,10 @@ client:
   _target_: fedsim.clients.baselines.PooledClient
 batch_size: 32
 ridge: 0.0  # linear regression's penalty; auto picks it by leave-one-out error
+
+_about_:
+  rank: 20
+  suits:
+    least_squares: {ridge: auto}
+    trained: {lr: [0.01, 0.03, 0.1, 0.3]}
+  note: pooled needs all rows in one place, which isn't counted as sent.

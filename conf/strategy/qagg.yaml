@@ -10,3 +10,9 @@ embed: xy  # xy, or x where only the inputs differ between clients
 bandwidth: auto  # in pooled standard deviations
 c_q: auto  # the paper's two penalty constants
 c_p: auto
+
+_about_:
+  rank: 60
+  suits:
+    least_squares: {}
+    trained: {lr: [0.01, 0.03, 0.1, 0.3]}

@@ -20,6 +20,7 @@ from fedsim.data.readers.spelling import name_key, repeat_ids
 from fedsim.data.readers.table import TableReader
 from fedsim.data.rows import Rows
 from fedsim.data.source import Source
+from fedsim.data.split import site_stratifies
 
 FEW_ROWS = 5  # a level with fewer is rare
 MOST_RARE = 5  # levels; a column with more looks as if it names rows
@@ -54,7 +55,8 @@ class SiteData:
             columns = {f"column {name}": _kind(x[name].values) for name in x}
         else:
             encoder = Path(getattr(self._config.data, "encoder", "")).name
-            columns = {"a row": f"of shape {x.shape[1:]}" + f" from {encoder}" * bool(encoder)}
+            origin = f" from {encoder}" if encoder else ""
+            columns = {"a row": f"of shape {x.shape[1:]}{origin}"}
         return {
             "names": self.names.tolist(),
             "trained": self._trained,
@@ -78,8 +80,7 @@ class SiteData:
 
     def _dataset(self, first: int) -> Dataset:
         config = self._config
-        # Or one row's class would decide which of the other rows train.
-        stratify = config.privacy is None or config.strategy.unit == "client"
+        stratify = site_stratifies(None if config.privacy is None else config.strategy.unit)
         with _unquoted():
             return partition_and_split(
                 self._source, config.data, config.partition, config.seed, first, stratify

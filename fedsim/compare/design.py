@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from itertools import product
 from math import prod
 from typing import Any
@@ -46,7 +46,7 @@ class Design:
 
     def candidates(self, label: str, case: Settings) -> list[Settings]:
         """A method's whole settings in a case, at each point of its grid."""
-        shared, unknown = self.fixed() | case, self._unknown_to_all()
+        shared, unknown = self.fixed() | case, self._unknown_to_all
         return [_fitting(shared, own, unknown) | own for own in _points(self.methods[label])]
 
     def check_size(self) -> None:
@@ -55,6 +55,7 @@ class Design:
         if (count := each * prod(map(len, self.shared.values()))) > MOST_RUNS:
             raise InputError(f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less.")
 
+    @cached_property
     def _unknown_to_all(self) -> set[str]:
         """These stay in, and so are refused by name."""
         groups = overrides.options()
@@ -140,7 +141,7 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
                 f"{key} takes a list: write '{key}=[{','.join(values)}]'. "
                 "To compare several, put each in brackets of its own."
             )
-        if label and "." not in key and key not in _blocks(()) and key not in SHARED:
+        if label and "." not in key and key not in overrides.compose([]) and key not in SHARED:
             key = f"strategy.{key}"  # as the table spells it
         parsed[label, key] = list(dict.fromkeys(values))
     return parsed
@@ -164,15 +165,10 @@ def _points(choices: Choices) -> Iterator[Settings]:
 
 def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
     groups = overrides.options()
-    blocks = _blocks(tuple(as_words({k: v for k, v in (shared | own).items() if k in groups})))
+    blocks = overrides.compose(as_words({k: v for k, v in (shared | own).items() if k in groups}))
 
     def fits(key: str) -> bool:
         group, _, rest = key.partition(".")
         return group not in OPTIONAL or not rest or rest.partition(".")[0] in blocks[group]
 
     return {key: value for key, value in shared.items() if key in kept or fits(key)}
-
-
-@lru_cache
-def _blocks(choices: tuple[str, ...]) -> dict[str, Any]:
-    return overrides.compose(choices)

@@ -1,18 +1,19 @@
 """The methods that suit the data, where none are named."""
 
+import json
 from dataclasses import replace
+from typing import Any
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.compare.design import Choices, Design
-from fedsim.config import overrides
+from fedsim.config import declared, overrides
+from fedsim.config.about import Problem
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
-
-RATES = {"strategy.lr": ["0.01", "0.03", "0.1", "0.3"]}
-CLIPPED = {"strategy.lr": ["0.03", "0.1", "0.3"], "strategy.clip": ["0.03", "0.3", "3"]}
+from fedsim.method.strategy import Strategy
 
 
 def with_suitable_methods(design: Design) -> Design:
@@ -20,7 +21,7 @@ def with_suitable_methods(design: Design) -> Design:
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
     others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
-    config = load_config(as_words(settings | {"strategy": "fedavg"}))
+    config = load_config(as_words(settings | {"strategy": _most_general()}))
     with config.runtime.session():
         federation = connect(config)
     given = design.shared.keys() | overrides.set_in_own_files(as_words(design.fixed())).keys()
@@ -28,8 +29,10 @@ def with_suitable_methods(design: Design) -> Design:
     if "privacy" in design.shared:
         private = design.shared["privacy"] != ["none"]
     methods = {}
-    for name, choices in _candidates(federation, private).items():
+    for name, choices in _candidates(_problems(federation, private)).items():
         strategy = load_config(as_words(settings | {"strategy": name})).strategy
+        if federation.deployed and _moves_rows(strategy, federation):
+            continue
         strategy.federation = federation
         try:
             strategy.check()
@@ -41,13 +44,37 @@ def with_suitable_methods(design: Design) -> Design:
     return replace(design, methods=methods)
 
 
-def _candidates(federation: Federation, private: bool) -> dict[str, Choices]:
+def _most_general() -> str:
+    """The data can be opened only under some strategy, so take one that accepts any."""
+    built_in = declared.strategies(own=False)
+    return max(built_in, key=lambda name: len(built_in[name].suits))
+
+
+def _problems(federation: Federation, private: bool) -> list[Problem]:
+    """The kinds that this problem is of, with the narrowest first."""
     if private:
-        return dict.fromkeys(["fedavg", "clip21_sgd2m", "dp_sgd"], CLIPPED)
+        return ["private"]
     if federation.least_squares:
-        exact: dict[str, Choices] = {"local": {}, "pooled": {"strategy.ridge": ["auto"]}}
-        methods = exact | {"fedavg": RATES, "fedem": {}, "blend": {}, "qagg": {}}
-    else:
-        methods = dict.fromkeys(["local", "pooled", "fedavg", "finetune", "qagg"], RATES)
-        methods |= {"glm": {}} if federation.linear and federation.schema.outputs == 1 else {}
-    return {n: own for n, own in methods.items() if n != "pooled" or not federation.deployed}
+        return ["least_squares"]
+    if federation.linear and federation.schema.outputs == 1:
+        return ["two_classes", "trained"]
+    return ["trained"]
+
+
+def _candidates(problems: list[Problem]) -> dict[str, Choices]:
+    found = {}
+    for name, about in declared.strategies().items():
+        if grids := [about.suits[problem] for problem in problems if problem in about.suits]:
+            found[name] = {f"strategy.{key}": _typed(values) for key, values in grids[0].items()}
+    return found
+
+
+def _typed(values: Any) -> list[str]:
+    several = values if isinstance(values, list) else [values]
+    return [value if isinstance(value, str) else json.dumps(value) for value in several]
+
+
+def _moves_rows(strategy: Strategy, federation: Federation) -> bool:
+    """Whether it wants other nodes than the sites. A lone site would hide that."""
+    sites = max(2, len(federation.bounds) - 1)
+    return strategy.nodes(sites, federation.population) != sites

@@ -6,7 +6,9 @@ from pathlib import Path
 import yaml
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import overrides
+from fedsim.config import about, overrides
+
+ABOUT = re.compile(rf"^( *){about.KEY}:.*(\n\1 .*)*", re.MULTILINE)
 
 
 def describe(which: str) -> str:
@@ -56,7 +58,7 @@ def _keys(group: str, block: dict[str, object], file: Path) -> str:
         for f in sorted(file.parent.glob("*.yaml"))
         if f.stem[0] == "_" or (parents and f.stem in parents[1])
     ]
-    text = "\n".join(_text(source) for source in (*inherited, file))
+    text = "\n".join(ABOUT.sub("", _text(source)) for source in (*inherited, file))
     comments = dict(re.findall(r"^ *(\w+):.*?  # (.*)$", text, re.MULTILINE))
     lines = [_description(file)]
     for key, value in block.items():

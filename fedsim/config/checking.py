@@ -8,7 +8,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import arguments, build, locate, unknown_key
-from fedsim.config import overrides
+from fedsim.config import declared, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
@@ -16,7 +16,6 @@ from fedsim.models.settings import ModelSettings
 from fedsim.privacy.settings import Privacy
 
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
-BERT = "fedsim.models.text.Bert"
 
 
 def load_config(words: Sequence[str]) -> Config:
@@ -44,14 +43,10 @@ def check(tree: dict[str, Any]) -> Config:
         tree["evaluate_every"] = max(1, tree["rounds"] // 20)
     top = {key: tree[key] for key in RunSettings.__annotations__ if key in tree}
     top = arguments("", top, RunSettings)[0]
-    if tree["model"].get("norm") == "auto":
-        by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
-        tree["model"] = tree["model"] | {"norm": "group" if by_row else "batch"}
     data = build("data", tree["data"])
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
-    if tree["model"].get("_target_") == BERT:  # the token ids mean nothing to any other encoder
-        tree["model"] = tree["model"] | {"encoder": tree["data"].get("encoder")}
+    tree["model"] = _model(tree, strategy)
     return Config(
         **top,
         strategy_name=name,
@@ -78,6 +73,15 @@ def targets(block: Any) -> Iterator[str]:
 def allow_imports(workdir: str) -> None:
     """Let a `_target_` name a module in the folder where the run began, or in the present one."""
     sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
+
+
+def _model(tree: dict[str, Any], strategy: Strategy) -> dict[str, Any]:
+    """The model's block, with the values that other groups decide."""
+    block = dict(tree["model"])
+    if block.get("norm") == "auto":  # in any model: a batch's statistics would mix its rows
+        by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
+        block["norm"] = "group" if by_row else "batch"
+    return block | {key: tree["data"].get(key) for key in declared.from_data(block.get("_target_"))}
 
 
 def _privacy(block: dict[str, Any]) -> Privacy | None:

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import own_files
+from fedsim.config import about, own_files
 
 Settings = dict[str, str]  # values as they are typed, by key
 
@@ -76,6 +76,9 @@ def _from_files(words: tuple[str, ...], own_texts: object) -> DictConfig:
 def resolve(config: DictConfig) -> dict[str, Any]:
     """As plain values. Keys that nothing would read are refused here, as stored runs have some."""
     tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    for group in about.KINDS:
+        if isinstance(tree.get(group), dict):
+            tree[group].pop(about.KEY, None)  # it is no setting, so it is never stored
     if tree.get("experiment"):
         raise InputError(
             "Settings under `experiment` have no effect. Put an experiment's keys at the top "
@@ -123,6 +126,8 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
             places = parse(word).value()
             continue
         own_files.refuse_idle_hydra(key, sweep)
+        if about.KEY in key.split("."):
+            raise about.misplaced(word)
         if key.partition(".")[0] == "compare" and not word.startswith("~"):
             raise InputError(f"{key} has no effect as a word. Use `fedsim compare KEY=VALUE`.")
         if key in groups:

@@ -12,6 +12,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from fedsim.base.errors import InputError
+from fedsim.config import about
 
 FOLDER = Path("conf")
 BUILT_IN = Path(str(resources.files("fedsim.conf")))
@@ -74,11 +75,33 @@ def set_by(group: str, option: str) -> dict[str, Any]:
         else:
             found |= {key.removeprefix("override /"): name for key, name in entry.items()}
     tree = _nested(tree, file)
+    _drop_about(tree, file, group, _package(group, package))
     package = _package(group, package) or group
     for key, value in (tree if package == "_global_" else {package: tree}).items():
         is_block = isinstance(value, dict)
         found |= {f"{key}.{name}": v for name, v in value.items()} if is_block else {key: value}
     return found
+
+
+def group_keys(file: Path) -> dict[str, Any]:
+    """What an option's file itself gives to its group, with nothing inherited."""
+    tree, package = _read(file)
+    return _block(_nested(tree, file), file.parent.name, package)
+
+
+def _block(tree: dict[str, Any], group: str, package: str | None) -> dict[str, Any]:
+    block = tree.get(group) if package == "_global_" else tree
+    return block if isinstance(block, dict) else {}
+
+
+def _drop_about(tree: dict[str, Any], file: Path, group: str, package: str | None) -> None:
+    """Before Hydra can merge it with a parent's."""
+    keys = _block(tree, group, package)
+    if about.KEY in keys and file.parent.name in about.KINDS and not file.name.startswith("_"):
+        about.checked(keys, file)
+        del keys[about.KEY]
+    if any(isinstance(block, dict) and about.KEY in block for block in (tree, *tree.values())):
+        raise about.misplaced(file)
 
 
 def _package(group: str, header: str | None) -> str | None:
@@ -105,6 +128,7 @@ class _ForRuns(FileConfigSource):
         group = config_path.partition("/")[0]
         tree, package = _read(file)
         tree, package = _nested(tree, file), _package(group, package)
+        _drop_about(tree, file, group, package)
         self._check_hydra(tree, file, package)
         if package == "_global_":
             _check_groups(tree, file, group)

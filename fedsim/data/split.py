@@ -48,6 +48,12 @@ def split(
     return parts
 
 
+def site_stratifies(protected_unit: str | None) -> bool:
+    """Whether a real site splits its rows by class. The unit is None without privacy."""
+    # Or one protected row's class would decide which of the other rows train.
+    return protected_unit != "example"
+
+
 def _whole_clients(owners: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
     clients = np.unique(owners)
     if len(clients) < 2:

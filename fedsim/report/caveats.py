@@ -5,15 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsim.base.errors import listed
+from fedsim.config import declared
+from fedsim.data.split import site_stratifies
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.configs import option
 from fedsim.report.row import Row
-
-BASELINES = {
-    "local": "local trains each client alone, and sends the models only to be stored.",
-    "pooled": "pooled needs all rows in one place, which isn't counted as sent.",
-}
 
 
 def caveats(rows: list[Row], metric: str) -> Iterator[str]:
@@ -33,8 +30,8 @@ def caveats(rows: list[Row], metric: str) -> Iterator[str]:
         clipping = [row.name for row in rows if not row.privacy and _clips(row.runs[0])]
         if clipping:
             yield f"These have no noise, but still clip (strategy.clip): {listed(clipping)}."
-    strategies = {row.runs[0].summary["strategy"] for row in rows}
-    yield from (text for name, text in BASELINES.items() if name in strategies)
+    strategies = map(declared.strategy, sorted({row.runs[0].summary["strategy"] for row in rows}))
+    yield from (each.note for each in sorted(strategies, key=lambda s: s.rank) if each.note)
 
 
 def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
@@ -63,8 +60,8 @@ def _split(run: Run) -> tuple[object, ...]:
     config, privacy = run.config, run.summary["privacy"] or {}
     made_up = config["partition"].get("seed", "natural")
     by_class = "test_accuracy" in run.summary["metrics"]
-    # A real site doesn't split by class where it protects each row.
-    unstratified = by_class and "cluster" in config["runtime"] and privacy.get("unit") == "example"
+    at_sites = "cluster" in config["runtime"]
+    unstratified = by_class and at_sites and not site_stratifies(privacy.get("unit"))
     partition = config["seed"] if made_up is None else made_up
     return config["data"]["split_seed"], partition, unstratified
 

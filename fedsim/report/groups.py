@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import listed
+from fedsim.config import declared
 from fedsim.data.schema import Schema
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
@@ -21,7 +22,12 @@ SURE = 0.9
 
 
 def charts(study: Study) -> Iterator[Chart]:
-    mixtures = [e for e in study.experiments if _is_mixture(e.first)]
+    mixtures = [
+        each
+        for each in study.experiments
+        if _is_mixture(each.first)
+        and "groups" in declared.strategy(each.first.summary["strategy"]).charts
+    ]
     left_out: list[str] = []
     for experiment in capped(mixtures, MOST_DETAILED, "experiments with groups", left_out):
         run, result = experiment.first, experiment.first.summary["result"]
@@ -69,11 +75,13 @@ def _regressions(run: Run) -> Chart:
         panels.append(axes)
 
     scaled = run.config["data"].get("scale") == "standard"
-    caption = (
-        f"Each line is one group's regression of {schema.target}"
-        + f", with the other columns at {'their means' if scaled else '0'}" * (len(center) > 1)
-        + f". Lines reach {REACH} standard deviations each way from the mean" * scaled
-        + ". In the tables, a group's weight is its share of the clients, and σ is how far its "
+    caption = f"Each line is one group's regression of {schema.target}"
+    if len(center) > 1:
+        caption += f", with the other columns at {'their means' if scaled else '0'}"
+    if scaled:
+        caption += f". Lines reach {REACH} standard deviations each way from the mean"
+    caption += (
+        ". In the tables, a group's weight is its share of the clients, and σ is how far its "
         "rows typically lie from its line. Groups describe the data; they don't explain them."
     )
     terms = capped(fits.columns, MOST_LISTED_TERMS, "coefficients", notes)
@@ -108,7 +116,7 @@ def _memberships(run: Run) -> Chart:
         "The run's clients.csv lists them all."
     )
     note = f"Only {len(shown):,} of {len(order):,} clients, evenly spaced, are shown."
-    notes = [note] * (len(shown) < len(order))
+    notes = [note] if len(shown) < len(order) else []
     return Chart("memberships", "Who is in which group", caption, [axes], notes)
 
 

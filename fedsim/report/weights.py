@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base import files
+from fedsim.config import declared
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
@@ -13,7 +14,6 @@ from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_DETAILED, Study, capped
 
 MOST_CLIENTS = 200  # along each side
-SAME_FOR_ALL = ("blend", "finetune")  # their weights say nothing of who is like whom
 CAPTION = (
     "Each row is a client's personal model, and a darker cell means that it leans more on that "
     "column's data. The diagonal is each client's weight on itself. Clients with similar weights "
@@ -27,7 +27,7 @@ def charts(study: Study) -> Iterator[Chart]:
         each
         for each in study.experiments
         if RunFolder(each.first.folder).result("weights.csv").is_file()
-        and each.first.summary["strategy"] not in SAME_FOR_ALL
+        and "weights" in declared.strategy(each.first.summary["strategy"]).charts
         and each.first.summary["clients"] > 1
     ]
     left_out: list[str] = []
