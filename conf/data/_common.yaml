@@ -4,3 +4,4 @@ test_fraction: 0.2  # not used where the data come with test rows
 validation_fraction: 0.0  # of the rows that are left for training
 scale: standard  # standard (centre and scale), unit_rows (each row to norm 1) or none
 public: {}  # scales and levels to use in place of the rows' own: {age:{center:55,scale:10},sex:[f,m]}
+transform: null  # module.function, from a training row's tensor to an augmented one

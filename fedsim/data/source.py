@@ -12,6 +12,8 @@ from pydantic import BaseModel, FiniteFloat
 from fedsim.base.errors import listed
 from fedsim.base.settings import Fraction, Name, Positive, Whole
 
+NO_LABEL = -100  # among a row's class numbers, as in torch: a place that has none
+
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
@@ -21,6 +23,7 @@ class Source:
     # finite array with a row along its first axis. Images are (rows, channels, height, width).
     x: pd.DataFrame | np.ndarray
     # float64 for regression (NaN is missing). For classification, the classes as text, in order.
+    # A target of several values a row is a finite array: floats, or class numbers as integers.
     y: np.ndarray | pd.Categorical
     target: str = "y"
     # Whose row each is. The categories are text, in natural order, and all occur.
@@ -63,6 +66,7 @@ class DataSettings(ABC):
     validation_fraction: Fraction
     scale: Literal["standard", "unit_rows", "none"]
     public: dict[Name, Scale | list[Name]]
+    transform: Name | None = None
 
     whole = True  # false at a site, whose rows may lack a class that others have
 
@@ -77,6 +81,11 @@ class DataSettings(ABC):
     @property
     def target_name(self) -> str:
         return "y"
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The number of token ids, where the reader fixes it whatever the rows."""
+        return None
 
     @property
     def public_columns(self) -> dict[str, Scale | list[str]]:

@@ -14,7 +14,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import listed
 from fedsim.data import scores
 from fedsim.engine.loop import Loop
-from fedsim.engine.results import CLIENT_NAMES, PERSONAL
+from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import EXPORT, SCORE, to_json_array

@@ -266,7 +266,8 @@ def sites(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "control", lambda _: wire)
     wire.words = (
         f"{TABLE} runtime=flower runtime.cluster={cluster.folder} strategy=rows participation=all",
-        "privacy=gaussian privacy.trust=local data.public={x:{center:0,scale:1},y:{center:0,scale:1}}",
+        "privacy=gaussian privacy.trust=local",
+        "data.public={x:{center:0,scale:1},y:{center:0,scale:1}}",
     )
     return wire
 

@@ -1,0 +1,79 @@
+"""Predictions for new rows, from a finished run's model file."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base import console
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import listed
+from fedsim.base.settings import build
+from fedsim.data import scores
+from fedsim.data.partition import Natural
+from fedsim.data.schema import Schema
+from fedsim.data.source import Source
+from fedsim.models.model import Model
+from fedsim.models.settings import ModelSettings
+from fedsim.protocol.messages import from_json_array
+
+# In model.safetensors, beside the global model's tensors.
+PERSONAL = "personal/"
+CLIENT_NAMES = "personal_clients"
+
+
+def predictions(
+    source: Source, schema: Schema, tensors: Arrays, config: dict[str, Any]
+) -> pd.DataFrame:
+    for message in source.warnings:
+        console.warn(message)
+    _warn_of_unknown_cells(source, schema)
+    model = ModelSettings.check(config["model"]).build(schema, config["seed"], "auto")
+    natural = isinstance(build("partition", config["partition"]), Natural)
+    outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
+
+    table = pd.DataFrame({} if source.client is None else {"client": source.client})
+    if schema.classes is None:
+        values = outputs[:, 0].astype(np.float64)
+        return table.assign(prediction=values * schema.target_scale + schema.target_center)
+    chances = np.exp(scores.log_probabilities(outputs))
+    table["prediction"] = np.array(schema.classes)[chances.argmax(axis=1)]
+    return table.join(pd.DataFrame(chances, columns=schema.classes).add_prefix("probability_"))
+
+
+def _outputs(
+    model: Model, tensors: Arrays, x: np.ndarray, client: pd.Categorical | None, natural: bool
+) -> np.ndarray:
+    shared = model.from_tensors(tensors)
+    if CLIENT_NAMES not in tensors:
+        return model.outputs(shared, x)
+    if not natural:
+        console.warn("This run's clients were made up, so all rows get the global model.")
+        return model.outputs(shared, x)
+    if client is None:
+        console.warn("The file names no clients, so all its rows get the global model.")
+        return model.outputs(shared, x)
+
+    names = pd.Index(from_json_array(tensors[CLIENT_NAMES]))
+    own = {name: tensors[PERSONAL + name] for name in model.layout}
+    places = names.get_indexer(client.categories)
+    if (places < 0).any():
+        strangers = listed(client.categories[places < 0])
+        console.warn(f"These clients were not in training, and get the global model: {strangers}.")
+    parameters = np.where(
+        places[:, None] < 0, shared, model.from_tensors(own, (len(names),))[places]
+    )
+    order = np.argsort(client.codes, kind="stable")
+    sizes = np.bincount(client.codes, minlength=len(places))
+    return model.own_outputs(parameters, x[order], sizes)[np.argsort(order)]
+
+
+def _warn_of_unknown_cells(source: Source, schema: Schema) -> None:
+    for name, levels in schema.columns.items():
+        column: pd.Series = source.x[name]
+        if missing := column.isna().sum():
+            console.warn(f"{name} is missing in {missing:,} rows, which get its training mean.")
+        if levels is not None and len(unseen := column.cat.categories.difference(levels)):
+            console.warn(
+                f"{name} has levels that training lacked, taken as missing: {listed(unseen)}."
+            )
