@@ -227,6 +227,15 @@ def stand_in(name, folder):
         return {"data.path": str(folder / "genes")}
     if "vgg" in name or "resnet" in name:
         return {"partition.clients": "1", "strategy.batch_size": "2"}
+    if name == "bisr_mnist":
+        return {"partition.clients": "10", "participation.per_round": "5"}
+    if name == "qagg_table":
+        return {"data": "concept_shift", "data.clients": "4"}
+    if name == "qagg_heart":
+        columns = ["hospital", "chol", "cp", "restecg", "slope", "thal"]
+        table = pd.DataFrame(rng.integers(3, size=(90, 6)), columns=columns)
+        table.assign(num=np.arange(90) % 5).to_csv(folder / "heart.csv", index=False)
+        return {"data.path": str(folder / "heart.csv")}
     if "femnist" in name:
         write_leaf(folder / "leaf.json", rng)
         return {"data.path": str(folder / "leaf.json")}

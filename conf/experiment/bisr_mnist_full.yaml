@@ -1,0 +1,31 @@
+# @package _global_
+# The same tuned, at two budgets, and also with Clip21 and with amplification
+defaults: [bisr_mnist, _self_]
+
+compare:
+  method: [independent, independent_clip21, bisr, bisr_clip21, poisson, bins, bins_clip21]
+  independent_clip21:privacy: gaussian
+  independent_clip21:strategy: clip21_sgd
+  bisr_clip21:privacy.bands: 32
+  bisr_clip21:strategy: clip21_sgd
+  poisson:privacy: gaussian
+  poisson:participation: poisson
+  bins:participation: balls_in_bins
+  bins_clip21:participation: balls_in_bins
+  bins_clip21:strategy: clip21_sgd
+  independent:strategy.lr: &rates [0.03, 0.1, 0.3]
+  independent:strategy.clip: &clips [0.03, 0.1, 0.3, 1, 3]
+  independent_clip21:strategy.lr: *rates
+  independent_clip21:strategy.clip: *clips
+  bisr:strategy.lr: *rates
+  bisr:strategy.clip: *clips
+  bisr_clip21:strategy.lr: *rates
+  bisr_clip21:strategy.clip: *clips
+  poisson:strategy.lr: *rates
+  poisson:strategy.clip: *clips
+  bins:strategy.lr: *rates
+  bins:strategy.clip: *clips
+  bins_clip21:strategy.lr: *rates
+  bins_clip21:strategy.clip: *clips
+  privacy.epsilon: [4, 1]
+  seed: range(3)
