@@ -17,6 +17,7 @@ from fedsim.report.entry import Entry
 from fedsim.report.row import Row
 from fedsim.report.study import Study
 from tests.support.helpers import save, unequal_table
+from tests.support.own_files import write
 
 RATES = "strategy.lr=0.01,0.03,0.1,0.3"
 CLIPPED = "strategy.lr=0.03,0.1,0.3 strategy.clip=0.03,0.3,3"
@@ -28,11 +29,6 @@ MINE = "strategy/mine.yaml"
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def write(name, text):
-    Path("conf", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("conf", name).write_text(text)
 
 
 def data(classes=None):

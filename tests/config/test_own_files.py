@@ -1,13 +1,12 @@
 """Each key of a user's config file takes effect, or is refused with the fix."""
 
-from pathlib import Path
-
 import pytest
 
 import fedsim
 from fedsim.cli import main
 from fedsim.compare.design import design
 from fedsim.config.checking import load_config
+from tests.support.own_files import write
 
 SMALL = ["data=mixture", "data.clients=4", "data.rows=10", "rounds=2"]
 HEADER = "# @package _global_\n"
@@ -17,11 +16,6 @@ MINE = "experiment/mine.yaml"
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def write(name, text):
-    Path("conf", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("conf", name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
 @pytest.mark.parametrize("keys", ["privacy:\n  epsilon: 0.5", "privacy.epsilon: 5e-1"])
