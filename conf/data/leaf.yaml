@@ -1,5 +1,5 @@
 # @package _global_
-# LEAF's JSON files, such as FEMNIST; each user is a client
+# LEAF's JSON files, such as FEMNIST, Shakespeare and Sent140; each user is a client
 defaults:
   - _common@data
   - _self_

@@ -106,6 +106,9 @@ def _refuse_naming_columns(source: Source, is_table: bool) -> None:
 
 
 def _kind(values: np.ndarray | pd.Categorical) -> str:
+    if values.ndim > 1:
+        kind = "numbers" if values.dtype.kind == "f" else "labels"
+        return f"{kind} of shape {values.shape[1:]}"
     return "categories" if isinstance(values, pd.Categorical) else "numbers"
 
 

@@ -74,12 +74,12 @@ def partition_and_split(
     """`first` is the number of the source's first client in a larger federation."""
     missing = checks.missing_cells(source)
     source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop")
-    warnings = list(source.warnings)
-    if source.client is not None and not isinstance(partition, Natural):
-        warnings.append("The data's own client ids are not used. partition=natural uses them.")
-
     rng = randomness.generator(seed if partition.seed is None else partition.seed, "partition")
     assigned = partition.assign(source, rng)
+    warnings = source.warnings + partition.warnings(source, assigned)
+    if (assigned.codes < 0).any():
+        kept = np.flatnonzero(assigned.codes >= 0)
+        source, assigned = source.take(kept), assigned[kept]
     owners = assigned.codes.astype(np.int64)
     parts = split(source, owners, settings, first, stratify)
     trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
@@ -110,6 +110,8 @@ def partition_and_split(
 
 
 def _drop_incomplete(source: Source, needs_features: bool) -> Source:
+    if source.y.ndim > 1:  # such a target is finite, and its inputs are an array
+        return source
     dropped = np.asarray(pd.isna(source.y))
     reason = f"they have no {source.target}"
     if needs_features and isinstance(source.x, pd.DataFrame):

@@ -11,6 +11,7 @@ from pydantic import Field
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count
 from fedsim.data.readers import limits
+from fedsim.data.readers.shaped import shaped_target
 from fedsim.data.readers.spelling import natural_categories, spell
 from fedsim.data.readers.target import Task
 from fedsim.data.source import DataSettings
@@ -42,13 +43,27 @@ def check_finite(values: np.ndarray, place: Place) -> None:
         )
 
 
-def as_inputs(x: np.ndarray, name: str, shape: list[int] | None = None) -> np.ndarray:
-    """Finite floats, with images as (rows, channels, height, width). Bytes are pixels."""
+def _check_numbers(x: np.ndarray, name: str) -> None:
     if x.dtype.kind not in "fiub" or x.ndim == 0 or x.size == 0:
         raise InputError(
             f"{name} must hold rows of numbers, but has type {x.dtype} and shape {x.shape}. "
             "Save the inputs as numbers, with a row along the first axis."
         )
+
+
+def as_given(x: np.ndarray, name: str) -> np.ndarray:
+    """Finite inputs with their values and shape as they are. Integers stay integers."""
+    _check_numbers(x, name)
+    if x.dtype in (np.float16, np.bool_):
+        x = x.astype(np.float32)
+    if x.dtype.kind == "f":
+        check_finite(x, rows_of(name))
+    return np.ascontiguousarray(x.reshape(len(x), 1) if x.ndim == 1 else x)
+
+
+def as_inputs(x: np.ndarray, name: str, shape: list[int] | None = None) -> np.ndarray:
+    """Finite floats, with images as (rows, channels, height, width). Bytes are pixels."""
+    _check_numbers(x, name)
     if shape is not None and tuple(shape) != x.shape[1:]:
         if math.prod(shape) != x[0].size:
             raise InputError(
@@ -90,10 +105,27 @@ def one_a_row(values: np.ndarray, rows: int, name: str) -> np.ndarray:
     return values
 
 
+def targets(values: np.ndarray, rows: int, name: str) -> np.ndarray:
+    """As `one_a_row`, but a row may also have several numbers, in any shape."""
+    if values.ndim < 2 or len(values) != rows or values.size == 0:
+        return one_a_row(values, rows, name)
+    if values.size == rows:
+        return one_a_row(values.reshape(rows), rows, name)
+    if values.dtype.kind not in "fiub":
+        raise InputError(
+            f"{name} has several values a row, of type {values.dtype}. Make them numbers: "
+            "class numbers from 0, or quantities."
+        )
+    check_finite(values, rows_of(name))
+    return values
+
+
 def as_labels(
     y: np.ndarray, task: Task, name: object
 ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
     """The target, and warnings about it."""
+    if y.ndim > 1:
+        return shaped_target(y, task, name)
     is_text = y.dtype.kind in "US"
     if task == "regression" and is_text:
         raise InputError(f"The labels of {name} are text, but data.task=regression. Drop it.")

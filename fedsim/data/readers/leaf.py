@@ -1,9 +1,11 @@
 """LEAF's JSON: {"users": [...], "user_data": {USER: {"x": [...], "y": [...]}}}."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +13,21 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import arrays
+from fedsim.data.readers import arrays, tokens
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import find_files
 from fedsim.data.readers.spelling import repeat_ids, spell, tidy
 from fedsim.data.readers.target import Task
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import NO_LABEL, DataSettings, Source
+
+FIRST_ROW = re.compile(r'"x"\s*:\s*\[\s*(?=[^\]\s])')
 
 
 class User(NamedTuple):
     name: str
     place: str
     x: np.ndarray
-    y: object
+    y: Any
 
 
 @dataclass(kw_only=True)
@@ -38,15 +42,25 @@ class Leaf(DataSettings):
     def __post_init__(self) -> None:
         arrays.refuse_time_split(self)
 
+    @property
+    def vocabulary(self) -> int | None:
+        return None if self._coding is None else self._coding.vocabulary
+
+    @property
+    def _train_path(self) -> Path:
+        return self.path / "train" if (self.path / "train").is_dir() else self.path
+
+    @cached_property
+    def _coding(self) -> tokens.Coding | None:
+        return _coding_of(self._train_path)
+
     def load(self) -> Source:
-        train_path, test_path = self.path, self.test_path
-        if (self.path / "train").is_dir():
-            train_path = self.path / "train"
-            if test_path is None and (self.path / "test").is_dir():
-                test_path = self.path / "test"
-        train, warnings = self._read(train_path, "data.path")
-        test, more = self._read(test_path, "data.test_path") if test_path else ([], [])
-        y, doubts = self._labels(train + test)
+        test_path, coding = self.test_path, self._coding
+        if test_path is None and self._train_path != self.path and (self.path / "test").is_dir():
+            test_path = self.path / "test"
+        train, warnings = self._read(self._train_path, "data.path", coding)
+        test, more = self._read(test_path, "data.test_path", coding) if test_path else ([], [])
+        y, doubts = self._labels(train + test, coding)
         return Source(
             x=arrays.join_inputs([user.x for user in train + test], self.path),
             y=y,
@@ -58,34 +72,76 @@ class Leaf(DataSettings):
         )
 
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
-        users, warnings = self._read(path, "FILE")
+        coding = _coding_of(path)
+        users, warnings = self._read(path, "FILE", coding)
         x = arrays.join_inputs([user.x for user in users], path)
         try:
-            y = self._labels(users)[0]
+            y = self._labels(users, coding)[0]
         except InputError:  # the labels may be absent, or placeholders
             y = np.full(len(x), np.nan)
         return Source(x=x, y=y, client=_clients(users), warnings=warnings)
 
-    def _read(self, path: Path, key: str) -> tuple[list[User], list[str]]:
+    def _read(
+        self, path: Path, key: str, coding: tokens.Coding | None
+    ) -> tuple[list[User], list[str]]:
+        if coding is not None and self.shape is not None:
+            raise InputError(f"{path} holds text, which data.shape doesn't apply to. Drop it.")
         files, warnings = find_files(path, key, [".json"])
-        users = [user for file in files for user in _users(file, self.shape)]
+        users = [user for file in files for user in _users(file, self.shape, coding)]
         if not users:
             raise InputError(f"{path} has no rows. Check {key}.")
         return users, warnings
 
-    def _labels(self, users: list[User]) -> tuple[np.ndarray | pd.Categorical, list[str]]:
-        labels = []
+    def _labels(
+        self, users: list[User], coding: tokens.Coding | None
+    ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
         for user in users:
             if not isinstance(user.y, list):
                 raise InputError(f'{user.place} has no list "y". Give a label for each row.')
-            for row, label in enumerate(user.y):
-                if not isinstance(label, int | float | str):
-                    raise InputError(
-                        f"{arrays.rows_of(user.place)(row)}: the label is "
-                        f"{json.dumps(label)[:40]}. Make it one number or text."
-                    )
-            labels.append(arrays.one_a_row(np.array(user.y), len(user.x), f"{user.place}, y"))
-        return arrays.as_labels(np.concatenate(labels), self.task, self.path)
+        may_be_next = coding is tokens.CHARACTERS and self.task != "regression"
+        if may_be_next and all(map(_has_characters, users)):
+            # As they are written, since other labels lose their padding, and a space would go.
+            return pd.Categorical([label for user in users for label in user.y]), []
+        y = arrays.join_inputs([_targets(user) for user in users], f"{self.path}, y")
+        return arrays.as_labels(y, self.task, self.path)
+
+
+def _has_characters(user: User) -> bool:
+    are_single = all(isinstance(label, str) and len(label) == 1 for label in user.y)
+    return are_single and len(user.y) == len(user.x)
+
+
+def _targets(user: User) -> np.ndarray:
+    shapes = [_label_shape(label) for label in user.y]
+    for row, shape in enumerate(shapes):
+        if shape is None or shape != shapes[0]:
+            raise InputError(
+                f"{arrays.rows_of(user.place)(row)}: the label is {json.dumps(user.y[row])[:40]}. "
+                "Make it one number or text, or give every row a list of as many numbers, "
+                f"padded with {NO_LABEL}."
+            )
+    return arrays.targets(np.array(user.y), len(user.x), f"{user.place}, y")
+
+
+def _label_shape(label: object) -> tuple[int, ...] | None:
+    if not isinstance(label, list):
+        return () if isinstance(label, int | float | str) else None
+    try:
+        values = np.array(label)
+    except ValueError:
+        return None
+    return values.shape if values.dtype.kind in "fiub" else None
+
+
+def _coding_of(path: Path) -> tokens.Coding | None:
+    """By the first row alone, as a node asks too, and parsing a whole file is slow."""
+    try:
+        for file in find_files(path, "data.path", [".json"])[0]:
+            if found := FIRST_ROW.search(text := read_text(file)):
+                return tokens.coding_for(json.JSONDecoder().raw_decode(text, found.end())[0])
+    except ValueError:  # reading the rows will say what is wrong
+        pass
+    return None
 
 
 def _clients(users: list[User]) -> pd.Categorical:
@@ -109,7 +165,7 @@ def _parse(file: Path) -> Any:
         ) from None
 
 
-def _users(file: Path, shape: list[int] | None) -> Iterator[User]:
+def _users(file: Path, shape: list[int] | None, coding: tokens.Coding | None) -> Iterator[User]:
     content = _parse(file)
     if not isinstance(content, dict) or not isinstance(content.get("user_data"), dict):
         raise InputError(f'{file} has no object "user_data", so it is not LEAF. Check the path.')
@@ -132,7 +188,9 @@ def _users(file: Path, shape: list[int] | None) -> Iterator[User]:
                 f'{place} has {len(rows):,} rows, which is not what "num_samples" says. '
                 "Export the file again."
             )
-        if rows:
+        if rows and coding is not None:
+            yield User(spell(name), place, coding.encode(rows, place), entry.get("y"))
+        elif rows:
             x = arrays.as_inputs(_numbers(rows, place), place, shape)
             yield User(spell(name), place, x, entry.get("y"))
 
@@ -151,5 +209,5 @@ def _numbers(rows: list[Any], place: str) -> np.ndarray:
         return np.stack(parsed)
     raise InputError(
         f"{arrays.rows_of(place)(index)}: x must be numbers, as many as in the other rows. "
-        "Correct the row; text must first be turned into numbers."
+        "Correct the row. Text is read only in the forms of Shakespeare and Sent140."
     )

@@ -67,11 +67,13 @@ class Archive:
             return archive[name], label
 
     def vector(self, role: str, sizes: dict[str, int]) -> np.ndarray:
-        """A value for each row, from an array for each part or from one for all the rows."""
+        """Each row's value, from an array for each part or from one for all the rows."""
         if not any(self.find(role, part) for part in sizes) and self.find(role):
             sizes = {"": sum(sizes.values())}
         found = [(*self.get(role, part), rows) for part, rows in sizes.items()]
-        return np.concatenate([arrays.one_a_row(array, n, name) for array, name, n in found])
+        check = arrays.targets if role == "y" else arrays.one_a_row
+        parts = [check(array, rows, name) for array, name, rows in found]
+        return arrays.join_inputs(parts, f"{self.path}, {role}")
 
     def inputs(self, shape: list[int] | None) -> tuple[np.ndarray, dict[str, int]]:
         """The rows, and the size of each part."""

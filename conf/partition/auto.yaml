@@ -1,0 +1,4 @@
+# The data's own client ids if they have any, and otherwise equal shares at random
+_target_: fedsim.data.partition.Auto
+clients: null  # for data with no ids; null makes 10
+seed: null  # null follows the run's seed
