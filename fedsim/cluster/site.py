@@ -13,7 +13,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
 from fedsim.config import overrides
-from fedsim.config.checking import check, targets
+from fedsim.config.checking import allow_imports, check, targets
 from fedsim.config.config import Config
 from fedsim.data.readers.files import WILDCARD
 from fedsim.data.readers.formats import SUFFIXES
@@ -23,9 +23,10 @@ PATHS = ("path", "test_path", "client_file")
 # name, or pass a row off as the header.
 FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
 FORMS |= {"date_format", "download", "device"}
-# Only the operator may set these: they name a folder to load, or the values that become clients'
-# names and so leave the site.
-RESERVED = ("encoder", "client", "keys")
+CODE = ("factory", "transform")
+# Only the operator may set these: they name code to run, a folder to load, or the values that
+# become clients' names and so leave the site.
+RESERVED = (*CODE, "encoder", "client", "keys")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
 
@@ -79,31 +80,40 @@ class Site:
         return config
 
     def _check_data(self) -> None:
-        readers = [block for block in _readers().values() if "path" in block]
+        readers = [block for block in _readers().values() if _reads_own_rows(block)]
         known = list(dict.fromkeys(key for block in readers for key in block if key[0] != "_"))
         for key in self.data:
             if key not in known:
                 raise InputError(settings.unknown_key("data", str(key), known))
-        if not isinstance(self.data.get("path"), str):
-            raise InputError("data.path has no value. Set it to this site's file.")
-        if not self._path("path").exists() and not WILDCARD.search(self.data["path"]):
-            raise InputError(f"data.path: there is no {self._path('path')}.")
         own = {key: value for key, value in self.data.items() if value is not None}
+        if "factory" not in own:
+            self._check_path()
         fitting = [block for block in readers if own.keys() <= block.keys()]
         if not fitting:
             raise InputError(f"No kind of file takes all of these data keys: {listed(own)}.")
         block = next((block for block in fitting if "target" in block), fitting[0]) | own
-        is_table = self._path("path").suffix.lower() in SUFFIXES
+        is_table = "path" in own and self._path("path").suffix.lower() in SUFFIXES
         if block.get("target") == settings.REQUIRED and not (self.budget and is_table):
             block["target"] = "(the run's)"
         settings.build("data", block)
+        for key in own.keys() & CODE:  # now, and not when the first run comes
+            allow_imports(str(self.folder.absolute()))
+            settings.locate(own[key], f"data.{key}")
+
+    def _check_path(self) -> None:
+        if not isinstance(self.data.get("path"), str):
+            raise InputError(
+                "data.path has no value. Set it to this site's file, or set data.factory."
+            )
+        if not self._path("path").exists() and not WILDCARD.search(self.data["path"]):
+            raise InputError(f"data.path: there is no {self._path('path')}.")
 
     def _path(self, key: str) -> Path:
         return self.folder / Path(str(self.data[key])).expanduser()
 
     def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
         usual = _readers().get(asked["_target_"]) or dict.fromkeys(asked)
-        if "path" not in usual:
+        if not _reads_own_rows(usual):
             raise InputError(
                 "It trains only on its own file. Name the file's kind, as in data=csv."
             )
@@ -113,6 +123,8 @@ class Site:
                 f"Its operator sets {listed(dropped)}, which the run's reader doesn't take. "
                 "Name the file's kind, as in data=csv, or have site.yaml changed."
             )
+        if "path" not in usual and "factory" not in own:
+            raise InputError("Its operator sets no data.factory. Have site.yaml changed.")
         own |= {key: str(self._path(key)) for key in PATHS if key in own}
         block = {"_target_": asked["_target_"]}
         for key in usual.keys() - block.keys():
@@ -150,6 +162,10 @@ class Site:
 @cache
 def _defaults(choice: str) -> dict[str, Any]:
     return overrides.compose([choice])[choice.partition("=")[0]]
+
+
+def _reads_own_rows(block: dict[str, Any]) -> bool:
+    return "path" in block or "factory" in block
 
 
 def _readers() -> dict[str, dict[str, Any]]:

@@ -6,16 +6,20 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
 from fedsim.config.checking import targets
 from fedsim.config.config import Config
 
 ONLY_SHOW_RESULTS = ("compare", "report")
+CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitioner"))
 
 
 def digests(config: Config) -> list[str]:
-    modules = sorted({target.rpartition(".")[0] for target in targets(config.tree)})
+    named = [config.tree[group].get(key) for group, key in CODE_KEYS]
+    code = [*targets(config.tree), *(name for name in named if "." in str(name))]
+    modules = sorted({name.rpartition(".")[0] for name in code})
     own = [name for name in modules if name.partition(".")[0] != "fedsim"]
     return [_of_fedsim(), *(_digest(_files(name, config.workdir)) for name in own)]
 
@@ -32,7 +36,7 @@ def _of_fedsim() -> str:
 
 def _files(module: str, workdir: Path) -> set[Path]:
     """The module, wherever it is, and all that it imports from the working folder."""
-    installed = getattr(sys.modules.get(module), "__file__", None)
+    installed = _origin(module)
     found: set[Path] = set()
     waiting = [module.split(".")]
     while waiting:
@@ -45,9 +49,24 @@ def _files(module: str, workdir: Path) -> set[Path]:
     return found | ({Path(installed)} if installed else set())
 
 
+def _origin(module: str) -> str | None:
+    """The same before and after it is imported, which a transform is only when a run starts."""
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__file__", None)
+    try:
+        spec = find_spec(module)
+    except (ImportError, SyntaxError, ValueError):  # the run will say so, or its sites have it
+        return None
+    return spec.origin if spec and spec.has_location else None
+
+
 def _imports(file: Path, place: tuple[str, ...]) -> Iterator[list[str]]:
     """Dotted names, in parts. The last may be a module or something in one."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError:  # the run will say so
+        return
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

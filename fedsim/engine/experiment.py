@@ -7,12 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from fedsim.base import console
 from fedsim.base.errors import NodeLost, RunError
 from fedsim.base.failures import explained, explanation
 from fedsim.config.checking import check, load_config
 from fedsim.config.config import Config
-from fedsim.engine import resuming
+from fedsim.engine import frames, resuming
 from fedsim.engine.connecting import connect
 from fedsim.engine.display import show_data, show_summary
 from fedsim.engine.folder import RunFolder, refuse_used
@@ -28,11 +30,12 @@ RECOVERIES = 3  # from the death of a node, before the run gives up
 
 
 @explained()
-def run(overrides: Sequence[str] = ()) -> Run:
+def run(overrides: Sequence[str] = (), data: pd.DataFrame | None = None) -> Run:
     """Run one experiment, and give its finished `Run`.
 
     Args:
         overrides: The KEY=VALUE words of `fedsim run`, as a list or as one string.
+        data: A table to train on, in place of `data=csv data.path=FILE`. No copy is stored.
 
     Raises:
         InputError: For bad data or a bad config, before any round.
@@ -40,8 +43,10 @@ def run(overrides: Sequence[str] = ()) -> Run:
 
     Example:
         run = fedsim.run(["strategy=local", "out=runs/alone"])
+        run = fedsim.run("data.client=school data.target=normexam", data=frame)
     """
-    return start(load_config(shlex.split(overrides) if isinstance(overrides, str) else overrides))
+    words = shlex.split(overrides) if isinstance(overrides, str) else overrides
+    return start(load_config(words) if data is None else frames.config_with(data, words))
 
 
 @explained()
@@ -76,6 +81,7 @@ def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
             console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
             return Run(folder.path)
         resuming.check_rounds(config, folder, progress)
+        frames.require_file(config, folder, overrides)
         config.runtime.recall(folder.secrets)
         with config.runtime.session(), _saying_how_to_go_on(config, folder):
             plan = stored_plan(config, folder)
@@ -109,7 +115,8 @@ def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float
         except NodeLost as error:
             console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
         started = time.perf_counter()
-        config = replace(check(config.tree), runtime=config.runtime)
+        earlier, config = config, replace(check(config.tree), runtime=config.runtime)
+        frames.hand_on(earlier, config)
         prepare(config, plan)
     return _attempt(config, folder, plan, started)
 

@@ -12,7 +12,9 @@ from fedsim.base import files
 from fedsim.base.errors import InputError
 from fedsim.base.settings import build
 from fedsim.config.checking import allow_imports
+from fedsim.data.readers.image_folder import ImageFolder
 from fedsim.data.schema import Schema
+from fedsim.engine import frames
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.predicting import predictions
 
@@ -64,11 +66,13 @@ class Run:
             na_values=[""],
         )
 
-    def predict(self, path: str | Path) -> pd.DataFrame:
+    def predict(self, path: str | Path | pd.DataFrame) -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model.
 
         Args:
-            path: The file. It needs the columns that the run trained on, but not the target.
+            path: The file, or a DataFrame, whose index the result keeps. It needs the columns
+                that the run trained on, but not the target. After `data=torch` it is an npz
+                file with `x`, and after `data=image_folder` an image or a folder of them.
 
         Example:
             run.predict("new_pupils.csv")["prediction"]
@@ -77,8 +81,15 @@ class Run:
         schema = Schema(**notes["schema"])
         allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}
-        source = build("data", self.config["data"]).read_new(Path(path).absolute(), columns)
-        return predictions(source, schema, tensors, self.config)
+        reader = build("data", self.config["data"])
+        if isinstance(path, pd.DataFrame):
+            source, index = frames.rows_to_predict(reader, path, columns)
+            return predictions(source, schema, tensors, self.config).set_axis(index)
+        path = Path(path).absolute()
+        table = predictions(reader.read_new(path, columns), schema, tensors, self.config)
+        if isinstance(reader, ImageFolder):
+            table.insert(0, "file", [str(file) for file in reader.new_files(path)])
+        return table
 
 
 def load(folder: str | Path) -> Run:

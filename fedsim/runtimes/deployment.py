@@ -19,7 +19,7 @@ from fedsim.cluster.folder import Cluster, in_order
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
 from fedsim.config.config import Config, Runtime
-from fedsim.data.partition import Natural
+from fedsim.data.partition import Auto, Natural
 from fedsim.method.census import Census
 from fedsim.runtimes.simulation import simulated_data
 
@@ -48,6 +48,8 @@ class FlowerRuntime(Runtime):
             tree["runtime"] = tree["runtime"] | {"cluster": str(self.cluster)}
             if tree["data"].get("path") == REQUIRED:  # it stands for the sites' files, one each
                 tree["data"] = tree["data"] | {"path": str(self.cluster / "sites")}
+            if tree["data"].get("factory") == REQUIRED:  # each site's operator names one
+                tree["data"] = tree["data"] | {"factory": None}
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -66,7 +68,11 @@ class FlowerRuntime(Runtime):
             return self._rehearse(config, tree)
         if not isinstance(config.partition, Natural) or config.data.split == "clients":
             raise InputError("On a cluster, use partition=natural, and split rows, not clients.")
+        if isinstance(config.partition, Auto) and config.partition.has_settings:
+            raise InputError("On a cluster, the sites have the clients. Drop the partition's keys.")
         tree["data"] = {k: v for k, v in tree["data"].items() if k not in PATHS}
+        if "factory" in tree["data"] and tree["data"]["factory"] is None:
+            del tree["data"]["factory"]
         del tree["workdir"]
         grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
         # A resume must find the same sites.

@@ -6,6 +6,8 @@ server: '$address'
 # Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
 data:
   path: null  # this site's file, or folder of files; relative to this folder
+  factory: null  # in place of path, for data=torch: module.function, installed or in this folder
+  transform: null  # module.function that augments training rows; a run can't name its own
   client: null  # the column that says whose row it is; null makes the whole site one client
   exclude: null  # columns that no run may train on, such as [name, address]
 

@@ -138,10 +138,10 @@ def _split_glob(path: Path) -> tuple[Path, str]:
 
 def _visible_files(root: Path, pattern: str) -> list[Path]:
     found = root.glob(pattern)
-    return sorted(f for f in found if f.is_file() and not _is_hidden(f.relative_to(root)))
+    return sorted(f for f in found if f.is_file() and not is_hidden(f.relative_to(root)))
 
 
-def _is_hidden(path: Path) -> bool:
+def is_hidden(path: Path) -> bool:
     system = ("__MACOSX", "Thumbs.db", "desktop.ini")
     hidden = any(part.startswith((".", "~$")) or part in system for part in path.parts)
     return hidden or path.name.endswith(("~", ".lock"))
@@ -179,7 +179,7 @@ def _unpacker(path: Path, data: bytes) -> IO[bytes] | io.BufferedIOBase | None:
     archive = zipfile.ZipFile(io.BytesIO(data))
     if "[Content_Types].xml" in archive.namelist():  # a workbook
         return None
-    members = [n for n in archive.namelist() if not n.endswith("/") and not _is_hidden(Path(n))]
+    members = [n for n in archive.namelist() if not n.endswith("/") and not is_hidden(Path(n))]
     if len(members) != 1:
         raise InputError(
             f"{path} holds {len(members)} files ({listed(members)}). "

@@ -23,6 +23,7 @@ from fedsim.data.readers.checks import (
 from fedsim.data.readers.column import Column, Kind, client_ids
 from fedsim.data.readers.files import client_names, find_files, is_many
 from fedsim.data.readers.formats import ORIGINALS, SUFFIXES, read_sheet
+from fedsim.data.readers.frame import FRAME, read_frame
 from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
@@ -60,11 +61,17 @@ class TableReader(DataSettings):
     header_line: Count | None
     sheet: Name | None
     date_format: str | None
+    # The training rows, where `fedsim.run` was given them in place of a file.
+    frame: pd.DataFrame | None = field(init=False, default=None, repr=False, compare=False)
 
     @property
     @abstractmethod
     def location(self) -> Path:
         """A file, a folder or a glob."""
+
+    @property
+    def _has_many_files(self) -> bool:
+        return self.location != Path(FRAME) and is_many(self.location)
 
     @property
     def target_name(self) -> str:
@@ -96,7 +103,11 @@ class TableReader(DataSettings):
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
         layout = self._layout(self.columns or named)
-        files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
+        if self.frame is None and self.location == Path(FRAME):
+            raise InputError("data.path has no value. Add data.path=... to the command.")
+        files, warnings = [self.location], list[str]()
+        if self.frame is None:
+            files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
         test_files: list[Path] = []
         if self.test_path:
             test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES, ORIGINALS)
@@ -104,7 +115,8 @@ class TableReader(DataSettings):
         if both := set(files) & set(test_files):
             raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
         sheets = [
-            _with_rows(read_sheet(f, layout).without_empty_rows()) for f in files + test_files
+            _with_rows(_sheet(table, layout).without_empty_rows())
+            for table in [*(files if self.frame is None else [self.frame]), *test_files]
         ]
         sizes = [len(sheet.cells) for sheet in sheets]
         features = self._choose_features(sheets, len(files))
@@ -132,7 +144,7 @@ class TableReader(DataSettings):
 
         if self.client:
             warnings += case_warnings({self.client: client})
-        elif is_many(self.location):
+        elif self._has_many_files:
             names = client_names(files, self.location)
             names += client_names(test_files, self.test_path or self.location)
             client = repeat_ids(names, sizes)
@@ -152,11 +164,15 @@ class TableReader(DataSettings):
             warnings=warnings,
         )
 
-    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+    def read_new(self, path: Path | pd.DataFrame, columns: dict[str, bool]) -> Source:
         layout = self._layout_for_new(list(columns))
-        files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
-        sheets = [read_sheet(file, layout) for file in files]
-        warnings += self._check_form(path, [sheet.without_empty_rows() for sheet in sheets])
+        if isinstance(path, Path):
+            files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
+            sheets = [read_sheet(file, layout) for file in files]
+        else:
+            sheets, warnings = [read_frame(path, layout)], []
+        origin = path if isinstance(path, Path) else Path(FRAME)
+        warnings += self._check_form(origin, [sheet.without_empty_rows() for sheet in sheets])
         client = None
         if self.client and any(sheet.has(self.client) for sheet in sheets):
             for sheet in sheets:
@@ -165,7 +181,7 @@ class TableReader(DataSettings):
             sheets = [_with_rows(sheet.without_empty_rows()) for sheet in sheets]
             client = client_ids(sheets, self.client)
         sizes = [len(_with_rows(sheet).cells) for sheet in sheets]
-        if self.client is None and is_many(self.location):
+        if self.client is None and self._has_many_files and isinstance(path, Path):
             client = repeat_ids(
                 client_names(files, self.location if path.exists() else path), sizes
             )
@@ -304,11 +320,15 @@ class TableReader(DataSettings):
 
 @dataclass(kw_only=True)
 class Csv(TableReader):
-    path: Path
+    path: Path | None  # None for a run that is given a DataFrame
 
     @property
     def location(self) -> Path:
-        return self.path
+        return self.path or Path(FRAME)
+
+
+def _sheet(table: Path | pd.DataFrame, layout: Layout) -> Sheet:
+    return read_sheet(table, layout) if isinstance(table, Path) else read_frame(table, layout)
 
 
 def _without(names: list[str], left_out: list[str]) -> list[str]:

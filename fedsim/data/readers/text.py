@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
+import pandas as pd
 from pydantic import Field
 
 from fedsim.base import randomness
@@ -62,7 +63,7 @@ class Text(Csv):
             source = source.take(np.sort(order[: self.max_rows]))
         return self._encoded(source, cache=True)
 
-    def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
+    def read_new(self, path: Path | pd.DataFrame, columns: dict[str, bool]) -> Source:
         return self._encoded(super().read_new(path, {self.text: False}), cache=False)
 
     def _layout(self, expected: list[str]) -> Layout:

@@ -1,0 +1,6 @@
+# Any partitioner of flwr-datasets (the datasets extra)
+_target_: fedsim.data.flower_partition.Flower
+partitioner: ???  # a class of flwr_datasets.partitioner, or module.Class
+clients: null  # its num_partitions; null gives 100 to a class that takes one
+options: {}  # its other arguments, as in partition.options.alpha=0.5
+seed: null  # null follows the run's seed

@@ -1,0 +1,83 @@
+"""Runs on a DataFrame. Its rows stay in memory, and the stored config has `data.path: null`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import REQUIRED, locate
+from fedsim.config import overrides
+from fedsim.config.checking import allow_imports, check
+from fedsim.config.config import Config
+from fedsim.data.readers.frame import read_frame
+from fedsim.data.readers.sheet import Layout
+from fedsim.data.readers.table import Csv, TableReader
+from fedsim.data.source import DataSettings, Source
+from fedsim.engine.folder import RunFolder
+
+FILE_FORMS = ("columns", "delimiter", "encoding", "header_line", "sheet")
+
+
+def config_with(frame: pd.DataFrame, words: Sequence[str]) -> Config:
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(
+            f"data must be a pandas DataFrame, but is of type {type(frame).__name__}. For a file, "
+            "give data=csv data.path=FILE among the overrides; for a Dataset, data=torch."
+        )
+    tree = overrides.compose(words)
+    chosen = any(word.lstrip("+").startswith("data=") for word in words)
+    if not chosen and str(tree["data"].get("_target_")).endswith(".Gapminder"):  # only the default
+        tree = overrides.compose(["data=csv", *words])
+    allow_imports(str(Path.cwd()))
+    reader = locate(tree["data"].get("_target_"), "data._target_")
+    if not (isinstance(reader, type) and issubclass(reader, Csv)):
+        raise InputError("A DataFrame is read by data=csv or data=text. Choose one, or drop data=.")
+    if tree["data"].get("path") not in (REQUIRED, None):
+        raise InputError("Both data.path and a DataFrame are given. Drop one.")
+    config = check(tree | {"data": tree["data"] | {"path": None}})
+    assert isinstance(config.data, Csv)
+    idle = [f"data.{key}" for key in FILE_FORMS if tree["data"].get(key) is not None]
+    if idle and config.data.test_path is None:
+        raise InputError(f"A DataFrame has no use for {listed(idle)}. Drop that.")
+    if config.runtime.deployed:
+        raise InputError(
+            "The sites of runtime=flower read files, and can't be given a DataFrame. "
+            "Save it, and give data=csv data.path=FILE."
+        )
+    config.data.frame = frame
+    return config
+
+
+def rows_to_predict(
+    reader: DataSettings, frame: pd.DataFrame, columns: dict[str, bool]
+) -> tuple[Source, pd.Index]:
+    """The rows, and their labels in the frame's index."""
+    if not isinstance(reader, TableReader):
+        raise InputError(
+            "This run didn't train on a table, so it can't predict a DataFrame. "
+            "Give the path of a file like its training data; for data=torch, an npz file with x."
+        )
+    source = reader.read_new(frame, columns)
+    if len(source.y) == len(frame):
+        return source, frame.index
+    kept = read_frame(frame, Layout(expected=[])).without_empty_rows().cells.index
+    return source, frame.index[kept]
+
+
+def hand_on(earlier: Config, later: Config) -> None:
+    """To a config that was built again from the same tree."""
+    if isinstance(earlier.data, Csv) and isinstance(later.data, Csv):
+        later.data.frame = earlier.data.frame
+
+
+def require_file(config: Config, folder: RunFolder, words: Sequence[str]) -> None:
+    """Before a resume with those words."""
+    if isinstance(config.data, Csv) and config.data.path is None and not config.runtime.deployed:
+        rest = shlex.join([*words, "data.path=rows.parquet"])
+        raise InputError(
+            "This run was given a DataFrame, and keeps no copy of its rows. Save the same frame "
+            'with frame.to_parquet("rows.parquet", index=False), which needs the parquet extra, '
+            f"and continue with:\n  {folder.command()} {rest}"
+        )

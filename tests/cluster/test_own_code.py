@@ -1,0 +1,83 @@
+"""A site's factory and transform are its operator's, and a comparison sees edits to them."""
+
+import sys
+
+import pytest
+import yaml
+
+from fedsim import InputError
+from fedsim.cluster.folder import initialise
+from fedsim.cluster.site import Site
+from fedsim.cluster.site_data import SiteData
+from fedsim.compare.code import digests
+from fedsim.config.checking import load_config
+from fedsim.config.overrides import compose
+
+CODE = """
+import numpy as np
+
+def rows():
+    return np.ones((9, 2)), np.arange(27).reshape(9, 3)
+
+def flip(x):
+    return -x
+"""
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    bundle = initialise(tmp_path / "study", "127.0.0.1:1", ["north"], 2).bundle("north")
+    (bundle / "north_code.py").write_text(CODE)
+    (bundle / "unwanted.py").write_text("raise SystemExit")
+
+    def opened(**data):
+        stored = yaml.safe_load((bundle / "site.yaml").read_text())
+        (bundle / "site.yaml").write_text(yaml.safe_dump(stored | {"data": data}))
+        return Site.open(bundle)
+
+    yield opened
+    sys.modules.pop("north_code", None)
+
+
+def test_the_operators_code_is_used(site):
+    north = site(factory="north_code.rows", transform="north_code.flip")
+    config = north.config(compose(["data=torch"]))
+    assert config.data.transform == "north_code.flip"
+    outline = SiteData(north, config).outline()
+    assert outline["names"] == ["north"]
+    assert outline["layout"]["the target"] == "labels of shape (3,)"
+
+
+@pytest.mark.parametrize("key", ["factory", "transform"])
+def test_a_runs_code_is_refused(site, key):
+    with pytest.raises(InputError, match=rf"unwanted\.{key}"):
+        site(factory="north_code.rows").config(
+            compose(["data=torch", f"data.{key}=unwanted.{key}"])
+        )
+    with pytest.raises(InputError, match="reader doesn't take"):
+        site(path="north_code.py").config(compose(["data=torch", f"data.{key}=unwanted.{key}"]))
+
+
+def test_an_operators_slip_shows_at_the_start(site):
+    with pytest.raises(InputError, match="Did you mean rows"):
+        site(factory="north_code.row")
+
+
+def test_a_server_needs_no_factory(tmp_path):
+    words = ["data=torch", "runtime=flower", f"runtime.cluster='{tmp_path}'"]
+    assert load_config(words).data.factory is None
+
+
+@pytest.mark.parametrize("edited", ["some_rows", "some_flips"])
+def test_an_edit_changes_the_digest(tmp_path, monkeypatch, edited):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    for name in ("some_rows", "some_flips"):
+        (tmp_path / f"{name}.py").write_text(CODE)
+    words = ["data=torch", "data.factory=some_rows.rows", "data.transform=some_flips.flip"]
+    before = digests(load_config(words))
+    (tmp_path / f"{edited}.py").write_text(CODE + "# edited")
+    assert digests(load_config(words)) != before
+    for name in ("some_rows", "some_flips"):
+        sys.modules.pop(name, None)
