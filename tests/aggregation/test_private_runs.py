@@ -17,7 +17,6 @@ from fedsim.method.node import Node
 from fedsim.participation import Cyclic
 from fedsim.privacy import gaussian, noise
 from fedsim.training.examples import per_example
-from tests.support.crashes import crashed
 from tests.support.helpers import (
     assert_same_bits,
     assert_same_model,
@@ -26,6 +25,7 @@ from tests.support.helpers import (
     tensors,
     unequal_table,
 )
+from tests.support.rounds import crashed
 
 SMALL = "data=mixture data.clients=12 rounds=8 evaluate_every=0"
 PRIVATE = {

@@ -16,8 +16,10 @@ import pytest
 
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.processes import free_port
-from fedsim.engine.loop import Loop
 from tests.support.helpers import COMMAND, alive, assert_same_model, unequal_table, wait_for
+from tests.support.rounds import (
+    before_each_round,
+)
 from tests.support.sites import configure
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("outages")]
@@ -145,7 +147,7 @@ def test_a_run_outlasts_cuts_in_a_download_and_in_an_upload(study, run):
 
 
 def test_a_run_outlasts_a_stalled_gateway_and_a_killed_one(study, run, monkeypatch):
-    original, stalled = Loop._round, study.gateway()
+    stalled = study.gateway()
 
     def go_on_once_noticed(lost):
         try:
@@ -154,15 +156,14 @@ def test_a_run_outlasts_a_stalled_gateway_and_a_killed_one(study, run, monkeypat
             for process in stalled:
                 process.send_signal(signal.SIGCONT)
 
-    def troubled(loop, number):
-        if loop.federation.deployed and number == 1:
+    def troubled(strategy, number):
+        if strategy.federation.deployed and number == 1:
             threading.Thread(target=go_on_once_noticed, args=[study.said("was lost")]).start()
             for process in stalled:
                 process.send_signal(signal.SIGSTOP)
-        elif loop.federation.deployed:
+        elif strategy.federation.deployed:
             stalled[0].kill()  # its worker is left with the port
-        return original(loop, number)
 
-    monkeypatch.setattr(Loop, "_round", troubled)
+    before_each_round(monkeypatch, troubled)
     study.check_run(run)
     assert not any(map(alive, stalled))

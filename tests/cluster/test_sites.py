@@ -18,7 +18,6 @@ from fedsim.cluster import exchange, server, site_run
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.site import Site
 from fedsim.config import overrides
-from fedsim.engine import loop
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
@@ -101,17 +100,18 @@ def with_steps(content, change):
     return RecordDict(dict(content) | {"setup": setup})
 
 
-def crash_after(monkeypatch, method, round_):
-    original = getattr(loop.Loop, method)
+def crash_after(monkeypatch, hook, round_):
+    """The server dies once, when that hook of the strategy has done its part in the round."""
+    original = getattr(fedsim.Strategy, hook)
 
-    def fragile(self, *arguments):
-        result = original(self, *arguments)
-        if self.progress.round == round_:
-            monkeypatch.setattr(loop.Loop, method, original)
+    def fragile(strategy, number, *arguments):
+        result = original(strategy, number, *arguments)
+        if number == round_:
+            monkeypatch.setattr(fedsim.Strategy, hook, original)
             raise OSError("the server died")
         return result
 
-    monkeypatch.setattr(loop.Loop, method, fragile)
+    monkeypatch.setattr(fedsim.Strategy, hook, fragile)
 
 
 @pytest.mark.parametrize(
@@ -359,7 +359,7 @@ def test_a_site_that_goes_offline_is_done_without(sites):
 
 def lose_north(sites, monkeypatch, words):
     """The folder of a run that stopped after round 2."""
-    crash_after(monkeypatch, "_record", 2)
+    crash_after(monkeypatch, "configure_train", 3)  # whose messages are never sent
     with pytest.raises(OSError, match="the server died"):
         sites.run(words, "runtime.wait=0.1")
     sites.offline.add("north")
@@ -465,9 +465,9 @@ def test_a_method_that_needs_every_site_waits_for_one_despite_min_nodes(sites, m
     assert_same_model(sites.simulate(method), sites.run(method, "runtime.min_nodes=2"), 1e-5)
 
 
-@pytest.mark.parametrize("method", ["_round", "_evaluate"])
-def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, method):
-    crash_after(monkeypatch, method, 3)
+@pytest.mark.parametrize("hook", ["aggregate_train", "aggregate_evaluate"])
+def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, hook):
+    crash_after(monkeypatch, hook, 3)
     with pytest.raises(OSError, match="the server died"):
         sites.run(CLIP21)
     result, expected = resume(tmp_path / "run0", ["runtime.deadline=50"]), sites.simulate(CLIP21)
@@ -695,7 +695,7 @@ def test_a_repeated_round_gets_the_same_bytes_and_a_rollback_no_refund(
         return reply
 
     budgeted.on_training("north", 3, twice)
-    crash_after(monkeypatch, "_round", 3)
+    crash_after(monkeypatch, "aggregate_train", 3)
     with pytest.raises(OSError, match="the server died"):
         budgeted.run(PRIVATE)
     shutil.copytree(tmp_path / "run0", tmp_path / "copy")

@@ -15,10 +15,8 @@ from safetensors.numpy import load_file
 
 import fedsim
 from fedsim.base import files
-from fedsim.engine import loop
 from fedsim.engine.experiment import resume
 from fedsim.protocol.grid import LocalGrid
-from tests.support.crashes import Crash
 from tests.support.helpers import (
     COMMAND,
     RESULT_FILES,
@@ -27,6 +25,11 @@ from tests.support.helpers import (
     fedsim_command,
     save,
     unequal_table,
+)
+from tests.support.rounds import (
+    Crash,
+    before_each_round,
+    checkpointed_round,
 )
 
 METHODS = {
@@ -84,8 +87,7 @@ def test_sigkill_and_ctrl_c_then_resume_give_the_same_bits(tmp_path):
         if how == signal.SIGINT:
             assert process.returncode == 130
             assert f"fedsim resume {folder}" in errors
-            saved = files.read_arrays(folder / "checkpoint/state.safetensors")[1]
-            assert saved["round"] == (folder / "metrics.jsonl").read_text().count("\n")
+            assert checkpointed_round(folder) == (folder / "metrics.jsonl").read_text().count("\n")
         command = ["resume", "broken"]
     assert fedsim_command("resume", folder, cwd="/").returncode == 0
     assert_same_bits(tmp_path / "unbroken", folder)
@@ -151,18 +153,17 @@ def test_a_lost_reply_leaves_its_clients_state_alone(run, monkeypatch):
 
 @pytest.mark.parametrize("method", ["strategy=local model=mlp", "strategy=fedavg model=mlp"])
 def test_memory_stays_flat_over_rounds(run, monkeypatch, method):
-    sizes, one_round = {}, loop.Loop._round
+    sizes = {}
 
-    def watched(self, number):
+    def watched(_, number):
         if number == 20:
             tracemalloc.start()
         if number in (40, 140):
             gc.collect()
             sys._clear_type_cache()  # the interpreter's own, which fills slowly up to its bound
             sizes[number] = tracemalloc.get_traced_memory()[0]
-        return one_round(self, number)
 
-    monkeypatch.setattr(loop.Loop, "_round", watched)
+    before_each_round(monkeypatch, watched)
     try:
         run(method, "rounds=140 participation=uniform")
     finally:

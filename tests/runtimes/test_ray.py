@@ -9,9 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedsim
-from fedsim.engine import loop
 from fedsim.runtimes.actors import cpus_each
 from tests.support.helpers import alive, assert_same_model, traced_connections, wait_for
+from tests.support.rounds import (
+    before_each_round,
+    checkpoint_until,
+)
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -50,23 +53,22 @@ class TestOnACluster:
         assert_same_model(run(SMALL, method), run(SMALL, method, two_machines), 1e-5)
 
     def test_a_killed_actor_is_replaced(self, run, two_machines, monkeypatch, capsys):
-        expected, one_round, places = run(SMALL, CLIP21), loop.Loop._round, []
-        processes = set()
+        expected, rounds, places, processes = run(SMALL, CLIP21), [], [], set()
 
-        def fatal(self, number):
-            actors = self.federation.channel.grid._nodes
+        def fatal(strategy, number):
+            rounds.append(number)
+            actors = strategy.federation.channel.grid._nodes
             pids = ray.get([actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors])
             processes.update(map(psutil.Process, pids))
-            if number == 3:
-                self._save()
             if number == 6 and not places:
                 where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
                 places.extend(ray.get([actor.__ray_call__.remote(where) for actor in actors]))
                 ray.kill(actors[1])
-            return one_round(self, number)
 
-        monkeypatch.setattr(loop.Loop, "_round", fatal)
+        checkpoint_until(monkeypatch, 2)
+        before_each_round(monkeypatch, fatal)
         result = run(SMALL, CLIP21, two_machines)
+        assert rounds == [*range(1, 7), *range(3, 9)]
         assert len(set(places)) == 2
         assert "A Ray actor died" in capsys.readouterr().err
         assert list(result.history["round"]) == list(range(1, 9))

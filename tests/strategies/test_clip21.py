@@ -5,14 +5,12 @@ from safetensors.numpy import load_file
 
 import fedsim
 from fedsim.cli.auditing import audit
-from fedsim.engine import loop
 from fedsim.engine.experiment import resume
 from fedsim.protocol import state
 from fedsim.protocol.grid import LocalGrid
 from fedsim.protocol.messages import Request
 from fedsim.training import kernels
 from fedsim.training.trial import fastest_kernel
-from tests.support.crashes import crashed
 from tests.support.helpers import (
     assert_same_bits,
     assert_same_model,
@@ -22,6 +20,10 @@ from tests.support.helpers import (
     scale_noise,
     tensors,
     unequal_table,
+)
+from tests.support.rounds import (
+    after_each_round,
+    crashed,
 )
 
 PARTIAL = "strategy=clip21_sgd2m strategy.beta_hat=0.7 strategy.batch_size=3 rounds=12 "
@@ -51,24 +53,22 @@ def test_the_logged_gradient_norm_and_clipped_share(run, three_points):
 
 @pytest.mark.parametrize("state_mb", [256, 0])
 def test_g_stays_the_mean_of_the_clients_g(tmp_path, monkeypatch, state_mb):
-    send, one_round, gaps = LocalGrid.send_and_receive, loop.Loop._round, []
+    send, gaps = LocalGrid.send_and_receive, []
 
     def lossy(grid, messages, timeout):
         replies = send(grid, messages, timeout=timeout)
         config = messages[0].content["config"] if messages else {"phase": ""}
         return replies[1:] if config["phase"] == "train" and config["server-round"] % 2 else replies
 
-    def checked(self, number):
-        line = one_round(self, number)
+    def checked(strategy, round_, server):
         # Any request settles the pending changes.
-        self.federation.ask(Request("export", {"parameters": np.zeros(1)}))
-        nodes = self.federation.channel.grid._nodes
+        strategy.federation.ask(Request("export", {"parameters": np.zeros(1)}))
+        nodes = strategy.federation.channel.grid._nodes
         own = [n.client.states.read(np.arange(len(n.client.site.train.sizes)))["g"] for n in nodes]
-        gaps.append(np.abs(np.concatenate(own).mean(axis=0) - self.checkpoint.server["g"]).max())
-        return line
+        gaps.append(np.abs(np.concatenate(own).mean(axis=0) - server["g"]).max())
 
     monkeypatch.setattr(LocalGrid, "send_and_receive", lossy)
-    monkeypatch.setattr(loop.Loop, "_round", checked)
+    after_each_round(monkeypatch, checked)
     words = f"{save(unequal_table(), tmp_path)} {PARTIAL} runtime.nodes=4"
     words += f" runtime.state_mb={state_mb}"
     result = resume(crashed(tmp_path / "run", words, monkeypatch, saved_after=3))

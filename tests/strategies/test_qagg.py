@@ -6,7 +6,6 @@ import fedsim
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import Request
 from fedsim.training.trainer import Trainer
-from tests.support.crashes import crashed
 from tests.support.helpers import (
     assert_same_bits,
     assert_same_model,
@@ -16,6 +15,7 @@ from tests.support.helpers import (
     unequal_table,
 )
 from tests.support.oracles import piqp_minimum
+from tests.support.rounds import crashed
 
 FIXED = "strategy=qagg strategy.blend=false strategy.bandwidth=1 strategy.c_q=0.1 strategy.c_p=0.2"
 WAVES = "data=covariate_shift data.clients=8 model=mlp model.hidden=[8]"
