@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import sys
@@ -29,3 +30,24 @@ def _refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(_refuse_other_hosts)
+
+# Each full collection of garbage walks all of torch and transformers, for half a second.
+gc.set_threshold(20_000)
+
+LONGEST_FIRST = ["hospitals", "ray", "outages"]  # of the groups that share processes
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that the quick ones even out the workers at the end."""
+
+    def place(item):
+        group = item.get_closest_marker("xdist_group")
+        if group and group.args[0] in LONGEST_FIRST:
+            return LONGEST_FIRST.index(group.args[0])
+        return len(LONGEST_FIRST) + (item.get_closest_marker("slow") is None)
+
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    gc.freeze()

@@ -143,6 +143,8 @@ def test_the_statement_gives_epsilon_for_replaced_values(run, monkeypatch):
     assert run(words, "privacy.trust=local").summary["privacy"]["replacement_epsilon"] == 4
 
     sampled = run(words, "participation=poisson participation.per_round=3").summary["privacy"]
-    curve = pld.from_gaussian_mechanism(sampled["noise_multiplier"], sensitivity=2 * 4**0.5)
+    curve = pld.from_gaussian_mechanism(
+        sampled["noise_multiplier"], sensitivity=2 * 4**0.5, value_discretization_interval=1e-3
+    )
     assert sampled["replacement_epsilon"] == pytest.approx(curve.get_epsilon_for_delta(1e-5), 1e-3)
     assert "and 8 at δ=0.000562 with it" in sampled["guarantee"]  # (1 + e⁴) δ, rounded up

@@ -53,12 +53,13 @@ def test_a_crash_before_any_write_resumes_to_the_same_bits(
         return replacing(path)
 
     monkeypatch.setattr(files, "replacing", crashing)
-    unbroken, total = run(METHODS[method]), len(writes)
+    words = f"{METHODS[method]} data=mixture data.clients=20 data.rows=10"
+    unbroken, total = run(words), len(writes)
     for fatal in (2, 4, total // 2, *range(total - 3, total + 1)):
         writes.clear()
         folder = tmp_path / f"crash{fatal}"
         with pytest.raises(Crash):
-            fedsim.run(f"{METHODS[method]} out={folder}")
+            fedsim.run(f"{words} out={folder}")
         assert_same_bits(unbroken.folder, resume(folder).folder)
 
 
@@ -165,7 +166,8 @@ def test_memory_stays_flat_over_rounds(run, monkeypatch, method):
 
     before_each_round(monkeypatch, watched)
     try:
-        run(method, "rounds=140 participation=uniform")
+        data = "data=mixture data.clients=28 data.dimensions=1"
+        run(data, method, "rounds=140 participation=uniform participation.per_round=14")
     finally:
         tracemalloc.stop()
     # One model is 1,540 bytes, so keeping one a round would show.

@@ -106,7 +106,8 @@ def test_error_feedback_reaches_the_minimiser_and_plain_clipping_does_not(run, t
     best = design @ np.linalg.lstsq(design * root_weights[:, None], table["y"] * root_weights)[0]
 
     def distance(strategy):
-        result = run(save(table, tmp_path), f"strategy={strategy} strategy.clip=0.02 rounds=800")
+        words = f"strategy={strategy} strategy.clip=0.02 rounds=800 strategy.diagnostics=false"
+        result = run(save(table, tmp_path), words, "evaluate_every=0")
         return np.abs(design @ coefficients(result)["estimate"] - best).max()
 
     assert distance("clip21_sgd2m") < 1e-3
