@@ -11,10 +11,10 @@ import numpy as np
 
 from fedsim.base import randomness
 from fedsim.base.settings import Count
-from fedsim.data import scores
 from fedsim.data.rows import Rows, spans
+from fedsim.data.task import log_probabilities
 from fedsim.method import replies
-from fedsim.models.model import Model
+from fedsim.method.node_data import NodeData
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import client_moments
@@ -30,13 +30,11 @@ class Fold:
     number: int
     kept: Rows
     held: Rows
-    model: Model
+    site: NodeData
 
     @cached_property
     def trainer(self) -> "Trainer":
-        from fedsim.training.trainer import Trainer
-
-        return Trainer(self.model.network, self.kept)
+        return self.site.trainer_for(self.kept)
 
 
 @dataclass(kw_only=True)
@@ -69,7 +67,7 @@ class PersonalClient(LocalSgd):
         if self.site.schema.classes is None:
             errors = np.square(outputs[:, 0] - held.y)
         else:
-            misses = np.exp(scores.log_probabilities(outputs))
+            misses = np.exp(log_probabilities(outputs))
             misses[np.arange(len(misses)), held.y] -= 1
             errors = np.square(misses).sum(axis=1)
         return Reply(
@@ -85,7 +83,7 @@ class PersonalClient(LocalSgd):
         if self._fold is None or self._fold.number != number:
             held = self._fold_of_row == number if number >= 0 else np.zeros(len(train.y), bool)
             kept = train.where(~held) if held.any() else train
-            self._fold = Fold(number, kept, train.where(held), self.site.model)
+            self._fold = Fold(number, kept, train.where(held), self.site)
         return self._fold
 
     @cached_property

@@ -1,6 +1,6 @@
 """Local epochs of SGD: the client half of FedAvg and its relatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fedsim.base.settings import Count, NonNegative, Positive
@@ -8,6 +8,7 @@ from fedsim.method import replies
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
+from fedsim.training.settings import Local
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,7 @@ class LocalSgd(Client):
     batch_size: Count | None
     shuffle: bool
     mu: NonNegative = 0.0
+    local: Local = field(default_factory=Local)
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         return replies.mean_change(self, request["parameters"], cohort, how=self)

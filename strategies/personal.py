@@ -83,6 +83,7 @@ class Personal(PersonalSettings):
 
     def check(self) -> None:
         self.federation.require_everyone()
+        self.federation.require_one_prediction()
         if self.federation.population > MOST_CLIENTS:
             raise InputError(
                 f"Personal weights are limited to {MOST_CLIENTS:,} clients, as every pair has one. "

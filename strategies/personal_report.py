@@ -58,7 +58,8 @@ def _gains(
     if not len(tested):
         return pd.DataFrame(), pd.DataFrame()
     shared, alone, personal = learner.models(state)
-    score, sign = ("mse", -1) if federation.schema.classes is None else ("accuracy", 1)
+    score = federation.model.metric
+    sign = 1 if score == "accuracy" else -1
     gains, lines, ours = pd.DataFrame(index=tested), [], None
     for name, own in (("personal", personal), ("local", alone), ("global", shared)):
         request = federation.about_model(

@@ -1,7 +1,9 @@
 """Randomness keyed by (seed, purpose, round, client), so that placement and order don't matter."""
 
 import hashlib
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -36,6 +38,22 @@ def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
 def uniform(keys: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each key."""
     return (keys >> np.uint64(11)) * 2.0**-53
+
+
+@contextmanager
+def global_seed(seed: int, wanted: bool = True) -> Iterator[None]:
+    """Others' code draws from Python's and NumPy's global generators, so key them for a while."""
+    if not wanted:
+        yield
+        return
+    before = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])  # noqa: NPY002
 
 
 def _digest(seed: int, purpose: str, keys: tuple[int, ...], size: int) -> int:

@@ -69,7 +69,8 @@ class SiteRun:
                     f"It has {name} {version}, but the server has {theirs.get(name)}. "
                     "Install the same on both."
                 )
-        config = self._config = site.config(json.loads(step["config"]))
+        # The run that it starts from is the server's, and comes as the first parameters.
+        config = self._config = site.config(json.loads(step["config"]) | {"init": None})
         self._private = config.privacy is not None
         if not self._private:
             self._ledger.check("", None)
@@ -127,7 +128,7 @@ class SiteRun:
             spend = LastingSpend.of_clients(plan, self._clients)
             spend.keep_in(folder / "spend.safetensors")
             private = self._node.private_sender(self._mechanism, spend)
-        self._node.start(self._states, private, step["declared"].split())
+        self._node.start(self._states, private, step)
         client.site.sender = SiteSender(client.site.sender, self._site.allow_rows, self._charge)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))

@@ -1,5 +1,6 @@
 """From a config tree to a checked Config."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
 from fedsim.models.settings import ModelSettings
 from fedsim.privacy.settings import Privacy
+from fedsim.training.settings import Local, local_settings
 
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 
@@ -43,6 +45,8 @@ def check(tree: dict[str, Any]) -> Config:
         tree["evaluate_every"] = max(1, tree["rounds"] // 20)
     top = {key: tree[key] for key in RunSettings.__annotations__ if key in tree}
     top = arguments("", top, RunSettings)[0]
+    if top.get("init") is not None:
+        tree["init"] = str(top["init"])
     data = build("data", tree["data"])
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
@@ -95,6 +99,10 @@ def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]
     server = _subclass(block, "strategy._target_", Strategy)
     client = _subclass(block.get("client"), "strategy.client._target_", Client)
     settings = {key: value for key, value in block.items() if key not in ("name", "client")}
+    # A user's halves may take the place of those that the option's file was written for.
+    declares = any("local" in inspect.signature(half).parameters for half in (server, client))
+    if not declares and settings.get("local") == Local().model_dump():
+        del settings["local"]
     for_server, for_client = arguments("strategy", settings, server, client)
     for base, keys in ((Strategy, for_server), (Client, for_client)):
         for key in keys.keys() & {*dir(base), *base.__annotations__}:
@@ -102,7 +110,13 @@ def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]
     if server.unit != client.unit:
         raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
     name = str(block.get("name", server.__name__))
-    return name, server(**for_server), partial(client, **for_client)
+    strategy, make_client = server(**for_server), partial(client, **for_client)
+    if (
+        isinstance(for_client.get("local"), Local)
+        and local_settings(make_client()).schedule != "constant"
+    ):
+        strategy.extendable = False
+    return name, strategy, make_client
 
 
 def _subclass(block: object, key: str, base: type) -> Any:

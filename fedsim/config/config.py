@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -21,6 +22,7 @@ from fedsim.method.node import Node
 from fedsim.method.strategy import Strategy
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
+from fedsim.models.starting import Start
 from fedsim.participation import Participation
 from fedsim.privacy.settings import Privacy
 
@@ -35,6 +37,7 @@ class RunSettings:
     tensorboard: StrictBool
     # Where the user's own modules are, so that a run can be opened from elsewhere.
     workdir: Path
+    init: Path | None = None
 
 
 @dataclass(kw_only=True)
@@ -83,7 +86,13 @@ class Config(RunSettings):
         """A model holds no state, so one serves the server and all the nodes of a process."""
         if self._model is None:
             self._model = self.model.build(schema, self.seed, self.device)
+            if self.start is not None:
+                self._model.adopt(self.start.tensors, f"init={self.init}")
         return self._model
+
+    @cached_property
+    def start(self) -> Start | None:
+        return None if self.init is None else Start.read(self.init)
 
     def build_node(self, first: int, parts: dict[str, Rows]) -> Node:
         """A node for those rows, whose clients have the numbers from `first` on."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
@@ -16,9 +17,9 @@ from fedsim.data.statistics import Description
 def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     """As `statistics.describe`, but only the columns' names and kinds come from the rows."""
     x, y, given = parts["train"].x, parts["train"].y, settings.public_columns
-    target = _column(settings, settings.target_name, y)
+    target = _target(settings, y)
     for rows in parts.values():
-        if "levels" in target and not rows.y.isin(target["levels"]).all():
+        if "levels" in target and not _are_listed(rows.y, target["levels"]):
             raise InputError(f"data.public must list every class of {settings.target_name}.")
     names = [*x] if isinstance(x, pd.DataFrame) else ["x"]
     known = {name_key(name) for name in (*names, settings.target_name)}
@@ -27,11 +28,19 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     if isinstance(x, pd.DataFrame):
         return {"target": target, "columns": {n: _column(settings, n, x[n].values) for n in x}}
     moments = _column(settings, "x", x) if settings.scale == "standard" else None
-    return {"target": target, "shape": list(x.shape[1:]), "moments": moments}
+    return {
+        "target": target,
+        "shape": list(x.shape[1:]),
+        "moments": moments,
+        "ids": settings.vocabulary,
+    }
 
 
 def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     """Rows of other classes get the first. Refusing them would tell which classes there are."""
+    if _are_labels(source.y):
+        count = len(_target(settings, source.y)["levels"])
+        return replace(source, y=np.where(source.y < count, source.y, 0))
     if not isinstance(source.y, pd.Categorical):
         return source
     classes = list(_column(settings, settings.target_name, source.y)["levels"])
@@ -55,6 +64,29 @@ def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
                 f"{listed(levels)}, spell them so."
             )
     return replace(source, warnings=warnings)
+
+
+def _are_labels(y: Any) -> bool:
+    """Whether each row has several class numbers."""
+    return y.ndim > 1 and y.dtype.kind != "f"
+
+
+def _are_listed(y: Any, levels: dict[str, int]) -> bool:
+    return y.max(initial=0) < len(levels) if _are_labels(y) else y.isin(levels).all()
+
+
+def _target(settings: DataSettings, y: Any) -> Description:
+    """Several outputs share one public scale."""
+    name = settings.target_name
+    described = _column(settings, name, pd.Categorical([]) if _are_labels(y) else y)
+    if y.ndim == 1:
+        return described
+    if not _are_labels(y):
+        places = int(np.prod(y.shape[1:]))
+        described |= {key: described[key] * places for key in ("mean", "variance", "low", "high")}
+    elif set(described["levels"]) != set(map(str, range(len(described["levels"])))):
+        raise InputError(f"data.public.{name} must list the class numbers, from 0 and with no gap.")
+    return described | {"shape": list(y.shape[1:])}
 
 
 def _column(settings: DataSettings, name: str, values: Any) -> Description:

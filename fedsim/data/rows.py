@@ -30,8 +30,12 @@ class Rows:
 
     def of(self, clients: np.ndarray) -> "Rows":
         """Those clients' encoded rows."""
-        chosen = spans(self.offsets[clients], self.sizes[clients])
-        return Rows(self.x[chosen], self.y[chosen], np.r_[0, np.cumsum(self.sizes[clients])])
+        return self.at(self.offsets[clients], self.sizes[clients])
+
+    def at(self, starts: np.ndarray, sizes: np.ndarray) -> "Rows":
+        """Spans of encoded rows, each as a client's."""
+        chosen = spans(starts, sizes)
+        return Rows(self.x[chosen], self.y[chosen], np.r_[0, np.cumsum(sizes)])
 
     def where(self, mask: np.ndarray) -> "Rows":
         """Some encoded rows, of the same clients."""

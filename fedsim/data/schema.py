@@ -1,6 +1,7 @@
 """How rows become numbers for a model, and how its numbers go back to the user's units."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.rows import Rows
+from fedsim.data.task import Classification, Regression, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,35 @@ class Schema:
     target_variance: float
     target_center: float
     target_scale: float
+    # Sites hash the JSON, so the rest are stored only where they are set.
+    target_shape: list[int] | None = None  # of a target with several values a row
+    # Of several outputs, in place of the target's one mean, center and scale.
+    output_means: list[float] | None = None
+    output_centers: list[float] | None = None
+    output_scales: list[float] | None = None
+    vocabulary: int | None = None  # how many token ids there are, if the inputs may be such
+    given_outputs: int | None = None  # to a module whose head is wider, and so added classes
+
+    def stored(self) -> dict[str, Any]:
+        optional = {field.name for field in fields(self) if field.default is not MISSING}
+        return {k: v for k, v in asdict(self).items() if v is not None or k not in optional}
+
+    @cached_property
+    def task(self) -> Task:
+        target, shape = self.target, tuple(self.target_shape or ())
+        if self.classes is not None:
+            shares = self.class_shares or []
+            return Classification(target=target, shape=shape, classes=self.classes, shares=shares)
+        values: Any = self.target_mean, self.target_center, self.target_scale
+        if shape:
+            several = self.output_means, self.output_centers, self.output_scales
+            values = [np.array(each).reshape(shape) for each in several]
+        mean, center, scale = values
+        return Regression(target=target, shape=shape, mean=mean, center=center, scale=scale)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.unit_rows or any(self.center) or set(self.scale) != {1.0}
 
     @property
     def inputs(self) -> int:
@@ -37,8 +68,7 @@ class Schema:
 
     @property
     def outputs(self) -> int:
-        """One for a number and for two classes, and otherwise one for each class."""
-        return len(self.classes) if self.classes and len(self.classes) > 2 else 1
+        return self.task.outputs
 
     @property
     def terms(self) -> list[str]:
@@ -52,11 +82,7 @@ class Schema:
         ]
 
     def encode(self, rows: Rows) -> Rows:
-        if self.classes is None:
-            y = (rows.y - self.target_center) / self.target_scale
-        else:
-            y = rows.y.set_categories(self.classes).codes.astype(np.int64)
-        return Rows(self.encode_features(rows.x), y, rows.offsets)
+        return Rows(self.encode_features(rows.x), self.task.encode(rows.y), rows.offsets)
 
     def encode_features(self, x: Any) -> np.ndarray:
         """An array is changed in place, as it may be most of the memory in use."""
@@ -66,7 +92,9 @@ class Schema:
             raise InputError(
                 f"The rows have shape {x.shape[1:]}, not {tuple(self.shape)} as in training."
             )
-        return self._scaled(np.require(x, x.dtype if x.dtype.kind == "f" else np.float32, "W"))
+        if x.dtype.kind != "f":  # whole numbers stay exact, as they may be token ids
+            x = x.astype(np.float32 if np.abs(x).max(initial=0) < 2**24 else np.float64)
+        return self._scaled(np.require(x, requirements="W"))
 
     def _scaled(self, x: np.ndarray) -> np.ndarray:
         if any(self.center) or set(self.scale) != {1.0}:

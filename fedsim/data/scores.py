@@ -5,51 +5,18 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.data.schema import Schema
+from fedsim.data.rows import Rows
 from fedsim.protocol.messages import Reply
 
 # Pooled AUC comes from histograms of the log-odds. A site may make them coarse before they leave.
 AUC_CELLS = 2**16
-MEANS = ("mse", "accuracy", "log_loss")
-
-
-def log_probabilities(outputs: np.ndarray) -> np.ndarray:
-    """A column for each class. A single output is the log-odds of the second of two."""
-    logits = outputs.astype(np.float64)
-    if logits.shape[1] == 1:
-        logits = np.column_stack([np.zeros(len(logits)), logits])
-    logits -= logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
-
-def measure(
-    outputs: np.ndarray, y: np.ndarray, sizes: np.ndarray, schema: Schema, detailed: bool
-) -> Reply:
-    """Each client's totals over its rows. In detail, also a constant's totals, and AUC."""
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    reply = Reply(rows={"rows": sizes})
-    if schema.classes is None:
-        by_row = {"mse": ((outputs[:, 0] - y) * schema.target_scale) ** 2}
-        values = y * schema.target_scale + schema.target_center
-        constant = {"mse": (values - schema.target_mean) ** 2}
-    else:
-        log_p = log_probabilities(outputs)
-        by_row = {"accuracy": log_p.argmax(1) == y, "log_loss": -log_p[np.arange(len(y)), y]}
-        shares = np.maximum(np.array(schema.class_shares), 1e-12)
-        constant = {"accuracy": y == shares.argmax(), "log_loss": -np.log(shares[y])}
-        if detailed:
-            reply.rows["auc"], reply.sums["histograms"] = _ranking(log_p, y, owners, len(sizes))
-            reply.sums["coarse"] = 0
-    if detailed:
-        by_row |= {f"constant_{name}": values for name, values in constant.items()}
-    reply.rows |= {name: np.bincount(owners, v, len(sizes)) for name, v in by_row.items()}
-    return reply
+MAIN = ("mse", "accuracy", "loss")  # the first of these that a run has
 
 
 def means(totals: Arrays, prefix: str = "") -> dict[str, float]:
     """Over all the rows of the clients whose totals these are."""
     rows = totals["rows"].sum() if totals else 0
-    names = [name for name in MEANS if rows and prefix + name in totals]
+    names = [name for name in _names(totals) if rows and prefix + name in totals]
     return {name: float(totals[prefix + name].sum() / rows) for name in names}
 
 
@@ -58,27 +25,33 @@ def pool(reply: Reply, part: str, population: int) -> dict[str, Any]:
     metrics: dict[str, Any] = {f"{part}_rows": int(reply["rows"].sum())}
     metrics |= {f"{part}_{name}": value for name, value in means(reply.rows).items()}
     if "histograms" in reply.sums:
-        metrics[f"{part}_auc"] = _pooled_auc(reply["histograms"])
+        are_numbers = not np.isnan(reply["log_loss"]).any()
+        metrics[f"{part}_auc"] = _pooled_auc(reply["histograms"]) if are_numbers else None
     metrics |= {f"constant_{part}_{n}": v for n, v in means(reply.rows, "constant_").items()}
     trained = reply.clients < population
     if not trained.all():
         for group, chosen in (("seen", trained), ("unseen", ~trained)):
             totals = {name: values[chosen] for name, values in reply.rows.items()}
             metrics |= {f"{group}_{part}_{name}": value for name, value in means(totals).items()}
-    main = "mse" if "mse" in reply.rows else "accuracy"
-    metrics[f"{part}_{main}_spread"] = _spread(reply[main] / reply["rows"], main == "mse")
+    main = next(name for name in MAIN if name in reply.rows)
+    metrics[f"{part}_{main}_spread"] = _spread(reply[main] / reply["rows"], main != "accuracy")
     return metrics
 
 
 def by_client(reply: Reply, part: str) -> Arrays:
     """Columns of clients.csv, from a detailed reply."""
-    columns = {f"{part}_{n}": reply[n] / reply["rows"] for n in MEANS if n in reply.rows}
+    columns = {f"{part}_{n}": reply[n] / reply["rows"] for n in _names(reply.rows)}
     if "auc" in reply.rows:
         columns[f"{part}_auc"] = reply["auc"]
-    constants = [name for name in MEANS if name in reply.rows]
+    constants = [name for name in _names(reply.rows) if f"constant_{name}" in reply.rows]
     return columns | {
         f"constant_{part}_{n}": reply[f"constant_{n}"] / reply["rows"] for n in constants
     }
+
+
+def _names(totals: Arrays) -> list[str]:
+    """Of the scores that are means over rows."""
+    return [n for n in totals if n not in ("rows", "auc") and not n.startswith("constant_")]
 
 
 def _spread(values: np.ndarray, lower_is_better: bool) -> dict[str, float]:
@@ -93,10 +66,9 @@ def _spread(values: np.ndarray, lower_is_better: bool) -> dict[str, float]:
     }
 
 
-def _ranking(
-    log_p: np.ndarray, y: np.ndarray, owners: np.ndarray, clients: int
-) -> tuple[np.ndarray, np.ndarray]:
+def ranking(log_p: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Each client's exact AUC, and histograms for the pooled one: each class against the rest."""
+    y, owners, clients = rows.y, rows.owners, len(rows.sizes)
     labels = [1] if log_p.shape[1] == 2 else range(log_p.shape[1])
     bins = max(256, AUC_CELLS // len(labels))
     aucs, histograms = [], []

@@ -1,16 +1,17 @@
 """What every data source gives, and the settings that they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, FiniteFloat
 
-from fedsim.base.errors import listed
-from fedsim.base.settings import Fraction, Name, Positive, Whole
+from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import Fraction, Name, Positive, Whole, locate
 
 NO_LABEL = -100  # among a row's class numbers, as in torch: a place that has none
 
@@ -86,6 +87,17 @@ class DataSettings(ABC):
     def vocabulary(self) -> int | None:
         """The number of token ids, where the reader fixes it whatever the rows."""
         return None
+
+    def find_transform(self) -> Callable[..., Any] | None:
+        if self.transform is None:
+            return None
+        transform = locate(self.transform, "data.transform")
+        if not callable(transform) or isinstance(transform, type):
+            raise InputError(
+                f"data.transform={self.transform} must be a function, or an object such as "
+                "torchvision's Compose([...]), that turns one row's tensor into another."
+            )
+        return transform
 
     @property
     def public_columns(self) -> dict[str, Scale | list[str]]:

@@ -10,18 +10,21 @@ from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.schema import Schema
+from fedsim.data.source import NO_LABEL, DataSettings
 
 Description = dict[str, Any]
 
 
-def describe(rows: Rows, scale: str) -> Description:
+def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     """What a node tells the server. It can be written as JSON."""
-    described = {"target": _describe_column(rows.y)}
+    rows = parts["train"]
+    described = {"target": _describe_target(parts)}
     if isinstance(rows.x, pd.DataFrame):
         columns = threads.each(_describe_column, [rows.x[n].values for n in rows.x], len(rows.x))
         return described | {"columns": dict(zip(rows.x, columns, strict=True))}
-    moments = _moments(rows.x) if scale == "standard" else None
-    return described | {"shape": list(rows.x.shape[1:]), "moments": moments}
+    moments = _moments(rows.x) if settings.scale == "standard" else None
+    vocabulary = settings.vocabulary or _count_ids([each.x for each in parts.values()])
+    return described | {"shape": list(rows.x.shape[1:]), "moments": moments, "ids": vocabulary}
 
 
 def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
@@ -42,6 +45,27 @@ def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
                 f"Two coefficients would be named {name}. Rename or exclude that column."
             )
     return schema
+
+
+def _describe_target(parts: dict[str, Rows]) -> Description:
+    y = parts["train"].y
+    if y.ndim == 1:
+        return _describe_column(y)
+    if y.dtype.kind == "f":
+        return _moments(y.reshape(len(y), -1)) | {"shape": list(y.shape[1:])}
+    classes = 1 + max(int(each.y.max(initial=0)) for each in parts.values())
+    counts = np.bincount(y[y != NO_LABEL], minlength=classes).tolist()
+    return {"levels": {str(n): count for n, count in enumerate(counts)}, "shape": list(y.shape[1:])}
+
+
+def _count_ids(arrays: list[np.ndarray]) -> int | None:
+    """One more than the largest value, if all are whole numbers from 0."""
+    step = max(1, 2**16 // int(np.prod(arrays[0].shape[1:])))  # other data show at once
+    for x in arrays:
+        for block in (x[first : first + step] for first in range(0, len(x), step)):
+            if block.min() < 0 or (x.dtype.kind == "f" and (block % 1).any()):
+                return None
+    return 1 + int(max(x.max(initial=0) for x in arrays))
 
 
 def _describe_column(values: np.ndarray | pd.Categorical) -> Description:
@@ -142,11 +166,18 @@ def _array_features(descriptions: list[Description]) -> Description:
             # Flat pixels share one scale, or the few that are rarely lit would be blown up.
             mean, variance = mean.mean(keepdims=True), variance.mean(keepdims=True) + mean.var()
         center, scale = mean.tolist(), _deviation(variance)
-    return {"columns": {}, "shape": shape, "center": center, "scale": scale, "fill": []}
+    ids = [d.get("ids") for d in descriptions]
+    features = {"columns": {}, "shape": shape, "center": center, "scale": scale, "fill": []}
+    return features | {"vocabulary": None if None in ids else max(filter(None, ids))}
 
 
 def _target(parts: list[Description], name: str, scale: str) -> Description:
     classes, shares, mean, variance = None, None, 0.0, 1.0
+    if any(part.get("shape") != parts[0].get("shape") for part in parts):
+        raise InputError(f"{name} has another shape at some sites than at others. Make them alike.")
+    several = {"target_shape": parts[0].get("shape")}
+    if several["target_shape"] and "levels" not in parts[0]:
+        return several | _several_outputs(_pool_moments(parts), scale == "standard")
     if "levels" in parts[0]:
         counts = _pool_levels(parts)
         classes, shares = list(counts), [count / sum(counts.values()) for count in counts.values()]
@@ -161,11 +192,26 @@ def _target(parts: list[Description], name: str, scale: str) -> Description:
             "Check data.target and data.positive."
         )
     standard = scale == "standard"
-    return {
+    return several | {
         "classes": classes,
         "class_shares": shares,
         "target_mean": mean,
         "target_variance": variance,
         "target_center": mean if standard else 0.0,
         "target_scale": _deviation(np.array([variance]))[0] if standard else 1.0,
+    }
+
+
+def _several_outputs(moments: Description, standard: bool) -> Description:
+    mean, variance = moments["mean"], moments["variance"]
+    centers = mean if standard else np.zeros_like(mean)
+    scales = np.array(_deviation(variance)) if standard else np.ones_like(mean)
+    return {
+        "output_means": mean.tolist(),
+        "output_centers": centers.tolist(),
+        "output_scales": scales.tolist(),
+        # The rest describe the encoded outputs as a whole.
+        "target_variance": float(np.mean((variance + (mean - centers) ** 2) / scales**2)),
+        **{"target_mean": 0.0, "target_center": 0.0, "target_scale": 1.0},
+        **{"classes": None, "class_shares": None},
     }

@@ -27,6 +27,7 @@ def begin(
         "run": saved.progress.run,
         "plan": json.dumps(plan and plan.stored()),
         "declared": " ".join(each.phase for each in form.statistics) if form else "",
+        "rounds": saved.progress.planned or federation.rounds,
         "vault": str(vault),
         "fresh": fresh,
         "on_disk": federation.state_on_disk,

@@ -1,7 +1,6 @@
 """Reaching the nodes, and agreeing with them on how rows are encoded."""
 
 import json
-from dataclasses import asdict
 
 import pandas as pd
 
@@ -24,8 +23,12 @@ def connect(config: Config) -> Federation:
     schema = statistics.pool(described[DESCRIPTION], census.target, config.data.scale)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
+    if config.start is not None:
+        schema = config.start.encoding_for(schema)
+        census.fingerprint += f" from {config.start.checksum}"
     model, total_rows = config.build_model(schema), int(described["train"].sum())
-    options = {"schema": json.dumps(asdict(schema)), "total_rows": total_rows}
+    schema = model.schema
+    options = {"schema": json.dumps(schema.stored()), "total_rows": total_rows}
     encoding = Query(Request("node.encode", options=options), channel.everyone, needs_all=True)
     state_bytes = int(aggregator.ask(encoding)["state_bytes"])
     return Federation(

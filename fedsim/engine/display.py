@@ -15,10 +15,7 @@ from fedsim.method.federation import Federation
 def show_data(federation: Federation) -> None:
     """What was understood of the data, before any training."""
     schema, sizes = federation.schema, federation.sizes
-    if schema.classes is None:
-        say(f"Task     regression of {schema.target}")
-    else:
-        say(f"Task     classification of {schema.target} into {listed(schema.classes, 10)}")
+    say(f"Task     {schema.task.describe()}")
     names = [n if v is None else f"{n} ({len(v)} levels)" for n, v in schema.columns.items()]
     shape = " × ".join(map(str, schema.shape))
     say(f"Columns  {listed(names, 40)}" if names else f"Inputs   {shape} numbers a row")

@@ -33,7 +33,8 @@ class Loop:
         saved = folder.read_checkpoint()
         if saved and saved.progress.fingerprint != self.federation.fingerprint:
             raise InputError(
-                "The data have changed since this run began, so it can't be resumed. "
+                f"The data{', or the model in init,' if config.init else ''} have changed since "
+                "this run began, so it can't be resumed. "
                 "Put the old files back, or start a new run."
             )
         first = Progress(self.federation.fingerprint, planned=config.rounds)

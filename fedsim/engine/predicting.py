@@ -9,10 +9,10 @@ from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import listed
 from fedsim.base.settings import build
-from fedsim.data import scores
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema
 from fedsim.data.source import Source
+from fedsim.data.task import numbered
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
@@ -29,16 +29,19 @@ def predictions(
         console.warn(message)
     _warn_of_unknown_cells(source, schema)
     model = ModelSettings.check(config["model"]).build(schema, config["seed"], "auto")
+    if config.get("init"):  # its frozen parameters are not those of a new module
+        model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)
     outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
 
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
-    if schema.classes is None:
-        values = outputs[:, 0].astype(np.float64)
-        return table.assign(prediction=values * schema.target_scale + schema.target_center)
-    chances = np.exp(scores.log_probabilities(outputs))
-    table["prediction"] = np.array(schema.classes)[chances.argmax(axis=1)]
-    return table.join(pd.DataFrame(chances, columns=schema.classes).add_prefix("probability_"))
+    return pd.concat(
+        [
+            table,
+            schema.task.predictions(outputs) if model.predicts else numbered("output", outputs),
+        ],
+        axis=1,
+    )
 
 
 def _outputs(

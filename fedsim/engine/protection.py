@@ -22,8 +22,8 @@ from fedsim.privacy.plan import Plan
 from fedsim.privacy.planning import RunFacts, make_plan
 
 OWN_CODE = (
-    "your own client's or model's code, if it reads another unit's rows, or keeps anything from "
-    "one unit to the next"
+    "your own code for the client, the model or the rows, if it reads another unit's rows, or "
+    "keeps anything from one unit to the next"
 )
 
 
@@ -60,8 +60,12 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
     """The statement, and under local trust each client's own spend."""
     plan, federation = private.plan, config.strategy.federation
     items = statement.never_covered(plan, federation.schema, federation.public, federation.deployed)
-    if not (is_own_code(config.make_client()) and federation.model.vetted):
+    if not (
+        is_own_code(config.make_client()) and federation.model.vetted and not config.data.transform
+    ):
         items.append(OWN_CODE)
+    if config.init is not None:
+        items.append("the run that it starts from, with its model and its encoding")
     items += [*private.uncovered.items, *_checked_form(config).not_covered]
     spent = {}
     if plan.own_releases:

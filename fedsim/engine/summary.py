@@ -2,7 +2,6 @@
 
 import platform
 import sys
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -46,7 +45,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
     if (
         federation.linear
-        and not federation.schema.unit_rows
+        and not (federation.schema.unit_rows or federation.schema.target_shape)
         and "coefficients.csv" not in report.files
     ):
         tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
@@ -98,8 +97,7 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
 def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
-    main = "mse" if federation.schema.classes is None else "accuracy"
-    metrics: dict[str, Any] = {f"test_{main}": None}
+    metrics: dict[str, Any] = {f"test_{federation.model.metric}": None}
     columns = []
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         clients = federation.scorable(part)
@@ -128,7 +126,7 @@ def _write_model(
     if personal is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
-    files.write_arrays(loop.folder.model, tensors, {"schema": asdict(federation.schema)})
+    files.write_arrays(loop.folder.model, tensors, {"schema": federation.schema.stored()})
 
 
 def _coefficients(
@@ -163,7 +161,9 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         score = metrics.get(name)
         if score is None or not loop.federation.schema.target_variance:
             continue
-        if not sign * score <= sign * metrics[f"constant_{name}"]:
+        if np.isnan(score):
+            warnings.append(f"Some of the model's outputs are not numbers, so it has no {name}.")
+        elif sign * score > sign * metrics.get(f"constant_{name}", score):
             warnings.append(f"The model's {name} is worse than that of a constant prediction.")
     return warnings
 

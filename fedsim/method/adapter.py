@@ -2,15 +2,17 @@
 
 import gc
 import logging
-import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvgM, QFedAvg
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
+from flwr.serverapp.strategy.fedopt import FedOpt
 
+from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, from_record, to_record
@@ -43,6 +45,7 @@ class FlowerAdapter(Strategy):
         with quiet(), _cheap_collections(), self._keyed("aggregation", server_round):
             arrays, metrics = self._adapted.aggregate_train(server_round, finite)
         state = self.update(self._state, Reply(from_record(arrays) if arrays else {}))
+        state["parameters"] = self._with_sound_buffers(state["parameters"], finite)
         counts = {"clients": len(answered), "dropped": 0, "non_finite": len(answered) - len(finite)}
         return to_record(state), MetricRecord({**(metrics or {}), **counts})
 
@@ -50,18 +53,26 @@ class FlowerAdapter(Strategy):
         # Some strategies hand back float64.
         return {name: reply.sums.get(name, old).astype(old.dtype) for name, old in state.items()}
 
-    @contextmanager
-    def _keyed(self, purpose: str, round_: int) -> Iterator[None]:
-        """Flower draws from the global generators."""
-        before = random.getstate(), np.random.get_state()  # noqa: NPY002
-        seed = int(self.federation.rng(purpose, round_).integers(2**32))
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        try:
-            yield
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])  # noqa: NPY002
+    def _keyed(self, purpose: str, round_: int) -> AbstractContextManager[None]:
+        return randomness.global_seed(int(self.federation.rng(purpose, round_).integers(2**32)))
+
+    def _with_sound_buffers(self, parameters: np.ndarray, replies: list[Message]) -> np.ndarray:
+        """A server's momentum or rate could turn a variance negative, so it leaves buffers out."""
+        first, contents = self.federation.model.trainable, [reply.content for reply in replies]
+        if first == len(parameters) or not replies:
+            return parameters
+        sent = np.array(
+            [from_record(c.array_records["arrays"])["parameters"][first:] for c in contents]
+        )
+        slack = 1e-5 * np.abs(sent).max(axis=0)
+        inside = (
+            np.abs(parameters[first:] - parameters[first:].clip(sent.min(0), sent.max(0))) <= slack
+        )
+        if inside.all() and not isinstance(self._adapted, FedAvgM | FedOpt | QFedAvg):
+            return parameters  # a mean or a median, as the strategy means it
+        weights = np.array([c["metrics"]["num-examples"] for c in contents], float)
+        mean = np.average(sent, axis=0, weights=weights).astype(parameters.dtype)
+        return np.concatenate([parameters[:first], mean])
 
 
 @contextmanager

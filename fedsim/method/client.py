@@ -12,7 +12,7 @@ import numpy as np
 from flwr.client import NumPyClient
 
 from fedsim.base.arrays import Arrays
-from fedsim.data import scores
+from fedsim.method import scoring
 from fedsim.method.node_data import NodeData
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request, Scalar, join_rows, merge, split_rows
@@ -81,19 +81,13 @@ class Client(NumPyClient):
 
     @cached_property
     def trainer(self) -> "Trainer":
-        from fedsim.training.trainer import Trainer
-
-        return Trainer(self.site.model.network, self.site.train, self.site.sender.protects)
+        return self.site.trainer_for(self.site.train)
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.parts[request.options["part"]].of(cohort.index)
         own = self._own_parameters(request, cohort)
-        if own is None:
-            outputs = self.site.model.outputs(request["parameters"], rows.x)
-        else:
-            outputs = self.site.model.own_outputs(own, rows.x, rows.sizes)
-        detailed = request.options["detailed"]
-        return scores.measure(outputs, rows.y, rows.sizes, self.site.schema, detailed)
+        parameters = request["parameters"] if own is None else own
+        return scoring.score(self.site.model, parameters, rows, request.options["detailed"])
 
     def export(self, request: Request, cohort: Cohort) -> Reply:
         own = self._own_parameters(request, cohort)
@@ -136,7 +130,7 @@ class Client(NumPyClient):
             step = 1
         for first in range(0, len(cohort), step):
             if foreign_model:
-                model.network.snapshot.restore()
+                model.network.forget(strict=True)
             part = slice(first, first + step) if order is None else order[first : first + step]
             chunk = cohort[part]
             rows = {name: array[part] for name, array in request.rows.items()}

@@ -118,7 +118,7 @@ class Federation(Census):
     @property
     def least_squares(self) -> bool:
         """Whether the model is linear regression, which can be solved exactly."""
-        return self.linear and self.schema.classes is None
+        return self.linear and self.schema.classes is None and not self.schema.target_shape
 
     def require_everyone(self) -> None:
         if not isinstance(self.participation, All):
@@ -130,7 +130,15 @@ class Federation(Census):
 
             refuse_batch_statistics(self.model.network)
 
+    def require_one_prediction(self) -> None:
+        if self.schema.target_shape or not self.model.predicts:
+            raise InputError(
+                "This strategy needs a model that predicts one number or class for each row. "
+                "Use strategy=fedavg or strategy=local."
+            )
+
     def require_linear(self, strategy: str) -> None:
+        self.require_one_prediction()
         if not self.linear or self.scale != "standard":
             raise InputError(
                 f"strategy={strategy} needs model=linear and data.scale=standard. "

@@ -73,10 +73,9 @@ class Node:
         return Message(pack_reply(arrays, numbers), reply_to=message)
 
     def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        if self._data.public:
-            description = public.describe(self._parts, self._data)
-        else:
-            description = statistics.describe(self._parts["train"], self._data.scale)
+        description = (public if self._data.public else statistics).describe(
+            self._parts, self._data
+        )
         sizes = {part: rows.sizes for part, rows in self._parts.items()}
         return join_rows({DESCRIPTION: to_json_array(description)}, sizes)
 
@@ -90,6 +89,7 @@ class Node:
             model=self._build_model(schema),
             seed=self._seed,
             sender=PlainSender(),
+            transform=self._data.find_transform(),
         )
         each = sum(array.nbytes for array in self.client.initial_state().values())
         return {"state_bytes": np.array(each * len(self._parts["train"].sizes))}
@@ -104,7 +104,7 @@ class Node:
             plan = Plan.from_stored(stored)
             mechanism = Mechanism(plan, self._seed, vault, options["fresh"])
             private = self.private_sender(mechanism, Spend.of_clients(plan, clients))
-        self.start(states(initial, clients), private, options["declared"].split())
+        self.start(states(initial, clients), private, options)
         snapshot = split_rows(arrays)[1]
         if snapshot.keys() != {"id"}:
             self.client.states.restore(snapshot)
@@ -123,15 +123,17 @@ class Node:
         return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model.trainable)
 
     def start(
-        self, states: ClientStates, private: PrivateSender | None, declared: Collection[str]
+        self, states: ClientStates, private: PrivateSender | None, options: dict[str, Any]
     ) -> None:
-        """`declared` are the phases that the method has statistics for."""
+        """`options` are those of the request to begin."""
         client, site = self.client, self.client.site
-        client.states, self._private = states, private
+        client.states, self._private, site.rounds = states, private, int(options["rounds"])
         site.sender, site.private = private or PlainSender(), private is not None
         vars(client).pop("trainer", None)  # one made so far doesn't know of the plan
         if client.unit == "example":
-            site.batches = self._batches(private.mechanism if private else None, declared)
+            site.batches = self._batches(
+                private.mechanism if private else None, options["declared"].split()
+            )
 
     def _batches(self, mechanism: Mechanism | None, declared: Collection[str]) -> RowBatches:
         sizes, spend = self._parts["train"].sizes, None

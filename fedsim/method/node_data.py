@@ -1,12 +1,17 @@
 """What a node holds for its clients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from fedsim.aggregation.sender import Sender
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.method.batches import RowBatches
 from fedsim.models.model import Model
+
+if TYPE_CHECKING:
+    from fedsim.training.trainer import Trainer
 
 
 @dataclass(kw_only=True)
@@ -29,9 +34,16 @@ class NodeData:
     model: Model
     seed: int
     sender: Sender
+    transform: Callable[..., Any] | None
+    rounds: int = 1  # that the run was planned for
     private: bool = False
     batches: RowBatches | None = None  # for a method whose unit is the row
 
     @property
     def train(self) -> Rows:
         return self.parts["train"]
+
+    def trainer_for(self, rows: Rows) -> "Trainer":
+        from fedsim.training.trainer import Trainer
+
+        return Trainer(self.model.network, rows, self.sender.protects, self.rounds, self.transform)

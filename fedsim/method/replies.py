@@ -9,13 +9,14 @@ from fedsim.method.client import Client
 from fedsim.privacy import clipping
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply
+from fedsim.training.settings import Sgd
 
 if TYPE_CHECKING:
-    from fedsim.training.trainer import Sgd, Trainer
+    from fedsim.training.trainer import Trainer
 
 
 def mean_change(
-    client: Client, start: np.ndarray, cohort: Cohort, how: "Sgd", clip: float | None = None
+    client: Client, start: np.ndarray, cohort: Cohort, how: Sgd, clip: float | None = None
 ) -> Reply:
     """Local SGD from one start. Clients weigh as their rows do, or with a clip all the same."""
     trainer, site = client.trainer, client.site
@@ -33,7 +34,7 @@ def mean_change(
     return _weighted(changes, losses, np.ones(len(cohort)))
 
 
-def own_changes(client: Client, name: str, cohort: Cohort, how: "Sgd") -> Reply:
+def own_changes(client: Client, name: str, cohort: Cohort, how: Sgd) -> Reply:
     """Local SGD on the parameters that each client keeps in its state, under `name`."""
     own = cohort.state[name]
     changes, losses = client.trainer.sgd(own, cohort, how)
@@ -43,7 +44,7 @@ def own_changes(client: Client, name: str, cohort: Cohort, how: "Sgd") -> Reply:
 
 
 def mixed_changes(
-    trainer: "Trainer", models: np.ndarray, weights: np.ndarray, cohort: Cohort, how: "Sgd"
+    trainer: "Trainer", models: np.ndarray, weights: np.ndarray, cohort: Cohort, how: Sgd
 ) -> Reply:
     """For each model m, Σ_k weights[k, m] · (client k's change to it), over the weights above 0."""
     members, model_numbers = np.nonzero(weights)
@@ -61,7 +62,7 @@ def mixed_changes(
     return Reply({"update": total, "non_finite": broken.sum()})
 
 
-def trained_model(client: Client, start: np.ndarray, cohort: Cohort, how: "Sgd") -> Reply:
+def trained_model(client: Client, start: np.ndarray, cohort: Cohort, how: Sgd) -> Reply:
     """One client's whole model after local SGD, as Flower's own strategies expect it."""
     (change,), (loss,) = client.trainer.sgd(start, cohort, how)
     return Reply(

@@ -1,6 +1,7 @@
-"""Keeping a module of unknown code from carrying anything from one unit's rows to the next's."""
+"""Keeping a module of unknown code from carrying anything from one client's rows to the next's."""
 
 import copy
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -8,7 +9,16 @@ from torch.nn.modules import module as every_module
 
 from fedsim.base.errors import InputError
 
-OWN_FACTORIES = ("fedsim.models.zoo.", "fedsim.models.deep.")
+OWN_FACTORIES = ("fedsim.models.zoo.", "fedsim.models.deep.", "fedsim.models.sequence.")
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
 
 
 def is_own_code(target: str) -> bool:
@@ -16,35 +26,40 @@ def is_own_code(target: str) -> bool:
 
     Torch's layers alone prove nothing: they take hooks, and Softmax(dim=0) mixes rows.
     """
-    hooks = (
-        every_module._global_forward_pre_hooks,
-        every_module._global_forward_hooks,
-        every_module._global_backward_pre_hooks,
-        every_module._global_backward_hooks,
-    )
-    return target.startswith(OWN_FACTORIES) and not any(hooks)
+    return target.startswith(OWN_FACTORIES) and not has_global_hooks()
 
 
 class Snapshot:
-    """All that a module's layers hold, apart from the parameters that train."""
+    """All that a module's layers hold, apart from the parameters that train.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._layers = list(module.modules())
+    A `strict` one also copies frozen parameters, and refuses an attribute that it can't copy.
+    """
+
+    def __init__(self, module: nn.Module, strict: bool) -> None:
+        self._layers, self.strict = list(module.modules()), strict
         # These stay the same objects, as a hook may refer to them.
-        kept = [*self._layers, *(p for p in module.parameters() if p.requires_grad)]
+        kept = [*self._layers, *(p for p in module.parameters() if p.requires_grad or not strict)]
         self._kept = {id(each): each for each in kept}
-        try:
-            self._contents = self._copy([vars(layer) for layer in self._layers])
-        except (TypeError, RuntimeError, copy.Error) as error:
-            raise InputError(
-                "With privacy.noise_source=entropy, your module is put back as it was before each "
-                f"unit, but one of its attributes can't be copied: {error}. Remove that attribute."
-            ) from None
+        self._contents = self._copy([vars(layer) for layer in self._layers])
 
     def restore(self) -> None:
         for layer, contents in zip(self._layers, self._copy(self._contents), strict=True):
             vars(layer).clear()
             vars(layer).update(contents)
 
-    def _copy(self, contents: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return copy.deepcopy(contents, dict(self._kept))
+    def _copy(self, layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        copied = dict(self._kept)
+        return [{k: self._copy_one(k, v, copied) for k, v in each.items()} for each in layers]
+
+    def _copy_one(self, key: str, value: Any, copied: dict[int, Any]) -> Any:
+        if isinstance(value, ModuleType):
+            return value
+        try:
+            return copy.deepcopy(value, copied)
+        except (TypeError, RuntimeError, copy.Error) as error:
+            if not self.strict:
+                return value
+            raise InputError(
+                "With privacy.noise_source=entropy, your module is put back as it was before each "
+                f"unit, but its attribute {key} can't be copied: {error}. Remove that attribute."
+            ) from None

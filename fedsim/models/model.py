@@ -6,23 +6,35 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, listed
+from fedsim.data.schema import Schema
 
-# A module's constructor is given those of these that it declares.
+# A module's constructor is given those of these that it declares,
 SUPPLIED = ("input_shape", "inputs", "outputs")
+# and those of these that would otherwise have no value.
+SUPPLIED_IF_NEEDED = ("target_shape", "classes", "vocabulary")
 
 
 class Model(ABC):
     """The vector holds the trainable parameters, and then any floating-point buffers."""
 
+    schema: Schema  # as it needs the rows encoded, which may differ from the one it was built for
     initial: np.ndarray
     trainable: int
     layout: dict[str, tuple[slice, tuple[int, ...]]]  # each tensor's place and shape
-    constants: Arrays  # the rest of the state dict: frozen parameters and integer buffers
+    constants: Arrays  # the rest of the state dict: frozen parameters, masks and integer buffers
     aliases: dict[str, str]  # a tied tensor's other names there, each with its name in the layout
+    predicts = True  # false if its outputs mean something only to its own loss
+    has_own_scores = False
 
     @property
     def size(self) -> int:
         return len(self.initial)
+
+    @property
+    def metric(self) -> str:
+        """The main one."""
+        return self.schema.task.metric if self.predicts else "loss"
 
     @property
     @abstractmethod
@@ -38,6 +50,12 @@ class Model(ABC):
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         """A row of outputs for each row of x."""
 
+    def evaluate(
+        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray
+    ) -> tuple[np.ndarray, Arrays]:
+        """The outputs, and any scores of the model's own, with a value for each row."""
+        return self.outputs(parameters, x), {}
+
     def own_outputs(self, parameters: np.ndarray, x: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """As `outputs`, for clients with a row of `parameters` each and `sizes` rows of x."""
         pieces = np.split(x, np.cumsum(sizes)[:-1])
@@ -49,9 +67,22 @@ class Model(ABC):
         """Under their names in torch's state dict. Leading axes are kept."""
         leading = parameters.shape[:-1]
         return {
-            name: parameters[..., place].reshape(*leading, *shape)
+            name: parameters[..., place].reshape((*leading, *shape))
             for name, (place, shape) in self.layout.items()
         }
 
     def from_tensors(self, tensors: Arrays, leading: tuple[int, ...] = ()) -> np.ndarray:
         return np.concatenate([tensors[name].reshape(*leading, -1) for name in self.layout], -1)
+
+    def adopt(self, tensors: Arrays, origin: object) -> None:
+        """Start from a saved state dict, frozen parameters included."""
+        wanted = self.to_tensors(self.initial) | self.constants
+        if unlike := [
+            n for n, a in wanted.items() if n not in tensors or tensors[n].shape != a.shape
+        ]:
+            raise InputError(
+                f"{origin} holds another model: it lacks {listed(unlike)}, or has other shapes for "
+                "them. Use the model and the settings that its config.yaml has."
+            )
+        self.initial = self.from_tensors(tensors).astype(np.float32)
+        self.constants = {name: tensors[name] for name in self.constants}

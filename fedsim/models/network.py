@@ -1,51 +1,91 @@
 """Any torch module as a Model."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.nn import functional
 
 from fedsim.base import randomness
+from fedsim.base.arrays import Arrays
 from fedsim.base.devices import pick_device, seeded
 from fedsim.base.errors import InputError
-from fedsim.base.settings import locate
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
+from fedsim.models import probing
 from fedsim.models.allocator import keep_freed_memory
+from fedsim.models.construction import construct, fitted_schema
+from fedsim.models.effects import Effects, State, refuse_lost_changes
 from fedsim.models.isolation import Snapshot, is_own_code
-from fedsim.models.model import SUPPLIED, Model
+from fedsim.models.model import Model
+from fedsim.models.objective import Head, Objective
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 
 
 class Network(Model):
+    """It has one real module, into which each use loads its own parameters."""
+
     def __init__(
         self, target: str, arguments: dict[str, Any], schema: Schema, seed: int, device: str
     ) -> None:
         keep_freed_memory()
-        self.schema, self._target = schema, target
-        self.device = pick_device(device)
+        self.name, self.device = target, pick_device(device)
         self.kernels: dict[str, Any] = {}  # what trials have chosen for it, shared by all nodes
-        with seeded(int(randomness.generator(seed, "model").integers(2**63)), torch.device("cpu")):
-            self.module = _construct(target, arguments, schema)
-            self.numbers_per_row, self._width = _trial_run(self.module, target, schema)
+        self._start: Snapshot | None = None
+        seed = int(randomness.generator(seed, "model").integers(2**63))
+        with seeded(seed, torch.device("cpu")), randomness.global_seed(seed):
+            self.module = construct(target, arguments, schema)
+            self._inspect(arguments, schema)
+        self.module.to(self.device)
 
+    def _inspect(self, arguments: dict[str, Any], schema: Schema) -> None:
+        module, name, shape = self.module, self.name, tuple(schema.shape)
+        probing.refuse_unsupported(module, name)
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            probing.find_inputs(module, name, shape)  # which gives them their shapes
+        self._lay_out()
+        state, start = State(module), Snapshot(module, strict=False)
+        self.inputs = probing.find_inputs(module, name, shape)
+        self.numbers_per_row, outputs = probing.measure(module, self.inputs)
+        first = probing.first_tensor(outputs)
+        by_row = isinstance(first, Tensor) and first.shape[:1] == (2,)
+        head = Head.of(tuple(first.shape[1:]), schema.task) if by_row else None
+        self.schema = fitted_schema(schema, name, arguments, self.inputs, head)
+        if by_row:
+            self.objective = Objective(module, name, self.schema.task, head, outputs)
+        if not by_row or not (self.objective.own_loss or (head and first is outputs)):
+            raise _unfit(name, outputs, schema)
+        self.predicts, self._width = head is not None, first.numel() // 2
+        self.has_own_scores = self.objective.own_loss or self.objective.own_metrics
+
+        x = probing.sample(module, self.inputs, 3)
+        with suppress(Exception):  # on real rows it may work, or fail as in any loop
+            module.train()(x)
+        self.effects: Effects = state.changes()
+        refuse_lost_changes(state, self.effects, module, self.layout, name)
+        state.restore_tensors()
+        if self.effects.attributes:
+            start.restore()
+        # State outside the vector, which each client must find as it was.
+        unsent = self.effects.attributes or set(self.effects.tensors) - module.state_dict().keys()
+        self._forgets = bool(unsent)
+
+    def _lay_out(self) -> None:
         tensors: dict[str, Tensor] = {
             name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad
         }
         if not tensors:
-            raise InputError(f"{target} has no trainable parameters.")
+            raise InputError(f"{self.name} has no trainable parameters.")
         self.trainable = sum(tensor.numel() for tensor in tensors.values())
         self.trainable_tensors = len(tensors)
         stored = self.module.state_dict()
         for name, buffer in self.module.named_buffers():
-            if buffer.is_floating_point() and name in stored:
+            # One with infinities is a mask, of which no change could be sent.
+            if name in stored and buffer.is_floating_point() and buffer.isfinite().all():
                 tensors[name] = buffer
         self.layout, end = {}, 0
         for name, tensor in tensors.items():
@@ -58,7 +98,6 @@ class Network(Model):
         self.constants = {
             n: t.numpy().copy() for n, t in stored.items() if t.data_ptr() not in shared
         }
-        self.module.to(self.device)
 
     @property
     def network(self) -> "Network":
@@ -66,14 +105,33 @@ class Network(Model):
 
     @property
     def vetted(self) -> bool:
-        return is_own_code(self._target)
+        return is_own_code(self.name)
 
-    @cached_property
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.module)
+    def forget(self, strict: bool = False) -> None:
+        """Puts back what the module keeps outside the vector. Once `strict`, it stays so."""
+        if self._start is None or (strict and not self._start.strict):
+            self._start = Snapshot(self.module, strict)
+        self._start.restore()
+
+    def adopt(self, tensors: Arrays, origin: object) -> None:
+        super().adopt(tensors, origin)
+        saved = self.to_tensors(self.initial) | self.constants
+        self.module.load_state_dict({n: torch.tensor(a) for n, a in saved.items()}, strict=False)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
+
+    def rows(self, x: np.ndarray) -> Tensor:
+        """Encoded rows, in the type that the module takes. It may share their memory."""
+        is_whole = x.dtype.kind in "iu" or self.inputs.dtype != torch.int64 or not (x % 1).any()
+        if not is_whole:
+            raise InputError(f"{self.name} takes token ids, but some inputs aren't whole numbers.")
+        x = np.require(x, requirements="W")
+        return torch.as_tensor(x, dtype=self.inputs.dtype, device=self.device)
+
+    def labels(self, y: np.ndarray) -> Tensor:
+        y = np.require(y, requirements="W")
+        return torch.as_tensor(y, dtype=self.objective.label_type, device=self.device)
 
     def empty(self, shape: Sequence[int]) -> Tensor:
         """By NumPy where it can be: glibc seldom reuses torch's large, aligned blocks."""
@@ -88,87 +146,76 @@ class Network(Model):
         """Views of a row of parameters for each client."""
         return [rows[:, place].view(len(rows), *shape) for place, shape in self.layout.values()]
 
-    def call(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
-        """The module with those tensors in place of its own."""
-        # Left to tie them itself, torch doesn't put back those of a layer that is listed twice.
-        tied = {alias: tensors[name] for alias, name in self._tied_between_layers.items()}
-        return functional_call(self.module, tensors | tied, x, tie_weights=False)
+    def live(self) -> list[Tensor]:
+        """The module's own tensors, in the vector's order. A `forward` may replace a buffer."""
+        return [getattr(layer, key) for layer, key in self._holders]
+
+    def load(self, parameters: Tensor) -> list[Tensor]:
+        """Makes the module as a new copy with that vector would be, and gives its tensors."""
+        if self._forgets:
+            self.forget()
+        tensors = self.live()
+        with torch.no_grad():
+            for tensor, value in zip(tensors, self.views(parameters).values(), strict=True):
+                tensor.detach().copy_(value)
+        return tensors
 
     @cached_property
-    def _tied_between_layers(self) -> dict[str, str]:
-        layers = dict(self.module.named_modules())  # each under its first name only
-        return {a: name for a, name in self.aliases.items() if a.rpartition(".")[0] in layers}
+    def _holders(self) -> list[tuple[nn.Module, str]]:
+        places = (name.rpartition(".") for name in self.layout)
+        return [(self.module.get_submodule(layer), key) for layer, _, key in places]
 
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
-        tensors = self.views(self.tensor(parameters))
         outputs = np.empty((len(x), self._width), np.float32)
-        step = max(1, CHUNK // self.numbers_per_row)
-        self.module.eval()
-        with seeded(0, self.device), torch.no_grad():
-            for first in range(0, len(x), step):
-                rows = self.tensor(x[first : first + step])
-                result = self.call(tensors, rows)
-                outputs[first : first + step] = result.reshape(len(rows), -1).cpu().numpy()
+        for block, given in self._blocks(parameters, x):
+            outputs[block] = self.objective.flat(given).cpu().numpy()
         return outputs
 
-    def penalties(self, parameters: Stack) -> tuple[Tensor | float, Stack]:
-        """For each client, the module's `penalty`, if it has one, and its gradient."""
-        penalty = getattr(self.module, "penalty", None)
-        if not callable(penalty):
-            return 0.0, []
-        weights = [each.detach().requires_grad_() for each in parameters[: self.trainable_tensors]]
-        rows = torch.cat([each.reshape(len(each), -1) for each in weights], dim=1)
+    def evaluate(
+        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray
+    ) -> tuple[np.ndarray, Arrays]:
+        outputs, scores = np.empty((len(x), self._width), np.float32), Arrays()
+        for block, given in self._blocks(parameters, x):
+            outputs[block] = self.objective.flat(given).cpu().numpy()
+            for name, values in self.objective.own_scores(given, self.labels(y[block])).items():
+                scores.setdefault(name, np.empty(len(x)))[block] = values.cpu().numpy()
+        return outputs, scores
+
+    def row_losses(self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        losses = np.empty(len(x))
+        for block, given in self._blocks(parameters, x):
+            losses[block] = self.objective.losses(given, self.labels(y[block])).cpu().numpy()
+        return losses
+
+    def _blocks(self, parameters: np.ndarray, x: np.ndarray) -> Iterator[tuple[slice, Any]]:
+        """What the module gives for the rows, as it is evaluated."""
+        self.load(self.tensor(parameters))
+        self.module.eval()
+        step = max(1, CHUNK // self.numbers_per_row)
+        with seeded(0, self.device), torch.no_grad():
+            for first in range(0, len(x), step):
+                block = slice(first, first + step)
+                yield block, self.module(self.rows(x[block]).clone())
+
+    def penalty(self, rows: Tensor) -> Tensor:
+        """The module's `penalty`, for a row of trainable parameters for each client."""
+        penalty: Any = self.module.penalty
         # One that forgot `dim=1` would mix the clients.
-        values = (
+        return (
             penalty(rows) if self.vetted else torch.stack([penalty(r).sum() for r in rows.split(1)])
         )
-        return values.detach(), list(torch.autograd.grad(values.sum(), weights))
 
-    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """For each row: half the squared error, or the cross-entropy."""
-        outputs = outputs.reshape(len(y), -1)
-        if self.schema.classes is None:
-            return (outputs[:, 0] - y).square() / 2
-        if outputs.shape[1] == 1:
-            return functional.binary_cross_entropy_with_logits(
-                outputs[:, 0], y.to(outputs.dtype), reduction="none"
-            )
-        return functional.cross_entropy(outputs, y, reduction="none")
+    @property
+    def has_penalty(self) -> bool:
+        return callable(getattr(self.module, "penalty", None))
 
 
-def _construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Module:
-    factory = locate(target, "model._target_")
-    known = dict(zip(SUPPLIED, (tuple(schema.shape), schema.inputs, schema.outputs), strict=True))
-    declared = inspect.signature(factory).parameters
-    module = factory(**{k: v for k, v in known.items() if k in declared}, **arguments)
-    if not isinstance(module, nn.Module):
-        raise InputError(f"model._target_={target} must give a torch.nn.Module.")
-    return module.float().cpu()
-
-
-def _trial_run(module: nn.Module, name: str, schema: Schema) -> tuple[int, int]:
-    """How many numbers a row takes on its way through the module, and how many come out."""
-    numbers = [schema.inputs]
-
-    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and not list(layer.children()):
-            numbers.append(output.numel() // 2)
-
-    hooks = [layer.register_forward_hook(count) for layer in module.modules()]
-    fix = "A constructor that declares `input_shape`, `inputs` or `outputs` is given them."
-    try:
-        with torch.no_grad():
-            output = module.eval()(torch.zeros(2, *schema.shape))
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise InputError(
-            f"{name} can't take rows of shape {tuple(schema.shape)}: {error}\n{fix}"
-        ) from None
-    for hook in hooks:
-        hook.remove()
-    allowed = {(2, schema.outputs), (2, len(schema.classes or [0]))}
-    if schema.outputs == 1:
-        allowed.add((2,))  # type: ignore[arg-type]
-    if not isinstance(output, Tensor) or tuple(output.shape) not in allowed:
-        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(f"For 2 rows {name} gives {got}, not (2, {schema.outputs}). {fix}")
-    return sum(numbers), output.numel() // 2
+def _unfit(name: str, outputs: Any, schema: Schema) -> InputError:
+    task = schema.task
+    got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    per_class = [len(schema.classes)] if schema.classes and len(schema.classes) > 2 else []
+    wanted = (2, *task.shape, *per_class) if task.shape else (2, task.outputs)
+    return InputError(
+        f"For 2 rows {name} gives {got}, not {wanted}. {probing.FIX} Other outputs need a method "
+        "`loss(outputs, y)`, and must be a tensor or a tuple that begins with one."
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from fedsim.base.settings import arguments, locate
 from fedsim.data.schema import Schema
 from fedsim.models.linear import LINEAR, LinearModel
-from fedsim.models.model import SUPPLIED, Model
+from fedsim.models.model import SUPPLIED, SUPPLIED_IF_NEEDED, Model
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class ModelSettings:
         target = block.get("_target_")
         # Looking the linear model up would import torch, which the NumPy methods never need.
         factory = (lambda: None) if target == LINEAR else locate(target, "model._target_")
-        return cls(str(target), arguments("model", block, factory, supplied=SUPPLIED)[0])
+        supplied = [*SUPPLIED, *(name for name in SUPPLIED_IF_NEEDED if name not in block)]
+        return cls(str(target), arguments("model", block, factory, supplied=supplied)[0])
 
     def build(self, schema: Schema, seed: int, device: str) -> Model:
         if self.target == LINEAR:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.errors import InputError, suggest
+from fedsim.data.scores import MAIN
 from fedsim.engine.results import Run
 
 RISING = ("accuracy", "auc", "likelihood")
@@ -22,7 +23,7 @@ def is_known(metric: str) -> bool:
 
 def usual_metric(run: Run) -> str:
     metrics = run.summary["metrics"]
-    main = "mse" if "test_mse" in metrics else "accuracy"
+    main = next((name for name in MAIN if f"test_{name}" in metrics), MAIN[0])
     return f"train_{main}" if f"train_{main}" in metrics else f"test_{main}"
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.models.network import Network, Stack
-from fedsim.training.kernels import Batch, Kernel, add_product
+from fedsim.training.feed import Batch
+from fedsim.training.kernels import Kernel, add_product
 from fedsim.training.layers import times
 
 aten = torch.ops.aten
@@ -33,6 +34,8 @@ class DenseKernel(Kernel):
         whole = len(own) == len(set(own)) == 2 * self._kinds.count(nn.Linear) == len(network.layout)
         if (
             not whole
+            or network.objective.own_loss
+            or network.schema.task.shape
             or self._kinds[0] is not nn.Linear
             or {*self._kinds} - {nn.Linear, *ACTIVATIONS}
         ):
@@ -63,21 +66,19 @@ class DenseKernel(Kernel):
         return torch.linalg.vecdot(losses, batch.weights)
 
     def _losses_and_slopes(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Network.losses`, with their gradients in the outputs."""
+        """As `Objective.losses`, with their gradients in the outputs."""
         if outputs.shape[2] > 1:
             # Classes go along the middle axis, where a softmax over a few is several times faster.
             logs, labels = outputs.mT.contiguous().log_softmax(1), y.unsqueeze(1)
             losses = logs.gather(1, labels).neg_().squeeze(1)
             slopes = logs.exp_().scatter_add_(1, labels, logs.new_full(labels.shape, -1))
             return losses, slopes.mT
-        losses = self.network.losses(outputs, y.flatten()).view_as(y)
+        losses = self.network.objective.losses(outputs.flatten(0, 1), y.flatten()).view_as(y)
         means = outputs if self.network.schema.classes is None else outputs.sigmoid()
         return losses, means - y.unsqueeze(2)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-        raise NotImplementedError("hooks")
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for child in module:
             yield from _layers(child)

@@ -1,12 +1,14 @@
 """Which rows each client of a cohort takes in each step."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from fedsim.base import randomness
 from fedsim.protocol.cohort import Cohort
+from fedsim.training.settings import Recipe
 
 
 class Draw(NamedTuple):
@@ -41,3 +43,32 @@ def draws(cohort: Cohort, batch_size: int | None, epoch: int, shuffle: bool) -> 
     for number, active in enumerate(np.count_nonzero(counts, axis=1).tolist()):
         batch = np.s_[:active, number * width : (number + 1) * width]
         yield Draw(rows[batch], weights[batch], counts[number, :active], seeds[number][:active])
+
+
+def local_draws(cohort: Cohort, recipe: Recipe) -> Iterator[Draw]:
+    if recipe.steps is not None:
+        yield from _so_many(cohort, recipe.batch_size, recipe.steps, recipe.shuffle)
+        return
+    for epoch in range(recipe.epochs):
+        yield from draws(cohort, recipe.batch_size, epoch, recipe.shuffle)
+
+
+def _so_many(cohort: Cohort, batch_size: int | None, steps: int, shuffle: bool) -> Iterator[Draw]:
+    """Each client takes the first batches of its own epochs, so a small one needs more epochs."""
+    width = int(min(batch_size or cohort.sizes[0], cohort.sizes[0]))
+    in_an_epoch, shape = -(-cohort.sizes // width), (steps, len(cohort))
+    rows = np.tile(cohort.starts[:, None], (steps, 1, width))
+    weights = np.zeros(rows.shape, np.float32)
+    counts, seeds = np.zeros(shape, np.int64), np.zeros(shape, np.uint64)
+    for epoch in range(-(-steps // in_an_epoch[-1])):
+        needy = np.flatnonzero(epoch * in_an_epoch < steps)
+        for number, draw in enumerate(
+            islice(draws(cohort[needy], batch_size, epoch, shuffle), steps)
+        ):
+            clients = needy[: len(draw.rows)]
+            step = epoch * in_an_epoch[clients] + number
+            kept, filled = step < steps, slice(draw.rows.shape[1])
+            place = step[kept], clients[kept]
+            rows[*place, filled], weights[*place, filled] = draw.rows[kept], draw.weights[kept]
+            counts[place], seeds[place] = draw.counts[kept], np.array(draw.seeds, np.uint64)[kept]
+    return map(Draw, rows, weights, counts, seeds.tolist())

@@ -1,6 +1,7 @@
 """Gradients for each row on its own, by Opacus."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fedsim.base.devices import seeded
 from fedsim.base.errors import InputError, listed
 from fedsim.models.network import Network
-from fedsim.training.kernels import Batch, PlainKernel
-from fedsim.training.trial import trial_rows
+from fedsim.training.trial import choose_path, plain_gradients, trial_batch
 
 
 def refuse_batch_statistics(network: Network) -> None:
@@ -60,7 +60,7 @@ class PerExample:
                 self._parameters, network.views(network.tensor(at)).values(), strict=False
             ):
                 parameter.copy_(value)
-        losses = network.losses(self._module(x), y)
+        losses = network.objective.losses(self._module(x), y)
         calls, self._calls = self._calls, []
         output_gradients = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
         gradients = network.empty((len(x), network.size)).zero_()
@@ -83,33 +83,30 @@ class PerExample:
 
 
 def per_example(network: Network) -> PerExample | None:
-    """None unless, on a trial batch, each row's gradient is the one that it has on its own."""
+    """For a module that can be batched. None unless a trial gives the plain loop's gradients."""
     if "per_example" not in network.kernels:
-        network.kernels["per_example"] = _tried(network)
+        usable = choose_path(network).kernel is not None and not network.has_penalty
+        # Opacus's formula trains an embedding's padding row, and dropout here would not be keyed.
+        others = (nn.Embedding, nn.Dropout, nn.Dropout2d)
+        usable = usable and not any(isinstance(each, others) for each in network.module.modules())
+        with seeded(0, network.device):
+            network.kernels["per_example"] = _tried(network) if usable else None
+        network.load(network.tensor(network.initial))
     return network.kernels["per_example"]
 
 
 def _tried(network: Network) -> PerExample | None:
-    with seeded(0, network.device), torch.device(network.device):
-        at = network.initial + 0.01 * torch.randn(network.size).cpu().numpy()
-        x = trial_rows(network, 3)
-        y = torch.ones(3, dtype=torch.float32 if network.schema.classes is None else torch.int64)
-        alone = torch.zeros(3, network.size)
-        batch = Batch(x[:, None], y[:, None], torch.ones(3, 1), [1] * 3, [1, 2, 3])
-        points = network.stack(network.tensor(at).expand(3, -1))
-        PlainKernel(network).add_gradients(points, batch, network.stack(alone), 1.0)
-        expected = alone.cpu().numpy()
-        # A `forward` that calls `view` on an image needs the ordinary layout.
-        for layout in (torch.channels_last, torch.preserve_format):
-            try:
-                examples = PerExample(network, layout)
-                first, second = (
-                    examples.gradients(at, rows, y)[0]
-                    for rows in (x, torch.cat([x[:1], 50 * x[1:]]))
-                )
-            except Exception:  # whatever Opacus can't do, batches of one row can
-                continue
-            errors, sizes = np.linalg.norm([first - expected, expected], axis=2)
-            if np.all(errors <= 1e-3 * sizes) and np.array_equal(first[0], second[0]):
+    at = network.initial + 0.01 * torch.randn(network.size).numpy()
+    at[network.trainable :] = network.initial[network.trainable :]
+    batch = trial_batch(network, 3, 1)
+    expected = plain_gradients(network, network.tensor(at).expand(3, -1), batch).cpu().numpy()
+    network.module.zero_grad()
+    # A `forward` that calls `view` on an image needs the ordinary layout.
+    for layout in (torch.channels_last, torch.preserve_format):
+        with suppress(Exception):  # whatever Opacus can't do, batches of one row can
+            examples = PerExample(network, layout)
+            found = examples.gradients(at, batch.x[:, 0].clone(), batch.y[:, 0])[0]
+            errors, sizes = np.linalg.norm([found - expected, expected], axis=2)
+            if np.all(errors <= 1e-3 * sizes):
                 return examples
     return None

@@ -1,26 +1,14 @@
-"""One gradient computation for many clients: batched where the module allows, else in a loop."""
+"""One gradient computation for many clients: by the module's own `forward`."""
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.base.devices import seeded
 from fedsim.models.network import Network, Stack
+from fedsim.training.feed import Batch
 from fedsim.training.layers import BATCHED_LAYERS, BatchedDropout, BatchedSequential, Context, Step
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The first two axes are clients and rows. A client's padding comes last, with weight 0."""
-
-    x: Tensor
-    y: Tensor
-    weights: Tensor
-    real_rows: list[int]
-    seeds: list[int]
 
 
 class Kernel(ABC):
@@ -31,40 +19,8 @@ class Kernel(ABC):
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         """Add `factor` times each client's gradient to its row of `into`, which may be `at`.
 
-        The change in a buffer is added as it is. Returns each client's weighted loss.
+        Returns each client's weighted loss.
         """
-
-
-class PlainKernel(Kernel):
-    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
-        network = self.network
-        module = network.module.train()
-        counters = {n: b for n, b in module.named_buffers() if n not in network.layout}
-        # BatchNorm can't train on a single row.
-        fewest = (
-            2
-            if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
-            else 1
-        )
-        losses = batch.weights.new_zeros(len(batch.real_rows))
-        count = network.trainable_tensors
-        for client, rows in enumerate(batch.real_rows):
-            if rows < fewest:
-                continue
-            weights = [tensor[client].detach().requires_grad_() for tensor in at[:count]]
-            buffers = [tensor[client].clone() for tensor in at[count:]]
-            tensors = dict(zip(network.layout, [*weights, *buffers], strict=True))
-            tensors |= {name: counter.clone() for name, counter in counters.items()}
-            with seeded(batch.seeds[client], network.device):
-                outputs = network.call(tensors, batch.x[client, :rows].clone())
-            loss = network.losses(outputs, batch.y[client, :rows]) @ batch.weights[client, :rows]
-            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-            for target, gradient in zip(into, gradients, strict=False):
-                target[client].add_(gradient, alpha=factor)
-            for target, before, after in zip(into[count:], at[count:], buffers, strict=True):
-                target[client] += after - before[client]
-            losses[client] = loss.detach()
-        return losses
 
 
 class BatchedKernel(Kernel):
@@ -83,8 +39,6 @@ class BatchedKernel(Kernel):
         trains = any(p.requires_grad for p in module.parameters(recurse=False))
         if batched is not None and (trains or batched is BatchedDropout):
             return batched(module, self.context)
-        if trains or isinstance(module, nn.modules.batchnorm._BatchNorm):
-            raise NotImplementedError(type(module).__name__)
         for name, child in list(module._modules.items()):
             if child is not None:
                 setattr(module, name, self._swapped(child))
@@ -94,8 +48,10 @@ class BatchedKernel(Kernel):
 
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         step = self.context.step = Step(at, batch.x.shape[1], batch.real_rows, batch.seeds)
-        losses = self.network.losses(self.module(batch.x.flatten(0, 1)), batch.y.flatten())
-        losses = losses.view_as(batch.weights)
+        losses = self.network.objective.losses(
+            self.module(batch.x.flatten(0, 1)), batch.y.flatten(0, 1)
+        )
+        losses = losses.view_as(batch.weights).to(batch.weights.dtype)
         leaves = [leaf for _, leaf in step.leaves]
         gradients = torch.autograd.grad(losses, leaves, batch.weights, allow_unused=True)
         with torch.no_grad():

@@ -121,8 +121,6 @@ class BatchedConv(BatchedLayer):
 
     def convolve(self, x: Tensor) -> Tensor:
         layer = self.layer
-        if layer.padding_mode != "zeros":
-            raise NotImplementedError(layer.padding_mode)
         convolve = functional.conv2d if isinstance(layer, nn.Conv2d) else functional.conv1d
         return convolve(
             x,
@@ -170,6 +168,21 @@ class BatchedNorm(BatchedLayer):
         return out.flatten(0, 1)
 
 
+class BatchedEmbedding(BatchedLayer):
+    def forward(self, ids: Tensor) -> Tensor:
+        layer, tables = self.layer, self.leaf(self.layer.weight)
+        ids = ids.reshape(self.clients, -1, *ids.shape[1:])
+        if ids.numel() and not 0 <= ids.min() <= ids.max() < layer.num_embeddings:
+            raise IndexError("An id is outside the embedding.")  # not in another client's table
+        firsts = torch.arange(self.clients, device=ids.device) * layer.num_embeddings
+        out = functional.embedding(
+            ids + firsts.view(-1, *[1] * (ids.dim() - 1)), tables.flatten(0, 1)
+        )
+        if layer.padding_idx is not None:
+            out = torch.where((ids == layer.padding_idx)[..., None], out.detach(), out)
+        return out.flatten(0, 1)
+
+
 class BatchedDropout(BatchedLayer):
     """Each client's mask comes from its own generator, whoever else is in the batch."""
 
@@ -190,6 +203,7 @@ class BatchedDropout(BatchedLayer):
 
 BATCHED_LAYERS: dict[type, type[BatchedLayer]] = {
     nn.Linear: BatchedLinear,
+    nn.Embedding: BatchedEmbedding,
     nn.Conv1d: BatchedConv,
     nn.Conv2d: BatchedConv,
     nn.GroupNorm: BatchedNorm,
@@ -202,3 +216,14 @@ BY_CHANNEL = {
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity),
     *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
 }
+
+
+def has_batched_form(layer: Any) -> bool:
+    """A layer that has nothing to train needs none."""
+    trains = [p.requires_grad for p in layer.parameters(recurse=False)]
+    if not any(trains):
+        return not isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    if type(layer) is nn.Embedding:
+        return not (layer.max_norm or layer.scale_grad_by_freq)
+    padded_with_zeros = getattr(layer, "padding_mode", "zeros") == "zeros"
+    return all(trains) and type(layer) in BATCHED_LAYERS and padded_with_zeros

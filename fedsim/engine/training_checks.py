@@ -1,0 +1,55 @@
+"""Before round 1: the settings for training must take effect, and the user is told the path."""
+
+from fedsim.base import console
+from fedsim.base.errors import InputError, listed
+from fedsim.config.config import Config
+from fedsim.method.gradient_client import GradientClient
+from fedsim.training.settings import Local, local_settings
+
+
+def check_training(config: Config) -> None:
+    strategy, federation = config.strategy, config.strategy.federation
+    if strategy.needs_every_client and federation.linear and getattr(strategy, "closed_form", True):
+        _refuse_idle_settings(config)
+        return
+    if config.init is not None:
+        console.say(f"Start    the model of {config.init}, with its encoding of the rows")
+        if federation.deployed:
+            _refuse_start_that_sites_lack(config)
+    if not federation.linear:  # or NumPy methods would import torch
+        from fedsim.training.trial import choose_path
+
+        protects = config.privacy is not None and config.privacy.noise_source == "entropy"
+        console.say(f"Training {choose_path(federation.model.network, protects)}")
+
+
+def _refuse_idle_settings(config: Config) -> None:
+    if not type(config.strategy).__module__.startswith("fedsim."):  # it may train all the same
+        return
+    given = {
+        "init": config.init is not None,
+        "data.transform": config.data.transform is not None,
+        "strategy.local": local_settings(config.make_client()) != Local(),
+    }
+    if idle := [key for key, is_given in given.items() if is_given]:
+        raise InputError(
+            f"strategy={config.strategy_name} solves this model exactly, so {listed(idle)} would "
+            "have no effect. Leave that out, or train by rounds with model=mlp or strategy=fedavg."
+        )
+
+
+def _refuse_start_that_sites_lack(config: Config) -> None:
+    """Sites build the module afresh, and are sent only its vector."""
+    federation = config.strategy.federation
+    fresh = config.model.build(federation.schema, config.seed, "cpu")
+    constants = federation.model.constants.items()
+    if changed := [name for name, value in constants if (value != fresh.constants[name]).any()]:
+        raise InputError(
+            f"init={config.init} has its own values of {listed(changed)}, which don't train and so "
+            "never reach the sites. Load them in the module's constructor instead."
+        )
+    if federation.state_bytes and not isinstance(config.make_client(), GradientClient):
+        raise InputError(
+            f"The clients of strategy={config.strategy_name} keep a state that may start from the "
+            "model, and sites don't have that of init. Leave init out, or use strategy=fedavg."
+        )

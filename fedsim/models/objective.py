@@ -1,0 +1,154 @@
+"""A module's loss and metrics: its own where it defines them, and otherwise the task's."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedsim.base import console
+from fedsim.base.errors import InputError
+from fedsim.data.source import NO_LABEL
+from fedsim.data.task import Classification, Task
+from fedsim.models.probing import first_tensor
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a module's outputs line up with the target."""
+
+    width: int  # outputs for each of the target's places
+    classes_first: bool = False  # (rows, classes, places), as torch's own loss takes them
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], task: Task) -> "Head | None":
+        """From one row's outputs. None if they are no prediction of the target."""
+        flat = len(shape) == 1 and not shape[0] % task.places
+        readings = [
+            cls(1) if shape == task.shape else None,
+            cls(shape[-1]) if shape and shape[:-1] == task.shape else None,
+            cls(shape[0], classes_first=True) if shape[1:] == task.shape != () else None,
+            cls(shape[0] // task.places) if flat else None,
+        ]
+        return next((head for head in readings if head and task.takes(head.width)), None)
+
+
+class Objective:
+    def __init__(
+        self, module: nn.Module, name: str, task: Task, head: Head | None, outputs: Any
+    ) -> None:
+        """`outputs` are the module's for two or more rows, on which its own functions are tried."""
+        self._task, self._head, self._name = task, head, name
+        self.label_type = torch.int64 if isinstance(task, Classification) else torch.float32
+        self._types: dict[str, torch.dtype] = {}  # of the y that each own function takes
+        self._module, rows = module, len(first_tensor(outputs))
+        y = torch.zeros(rows, *task.shape, dtype=self.label_type)
+        loss, metrics = (self._tried(hook, outputs, y) for hook in ("loss", "metrics"))
+        self.own_loss, self.own_metrics = "loss" in self._types, "metrics" in self._types
+        self.by_batch = isinstance(loss, Tensor) and loss.dim() == 0  # as in most plain loops
+        if self.own_loss and not (self.by_batch or _is_by_row(loss, rows)):
+            raise InputError(
+                f"{name}.loss(outputs, y) must give a tensor with a value for each row."
+            )
+        if self.own_metrics:
+            _check_metrics(metrics, rows, name)
+
+    def flat(self, outputs: Any) -> Tensor:
+        """The predictions, with a row for each row, and each place's outputs side by side."""
+        outputs = first_tensor(outputs)
+        if self._head is not None and self._head.classes_first:
+            outputs = outputs.movedim(1, -1)
+        return outputs.reshape(len(outputs), -1)
+
+    def losses(self, outputs: Any, y: Tensor) -> Tensor:
+        """For each row: by default half the squared error, or the cross-entropy."""
+        if self.by_batch:
+            rows = (slice(row, row + 1) for row in range(len(y)))
+            return torch.stack([self._own("loss", _part(outputs, row), y[row]) for row in rows])
+        if self.own_loss:
+            return _row_means(self._own("loss", outputs, y))
+        outputs, task = self.flat(outputs), self._task
+        if not isinstance(task, Classification):
+            return _row_means((outputs.reshape(y.shape) - y).square() / 2)
+        if not task.shape:
+            return _cross_entropy(outputs, y)
+        labelled = (y != NO_LABEL).flatten(1)
+        each = _cross_entropy(outputs.reshape(y.numel(), -1), y.clamp(min=0).flatten())
+        return (each.view_as(labelled) * labelled).sum(1) / labelled.sum(1).clamp(min=1)
+
+    def total(self, outputs: Any, y: Tensor, weights: Tensor) -> Tensor:
+        """A batch's loss, from each row's weight in the mean."""
+        if self.by_batch:
+            return self._own("loss", outputs, y) * (weights[0] * len(y))
+        return self.losses(outputs, y).to(weights.dtype) @ weights
+
+    def own_scores(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
+        scores = {"loss": self.losses(outputs, y)} if self.own_loss else {}
+        metrics = self._own("metrics", outputs, y) if self.own_metrics else {}
+        return scores | {name: _row_means(values.double()) for name, values in metrics.items()}
+
+    def _own(self, hook: str, outputs: Any, y: Tensor) -> Any:
+        return getattr(self._module, hook)(outputs, y.to(self._types[hook]))
+
+    def _tried(self, hook: str, outputs: Any, y: Tensor) -> Any:
+        function = getattr(self._module, hook, None)
+        if not callable(function):
+            return None
+        failures = []
+        for dtype in (y.dtype, torch.float32):  # binary cross-entropy wants its labels as floats
+            try:
+                with torch.no_grad():
+                    result = function(outputs, y.to(dtype))
+            except Exception as error:
+                failures.append(error)
+            else:
+                self._types[hook] = dtype
+                return result
+        problem = f"{self._name}.{hook}(outputs, y) fails for y of shape {tuple(y.shape)}"
+        if not isinstance(function, nn.Module) and _takes_two(function):
+            raise InputError(f"{problem}: {failures[0]}")
+        console.warn(f"{problem}, and is not used: {failures[0]}")  # it is meant for something else
+        return None
+
+
+def _cross_entropy(outputs: Tensor, y: Tensor) -> Tensor:
+    if outputs.shape[1] > 1:
+        return functional.cross_entropy(outputs, y, reduction="none")
+    return functional.binary_cross_entropy_with_logits(
+        outputs[:, 0], y.to(outputs.dtype), reduction="none"
+    )
+
+
+def _row_means(values: Tensor) -> Tensor:
+    return values.flatten(1).mean(1) if values.dim() > 1 else values
+
+
+def _part(outputs: Any, rows: slice) -> Any:
+    if isinstance(outputs, tuple | list):
+        return tuple(_part(each, rows) for each in outputs)
+    return outputs[rows] if isinstance(outputs, Tensor) and outputs.dim() else outputs
+
+
+def _is_by_row(values: Any, rows: int) -> bool:
+    return isinstance(values, Tensor) and values.shape[:1] == (rows,)
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _check_metrics(metrics: Any, rows: int, name: str) -> None:
+    if not (isinstance(metrics, dict) and all(_is_by_row(v, rows) for v in metrics.values())):
+        raise InputError(
+            f"{name}.metrics(outputs, y) must give a dict of tensors, each with a value for each "
+            "row. fedsim takes their means."
+        )
+    for key in metrics:
+        if not str(key).isidentifier() or key in ("rows", "auc") or key.startswith("constant_"):
+            raise InputError(f"{name}.metrics can't have the name {key!r}. Choose another word.")

@@ -1,0 +1,134 @@
+"""Local training for many clients at once. The largest come first, so the active are a prefix."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.rows import CHUNK
+from fedsim.models.network import Stack
+from fedsim.protocol.cohort import Cohort
+from fedsim.training import optimisers
+from fedsim.training.draws import Draw, draws, local_draws
+from fedsim.training.feed import Feed
+from fedsim.training.kernels import Kernel
+from fedsim.training.settings import Recipe
+
+FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
+
+
+class BatchedLoop:
+    def __init__(self, kernel: Kernel, feed: Feed) -> None:
+        self._kernel, self._network, self._feed = kernel, kernel.network, feed
+
+    def sgd(
+        self, starts: Tensor, cohort: Cohort, recipe: Recipe, correction: Tensor | None
+    ) -> tuple[Tensor, np.ndarray]:
+        """Each client's change, and its mean loss on the way."""
+        network = self._network
+        changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
+        for part, group in self._groups(cohort, recipe.batch_size):
+            anchors = network.stack(starts[part])
+            extra = [] if correction is None else network.stack(correction[part])
+            ends, losses[part] = self._descend(anchors, group, recipe, extra)
+            into = network.stack(changes[part])
+            for end, anchor, change in zip(ends, anchors, into, strict=True):
+                torch.sub(end, anchor, out=change)
+        return changes, losses
+
+    def summed_sgd(
+        self, start: Tensor, cohort: Cohort, recipe: Recipe
+    ) -> tuple[Tensor, np.ndarray]:
+        """As `sgd`, but the changes are only summed, each times its client's rows."""
+        network = self._network
+        total, losses = torch.zeros_like(start), np.zeros(len(cohort))
+        for part, group in self._groups(cohort, recipe.batch_size):
+            anchors = network.stack(start.expand(len(group), -1))
+            ends, losses[part] = self._descend(anchors, group, recipe, [])
+            sizes = network.tensor(group.sizes)
+            into = network.views(total).values()
+            for end, anchor, tensor in zip(ends, anchors, into, strict=True):
+                tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
+        return total, losses
+
+    def gradients(
+        self, points: Tensor, cohort: Cohort, batch_size: int | None, step: int
+    ) -> tuple[Tensor, Tensor]:
+        network = self._network
+        gradients, losses = network.empty(points.shape).zero_(), points.new_zeros(len(cohort))
+        for part, group in self._groups(cohort, batch_size):
+            draw = next(draws(group, batch_size, step, shuffle=True))
+            stack, into = network.stack(points[part]), network.stack(gradients[part])
+            losses[part] = self._add(stack, draw, into, 1.0)
+        return gradients, losses
+
+    def _descend(
+        self, anchors: Stack, group: Cohort, recipe: Recipe, correction: Stack
+    ) -> tuple[Stack, np.ndarray]:
+        # Each tensor in a block of its own, as baddbmm is three times slower on views.
+        own = [self._network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
+        trained = own[: self._network.trainable_tensors]
+        optimiser = None if recipe.is_plain_sgd else optimisers.for_many(recipe, trained)
+        losses, seen = np.zeros(len(group)), np.zeros(len(group))
+        for number, draw in enumerate(local_draws(group, recipe)):
+            count = len(draw.rows)
+            active = trained if count == len(group) else [tensor[:count] for tensor in trained]
+            at = active if number else anchors  # shared weights multiply faster
+            # What is added to the loss's gradient, each with its factor.
+            more = (
+                [(recipe.mu, [w - a[:count] for w, a in zip(active, anchors, strict=False)])]
+                if recipe.mu
+                else []
+            )
+            more += [(1.0, [each[:count] for each in correction])] if correction else []
+            # Plain SGD steps as it forms the gradient, which saves storing that.
+            into, factor = (active, -recipe.lr) if optimiser is None else (_zeros(active), 1.0)
+            losses[:count] += self._add(at, draw, into, factor).cpu().numpy() * draw.counts
+            seen[:count] += draw.counts
+            for weight, stack in more:
+                for tensor, extra in zip(into, stack, strict=False):
+                    tensor.add_(extra, alpha=factor * weight)
+            if optimiser is not None:
+                optimiser.step(active, into)
+        return own, losses / seen
+
+    def _groups(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice, Cohort]]:
+        """Runs of clients whose batches fit in a chunk together."""
+        widths = np.minimum(cohort.sizes, batch_size or cohort.sizes)
+        first = 0
+        while first < len(cohort):
+            numbers = widths[first] * self._network.numbers_per_row + cohort.sizes[first]
+            half_as_wide = np.searchsorted(-widths, -(widths[first] // 2))
+            alike = half_as_wide if widths[first] > FREE_PADDING else len(widths)
+            part = slice(first, min(int(alike), first + max(1, CHUNK // int(numbers))))
+            yield part, cohort[part]
+            first = part.stop
+
+    def _add(self, at: Stack, draw: Draw, into: Stack, factor: float) -> Tensor:
+        """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
+        penalty, slopes = self._penalties(at)
+        width = max(64, 4 * CHUNK // self._network.numbers_per_row)
+        if draw.rows.shape[1] <= width:
+            loss = self._kernel.add_gradients(at, self._feed.batch(draw), into, factor)
+        else:
+            at, loss = [tensor.clone() for tensor in at], at[0].new_zeros(len(draw.rows))
+            for first in range(0, draw.rows.shape[1], width):
+                batch = self._feed.batch(draw.part(first, width))
+                loss += self._kernel.add_gradients(at, batch, into, factor)
+        for tensor, slope in zip(into, slopes, strict=False):
+            tensor.add_(slope, alpha=factor)
+        return loss + penalty if slopes else loss
+
+    def _penalties(self, at: Stack) -> tuple[Tensor | float, Stack]:
+        """For each client, the module's `penalty`, if it has one, and its gradient."""
+        network = self._network
+        if not network.has_penalty:
+            return 0.0, []
+        weights = [each.detach().requires_grad_() for each in at[: network.trainable_tensors]]
+        values = network.penalty(torch.cat([each.reshape(len(each), -1) for each in weights], 1))
+        return values.detach(), list(torch.autograd.grad(values.sum(), weights))
+
+
+def _zeros(stack: Stack) -> Stack:
+    return [torch.zeros_like(each) for each in stack]

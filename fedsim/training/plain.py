@@ -1,0 +1,134 @@
+"""The plain PyTorch loop: one client after another, on the real module, with torch.optim.
+
+It runs every module that fedsim accepts, and the faster paths are checked against it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.base import console, randomness
+from fedsim.base.devices import seeded
+from fedsim.data.rows import CHUNK
+from fedsim.models.network import Network
+from fedsim.protocol.cohort import Cohort
+from fedsim.training import optimisers
+from fedsim.training.draws import Draw, draws, local_draws
+from fedsim.training.feed import Batch, Feed
+from fedsim.training.settings import Recipe
+
+MOST_CHUNKS = 64  # of activations in one pass, which is about a gigabyte
+LONE_VALUE = "Expected more than 1 value per channel"  # as BatchNorm says of a batch of one row
+
+
+class PlainLoop:
+    def __init__(self, network: Network, feed: Feed) -> None:
+        self._network, self._feed = network, feed
+        self._warned = False
+
+    def sgd(
+        self, starts: Tensor, cohort: Cohort, recipe: Recipe, correction: Tensor | None
+    ) -> tuple[Tensor, np.ndarray]:
+        """Each client's change, and its mean loss on the way."""
+        network = self._network
+        changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
+        for client, start in enumerate(starts):
+            parameters = network.load(start)[: network.trainable_tensors]
+            optimiser, seen = optimisers.for_one(recipe, parameters), 0
+            anchors = network.views(start).values()
+            extra = None if correction is None else network.views(correction[client]).values()
+            for draw in local_draws(cohort[client : client + 1], recipe):
+                seen += draw.counts[0]
+                if (loss := self._backward(draw)) is None:
+                    continue
+                losses[client] += loss * draw.counts[0]
+                for weights, anchor in zip(parameters, anchors, strict=False) if recipe.mu else ():
+                    _add_to_gradient(weights, recipe.mu * (weights.detach() - anchor))
+                for weights, more in zip(parameters, extra or (), strict=False):
+                    _add_to_gradient(weights, more)
+                optimiser.step()
+            torch.sub(_flat(network.live()), start, out=changes[client])
+            losses[client] /= seen
+        return changes, losses
+
+    def gradients(
+        self, points: Tensor, cohort: Cohort, batch_size: int | None, step: int
+    ) -> tuple[Tensor, Tensor]:
+        gradients, losses = self._network.empty(points.shape), points.new_zeros(len(cohort))
+        for client, at in enumerate(points):
+            self._network.load(at)
+            draw = next(draws(cohort[client : client + 1], batch_size, step, shuffle=True))
+            losses[client] = self._backward(draw) or 0.0
+            gradients[client] = gradient_and_buffer_changes(self._network, at)
+        return gradients, losses
+
+    def _backward(self, draw: Draw) -> float | None:
+        """Leaves the gradients in the module. None if the batch is skipped."""
+        network = self._network
+        network.module.zero_grad()
+        width = max(64, MOST_CHUNKS * CHUNK // network.numbers_per_row)
+        if (rows := int(draw.counts[0])) <= width:
+            return backward(network, self._feed.batch(draw.part(0, rows)))
+        if not self._warned:
+            self._warned = True
+            console.warn(
+                f"A batch of {rows:,} rows is too large, and is taken {width:,} rows at a time. "
+                "A layer that mixes rows, such as BatchNorm, sees only so many. Set a batch_size."
+            )
+        loss = backward(network, self._feed.batch(draw.part(0, width))) or 0.0
+        # Only the first slice moves the buffers, or each would take a whole step.
+        buffers = [each.clone() for each in network.live()[network.trainable_tensors :]]
+        for first in range(width, rows, width):
+            batch = self._feed.batch(draw.part(first, min(width, rows - first)))
+            loss += backward(network, batch, penalised=False) or 0.0
+        _put_back(network, buffers)
+        return loss
+
+
+def backward(network: Network, batch: Batch, penalised: bool = True) -> float | None:
+    """For the first client of a batch. None if BatchNorm can't train on its single row."""
+    rows, seed = batch.real_rows[0], batch.seeds[0]
+    x, y, weights = batch.x[0, :rows], batch.y[0, :rows], batch.weights[0, :rows]
+    tensors, count = network.live(), network.trainable_tensors
+    buffers = [each.clone() for each in tensors[count:]] if rows == 1 else []
+    if not network.module.training:
+        network.module.train()
+    with seeded(seed, network.device), randomness.global_seed(seed, network.effects.draws):
+        try:
+            loss = network.objective.total(network.module(x), y, weights)
+        except ValueError as error:
+            if rows > 1 or LONE_VALUE not in str(error):
+                raise
+            _put_back(network, buffers)
+            return None
+        if penalised and network.has_penalty:
+            loss = (
+                loss + network.penalty(torch.cat([t.reshape(1, -1) for t in tensors[:count]], 1))[0]
+            )
+        loss.backward()
+    for weights in tensors[:count]:
+        if weights.grad is not None and weights.grad.is_sparse:
+            weights.grad = weights.grad.to_dense()
+    return loss.item()
+
+
+def gradient_and_buffer_changes(network: Network, at: Tensor) -> Tensor:
+    """After a backward pass from the vector `at`."""
+    tensors, count = network.live(), network.trainable_tensors
+    gradients = [torch.zeros_like(t) if t.grad is None else t.grad for t in tensors[:count]]
+    vector = _flat([*gradients, *tensors[count:]])
+    vector[network.trainable :] -= at[network.trainable :]
+    return vector
+
+
+def _put_back(network: Network, buffers: list[Tensor]) -> None:
+    for buffer, value in zip(network.live()[network.trainable_tensors :], buffers, strict=True):
+        buffer.detach().copy_(value)
+
+
+def _add_to_gradient(weights: Tensor, more: Tensor) -> None:
+    weights.grad = more.clone() if weights.grad is None else weights.grad.add_(more)
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
