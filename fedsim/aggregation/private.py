@@ -12,6 +12,7 @@ from fedsim.aggregation.uncovered import Uncovered
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.models.model import Model
+from fedsim.participation import Schedule
 from fedsim.privacy.form import UPDATE
 from fedsim.privacy.ledger import Spend
 from fedsim.privacy.mechanism import SERVER, Mechanism
@@ -28,9 +29,11 @@ class Private(Aggregator):
         uncovered: Uncovered,
         model: Model,
         sizes: np.ndarray,
+        cohort: Schedule,
     ) -> None:
-        """`sizes` are the training rows of each client that has any."""
+        """`sizes` are the training rows of each client that has any; `cohort` follows the plan."""
         self._inner, self._model, self._sizes = inner, model, sizes
+        self._cohort = cohort
         self.plan, self.mechanism, self.uncovered = mechanism.plan, mechanism, uncovered
         self.protects = self.plan.protects
         self.spend = Spend.of_clients(self.plan, len(sizes))
@@ -43,6 +46,13 @@ class Private(Aggregator):
         if self.plan.has_update(phase):
             if not query.is_round:
                 raise RunError(f"Under privacy, `{phase}` can be asked only in a round.")
+            if self.plan.secret_cohorts and not np.array_equal(
+                query.clients, self._cohort(query.round)
+            ):
+                raise RunError(
+                    "The privacy plan counts on secret sampling, but the strategy picks its own "
+                    "cohort. Leave that to fedsim, or use participation=cyclic."
+                )
             self.spend.charge(query.first_asked, query.round)
         if phase in self._released:
             self.mechanism.check_release(phase, self._released[phase] + 1)
@@ -59,6 +69,9 @@ class Private(Aggregator):
         reply, request = self._inner.combine(replies), self._query.request
         if self.plan.bounds(request.phase):
             return self._release(reply)
+        if request.phase == EXPORT:
+            for name in sorted({*reply.sums, *reply.rows} - {"personal", "num-examples"}):
+                self.uncovered.add_sum(EXPORT, name)
         if request.phase == EXPORT and "personal" in reply.rows:
             given = request.rows.get("personal")  # the server made these from what was released
             if given is None or not np.array_equal(given[reply.clients], reply["personal"]):
@@ -99,6 +112,8 @@ class Private(Aggregator):
         """What the strategy gets in place of the reply, also when nobody answered."""
         plan, query, phase = self.plan, self._query, self._query.request.phase
         central, bounds = plan.guarantee.trust == "central", plan.bounds(phase)
+        if any(each.phase == phase and each.name not in reply.sums for each in plan.statistics):
+            return Reply()  # no unit took part, which is public where there are statistics
         sums = {name: reply[name] for name in (*bounds, *DIAGNOSTICS) if name in reply.sums}
         for name in sums.keys() - bounds:
             self.uncovered.add_sum(phase, name)
@@ -112,8 +127,7 @@ class Private(Aggregator):
                 total = self.mechanism.update(total, query.round, reply.clients, steps)
             buffers = self._model.size - self._model.trainable  # never sent, so they don't change
             sums[UPDATE] = np.pad(total.astype(np.float32), (0, buffers))
-        if sums:
-            sums.setdefault("weight", self._weight())
+        sums.setdefault("weight", self._weight())
         return Reply(sums, clients=reply.clients[:0] if plan.secret_cohorts else reply.clients)
 
     def _weight(self) -> float:

@@ -21,6 +21,14 @@ class Uncovered:
             except (json.JSONDecodeError, UnicodeError, KeyError):
                 raise InputError(f"{path} is damaged. {files.RESTORE}") from None
 
+    def begin(self, unrecorded: bool) -> None:
+        """`unrecorded` says that, without the file, the strategy may have asked anything so far."""
+        if self._path.exists():
+            return
+        if unrecorded:
+            self.items.append("whatever the strategy asked outside the rounds before this resume")
+        self._store()
+
     def add_phase(self, phase: str) -> None:
         self._add(f"the clients' answers to '{phase}', which the strategy asks for without noise")
 
@@ -36,5 +44,8 @@ class Uncovered:
     def _add(self, item: str) -> None:
         if item not in self.items:
             self.items.append(item)
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            files.write_text(self._path, json.dumps({"format": files.FORMAT, "items": self.items}))
+            self._store()
+
+    def _store(self) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.write_text(self._path, json.dumps({"format": files.FORMAT, "items": self.items}))

@@ -108,6 +108,9 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
     except pydantic.PydanticUserError:  # a type that no config could spell
         return value
     except pydantic.ValidationError as error:
+        if isinstance(value, dict) and (known := getattr(parameter.annotation, "model_fields", ())):
+            for name in value.keys() - known:
+                raise InputError(unknown_key(key, str(name), list(known))) from None
         reasons = dict.fromkeys(e["msg"].split(" should ", 1)[-1] for e in error.errors())
         raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
     return checked.expanduser().absolute() if isinstance(checked, Path) else checked

@@ -29,7 +29,9 @@ class Rows:
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def of(self, clients: np.ndarray) -> "Rows":
-        """Those clients' encoded rows."""
+        """Those clients' encoded rows. The numbers after the clients' stand for single rows."""
+        if len(clients) and clients.min() >= len(self.sizes):
+            return self.at(clients - len(self.sizes), np.ones_like(clients))
         return self.at(self.offsets[clients], self.sizes[clients])
 
     def at(self, starts: np.ndarray, sizes: np.ndarray) -> "Rows":

@@ -18,7 +18,7 @@ def begin(
     if plan is not None:
         from fedsim.engine import protection  # it needs SciPy, which is slow to load
 
-        private = protection.enforce(plan, federation, vault / "server", fresh)
+        private = protection.enforce(plan, strategy, vault / "server", fresh)
         if saved.spend:
             private.restore(saved.spend)
     # With or without privacy, a declared statistic has a term for each unit.

@@ -23,6 +23,7 @@ from fedsim.engine.plan_storage import store_plan, stored_plan
 from fedsim.engine.results import Run
 from fedsim.engine.summary import write_results
 from fedsim.engine.tensorboard import require_tensorboard, tensorboard_writer
+from fedsim.engine.training_checks import check_training
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.state import refuse_without_room
 
@@ -99,6 +100,7 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     show_data(federation)
     config.participation.size(federation.units)
     strategy.check()
+    check_training(config)
     if config.privacy is None:
         return None
     from fedsim.engine import protection  # it needs SciPy, which is slow to load

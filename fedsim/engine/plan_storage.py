@@ -35,6 +35,11 @@ def stored_plan(config: Config, folder: RunFolder) -> Plan | None:
             f"This run's privacy budget was planned for {plan.turns.rounds} rounds, so it can't be "
             "extended. A new run on the same data would spend a new budget."
         )
+    if plan.statistics and folder.finished and config.rounds > folder.read_config()["rounds"]:
+        raise InputError(
+            "This run's results may hold the last releases of its statistics, so it can't go on "
+            "from them. A new run on the same data would spend a new budget."
+        )
     if changed := [key for key in then if then[key] != now.get(key)]:
         raise InputError(
             f"`{changed[0]}` in {folder.config} differs from what the privacy plan was made for. "

@@ -13,7 +13,6 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.method.client import is_own_code
-from fedsim.method.federation import Federation
 from fedsim.method.strategy import Strategy
 from fedsim.privacy import advice, statement
 from fedsim.privacy.form import PrivateForm
@@ -39,14 +38,15 @@ def announce(plan: Plan, config: Config) -> None:
         console.warn(message)
 
 
-def enforce(plan: Plan, federation: Federation, vault: Path, fresh: bool) -> Private:
+def enforce(plan: Plan, strategy: Strategy, vault: Path, fresh: bool) -> Private:
     """From here on, all that the federation is asked passes the plan."""
+    federation = strategy.federation
     plain, mechanism = federation.aggregator, Mechanism(plan, federation.seed, vault, fresh)
     assert isinstance(plain, Plain)
+    uncovered = Uncovered(vault / "uncovered.json")
+    uncovered.begin(unrecorded=not fresh and not type(strategy).__module__.startswith("fedsim."))
     sizes = federation.sizes["train"][: federation.population]
-    private = Private(
-        plain, mechanism, Uncovered(vault / "uncovered.json"), federation.model, sizes
-    )
+    private = Private(plain, mechanism, uncovered, federation.model, sizes, federation.cohort)
     for phase in sorted(plain.phases):  # as a strategy's `check` may have asked
         private.pass_without_noise(phase)
     federation.aggregator = private
@@ -94,6 +94,11 @@ def _checked_form(config: Config) -> PrivateForm:
                 f"{type(strategy).__name__}.{hook} could use the replies before they have their "
                 "noise. Write the method with `request` and `update`, or use privacy=none."
             )
+    if strategy.unit == "example" and strategy.federation.state_bytes:
+        raise InputError(
+            f"strategy={name} protects rows, but its clients keep a state, through which one row "
+            "could move the others' updates. Keep the state on the server."
+        )
     strategy.federation.require_no_batch_statistics()
     return form
 

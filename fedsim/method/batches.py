@@ -34,6 +34,8 @@ class RowBatches:
         owners = clients.ids[np.searchsorted(clients.index, index)]
         ids = (owners << 32) + rows - self._offsets[index]
         sizes = np.ones_like(rows)
+        # Numbered after the clients, so that `site.train.of(cohort.index)` gives each its own row.
+        index = len(self._schedules) + rows
         return Cohort(ids, index, rows, sizes, clients.seed, clients.round, clients.states)
 
     def _rows(self, round_: int) -> np.ndarray:

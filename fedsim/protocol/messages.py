@@ -12,6 +12,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 from fedsim.base.arrays import Arrays
+from fedsim.base.errors import RunError
 
 Scalar = bool | int | float | str | bytes
 
@@ -107,7 +108,9 @@ def merge(replies: Iterable[Reply]) -> Reply:
     clients, rows = [total.clients], []
     for reply in replies:
         for name, value in reply.sums.items():
-            total.sums[name] = total.sums[name] + value if name in total.sums else value
+            total.sums[name] = (
+                _added(name, total.sums[name], value) if name in total.sums else value
+            )
         clients.append(reply.clients)
         if reply.rows:
             rows.append(reply.rows)
@@ -117,6 +120,18 @@ def merge(replies: Iterable[Reply]) -> Reply:
     for name in rows[0] if rows else ():
         total.rows[name] = np.concatenate([part[name] for part in rows])[order]
     return total
+
+
+def _added(name: str, first: Any, second: Any) -> Any:
+    """Broadcasting would count a short sum many times over, and so pass its bound."""
+    if name != DESCRIPTION and np.shape(first) != np.shape(second):
+        placeholder = any(np.ndim(each) == 0 and each == 0 for each in (first, second))
+        if not placeholder:
+            raise RunError(
+                f"Some clients' '{name}' has the shape {np.shape(first)}, and others' "
+                f"{np.shape(second)}. A sum must have one shape, whatever the data."
+            )
+    return first + second
 
 
 def join_rows(arrays: Mapping[str, Any], rows: Arrays) -> dict[str, Any]:
