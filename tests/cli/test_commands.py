@@ -14,9 +14,12 @@ from fedsim.config import overrides
 from fedsim.config.checking import load_config
 from tests.support.helpers import fedsim_command, save, unequal_table
 
-REQUIRED = dict.fromkeys(["csv", "text"], "data.path=x data.target=y") | dict.fromkeys(
-    ["npz", "leaf", "libsvm"], "data.path=x"
-)
+REQUIRED = {
+    **dict.fromkeys(["data=csv", "data=text"], "data.path=x data.target=y"),
+    **dict.fromkeys(["data=npz", "data=leaf", "data=libsvm", "data=image_folder"], "data.path=x"),
+    "data=torch": "data.factory=module.function",
+    "partition=flower": "partition.partitioner=IidPartitioner",
+}
 OPTIONS = [(group, name) for group, names in overrides.options().items() for name in names]
 
 
@@ -27,7 +30,8 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("group", "name"), OPTIONS)
 def test_every_option_composes_and_is_listed(capsys, group, name):
-    assert load_config([f"{group}={name}", *REQUIRED.get(name, "").split()]).rounds > 0
+    option = f"{group}={name}"
+    assert load_config([option, *REQUIRED.get(option, "").split()]).rounds > 0
     assert main(["list"]) == main(["list", f"{group}={name}"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert any(line[0] == f"{group}={name}" and len(line) > 2 for line in lines if line)

@@ -10,7 +10,7 @@ from fedsim.protocol import state
 from fedsim.protocol.grid import LocalGrid
 from fedsim.protocol.messages import Request
 from fedsim.training import kernels
-from fedsim.training.trial import fastest_kernel
+from fedsim.training.trial import choose_path
 from tests.support.helpers import (
     assert_same_bits,
     assert_same_model,
@@ -179,7 +179,7 @@ def test_resnet_has_batch_norm_until_it_is_private(run, tmp_path):
     assert "0.1.running_mean" not in tensors(private)
     assert any("'full_gradient'" in item for item in private.summary["privacy"]["not_covered"])
     assert isinstance(
-        fastest_kernel(connected(settings, "privacy=gaussian").federation.model),
+        choose_path(connected(settings, "privacy=gaussian").federation.model).kernel,
         kernels.BatchedKernel,
     )
 

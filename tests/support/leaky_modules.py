@@ -42,7 +42,7 @@ class Remembers(nn.Module):
     def __init__(self, inputs):
         super().__init__()
         self.body, self.seen = plain(inputs), []
-        self.largest = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.register_buffer("largest", torch.zeros(()))
 
     def forward(self, x):
         self.seen.append(float(x.abs().max()))

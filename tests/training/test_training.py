@@ -1,13 +1,15 @@
 """The batched kernels, and users' own modules."""
 
+from types import NoneType
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from fedsim.training import dense, kernels, trainer
+from fedsim.training import batched, dense, kernels
 from fedsim.training.examples import per_example
-from fedsim.training.trial import fastest_kernel
+from fedsim.training.trial import choose_path
 from tests.support.helpers import assert_same_model, connected, save, tensors, unequal_table
 
 
@@ -28,21 +30,21 @@ def images(tmp_path):
         ("tests.support.modules.plain_stack", dense.DenseKernel),
         ("tests.support.modules.stack_with_a_layer_twice", kernels.BatchedKernel),
         ("tests.support.modules.stack_with_a_tied_weight", kernels.BatchedKernel),
-        ("tests.support.modules.stack_with_a_hook", kernels.BatchedKernel),
+        ("tests.support.modules.stack_with_a_hook", NoneType),
         ("tests.support.modules.Tutorial", kernels.BatchedKernel),
         ("tests.support.modules.frozen_start", kernels.BatchedKernel),
         ("tests.support.modules.sequence", kernels.BatchedKernel),
         ("tests.support.modules.stacked", kernels.BatchedKernel),
-        ("tests.support.modules.over_tokens", kernels.PlainKernel),
-        ("tests.support.modules.MixesRows", kernels.PlainKernel),
-        ("tests.support.modules.UsesWeightDirectly", kernels.PlainKernel),
+        ("tests.support.modules.over_tokens", NoneType),
+        ("tests.support.modules.MixesRows", NoneType),
+        ("tests.support.modules.UsesWeightDirectly", NoneType),
     ],
 )
 def test_any_module_trains_as_in_a_plain_loop(run, images, target, kernel):
     data, x, y, client = images
     settings = data, f"model._target_={target} strategy=fedavg rounds=1 strategy.batch_size=4"
     network = connected(*settings).federation.model
-    assert type(fastest_kernel(network)) is kernel
+    assert type(choose_path(network).kernel) is kernel
 
     module = network.module.train()
     start = {name: value.clone() for name, value in module.state_dict().items()}
@@ -86,7 +88,7 @@ def test_a_plain_stack_needs_no_autograd_for_any_target(tmp_path, classes):
     data = save(unequal_table(classes=classes), tmp_path)
     for model in ("linear", "mlp"):  # it is chosen only if it agrees with autograd
         network = connected(data, f"strategy=fedavg model={model}").federation.model.network
-        assert type(fastest_kernel(network)) is dense.DenseKernel
+        assert type(choose_path(network).kernel) is dense.DenseKernel
 
 
 @pytest.mark.parametrize("batch", ["null", "3"])
@@ -99,13 +101,13 @@ def test_chunks_and_slices_change_nothing(run, tmp_path, monkeypatch, batch):
     )
     whole = run(*settings)
     monkeypatch.setattr("fedsim.method.client.COHORT_NUMBERS", 5000)
-    monkeypatch.setattr(trainer, "CHUNK", 1000)
+    monkeypatch.setattr(batched, "CHUNK", 1000)
     assert_same_model(whole, run(*settings), 1e-6)
 
 
 def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
     table = unequal_table(clients=60).assign(site=0)
-    monkeypatch.setattr(trainer, "CHUNK", 1)
+    monkeypatch.setattr("fedsim.training.plain.CHUNK", 1)
     words = "strategy=fedavg rounds=1 strategy.batch_size=null data.scale=none"
     saved = tensors(
         run(save(table, tmp_path), words, "model._target_=tests.support.modules.with_batch_norm")
@@ -134,7 +136,9 @@ def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch
 def test_dropout_is_batched_and_keyed_by_client(run, tmp_path):
     data = save(unequal_table(), tmp_path)
     settings = data, "strategy=fedavg rounds=2 model._target_=tests.support.modules.with_dropout"
-    assert isinstance(fastest_kernel(connected(*settings).federation.model), kernels.BatchedKernel)
+    assert isinstance(
+        choose_path(connected(*settings).federation.model).kernel, kernels.BatchedKernel
+    )
     before = torch.get_rng_state()
     assert_same_model(run(*settings), run(*settings, "runtime.nodes=5"), 1e-6)
     assert torch.equal(before, torch.get_rng_state())

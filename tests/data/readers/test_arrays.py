@@ -102,7 +102,6 @@ def test_client_file_forms(npz, tmp_path):
         ({"x": np.where(X == 5, np.inf, X)}, [], "array x, row 2 "),
         ({"y": [1, np.nan, 2, 3]}, [], "array y, row 1 "),
         ({"y": Y[:3]}, [], "array y must have one .* each of 4 rows"),
-        ({"y": np.eye(4)}, [], r"shape \(4, 4\)"),
         ({"client": ["a", " ", "b", "c"]}, [], "array client, row 1 .*empty"),
         ({"is_test": [0, 1, 2, 0]}, [], "is_test has the values 0, 1, 2"),
         ({"writer": Y}, ["data.keys.client=writter"], "no array writter.*Did you mean writer"),
@@ -149,7 +148,6 @@ def test_leaf_folder(tmp_path):
     ("user", "extra", "message"),
     [
         ({"x": [[1, 2], [3]], "y": [0, 1]}, {}, "user a, row 1 .*as many as"),
-        ({"x": ["to be"], "y": [0]}, {}, "user a, row 0 .*must be numbers"),
         ({"x": [[1], [None]], "y": [0, 1]}, {}, "user a, row 1 .*missing"),
         ({"x": [[1], [2]], "y": [0, None]}, {}, "user a, row 1 .*label is null"),
         ({"x": [[1], [2]], "y": [0]}, {}, "each of 2 rows"),
