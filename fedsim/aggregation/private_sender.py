@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import RunError
+from fedsim.models.model import Model
 from fedsim.privacy import clipping
 from fedsim.privacy.form import TRAIN, UPDATE
 from fedsim.privacy.ledger import Spend
@@ -21,8 +22,9 @@ DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise prot
 
 
 class PrivateSender(Sender):
-    def __init__(self, inner: Sender, mechanism: Mechanism, spend: Spend, trainable: int) -> None:
-        self._inner, self._plan, self._trainable = inner, mechanism.plan, trainable
+    def __init__(self, inner: Sender, mechanism: Mechanism, spend: Spend, model: Model) -> None:
+        self._inner, self._plan = inner, mechanism.plan
+        self._trainable, self._size = model.trainable, model.size
         self.mechanism, self.spend = mechanism, spend
         self.protects = self._plan.protects
 
@@ -63,6 +65,12 @@ class PrivateSender(Sender):
             what = "`updates`" if name == UPDATE else f"the term '{name}'"
             raise RunError(f"Under privacy, a client's `{phase}` must give {what}, a row for each.")
         if (phase, name) == (TRAIN, UPDATE) and self._plan.update is not None:
+            if terms.shape[1:] not in ((self._trainable,), (self._size,)):
+                raise RunError(
+                    f"Under privacy, `updates` must have a column for each of the model's "
+                    f"{self._size:,} numbers, but it has the shape {terms.shape}. Give anything "
+                    "else in `terms`, and declare it in the PrivateForm as a Statistic."
+                )
             terms = terms[:, : self._trainable]  # buffers are never sent
         total = clipping.bounded_sum(terms.reshape(units, -1), self._plan.bounds(phase)[name])
         return total.reshape(terms.shape[1:])

@@ -2,10 +2,11 @@
 
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -27,16 +28,20 @@ from fedsim.engine.training_checks import check_training
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.state import refuse_without_room
 
+OnRound = Callable[[dict[str, Any]], object]
 RECOVERIES = 3  # from the death of a node, before the run gives up
 
 
 @explained()
-def run(overrides: Sequence[str] = (), data: pd.DataFrame | None = None) -> Run:
+def run(
+    overrides: Sequence[str] = (), data: pd.DataFrame | None = None, on_round: OnRound | None = None
+) -> Run:
     """Run one experiment, and give its finished `Run`.
 
     Args:
         overrides: The KEY=VALUE words of `fedsim run`, as a list or as one string.
         data: A table to train on, in place of `data=csv data.path=FILE`. No copy is stored.
+        on_round: Called after each round with a dict, which is its line in metrics.jsonl.
 
     Raises:
         InputError: For bad data or a bad config, before any round.
@@ -47,11 +52,11 @@ def run(overrides: Sequence[str] = (), data: pd.DataFrame | None = None) -> Run:
         run = fedsim.run("data.client=school data.target=normexam", data=frame)
     """
     words = shlex.split(overrides) if isinstance(overrides, str) else overrides
-    return start(load_config(words) if data is None else frames.config_with(data, words))
+    return start(load_config(words) if data is None else frames.config_with(data, words), on_round)
 
 
 @explained()
-def start(config: Config) -> Run:
+def start(config: Config, on_round: OnRound | None = None) -> Run:
     started = time.perf_counter()
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
@@ -63,7 +68,7 @@ def start(config: Config) -> Run:
             )
         folder = RunFolder.create(config.out, config.strategy_name, config.tree)
         with folder.locked(), _saying_how_to_go_on(config, folder):
-            return _finish(config, folder, plan, started)
+            return _finish(config, folder, plan, started, on_round)
 
 
 @explained()
@@ -110,20 +115,28 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     return plan
 
 
-def _finish(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
+def _finish(
+    config: Config,
+    folder: RunFolder,
+    plan: Plan | None,
+    started: float,
+    on_round: OnRound | None = None,
+) -> Run:
     for _ in range(RECOVERIES if config.strategy.resumable else 0):
         try:
-            return _attempt(config, folder, plan, started)
+            return _attempt(config, folder, plan, started, on_round)
         except NodeLost as error:
             console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
         started = time.perf_counter()
         earlier, config = config, replace(check(config.tree), runtime=config.runtime)
         frames.hand_on(earlier, config)
         prepare(config, plan)
-    return _attempt(config, folder, plan, started)
+    return _attempt(config, folder, plan, started, on_round)
 
 
-def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: float) -> Run:
+def _attempt(
+    config: Config, folder: RunFolder, plan: Plan | None, started: float, on_round: OnRound | None
+) -> Run:
     if plan is not None and not folder.plan.exists():
         store_plan(plan, config, folder)
     loop = Loop(config, folder, plan, started)
@@ -133,7 +146,8 @@ def _attempt(config: Config, folder: RunFolder, plan: Plan | None, started: floa
     watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
     watchers += [tensorboard_writer(folder, progress.metrics_bytes)] if config.tensorboard else []
     with ExitStack() as stack:
-        loop.run([stack.enter_context(watcher) for watcher in watchers])
+        callbacks = [stack.enter_context(watcher) for watcher in watchers]
+        loop.run(callbacks if on_round is None else [*callbacks, on_round])
     warned = list(loop.federation.warnings)
     loop.federation.warnings.extend(_early_end_warnings(loop, plan))
     with folder.new_results(config.tree) as loop.folder:

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -59,7 +59,7 @@ class Loop:
     def seconds(self) -> float:
         return time.perf_counter() - self._origin
 
-    def run(self, watchers: list[Callable[[dict[str, Any]], None]]) -> None:
+    def run(self, watchers: Sequence[Callable[[dict[str, Any]], object]]) -> None:
         """Each watcher is called with each round's line."""
         self._watchers = watchers
         with _deferred_signals() as stop, self._history.opened():
@@ -120,7 +120,7 @@ class Loop:
         self._history.append(line)
         self.progress.unlogged = None
         for watch in self._watchers:
-            watch(line)
+            watch(dict(line))
 
     def _evaluate(self, number: int) -> dict[str, Any]:
         grid, arrays = self.federation.channel.grid, to_record(self.checkpoint.server)

@@ -1,8 +1,11 @@
 """The files that a finished run leaves: the model, the clients' table and the summary."""
 
 import platform
+import re
+import shutil
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,15 @@ import pandas as pd
 
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import listed
+from fedsim.base.errors import RunError, listed
 from fedsim.data import scores
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
-from fedsim.protocol.messages import EXPORT, SCORE, to_json_array
+from fedsim.protocol.messages import EXPORT, SCORE, SHARED, to_json_array
 
+MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
 
 
@@ -30,7 +34,15 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     metrics, client_scores = _scores(loop, fitted)
     parameters = fitted["parameters"]
     personal, owners = _personal(loop, fitted)
-    _write_model(loop, parameters, personal, owners)
+    _write_model(loop, folder.model, parameters, personal, owners)
+    for name, other in report.models.items():
+        _check_model(name, other, federation)
+        path = folder.model.with_stem(f"model_{name}")
+        _write_model(loop, path, other, None, owners)
+        shutil.copymode(folder.config, path)  # safetensors ignores the umask
+        its_metrics, its_scores = _scores(loop, {"parameters": other}, **{SHARED: True})
+        metrics |= {f"{name}_{key}": its_metrics[key] for key in its_metrics if _is_score(key)}
+        client_scores += [s.filter(filter(_is_score, s)).add_prefix(f"{name}_") for s in its_scores]
     privacy, spent = _privacy(loop)
 
     clients = pd.DataFrame({"client": federation.names})
@@ -63,7 +75,11 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "rounds": loop.progress.round,
         "clients": federation.population,
         "versions": _versions(),
-        "warnings": [*federation.warnings, *report.warnings, *_warnings(loop, metrics)],
+        "warnings": [
+            *dict.fromkeys(federation.warnings),
+            *report.warnings,
+            *_warnings(loop, metrics),
+        ],
         "metrics": metrics,
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
@@ -77,6 +93,24 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     }
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown
+
+
+def _check_model(name: str, parameters: np.ndarray, federation: Federation) -> None:
+    if not MODEL_NAME.fullmatch(name):
+        raise RunError(
+            f"Report(models=...) has the name {name!r}. Use small letters, digits and _, and don't "
+            "begin with train, validation, test, constant, seen or unseen, as other scores do."
+        )
+    if np.shape(parameters) != (federation.model.size,):
+        raise RunError(
+            f"Report(models=...) gives {name} the shape {np.shape(parameters)}. Give one vector of "
+            f"{federation.model.size:,} numbers under each name."
+        )
+
+
+def _is_score(key: str) -> bool:
+    """Whether it is about the model, and not only about the rows."""
+    return not (key.startswith("constant_") or key.endswith("_rows"))
 
 
 def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
@@ -94,14 +128,16 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
     return reply.rows.get("personal"), federation.names[reply.clients]
 
 
-def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFrame]]:
+def _scores(
+    loop: Loop, fitted: Arrays, **options: bool
+) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
     metrics: dict[str, Any] = {f"test_{federation.model.metric}": None}
     columns = []
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         clients = federation.scorable(part)
-        request = federation.about_model(SCORE, fitted, part=part, detailed=True)
+        request = federation.about_model(SCORE, fitted, part=part, detailed=True, **options)
         reply = federation.poll(request, clients)
         if len(absent := np.setdiff1d(clients, reply.clients)):
             names = listed(federation.names[absent])
@@ -118,7 +154,7 @@ def _scores(loop: Loop, fitted: Arrays) -> tuple[dict[str, Any], list[pd.DataFra
 
 
 def _write_model(
-    loop: Loop, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
+    loop: Loop, path: Path, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
 ) -> None:
     federation, model = loop.federation, loop.federation.model
     tensors: Arrays = model.to_tensors(parameters) | model.constants
@@ -126,7 +162,7 @@ def _write_model(
     if personal is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
-    files.write_arrays(loop.folder.model, tensors, {"schema": federation.schema.stored()})
+    files.write_arrays(path, tensors, {"schema": federation.schema.stored()})
 
 
 def _coefficients(

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import hydra
@@ -40,7 +41,8 @@ def sweep(words: Sequence[str]) -> None:
         hydra.main("pkg://fedsim.conf", "config", version_base="1.3")(_job)()
 
 
-def _job(composed: DictConfig) -> None:
+def _job(composed: DictConfig) -> float | None:
+    """Gives its score, for a sweeper that searches."""
     job = HydraConfig.get()
     words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
     console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
@@ -48,8 +50,30 @@ def _job(composed: DictConfig) -> None:
         tree = overrides.resolve(composed)
         if tree.get("out") is not None:
             raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
-        start(check(tree | {"out": job.runtime.output_dir}))
+        config = check(tree | {"out": job.runtime.output_dir})
+        direction = _direction(job.sweeper)
+        if direction and not config.data.validation_fraction:
+            raise InputError(
+                "This sweeper picks settings by their score, which must not be that of the test "
+                "rows. Add data.validation_fraction=0.2."
+            )
+        metrics = start(config).summary["metrics"]
+        return _score(metrics, config.strategy.federation.model.metric, direction)
     except (InputError, RunError) as error:
         # Hydra goes on with the other jobs, and at the end raises only the first error.
         console.say(f"Job {job.job.num} failed: {error}", "red")
         raise
+
+
+def _direction(sweeper: DictConfig) -> str | None:
+    """`minimize` or `maximize`, as Optuna's sweeper has it. One that doesn't search has none."""
+    direction = sweeper.get("direction")
+    return None if direction is None else str(getattr(direction, "name", direction))
+
+
+def _score(metrics: dict[str, Any], metric: str, direction: str | None) -> float | None:
+    wanted = "maximize" if metric == "accuracy" else "minimize"
+    if direction not in (None, wanted):
+        raise InputError(f"A job's score is its {metric}. Set hydra.sweeper.direction={wanted}.")
+    scores = (metrics.get(f"{part}_{metric}") for part in ("validation", "test", "train"))
+    return next((score for score in scores if score is not None), None)

@@ -5,17 +5,17 @@ A new member here would ban a user's field or phase of that name, so new hooks g
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from flwr.client import NumPyClient
 
 from fedsim.base.arrays import Arrays
-from fedsim.method import scoring
+from fedsim.method import buffers, scoring
 from fedsim.method.node_data import NodeData
 from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import Reply, Request, Scalar, join_rows, merge, split_rows
+from fedsim.protocol.messages import SHARED, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.protocol.state import ClientStates
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Client(NumPyClient):
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.parts[request.options["part"]].of(cohort.index)
-        own = self._own_parameters(request, cohort)
+        own = None if SHARED in request.options else self._own_parameters(request, cohort)
         parameters = request["parameters"] if own is None else own
         return scoring.score(self.site.model, parameters, rows, request.options["detailed"])
 
@@ -134,13 +134,27 @@ class Client(NumPyClient):
             part = slice(first, first + step) if order is None else order[first : first + step]
             chunk = cohort[part]
             rows = {name: array[part] for name, array in request.rows.items()}
-            reply = phase(replace(request, rows=rows), chunk)
+            answer = partial(phase, replace(request, rows=rows), chunk)
+            follows_buffers = buffers.WANTED in request.options
+            reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
             yield sender.reduce(request.phase, reply, chunk)
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
-        own = self.personal(request, cohort)
+        """A client with no training rows has the shared model, and the method never sees it."""
+        shared, trained = request["parameters"], np.flatnonzero(cohort.sizes)
+        if len(trained) == len(cohort):
+            own = self.personal(request, cohort)
+        elif not len(trained):
+            return None
+        else:
+            rows = {name: array[trained] for name, array in request.rows.items()}
+            if (theirs := self.personal(replace(request, rows=rows), cohort[trained])) is None:
+                return None
+            own = np.tile(shared.astype(np.result_type(shared, theirs)), (len(cohort), 1))
+            own[trained] = theirs
         if own is None:
             return None
-        return np.where(cohort.sizes[:, None] > 0, own, request["parameters"])
+        own = np.broadcast_to(own, (len(cohort), len(shared))).astype(np.result_type(shared, own))
+        return buffers.shared_where_unmoved(own, shared, self.site.model)

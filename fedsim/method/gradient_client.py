@@ -41,7 +41,7 @@ class GradientClient(Client):
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         both, losses = self.trainer.gradients(request["parameters"], cohort, self.batch_size)
-        gradients, buffer_changes = np.split(both, [self.site.model.trainable], axis=1)
+        gradients = both[:, : self.site.model.trainable]
         old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
         self._state_memory = [*old.values(), *room.values()]
         updates, state = self.step(gradients, {n: vectors.remembered(old[n], room[n]) for n in old})
@@ -50,7 +50,6 @@ class GradientClient(Client):
             rows[~finite] = old[name][~finite]
         sums = {
             "loss": losses[finite].sum(),
-            "buffers": buffer_changes[finite].sum(axis=0),
             "weight": finite.sum(),
             "non_finite": (~finite).sum(),
         }

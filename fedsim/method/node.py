@@ -120,7 +120,7 @@ class Node:
         return join_rows({}, rows)
 
     def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
-        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model.trainable)
+        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model)
 
     def start(
         self, states: ClientStates, private: PrivateSender | None, options: dict[str, Any]

@@ -35,7 +35,8 @@ class Optimiser(Strategy):
         total = reply["update"] if "update" in reply.sums else np.zeros_like(state["parameters"])
         memory = {name: each[:trainable] for name, each in state.items() if name != "parameters"}
         x, memory = self.step(x, total[:trainable].astype(x.dtype, copy=False), weight, memory)
-        buffers = buffers + reply.sums.get("buffers", total[trainable:]) / weight
+        if len(total) > trainable:
+            buffers = buffers + total[trainable:] / weight
         return {"parameters": np.concatenate([x, buffers]), **memory}
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from fedsim.base.arrays import Arrays
+
 
 @dataclass
 class Report:
@@ -16,6 +18,8 @@ class Report:
         files: Tables to write as CSV files, by their file names.
         shown: Tables to print at the end, by their titles.
         warnings: Sentences to print, and to keep in the summary.
+        models: More models than the fitted one, each a vector. Each is saved as
+            model_NAME.safetensors, and scored on every client as NAME_test_mse and so on.
 
     Example:
         >>> Report(result={"converged": True}).result
@@ -27,3 +31,4 @@ class Report:
     files: dict[str, pd.DataFrame] = field(default_factory=dict)
     shown: dict[str, pd.DataFrame] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    models: Arrays = field(default_factory=dict)

@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim.aggregation.aggregator import Query
 from fedsim.base.arrays import Arrays
 from fedsim.data import scores
+from fedsim.method import buffers
 from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.privacy.form import TRAIN, PrivateForm
@@ -163,6 +164,7 @@ class Strategy(FlowerStrategy):
     ) -> Iterable[Message]:
         self._state = from_record(arrays)
         request, cohort = self.request(self._state), self.cohort(server_round)
+        request = buffers.asking_for_changes(request, self.federation.model)
         query = self.federation.round(request, cohort, server_round, self.needs_every_client)
         return self.federation.aggregator.messages(query)
 
@@ -171,8 +173,13 @@ class Strategy(FlowerStrategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         reply = self.federation.aggregator.combine(replies)
         attendance = self.federation.aggregator.attendance(reply)
+        change = buffers.take_mean_change(reply)
         with np.errstate(over="ignore", invalid="ignore"):  # the loop checks for divergence
+            before = dict(self._state)
             state = self.update(self._state, reply)
+        if change is not None:
+            fitted = self.fitted(before)["parameters"]
+            state = buffers.moved(state, before, fitted, change, self.federation.model)
         metrics = {name: float(value) for name, value in self.metrics(state, reply).items()}
         return to_record(state), MetricRecord({**attendance, **metrics})
 

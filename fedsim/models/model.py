@@ -1,6 +1,7 @@
 """A model as the core sees it: a function of one flat vector of parameters."""
 
 from abc import ABC, abstractmethod
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,34 @@ class Model(ABC):
         return np.concatenate(
             [self.outputs(*pair) for pair in zip(parameters, pieces, strict=True)]
         )
+
+    def mask(self, *layers: str | type) -> np.ndarray:
+        """True for the numbers of the vector that belong to any of these layers.
+
+        Args:
+            layers: Names of layers or tensors as in the state dict, which may hold a `*`, or
+                classes of torch modules.
+
+        Example:
+            head, norms = model.mask("fc"), model.mask(torch.nn.BatchNorm2d)
+        """
+        chosen = np.zeros(self.size, bool)
+        for layer in layers:
+            if isinstance(layer, str):
+                patterns = [layer, f"{layer}.*"]
+            else:
+                modules = self.network.module.named_modules()
+                patterns = [f"{n}.*".lstrip(".") for n, m in modules if isinstance(m, layer)]
+            names = {**{name: name for name in self.layout}, **self.aliases}
+            found = [names[n] for n in names if any(fnmatchcase(n, each) for each in patterns)]
+            if not found:
+                raise InputError(
+                    f"The model has no layer {getattr(layer, '__name__', layer)} that trains. "
+                    f"Its tensors are {listed(list(self.layout), 40)}."
+                )
+            for name in found:
+                chosen[self.layout[name][0]] = True
+        return chosen
 
     def to_tensors(self, parameters: np.ndarray) -> Arrays:
         """Under their names in torch's state dict. Leading axes are kept."""

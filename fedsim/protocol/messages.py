@@ -21,6 +21,7 @@ CHANGED = "changed-state"  # marks a reply whose acceptance changes its clients'
 DESCRIPTION = "description"  # a node's columns, as JSON; merged, it is a list of all the nodes'
 RELEASE = "release-number"  # the option that counts a private phase's requests, from 1
 SCORE, EXPORT = "score", "export"  # the phases that every client answers
+SHARED = "score.shared"  # the option that sets the clients' own models aside
 NODE = "node."  # begins a phase that the node answers itself
 # The phases that set a node up, in order. Only a site needs the first two.
 SETUP = ("site.open", "site.split", "node.describe", "node.encode", "node.begin")

@@ -1,5 +1,9 @@
 """Local training for a whole cohort, by the fastest path that gives the plain loop's result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -7,6 +11,7 @@ from fedsim.data.rows import Rows
 from fedsim.models.network import Network
 from fedsim.protocol.cohort import Cohort
 from fedsim.training.batched import BatchedLoop
+from fedsim.training.buffers import BufferChanges
 from fedsim.training.draws import draws
 from fedsim.training.examples import per_example
 from fedsim.training.feed import Feed, Transform
@@ -35,9 +40,16 @@ class Trainer:
         self._loop: PlainLoop | BatchedLoop = PlainLoop(network, self._feed)
         if self._kernel is not None:
             self._loop = BatchedLoop(self._kernel, self._feed)
+        self._buffers: BufferChanges | None = None
 
     def sgd(
-        self, start: np.ndarray, cohort: Cohort, how: Sgd, *, correction: np.ndarray | None = None
+        self,
+        start: np.ndarray,
+        cohort: Cohort,
+        how: Sgd,
+        *,
+        correction: np.ndarray | None = None,
+        steps: np.ndarray | int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss on the way.
 
@@ -46,14 +58,45 @@ class Trainer:
             cohort: The clients.
             how: Any object with `lr`, `epochs`, `batch_size`, `shuffle` and `mu`.
             correction: Added to the gradient in every step: one vector, or a row for each client.
+            steps: How many each client takes, in place of `epochs`: one number, or one for each.
 
         Example:
             changes, losses = self.trainer.sgd(request["parameters"], cohort, how=self)
         """
         recipe = Recipe.of(how, cohort.round, self._rounds)
         extra = None if correction is None else self._each(correction, cohort)
-        changes, losses = self._loop.sgd(self._each(start, cohort), cohort, recipe, extra)
+        starts = self._each(start, cohort)
+        if self._buffers is not None:
+            self._buffers.are_the_methods = True
+        if steps is None:
+            changes, losses = self._loop.sgd(starts, cohort, recipe, extra)
+            return changes.cpu().numpy(), losses
+        counts = np.broadcast_to(steps, len(cohort))
+        if counts.dtype.kind not in "iu" or (counts < 1).any():
+            raise ValueError("`steps` must be whole numbers, each at least 1.")
+        changes, losses = self.network.empty(starts.shape), np.zeros(len(cohort))
+        for count in np.unique(counts).tolist():
+            alike = np.flatnonzero(counts == count)
+            theirs = None if extra is None else extra[alike]
+            changes[alike], losses[alike] = self._loop.sgd(
+                starts[alike], cohort[alike], replace(recipe, steps=count), theirs
+            )
         return changes.cpu().numpy(), losses
+
+    def steps(self, cohort: Cohort, how: Sgd) -> np.ndarray:
+        """How many steps each client takes in `sgd`.
+
+        Args:
+            cohort: The clients.
+            how: As for `sgd`.
+
+        Example:
+            mean_gradients = -changes / (self.lr * self.trainer.steps(cohort, self)[:, None])
+        """
+        recipe = Recipe.of(how, cohort.round, self._rounds)
+        if recipe.steps is not None:
+            return np.full(len(cohort), recipe.steps)
+        return recipe.epochs * -(-cohort.sizes // (recipe.batch_size or cohort.sizes))
 
     def summed_sgd(
         self, start: np.ndarray, cohort: Cohort, how: Sgd
@@ -71,6 +114,8 @@ class Trainer:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's gradient and loss, as means over a random batch or over all its rows.
 
+        A buffer's gradient is zero. The core moves the shared model's buffers by itself.
+
         Args:
             at: One vector of parameters, or a row for each client.
             cohort: The clients.
@@ -82,8 +127,13 @@ class Trainer:
                 gradients, _ = self.trainer.gradients(x, cohort, batch_size=32, step=k)
                 x = x - 0.1 * gradients
         """
-        gradients, losses = self._loop.gradients(self._each(at, cohort), cohort, batch_size, step)
-        return gradients.cpu().numpy(), losses.cpu().numpy()
+        at = at if self._buffers is None else self._buffers.applied(at, cohort)
+        both, losses = self._loop.gradients(self._each(at, cohort), cohort, batch_size, step)
+        gradients, trainable = both.cpu().numpy(), self.network.trainable
+        if self._buffers is not None:
+            self._buffers.add(gradients[:, trainable:], cohort)
+        gradients[:, trainable:] = 0
+        return gradients, losses.cpu().numpy()
 
     def losses(self, at: np.ndarray, cohort: Cohort) -> np.ndarray:
         """Each client's mean loss over its rows, as they are evaluated: no dropout, no penalty.
@@ -112,6 +162,14 @@ class Trainer:
             return self.gradients(at, rows)
         batch = self._feed.batch(next(draws(rows, None, 0, shuffle=False)))
         return examples.gradients(at, batch.x[:, 0], batch.y[:, 0])
+
+    @contextmanager
+    def following_buffers(self) -> Iterator[BufferChanges]:
+        self._buffers = BufferChanges(self.network.trainable)
+        try:
+            yield self._buffers
+        finally:
+            self._buffers = None
 
     def _each(self, vectors: np.ndarray, cohort: Cohort) -> Tensor:
         if np.any(np.diff(cohort.sizes) > 0):

@@ -17,7 +17,9 @@ BLOCK = re.compile(
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
     re.MULTILINE | re.DOTALL,
 )
-NEEDS_MORE = re.compile(r"mnist|cifar|imdb|data=text|genes|resnet|vgg|runtime=|cluster|_full")
+NEEDS_MORE = re.compile(
+    r"mnist|cifar|imdb|data=text|genes|resnet|vgg|runtime=|cluster|_full|optuna"
+)
 OWN_MODULE = """
 from torch import nn
 def Net(inputs, outputs, width):
