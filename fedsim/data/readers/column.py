@@ -23,7 +23,7 @@ from fedsim.data.readers.spelling import (
     tidy,
     to_number,
 )
-from fedsim.data.readers.thousands import point_doubts
+from fedsim.data.readers.thousands import largest_wholes, point_doubts
 
 Kind = Literal["auto", "numbers", "categories", "as_written"]
 
@@ -50,6 +50,7 @@ class Column:
         self.warnings: list[str] = []
         self._sheets = sheets
         self._na_values = [tidy(value) for value in na_values]
+        self._absent = MISSING.union(self._na_values)
         self._na_keys = {name_key(value) for value in na_values}
         self._na_numbers = [n for n in map(to_number, na_values) if n is not None]
         self._labels = {code: text for s in sheets for code, text in s.labels(name).items()}
@@ -63,6 +64,10 @@ class Column:
         self.words = list(self._vocabulary)
         # Each cell's index in `words`, or -1.
         self._codes = np.concatenate(codes) if self.words else _no_words(len(self._numbers))
+
+    @cached_property
+    def _largest_wholes(self) -> list[str]:
+        return largest_wholes(self._sheets, self.name, self._absent) if self._sheets[1:] else []
 
     def _is_absent(self, text: str) -> bool:
         return text in MISSING or (bool(self._na_keys) and name_key(text) in self._na_keys)
@@ -111,7 +116,9 @@ class Column:
     def _read(self, sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
         cells = sheet.column(self.name)
         if not self.declared_categorical and not sheet.points_in_doubt:
-            self.warnings += point_doubts(sheet, self.name, MISSING.union(self._na_values))
+            self.warnings += point_doubts(
+                sheet, self.name, self._absent, lambda: self._largest_wholes
+            )
         if cells.dtype.kind in "fiu" and not self._is_labelled:
             numbers = cells.to_numpy(dtype=np.float64)
             numbers.flags.writeable = True  # saves a copy; nothing else keeps the cells
@@ -231,8 +238,8 @@ class Column:
             word = self.words[0]
             raise self.error_at_word(
                 word,
-                "is not a plain number. Correct it; or if it means missing, list it in "
-                f"data.na_values.{self.name}=[...]; or if the column holds categories, "
+                f"is not a plain number.{self._unlike_files()} Correct it; or if it means missing, "
+                f"list it in data.na_values.{self.name}=[...]; or if the column holds categories, "
                 "list the column in data.categorical=[...].",
             )
         self._refuse_infinity()
@@ -255,6 +262,21 @@ class Column:
             )
         levels = pd.Categorical.from_codes(codes, pd.Index(names, dtype=str))
         return levels.reorder_categories(sorted(names)) if self.words else levels
+
+    def _unlike_files(self) -> str:
+        ends = np.cumsum([len(sheet.cells) for sheet in self._sheets])[:-1]
+        kinds = {
+            (bool((codes >= 0).any()), not np.isnan(numbers).all()): sheet.file
+            for sheet, codes, numbers in zip(
+                self._sheets,
+                np.split(self._codes, ends),
+                np.split(self._numbers, ends),
+                strict=True,
+            )
+        }
+        if (words := kinds.get((True, False))) and (numbers := kinds.get((False, True))):
+            return f" The column holds words in {words}, but numbers in {numbers}."
+        return ""
 
     def _refuse_infinity(self) -> None:
         if (infinite := np.isinf(self._numbers)).any():

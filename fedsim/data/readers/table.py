@@ -209,10 +209,11 @@ class TableReader(DataSettings):
         return [warning for sheet in sheets for warning in sheet.warnings]
 
     def _layout(self, expected: list[str]) -> Layout:
+        classes = [self.target] if self.positive or self.task == "classification" else []
         return Layout(
             expected=expected,
             client=self.client,
-            verbatim=[*self.as_written, *self.categorical],
+            verbatim=[*self.as_written, *self.categorical, *classes],
             namings=[self.columns] if self.columns else [],
             delimiter=self.delimiter,
             decimal=self.decimal or OTHER_MARK.get(self.thousands or ""),

@@ -1,6 +1,7 @@
 """Noticing a point that may group thousands, where it would pass for a decimal mark."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,8 +15,13 @@ FIX = (
 )
 
 
-def point_doubts(sheet: Sheet, name: str, missing: frozenset[str]) -> list[str]:
-    """Warnings, or an error if the column speaks for thousands and nothing speaks against."""
+def point_doubts(
+    sheet: Sheet, name: str, missing: frozenset[str], whole_files: Callable[[], list[str]]
+) -> list[str]:
+    """Warnings, or an error if the column speaks for thousands and nothing speaks against.
+
+    `whole_files` gives `largest_wholes`: a file with only values below 1,000 shows no separator.
+    """
     written = sheet.unsettled_text(name)
     if written is None:
         return []
@@ -25,6 +31,9 @@ def point_doubts(sheet: Sheet, name: str, missing: frozenset[str]) -> list[str]:
     if not pointed or marks_shown(texts):
         return []
     wholes = list(filter(WHOLE.fullmatch, texts))
+    elsewhere = whole_files()
+    if _are_far_larger(elsewhere, pointed):
+        wholes += elsewhere
     if not _look_grouped(pointed, wholes):
         if sheet.decimal or not sheet.may_group:
             return []
@@ -38,11 +47,23 @@ def point_doubts(sheet: Sheet, name: str, missing: frozenset[str]) -> list[str]:
     return [f"{sheet.file}, column {name}: {doubt}, but is read with a decimal point. {FIX}"]
 
 
+def largest_wholes(sheets: list[Sheet], name: str, missing: frozenset[str]) -> list[str]:
+    """One for each file whose column holds only whole numbers."""
+    largest = []
+    for sheet in sheets:
+        texts = {spell(value) for value in distinct(sheet.column(name))[1]} - missing - {"", "0"}
+        if texts and all(map(WHOLE.fullmatch, texts)):
+            largest.append(max(texts, key=lambda text: abs(float(text))))
+    return largest
+
+
 def _look_grouped(pointed: list[str], wholes: list[str]) -> bool:
-    if not wholes:
-        return False
     # A program that writes 850 for 850.000 would also write 1.5 for 1.500.
-    if any(text.endswith("0") for text in pointed):
-        return True
+    return bool(wholes) and (
+        any(t.endswith("0") for t in pointed) or _are_far_larger(wholes, pointed)
+    )
+
+
+def _are_far_larger(wholes: list[str], pointed: list[str]) -> bool:
     smallest = min(float(text.lstrip("+-−")) for text in pointed)
-    return max(abs(float(text)) for text in wholes) > 10 * smallest
+    return any(abs(float(text)) > 10 * smallest for text in wholes)

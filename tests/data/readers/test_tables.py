@@ -309,3 +309,25 @@ def test_ids_that_fold_into_one_number_stay_apart():
     ids = [b"aaaaaaaa" + words[row].tobytes(), b"caaaaaaa" + partners[row].tobytes()]
     codes, values = _distinct_bytes(np.array([*ids, ids[0]], "S16"))
     assert [values[code].encode() for code in codes] == [*ids, ids[0]]
+
+
+@pytest.mark.parametrize("words", ["data.positive=['250.1']", "data.task=classification"])
+def test_target_codes_that_are_one_number_are_reported(load, words):
+    source = load("x,y / 1,250.1 / 2,250.10 / 3,38", words)
+    assert any("250.1 and 250.10" in warning for warning in source.warnings)
+
+
+def test_one_files_whole_numbers_show_anothers_thousands(write, tmp_path):
+    write("x,y / 850,1 / 300,2 / 410,7", "sites/a.csv")
+    write("x,y / 1.251,3 / 4.873,4", "sites/b.csv")
+    with pytest.raises(InputError, match=r"b\.csv, line 2, column x: 1\.251 beside 850"):
+        reader(tmp_path / "sites").load()
+    found = reader(tmp_path / "sites", "data.thousands=point").load().x["x"]
+    assert found.tolist() == [850, 300, 410, 1251, 4873]
+
+
+def test_files_that_code_a_column_differently_are_both_named(write):
+    test = write("x,y / 1,1 / 2,0", "test.csv")
+    table = reader(write("x,y / 1,yes / 2,no"), "data.positive=[yes]")
+    with pytest.raises(InputError, match=r"words in \S+/t\.csv .* numbers in \S+/test\.csv"):
+        replace(table, test_path=test).load()
