@@ -1,4 +1,4 @@
-"""A digest of the code that a run would use, so that an edit makes its result stale."""
+"""Digests of a run's code and starting model, so that a change makes its result stale."""
 
 import ast
 import hashlib
@@ -21,7 +21,10 @@ def digests(config: Config) -> list[str]:
     code = [*targets(config.tree), *(name for name in named if "." in str(name))]
     modules = sorted({name.rpartition(".")[0] for name in code})
     own = [name for name in modules if name.partition(".")[0] != "fedsim"]
-    return [_of_fedsim(), *(_digest(_files(name, config.workdir)) for name in own)]
+    found = [_of_fedsim(), *(_digest(_files(name, config.workdir)) for name in own)]
+    if config.init is not None:  # if it has no model, the run will say so
+        found.append(_digest(config.init.glob("model.safetensors")))
+    return found
 
 
 @cache

@@ -51,7 +51,8 @@ class Dataset:
             for part, (order, offsets) in self.rows.items():
                 chosen = order[offsets[first] : offsets[end]]
                 x, y = _take(self.source.x, chosen), self.source.y[chosen]
-                parts[part] = Rows(x, y, offsets[first : end + 1] - offsets[first])
+                own = offsets[first : end + 1] - offsets[first]
+                parts[part] = Rows(x, y, own, vocabulary=self.source.vocabulary)
             yield first, parts
 
     def fingerprint(self) -> str:

@@ -12,6 +12,10 @@ from fedsim.data.source import Source
 
 QUANTILE_BINS = 10  # these stand in for classes where the target is a number
 AUTO_CLIENTS = 10
+DEALT_AT_RANDOM = (
+    f"The data name no clients, so their rows are dealt to {AUTO_CLIENTS} at random. "
+    "Choose with partition.clients=N, or with another partition, such as dirichlet."
+)
 
 
 class Partition(ABC):
@@ -68,10 +72,7 @@ class Auto(Natural):
     def warnings(self, source: Source, assigned: pd.Categorical) -> list[str]:
         if source.client is not None or self.clients is not None:
             return []
-        return [
-            f"The data name no clients, so their rows are dealt to {AUTO_CLIENTS} at random. "
-            "Choose with partition.clients=N, or with another partition, such as dirichlet."
-        ]
+        return [DEALT_AT_RANDOM]
 
 
 @dataclass(kw_only=True)

@@ -27,13 +27,11 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
         raise InputError(f"data.public names {listed(unused)}, which the run doesn't use.")
     if isinstance(x, pd.DataFrame):
         return {"target": target, "columns": {n: _column(settings, n, x[n].values) for n in x}}
-    moments = _column(settings, "x", x) if settings.scale == "standard" else None
-    return {
-        "target": target,
-        "shape": list(x.shape[1:]),
-        "moments": moments,
-        "ids": settings.vocabulary,
-    }
+    ids = parts["train"].vocabulary
+    # Token ids are looked up, and need no scale.
+    scaled = settings.scale == "standard" and (ids is None or "x" in map(name_key, given))
+    moments = _column(settings, "x", x) if scaled else None
+    return {"target": target, "shape": list(x.shape[1:]), "moments": moments, "ids": ids}
 
 
 def with_listed_classes(source: Source, settings: DataSettings) -> Source:
@@ -96,7 +94,8 @@ def _column(settings: DataSettings, name: str, values: Any) -> Description:
         if not isinstance(entry, list) or not entry:
             raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")
         spelled = tidy if settings.keeps_as_written(name) else level
-        return {"levels": dict.fromkeys(map(spelled, entry), 1)}
+        # A blank stays as it is: in a text, it can be the next character.
+        return {"levels": {spelled(value) or value: 1 for value in entry}}
     if entry is None or isinstance(entry, list):
         raise InputError(
             f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' in its own "

@@ -19,6 +19,7 @@ class Rows:
     x: Any  # as in Source until encoded, and then an array of floats
     y: Any  # as in Source until encoded, and then scaled values or class numbers
     offsets: np.ndarray
+    vocabulary: int | None = None  # as in Source, until encoded
 
     @cached_property
     def sizes(self) -> np.ndarray:

@@ -33,6 +33,8 @@ class Source:
     is_test: np.ndarray | None = None
     # For `split=last:COLUMN`: a number a row, larger for later rows.
     time: np.ndarray | None = None
+    # The number of token ids, where the reader fixes it whatever the rows.
+    vocabulary: int | None = None
     # What generated synthetic data.
     truth: dict[str, np.ndarray] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -82,11 +84,6 @@ class DataSettings(ABC):
     @property
     def target_name(self) -> str:
         return "y"
-
-    @property
-    def vocabulary(self) -> int | None:
-        """The number of token ids, where the reader fixes it whatever the rows."""
-        return None
 
     def find_transform(self) -> Callable[..., Any] | None:
         if self.transform is None:

@@ -23,7 +23,7 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
         columns = threads.each(_describe_column, [rows.x[n].values for n in rows.x], len(rows.x))
         return described | {"columns": dict(zip(rows.x, columns, strict=True))}
     moments = _moments(rows.x) if settings.scale == "standard" else None
-    vocabulary = settings.vocabulary or _count_ids([each.x for each in parts.values()])
+    vocabulary = rows.vocabulary or _count_ids([each.x for each in parts.values()])
     return described | {"shape": list(rows.x.shape[1:]), "moments": moments, "ids": vocabulary}
 
 

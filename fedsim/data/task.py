@@ -140,7 +140,8 @@ class Classification(Task):
 
     def describe(self) -> str:
         several = f", with {self.places:,} labels a row" if self.shape else ""
-        return f"classification of {self.target} into {listed(self.classes, 10)}{several}"
+        visible = [name if name.strip() else repr(name) for name in self.classes]
+        return f"classification of {self.target} into {listed(visible, 10)}{several}"
 
     def _log_probabilities(self, outputs: np.ndarray) -> np.ndarray:
         return log_probabilities(outputs.reshape(-1, outputs.shape[1] // self.places))

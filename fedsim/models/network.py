@@ -48,6 +48,7 @@ class Network(Model):
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             probing.find_inputs(module, name, shape)  # which gives them their shapes
         self._lay_out()
+        module.train()  # as it is for the trial below: transformers note the mode in an attribute
         state, start = State(module), Snapshot(module, strict=False)
         self.inputs = probing.find_inputs(module, name, shape)
         self.numbers_per_row, outputs = probing.measure(module, self.inputs)
@@ -152,6 +153,8 @@ class Network(Model):
 
     def load(self, parameters: Tensor) -> list[Tensor]:
         """Makes the module as a new copy with that vector would be, and gives its tensors."""
+        if not self.module.training:  # `eval` may have merged adapters, for `train` to take out
+            self.module.train()
         if self._forgets:
             self.forget()
         tensors = self.live()

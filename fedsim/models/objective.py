@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsim.base import console
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed
 from fedsim.data.source import NO_LABEL
 from fedsim.data.task import Classification, Task
 from fedsim.models.probing import first_tensor
@@ -54,6 +55,8 @@ class Objective:
             )
         if self.own_metrics:
             _check_metrics(metrics, rows, name)
+        if self._types and isinstance(task, Classification):
+            self._refuse_renumbered(task, outputs, y)
 
     def flat(self, outputs: Any) -> Tensor:
         """The predictions, with a row for each row, and each place's outputs side by side."""
@@ -91,6 +94,25 @@ class Objective:
 
     def _own(self, hook: str, outputs: Any, y: Tensor) -> Any:
         return getattr(self._module, hook)(outputs, y.to(self._types[hook]))
+
+    def _refuse_renumbered(self, task: Classification, outputs: Any, y: Tensor) -> None:
+        """Its own functions get each class's position, where a plain loop gives them the label."""
+        seen = {place: name for place, name in enumerate(task.classes) if task.shares[place]}
+        are_numbers = all(name.removeprefix("-").isdecimal() for name in seen.values())
+        if not are_numbers or all(int(name) == place for place, name in seen.items()):
+            return
+        try:
+            with torch.no_grad():
+                for hook, label in product(self._types, (min, max)):
+                    self._own(hook, outputs, torch.full_like(y, label(map(int, seen.values()))))
+        except Exception:  # then they can only have been written for the positions
+            return
+        raise InputError(
+            f"The labels are {listed(seen.values(), 10)}, but {self._name}."
+            f"{next(iter(self._types))} would get them as {listed(map(str, seen), 10)}. Number the "
+            "classes from 0 with no gap, or list the positive ones of a table in data.positive. "
+            "To pass the labels as they are, set data.task=regression data.scale=none."
+        )
 
     def _tried(self, hook: str, outputs: Any, y: Tensor) -> Any:
         function = getattr(self._module, hook, None)

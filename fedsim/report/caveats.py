@@ -6,6 +6,7 @@ import numpy as np
 
 from fedsim.base.errors import listed
 from fedsim.config import declared
+from fedsim.data.partition import DEALT_AT_RANDOM
 from fedsim.data.split import site_stratifies
 from fedsim.engine.results import Run
 from fedsim.report import scoring
@@ -58,12 +59,20 @@ def _about_participation(rows: list[Row]) -> Iterator[str]:
 
 def _split(run: Run) -> tuple[object, ...]:
     config, privacy = run.config, run.summary["privacy"] or {}
-    made_up = config["partition"].get("seed", "natural")
+    made_up = "natural" if _has_own_clients(run) else config["partition"].get("seed", "natural")
     by_class = "test_accuracy" in run.summary["metrics"]
     at_sites = "cluster" in config["runtime"]
     unstratified = by_class and at_sites and not site_stratifies(privacy.get("unit"))
     partition = config["seed"] if made_up is None else made_up
     return config["data"]["split_seed"], partition, unstratified
+
+
+def _has_own_clients(run: Run) -> bool:
+    """Whether `partition=auto` found them. Otherwise it has settings, or it has warned."""
+    partition = run.config["partition"]
+    if option(partition["_target_"]) != "auto" or DEALT_AT_RANDOM in run.summary["warnings"]:
+        return False
+    return partition["clients"] is None and partition["seed"] is None
 
 
 def _clips(run: Run) -> bool:

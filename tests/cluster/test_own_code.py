@@ -81,3 +81,11 @@ def test_an_edit_changes_the_digest(tmp_path, monkeypatch, edited):
     assert digests(load_config(words)) != before
     for name in ("some_rows", "some_flips"):
         sys.modules.pop(name, None)
+
+
+def test_another_model_to_start_from_changes_the_digest(tmp_path):
+    config, found = load_config(["strategy=fedavg", f"init='{tmp_path}'"]), []
+    for weights in (b"first", b"other", b"first"):
+        (tmp_path / "model.safetensors").write_bytes(weights)
+        found.append(digests(config))
+    assert found[0] == found[2] != found[1]

@@ -99,6 +99,32 @@ def test_a_wide_head_is_indexed_by_the_labels_themselves(run, tmp_path):
     assert list(result.predict(tmp_path / "rows.npz")["prediction"]) == list(map(str, best))
 
 
+class OwnCrossEntropy(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(layer(width))
+
+    def loss(self, outputs, y):
+        return functional.cross_entropy(outputs, y, reduction="none")
+
+
+@pytest.mark.parametrize(("width", "places"), [(8, [0, 2, 5]), (4, [0, 1, 2])])
+def test_an_own_loss_gets_the_labels_themselves_if_it_can_take_them(run, tmp_path, width, places):
+    y, kind = np.array([0, 2, 5]), np.arange(ROWS) % 3
+    words = f"model._target_={__name__}.OwnCrossEntropy model.width={width}"
+    expected = plain_fedavg(lambda: OwnCrossEntropy(width), X, np.array(places)[kind])
+    assert_same_state(tensors(run(saved_rows(tmp_path, X, y[kind]), words)), expected)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 3], [-1, 1]])
+def test_an_own_loss_is_never_given_other_numbers_than_it_expects(run, tmp_path, labels):
+    y = np.resize(labels, ROWS)
+    words = saved_rows(tmp_path, X, y), f"model._target_={__name__}.Gaussian"
+    with pytest.raises(fedsim.InputError, match=r"Gaussian\.loss would get them as 0, 1"):
+        run(*words)
+    expected = plain_fedavg(Gaussian, X, y, Gaussian(reduced=True).loss, rounds=1)
+    assert_same_state(tensors(run(*words, "data.task=regression rounds=1")), expected)
+
+
 class Gaussian(nn.Sequential):
     """A mean and a log-variance, which only its own loss understands."""
 

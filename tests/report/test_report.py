@@ -283,6 +283,16 @@ def test_runs_on_other_splits_are_not_passed_off_as_alike(sweep, tmp_path):
         assert ("not all split alike" in page.read_text()) == noted
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_an_automatic_partition_follows_the_seed_only_if_it_makes_clients_up(run, tmp_path, own):
+    x = np.arange(60.0)
+    np.savez(tmp_path / "a.npz", x=x[:, None], y=x / 7, **{"client": x // 20} if own else {})
+    words = f"data=npz data.path={tmp_path}/a.npz partition=auto rounds=1"
+    runs = run(words, "strategy=local"), run(words, "strategy=pooled seed=1")
+    page = command.report([each.folder for each in runs], tmp_path / "page.html")
+    assert ("not all split alike" in page.read_text()) != own
+
+
 def test_only_our_own_files_are_replaced(personal, sweep, tmp_path):
     out, figures = tmp_path / "page.html", tmp_path / "page_figures"
     command.report([personal.folder], out)

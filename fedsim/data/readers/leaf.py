@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,23 +41,14 @@ class Leaf(DataSettings):
     def __post_init__(self) -> None:
         arrays.refuse_time_split(self)
 
-    @property
-    def vocabulary(self) -> int | None:
-        return None if self._coding is None else self._coding.vocabulary
-
-    @property
-    def _train_path(self) -> Path:
-        return self.path / "train" if (self.path / "train").is_dir() else self.path
-
-    @cached_property
-    def _coding(self) -> tokens.Coding | None:
-        return _coding_of(self._train_path)
-
     def load(self) -> Source:
-        test_path, coding = self.test_path, self._coding
-        if test_path is None and self._train_path != self.path and (self.path / "test").is_dir():
-            test_path = self.path / "test"
-        train, warnings = self._read(self._train_path, "data.path", coding)
+        train_path, test_path = self.path, self.test_path
+        if (self.path / "train").is_dir():
+            train_path = self.path / "train"
+            if test_path is None and (self.path / "test").is_dir():
+                test_path = self.path / "test"
+        coding = _coding_of(train_path)
+        train, warnings = self._read(train_path, "data.path", coding)
         test, more = self._read(test_path, "data.test_path", coding) if test_path else ([], [])
         y, doubts = self._labels(train + test, coding)
         return Source(
@@ -68,6 +58,7 @@ class Leaf(DataSettings):
             is_test=arrays.mark_test(
                 [sum(len(u.x) for u in part) for part in (train, test) if part]
             ),
+            vocabulary=None if coding is None else coding.vocabulary,
             warnings=warnings + more + doubts,
         )
 
@@ -134,7 +125,7 @@ def _label_shape(label: object) -> tuple[int, ...] | None:
 
 
 def _coding_of(path: Path) -> tokens.Coding | None:
-    """By the first row alone, as a node asks too, and parsing a whole file is slow."""
+    """By the first row alone, as parsing a whole file is slow."""
     try:
         for file in find_files(path, "data.path", [".json"])[0]:
             if found := FIRST_ROW.search(text := read_text(file)):

@@ -198,7 +198,7 @@ def leaf(folder, x, y):
 
 def test_characters_have_fixed_ids_and_a_space_is_a_class(tmp_path):
     text = leaf(tmp_path, ["a b", "\n~é"], [" ", "e"])
-    assert text.vocabulary == 98
+    assert text.load().vocabulary == 98
     assert text.load().x.tolist() == [[68, 3, 69], [2, 97, 1]]
     assert list(text.load().y) == [" ", "e"]
     with pytest.raises(InputError, match=r"row 1 .*as many characters"):
@@ -206,14 +206,14 @@ def test_characters_have_fixed_ids_and_a_space_is_a_class(tmp_path):
     with pytest.raises(InputError, match="must be numbers"):
         leaf(tmp_path, ["01.jpg"], [0]).load()
     numbers = leaf(tmp_path, ["1.5", "2"], [0, 1])
-    assert numbers.vocabulary is None and numbers.load().x.tolist() == [[1.5], [2]]
+    assert numbers.load().vocabulary is None and numbers.load().x.tolist() == [[1.5], [2]]
 
 
 def test_tweets_are_hashed_words_padded_with_zero(tmp_path):
     fields = ["1", "Mon Apr 06", "NO_QUERY", "a"]
     tweets = leaf(tmp_path, [[*fields, "123456789 So so!"], [*fields, "so " * 50]], [0, 1])
     x = tweets.load().x
-    assert tweets.vocabulary == 10_000 and x.shape == (2, 32)
+    assert tweets.load().vocabulary == 10_000 and x.shape == (2, 32)
     assert x[0, 0] == 1 + 0xCBF43926 % 9_999  # the published check value of CRC-32
     assert x[0, 1] == x[0, 2] != x[0, 3] and not x[0, 4:].any() and (x[1] == x[0, 1]).all()
 

@@ -227,3 +227,42 @@ def test_an_encoders_own_code_is_never_run(data, bert, tmp_path):
     with pytest.raises(InputError, match="no code of its own"):
         reader(data, "data.encoder=own").load()
     assert not (tmp_path / "ran").exists()
+
+
+class Lora(torch.nn.Module):
+    def __init__(self, outputs, encoder):
+        from peft import LoraConfig, get_peft_model
+
+        super().__init__()
+        body = transformers.AutoModel.from_pretrained(encoder)
+        self.body = get_peft_model(body, LoraConfig(r=2, target_modules=["query", "value"]))
+        self.head = torch.nn.Linear(body.config.hidden_size, outputs)
+
+    def forward(self, x):
+        ids, real = x[:, 0].long(), 1 - x[:, 1]
+        states = self.body(input_ids=ids, attention_mask=real).last_hidden_state
+        return self.head((states * real[..., None]).sum(1) / real.sum(1, keepdim=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("private", [False, True])
+def test_with_lora_only_the_adapters_and_the_head_move(run, data, bert, private):
+    pytest.importorskip("peft")
+    words = f"data.form=tokens data.client=site model._target_={__name__}.Lora model.encoder={bert}"
+    adam = "strategy.local.optimizer=adam strategy.lr=0.05 rounds=6"
+    result = run(data, words, "strategy=dp_sgd privacy=gaussian rounds=2" if private else adam)
+
+    trained = 2 * (2 * 16 + 16 * 2) + 16 + 1  # two adapters of rank 2, and the head
+    saved = load_file(result.folder / "checkpoint/state.safetensors")
+    assert saved["server/parameters"].shape == (trained,)
+    assert max(array.size for array in saved.values()) == trained
+    found = {
+        name.removeprefix("body.base_model.model.").replace(".base_layer", ""): value
+        for name, value in tensors(result).items()
+    }
+    for name, value in load_file(bert / "model.safetensors").items():
+        np.testing.assert_array_equal(found[name], value, err_msg=name)
+    assert sum(value.all() for name, value in found.items() if "lora_B" in name) == 2  # from zero
+    if not private:
+        assert result.summary["bytes_sent"] <= 6 * 2 * trained * 8
+        assert result.summary["metrics"]["test_auc"] > 0.9
