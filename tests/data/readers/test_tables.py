@@ -329,5 +329,5 @@ def test_one_files_whole_numbers_show_anothers_thousands(write, tmp_path):
 def test_files_that_code_a_column_differently_are_both_named(write):
     test = write("x,y / 1,1 / 2,0", "test.csv")
     table = reader(write("x,y / 1,yes / 2,no"), "data.positive=[yes]")
-    with pytest.raises(InputError, match=r"words in \S+/t\.csv .* numbers in \S+/test\.csv"):
+    with pytest.raises(InputError, match=r"words in \S+/t\.csv, but numbers in \S+/test\.csv"):
         replace(table, test_path=test).load()
