@@ -1,5 +1,6 @@
 """Finding out, before round 1, what a module takes and what it does. It is left as it was."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fedsim.base.errors import InputError, listed
 
+ONLY_FLOAT32 = "fedsim keeps all parameters in float32. Take casts to other types out of `forward`."
 FIX = "A constructor that declares `input_shape`, `inputs` or `outputs` is given them."
 
 
@@ -64,9 +66,9 @@ def find_inputs(module: nn.Module, name: str, shape: tuple[int, ...]) -> Inputs:
             else:
                 return Inputs(shape, dtype, fill, _tables(module, inputs))
     takes_ids = any(isinstance(layer, nn.Embedding) for layer in module.modules())
-    raise InputError(
-        f"{name} can't take rows of shape {shape}: {failures[-1 if takes_ids else 0]}\n{FIX}"
-    )
+    failure = str(failures[-1 if takes_ids else 0])
+    fix = ONLY_FLOAT32 if re.search("Double|Half|BFloat16", failure) else FIX
+    raise InputError(f"{name} can't take rows of shape {shape}: {failure}\n{fix}")
 
 
 def sample(module: nn.Module, inputs: Inputs, rows: int) -> Tensor:

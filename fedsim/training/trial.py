@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedsim.base.devices import seeded
+from fedsim.data.rows import CHUNK
 from fedsim.models import probing
 from fedsim.models.isolation import has_global_hooks
 from fedsim.models.network import Network
@@ -24,6 +26,7 @@ KERNELS: list[Callable[[Network], Kernel]] = [
     lambda network: BatchedKernel(network, channels_last=True),
     lambda network: BatchedKernel(network, channels_last=False),
 ]
+BATCH_SIZES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256, 2048)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -97,11 +100,24 @@ def _obstacles(network: Network) -> Iterator[str]:
     if not network.vetted:
         batch = trial_batch(network, 1, tracing.ROWS)
         try:
-            reason = tracing.row_mixing(network, batch.x[0], batch.y[0])
+            reason = tracing.row_mixing(network, batch.x[0], batch.y[0]) or _counts_rows(network)
         except Exception as error:  # real rows may yet suit it
             reason = f"it fails on trial rows ({error})"
         if reason:
             yield reason
+
+
+def _counts_rows(network: Network) -> str | None:
+    """No trace shows a test such as `len(x) == 1`, so one row is tried in batches of many sizes."""
+    most = int(np.clip(CHUNK // network.numbers_per_row, 2, BATCH_SIZES[-1]))
+    x, module = trial_batch(network, 1, most).x[0], network.module.train()
+    with torch.no_grad(), _without_dropout(module):
+        sizes = [size for size in BATCH_SIZES if size < most] + [most]
+        alone, *others = (probing.first_tensor(module(x[:size].clone()))[0] for size in sizes)
+    slack = 1e-4 * float(alone.nan_to_num(0, 0, 0).abs().max()) + 1e-7
+    if all(torch.allclose(other, alone, 0, slack, equal_nan=True) for other in others):
+        return None
+    return "a row's output depends on the size of its batch"
 
 
 def _tried(network: Network) -> Path:

@@ -107,6 +107,8 @@ CASES = {
     ),
     "rare_mixing": (nothing, lambda net, h: h / (h.abs().max() * 1.001).clamp(min=1), "`max`"),
     "branch": (nothing, lambda net, h: h if h[:, 0].abs().gt(0).all() else -h, "`all`"),
+    "lone_row": (nothing, lambda net, h: h if len(h) == 1 else h.tanh(), "size of its batch"),
+    "many_rows": (nothing, lambda net, h: -h if h.size(0) > 11 else h, "size of its batch"),
     "along_rows": (nothing, lambda net, h: h + 1e-3 * h.softmax(0), "`softmax`"),
     "recomputed": (nothing, lambda n, h: checkpoint(n.first, h, use_reentrant=False), "again"),
     "unused": (with_(spare=lambda: nn.Linear(2, 2)), lambda net, h: h, "spare.weight has no"),
