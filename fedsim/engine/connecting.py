@@ -52,5 +52,7 @@ def connect(config: Config) -> Federation:
 
 def _spelling_warnings(schema: Schema) -> list[str]:
     """Each site checks only its own levels, and may spell them unlike the others."""
+    if schema.vocabulary and all(len(name) == 1 for name in schema.classes or []):
+        return []  # the classes are a text's next characters, where `a` is not `A`
     pooled = schema.columns | {schema.target: schema.classes}
     return case_warnings({name: pd.Categorical(levels or []) for name, levels in pooled.items()})

@@ -1,17 +1,21 @@
 """A site's factory and transform are its operator's, and a comparison sees edits to them."""
 
+import json
 import sys
 
 import pytest
 import yaml
 
 from fedsim import InputError
+from fedsim.cluster import server
 from fedsim.cluster.folder import initialise
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_data import SiteData
 from fedsim.compare.code import digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
+from tests.support.helpers import assert_same_model
+from tests.support.sites import Wire, configure
 
 CODE = """
 import numpy as np
@@ -89,3 +93,18 @@ def test_another_model_to_start_from_changes_the_digest(tmp_path):
         (tmp_path / "model.safetensors").write_bytes(weights)
         found.append(digests(config))
     assert found[0] == found[2] != found[1]
+
+
+def test_a_token_model_trains_at_sites_on_a_text_that_the_server_lacks(run, tmp_path, monkeypatch):
+    wire = Wire(initialise(tmp_path / "study", "127.0.0.1:1", ["north", "south"], 2))
+    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    (tmp_path / "texts").mkdir()
+    for site, text in (("north", "a Aa'a "), ("south", "Ab bA b")):
+        rows = {"x": [text[end - 2 : end] for end in range(2, 7)], "y": list(text[2:])}
+        file = tmp_path / f"texts/{site}.json"
+        file.write_text(json.dumps({"user_data": {site: rows}}))
+        configure(wire.cluster.bundle(site), data={"path": str(file)})
+    words = "data=leaf data.test_fraction=0 model=transformer strategy.local.momentum=0.5 rounds=2"
+    found = run(words, f"runtime=flower runtime.cluster={wire.cluster.folder}")
+    assert_same_model(found, run(words, f"data.path={tmp_path}/texts"), 1e-6)
+    assert not any("kept apart" in warning for warning in found.summary["warnings"])
