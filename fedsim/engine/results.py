@@ -28,6 +28,7 @@ class Run:
         summary: Its scores, results and privacy statement, as in summary.json.
         history: A DataFrame with a row for each round.
         clients: A DataFrame with a row for each client.
+        coefficients: A DataFrame with a row for each term of a regression.
 
     Example:
         fedsim.load("runs/alone").summary["metrics"]["test_mse"]
@@ -59,11 +60,25 @@ class Run:
     @cached_property
     def clients(self) -> pd.DataFrame:
         """clients.csv: a row for each client."""
+        return self._table("clients.csv", "client")
+
+    @cached_property
+    def coefficients(self) -> pd.DataFrame:
+        """coefficients.csv: a row for each term, with its estimate, error and 95% interval."""
+        if not (self.folder / "coefficients.csv").exists():
+            raise InputError(
+                f"{self.folder} has no coefficients.csv. A regression such as strategy=glm "
+                "writes one."
+            )
+        return self._table("coefficients.csv", "term")
+
+    def _table(self, name: str, text_column: str) -> pd.DataFrame:
         return pd.read_csv(
-            self._folder.result("clients.csv"),
-            converters={"client": files.from_csv_cell},
+            self._folder.result(name),
+            converters={text_column: files.from_csv_cell},
             keep_default_na=False,
             na_values=[""],
+            float_precision="round_trip",
         )
 
     def predict(self, path: str | Path | pd.DataFrame) -> pd.DataFrame:
