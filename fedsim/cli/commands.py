@@ -7,6 +7,12 @@ from fedsim.base import terminal
 from fedsim.base.errors import RunError
 
 
+def version(arguments: argparse.Namespace) -> None:
+    from importlib import metadata
+
+    print(f"fedsim {metadata.version('flwr-fedsim')} (Flower {metadata.version('flwr')})")
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun:
         from fedsim.engine.sweep import sweep
@@ -69,6 +75,12 @@ def audit(arguments: argparse.Namespace) -> None:
     print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
     if not finding.passed:
         raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
+
+
+def flower(arguments: argparse.Namespace) -> None:
+    from fedsim.apps.running import run_app
+
+    run_app(arguments.app, arguments.nodes, arguments.run_config)
 
 
 def cluster_init(arguments: argparse.Namespace) -> None:

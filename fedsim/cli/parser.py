@@ -34,6 +34,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if extra and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     arguments.overrides = getattr(arguments, "overrides", []) + extra
+    if arguments.version:
+        arguments.command = commands.version
     return arguments
 
 
@@ -44,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
     parser.set_defaults(command=lambda _: parser.print_help())
     subcommands = parser.add_subparsers(metavar="COMMAND")
 
@@ -110,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--json", action="store_true")
     audit.set_defaults(command=commands.audit)
 
+    _add_flower(subcommands.add_parser("flower", help="run an unchanged Flower app"))
     _add_cluster(subcommands.add_parser("cluster", help="set up and start a real federation"))
 
     listing = subcommands.add_parser("list", help="show the options of every config group")
@@ -122,6 +126,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     listing.set_defaults(command=commands.list_options)
     return parser
+
+
+def _add_flower(flower: argparse.ArgumentParser) -> None:
+    flower.description = (
+        "Run an unchanged Flower app in this process. Such a run has no batching of clients, "
+        "adds no privacy, and can't be resumed."
+    )
+    flower.add_argument("app", metavar="APP", type=_absolute, help="the folder with pyproject.toml")
+    flower.add_argument("--nodes", type=int, required=True, metavar="N", help="one a partition")
+    flower.add_argument(
+        "-c",
+        "--run-config",
+        action="append",
+        default=[],
+        metavar="'KEY=VALUE ...'",
+        help="or a .toml file, as for `flwr run`",
+    )
+    flower.set_defaults(command=commands.flower)
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:

@@ -9,16 +9,18 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+RUN_ID = 1
+
 
 class LocalGrid(Grid):
     """Node i of the list has the id i + 1. A message is answered when its reply is pulled."""
 
     def __init__(self, nodes: list[Any]) -> None:
         # No Message can be made until these are set.
-        TaskIdentity.run_id = TaskIdentity.task_id = 1
+        TaskIdentity.run_id = TaskIdentity.task_id = RUN_ID
         TaskIdentity.node_id = 0
         self._nodes = nodes
-        self._run = Run.create_empty(1)
+        self._run = Run.create_empty(RUN_ID)
         self._waiting: dict[str, Message] = {}
         self._serial = itertools.count(1)
 

@@ -1,6 +1,8 @@
 """Child processes that leave nothing behind."""
 
 import subprocess
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -37,3 +39,10 @@ def running(command: Sequence[object], log: Path, **options: Any) -> Iterator[su
 
 def last_words(log: Path) -> str:
     return "\n".join(log.read_text(errors="replace").strip().splitlines()[-20:])
+
+
+def time_python(*words: object) -> float:
+    """The seconds that a Python process takes, from its start to its end."""
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, words)], check=True)
+    return time.perf_counter() - began

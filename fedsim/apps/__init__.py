@@ -1,0 +1,1 @@
+"""Unchanged Flower apps, run in this process."""

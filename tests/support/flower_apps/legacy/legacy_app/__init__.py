@@ -1,0 +1,1 @@
+"""Least squares with a NumPyClient and a legacy strategy."""

@@ -1,0 +1,1 @@
+"""Softmax regression with the Message API and a stock strategy."""
