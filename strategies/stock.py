@@ -4,10 +4,11 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.base.errors import InputError
-from fedsim.base.settings import arguments, locate
+from fedsim.base.settings import Positive, arguments, locate
 from fedsim.method.adapter import FlowerAdapter, quiet
 from fedsim.participation import All
 
@@ -16,8 +17,10 @@ from fedsim.participation import All
 class Stock(FlowerAdapter):
     stock: str
     options: dict[str, Any]
+    lr: Positive | None = None  # the clients', which the strategy may read and change
 
     def __post_init__(self) -> None:
+        self._train_config = ConfigRecord({} if self.lr is None else {"lr": self.lr})
         with quiet():
             self._adapted = _build(self.stock, self.options)
 

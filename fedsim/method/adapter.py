@@ -4,9 +4,10 @@ import gc
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvgM, QFedAvg
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
@@ -14,14 +15,18 @@ from flwr.serverapp.strategy.fedopt import FedOpt
 
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, listed
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, from_record, to_record
+
+STRATEGY_KEYS = "strategy-keys"  # the option that lists what the strategy put in the config
 
 
 class FlowerAdapter(Strategy):
     """A reply that isn't finite is left out, and counted."""
 
     _adapted: FlowerStrategy
+    _train_config: ConfigRecord  # one for all rounds, as in Flower, so that a decay adds up
 
     resumable = False  # Flower's strategies keep their state to themselves
 
@@ -32,9 +37,13 @@ class FlowerAdapter(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._state = from_record(arrays)
-        config = ConfigRecord({"phase": "train", "server-round": server_round})
+        config = self._train_config
+        config.update({"phase": "train", "server-round": server_round})
         with quiet(), self._keyed("sampling", server_round):
-            return list(self._adapted.configure_train(server_round, arrays, config, grid))
+            messages = list(self._adapted.configure_train(server_round, arrays, config, grid))
+        for message in messages:
+            message.content = _for_node(message.content, server_round)
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -73,6 +82,19 @@ class FlowerAdapter(Strategy):
         weights = np.array([c["metrics"]["num-examples"] for c in contents], float)
         mean = np.average(sent, axis=0, weights=weights).astype(parameters.dtype)
         return np.concatenate([parameters[:first], mean])
+
+
+def _for_node(content: RecordDict, round_: int) -> RecordDict:
+    """A strategy may have made a config of its own, without the keys that a node needs."""
+    if "arrays" not in content or content.keys() - {"arrays", "config"}:
+        raise InputError(
+            f"The strategy sends the records {listed(content)}, but fedsim's clients read only "
+            "arrays and config. Use those names, or run the whole app with `fedsim flower`."
+        )
+    needed: dict[str, Any] = {"phase": "train", "server-round": round_}
+    sent: dict[str, Any] = dict(content.config_records.get("config", {}))
+    config = needed | sent | {STRATEGY_KEYS: [key for key in sent if key not in needed]}
+    return RecordDict({"arrays": content["arrays"], "config": ConfigRecord(config)})
 
 
 @contextmanager

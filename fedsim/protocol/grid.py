@@ -1,4 +1,4 @@
-"""A Grid over nodes in this process. A simulation uses no other private part of Flower."""
+"""A Grid over nodes in this process. An experiment uses no other private part of Flower."""
 
 import itertools
 from collections.abc import Iterable

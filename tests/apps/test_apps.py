@@ -82,7 +82,9 @@ def test_a_legacy_app_reaches_the_least_squares_fit(capsys):
     x = rng.normal(size=(1003, 5))
     fit = np.linalg.lstsq(x, x @ np.arange(5) + rng.normal(size=len(x)))[0]
     np.testing.assert_allclose(np.load("result.npz")["weights"], fit, atol=0.02)
-    assert "no batching of clients, adds no privacy, and can't be resumed" in capsys.readouterr().err
+    assert (
+        "no batching of clients, adds no privacy, and can't be resumed" in capsys.readouterr().err
+    )
 
 
 def test_a_failed_message_is_an_error_reply_and_changes_no_state(capsys):

@@ -3,6 +3,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pandas as pd
@@ -141,6 +142,7 @@ def test_a_users_own_module_and_method_from_their_folder(tmp_path):
     assert accuracy > 0.55
 
 
+FLOWER_APP = shlex.quote(str(Path(__file__).parents[1] / "support/flower_apps/legacy"))
 WATCHED = """
 import sys
 events = []
@@ -159,6 +161,8 @@ finally:
     ("words", "imported"),
     [
         ("--help", []),
+        ("--version", []),
+        pytest.param(f"flower {FLOWER_APP} --nodes 4", ["flwr", "numpy"], id="flower"),
         ("run", ["flwr", "numpy"]),
         ("run strategy=local", ["flwr", "numpy"]),
         ("run strategy=flower model=mlp rounds=1", ["flwr", "numpy", "torch"]),
@@ -167,10 +171,19 @@ finally:
 def test_no_connections_and_no_needless_imports(words, imported):
     plain = {key: value for key, value in os.environ.items() if not key.startswith(("FLWR", "RAY"))}
     done = subprocess.run(
-        [sys.executable, "-c", WATCHED, *words.split()], capture_output=True, text=True, env=plain
+        [sys.executable, "-c", WATCHED, *shlex.split(words)],
+        capture_output=True,
+        text=True,
+        env=plain,
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == f"[] {imported}"
+
+
+def test_the_version_is_the_projects(capsys):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.startswith(f"fedsim {project['version']} (Flower 1.")
 
 
 def stream(monkeypatch, name, encoding, terminal=False):
