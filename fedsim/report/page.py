@@ -11,12 +11,13 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from fedsim.report import curves, destination, drawing, facts, groups, spread, trends, weights
+from fedsim.report import coefficients, curves, destination, drawing, facts, groups, spread, trends, weights
 from fedsim.report.drawing import Chart
 from fedsim.report.entry import Entry
 from fedsim.report.study import Study, explained
 
 SECTIONS = {
+    "Coefficients": coefficients.charts,
     "Cost of privacy": trends.against_epsilon,
     "Varied settings": trends.against_keys,
     "Groups": groups.charts,

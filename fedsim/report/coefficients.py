@@ -1,0 +1,120 @@
+"""A regression as it is published: its model, its coefficients with intervals, and a forest plot."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from fedsim.base import files
+from fedsim.base.errors import listed
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.results import Run
+from fedsim.report import drawing, reading
+from fedsim.report.drawing import Chart
+from fedsim.report.study import MOST_PANELS, Study, capped
+
+MOST_ROWS = 500  # of the table
+GROUPINGS = ("group", "component", "class", "client")  # columns that tell a term's rows apart
+FIGURES = ("rows_used", "events", "log_likelihood", "deviance", "concordance")
+CAPTION = (
+    "Each point is an estimate, and its line is the 95% interval. A line that crosses the dashed "
+    "one is compatible with no effect. An estimate is for one unit of its column, so their sizes "
+    "can't be compared."
+)
+
+
+def charts(study: Study) -> Iterator[Chart]:
+    fitted = [each for each in study.experiments if _has_errors(each.first)]
+    left_out: list[str] = []
+    for experiment in capped(fitted, MOST_PANELS, "experiments with standard errors", left_out):
+        chart = _chart(experiment.first, list(left_out))
+        if len(study.entries) > 1:
+            chart.title += f" ({experiment.label}, seed {experiment.first.config['seed']})"
+        yield chart
+
+
+def _has_errors(run: Run) -> bool:
+    path = RunFolder(run.folder).result("coefficients.csv")
+    with reading.checked(path):
+        return path.is_file() and {"term", "estimate", "std_error"} <= {*pd.read_csv(path, nrows=0)}
+
+
+def _chart(run: Run, notes: list[str]) -> Chart:
+    table = _read(run)
+    result = run.summary["result"]
+    figures = [
+        f"{name.replace('_', ' ')} {result[name]:,.{4 if name == 'concordance' else 7}g}"
+        for name in FIGURES
+        if isinstance(result.get(name), int | float)
+    ]
+    notes += [f"The fit: {'; '.join(figures)}."] if figures else []
+    notes += [result["note"]] if isinstance(result.get("note"), str) else []
+    ratio = next((name for name in table if name.endswith("_ratio")), None)
+    if ratio:
+        for end in ("low", "high"):
+            table[f"{ratio}_{end}"] = np.exp(table[end].clip(-700, 700))
+
+    # An intercept is on another scale than the effects, and would squeeze them.
+    is_intercept = table["term"].str.fullmatch(r"(?s)intercept(\[.*\])?")
+    drawn = table if is_intercept.all() else table[~is_intercept]
+    drawn = drawn[np.isfinite(drawn[["estimate", "low", "high"]]).all(axis=1)]
+    drawn = drawn.iloc[capped(range(len(drawn)), drawing.MOST_NAMED, "points of the plot", notes)]
+    if len(table) > MOST_ROWS:
+        notes.append(f"The table has {MOST_ROWS} of the {len(table):,} rows of coefficients.csv.")
+        table = pd.concat([table[~is_intercept], table[is_intercept]])[:MOST_ROWS]
+    panels = [_forest(drawn, None if is_intercept.all() else ratio)] if len(drawn) else []
+    return Chart("coefficients", _model(run, table), CAPTION, panels, notes, [table])
+
+
+def _model(run: Run, table: pd.DataFrame) -> str:
+    data, strategy = run.config["data"], run.summary["strategy"]
+    if data.get("formula"):
+        return f"{strategy}: {data['formula']}"
+    return f"{strategy}: {data.get('target') or 'the target'} on {listed(table['term'].unique())}"
+
+
+def _read(run: Run) -> pd.DataFrame:
+    with reading.checked(path := RunFolder(run.folder).result("coefficients.csv")):
+        names = dict.fromkeys(("term", *GROUPINGS), files.from_csv_cell)
+        table = pd.read_csv(path, converters=names, keep_default_na=False, na_values=[""])
+        numbers = table.columns.intersection(["estimate", "std_error", "low", "high"])
+        table = table.astype(dict.fromkeys(numbers, float))
+    if not {"low", "high"} <= {*table}:
+        half = _quantile(run, table) * table["std_error"]
+        table = table.assign(low=table["estimate"] - half, high=table["estimate"] + half)
+    return table
+
+
+def _quantile(run: Run, table: pd.DataFrame) -> float:
+    """For a file without intervals: from the distribution that its p-values came from."""
+    from scipy import special
+
+    degrees = run.summary["result"].get("degrees_of_freedom")
+    if degrees is None or "odds_ratio" in table:
+        return float(special.ndtri(0.975))
+    return float(special.stdtrit(degrees, 0.975))
+
+
+def _forest(table: pd.DataFrame, ratio: str | None) -> Axes:
+    labels = table["term"]
+    for name in table.columns.intersection(GROUPINGS):
+        labels = labels + f" ({name} " + table[name] + ")"
+    estimate, low, high = table[["estimate", "low", "high"]].to_numpy().T
+    if ratio:  # an interval that is all but endless runs off the panel
+        estimate, low, high = np.exp(np.clip([estimate, low, high], -12, 12))
+    axes = drawing.panel("", (ratio or "estimate").replace("_", " "), "", 0.9 + 0.25 * len(table))
+    places = np.arange(len(table))
+    axes.axvline(1 if ratio else 0, color="#515a63", linestyle="--", linewidth=1)
+    axes.hlines(places, low, high, color=drawing.COLOURS[0])
+    axes.plot(estimate, places, "s", color=drawing.COLOURS[0])
+    axes.set_yticks(places, [drawing.shortened(label, 30) for label in labels])
+    axes.set_ylim(len(table) - 0.5, -0.5)
+    if ratio:
+        drawing.log_scale(axes, "x")
+        span = max(high.max(), 1) / min(low.min(), 1)
+        if span < 200:  # powers of ten alone would leave a tick or two
+            steps = ticker.MaxNLocator(5) if span < 6 else ticker.LogLocator(subs=(1, 2, 5))
+            axes.xaxis.set_major_locator(steps)
+    return axes

@@ -1,0 +1,54 @@
+"""The page's coefficient table and forest plot."""
+
+import html
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from fedsim.base.errors import InputError
+from fedsim.report import coefficients, command
+from fedsim.report.entry import Entry
+from fedsim.report.study import Study
+from tests.support.helpers import save, unequal_table
+
+NAMES = {"a": "<script>alert(1)</script>", "b": r"$\nope{$", "c": "=1+1"}
+
+
+def charts(run):
+    return list(coefficients.charts(Study([Entry(run, "glm")], None)))
+
+
+@pytest.mark.parametrize("classes", [None, 2])
+def test_a_file_without_intervals_gets_those_of_its_p_values(run, tmp_path, classes):
+    table = unequal_table(classes=classes).rename(columns=NAMES)
+    fitted = run(save(table, tmp_path), "strategy=glm")
+    path = fitted.folder / "coefficients.csv"
+    stored = pd.read_csv(path).drop(columns=["low", "high"], errors="ignore")
+    stored.to_csv(path, index=False)
+
+    (chart,) = charts(fitted)
+    half = (stats.norm if classes else stats.t(len(table) - 4)).ppf(0.975) * stored["std_error"]
+    ends = np.column_stack([stored["estimate"] - half, stored["estimate"] + half])
+    np.testing.assert_allclose(chart.tables[0][["low", "high"]], ends)
+    (axes,) = chart.panels
+    drawn = np.array(axes.collections[0].get_segments())[:, :, 0]
+    np.testing.assert_allclose(drawn, np.exp(ends[1:]) if classes else ends[1:])
+    assert [label.get_text() for label in axes.get_yticklabels()] == list(NAMES.values())
+
+
+def test_names_stay_text_and_damage_is_named(run, tmp_path):
+    fitted = run(save(unequal_table().rename(columns=NAMES), tmp_path), "strategy=glm")
+    page = command.report([fitted.folder], None).read_text()
+    assert "<script" not in page
+    assert all(f">{html.escape(name)}</td>" in page for name in NAMES.values())
+    assert (fitted.folder / "report_figures" / "coefficients.svg").is_file()
+
+    (fitted.folder / "coefficients.csv").write_text("term,estimate,std_error\na,many,1\n")
+    with pytest.raises(InputError, match=r"coefficients\.csv is damaged"):
+        charts(fitted)
+
+
+def test_a_run_without_standard_errors_has_no_such_section(run, tmp_path):
+    assert not charts(run(save(unequal_table(), tmp_path), "strategy=pooled"))
