@@ -11,7 +11,17 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from fedsim.report import coefficients, curves, destination, drawing, facts, groups, spread, trends, weights
+from fedsim.report import (
+    coefficients,
+    curves,
+    destination,
+    drawing,
+    facts,
+    groups,
+    spread,
+    trends,
+    weights,
+)
 from fedsim.report.drawing import Chart
 from fedsim.report.entry import Entry
 from fedsim.report.study import Study, explained
