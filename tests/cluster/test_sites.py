@@ -127,6 +127,14 @@ def test_sites_with_different_levels_give_the_simulated_result(sites, method):
     pd.testing.assert_frame_equal(expected.predict(file), result.predict(file), atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["scaffold", "ditto", "ifca strategy.components=2"])
+def test_the_rivals_give_the_simulated_result_at_sites(sites, method):
+    sites.set(allow_rows=method != "scaffold")
+    words = f"strategy={method} rounds=3"
+    assert_same_model(sites.simulate(words), sites.run(words), 1e-5)
+
+
 def test_sites_may_host_many_clients_and_lack_a_class(sites, run):
     for site, table in sites.tables.items():
         sites.tables[site] = table.assign(y=0 if site == "north" else np.arange(len(table)) % 2)

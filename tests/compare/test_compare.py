@@ -164,8 +164,8 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
 @pytest.mark.parametrize(
     ("classes", "more", "expected"),
     [
-        (2, "", "local pooled fedavg finetune qagg glm"),
-        (3, "participation=uniform", "local pooled fedavg"),
+        (2, "", "local pooled fedavg scaffold ifca finetune ditto qagg glm"),
+        (3, "participation=uniform", "local pooled fedavg scaffold ifca ditto"),
         (
             None,
             "privacy=bisr participation.per_round=4 strategy.clip=1",
@@ -268,7 +268,9 @@ def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
     )
     plan = design([f"experiment={name}"])
     short = {"rounds": "2" if "qagg" in name else "1"} | stand_in(name, tmp_path)
-    short |= {"data.clients": "12"} if name in ("qagg_concept", "qagg_covariate") else {}
+    short |= (
+        {"data.clients": "12"} if name in ("qagg_concept", "qagg_covariate", "qagg_ditto") else {}
+    )
     for label in plan.methods:
         result = run(*as_words(plan.candidates(label, next(plan.cases()))[0] | short))
         assert result.summary["rounds"] >= 1

@@ -21,8 +21,11 @@ from tests.support.own_files import write
 
 RATES = "strategy.lr=0.01,0.03,0.1,0.3"
 CLIPPED = "strategy.lr=0.03,0.1,0.3 strategy.clip=0.03,0.3,3"
-TRAINED = [f"{name} {RATES}" for name in ("local", "pooled", "fedavg", "finetune", "qagg")]
-EXACT = ["local", "pooled strategy.ridge=auto", f"fedavg {RATES}", "fedem", "blend", "qagg"]
+DITTO = f"ditto {RATES} strategy.mu=0.1,1"
+TRAINED = [f"{name} {RATES}" for name in ("local", "pooled", "fedavg", "scaffold")]
+TRAINED += [f"ifca {RATES} strategy.restarts=1", f"finetune {RATES}", DITTO, f"qagg {RATES}"]
+EXACT = ["local", "pooled strategy.ridge=auto", f"fedavg {RATES}", f"scaffold {RATES}", "fedem"]
+EXACT += [f"ifca {RATES} strategy.components=2,4", "blend", DITTO, "qagg"]
 MINE = "strategy/mine.yaml"
 
 

@@ -1,0 +1,13 @@
+# SCAFFOLD: federated averaging, with control variates that undo the clients' drift
+defaults: [_local_sgd, _self_]
+name: scaffold
+_target_: fedsim.strategies.scaffold.Scaffold
+client:
+  _target_: fedsim.clients.scaffold.ScaffoldClient
+server_lr: 1.0
+
+_about_:
+  rank: 32
+  suits:
+    least_squares: {lr: [0.01, 0.03, 0.1, 0.3]}
+    trained: {lr: [0.01, 0.03, 0.1, 0.3]}
