@@ -7,6 +7,7 @@ _target_: fedsim.data.readers.table.Csv
 path: ???  # a file; or a folder or glob, with a file a client
 client: null  # the column that says whose row it is
 target: ???  # the column to predict
+formula: null  # in place of target and features, as in y ~ age * sex; see docs/formulas.md
 features: null  # null takes all the other columns
 exclude: []  # columns to leave out
 categorical: []  # columns whose numbers are codes

@@ -80,6 +80,9 @@ def design(words: Sequence[str]) -> Design:
         if in_file.get(key) is not None:
             value = overrides.quoted(str(in_file[key])) if key == "out" else str(in_file[key])
             stored.setdefault(("", key), [value])
+    # A formula alone would hold no rows out.
+    if "data.formula" in {*in_file, *(key for _, key in given | stored)}:
+        stored.setdefault(("", "data.test_fraction"), [str(in_file.get("data.test_fraction", 0.2))])
     if ("", "strategy") in given and ("", "method") not in given:
         stored.pop(("", "method"), None)
     # A key typed for all methods replaces their own values. Not so an option, such as `privacy`,

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import arguments, build, locate, unknown_key
-from fedsim.config import declared, overrides
+from fedsim.config import declared, formula_words, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
@@ -48,6 +48,7 @@ def check(tree: dict[str, Any]) -> Config:
     if top.get("init") is not None:
         tree["init"] = str(top["init"])
     data = build("data", tree["data"])
+    formula_words.refuse_unfit(data.parsed_formula, name, strategy)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)

@@ -1,5 +1,6 @@
 """From KEY=VALUE words to a config tree, through Hydra."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, own_files
+from fedsim.config import about, formula_words, own_files
 
 Settings = dict[str, str]  # values as they are typed, by key
 
@@ -120,7 +121,7 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     groups = options()
     prepared = []
     places: Any = []
-    for word in words:
+    for word in [*_implied_by_formula(words), *map(_with_quoted_formula, words)]:
         key = parse(word).key_or_group
         if key == "hydra.searchpath":
             places = parse(word).value()
@@ -146,9 +147,21 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     return prepared
 
 
+def _implied_by_formula(words: Sequence[str]) -> list[str]:
+    typed = {each.key_or_group: each.value() for each in map(parse, words)}
+    implied = formula_words.implied(set_in_own_files(words) | typed).items()
+    return [f"{k}={quoted(v) if isinstance(v, str) else json.dumps(v)}" for k, v in implied]
+
+
+def _with_quoted_formula(word: str) -> str:
+    """Hydra would take its commas and brackets for its own."""
+    match = formula_words.UNQUOTED.fullmatch(word)
+    return f"{match[1]}={quoted(match[2])}" if match else word
+
+
 @lru_cache
 def parse(word: str) -> Override:
-    return OverridesParser.create().parse_overrides([word])[0]
+    return OverridesParser.create().parse_overrides([_with_quoted_formula(word)])[0]
 
 
 def parse_values(

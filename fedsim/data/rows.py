@@ -1,7 +1,7 @@
 """The rows of many clients, stored end to end."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,8 @@ class Rows:
     y: Any  # as in Source until encoded, and then scaled values or class numbers
     offsets: np.ndarray
     vocabulary: int | None = None  # as in Source, until encoded
+    # Once encoded: a formula's `offset` or `time`, in the user's units.
+    extra: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -37,12 +39,15 @@ class Rows:
 
     def at(self, starts: np.ndarray, sizes: np.ndarray) -> "Rows":
         """Spans of encoded rows, each as a client's."""
-        chosen = spans(starts, sizes)
-        return Rows(self.x[chosen], self.y[chosen], np.r_[0, np.cumsum(sizes)])
+        return self._taken(spans(starts, sizes), np.r_[0, np.cumsum(sizes)])
 
     def where(self, mask: np.ndarray) -> "Rows":
         """Some encoded rows, of the same clients."""
-        return Rows(self.x[mask], self.y[mask], np.r_[0, np.cumsum(mask)][self.offsets])
+        return self._taken(mask, np.r_[0, np.cumsum(mask)][self.offsets])
+
+    def _taken(self, chosen: np.ndarray, offsets: np.ndarray) -> "Rows":
+        extra = {name: values[chosen] for name, values in self.extra.items()}
+        return Rows(self.x[chosen], self.y[chosen], offsets, extra=extra)
 
 
 def stable_order(owners: np.ndarray) -> np.ndarray:

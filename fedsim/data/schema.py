@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import threads
+from fedsim.data.formula.design import EXTRA, Design
 from fedsim.data.rows import Rows
 from fedsim.data.task import Classification, Regression, Task
 
@@ -40,6 +41,7 @@ class Schema:
     output_scales: list[float] | None = None
     vocabulary: int | None = None  # how many token ids there are, if the inputs may be such
     given_outputs: int | None = None  # to a module whose head is wider, and so added classes
+    design: dict[str, Any] | None = None  # a formula's Design, which is made of `columns`
 
     def stored(self) -> dict[str, Any]:
         optional = {field.name for field in fields(self) if field.default is not MISSING}
@@ -73,6 +75,8 @@ class Schema:
     @property
     def terms(self) -> list[str]:
         """The names of the encoded columns."""
+        if self.design is not None:
+            return Design(**self.design).terms
         if not self.columns:
             return [f"x{number + 1}" for number in range(self.inputs)]
         return [
@@ -81,11 +85,31 @@ class Schema:
             for term in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
         ]
 
+    @property
+    def has_intercept(self) -> bool:
+        return self.design is None or self.design["has_intercept"]
+
+    @property
+    def random_terms(self) -> list[str] | None:
+        return None if self.design is None else self.design["random"]
+
+    @property
+    def extra_names(self) -> list[str]:
+        return [] if self.design is None else self.design["extra"]
+
+    def extra(self, table: Any) -> dict[str, np.ndarray]:
+        """Rows to predict have no `time`."""
+        present = (name for name in self.extra_names if EXTRA[name] in table)
+        return {name: table[EXTRA[name]].to_numpy() for name in present}
+
     def encode(self, rows: Rows) -> Rows:
-        return Rows(self.encode_features(rows.x), self.task.encode(rows.y), rows.offsets)
+        x, y = self.encode_features(rows.x), self.task.encode(rows.y)
+        return Rows(x, y, rows.offsets, extra=self.extra(rows.x))
 
     def encode_features(self, x: Any) -> np.ndarray:
         """An array is changed in place, as it may be most of the memory in use."""
+        if self.design is not None:
+            return self._scaled(Design(**self.design).encode(x, self.columns, self.fill))
         if isinstance(x, pd.DataFrame):
             return self._encode_table(x)
         if list(x.shape[1:]) != self.shape:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, FiniteFloat
 
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Fraction, Name, Positive, Whole, locate
+from fedsim.data.formula.terms import Formula
 
 NO_LABEL = -100  # among a row's class numbers, as in torch: a place that has none
 
@@ -99,6 +100,10 @@ class DataSettings(ABC):
     @property
     def public_columns(self) -> dict[str, Scale | list[str]]:
         return self.public
+
+    @property
+    def parsed_formula(self) -> Formula | None:
+        return None
 
     def keeps_as_written(self, column: str) -> bool:
         return False

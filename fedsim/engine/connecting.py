@@ -8,6 +8,7 @@ from fedsim.aggregation.aggregator import Query
 from fedsim.aggregation.plain import Plain
 from fedsim.config.config import Config
 from fedsim.data import statistics
+from fedsim.data.contrasts import with_formula
 from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
@@ -21,6 +22,8 @@ def connect(config: Config) -> Federation:
     aggregator = Plain(channel)
     described = aggregator.ask(Query(Request("node.describe"), channel.everyone, needs_all=True))
     schema = statistics.pool(described[DESCRIPTION], census.target, config.data.scale)
+    if formula := config.data.parsed_formula:
+        schema = with_formula(schema, formula, config.data.scale == "standard")
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     if config.start is not None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fedsim.aggregation.private_sender import PrivateSender
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
+from fedsim.data.formula.design import EXTRA
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings
@@ -73,9 +75,11 @@ class Node:
         return Message(pack_reply(arrays, numbers), reply_to=message)
 
     def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
-        description = (public if self._data.public else statistics).describe(
-            self._parts, self._data
-        )
+        parts = self._parts
+        if self._data.parsed_formula:  # its least and greatest would be some row's time
+            inputs = [name for name in parts["train"].x if name not in EXTRA.values()]
+            parts = {part: replace(rows, x=rows.x[inputs]) for part, rows in parts.items()}
+        description = (public if self._data.public else statistics).describe(parts, self._data)
         sizes = {part: rows.sizes for part, rows in self._parts.items()}
         return join_rows({DESCRIPTION: to_json_array(description)}, sizes)
 

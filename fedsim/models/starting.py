@@ -53,6 +53,8 @@ def _difference(old: Schema, new: Schema) -> str | None:
 
     if kinds(old) != kinds(new) or (not old.columns and old.shape != new.shape):
         return f"its inputs were {listed(old.columns, 20) or tuple(old.shape)}"
+    if (old.design or new.design) and not (new.design and set(new.terms) <= set(old.terms)):
+        return f"its terms were {listed(old.terms, 20)}"
     if old.target_shape != new.target_shape or (old.classes is None) != (new.classes is None):
         return f"its task was the {old.task.describe()}"
     if old.vocabulary and (new.vocabulary or 0) > old.vocabulary:

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
-from fedsim.data.readers import limits
+from fedsim.data.formula.terms import Formula, parse
+from fedsim.data.readers import derived, limits
 from fedsim.data.readers.checks import (
     Values,
     case_warnings,
@@ -44,6 +45,7 @@ class TableReader(DataSettings):
 
     client: Name | None
     target: Name
+    formula: str | None = None
     features: Names | None
     exclude: Names
     categorical: Names
@@ -75,7 +77,11 @@ class TableReader(DataSettings):
 
     @property
     def target_name(self) -> str:
-        return self.target
+        return self.target if self.formula is None else parse(self.formula).response.name
+
+    @property
+    def parsed_formula(self) -> Formula | None:
+        return None if self.formula is None else parse(self.formula)
 
     @property
     def public_columns(self) -> dict[str, Scale | list[str]]:
@@ -85,6 +91,8 @@ class TableReader(DataSettings):
         return name_key(column) in map(name_key, self.as_written)
 
     def __post_init__(self) -> None:
+        if formula := self.parsed_formula:
+            self._adopt(formula)
         roles = [("data.target", self.target)]
         roles += [("data.client", self.client)] if self.client else []
         refuse_overlap(roles + [("data.features", name) for name in self.features or []])
@@ -99,6 +107,17 @@ class TableReader(DataSettings):
             raise InputError("data.as_written makes classes, but data.task=regression. Drop one.")
         if self.decimal and self.decimal == self.thousands:
             raise InputError("data.decimal and data.thousands are the same mark. Change one.")
+
+    def _adopt(self, formula: Formula) -> None:
+        derived.check_roles(formula, self.target, self.client, self.features, self.exclude)
+        self.features = _without(formula.columns, [self.client or ""])
+        factors = [each.name for each in formula.variables if each.kind == "factor"]
+        self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
+        kind = "factor" if formula.time else formula.response.kind
+        task: Task = "classification" if kind == "factor" else "regression"
+        if kind != "column" and self.task not in ("auto", task):
+            raise InputError(f"data.formula's target needs data.task={task}. Drop data.task.")
+        self.task = self.task if kind == "column" else task
 
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
@@ -137,7 +156,21 @@ class TableReader(DataSettings):
                 f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
                 "Check data.target."
             )
-        x = self._read_features(sheets, features, warnings)
+        if formula := self.parsed_formula:
+            made = self._derived(formula, sheets)
+
+            def plain(name: str) -> Values:
+                if name_key(name) == name_key(self.client or ""):
+                    return {name: client}
+                return self._read_features(sheets, [name], warnings)
+
+            x = made.features(plain, with_time=True)
+            y = made.values(formula.response) if formula.response.kind == "number" else y
+            warnings += [warning for warning in made.warnings if warning not in target.warnings]
+            if self.missing != "drop":
+                derived.refuse_missing_extra(x)
+        else:
+            x = self._read_features(sheets, features, warnings)
         warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
         if self.features is None:
             warnings += unnamed_warnings(sheets[0])
@@ -157,7 +190,7 @@ class TableReader(DataSettings):
             # Messages speak of the classes 0 and 1, which are not the column's own values.
             target=f"({self.target} in [{','.join(self.positive)}])"
             if self.positive
-            else self.target,
+            else self.target_name,
             client=client,
             is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
             time=time,
@@ -165,7 +198,11 @@ class TableReader(DataSettings):
         )
 
     def read_new(self, path: Path | pd.DataFrame, columns: dict[str, bool]) -> Source:
-        layout = self._layout_for_new(list(columns))
+        formula = self.parsed_formula
+        needed = list(columns)
+        if formula:
+            needed = [name for v in (*formula.variables, *formula.offsets) for name in v.columns]
+        layout = self._layout_for_new(needed)
         if isinstance(path, Path):
             files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
             sheets = [read_sheet(file, layout) for file in files]
@@ -186,11 +223,22 @@ class TableReader(DataSettings):
                 client_names(files, self.location if path.exists() else path), sizes
             )
 
-        x = {}
-        for name, categorical in columns.items():
+        for name in needed:
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
-            x[name] = self._new_feature(sheets, name, categorical, warnings)
+
+        def plain(name: str) -> Values:
+            if name_key(name) == name_key(self.client or ""):
+                return {name: client}
+            return {name: self._new_feature(sheets, name, columns[name], warnings)}
+
+        if formula:
+            made = self._derived(formula, sheets)
+            x = made.features(plain, with_time=False)
+            derived.refuse_missing_extra(x)
+            warnings += made.warnings
+        else:
+            x = {name: plain(name)[name] for name in columns}
         warnings += case_warnings(x | ({self.client: client} if self.client else {}))
         return Source(
             x=_frame(x, sum(sizes)),
@@ -199,6 +247,14 @@ class TableReader(DataSettings):
             client=client,
             warnings=warnings,
         )
+
+    def _derived(self, formula: Formula, sheets: list[Sheet]) -> derived.Derived:
+        def read(name: str) -> Column:
+            column = self._column(sheets, name, "numbers")
+            self._check_missing(column)
+            return column
+
+        return derived.Derived(formula, read)
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
@@ -272,6 +328,8 @@ class TableReader(DataSettings):
                     sheets[0].require(name, f"data.{key}")
 
         features, reason = _without(self.features or [], self.exclude), "data.features"
+        if self.formula is not None:
+            reason = "data.formula"
         if self.features is None:
             left_out = ["", self.target, self.client or "", *self.exclude]
             typed = {name_key(n): n for n in [*self.as_written, *self.na_values, *self.categorical]}

@@ -37,6 +37,8 @@ class Text(Csv):
     categorical: Names = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
+        if self.formula is not None:
+            raise InputError("data=text has one input, its text, and takes no data.formula.")
         roles = {"data.target": self.target, "data.client": self.client, "data.text": self.text}
         refuse_overlap([(key, name) for key, name in roles.items() if name])
         self.features = [self.text]
