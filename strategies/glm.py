@@ -1,4 +1,4 @@
-"""Linear or logistic regression by Newton's method: the fit to the pooled training rows.
+"""Linear, logistic or Poisson regression by Newton's method: the fit to the pooled training rows.
 
 The intercepts (one, or one for each site) are eliminated before the solve, so that it stays the
 size of the slopes however many sites there are. With c_j, w_j and r_j their terms:
@@ -7,19 +7,21 @@ size of the slopes however many sites there are. With c_j, w_j and r_j their ter
     δa_j = (r_j − c_j·δβ) / w_j
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError, listed
+from fedsim.base.errors import InputError
 from fedsim.method.report import Report
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.response import FamilyName, Response
 
-from . import glm_report
 from .glm_newton import NewtonSystem
+from .glm_report import Fit
 
 MOST_COLUMNS = 4000
 TOLERANCE = 1e-12  # on the relative change in deviance
@@ -28,27 +30,33 @@ TOLERANCE = 1e-12  # on the relative change in deviance
 @dataclass(kw_only=True)
 class Glm(Strategy):
     site_intercepts: bool
+    family: FamilyName = "auto"
+    errors: Literal["model", "robust", "cluster"] = "model"
 
     needs_every_client = True
+    formula_parts = ("no intercept", "offset")
 
     def initial_state(self) -> Arrays:
-        federation = self.federation
-        zero = np.zeros(
-            federation.schema.inputs + (federation.population if self.site_intercepts else 1)
-        )
+        if self.family == "poisson":  # not in `check`, which comes before privacy is refused
+            self._check_counts()
+        zero = self._zero
         return {"point": zero, "step": zero, "deviance": np.array(np.inf), "done": np.array(False)}
 
     def request(self, state: Arrays) -> Request:
-        return self._about("train", state["point"])
+        request = self._about("train", state["point"])
+        return replace(request, options={"from_counts": True}) if self._starts(state) else request
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
+        if self._starts(state):  # not a step downhill from zero, so it is never taken back
+            point = self._system(self.request(state), reply).step()
+            return state | {"point": point, "step": point, "deviance": np.array(1e300)}
         gain = state["deviance"] - reply["deviance"]
         negligible = TOLERANCE * (reply["deviance"] + 0.1)
         # Nearly collinear columns have huge slopes, whose rounding shows in the deviance.
         negligible += 1e-14 * np.linalg.norm(state["point"]) * np.sqrt(reply["deviance"])
         if not gain > -negligible:  # the last step overshot, so take half of it back
             return state | {"point": state["point"] - state["step"] / 2, "step": state["step"] / 2}
-        step = self._system(state, reply).step()
+        step = self._system(self.request(state), reply).step()
         return {
             "point": state["point"] + step,
             "step": step,
@@ -62,23 +70,38 @@ class Glm(Strategy):
     def fitted(self, state: Arrays) -> Arrays:
         """A site that wasn't in training gets the median intercept."""
         slopes, intercepts = np.split(state["point"], [self.federation.schema.inputs])
-        model = {"parameters": np.append(slopes, np.median(intercepts))}
+        model = {"parameters": np.append(slopes, np.median(intercepts))} | self._response.mark
         if self.site_intercepts:
             model["personal"] = np.column_stack([np.tile(slopes, (len(intercepts), 1)), intercepts])
         return model
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
-        return {"deviance": reply["deviance"] * self.federation.schema.target_scale**2}
+        return {"deviance": reply["deviance"] * self._response.units.target_scale**2}
 
     def report(self, state: Arrays) -> Report:
         federation, point = self.federation, state["point"]
-        system = self._system(state, federation.ask(self.request(state)))
+        request = self._about("train", point)
+        system = self._system(request, federation.ask(request))
         null = self._null if system.rank < federation.schema.inputs else np.zeros((system.rank, 0))
         separated = 0
-        if federation.schema.classes is not None:
+        if self._response.family.name != "gaussian":
             request = self._about("separated", point, system.step())
             separated = int(federation.ask(request)["separated"])
-        return glm_report.report(point, system, null, separated, self.finished(state))
+        fit = Fit(self._response, self.errors, point, system, null, separated)
+        return fit.report(converged=self.finished(state))
+
+    @cached_property
+    def _response(self) -> Response:
+        return Response(self.federation.schema, self.family)
+
+    @property
+    def _zero(self) -> np.ndarray:
+        intercepts = self.federation.population if self.site_intercepts else 1
+        return np.zeros(self.federation.schema.inputs + intercepts)
+
+    def _starts(self, state: Arrays) -> bool:
+        """Counts may be far from e⁰, so their first round fits the logs of the counts instead."""
+        return self.family == "poisson" and bool(np.isinf(state["deviance"]))
 
     def _about(self, phase: str, point: np.ndarray, step: np.ndarray | None = None) -> Request:
         inputs = self.federation.schema.inputs
@@ -87,15 +110,14 @@ class Glm(Strategy):
             slopes["slopes_step"], own["intercepts_step"] = step[:inputs], step[inputs:]
         return Request(phase, slopes, own) if self.site_intercepts else Request(phase, slopes | own)
 
-    def _system(self, state: Arrays, reply: Reply) -> NewtonSystem:
-        return NewtonSystem(
-            self.federation, self.request(state), reply, lambda: self._null.shape[1]
-        )
+    def _system(self, request: Request, reply: Reply) -> NewtonSystem:
+        return NewtonSystem(self.federation, request, reply, lambda: self._null.shape[1])
 
     @cached_property
     def _null(self) -> np.ndarray:
-        """As columns, the collinear directions. They are judged at zero, where rows weigh alike."""
-        request = self.request(self.initial_state())
+        """As columns, the collinear directions. They are judged with rows that weigh alike."""
+        request = self._about("train", self._zero)
+        request = replace(request, options={"even": True})
         reply = self.federation.ask(request)
         inputs = self.federation.schema.inputs
         directions = NewtonSystem(self.federation, request, reply, lambda: inputs).directions()
@@ -105,14 +127,26 @@ class Glm(Strategy):
         schema = self.federation.schema
         self.federation.require_linear("glm")
         self.federation.require_everyone()
-        if schema.outputs > 1:
+        self._response.check("glm")
+        if self.site_intercepts and not getattr(schema, "has_intercept", True):
             raise InputError(
-                f"strategy=glm fits a number or two classes, but {schema.target} has "
-                f"{listed(schema.classes or [])}. Make two with data.positive=[...], or use "
-                "strategy=fedavg."
+                "data.formula has no intercept, but strategy.site_intercepts=true gives each "
+                "client one. Take the 0 or -1 out of the formula."
+            )
+        if self.errors == "cluster" and self.federation.population < 2:
+            raise InputError(
+                "strategy.errors=cluster needs several clients. Use strategy.errors=robust."
             )
         if schema.inputs > MOST_COLUMNS:
             raise InputError(
                 f"strategy=glm takes up to {MOST_COLUMNS:,} columns, not {schema.inputs:,}. "
                 "Use fewer, or strategy=fedavg."
+            )
+
+    def _check_counts(self) -> None:
+        if rows := int(self.federation.ask(Request("not_counts"))["rows"]):
+            raise InputError(
+                f"strategy.family=poisson needs counts, but {self.federation.schema.target} is "
+                f"negative or not whole in {rows:,} of the rows. For a rate, give the count as "
+                "the target and add offset(log(EXPOSURE)) to data.formula."
             )

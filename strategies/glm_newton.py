@@ -21,6 +21,8 @@ class NewtonSystem:
     ) -> None:
         self.federation, self.request, self.reply = federation, request, reply
         self.own_curvature = np.maximum(reply["own_curvature"], 1e-300)
+        if not getattr(federation.schema, "has_intercept", True):  # infinitely stiff, it stays 0
+            self.own_curvature = np.full(1, np.inf)
         # For each intercept, the weighted mean of its rows.
         self.means = reply["cross"] / self.own_curvature[:, None]
         curvature = reply["curvature"] - reply["cross"].T @ self.means
@@ -39,17 +41,21 @@ class NewtonSystem:
 
     def directions(self) -> roots.Directions:
         """Of the curvature in full precision, which takes a second question."""
-        request, means = self.request, {"means": self.means}
-        arrays, rows = request.arrays | {"basis": self.lens.basis}, request.rows
-        arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
-        reply = self.federation.ask(replace(request, phase="magnified", arrays=arrays, rows=rows))
+        reply = self.ask_in_basis("magnified", self.lens.basis)
         errors = roots.rounding(
             self.federation.schema,
             np.diag(self.reply["curvature"]),
-            self.own_curvature.sum(),
+            self.reply["own_curvature"].sum(),
             single=bool(reply["single"]),
         )
         return roots.Directions.of(self.lens.root(reply["magnified"]), errors)
+
+    def ask_in_basis(self, phase: str, basis: np.ndarray) -> Reply:
+        """A question at the same point, about the columns less their `means`, times the basis."""
+        request, means = self.request, {"means": self.means}
+        arrays, rows = request.arrays | {"basis": basis}, request.rows
+        arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
+        return self.federation.ask(replace(request, phase=phase, arrays=arrays, rows=rows))
 
     def step(self) -> np.ndarray:
         """For the slopes, and then for the intercepts."""

@@ -1,83 +1,203 @@
 """A fitted GLM as a statistician expects it: estimates and standard errors in the user's units."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from fedsim.base.errors import listed
-from fedsim.method.federation import Federation
 from fedsim.method.report import Report
+from fedsim.protocol.messages import Reply
+from fedsim.stats.response import Response
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
+from .glm_errors import FALSE_ALARMS, MISLEADING, Covariance, understated
 from .glm_newton import NewtonSystem
+from .inference import coefficient_table, covariance_table
+
+MOST_COVARIANCES = 1000  # terms in covariance.csv, which grows with their square
+FEW_CLUSTERS = 30
 
 
-def report(
-    point: np.ndarray, system: NewtonSystem, null: np.ndarray, separated: int, converged: bool
-) -> Report:
-    federation, reply, schema = system.federation, system.reply, system.federation.schema
-    slopes, intercepts = np.split(point, [schema.inputs])
-    logistic, by_site = schema.classes is not None, bool(reply.rows)
-    rows = {part: int(sizes.sum()) for part, sizes in federation.sizes.items()}
-    used = rows.pop("train")
-    freedom = used - system.rank - len(intercepts)
-    dispersion = 1.0 if logistic else reply["deviance"] / freedom if freedom > 0 else np.nan
+@dataclass
+class Fit:
+    response: Response
+    errors: str
+    point: np.ndarray
+    system: NewtonSystem
+    null: np.ndarray  # as columns, the collinear directions
+    separated: int  # how many rows are fitted with certainty
 
-    to_slopes, to_intercept, offset = schema.to_user_units()
-    from_slopes, from_own = to_intercept[:-1], to_intercept[-1]
-    # An intercept errs by its own noise, and by the slopes' errors over the distance to zero.
-    lever = from_slopes - from_own * system.means
-    variances = np.r_[
-        from_own**2 / system.own_curvature + np.square(lever @ system.factor).sum(axis=1),
-        to_slopes**2 * np.square(system.factor).sum(axis=1),
-    ]
-    tangled = involved(null)
-    # An intercept is the prediction at zero, which collinear columns may leave open too.
-    drift = np.linalg.norm(lever @ np.linalg.qr(null).Q, axis=1)
-    open_intercepts = drift > 1e-5 * max(from_own, np.abs(lever[:, tangled]).max(initial=0))
-    variances[np.r_[open_intercepts, tangled]] = np.nan
+    def __post_init__(self) -> None:
+        self.federation, self.schema = self.system.federation, self.response.units
+        self.family, self.by_site = self.response.family, bool(self.system.reply.rows)
+        self.intercepts = ["intercept"] if getattr(self.schema, "has_intercept", True) else []
+        if self.by_site:
+            names = self.federation.names[: self.federation.population]
+            self.intercepts = [f"intercept[{name}]" for name in names]
+        self.used = int(self.federation.sizes["train"].sum())
+        self.freedom = self.used - self.system.rank - len(self.intercepts)
+        self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
+        self.tangled = involved(self.null)
 
-    names = (
-        [f"intercept[{n}]" for n in federation.names[: len(intercepts)]]
-        if by_site
-        else ["intercept"]
-    )
-    table = pd.DataFrame(
-        {
-            "term": [*names, *schema.terms],
-            "estimate": np.r_[
-                from_own * intercepts + from_slopes @ slopes + offset, to_slopes * slopes
-            ],
-            "std_error": np.sqrt(dispersion * variances),
-        }
-    )
-    tail = -np.abs(table["estimate"] / table["std_error"])
-    table["p_value"] = 2 * (special.ndtr(tail) if logistic else special.stdtr(freedom, tail))
-    if logistic:
-        table["odds_ratio"] = np.exp(table["estimate"].clip(-700, 700))
+    def report(self, converged: bool) -> Report:
+        files = self._tables()
+        table, count = files["coefficients.csv"], len(self.intercepts)
+        by_term = table.set_index("term")
+        held = {p: int(sizes.sum()) for p, sizes in self.federation.sizes.items() if p != "train"}
+        left_out = _left_out(self.used, held)
+        title = f"{self._title()}. {left_out}" if left_out else self._title()
+        warnings = self._warnings_of_fit() + self._warnings_of_errors()
+        if not converged:
+            warnings.append("Newton's method had not converged. Raise rounds.")
+        return Report(
+            result={
+                "family": self.family.name,
+                "errors": self.errors,
+                "coefficients": by_term["estimate"].to_dict(),
+                "std_errors": by_term["std_error"].to_dict(),
+                "deviance": self.deviance,
+                "log_likelihood": self._log_likelihood(),
+                "degrees_of_freedom": self.freedom,
+                "converged": converged,
+                "rows_used": self.used,
+                "rows_left_out": sum(held.values()),
+                "note": left_out,
+            },
+            files=files,
+            shown={title: pd.concat([table[count:], table[:count]]) if self.by_site else table},
+            warnings=warnings,
+        )
 
-    title = f"Regression of {schema.target}"
-    if schema.classes is not None:
-        title = f"Log-odds that {schema.target} is {schema.classes[1]}, not {schema.classes[0]}"
-    left_out = _left_out(used, rows)
-    if left_out:
-        title = f"{title}. {left_out}"
-    by_term = table.set_index("term")
-    return Report(
-        result={
-            "coefficients": by_term["estimate"].to_dict(),
-            "std_errors": by_term["std_error"].to_dict(),
-            "deviance": reply["deviance"] * schema.target_scale**2,
-            "degrees_of_freedom": freedom,
-            "converged": converged,
-            "rows_used": used,
-            "rows_left_out": sum(rows.values()),
-            "note": left_out,
-        },
-        files={"coefficients.csv": table},
-        shown={title: pd.concat([table[len(names) :], table[: len(names)]]) if by_site else table},
-        warnings=_warnings(federation, separated, tangled, converged),
-    )
+    @cached_property
+    def _spread(self) -> Reply:
+        return self.system.ask_in_basis("spread", self.system.factor)
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        system, schema = self.system, self.schema
+        slopes, intercepts = np.split(self.point, [schema.inputs])
+        to_slopes, to_intercept, shift = schema.to_user_units()
+        from_slopes, from_own = to_intercept[:-1], to_intercept[-1]
+        estimates = np.r_[from_own * intercepts + from_slopes @ slopes + shift, to_slopes * slopes]
+
+        # An intercept errs by its own noise, and by the slopes' errors over the distance to zero.
+        lever = from_slopes - from_own * system.means
+        levers, factor = lever @ system.factor, to_slopes[:, None] * system.factor
+        covariance = Covariance.of(self.errors, system, self._spread, self._dispersion())
+        variances = covariance.variances(from_own, levers, factor)
+        # An intercept is the prediction at zero, which collinear columns may leave open too.
+        drift = np.linalg.norm(lever @ np.linalg.qr(self.null).Q, axis=1)
+        reach = max(from_own, np.abs(lever[:, self.tangled]).max(initial=0))
+        unidentified = np.r_[drift > 1e-5 * reach, self.tangled]
+        estimates[unidentified] = variances[unidentified] = np.nan
+
+        terms = [*self.intercepts, *schema.terms]
+        kept = slice(len(estimates) - len(terms), None)
+        table = coefficient_table(
+            terms, estimates[kept], variances[kept], self._degrees(), self.family.ratio
+        )
+        if schema.inputs > MOST_COVARIANCES:
+            return {"coefficients.csv": table}
+        count = len(self.intercepts) if len(terms) <= MOST_COVARIANCES else 0
+        matrix = covariance.matrix(from_own, levers[:count], factor)
+        blank = np.isnan(variances[len(variances) - len(matrix) :])
+        matrix[blank] = matrix[:, blank] = np.nan
+        covariances = covariance_table(terms[len(terms) - len(matrix) :], matrix)
+        return {"coefficients.csv": table, "covariance.csv": covariances}
+
+    def _dispersion(self) -> float:
+        """In the encoded target's units."""
+        if self.family.name != "gaussian":
+            return 1.0
+        return self.system.reply["deviance"] / self.freedom if self.freedom > 0 else np.nan
+
+    def _degrees(self) -> int | None:
+        if self.errors == "cluster":
+            return self.federation.population - 1
+        return self.freedom if self.family.name == "gaussian" else None
+
+    def _log_likelihood(self) -> float:
+        if self.family.name != "gaussian":
+            return float(self._spread["log_density"])
+        with np.errstate(divide="ignore"):  # a perfect fit
+            return float(-self.used / 2 * (1 + np.log(2 * np.pi * self.deviance / self.used)))
+
+    def _title(self) -> str:
+        target, classes = self.schema.target, self.schema.classes
+        title = f"Regression of {target}"
+        if self.family.name == "poisson":
+            title = f"Log of the mean count of {target}"
+        elif self.family.name == "binomial" and classes:
+            title = f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
+        return title if self.errors == "model" else f"{title}, with {self.errors} errors"
+
+    def _warnings_of_fit(self) -> list[str]:
+        warnings = []
+        if self.tangled.any():
+            names = listed(np.array(self.schema.terms)[self.tangled], 10)
+            warnings.append(
+                "These columns are constant, or collinear with each other or with the intercepts, "
+                f"so their estimates are blank: {names}. Leave one out. {BEYOND_PRECISION}"
+            )
+        if self.separated:
+            rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"
+            what = "has only zeros" if self.family.name == "poisson" else "separates the classes"
+            warnings.append(
+                f"{rows} fitted with certainty: a column or a site {what}. Estimates that are "
+                "huge, or have huge standard errors, are really infinite. Merge rare levels, or "
+                "leave out what sets those rows apart."
+            )
+        if self.federation.imputed:
+            warnings.append(
+                "Missing cells were filled with means, which the standard errors don't allow for. "
+                "Compare with data.missing=drop."
+            )
+        return warnings
+
+    def _warnings_of_errors(self) -> list[str]:
+        clients = self.federation.population
+        if self.errors == "cluster":
+            few = (
+                f"Cluster errors from only {clients} clients are unreliable, and often too small. "
+                "Compare with strategy.site_intercepts=true strategy.errors=robust."
+            )
+            return [few] if clients < FEW_CLUSTERS else []
+        if self.separated or self.freedom <= 0:
+            return []
+        return self._warn_of_clients() + self._warn_of_dispersion()
+
+    def _warn_of_clients(self) -> list[str]:
+        ratios = understated(self.system, self._spread)
+        ratios[np.r_[self.tangled, self.intercepts != ["intercept"]]] = 1
+        exact = self._dispersion() < 1e-20  # what is left is rounding
+        if exact or not (ratios > 1).any():
+            return []
+        worst_first = np.argsort(-ratios)[: np.count_nonzero(ratios > 1)]
+        names = listed(np.array([*self.schema.terms, "intercept"])[worst_first], 5)
+        remedies = ["strategy.errors=cluster"]
+        if self.family.name == "gaussian":
+            remedies.append("strategy=mixed")
+        if ratios[-1] > 1:
+            remedies.append("strategy.site_intercepts=true")
+        return [
+            "The clients differ more than chance explains, so errors that take rows as "
+            f"independent are too small, by a factor of up to {ratios.max():.1f}, for: {names}. "
+            f"Use {' or '.join(remedies)}."
+        ]
+
+    def _warn_of_dispersion(self) -> list[str]:
+        if (self.family.name, self.errors) != ("poisson", "model"):
+            return []
+        pearson = self._spread["pearson"]
+        ratio = pearson / self.freedom
+        if ratio < MISLEADING**2 or special.chdtrc(self.freedom, pearson) > FALSE_ALARMS:
+            return []
+        return [
+            f"The counts vary {ratio:.1f} times as much as Poisson counts do, so these errors may "
+            "be too small. Use strategy.errors=robust."
+        ]
 
 
 def _left_out(used: int, held: dict[str, int]) -> str | None:
@@ -91,30 +211,3 @@ def _left_out(used: int, held: dict[str, int]) -> str | None:
     if "test" in held:
         note += ", and put any rows of data.test_path in data.path"
     return f"{note}."
-
-
-def _warnings(
-    federation: Federation, separated: int, tangled: np.ndarray, converged: bool
-) -> list[str]:
-    warnings = []
-    if tangled.any():
-        names = listed(np.array(federation.schema.terms)[tangled], 10)
-        warnings.append(
-            "These columns are constant, or collinear with each other or with the intercepts, so "
-            f"they get no standard error: {names}. {BEYOND_PRECISION}"
-        )
-    if separated:
-        rows = "1 row is" if separated == 1 else f"{separated:,} rows are"
-        warnings.append(
-            f"{rows} fitted with certainty: a column or a site separates the classes. Estimates "
-            "with huge standard errors are really infinite. Merge rare levels, or leave out what "
-            "separates them."
-        )
-    if federation.imputed:
-        warnings.append(
-            "Missing cells were filled with means, which the standard errors don't allow for. "
-            "Compare with data.missing=drop."
-        )
-    if not converged:
-        warnings.append("Newton's method had not converged. Raise rounds.")
-    return warnings

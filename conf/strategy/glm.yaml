@@ -1,8 +1,10 @@
-# Linear or logistic regression with standard errors; data.test_fraction=0 fits it on all rows
+# Linear, logistic or Poisson regression with intervals; data.test_fraction=0 fits it on all rows
 name: glm
 _target_: fedsim.strategies.glm.Glm
 client:
   _target_: fedsim.clients.glm.GlmClient
+family: auto  # gaussian, binomial or poisson; auto is gaussian, or binomial for two classes
+errors: model  # robust allows for any variance, and cluster for rows that are alike within a client
 site_intercepts: false  # true gives each client an intercept of its own
 
 _about_:

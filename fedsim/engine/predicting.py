@@ -16,6 +16,7 @@ from fedsim.data.task import numbered
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
+from fedsim.stats.response import Response
 
 # In model.safetensors, beside the global model's tensors.
 PERSONAL = "personal/"
@@ -23,8 +24,9 @@ CLIENT_NAMES = "personal_clients"
 
 
 def predictions(
-    source: Source, schema: Schema, tensors: Arrays, config: dict[str, Any]
+    source: Source, response: Response, tensors: Arrays, config: dict[str, Any]
 ) -> pd.DataFrame:
+    schema = response.schema
     for message in source.warnings:
         console.warn(message)
     _warn_of_unknown_cells(source, schema)
@@ -33,12 +35,13 @@ def predictions(
         model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)
     outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
+    outputs = response.outputs(outputs, 0.0)
 
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
     return pd.concat(
         [
             table,
-            schema.task.predictions(outputs) if model.predicts else numbered("output", outputs),
+            response.task.predictions(outputs) if model.predicts else numbered("output", outputs),
         ],
         axis=1,
     )

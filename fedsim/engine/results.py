@@ -17,6 +17,7 @@ from fedsim.data.schema import Schema
 from fedsim.engine import frames
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.predicting import predictions
+from fedsim.stats.response import FAMILY, Response
 
 
 class Run:
@@ -78,7 +79,6 @@ class Run:
             converters={text_column: files.from_csv_cell},
             keep_default_na=False,
             na_values=[""],
-            float_precision="round_trip",
         )
 
     def predict(self, path: str | Path | pd.DataFrame) -> pd.DataFrame:
@@ -94,14 +94,15 @@ class Run:
         """
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
+        response = Response(schema, notes.get(FAMILY, "auto"))
         allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}
         reader = build("data", self.config["data"])
         if isinstance(path, pd.DataFrame):
             source, index = frames.rows_to_predict(reader, path, columns)
-            return predictions(source, schema, tensors, self.config).set_axis(index)
+            return predictions(source, response, tensors, self.config).set_axis(index)
         path = Path(path).absolute()
-        table = predictions(reader.read_new(path, columns), schema, tensors, self.config)
+        table = predictions(reader.read_new(path, columns), response, tensors, self.config)
         if isinstance(reader, ImageFolder):
             table.insert(0, "file", [str(file) for file in reader.new_files(path)])
         return table

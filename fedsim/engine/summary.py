@@ -20,6 +20,7 @@ from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import EXPORT, SCORE, SHARED, to_json_array
+from fedsim.stats.response import FAMILY, Response
 
 MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
@@ -34,11 +35,11 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     metrics, client_scores = _scores(loop, fitted)
     parameters = fitted["parameters"]
     personal, owners = _personal(loop, fitted)
-    _write_model(loop, folder.model, parameters, personal, owners)
+    _write_model(loop, folder.model, fitted, personal, owners)
     for name, other in report.models.items():
         _check_model(name, other, federation)
         path = folder.model.with_stem(f"model_{name}")
-        _write_model(loop, path, other, None, owners)
+        _write_model(loop, path, {"parameters": other}, None, owners)
         shutil.copymode(folder.config, path)  # safetensors ignores the umask
         its_metrics, its_scores = _scores(loop, {"parameters": other}, **{SHARED: True})
         metrics |= {f"{name}_{key}": its_metrics[key] for key in its_metrics if _is_score(key)}
@@ -133,7 +134,9 @@ def _scores(
 ) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
-    metrics: dict[str, Any] = {f"test_{federation.model.metric}": None}
+    response = Response.marked(federation.schema, fitted)
+    metric = federation.model.metric if response.is_usual else response.task.metric
+    metrics: dict[str, Any] = {f"test_{metric}": None}
     columns = []
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         clients = federation.scorable(part)
@@ -154,15 +157,17 @@ def _scores(
 
 
 def _write_model(
-    loop: Loop, path: Path, parameters: np.ndarray, personal: np.ndarray | None, owners: pd.Index
+    loop: Loop, path: Path, fitted: Arrays, personal: np.ndarray | None, owners: pd.Index
 ) -> None:
     federation, model = loop.federation, loop.federation.model
-    tensors: Arrays = model.to_tensors(parameters) | model.constants
+    tensors: Arrays = model.to_tensors(fitted["parameters"]) | model.constants
     tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
     if personal is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
-    files.write_arrays(path, tensors, {"schema": federation.schema.stored()})
+    response = Response.marked(federation.schema, fitted)
+    family = {} if response.is_usual else {FAMILY: response.name}
+    files.write_arrays(path, tensors, {"schema": federation.schema.stored(), **family})
 
 
 def _coefficients(

@@ -10,16 +10,26 @@ from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.task import Classification, log_probabilities
 from fedsim.models.model import Model
 from fedsim.protocol.messages import Reply
+from fedsim.stats.response import Response
 
 
-def score(model: Model, parameters: np.ndarray, rows: Rows, detailed: bool) -> Reply:
+def score(
+    model: Model,
+    parameters: np.ndarray,
+    rows: Rows,
+    detailed: bool,
+    response: Response | None = None,
+) -> Reply:
     """Each client's totals over its rows. In detail, also a constant's totals, and AUC.
 
     `parameters` is one vector, or a row for each client.
     """
-    task, blocks, kept = model.schema.task, [], []
+    response = response or Response(model.schema)
+    task, blocks, kept = response.task, [], []
     ranks = detailed and model.predicts and isinstance(task, Classification) and not task.shape
     for outputs, y, own in _evaluated(model, parameters, rows):
+        # Only a linear model has a family or an offset, and its rows come in one block.
+        outputs, y = response.outputs(outputs, response.offset(rows)), response.target(y)
         usual = task.scores(outputs, y) if model.predicts else {}
         constant = task.constant_scores(y) if model.predicts and detailed else {}
         blocks.append(
