@@ -767,3 +767,19 @@ def test_init_keeps_files_private_and_overwrites_nothing(tmp_path, capsys):
     assert init("c") == 0
     assert (tmp_path / "sites/c/node.key").read_bytes() != before[tmp_path / "sites/a/node.key"]
     assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_sites_that_lack_a_level_encode_a_formula_alike(sites):
+    formula = "data.formula=y~relevel(ward,r)*a+I(b^2)"
+    deployed = sites.run("strategy=glm", formula)
+    assert_same_model(deployed, sites.simulate("strategy=glm", formula), 1e-9)
+    sites.set("north", data={"exclude": ["b"]})
+    with pytest.raises(fedsim.InputError, match=r"uses b, which data\.exclude leaves out"):
+        sites.run("strategy=glm", formula)
+
+
+def test_a_site_reads_a_formula_by_itself(sites):
+    site, tree = Site.open(sites.bundles[0]), overrides.compose(TABLE.split())
+    tree["data"]["formula"] = "y ~ I(eval('a'))"
+    with pytest.raises(fedsim.InputError, match=r"eval\(\) can't be used"):
+        site.config(tree)

@@ -32,6 +32,11 @@ class Formula:
         return list(dict.fromkeys(each for term in self.terms for each in term))
 
     @property
+    def plain(self) -> list[str]:
+        """The columns that it takes as they are."""
+        return [each.name for each in self.variables if each.kind != "number"]
+
+    @property
     def columns(self) -> list[str]:
         """All that it reads but the target and the group."""
         used = [*self.variables, *self.offsets, *filter(None, [self.time])]

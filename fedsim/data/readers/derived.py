@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
+import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data.formula.design import EXTRA
@@ -21,15 +22,25 @@ class Derived:
         self._formula, self._read = formula, cache(read)
         self.warnings: list[str] = []
 
-    def features(self, plain: Callable[[str], Values], with_time: bool) -> Values:
-        """`plain` reads a column that the formula takes as it is."""
+    def features(
+        self, plain: Values, client: pd.Categorical | None, with_time: bool, is_complete: bool
+    ) -> Values:
+        """`plain` has the columns that the formula takes as they are, but for the client's.
+
+        `is_complete` says that no row will be left out for a missing cell.
+        """
         formula, x = self._formula, Values()
         for variable in formula.variables:
-            x |= self._computed(variable) if variable.kind == "number" else plain(variable.name)
+            if variable.kind == "number":
+                x |= self._computed(variable)
+            else:
+                x[variable.name] = plain.get(variable.name, client)
         if formula.offsets:
             x[EXTRA["offset"]] = np.sum([self.values(each) for each in formula.offsets], axis=0)
         if formula.time and with_time:
             x[EXTRA["time"]] = self.values(formula.time)
+        if is_complete:
+            _refuse_missing_extra(x)
         return x
 
     def values(self, variable: Variable) -> np.ndarray:
@@ -75,7 +86,7 @@ def check_roles(
             raise refusal(f"it uses {name}, which data.features lacks. Drop data.features.")
 
 
-def refuse_missing_extra(x: Values) -> None:
+def _refuse_missing_extra(x: Values) -> None:
     for role, name in EXTRA.items():
         if name in x and np.isnan(x[name]).any():
             raise InputError(

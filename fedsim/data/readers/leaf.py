@@ -81,6 +81,8 @@ class Leaf(DataSettings):
         users = [user for file in files for user in _users(file, self.shape, coding)]
         if not users:
             raise InputError(f"{path} has no rows. Check {key}.")
+        if coding is tokens.CHARACTERS:
+            warnings += tokens.other_characters([user.x for user in users], path)
         return users, warnings
 
     def _labels(

@@ -157,18 +157,13 @@ class TableReader(DataSettings):
                 "Check data.target."
             )
         if formula := self.parsed_formula:
+            plain = self._read_features(
+                sheets, _without(formula.plain, [self.client or ""]), warnings
+            )
             made = self._derived(formula, sheets)
-
-            def plain(name: str) -> Values:
-                if name_key(name) == name_key(self.client or ""):
-                    return {name: client}
-                return self._read_features(sheets, [name], warnings)
-
-            x = made.features(plain, with_time=True)
+            x = made.features(plain, client, with_time=True, is_complete=self.missing != "drop")
             y = made.values(formula.response) if formula.response.kind == "number" else y
             warnings += [warning for warning in made.warnings if warning not in target.warnings]
-            if self.missing != "drop":
-                derived.refuse_missing_extra(x)
         else:
             x = self._read_features(sheets, features, warnings)
         warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
@@ -227,18 +222,12 @@ class TableReader(DataSettings):
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
 
-        def plain(name: str) -> Values:
-            if name_key(name) == name_key(self.client or ""):
-                return {name: client}
-            return {name: self._new_feature(sheets, name, columns[name], warnings)}
-
+        plain = _without(formula.plain, [self.client or ""]) if formula else needed
+        x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
         if formula:
             made = self._derived(formula, sheets)
-            x = made.features(plain, with_time=False)
-            derived.refuse_missing_extra(x)
+            x = made.features(x, client, with_time=False, is_complete=True)
             warnings += made.warnings
-        else:
-            x = {name: plain(name)[name] for name in columns}
         warnings += case_warnings(x | ({self.client: client} if self.client else {}))
         return Source(
             x=_frame(x, sum(sizes)),

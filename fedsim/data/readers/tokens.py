@@ -55,6 +55,16 @@ def _characters(rows: list[Any], place: str) -> np.ndarray:
     return ids[np.minimum(points, 255)].reshape(len(rows), -1)
 
 
+def other_characters(texts: list[np.ndarray], origin: object) -> list[str]:
+    """A warning, if any of the encoded characters are outside the alphabet."""
+    if not (count := sum(int((ids == OTHER).sum()) for ids in texts)):
+        return []
+    return [
+        f"{origin}: {count:,} of {sum(ids.size for ids in texts):,} characters are not printable "
+        "ASCII, and all get the same id. For another alphabet, give ids of your own by data=npz."
+    ]
+
+
 def _words(rows: list[Any], place: str) -> np.ndarray:
     x = np.full((len(rows), WORDS_A_ROW), PADDING, np.int16)
     for index, row in enumerate(rows):

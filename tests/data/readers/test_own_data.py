@@ -201,6 +201,7 @@ def test_characters_have_fixed_ids_and_a_space_is_a_class(tmp_path):
     assert text.load().vocabulary == 98
     assert text.load().x.tolist() == [[68, 3, 69], [2, 97, 1]]
     assert list(text.load().y) == [" ", "e"]
+    assert any("1 of 6 characters are not printable" in each for each in text.load().warnings)
     with pytest.raises(InputError, match=r"row 1 .*as many characters"):
         leaf(tmp_path, ["a b", "a"], [" ", "e"]).load()
     with pytest.raises(InputError, match="must be numbers"):
