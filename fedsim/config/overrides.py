@@ -121,7 +121,7 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     groups = options()
     prepared = []
     places: Any = []
-    for word in [*_implied_by_formula(words), *map(_with_quoted_formula, words)]:
+    for word in [*map(_with_quoted_formula, words), *_implied_by_formula(words)]:
         key = parse(word).key_or_group
         if key == "hydra.searchpath":
             places = parse(word).value()
