@@ -47,7 +47,7 @@ class Fit:
         table, count = files["coefficients.csv"], len(self.intercepts)
         by_term = table.set_index("term")
         held = {p: int(sizes.sum()) for p, sizes in self.federation.sizes.items() if p != "train"}
-        left_out = _left_out(self.used, held)
+        left_out = left_out_note(self.used, held)
         title = f"{self._title()}. {left_out}" if left_out else self._title()
         warnings = self._warnings_of_fit() + self._warnings_of_errors()
         if not converged:
@@ -200,7 +200,7 @@ class Fit:
         ]
 
 
-def _left_out(used: int, held: dict[str, int]) -> str | None:
+def left_out_note(used: int, held: dict[str, int]) -> str | None:
     held = {part: rows for part, rows in held.items() if rows}
     if not held:
         return None

@@ -59,6 +59,7 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
         missing=_table(missing) if missing else None,
         imputed=any(remark.get("imputed") for remark in remarks),
         scored=np.repeat([outline["scores"] for outline in outlines.values()], counts),
+        kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
 
 

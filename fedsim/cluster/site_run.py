@@ -81,7 +81,8 @@ class SiteRun:
         self._data = SiteData(site, config)
         one_client = len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or one_client)
-        return {"about": to_json_array(self._data.outline() | {"scores": self._scores})}
+        allowed = {"scores": self._scores, "rows": site.allow_rows}
+        return {"about": to_json_array(self._data.outline() | allowed)}
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self._config, int(step["first"])

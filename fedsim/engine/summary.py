@@ -120,8 +120,16 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
     if not own or (federation.deployed and loop.private is not None):
         return None, federation.names[:0]
-    reply = federation.poll(federation.about_model(EXPORT, fitted))
-    if len(absent := np.setdiff1d(np.arange(federation.population), reply.clients)):
+    asked = np.arange(federation.population)
+    if federation.kept_back is not None and (kept := federation.kept_back[asked]).any():
+        federation.warnings.append(
+            "These clients' own models stay at their sites, which don't set allow_rows, so the "
+            f"saved model gives them the global one: {listed(federation.names[asked[kept]])}."
+        )
+        if not len(asked := asked[~kept]):
+            return None, federation.names[:0]
+    reply = federation.poll(federation.about_model(EXPORT, fitted), asked)
+    if len(absent := np.setdiff1d(asked, reply.clients)):
         federation.warnings.append(
             "These absent clients have no model of their own in the results, and get the global "
             f"model: {listed(federation.names[absent])}."

@@ -21,6 +21,12 @@ def run(words: list[str]) -> Result:
         return Result(seconds.tolist(), load_file(done.folder / "model.safetensors"), done.summary)
 
 
+def timed_run(words: list[str]) -> tuple[float, Result]:
+    began = time.perf_counter()
+    result = run(words)
+    return time.perf_counter() - began, result
+
+
 def start(words: list[str]) -> Start:
     config = load_config(words)
     prepare(config)

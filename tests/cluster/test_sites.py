@@ -135,6 +135,14 @@ def test_the_rivals_give_the_simulated_result_at_sites(sites, method):
     assert_same_model(sites.simulate(words), sites.run(words), 1e-5)
 
 
+def test_a_mixed_model_needs_only_sums_and_own_effects_stay_at_their_sites(sites):
+    expected, result = sites.simulate("strategy=mixed"), sites.run("strategy=mixed")
+    pd.testing.assert_frame_equal(coefficients(expected), coefficients(result))
+    assert "own models stay at their sites" in " ".join(result.summary["warnings"])
+    sites.set(allow_rows=True)
+    assert_same_model(expected, sites.run("strategy=mixed"), 1e-7)
+
+
 def test_sites_may_host_many_clients_and_lack_a_class(sites, run):
     for site, table in sites.tables.items():
         sites.tables[site] = table.assign(y=0 if site == "north" else np.arange(len(table)) % 2)

@@ -25,7 +25,7 @@ DITTO = f"ditto {RATES} strategy.mu=0.1,1"
 TRAINED = [f"{name} {RATES}" for name in ("local", "pooled", "fedavg", "scaffold")]
 TRAINED += [f"ifca {RATES} strategy.restarts=1", f"finetune {RATES}", DITTO, f"qagg {RATES}"]
 EXACT = ["local", "pooled strategy.ridge=auto", f"fedavg {RATES}", f"scaffold {RATES}", "fedem"]
-EXACT += [f"ifca {RATES} strategy.components=2,4", "blend", DITTO, "qagg"]
+EXACT += [f"ifca {RATES} strategy.components=2,4", "blend", DITTO, "qagg", "mixed"]
 MINE = "strategy/mine.yaml"
 
 

@@ -1,0 +1,55 @@
+"""The mixed model against statsmodels on chem97, and with ten times the clients."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks import table
+from benchmarks.bench import THREADS, Bench, Failure
+
+FIXED = "score ~ gcsecnt + gender + age"
+RANDOM = {"A random intercept": "1", "A random intercept and slope": "gcsecnt"}
+
+
+def measure(bench: Bench) -> str:
+    source = Path(os.environ.get("FEDSIM_DATA", ""), "chem97/chem97.csv")
+    if not source.exists():
+        return "Skipped, as FEDSIM_DATA does not name a folder with chem97/chem97.csv."
+    rows = pd.read_csv(source)
+    rows = rows[rows["school"] <= 100] if bench.small else rows
+    last = rows["school"].max()
+    tiny, few, many = (bench.folder / f"{name}.csv" for name in ("tiny", "few", "many"))
+    rows[rows["school"] <= 30].to_csv(tiny, index=False)
+    rows.to_csv(few, index=False)
+    copies = [rows.assign(school=rows["school"] + copy * last) for copy in range(10)]
+    pd.concat(copies).to_csv(many, index=False)
+    worker, peer = bench.worker(), bench.worker()
+
+    def ours(path: Path, random: str) -> tuple[float, float]:
+        words = ["data=csv", f"data.path={path}", "data.client=school", "strategy=mixed"]
+        formula = f"data.formula={FIXED} + ({random} | school)"
+        seconds, result = worker("ours.timed_run", [*words, formula])
+        return seconds, result.summary["result"]["log_likelihood"]
+
+    def theirs(path: Path, random: str) -> tuple[float, float]:
+        return peer("peers.statsmodels_mixed.run", path, FIXED, random, "school")
+
+    for contestant in (ours, theirs):  # pays for the imports
+        contestant(tiny, "1")
+    lines, gaps = [], []
+    for name, random in RANDOM.items():
+        mine, reached = zip(*(ours(few, random) for _ in range(bench.repeats)), strict=True)
+        other, best = zip(*(theirs(few, random) for _ in range(bench.slow_repeats)), strict=True)
+        gaps.append(reached[0] - best[0])
+        if not -1e-4 < gaps[-1] < 1:  # statsmodels may stop short of the maximum
+            raise Failure(f"{name}: the log-likelihoods are {reached[0]} and {best[0]}.")
+        larger = [ours(many, random)[0] for _ in range(bench.repeats)]
+        lines.append(table.costs(f"{name}, against `MixedLM`", mine, other, 1))
+        lines.append(table.costs("Ten times the clients, against our own time", larger, mine, 12))
+    note = (
+        f"`{FIXED}` by REML on {len(rows):,} rows of {rows['school'].nunique():,} schools, on "
+        f"{THREADS} threads, from reading the file to the results. Our log-likelihood is within "
+        f"{max(map(abs, gaps)):.0e} of statsmodels'. The larger table has each school ten times."
+    )
+    return table.render(lines, "Against", note)
