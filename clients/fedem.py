@@ -7,26 +7,46 @@ All that client j needs of its rows is M_j = ZᵀZ, with Z = [X, 1, y]. With v_k
 
 It sends Σ_j w_jk M_j, Σ_j w_jk and the log-likelihood. Every array has a leading axis of starts.
 Where M_j has too few digits, its root R_j stands in: rss_jk = ‖R_j v_k‖².
+
+For binary and count targets, w_jk ∝ π_k Π_i p(y_i | η_ik), and the sums come from the rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from fedsim.data.rows import Rows
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import cancels, client_moments, quadratic_form, unpack
+from fedsim.stats.response import FamilyName, Response
 from fedsim.stats.roots import client_roots
+
+from .fedem_rows import Design
 
 
 @dataclass(kw_only=True)
 class FedEmClient(Client):
+    family: FamilyName = "auto"
+
     largest_first = False
     sends_rows = True
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
+        if self._gaussian:
+            return self.moments(request, cohort)
+        posterior, log_likelihood = self._posterior(request, cohort)
+        used = request["weights"] > 0
+        sums = {"members": posterior.sum(axis=2), "log_likelihood": log_likelihood.sum(axis=1)}
+        newton = self._design(cohort).newton_sums(request["theta"][used], posterior[used])
+        for name, values in newton.items():
+            sums[name] = np.zeros((*used.shape, values.shape[1]))
+            sums[name][used] = values
+        return Reply(sums)
+
+    def moments(self, request: Request, cohort: Cohort) -> Reply:
         moments = self._moments(cohort)
         posterior, log_likelihood = self._posterior(request, cohort)
         sums = posterior.reshape(-1, len(cohort)) @ moments
@@ -50,6 +70,10 @@ class FedEmClient(Client):
 
     def spread(self, request: Request, cohort: Cohort) -> Reply:
         """How the clients' gradients at a shared fit vary, which shows where to start."""
+        if not self._gaussian:
+            gradients, squares = self._design(cohort).spread(request["theta"])
+            gradients /= cohort.sizes[:, None]
+            return Reply({"scatter": gradients.T @ gradients, "squares": squares})
         moments = unpack(self._moments(cohort))
         gradients = moments[:, :-1] @ np.append(-request["theta"], 1) / cohort.sizes[:, None]
         # For each column: the clients in which it varies, but hardly at all beside its spread.
@@ -63,18 +87,54 @@ class FedEmClient(Client):
         posterior, log_likelihood = self._posterior(request, cohort)
         return Reply({"log_likelihood": log_likelihood.sum()}, {"posterior": posterior[0].T})
 
+    def certainty(self, request: Request, cohort: Cohort) -> Reply:
+        """For each fit, Σ_j log max_k w_jk, which ICL adds to the log-likelihood."""
+        posterior, log_likelihood = self._posterior(request, cohort)
+        certainty = np.log(posterior.max(axis=1)).sum(axis=1)
+        return Reply({"log_likelihood": log_likelihood.sum(axis=1), "certainty": certainty})
+
+    def information(self, request: Request, cohort: Cohort) -> Reply:
+        size = len(request["basis"])
+        theta, posterior = request["theta"][0, :size], self._posterior(request, cohort)[0][0, :size]
+        variance = request["variance"][0, :size] if self._gaussian else np.ones(size)
+        return Reply(self._design(cohort).information(theta, variance, posterior, request["basis"]))
+
+    def not_counts(self, request: Request, cohort: Cohort) -> Reply:
+        return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
+
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray:
-        """The posterior mean of the regression, which predicts with the least squared error."""
+        """The posterior mean of the regression. If gaussian, it has the least squared error."""
         return self._posterior(request, cohort)[0][0].T @ request["theta"][0]
 
     def numbers_per_client(self, request: Request) -> int:
         components = request["weights"].size if "weights" in request.arrays else 1
         magnified = request["basis"].size if "basis" in request.arrays else 0
-        return 16 * components + 8 * (self.site.schema.inputs + 2) ** 2 + magnified
+        width = self.site.schema.inputs + 2
+        numbers = 16 * components + 8 * width**2 + magnified
+        if self._gaussian and request.phase != "information":
+            return numbers
+        return numbers + 4 * (width + 8) * int(self.site.train.sizes.mean())
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""
-        variance, weights = request["variance"][..., None], request["weights"][..., None]
+        weights = request["weights"]
+        if self._gaussian:
+            scores = self._gaussian_densities(request, cohort)
+        else:
+            scores, used = np.zeros((*weights.shape, len(cohort))), weights > 0
+            scores[used] = self._design(cohort).log_densities(request["theta"][used])
+        with np.errstate(divide="ignore"):  # an unused component has weight 0
+            scores += np.log(weights)[..., None]
+        top = scores.max(axis=1, keepdims=True)
+        scores -= top
+        # Below this, exp is slow and its products are denormal, for no gain in accuracy.
+        np.exp(np.maximum(scores, -200, out=scores), out=scores)
+        total = scores.sum(axis=1, keepdims=True)
+        scores /= total
+        return scores, (top + np.log(total))[:, 0]
+
+    def _gaussian_densities(self, request: Request, cohort: Cohort) -> np.ndarray:
+        variance = request["variance"][..., None]
         v = np.concatenate([request["theta"], -np.ones_like(variance)], axis=2)
         # The log-density is linear in M_j, as n_j is the entry where 1 meets 1.
         form = quadratic_form(v) / (-2 * variance)
@@ -86,15 +146,7 @@ class FedEmClient(Client):
             rss = self._rss(v[delicate], cohort)
             constant = cohort.sizes * np.log(2 * np.pi * variance[delicate])
             scores[delicate] = -(rss / variance[delicate] + constant) / 2
-        with np.errstate(divide="ignore"):  # an unused component has weight 0
-            scores += np.log(weights)
-        top = scores.max(axis=1, keepdims=True)
-        scores -= top
-        # Below this, exp is slow and its products are denormal, for no gain in accuracy.
-        np.exp(np.maximum(scores, -200, out=scores), out=scores)
-        total = scores.sum(axis=1, keepdims=True)
-        scores /= total
-        return scores, (top + np.log(total))[:, 0]
+        return scores
 
     def _rss(self, v: np.ndarray, cohort: Cohort) -> np.ndarray:
         """‖R_j v_k‖², as (components, clients)."""
@@ -102,6 +154,17 @@ class FedEmClient(Client):
         for row in self._roots(cohort).swapaxes(0, 1):
             rss += np.square(v @ row.T)
         return rss
+
+    def _design(self, cohort: Cohort) -> Design:
+        return Design.of(self._response, self.site.train.of(cohort.index))
+
+    @cached_property
+    def _response(self) -> Response:
+        return Response(self.site.schema, self.family)
+
+    @property
+    def _gaussian(self) -> bool:
+        return self._response.family.name == "gaussian"
 
     def _roots(self, cohort: Cohort) -> np.ndarray:
         return np.triu(unpack(self._all_roots[cohort.index]))
@@ -113,8 +176,12 @@ class FedEmClient(Client):
 
     @cached_property
     def _all_moments(self) -> np.ndarray:
-        return client_moments(self.site.train)
+        return client_moments(self._less_offset())
 
     @cached_property
     def _all_roots(self) -> np.ndarray:
-        return client_roots(self.site.train)
+        return client_roots(self._less_offset())
+
+    def _less_offset(self) -> Rows:
+        rows, response = self.site.train, self._response
+        return replace(rows, y=response.target(rows.y) - response.offset(rows))

@@ -5,6 +5,7 @@ From the clients' sums Σ_j w_jk M_j, which hold A_k = Σ w_jk XᵀX and b_k = �
     θ_k = A_k⁻¹ b_k        σ_k² = Σ_j w_jk rss_jk / Σ_j w_jk n_j        π_k = Σ_j w_jk / m
 
 The paper fixes σ and π, and starts near the truth. We learn them, and search over many starts.
+Binary and count targets have their M-step in fedem_newton.py.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import least_squares, rank, unpack
 from fedsim.stats.roots import FAINT
 
-from . import fedem_report
+from . import fedem_newton, fedem_report
 from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions
 from .fedem_search import IMPROVEMENT, Search
 from .fedem_settings import EmSettings
@@ -32,6 +33,7 @@ MOST_MOMENTS = 2**30  # numbers that the clients keep
 class FedEm(EmSettings):
     default_rounds = 2000
     needs_every_client = True
+    formula_parts = ("offset",)
 
     def m_step(self, fits: Fits, reply: Reply, careful: bool) -> Fits:
         used, members = fits.used, reply["members"][fits.used]
@@ -56,6 +58,12 @@ class FedEm(EmSettings):
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         search = self.search(state)
+        if not self.gaussian:
+            stepped = fedem_newton.m_step(self, search.running, reply, search.starts.pooled)
+            search = search.advance(stepped, reply["log_likelihood"])
+            if not len(search.running):
+                search = search.with_champion(fedem_newton.finish(self, search.best()))
+            return search.state()
         stepped = self.m_step(search.running, reply, search.careful)
         search = search.advance(stepped, reply["log_likelihood"])
         if not len(search.running) and not search.careful and self._lacked_digits(search.champions):
@@ -77,8 +85,12 @@ class FedEm(EmSettings):
 
     def initial_state(self) -> Arrays:
         federation = self.federation
+        if self.family == "poisson":  # not in `check`, which comes before privacy is refused
+            self._check_counts()
         everyone = Fits.one(federation.schema.inputs + 1).mixtures()
-        pooled = unpack(federation.ask(Request("train", everyone))["moments"][0, 0])
+        pooled = unpack(federation.ask(Request("moments", everyone))["moments"][0, 0])
+        if not self.gaussian:
+            return Search.begin(self, fedem_newton.starts(self, pooled), careful=False).state()
         spread = federation.ask(Request("spread", {"theta": least_squares(pooled)[0]}))
         starts = Starts.prepare(pooled, spread["scatter"], null_directions(federation, pooled))
         nearly_collinear = rank(pooled[:-1, :-1], FAINT) < starts.rank
@@ -90,7 +102,8 @@ class FedEm(EmSettings):
 
     def fitted(self, state: Arrays) -> Arrays:
         best = self.search(state).best()
-        return best.mixtures() | {"parameters": best.weights[0] @ best.theta[0]}
+        shared = {"parameters": best.weights[0] @ best.theta[0]}
+        return best.mixtures() | shared | self.response.mark
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
         return fedem_report.progress(self.search(state))
@@ -98,14 +111,27 @@ class FedEm(EmSettings):
     def report(self, state: Arrays) -> Report:
         return fedem_report.report(self.search(state))
 
+    def _check_counts(self) -> None:
+        if rows := int(self.federation.ask(Request("not_counts"))["rows"]):
+            raise InputError(
+                f"strategy.family=poisson needs counts, but {self.federation.schema.target} is "
+                f"negative or not whole in {rows:,} of the rows. Choose another family."
+            )
+
+    def _check_family(self) -> None:
+        self.response.check("fedem")
+        family = self.response.family.name
+        for key in ("sigma", "start_radius"):
+            if not self.gaussian and getattr(self, key) is not None:
+                raise InputError(
+                    f"strategy.{key} is for gaussian mixtures, and this one is {family}. "
+                    "Leave it out."
+                )
+
     def check(self) -> None:
         federation, schema = self.federation, self.federation.schema
-        if schema.classes is not None:
-            raise InputError(
-                f"strategy=fedem fits regressions, but {schema.target} holds classes. Use "
-                "strategy=fedavg or strategy=glm, or data.task=regression if they are amounts."
-            )
         federation.require_linear("fedem")
+        self._check_family()
         federation.require_everyone()
         if self.start_radius is not None:
             true = len(federation.truth.get("theta", []))

@@ -12,6 +12,7 @@ from fedsim.protocol.messages import Request
 from fedsim.stats.moments import cancels
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
+from . import fedem_coefficients
 from .fedem_regressions import Regressions
 from .fedem_search import Search
 from .fedem_starts import Fits
@@ -28,7 +29,7 @@ def progress(search: Search) -> dict[str, float]:
 
 def report(search: Search) -> Report:
     federation, best = search.method.federation, search.best()
-    schema, size = federation.schema, int(best.size[0])
+    schema, size = search.method.response.units, int(best.size[0])
     reply = federation.ask(Request("posterior", best.mixtures()))
     order = np.argsort(-best.weights[0, :size], kind="stable")
     posterior = reply["posterior"][:, order]
@@ -42,47 +43,47 @@ def report(search: Search) -> Report:
 
     leaders = search.leaders()
     levels = np.where(leaders.size == size, reply["log_likelihood"], leaders.log_likelihood)
+    certainty = federation.ask(Request("certainty", leaders.mixtures()))["certainty"]
     tried = pd.DataFrame(
         {
             "components": leaders.size,
             "log_likelihood": search.in_user_units(levels),
             "bic": search.bic(levels, leaders.size),
+            "icl": search.bic(levels + certainty, leaders.size),
             "collapsed": ~leaders.sound,
         }
     )
     chosen = tried[tried["components"] == size].iloc[0]
     examples = [listed(federation.names[np.flatnonzero(groups == k)[:3]]) for k in range(size)]
-    overview = {"weight": weights, "clients": members, "sigma": sigmas, "for example": examples}
-    shown = {
-        f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f} "
-        f"and BIC {chosen['bic']:.2f}": pd.DataFrame(overview, numbers).reset_index(),
-        f"Each group's regression of {schema.target}": coefficients.T.rename_axis(
-            "term"
-        ).reset_index(),
-    }
+    noise = {"sigma": sigmas} if search.method.gaussian else {}
+    overview = {"weight": weights, "clients": members, **noise, "for example": examples}
+    inference = fedem_coefficients.report(search.method, best, order)
+    title = (
+        f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
+        f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
+    )
+    shown = {title: pd.DataFrame(overview, numbers).reset_index()} | inference.shown
     return Report(
         result={
             "log_likelihood": float(chosen["log_likelihood"]),
             "bic": float(chosen["bic"]),
+            "icl": float(chosen["icl"]),
+            "family": search.method.response.family.name,
             "converged": bool(np.all(search.running.size != size)),
             "components": [
-                {"weight": float(weight), "sigma": float(sigma), "coefficients": row}
-                for weight, sigma, row in zip(
-                    weights, sigmas, coefficients.to_dict("records"), strict=True
-                )
+                {"weight": float(weights[k])}
+                | {name: float(values[k]) for name, values in noise.items()}
+                | {"coefficients": row}
+                for k, row in enumerate(coefficients.to_dict("records"))
             ],
             "candidates": tried.to_dict("records"),
         }
         | _error(federation, best),
         clients={"component": groups + 1}
         | {f"posterior_{k}": posterior[:, k - 1] for k in numbers},
-        files={
-            "coefficients.csv": coefficients.rename_axis(columns="term")
-            .stack()
-            .reset_index(name="estimate")
-        },
+        files=inference.files,
         shown=shown,
-        warnings=list(_warnings(search, best.collapsed[0, order], groups)),
+        warnings=[*_warnings(search, best.collapsed[0, order], groups), *inference.warnings],
     )
 
 
@@ -106,7 +107,7 @@ def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iter
             "it emptied, or fitted some clients exactly."
         )
     yield from _set_aside(search)
-    if method.sigma is None and not collapsed.any() and _exact(search):
+    if method.learns_noise and not collapsed.any() and _exact(search):
         yield (
             "Every group fits its rows to within rounding error, so sigma, the likelihood and BIC "
             "mean little. If there is noise, it is too small beside the largest values: fit the "

@@ -40,9 +40,10 @@ class Search:
     @classmethod
     def restore(cls, method: EmSettings, state: Arrays) -> "Search":
         def fits(group: str) -> Fits:
-            return Fits(**{name: state[f"{group}.{name}"] for name in Fits.__annotations__})
+            known = {f"{group}.step": np.zeros_like(state[f"{group}.theta"])} | dict(state)
+            return Fits(**{name: known[f"{group}.{name}"] for name in Fits.__annotations__})
 
-        # An older checkpoint lacks the last three.
+        # An older checkpoint lacks the steps, and the last three.
         running, champions, pooled = fits("running"), fits("champions"), state["pooled"]
         null = state["null"] if "null" in state else null_directions(method.federation, pooled)
         set_aside = fits("set_aside") if "set_aside.size" in state else champions[~champions.sound]
@@ -65,15 +66,15 @@ class Search:
         return float(self.starts.pooled[-2, -2])
 
     def in_user_units(self, log_likelihood: np.ndarray) -> np.ndarray:
-        return log_likelihood - self.rows * np.log(self.method.federation.schema.target_scale)
+        return log_likelihood - self.rows * np.log(self.method.response.units.target_scale)
 
     def bic(self, log_likelihood: np.ndarray, size: np.ndarray) -> np.ndarray:
-        each = self.starts.rank + (self.method.sigma is None)
+        each = self.starts.rank + self.method.learns_noise
         parameters = size * each + (size - 1) * self.method.learn_weights
         return parameters * np.log(self.rows) - 2 * self.in_user_units(log_likelihood)
 
     def leaders(self) -> Fits:
-        return (self.champions + self.running).best_of_each_size()
+        return (self.champions + self.running.proven()).best_of_each_size()
 
     def best(self) -> Fits:
         leaders = self.leaders()
@@ -81,13 +82,15 @@ class Search:
         return leaders[np.lexsort((bic, ~leaders.sound))[:1]]
 
     def advance(self, stepped: Fits, log_likelihood: np.ndarray) -> "Search":
+        overshot = self.running.overshot(log_likelihood)
+        log_likelihood = np.where(overshot, stepped.log_likelihood, log_likelihood)
         gain = log_likelihood - stepped.log_likelihood
         fits = replace(stepped, log_likelihood=log_likelihood, age=stepped.age + 1)
-        done = replace(self, running=fits)._done(gain)
+        done = replace(self, running=fits)._done(gain) & ~overshot
 
-        champions = (self.champions + fits[done]).best_of_each_size()
+        champions = (self.champions + fits[done].proven()).best_of_each_size()
         improved = self._levels(champions) > self._levels(self.champions) + IMPROVEMENT
-        collapsed = fits[done & ~fits.sound]
+        collapsed = fits[done & ~fits.sound].proven()
         collapses = np.bincount(collapsed.size, minlength=len(self.waves))
         return replace(
             self,
@@ -97,6 +100,9 @@ class Search:
             last_improved=np.where(improved, self.waves, self.last_improved),
             collapses=self.collapses + collapses,
         )._with_new_waves()
+
+    def with_champion(self, fit: Fits) -> "Search":
+        return replace(self, champions=(fit + self.champions).best_of_each_size())
 
     def again_with_care(self) -> "Search":
         return replace(self.begin(self.method, self.starts, careful=True), champions=self.champions)
@@ -137,7 +143,7 @@ class Search:
                 # share. With little variance, the first E-step gives each client to just one.
                 variance[1::2] /= 1000
             if method.sigma is not None:
-                variance[:] = (method.sigma / method.federation.schema.target_scale) ** 2
+                variance[:] = (method.sigma / method.response.units.target_scale) ** 2
             if not method.learn_weights:
                 weights[:] = 1
             running += Fits.new(theta, variance, weights, len(waves) - 1)

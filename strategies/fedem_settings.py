@@ -5,6 +5,7 @@ from typing import Literal
 
 from fedsim.base.settings import Count, NonNegative, Positive, Whole
 from fedsim.method.strategy import Strategy
+from fedsim.stats.response import FamilyName, Response
 
 
 @dataclass(kw_only=True)
@@ -17,6 +18,19 @@ class EmSettings(Strategy):
     learn_weights: bool
     sigma: Positive | None
     start_radius: NonNegative | None
+    family: FamilyName = "auto"
+
+    @property
+    def response(self) -> Response:
+        return Response(self.federation.schema, self.family)
+
+    @property
+    def gaussian(self) -> bool:
+        return self.response.family.name == "gaussian"
+
+    @property
+    def learns_noise(self) -> bool:
+        return self.gaussian and self.sigma is None
 
     def candidates(self) -> list[int]:
         """The numbers of components to try."""

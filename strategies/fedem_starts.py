@@ -1,6 +1,6 @@
 """Mixtures side by side, and where EM starts them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,11 +13,12 @@ class Fits:
     """A mixture for each entry of the first axis. Unused components have weight 0."""
 
     theta: np.ndarray  # (fits, components, slopes and intercept)
-    variance: np.ndarray  # (fits, components)
+    step: np.ndarray  # θ's latest Newton step, which is still on trial; 0 if gaussian
+    variance: np.ndarray  # (fits, components); unless gaussian, it only sizes the splits
     weights: np.ndarray
     collapsed: np.ndarray
     size: np.ndarray  # (fits,): the number of components in use
-    log_likelihood: np.ndarray  # before the latest M-step, which can only have raised it
+    log_likelihood: np.ndarray  # before the latest M-step
     age: np.ndarray
 
     @classmethod
@@ -26,6 +27,7 @@ class Fits:
         padding = ((0, 0), (0, room - size))
         return cls(
             theta=np.pad(theta, (*padding, (0, 0))),
+            step=np.zeros((count, room, theta.shape[2])),
             variance=np.pad(variance, padding, constant_values=1),
             weights=np.pad(weights / weights.sum(axis=1, keepdims=True), padding),
             collapsed=np.zeros((count, room), bool),
@@ -55,6 +57,15 @@ class Fits:
     @property
     def sound(self) -> np.ndarray:
         return self.collapsed.sum(axis=1) == 0
+
+    def overshot(self, log_likelihood: np.ndarray) -> np.ndarray:
+        """Whose Newton step led to this lower likelihood, by more than rounding."""
+        least = self.log_likelihood - 1e-11 * np.abs(self.log_likelihood)
+        return ~(log_likelihood >= least) & self.step.any(axis=(1, 2))
+
+    def proven(self) -> "Fits":
+        """Without the step whose likelihood is not known."""
+        return replace(self, theta=self.theta - self.step, step=np.zeros_like(self.step))
 
     def mixtures(self) -> Arrays:
         return {"theta": self.theta, "variance": self.variance, "weights": self.weights}

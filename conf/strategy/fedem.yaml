@@ -1,8 +1,9 @@
-# Federated EM: finds groups of clients that share a linear regression
+# Federated EM: finds groups of clients that share a regression
 name: fedem
 _target_: fedsim.strategies.fedem.FedEm
 client:
   _target_: fedsim.clients.fedem.FedEmClient
+family: auto  # gaussian, binomial or poisson; auto takes gaussian for a number, binomial for classes
 components: auto  # a number, or auto to choose by BIC
 max_components: 8  # the most that auto tries
 starts: 32  # for each number of components, run side by side

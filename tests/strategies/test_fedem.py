@@ -167,7 +167,7 @@ def test_absent_clients_are_asked_again_and_then_the_run_stops(run):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("data.target=continent", "holds classes"),
+        ("data.target=continent", "a number or two classes"),
         ("model=mlp", "model=linear"),
         ("participation=uniform", "participation=all"),
         ("strategy.components=200", "more than the 142 clients"),

@@ -1,0 +1,75 @@
+"""Each group's coefficients in the user's units, with their errors and intervals."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedsim.base.errors import listed
+from fedsim.method.report import Report
+
+from .fedem_information import MOST_PARAMETERS, Information
+from .fedem_settings import EmSettings
+from .fedem_starts import Fits
+from .inference import coefficient_table, covariance_table
+
+BOUNDLESS = 30.0  # a standard error in η, for a standard deviation of a column
+
+
+def report(method: EmSettings, fit: Fits, order: np.ndarray) -> Report:
+    """`order` lists the fit's components as they are numbered for the user."""
+    schema, terms = method.response.units, ["intercept", *method.federation.schema.terms]
+    numbers = np.repeat(np.arange(1, len(order) + 1), len(terms))
+    labels = np.array([f"{t}[{k}]" for t, k in zip(terms * len(order), numbers, strict=True)])
+    if Information.affordable(fit):
+        information = Information.of(method, fit)
+        to_slopes, to_intercept, _ = schema.to_user_units()
+        to_terms = np.vstack([to_intercept, np.diag(np.r_[to_slopes, 0])[:-1]])
+        covariance = information.covariance(to_terms)[order][:, :, order].reshape(len(labels), -1)
+        variances, files = (
+            np.diag(covariance),
+            {"covariance.csv": covariance_table(list(labels), covariance)},
+        )
+        sizes = np.tile(np.linalg.norm(to_terms, axis=1), len(order))
+        warnings = list(_warnings(method, information, labels, np.sqrt(variances) / sizes))
+    else:
+        variances, files = np.full(len(labels), np.nan), {}
+        warnings = [
+            f"There are no standard errors for more than {MOST_PARAMETERS:,} parameters. Use fewer "
+            "columns or components."
+        ]
+    estimates = schema.coefficients(fit.theta[0, order]).ravel()
+    ratio = method.response.family.ratio
+    table = coefficient_table(terms * len(order), estimates, variances, ratio=ratio)
+    table.insert(0, "component", numbers)
+
+    title = f"Each group's regression of {schema.target}"
+    if schema.classes is not None and method.response.is_usual:
+        title = f"Each group's log-odds that {schema.target} is {schema.classes[1]}"
+    elif not method.gaussian:
+        title = f"Each group's log of the mean of {schema.target}"
+    return Report(
+        files={"coefficients.csv": table} | files, shown={title: table}, warnings=warnings
+    )
+
+
+def _warnings(
+    method: EmSettings, information: Information, labels: np.ndarray, errors: np.ndarray
+) -> Iterator[str]:
+    """`errors` are in the encoded columns' units."""
+    blank = listed(labels[np.isnan(errors)], 10)
+    if blank and not information.curved.all():
+        yield (
+            f"The likelihood is flat or not at a peak, so these get no standard error: {blank}. "
+            "Groups that are empty or alike do that. Use fewer components."
+        )
+    elif blank:
+        yield (
+            "These columns are constant or collinear within their group, so they get no standard "
+            f"error: {blank}."
+        )
+    if not method.gaussian and np.any(errors > BOUNDLESS):
+        yield (
+            f"These have huge standard errors: {listed(labels[errors > BOUNDLESS], 10)}. If a "
+            "group's target never varies, or a column separates it, they are really infinite. "
+            "Use fewer components or columns."
+        )

@@ -1,0 +1,94 @@
+"""A mixture's observed information, by Louis's formula (1982), and the errors that follow.
+
+With s_jk client j's score and H_jk its curvature if it is in group k, and w_jk its posterior:
+
+    I = Σ_j Σ_k w_jk H_jk − Σ_j Cov_w(s_j)        Var = I⁻¹
+
+A component's parameters are θ_k, log σ_k² and α_k, with π = softmax(α) and one α fixed.
+θ_k is in a basis in which its group's columns are orthonormal, which keeps the digits.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from fedsim.protocol.messages import Request
+from fedsim.stats.moments import unpack
+from fedsim.stats.roots import Directions
+
+from .fedem_regressions import ask_roots
+from .fedem_settings import EmSettings
+from .fedem_starts import Fits
+
+MOST_PARAMETERS = 2048  # the information has the square of this many entries
+FLAT = 1e-8  # a smaller share of the information that known groups would give counts as none
+
+
+@dataclass(frozen=True)
+class Information:
+    fit: Fits
+    directions: Directions  # of each group's columns
+    basis: np.ndarray  # (components, θ, directions)
+    score: np.ndarray  # (components, parameters)
+    # The eigenvalues of I, with known groups' information scaled to 1, and a vector for each.
+    values: np.ndarray
+    vectors: np.ndarray  # (components, parameters, eigenvalues)
+
+    @staticmethod
+    def affordable(fit: Fits) -> bool:
+        return bool(fit.size[0] * (fit.theta.shape[2] + 2) <= MOST_PARAMETERS)
+
+    @classmethod
+    def of(cls, method: EmSettings, fit: Fits) -> "Information":
+        federation, size = method.federation, int(fit.size[0])
+        moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"][fit.used])
+        root, errors = ask_roots(federation, fit, moments, np.ones(size, bool))
+        directions = Directions.of(root[..., :-1], errors[:, :-1])
+        basis = directions.right * (directions.real / np.maximum(directions.lengths, 1))[:, None]
+        reply = federation.ask(Request("information", fit.mixtures() | {"basis": basis}))
+
+        weights, clients = fit.weights[0, :size], federation.population
+        score, complete = reply["score"].copy(), block_diag(*reply["complete"])
+        score[:, -1] -= clients * weights
+        alphas = slice(score.shape[1] - 1, None, score.shape[1])
+        complete[alphas, alphas] = clients * (np.diag(weights) - np.outer(weights, weights))
+        observed = complete - reply["missing"].reshape(complete.shape)
+
+        learnt_weights = (np.arange(size) != weights.argmax()) & method.learn_weights
+        free = np.column_stack(
+            [directions.real, np.full(size, method.learns_noise), learnt_weights]
+        )
+        free = free.ravel()
+        norms = np.sqrt(np.maximum(np.diag(complete)[free], 1e-100))[:, None]
+        values, scaled = np.linalg.eigh(observed[np.ix_(free, free)] / norms / norms.T)
+        vectors = np.zeros((len(free), len(values)))
+        vectors[free] = scaled / norms
+        return cls(fit, directions, basis, score, values, vectors.reshape(*score.shape, -1))
+
+    @property
+    def curved(self) -> np.ndarray:
+        return self.values > FLAT
+
+    def covariance(self, to_terms: np.ndarray) -> np.ndarray:
+        """Of to_terms · θ_k, as (components, terms, components, terms). NaN where it is open."""
+        loads = to_terms @ self.basis @ self.vectors[:, :-2]
+        lengths = np.linalg.norm(loads, axis=2)
+        unknown = np.linalg.norm(loads[..., ~self.curved], axis=2) > 1e-3 * lengths
+        for k, real in enumerate(self.directions.real):
+            null = np.linalg.qr(self.directions.right[k][:, ~real]).Q
+            drift = np.linalg.norm(to_terms @ null, axis=1)
+            unknown[k] |= drift > 1e-5 * np.linalg.norm(to_terms, axis=1)
+        factor = loads[..., self.curved] / np.sqrt(self.values[self.curved])
+        covariance = np.tensordot(factor, factor, (2, 2))
+        covariance[unknown] = covariance[:, :, unknown] = np.nan
+        return covariance
+
+    def newton_step(self) -> Fits:
+        """The fit after a step of θ and the weights on the mixture's own likelihood."""
+        vectors, size = self.vectors[..., self.curved], len(self.score)
+        step = vectors @ (np.tensordot(self.score, vectors, 2) / self.values[self.curved])
+        theta, weights = self.fit.theta.copy(), self.fit.weights.copy()
+        theta[0, :size] += np.vecdot(self.basis, step[:, None, :-2])
+        weights[0, :size] *= np.exp(step[:, -1].clip(-1, 1))
+        return replace(self.fit, theta=theta, weights=weights / weights.sum())
