@@ -128,7 +128,7 @@ class Glm(Strategy):
         self.federation.require_linear("glm")
         self.federation.require_everyone()
         self._response.check("glm")
-        if self.site_intercepts and not getattr(schema, "has_intercept", True):
+        if self.site_intercepts and not schema.has_intercept:
             raise InputError(
                 "data.formula has no intercept, but strategy.site_intercepts=true gives each "
                 "client one. Take the 0 or -1 out of the formula."

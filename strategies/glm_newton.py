@@ -21,7 +21,7 @@ class NewtonSystem:
     ) -> None:
         self.federation, self.request, self.reply = federation, request, reply
         self.own_curvature = np.maximum(reply["own_curvature"], 1e-300)
-        if not getattr(federation.schema, "has_intercept", True):  # infinitely stiff, it stays 0
+        if not federation.schema.has_intercept:  # infinitely stiff, it stays 0
             self.own_curvature = np.full(1, np.inf)
         # For each intercept, the weighted mean of its rows.
         self.means = reply["cross"] / self.own_curvature[:, None]

@@ -33,7 +33,7 @@ class Fit:
     def __post_init__(self) -> None:
         self.federation, self.schema = self.system.federation, self.response.units
         self.family, self.by_site = self.response.family, bool(self.system.reply.rows)
-        self.intercepts = ["intercept"] if getattr(self.schema, "has_intercept", True) else []
+        self.intercepts = ["intercept"] if self.schema.has_intercept else []
         if self.by_site:
             names = self.federation.names[: self.federation.population]
             self.intercepts = [f"intercept[{name}]" for name in names]
@@ -46,6 +46,9 @@ class Fit:
         files = self._tables()
         table, count = files["coefficients.csv"], len(self.intercepts)
         by_term = table.set_index("term")
+        # Shown after a ratio, the interval would be taken for the ratio's.
+        first = ["term", "estimate", "std_error", "low", "high"]
+        table = table[[*first, *table.columns.drop(first)]]
         held = {p: int(sizes.sum()) for p, sizes in self.federation.sizes.items() if p != "train"}
         left_out = left_out_note(self.used, held)
         title = f"{self._title()}. {left_out}" if left_out else self._title()

@@ -35,7 +35,8 @@ def predictions(
         model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)
     outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
-    outputs = response.outputs(outputs, 0.0)
+    offset = schema.extra(source.x).get("offset", 0.0) / response.units.target_scale
+    outputs = response.outputs(outputs, offset)
 
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
     return pd.concat(

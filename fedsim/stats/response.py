@@ -76,7 +76,7 @@ class Response:
 
     def offset(self, rows: Rows) -> np.ndarray | float:
         """What the formula adds to each row's linear predictor."""
-        return getattr(rows, "extra", {}).get("offset", 0.0) / self.units.target_scale
+        return rows.extra.get("offset", 0.0) / self.units.target_scale
 
     def outputs(self, linear: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
         """From the model's outputs, and the rows' `offset`."""
