@@ -178,6 +178,7 @@ def test_an_empty_round_still_steps_with_a_fixed_divisor(run, releases):
 
 
 @pytest.mark.parametrize("setting", [PRIVATE["secret"], "privacy=gaussian participation=poisson"])
+@pytest.mark.slow
 def test_secret_cohorts_are_never_published(run, setting):
     result = run(SMALL, setting)
     privacy = result.summary["privacy"]

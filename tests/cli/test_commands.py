@@ -30,6 +30,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("group", "name"), OPTIONS)
+@pytest.mark.slow
 def test_every_option_composes_and_is_listed(capsys, group, name):
     option = f"{group}={name}"
     assert load_config([option, *REQUIRED.get(option, "").split()]).rounds > 0

@@ -259,6 +259,7 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
         ("strategy=glm runtime.min_nodes=4", "more than the 3 sites"),
     ],
 )
+@pytest.mark.slow
 def test_refusals(sites, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         sites.run(words)
@@ -311,6 +312,7 @@ def unreadable(content, deliver):
     ],
     ids=["lost", "short", "nan", "empty", "unreadable"],
 )
+@pytest.mark.slow
 def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
     sites.run(CLIP21, "rounds=1")  # so that loading torch doesn't count against the deadline
     sites.on_training("site2", 3, act)
@@ -503,6 +505,7 @@ def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, hook):
         ('{"format": 2}', "site2 refuses .* later release"),
     ],
 )
+@pytest.mark.slow
 def test_a_site_that_lost_its_state_stops_the_run(sites, loss, message):
     folder = sites.run(CLIP21).folder
     (kept,) = sites.bundles[1].glob("runs/*")
@@ -664,6 +667,7 @@ def test_one_run_may_take_the_whole_budget(budgeted):
         (f"{PRIVATE} data.target=a", "its operator sets that key"),
     ],
 )
+@pytest.mark.slow
 def test_a_budget_refuses_runs_that_it_cannot_cover(budgeted, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         budgeted.run(words)

@@ -173,6 +173,7 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_methods_suit_the_data(compare, tmp_path, classes, more, expected):
     data = save(unequal_table(classes=classes), tmp_path)
     table = compare(data, more, "rounds=4 seed=0 strategy.lr=0.1")

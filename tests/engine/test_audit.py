@@ -57,6 +57,7 @@ def test_half_the_noise_is_caught_along_the_gaussian_curve(monkeypatch, setting)
 
 
 @pytest.mark.parametrize("setting", [*UNAMPLIFIED, *AMPLIFIED[:2]])
+@pytest.mark.slow
 def test_no_clipping_is_caught(monkeypatch, capsys, setting):
     monkeypatch.setattr(clipping, "factors", lambda lengths, bound: np.ones_like(lengths))
     assert main(["audit", *setting.split(), "--trials", "200", "--json"]) == 1

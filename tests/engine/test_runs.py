@@ -153,6 +153,7 @@ def test_a_lost_reply_leaves_its_clients_state_alone(run, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["strategy=local model=mlp", "strategy=fedavg model=mlp"])
+@pytest.mark.slow
 def test_memory_stays_flat_over_rounds(run, monkeypatch, method):
     sizes = {}
 

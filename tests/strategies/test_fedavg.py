@@ -104,6 +104,7 @@ def test_flowers_stock_strategy_gives_our_model(run, tmp_path, ours, stock):
         *["Krum", "MultiKrum", "QFedAvg strategy.options.client_learning_rate=0.1"],
     ],
 )
+@pytest.mark.slow
 def test_stock_strategies_learn_and_repeat(run, stock):
     assert hasattr(flwr.serverapp.strategy, stock.split()[0])
     settings = (

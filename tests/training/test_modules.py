@@ -265,6 +265,7 @@ OPTIMISERS = {
 
 @pytest.mark.parametrize("local", OPTIMISERS)
 @pytest.mark.parametrize("number", range(8))
+@pytest.mark.slow
 def test_each_path_gives_torchs_optimisers_result(run, tmp_path, monkeypatch, number, local):
     x = IDS if number % 4 == 0 else FLOATS
     words = [saved_rows(tmp_path, x, LABELS), "strategy.lr=0.001" if "adam" in local else ""]

@@ -161,6 +161,7 @@ def test_leaf_refusals(tmp_path, user, extra, message):
         reader("leaf", leaf(tmp_path / "a.json", extra, a=user)).load()
 
 
+@pytest.mark.slow
 def test_femnist_is_equal_from_npz_and_leaf(real_data):
     packed = reader("npz", real_data / "femnist/femnist.npz", "data.keys.client=writer").load()
     plain = reader("leaf", real_data / "femnist", "data.shape=[1,28,28]").load()
