@@ -8,6 +8,7 @@ from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 
 import fedsim
+from fedsim.cli import main
 from tests.support.helpers import save
 
 ORACLES = {
@@ -64,6 +65,7 @@ def test_each_family_and_kind_of_error_is_that_of_the_pooled_rows(run, tmp_path,
     assert ("only 8 clients" in str(result.summary["warnings"])) == (errors == "cluster")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("errors", ["model", "robust", "cluster"])
 def test_counts_with_site_intercepts_are_fitted_scored_and_predicted(run, tmp_path, errors):
     table = generated("poisson", apart=0.5)
@@ -118,6 +120,7 @@ def test_an_unidentified_term_is_blank(run, tmp_path):
     assert result.summary["result"]["coefficients"]["same"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ORACLES)
 @pytest.mark.parametrize("apart", [0, 1])
 def test_clients_that_differ_get_a_warning_with_the_remedy(run, tmp_path, family, apart):
@@ -139,3 +142,10 @@ def test_clients_that_differ_get_a_warning_with_the_remedy(run, tmp_path, family
 def test_what_does_not_suit_the_rows_is_refused(run, tmp_path, change, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(save(generated("poisson").eval(change), tmp_path), "strategy=glm", words)
+
+
+def test_counts_resume_after_their_first_round(run, tmp_path):
+    words = save(generated("poisson"), tmp_path), "strategy=glm strategy.family=poisson"
+    whole, stopped = run(*words), run(*words, "rounds=1")
+    assert main(["resume", str(stopped.folder), "rounds=100"]) == 0
+    assert fedsim.load(stopped.folder).coefficients.equals(whole.coefficients)
