@@ -90,6 +90,10 @@ class Fit:
         levers, factor = lever @ system.factor, to_slopes[:, None] * system.factor
         covariance = Covariance.of(self.errors, system, self._spread, self._dispersion())
         variances = covariance.variances(from_own, levers, factor)
+        if self.errors != "model":
+            # What only one row or client informs has a score of 0 there, and would seem exact.
+            plain = Covariance.of("model", system, self._spread, self._dispersion())
+            variances[variances < 1e-10 * plain.variances(from_own, levers, factor)] = np.nan
         # An intercept is the prediction at zero, which collinear columns may leave open too.
         drift = np.linalg.norm(lever @ np.linalg.qr(self.null).Q, axis=1)
         reach = max(from_own, np.abs(lever[:, self.tangled]).max(initial=0))

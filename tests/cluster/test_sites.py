@@ -795,3 +795,15 @@ def test_a_site_reads_a_formula_by_itself(sites):
     tree["data"]["formula"] = "y ~ I(eval('a'))"
     with pytest.raises(fedsim.InputError, match=r"eval\(\) can't be used"):
         site.config(tree)
+
+
+def test_sites_that_send_only_sums_fit_rates_with_cluster_errors(sites):
+    for site, table in sites.tables.items():
+        sites.tables[site] = table.assign(y=np.arange(len(table)) % 13)
+        sites.store(site, sites.tables[site].drop(columns="site"))
+    words = "strategy=glm strategy.family=poisson strategy.errors=cluster rounds=20"
+    deployed = sites.run(words, "data.formula=y~ward+offset(a)").coefficients
+    pooled = pd.concat(sites.tables.values())
+    rates = pooled.assign(a=np.exp(pooled["a"])).groupby("ward")[["y", "a"]].sum().eval("y / a")
+    np.testing.assert_allclose(deployed["rate_ratio"][1:], rates[1:] / rates.iloc[0], rtol=1e-7)
+    assert list(deployed["std_error"].isna()) == [True, False, False]  # one site has all of ward p
