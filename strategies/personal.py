@@ -62,8 +62,11 @@ class Personal(PersonalSettings):
         proposed = np.zeros((len(targets), self.federation.population))
         for number, weights in self.propose(-1, wanted).items():
             proposed[numbers == number] = weights
-        seconds = np.array([searched - began, time.perf_counter() - searched])
-        return self.learner.initial_state(chosen, proposed, overall) | {"seconds": seconds}
+        weighing = time.perf_counter() - searched
+        state = self.learner.initial_state(chosen, proposed, overall)
+        if isinstance(self.learner, RidgeLearner):
+            state |= self.learner.shrinkage(state, losses, rows)
+        return state | {"seconds": np.array([time.perf_counter() - began - weighing, weighing])}
 
     def request(self, state: Arrays) -> Request:
         return self.learner.request(state)

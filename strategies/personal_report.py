@@ -35,10 +35,12 @@ def report(method: PersonalSettings, learner: Learner, state: Arrays) -> Report:
     recipe = learner.recipes.iloc[number].to_dict()
     proposal = int(recipe.pop("proposal"))
     recipe["proposal"] = method.proposals()[proposal] if proposal >= 0 else None
+    shrinks = "alone" in state
     return Report(
         result={
             "targets": len(targets),
-            "most_chosen": recipe | {"targets": count},
+            "most_chosen": None if shrinks else recipe | {"targets": count},
+            "shrinkage": {"alone": float(state["alone"])} if shrinks else None,
             "median_effective_rows": float(clients["effective_rows"].median()),
             "against": table.set_index("model").to_dict("index") if len(table) else None,
             "seconds": dict(zip(("validation", "weights"), state["seconds"].tolist(), strict=True)),

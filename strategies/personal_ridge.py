@@ -6,6 +6,7 @@ regression on the same mix of moments. A recipe blends the weights of a target w
     ω = own · e_t + (1 − own) ((1 − pooled) · proposal + pooled · everyone),   own = n / (n + rows)
 
 and then moves the intercept n / (n + offset_rows) of the way to the target's own mean residual.
+Where validation favours it, a mixed model takes the recipes' place: see `personal_shrinkage.py`.
 """
 
 from collections.abc import Iterator
@@ -23,11 +24,18 @@ from fedsim.stats.moments import unpack
 from fedsim.stats.roots import Lens, involved
 
 from .personal_settings import PersonalSettings
+from .personal_shrinkage import excess, shrunk
 
 POOLED = (0.0, 0.3, 0.7)
 ROWS = (np.inf, 200, 50, 12, 3, 0.7, 0.15, 0.02)
 OFFSET_ROWS = (np.inf, 20, 5, 0)
 RIDGES = (0.0, 0.003, 0.03, 0.15, 0.6)
+# Shares of training alone to mix with the mixed model. Validation has fewer rows than the final
+# fit, and so favours shrinking too much. Hence the first that does well enough is taken.
+ALONE = (0.5, 0.0)
+MOST_EXCESS = 1.0  # standard errors; the best of thousands of recipes looks better than it is
+FEWEST_CLIENTS = 10  # to learn a covariance from, and to tell a standard error by
+MOST_SHRUNK = 12  # coefficients; the time grows with their cube
 MOST_VALIDATED = 200  # clients; they are enough to choose a recipe by
 MOST_COLUMNS = 300
 # A trace of ridge keeps collinear columns solvable. The least is just above the moments' rounding.
@@ -85,6 +93,32 @@ class RidgeLearner:
                     rows[t] += held[t, -3]
         return losses, rows
 
+    def shrinkage(self, state: Arrays, losses: np.ndarray, rows: np.ndarray) -> Arrays:
+        """The share of training alone beside the mixed model, if that is to be used."""
+        method, federation, size = self.method, self.federation, self.federation.schema.inputs + 1
+        if (
+            not method.blend
+            or method.ridge != "auto"
+            or np.count_nonzero(rows) < FEWEST_CLIENTS
+            or size > MOST_SHRUNK
+            or federation.population < size * (size + 1) // 2  # the entries of the covariance
+        ):
+            return {}
+        ours = np.zeros((len(ALONE), len(rows)))
+        for fold in range(method.folds):
+            reply = federation.ask(Request("moments", options={"fold": fold}))
+            means, everyone = _mean_moments(reply["kept"])
+            alone = _solve(means, state["baseline_ridges"][1], _trace(means, everyone))
+            theta = shrunk(reply["kept"])[0]
+            mixes = np.stack([theta + share * (alone - theta) for share in ALONE], axis=1)
+            ours += _squared_error(mixes, reply["held"]).T
+        best = losses[:, losses.sum(axis=0).argmin()]
+        for share, its_losses in zip(ALONE, ours, strict=True):
+            unmixed = excess(its_losses, ours[-1], rows)
+            if excess(its_losses, best, rows) < MOST_EXCESS and unmixed < 3 * MOST_EXCESS:
+                return {"alone": np.array(share)}
+        return {}
+
     def initial_state(
         self, chosen: np.ndarray, proposed: np.ndarray, overall: np.ndarray
     ) -> Arrays:
@@ -114,10 +148,15 @@ class RidgeLearner:
             _solve(means[self.method.target_ids], own_ridge, trace),
             _offset(theta, own, columns["offset_rows"]),
         ]
+        shares = {}
+        if "alone" in state:
+            theta, theirs = (each[self.method.target_ids] for each in shrunk(reply["kept"]))
+            models[2] = theta + state["alone"] * (models[1] - theta)
+            shares["own_shares"] = theirs + state["alone"] * (1 - theirs)
         for message in _lost_digits(means, everyone, np.array(self.federation.schema.terms)):
             self.federation.warnings.append(message)
             console.warn(message)
-        return {"models": np.concatenate(models)}
+        return {"models": np.concatenate(models)} | shares
 
     def models(self, state: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The global model, and for the targets their local and their personal ones."""
@@ -126,6 +165,8 @@ class RidgeLearner:
 
     def shares(self, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Of each target's weight: on itself, and on everyone. The rest follows its proposal."""
+        if "own_shares" in state:
+            return state["own_shares"], 1 - state["own_shares"]
         recipes, n = (
             self.recipes.iloc[state["chosen"]],
             self.federation.sizes["train"][self.method.target_ids],

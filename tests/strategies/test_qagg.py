@@ -160,6 +160,31 @@ def test_real_tables(run, real_data, name):
     assert ours <= 1.04 * TABLES[name][1]
 
 
+def test_clients_with_few_rows_and_own_trends_do_nearly_as_well_as_if_the_truth_were_known(
+    run, tmp_path
+):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(40), 25)
+    spread = np.array([20, 1, 0.01])
+    theta = rng.normal([0, 1, 1], spread, (40, 3))
+    x = np.column_stack([np.ones(1000), rng.normal(size=(1000, 2))])
+    x[:, 2] -= theta[site, 0] / 10  # so the pooled slope is not the one within a client
+    y = np.vecdot(x, theta[site]) + rng.normal(size=1000)
+    table = pd.DataFrame({"site": site, "a": x[:, 1], "b": x[:, 2], "y": y})
+    trains = table.index % 25 < 5
+    table[~trains].to_csv(tmp_path / "test.csv", index=False)
+    words = save(table[trains], tmp_path).replace(
+        "test_fraction=0", f"test_path={tmp_path}/test.csv"
+    )
+    result = run(words, "strategy=qagg strategy.D=50")
+
+    own, residuals = x[trains].reshape(40, 5, 3), (y - x @ [0, 1, 1])[trains].reshape(40, 5, 1)
+    best = np.linalg.solve(own.mT @ own + np.diag(spread**-2), own.mT @ residuals)[..., 0]
+    least = np.mean((y - np.vecdot(x, best[site] + [0, 1, 1]))[~trains] ** 2)
+    assert result.summary["result"]["shrinkage"]
+    assert result.summary["metrics"]["test_mse"] < 1.15 * least
+    np.testing.assert_allclose(weight_matrix(result).sum(axis=1), 1)
+
+
 def test_clients_with_one_or_two_rows_borrow_from_the_others(run):
     for rows in (1, 2):
         data = (
