@@ -37,6 +37,12 @@ def predict(arguments: argparse.Namespace) -> None:
     terminal.write_data(to_csv(load(arguments.run).predict(arguments.file)))
 
 
+def describe(arguments: argparse.Namespace) -> None:
+    from fedsim.engine import describing
+
+    describing.describe(arguments.overrides)
+
+
 def compare(arguments: argparse.Namespace) -> None:
     from fedsim.compare import comparison
 

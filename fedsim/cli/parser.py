@@ -69,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE")
     predict.set_defaults(command=commands.predict)
 
+    describe = subcommands.add_parser("describe", help="tabulate the cohort, overall and by site")
+    describe.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="the data's keys, and strategy.min_cell"
+    )
+    describe.set_defaults(command=commands.describe)
+
     compare = subcommands.add_parser(
         "compare",
         help="compare methods or budgets over seeds, in a table and a page",

@@ -150,6 +150,9 @@ class Site:
             for file in group.values()
             for target in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
         } | {"fedsim.privacy.settings.Privacy"}
+        # `fedsim describe` is no option of a run, so no file names its halves.
+        built_in |= {"fedsim.strategies.describe.Describe"}
+        built_in |= {"fedsim.clients.describe.DescribeClient"}
         for target in targets(tree):
             module = target.rpartition(".")[0]
             if target not in built_in and module not in self.modules:

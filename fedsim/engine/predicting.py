@@ -39,6 +39,8 @@ def predictions(
     outputs = response.outputs(outputs, offset)
 
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
+    if "time" in schema.extra_names:  # a relative hazard, and no chance of the event
+        return table.assign(prediction=np.exp(outputs.ravel()))
     return pd.concat(
         [
             table,

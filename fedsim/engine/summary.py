@@ -142,6 +142,8 @@ def _scores(
 ) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
+    if "time" in federation.schema.extra_names:  # the event is no class to be scored
+        return {}, []
     response = Response.marked(federation.schema, fitted)
     metric = federation.model.metric if response.is_usual else response.task.metric
     metrics: dict[str, Any] = {f"test_{metric}": None}

@@ -85,10 +85,12 @@ class Node:
 
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         schema, self._total_rows = Schema(**json.loads(options["schema"])), options["total_rows"]
+        cells = self._parts["train"] if getattr(self.client, "reads_cells", False) else None
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
         self.client.site = NodeData(
             first=self._first,
             parts=self._parts,
+            cells=cells,
             schema=schema,
             model=self._build_model(schema),
             seed=self._seed,

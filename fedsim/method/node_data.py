@@ -35,6 +35,7 @@ class NodeData:
     seed: int
     sender: Sender
     transform: Callable[..., Any] | None
+    cells: Rows | None = None  # the training rows as read, for a client that has `reads_cells`
     rounds: int = 1  # that the run was planned for
     private: bool = False
     batches: RowBatches | None = None  # for a method whose unit is the row

@@ -1,4 +1,4 @@
-"""A regression as it is published: its model, its coefficients with intervals, and a forest plot."""
+"""A regression as it is published: its model, a table of coefficients, and a forest plot."""
 
 from collections.abc import Iterator
 

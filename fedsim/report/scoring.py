@@ -8,7 +8,7 @@ from fedsim.base.errors import InputError, suggest
 from fedsim.data.scores import MAIN
 from fedsim.engine.results import Run
 
-RISING = ("accuracy", "auc", "likelihood")
+RISING = ("accuracy", "auc", "likelihood", "concordance")
 FALLING = ("mse", "loss", "error", "norm", "deviance", "bic", "rounds")
 
 
@@ -22,7 +22,9 @@ def is_known(metric: str) -> bool:
 
 
 def usual_metric(run: Run) -> str:
-    metrics = run.summary["metrics"]
+    metrics, result = run.summary["metrics"], run.summary["result"]
+    if not metrics and "concordance" in result:
+        return "result.test_concordance" if "test_concordance" in result else "result.concordance"
     main = next((name for name in MAIN if f"test_{name}" in metrics), MAIN[0])
     return f"train_{main}" if f"train_{main}" in metrics else f"test_{main}"
 

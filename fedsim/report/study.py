@@ -17,6 +17,7 @@ MEANINGS = {
     "accuracy": "the share of rows whose class is predicted correctly",
     "log_loss": "the mean surprise at the true class",
     "auc": "the chance that a row of a class is ranked above a row outside it",
+    "concordance": "the share of a client's pairs in which the higher hazard fails first",
     "train_loss": "the loss that training minimises",
     "gradient_norm": "the size of the loss's gradient, which is 0 where training has converged",
     "error": "the largest distance between a group's fitted slopes and its true ones",

@@ -1,0 +1,86 @@
+"""The client half of Cox regression. Risk sets stay within a client, and so do all times.
+
+With η = Xβ + offset and w = exp η, the k-th of d events at one time (from k = 0) has the share
+f = k/d by Efron's rule, or 0 by Breslow's. Over the rows at risk R, and the d events D:
+
+    s = Σ_R w − f Σ_D w                 m = (Σ_R w x − f Σ_D w x) / s
+    log-likelihood  Σ_events (η − log s)          gradient  Σ_events (x − m)
+    information     Σ_rows e x xᵀ − Σ_events m mᵀ
+
+A row's e is its expected number of events: w Σ 1/s over the events that it is at risk for, with
+(1 − f)/s for its own ties.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from fedsim.method.client import Client
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.concordance import concordant_pairs, runs
+
+LOWEST = -600  # of η, below the client's highest; any lower, and 1/s could overflow
+
+
+@dataclass(kw_only=True)
+class CoxClient(Client):
+    ties: Literal["efron", "breslow"]
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        rows = self.site.train.of(cohort.index)
+        owners, starts = rows.owners, rows.offsets[:-1]
+        order = np.lexsort((-rows.extra["time"], owners))  # so that a risk set is a running sum
+        x, event = rows.x[order].astype(np.float64), rows.y[order] == 1
+        # A shift within a client changes nothing in the formulas, and this one saves digits.
+        x -= x[starts][owners]
+        eta = x @ request["slopes"] + (rows.extra["offset"][order] if "offset" in rows.extra else 0)
+        eta = np.maximum(eta - np.maximum.reduceat(eta, starts)[owners], LOWEST)
+        w = np.exp(eta)
+
+        moment = runs(owners, rows.extra["time"][order])  # a client's rows of one time share it
+        firsts = np.flatnonzero(np.diff(moment, prepend=-1))
+        weighted = w[:, None] * np.column_stack([np.ones(len(w)), x])
+        at_risk = _running_sums(np.add.reduceat(weighted, firsts), owners[firsts])
+        failing = np.add.reduceat(weighted * event[:, None], firsts)
+        at = moment[event]
+        f = self._shares(at)
+        sums = at_risk[at] - f[:, None] * failing[at]
+        s, m = sums[:, 0], sums[:, 1:] / sums[:, :1]
+
+        hazard, spared = (np.bincount(at, part / s, len(firsts)) for part in (1, f))
+        cumulative = _running_sums(hazard[::-1, None], owners[firsts][::-1])[::-1, 0]
+        expected = w * (cumulative[moment] - event * spared[moment])
+        return Reply(
+            {
+                "log_likelihood": np.sum(eta[event] - np.log(s)),
+                "gradient": np.sum(x[event] - m, axis=0),
+                "information": x.T @ (expected[:, None] * x) - m.T @ m,
+                "events": np.count_nonzero(event),
+                "total": rows.x.sum(axis=0),
+            }
+        )
+
+    def concordance(self, request: Request, cohort: Cohort) -> Reply:
+        rows = self.site.parts[request.options["part"]].of(cohort.index)
+        # Not a matrix product, whose rounding can tell equal rows apart.
+        eta = (rows.x * request["slopes"]).sum(axis=1) + rows.extra.get("offset", 0)
+        concordant, pairs = concordant_pairs(eta, rows.extra["time"], rows.y == 1, rows.owners)
+        return Reply({"concordant": concordant, "pairs": pairs})
+
+    def numbers_per_client(self, request: Request) -> int:
+        return 4 * (self.site.schema.inputs + 4) * max(1, int(self.site.train.sizes.mean()))
+
+    def _shares(self, moments: np.ndarray) -> np.ndarray:
+        """f, for events in the order of their moments."""
+        if self.ties == "breslow":
+            return np.zeros(len(moments))
+        k = np.arange(len(moments)) - np.searchsorted(moments, moments)
+        return k / np.bincount(moments)[moments]
+
+
+def _running_sums(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Each client's own. Differences of one long running sum would lose the small ones."""
+    return pd.DataFrame(values).groupby(owners, sort=False).cumsum().to_numpy()

@@ -1,0 +1,6 @@
+# Cox regression, stratified by client, for 'data.formula=Surv(time, event) ~ x'
+name: cox
+_target_: fedsim.strategies.cox.Cox
+client:
+  _target_: fedsim.clients.cox.CoxClient
+ties: efron  # efron or breslow: the rule for events at the same time

@@ -1,0 +1,127 @@
+"""A table of the cohort, overall and by site.
+
+One round finds each column's mean c. Then each site gives its counts by level, and with n known
+cells, s = Σ(x − c) and q = Σ(x − c)², it has the mean c + s/n and the variance (q − s²/n)/(n − 1).
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import Count
+from fedsim.method.report import Report
+from fedsim.method.strategy import Strategy
+from fedsim.protocol.messages import Reply, Request
+
+from . import describe_table
+
+MOST_SITES = 500  # the smallest of any more are put together
+CODES = np.arange(-1, 10)  # a column with only these numbers may be a category
+MOST_CODES = 5  # a column with more different codes is a quantity
+
+
+@dataclass(kw_only=True)
+class Describe(Strategy):
+    min_cell: Count = 5
+
+    default_rounds = 1
+    needs_every_client = True
+    formula_parts = ("no intercept", "offset", "random", "Surv", "strata")
+
+    def initial_state(self) -> Arrays:
+        return {"parameters": self.federation.model.initial}
+
+    def request(self, state: Arrays) -> Request:
+        return Request("train", {"codes": CODES}, options={"numbers": json.dumps(self._numbers)})
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        known, total, others = reply["totals"].T
+        return state | {"means": total / np.maximum(known, 1), "coded": others == 0}
+
+    def report(self, state: Arrays) -> Report:
+        centers = dict(zip(self._numbers, state["means"].tolist(), strict=True))
+        coded = {name: CODES.tolist() for name in np.array(self._numbers)[state["coded"]]}
+        columns = [(name, coded.get(name, v), centers.get(name)) for name, v in self._columns]
+        sites, sums = self._by_site(json.dumps(columns))
+        sites, sums = self._without_small_sites(sites, sums)
+        sums = {name: np.vstack([values.sum(axis=0), values]) for name, values in sums.items()}
+
+        sites = [describe_table.OVERALL, *sites]
+        parts = [describe_table.sizes(sites, sums["counts0"].sum(axis=1))]
+        for number, (name, levels, center) in enumerate(columns):
+            counts = sums[f"counts{number}"].T
+            # A mean and a deviation would give away the counts of a few codes.
+            if levels and (center is None or counts[:-1].any(axis=1).sum() <= MOST_CODES):
+                parts.append(describe_table.category(name, sites, levels, counts, self.min_cell))
+            else:
+                counts = np.array([counts[:-1].sum(axis=0), counts[-1]])
+                moments = center, *sums[f"moments{number}"].T
+                parts.append(describe_table.quantity(name, sites, counts, moments, self.min_cell))
+        table = pd.concat(parts, ignore_index=True)[describe_table.COLUMNS]
+        return Report(
+            files={"cohort.csv": table.astype({"count": "Int64"})},
+            shown=describe_table.shown(table, len(sites), self.min_cell),
+        )
+
+    @property
+    def _columns(self) -> list[tuple[str, list[str] | None]]:
+        schema = self.federation.schema
+        return list(({schema.target: schema.classes} | schema.columns).items())
+
+    @property
+    def _numbers(self) -> list[str]:
+        return [name for name, levels in self._columns if levels is None]
+
+    def _by_site(self, columns: str) -> tuple[list[str], Arrays]:
+        answers = list(self._answers(columns))
+        sums = {name: np.vstack([each[name] for _, each in answers]) for name in answers[0][1]}
+        return [name for names, _ in answers for name in names], sums
+
+    def _answers(self, columns: str) -> Iterator[tuple[list[str], Arrays]]:
+        """A node that may not tell its clients apart gives one sum, and counts as one site."""
+        federation = self.federation
+        for first, end in pairwise(federation.bounds):
+            names = federation.names[first:end].tolist()
+            by_client = len(names) > 1 and bool(federation.scored[first:end].all())
+            request = Request("tabulate", options={"columns": columns, "by_client": by_client})
+            reply = federation.ask(request, np.arange(first, end))
+            if by_client:
+                yield names, reply.rows
+            else:
+                yield [listed(names, 3)], {k: v for k, v in reply.sums.items() if np.ndim(v)}
+
+    def _without_small_sites(self, sites: list[str], sums: Arrays) -> tuple[list[str], Arrays]:
+        """The smallest are put together until they are enough, so all sizes can be shown."""
+        sizes = sums["counts0"].sum(axis=1)
+        order = np.argsort(sizes, kind="stable")
+        count = max(np.count_nonzero(sizes < self.min_cell), len(sites) - MOST_SITES)
+        if not count:
+            return sites, sums
+        count = max(count, np.count_nonzero(np.cumsum(sizes[order]) < self.min_cell) + 1)
+        small, kept = order[:count], np.sort(order[count:])
+        return [*(sites[site] for site in kept), f"({count:,} smallest sites)"], {
+            name: np.vstack([values[kept], values[small].sum(axis=0)])
+            for name, values in sums.items()
+        }
+
+    def check(self) -> None:
+        federation = self.federation
+        federation.require_everyone()
+        if not federation.schema.columns:
+            raise InputError("`fedsim describe` needs a table with named columns. Use data=csv.")
+        if federation.sizes["test"].any() or federation.sizes["validation"].any():
+            raise InputError(
+                "`fedsim describe` takes all rows, so none can be held out. Leave out "
+                "data.test_fraction, data.validation_fraction and data.test_path."
+            )
+        if federation.sizes["train"].sum() < self.min_cell:
+            raise InputError(
+                f"There are fewer rows than strategy.min_cell={self.min_cell}, so nothing could "
+                "be shown. Lower it."
+            )
