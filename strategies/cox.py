@@ -23,6 +23,7 @@ from fedsim.protocol.messages import Reply, Request
 from .inference import coefficient_table, covariance_table
 
 MOST_COLUMNS = 2000
+CODINGS = (["0", "1"], ["1", "2"], ["false", "true"], ["no", "yes"])  # censored, and an event
 TOLERANCE = 1e-12  # on the relative gain in log-likelihood
 COLLINEAR = 1e-10  # the share of a column's information that earlier columns must leave
 
@@ -138,6 +139,11 @@ class Cox(Strategy):
             raise InputError(
                 "strategy=cox needs each row's time and event. Name them in a formula, as in "
                 "'data.formula=Surv(time, event) ~ age + sex'."
+            )
+        if [name.lower() for name in schema.classes or ()] not in CODINGS:
+            raise InputError(
+                f"{schema.target} has the values {listed(schema.classes or ())}, and it isn't "
+                "clear which are events. Name those in data.positive=[...]."
             )
         federation.require_linear("cox")
         federation.require_everyone()

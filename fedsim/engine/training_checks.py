@@ -3,7 +3,6 @@
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.config.config import Config
-from fedsim.method.gradient_client import GradientClient
 from fedsim.training.settings import Local, local_settings
 
 
@@ -40,6 +39,8 @@ def _refuse_idle_settings(config: Config) -> None:
 
 def _refuse_start_that_sites_lack(config: Config) -> None:
     """Sites build the module afresh, and are sent only its vector."""
+    from fedsim.method.gradient_client import GradientClient  # it loads torch
+
     federation = config.strategy.federation
     fresh = config.model.build(federation.schema, config.seed, "cpu")
     constants = federation.model.constants.items()

@@ -34,6 +34,8 @@ def write_what_the_reader_has():
     exam = pd.DataFrame({"school": school, "standLRT": before, "normexam": after})
     exam.to_csv("exam.csv", index=False)
     exam.drop(columns="normexam").to_csv("new_pupils.csv", index=False)
+    women = {"district": school, "age": before, "urban": np.arange(160) % 2, "use": after > 0}
+    pd.DataFrame(women).to_csv("contraception.csv", index=False)
     Path("my_models.py").write_text(OWN_MODULE)
 
 

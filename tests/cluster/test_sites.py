@@ -807,3 +807,15 @@ def test_sites_that_send_only_sums_fit_rates_with_cluster_errors(sites):
     rates = pooled.assign(a=np.exp(pooled["a"])).groupby("ward")[["y", "a"]].sum().eval("y / a")
     np.testing.assert_allclose(deployed["rate_ratio"][1:], rates[1:] / rates.iloc[0], rtol=1e-7)
     assert list(deployed["std_error"].isna()) == [True, False, False]  # one site has all of ward p
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "strategy=mixed data.formula=y~a+(1|client)",
+        "strategy=cox data.formula=Surv(b,ward)~a data.target=ward data.positive=[q]",
+    ],
+)
+def test_sites_that_send_only_sums_give_the_simulated_statistics(sites, method):
+    deployed, simulated = (fit(method, "rounds=30") for fit in (sites.run, sites.simulate))
+    pd.testing.assert_frame_equal(deployed.coefficients, simulated.coefficients, rtol=1e-6)

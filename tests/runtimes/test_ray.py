@@ -52,6 +52,18 @@ class TestOnACluster:
     def test_it_gives_the_local_result(self, run, two_machines, method):
         assert_same_model(run(SMALL, method), run(SMALL, method, two_machines), 1e-5)
 
+    @pytest.mark.parametrize(
+        "method",
+        [
+            "strategy=mixed data.formula=lifeExp~year+(year|country)",
+            "strategy=cox data.formula=Surv(lifeExp,continent)~log(pop) data.positive=[Asia] "
+            "data.client=year",
+        ],
+        ids=["mixed", "cox"],
+    )
+    def test_it_gives_the_local_statistics(self, run, two_machines, method):
+        assert_same_model(run(method), run(method, two_machines), 1e-6)
+
     def test_a_killed_actor_is_replaced(self, run, two_machines, monkeypatch, capsys):
         expected, rounds, places, processes = run(SMALL, CLIP21), [], [], set()
 

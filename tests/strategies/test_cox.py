@@ -99,6 +99,16 @@ def test_terms_that_cannot_be_estimated_are_blank_or_warned_of(fit):
     assert any("of ward=q may really be infinite" in w for w in fit(spared).summary["warnings"])
 
 
+@pytest.mark.parametrize("censored", [["living"], ["lost", "moved"]])
+def test_words_for_events_must_be_named(fit, censored):
+    table = patients()
+    words = np.where(table["event"], "dead", np.resize(censored, len(table)))
+    with pytest.raises(fedsim.InputError, match=r"Name those in data\.positive"):
+        fit(table.assign(event=words))
+    named = fit(table.assign(event=words), FORMULA, "data.positive=[dead]")
+    assert named.coefficients.equals(fit(table).coefficients)
+
+
 def test_it_resumes(fit):
     stopped = fit(patients(), FORMULA, "rounds=2")
     assert not stopped.summary["result"]["converged"]
