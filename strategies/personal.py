@@ -6,6 +6,7 @@ rows, and the models are then fitted to all of them.
 """
 
 import time
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,7 +41,8 @@ class Personal(PersonalSettings):
 
     @cached_property
     def learner(self) -> RidgeLearner | SgdLearner:
-        return RidgeLearner(self) if self.closed_form else SgdLearner(self)
+        method = weakref.proxy(self)  # a cycle would keep a finished run's rows in memory
+        return RidgeLearner(method) if self.closed_form else SgdLearner(method)
 
     def initial_state(self) -> Arrays:
         began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes
