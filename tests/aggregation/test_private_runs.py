@@ -63,6 +63,7 @@ def releases(monkeypatch):
         ("strategy=dp_sgd participation.per_round=5 privacy.trust=local", [0, 3], 3, 1),
     ],
 )
+@pytest.mark.slow
 def test_the_noise_that_a_run_adds(
     run, releases, source, mechanism, setting, turns, streams, bound
 ):
@@ -248,6 +249,7 @@ def test_a_seeded_run_resumes_to_the_same_bits(run, tmp_path, monkeypatch, setti
 
 @pytest.mark.parametrize("saved_after", [0, 4])
 @pytest.mark.parametrize("setting", PRIVATE)
+@pytest.mark.slow
 def test_an_unseeded_run_never_releases_two_values(
     tmp_path, monkeypatch, releases, setting, saved_after
 ):

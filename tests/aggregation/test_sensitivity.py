@@ -73,6 +73,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("words", "rows"), CASES)
+@pytest.mark.slow
 def test_one_units_values_move_the_sum_by_two_bounds_at_most(
     run, sums, own_method, tmp_path, words, rows
 ):
@@ -132,6 +133,7 @@ def test_a_strategy_that_reads_the_replies_itself_is_refused(run):
         run(f"privacy=gaussian strategy._target_={METHODS}.Peeking")
 
 
+@pytest.mark.slow
 def test_the_statement_gives_epsilon_for_replaced_values(run, monkeypatch):
     monkeypatch.setattr(noise.NoiseStream, "at", lambda self, step: 0.0)
     words = "data=mixture data.clients=12 rounds=4 privacy=gaussian"

@@ -136,6 +136,7 @@ def test_each_units_term_is_clipped(run, monkeypatch, unit, y):
         ("strategy=rows privacy.trust=local runtime.nodes=2", 1, 4),
     ],
 )
+@pytest.mark.slow
 def test_the_noise_that_is_added_spends_the_whole_budget(run, source, words, reach, adders):
     summary = run(
         OWN, words, f"strategy.width={WIDTH} privacy=gaussian privacy.noise_source={source}"
@@ -272,6 +273,7 @@ def sites(tmp_path, monkeypatch):
     return wire
 
 
+@pytest.mark.slow
 def test_a_site_charges_for_the_statistics(run, sites):
     assert run(*sites.words).summary["result"]["units"] == 16
     (spent,) = ledger(sites.cluster.bundle("a")).values()
@@ -314,6 +316,7 @@ def test_the_audit_passes_and_catches_too_little_noise(monkeypatch, words):
 
 
 @pytest.mark.parametrize("name", ["aggregator", "task", "loss", "optimizer", "sender", "guard"])
+@pytest.mark.slow
 def test_a_method_may_have_a_field_of_any_new_name(run, monkeypatch, name):
     for key, base in (("Server", FedAvg), ("Client", FedAvgClient)):
         half = make_dataclass(key, [(name, str)], bases=(base,), kw_only=True)

@@ -89,6 +89,7 @@ def test_names_that_hydra_cannot_read_get_a_command_that_works(capsys, tmp_path)
     assert list(pd.read_csv("run/coefficients.csv")["term"]) == ["intercept", "Jitter(%)", "b"]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_run_for_each_job():
     assert main(["run", "strategy=local,pooled", "-m", "seed=0,1", "out=sweep"]) == 0
     runs = [fedsim.load(f"sweep/{job}") for job in range(4)]

@@ -23,6 +23,8 @@ from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
 from tests.support.sites import Wire, assert_g_is_the_mean, configure, ledger
 
+pytestmark = pytest.mark.slow
+
 SITES = ["north", "site2", "site10"]
 TABLE = "data=csv data.target=y rounds=6 evaluate_every=3"
 CLIP21 = "strategy=clip21_sgd2m strategy.diagnostics=false"
@@ -127,7 +129,6 @@ def test_sites_with_different_levels_give_the_simulated_result(sites, method):
     pd.testing.assert_frame_equal(expected.predict(file), result.predict(file), atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["scaffold", "ditto", "ifca strategy.components=2"])
 def test_the_rivals_give_the_simulated_result_at_sites(sites, method):
     sites.set(allow_rows=method != "scaffold")
@@ -259,7 +260,6 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
         ("strategy=glm runtime.min_nodes=4", "more than the 3 sites"),
     ],
 )
-@pytest.mark.slow
 def test_refusals(sites, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         sites.run(words)
@@ -312,7 +312,6 @@ def unreadable(content, deliver):
     ],
     ids=["lost", "short", "nan", "empty", "unreadable"],
 )
-@pytest.mark.slow
 def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
     sites.run(CLIP21, "rounds=1")  # so that loading torch doesn't count against the deadline
     sites.on_training("site2", 3, act)
@@ -505,7 +504,6 @@ def test_a_resume_gives_the_unbroken_run(sites, tmp_path, monkeypatch, hook):
         ('{"format": 2}', "site2 refuses .* later release"),
     ],
 )
-@pytest.mark.slow
 def test_a_site_that_lost_its_state_stops_the_run(sites, loss, message):
     folder = sites.run(CLIP21).folder
     (kept,) = sites.bundles[1].glob("runs/*")
@@ -667,7 +665,6 @@ def test_one_run_may_take_the_whole_budget(budgeted):
         (f"{PRIVATE} data.target=a", "its operator sets that key"),
     ],
 )
-@pytest.mark.slow
 def test_a_budget_refuses_runs_that_it_cannot_cover(budgeted, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         budgeted.run(words)

@@ -93,6 +93,7 @@ def test_a_failed_run_loses_no_other(compare, data, capsys):
     assert "constant failed: " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_run_again(compare, data, tmp_path, capsys):
     def skipped(*more):
         capsys.readouterr()

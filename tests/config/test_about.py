@@ -57,6 +57,7 @@ def picked(classes=None, more=""):
         (2, "privacy=gaussian", [f"{n} {CLIPPED}" for n in ("fedavg", "clip21_sgd2m", "dp_sgd")]),
     ],
 )
+@pytest.mark.slow
 def test_the_built_in_methods_and_their_grids(classes, more, expected):
     assert picked(classes, more) == expected
 
@@ -66,6 +67,7 @@ def test_real_sites_are_not_pooled(monkeypatch):
     assert picked() == [each for each in EXACT if not each.startswith("pooled")]
 
 
+@pytest.mark.slow
 def test_a_method_of_ones_own_joins_in_and_inherits_nothing():
     suits = "{trained: {lr: [1, 2]}, two_classes: {batch_size: [null, 4], shuffle: false}}"
     write(MINE, f"defaults: [fedavg, _self_]\n_about_: {{rank: 0, suits: {suits}}}")

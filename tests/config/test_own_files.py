@@ -65,6 +65,7 @@ def test_an_audit_takes_the_epsilon_of_ones_own_option(capsys):
     ],
 )
 @pytest.mark.parametrize("command", ["run", "run -m"])
+@pytest.mark.slow
 def test_what_would_be_ignored_is_refused(capsys, command, name, text, word, fix):
     write(name, text)
     assert main([*command.split(), *SMALL, word]) == 2

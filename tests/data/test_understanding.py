@@ -214,6 +214,7 @@ def test_prediction_warns_of_what_training_never_saw(run, tmp_path, capsys):
         assert phrase in printed
 
 
+@pytest.mark.slow
 def test_mnist_by_writer_scores_unseen_writers_apart(run, real_data):
     summary = run(
         f"data=mnist data.path={real_data}/mnist",

@@ -26,6 +26,7 @@ def test_a_callback_gets_each_rounds_line(tmp_path):
 
 
 @pytest.mark.parametrize(("fraction", "part"), [(0.2, "validation"), (0, "train")])
+@pytest.mark.slow
 def test_a_sweeps_jobs_give_their_scores(tmp_path, fraction, part):
     RETURNED.clear()
     words = [f"+hydra.callbacks.own._target_={__name__}.Recorder", "strategy.lr=0.01,0.1"]

@@ -41,6 +41,7 @@ METHODS = {
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_crash_before_any_write_resumes_to_the_same_bits(
     run, tmp_path, monkeypatch, eager_checkpoints, method
 ):
@@ -128,6 +129,7 @@ def test_a_diverged_run_stops_and_keeps_a_good_checkpoint(tmp_path, eager_checkp
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_one_node_or_many_give_the_same_result(run, method):
     one, many = run(METHODS[method]), run(METHODS[method], "runtime.nodes=7")
     assert_same_model(one, many, 1e-5)

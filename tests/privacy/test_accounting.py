@@ -180,6 +180,7 @@ def test_poisson_epsilon_against_dp_accounting(epsilon, rate, steps, delta):
     assert_true_and_tight(epsilon, *oracle_epsilons(noise, delta, rate, steps, epsilon))
 
 
+@pytest.mark.slow
 def test_certified_balls_in_bins_noise_is_enough_and_not_wasteful():
     workload, epsilon, delta = Workload(12, 3, 4), 1.0, 1e-3
     factors = factorise("bisr", workload, 3)
@@ -222,6 +223,7 @@ def test_no_amplification_without_a_certificate(monkeypatch):
         assert answer.noise_multiplier == answer.sensitivity * gaussian.sigma(1, delta)
 
 
+@pytest.mark.slow
 def test_calibrations_are_cached_and_a_changed_entry_is_not_believed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(calibration, "user_cache_path", lambda name: tmp_path)
     first = calibration.calibrate(question())

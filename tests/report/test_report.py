@@ -117,6 +117,7 @@ def svg_texts(out):
     return {text.text for tree in trees for text in tree.iterfind(".//{*}text")}
 
 
+@pytest.mark.slow
 def test_methods_and_cases_come_from_how_configs_differ(sweep, mixture, tmp_path):
     private = [("clip_sgd + gaussian", {"privacy.epsilon": e}) for e in ("8", "8", "1", "1")]
     assert configs.methods_and_cases(sweep) == [*private, ("clip_sgd", {}), ("clip_sgd", {})]

@@ -98,6 +98,7 @@ def test_too_little_disk_is_refused(run, monkeypatch):
         run("strategy=clip21_sgd2m runtime.state_mb=0")
 
 
+@pytest.mark.slow
 def test_error_feedback_reaches_the_minimiser_and_plain_clipping_does_not(run, tmp_path):
     table = unequal_table()
     table.loc[table["site"] < 3, "y"] += 15
@@ -168,6 +169,7 @@ def test_the_nonconvex_penalty(run, tmp_path):
     np.testing.assert_allclose(tensors(ours)["layer.weight"][0], w, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_resnet_has_batch_norm_until_it_is_private(run, tmp_path):
     x = np.random.default_rng(0).normal(size=(12, 3, 8, 8)).astype(np.float32)
     np.savez(tmp_path / "x.npz", x=x, y=np.arange(12) % 3, client=np.arange(12) % 2)

@@ -48,6 +48,7 @@ def flat(run):
 
 @pytest.mark.parametrize(("classes", "outputs"), [(None, 1), (2, 1), (4, 4)])
 @pytest.mark.parametrize(("strategy", "mu"), [("fedavg", 0), ("fedprox strategy.mu=0.5", 0.5)])
+@pytest.mark.slow
 def test_batched_path_equals_a_plain_loop(run, tmp_path, classes, outputs, strategy, mu):
     table = unequal_table(classes=classes)
     ours = run(save(table, tmp_path), PLAIN, f"strategy={strategy} strategy.shuffle=false")

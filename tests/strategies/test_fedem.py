@@ -63,6 +63,7 @@ def errors_against_known_labels(run, setting, seed):
 
 @pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 10), marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "client", "target", "feature", "size", "flexmix"), FLEXMIX)
+@pytest.mark.slow
 def test_reaches_flexmix(run, real_data, seeds, name, client, target, feature, size, flexmix):
     path = real_data / name / f"{name}.csv"
     for seed in seeds:

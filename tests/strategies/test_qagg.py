@@ -208,6 +208,7 @@ def test_test_rows_take_no_part_in_the_choice(run, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["qagg", "blend", "finetune"])
+@pytest.mark.slow
 def test_networks_resume_to_the_same_bits_on_any_nodes(run, tmp_path, monkeypatch, strategy):
     words = f"{WAVES} strategy={strategy} rounds=8"
     unbroken = run(words)

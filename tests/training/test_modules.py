@@ -146,6 +146,7 @@ def case(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_module_trains_as_in_a_plain_loop(run, tmp_path, capsys, name):
     words = (
         saved_rows(tmp_path, FLOATS, LABELS),

@@ -40,6 +40,7 @@ def images(tmp_path):
         ("tests.support.modules.UsesWeightDirectly", NoneType),
     ],
 )
+@pytest.mark.slow
 def test_any_module_trains_as_in_a_plain_loop(run, images, target, kernel):
     data, x, y, client = images
     settings = data, f"model._target_={target} strategy=fedavg rounds=1 strategy.batch_size=4"

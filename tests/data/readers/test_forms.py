@@ -278,6 +278,7 @@ def test_table_readers_do_not_import_torch():
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "cp1252", "utf-16"]),
     above=st.sampled_from(["", "Results, May; draft\n\n"]),
 )
+@pytest.mark.slow
 def test_round_trip(
     tmp_path_factory,
     rows,

@@ -140,6 +140,7 @@ def test_a_run_learns_and_predicts_from_another_folder(
 
 
 @pytest.mark.parametrize("name", ["bisr_imdb", "bisr_imdb_full", "bisr_imdb_finetune"])
+@pytest.mark.slow
 def test_experiments(run, data, bert, name):
     small = f"data.path=t.csv data.encoder={bert} data.max_tokens=16 participation.per_round=4"
     plan = design([f"experiment={name}", "rounds=2", *small.split()])
