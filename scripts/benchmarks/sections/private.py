@@ -75,8 +75,8 @@ def _dp_sgd(bench: Bench, ours: Worker, peer: Worker, workload: Workload) -> lis
             seconds.append(opacus(workload, BATCH, 1.0, ghost).per_round)
     rows = []
     for ghost, seconds in theirs.items():
-        peer = "Opacus's ghost clipping" if ghost else "Opacus"
-        name = f"`dp_sgd`, {workload.model.upper()}, against {peer}"
+        rival = "Opacus's ghost clipping" if ghost else "Opacus"
+        name = f"`dp_sgd`, {workload.model.upper()}, against {rival}"
         exact = opacus(plain, plain.clients * plain.rows, 0.0, ghost)
         gap = agree(name, end, exact.tensors, start)
         rows.append([*table.costs(name, mine, seconds, None if ghost else 1), f"{gap:.0e}"])
