@@ -20,6 +20,7 @@ class Query:
     round: int = 0
     is_round: bool = False  # one of the run's rounds, and not a question beside them
     needs_all: bool = False  # absent clients are asked again, and then the run stops
+    to_all_nodes: bool = False  # a node that hosts none of the clients is asked too
     # Those of some clients that a simulation lets through, at an attempt counted from 0.
     reachable: Callable[[np.ndarray, int], np.ndarray] = lambda clients, attempt: clients
 

@@ -36,7 +36,9 @@ class Plain(Aggregator):
     def messages(self, query: Query) -> list[Message]:
         self._query = query
         self.phases.add(query.request.phase)
-        return self._channel.messages(query.request, query.first_asked, query.round)
+        return self._channel.messages(
+            query.request, query.first_asked, query.round, query.to_all_nodes
+        )
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
         return self._channel.send(messages)

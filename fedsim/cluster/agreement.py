@@ -20,8 +20,9 @@ FIXES = {
 }
 
 
-def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Census:
-    opening = {"config": json.dumps(tree), "versions": json.dumps(versions())}
+def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: bool) -> Census:
+    opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
+    opening |= {"secure": True, "sites": json.dumps(sites)} if secure else {}
     outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
     _check_layouts({site: outline["layout"] for site, outline in outlines.items()})
     for site in sites[:-1]:
@@ -44,7 +45,15 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
             )
         for client, cells in (remark.get("missing") or {}).items():
             missing[client if client in names else f"{site}/{client}"] = cells
-    if silent := [site for site, outline in outlines.items() if not outline["scores"]]:
+    scored = np.repeat([outline["scores"] for outline in outlines.values()], counts)
+    silent = [site for site, outline in outlines.items() if not outline["scores"]]
+    if silent and secure:
+        scored[:] = False
+        warnings.append(
+            f"The run has no scores, as a secure sum needs every site, and these keep theirs: "
+            f"{listed(silent)}. Their operators can set allow_scores for private runs."
+        )
+    elif silent:
         warnings.append(
             f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
             "set allow_scores for private runs, and allow_rows if a site has several clients."
@@ -58,7 +67,7 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any]) -> Censu
         warnings=warnings,
         missing=_table(missing) if missing else None,
         imputed=any(remark.get("imputed") for remark in remarks),
-        scored=np.repeat([outline["scores"] for outline in outlines.values()], counts),
+        scored=scored,
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
 

@@ -149,8 +149,8 @@ def _settles(site: str, arrival: Arrival, outcome: Outcome) -> bool:
         kind = InputError if arrival.error.code == ErrorCode.REFUSED else RunError
         reason = "".join(filter(str.isprintable, str(arrival.error.reason)[:1000]))
         raise kind(f"Site {site} refuses the run. {reason}")
-    elif arrival.error.code == ErrorCode.FAILED:
-        outcome.errors[site] = ErrorCode.FAILED
+    elif arrival.error.code in (ErrorCode.FAILED, ErrorCode.NEW_KEY):
+        outcome.errors[site] = ErrorCode(arrival.error.code)
     else:  # Flower's own: the node is gone, and may yet come back
         return False
     return True

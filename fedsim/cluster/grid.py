@@ -93,9 +93,10 @@ class SiteGrid(LocalGrid):
         for site in self._validator.malformed(contents, outcome.replies):
             del outcome.replies[site]
             outcome.errors[site] = ErrorCode.MALFORMED
-        for site in outcome.replies:
+        restarted = [site for site, why in outcome.errors.items() if why == ErrorCode.NEW_KEY]
+        for site in (*outcome.replies, *restarted):
             self._silent.pop(site, None)
-        missed = [site for site in contents if site not in outcome.replies]
+        missed = [site for site in contents if site not in (*outcome.replies, *restarted)]
         if missed:
             errors = {site: outcome.errors.get(site, ErrorCode.ABSENT) for site in missed}
             self._do_without(errors, unasked, may_miss, phase)

@@ -19,6 +19,7 @@ from fedsim.cluster.budget import Ledger
 from fedsim.cluster.connection import NEWS_FILE, Connection
 from fedsim.cluster.exchange import PING
 from fedsim.cluster.processes import free_port, last_words, pause, running, stop_on_sigterm
+from fedsim.cluster.secure_run import KeyLost, SecureRun
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_run import SiteRun
 from fedsim.protocol.messages import ErrorCode
@@ -38,7 +39,8 @@ class Worker:
                 return Message(RecordDict(), reply_to=message)
             setup = message.content.config_records["setup"]
             session = str(setup["session"])
-            visit = self._runs.pop(session, None) or SiteRun(self._site, self.ledger)
+            kind = SiteRun if self._site.roster is None else SecureRun
+            visit = self._runs.pop(session, None) or kind(self._site, self.ledger)
             try:
                 content = visit.answer(message, json.loads(str(setup["steps"])))
             finally:
@@ -47,6 +49,8 @@ class Worker:
                 self._runs = dict(others[1 - MOST_RUNS :])
             self._runs[session] = visit
             return Message(content, reply_to=message)
+        except KeyLost:
+            return Message(Error(int(ErrorCode.NEW_KEY), ""), reply_to=message)
         except (InputError, RunError) as error:
             console.warn(f"A request is refused. {error}")
             code = ErrorCode.REFUSED if isinstance(error, InputError) else ErrorCode.STOPPED

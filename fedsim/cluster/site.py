@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import StrictBool
 
@@ -12,6 +12,7 @@ from fedsim.base import files, settings
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
+from fedsim.cluster.roster import Roster
 from fedsim.config import overrides
 from fedsim.config.checking import allow_imports, check, targets
 from fedsim.config.config import Config
@@ -43,6 +44,8 @@ class Site:
     allow_scores: StrictBool
     budget: Any
     modules: settings.Names
+    approval: Literal["auto", "manual"] = "auto"
+    roster: Any = None
     # In a throw-away cluster: which share of the run's own data it takes, and of how many.
     rehearsal: tuple[int, int] | None = None
 
@@ -60,6 +63,8 @@ class Site:
             elif budget is not None:
                 raise InputError("budget must be null, or give epsilon, delta and unit.")
             stored["modules"] = stored.get("modules") or []
+            if stored.get("roster") is not None:
+                stored["roster"] = Roster.read(stored["roster"], str(stored.get("name")), folder)
             parse_address(str(stored.get("server")), "server")
             site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
             if site.rehearsal is None:

@@ -34,15 +34,23 @@ from fedsim.protocol.messages import (
 )
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
+NO_ROSTER = (
+    "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
+    "`fedsim cluster check` shows its operator how to make one."
+)
 
 
 class SiteRun:
     """Every message repeats the set-up steps, so a restarted node catches up from any of them."""
 
+    secure = False  # whether its sums leave under masks
+
     def __init__(self, site: Site, ledger: Ledger) -> None:
         self._site, self._ledger = site, ledger
         self._steps: list[dict[str, Any]] = []
         self.run: str | None = None
+        self.plan: Plan | None = None
 
     def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
         if [step["phase"] for step in steps] != list(SETUP[: len(steps)]) or (
@@ -57,8 +65,6 @@ class SiteRun:
             self._reply = handlers[number](steps[number])
         if options["phase"] == steps[-1]["phase"]:
             return pack_reply(self._reply, {})
-        if self.run is None:
-            raise RunError("The run has not been set up.")
         return self._serve(message, options)
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
@@ -69,8 +75,10 @@ class SiteRun:
                     f"It has {name} {version}, but the server has {theirs.get(name)}. "
                     "Install the same on both."
                 )
+        if step.get("secure", False) != self.secure:
+            raise InputError(MASKED_ONLY if self.secure else NO_ROSTER)
         # The run that it starts from is the server's, and comes as the first parameters.
-        config = self._config = site.config(json.loads(step["config"]) | {"init": None})
+        config = self.config = site.config(json.loads(step["config"]) | {"init": None})
         self._private = config.privacy is not None
         if not self._private:
             self._ledger.check("", None)
@@ -79,13 +87,13 @@ class SiteRun:
         if self._private and not config.data.public:
             raise InputError("A private run must give its columns' scales in data.public.")
         self._data = SiteData(site, config)
-        one_client = len(self._data.names) == 1
-        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or one_client)
+        only_totals = self.secure or len(self._data.names) == 1
+        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         allowed = {"scores": self._scores, "rows": site.allow_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
-        config, self._first = self._config, int(step["first"])
+        config, self._first = self.config, int(step["first"])
         parts, self._fingerprint, remarks = self._data.split(self._first)
         del self._data
         self._node = config.build_node(self._first, parts)
@@ -110,7 +118,7 @@ class SiteRun:
         client, run = self._node.client, step["run"]
         if not re.fullmatch("[0-9a-f]{32}", run):
             raise RunError("The run has no valid id.")
-        plan = self._plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
+        plan = self.plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
         if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
             raise InputError("The privacy plan has seeded noise, or is not this method's.")
         self._ledger.check(run, plan)
@@ -135,7 +143,7 @@ class SiteRun:
             files.write_text(folder / "run.json", json.dumps(self._terms()))
         self.run = run
         kind = ", private" if self._private else ""
-        console.say(f"Run {run}: {self._config.strategy_name}{kind}")
+        console.say(f"Run {run}: {self.config.strategy_name}{kind}")
         return {}
 
     def _claim(self, folder: Path, fresh: bool) -> bool:
@@ -165,24 +173,26 @@ class SiteRun:
         return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
 
     def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
+        if self.run is None:
+            raise RunError("The run has not been set up.")
         phase = str(options["phase"])
         self._check_request(message, phase, options["server-round"])
         content = self._node.handle(message).content
         self._states.save()
-        if self._plan is not None and self._plan.has_update(phase):
+        if self.plan is not None and self.plan.has_update(phase):
             self._mechanism.forget(int(str(options["server-round"])))
         return content
 
     def _charge(self) -> None:
-        if self._plan is not None and self._plan.guarantee.trust == "local":
-            self._ledger.charge(str(self.run), self._plan)
+        if self.plan is not None and self.plan.guarantee.trust == "local":
+            self._ledger.charge(str(self.run), self.plan)
 
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
         if phase == SCORE:
             allowed = self._scores
-        elif self._plan is not None:
-            allowed = methods_own and bool(self._plan.bounds(phase))
+        elif self.plan is not None:
+            allowed = methods_own and bool(self.plan.bounds(phase))
         else:
             allowed = methods_own or phase == EXPORT
         if not allowed:
@@ -195,8 +205,10 @@ class SiteRun:
             raise RunError("A request has no round, or names clients that are not the site's.")
 
     def _hosts(self, ids: np.ndarray) -> bool:
-        if ids.dtype != np.int64 or ids.ndim != 1 or not len(ids) or np.any(ids[1:] <= ids[:-1]):
+        if ids.dtype != np.int64 or ids.ndim != 1 or np.any(ids[1:] <= ids[:-1]):
             return False
+        if not len(ids):  # it still has a mask to add
+            return self.secure
         return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
 
 

@@ -52,6 +52,10 @@ class Runtime(ABC):
     def adapt(self, tree: dict[str, Any]) -> None:  # noqa: B027
         """Change what the runtime decides for the other groups, before they are built."""
 
+    def masks_sums(self) -> bool:
+        """Whether the server sees only the total of the nodes' sums."""
+        return False
+
     def recall(self, vault: Path) -> None:  # noqa: B027
         """Before a resume: `vault` is the run's checkpoint folder."""
 

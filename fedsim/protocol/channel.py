@@ -39,12 +39,14 @@ class Channel:
         self.unanswered = 0  # messages so far
         self.bytes_sent = 0  # in arrays, by clients, as if each were on a node of its own
 
-    def messages(self, request: Request, clients: np.ndarray, round_: int) -> list[Message]:
-        """One message for each node that hosts any of `clients`, which are in ascending order."""
+    def messages(
+        self, request: Request, clients: np.ndarray, round_: int, to_all: bool = False
+    ) -> list[Message]:
+        """One message for each node that hosts any of `clients`, which ascend, or to all."""
         self._serial += 1
         self._describing = request.phase == "node.describe"
         cuts = np.searchsorted(clients, self._bounds)
-        hosts = np.flatnonzero(np.diff(cuts))
+        hosts = np.flatnonzero((np.diff(cuts) > 0) | to_all)
         self._asked = {self._nodes[i]: clients[cuts[i] : cuts[i + 1]] for i in hosts}
         shared = to_record(request.arrays)
         options: dict[str, Any] = request.options | {"phase": request.phase, "server-round": round_}

@@ -35,6 +35,7 @@ class ErrorCode(IntEnum):
     FAILED = 102
     MALFORMED = 103
     ABSENT = 104
+    NEW_KEY = 105  # a site has lost the key that the request's masks need
 
 
 @dataclass(frozen=True)

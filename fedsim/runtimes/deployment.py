@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
+from pydantic import StrictBool
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError, listed, suggest
 from fedsim.base.settings import REQUIRED, Count, Names, Positive
-from fedsim.cluster import flower, introductions, rehearsal, server
+from fedsim.cluster import flower, introductions, rehearsal, secure_checks, server
 from fedsim.cluster.agreement import take_census
 from fedsim.cluster.exchange import reaching
 from fedsim.cluster.folder import Cluster, in_order
@@ -31,6 +32,7 @@ class FlowerRuntime(Runtime):
     min_nodes: Count | None
     wait: Positive
     deadline: Positive
+    secure: StrictBool = False
 
     deployed = True
 
@@ -40,6 +42,9 @@ class FlowerRuntime(Runtime):
 
     def recall(self, vault: Path) -> None:
         self._resuming, self._recalled = True, introductions.recall(vault)
+
+    def masks_sums(self) -> bool:
+        return self.secure
 
     def adapt(self, tree: dict[str, Any]) -> None:
         if "mechanism" in tree["privacy"]:
@@ -63,6 +68,8 @@ class FlowerRuntime(Runtime):
                 "data. Give each as a public value, the target too, as in "
                 "'data.public={age:{center:55,scale:10},sex:[f,m],outcome:[no,yes]}'."
             )
+        if self.secure:
+            secure_checks.check_run(config)
         tree = {key: value for key, value in config.tree.items() if key not in ("out", "runtime")}
         if self.cluster is None:
             return self._rehearse(config, tree)
@@ -77,7 +84,7 @@ class FlowerRuntime(Runtime):
         grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
-        census = take_census(grid, sites, tree)
+        census = take_census(grid, sites, tree, self.secure)
         if config.strategy.nodes(len(sites), census.population) != len(sites):
             raise InputError(
                 f"strategy={config.strategy_name} can't run on {len(sites)} sites with "
@@ -88,10 +95,10 @@ class FlowerRuntime(Runtime):
     def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)
         del dataset
-        cluster = rehearsal.throw_away(len(known.bounds) - 1)
+        cluster = rehearsal.throw_away(len(known.bounds) - 1, self.secure)
         console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
         grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
-        return grid, replace(known, scored=take_census(grid, sites, tree).scored)
+        return grid, replace(known, scored=take_census(grid, sites, tree, self.secure).scored)
 
     def _join(
         self, config: Config, cluster: Cluster, check: Callable[[], None]
@@ -107,6 +114,8 @@ class FlowerRuntime(Runtime):
                 )
         if (self.min_nodes or 1) > len(wanted):
             raise InputError(f"runtime.min_nodes is more than the {len(wanted)} sites. Lower it.")
+        if self.secure:
+            secure_checks.check_sites(wanted, self.min_nodes)
         control = self._cleanup.enter_context(closing(server.control(cluster)))
         try:
             link = self._cleanup.enter_context(control.submitted())

@@ -22,5 +22,12 @@ allow_scores: false
 # The node then answers only runs in which it adds the noise. Set data.target above as well.
 budget: null
 
+# manual holds each run until you let it go on, with `fedsim cluster approve`.
+approval: auto
+
+# For secure sums: a line `NAME: KEY` for every site, this one included. `fedsim cluster check`
+# shows each site's line. With a roster the node answers only runs with runtime.secure=true.
+roster: null
+
 # Modules of your own, installed or in this folder, whose strategies and models a run may name.
 modules: []
