@@ -97,7 +97,7 @@ class Federation(Census):
             return participation.present(clients, seed, number, attempt)
 
         participation, seed = self.participation, self.seed
-        return Query(request, cohort, number, True, needs_all, reachable)
+        return Query(request, cohort, number, True, needs_all, reachable=reachable)
 
     def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
         """A request that carries a model, as `Strategy.fitted` gives it."""
