@@ -18,6 +18,7 @@ STORED_KEYS = (
     *("rounds", "steps", "participations", "separation", "clip", "divisor", "decay", "momentum"),
     *("band", "recursive", "sensitivity", "noise_multiplier", "obstacle"),
 )
+SHARING_KEYS = ("sites", "colluders")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +27,13 @@ class Guarantee:
     epsilon: float
     delta: float
     unit: str  # client or example
-    trust: str  # central or local
+    trust: str  # central, distributed or local
     noise_source: str
     amplification: str
     obstacle: str | None  # why amplification was given up
+    # Only under distributed trust: the sites that share the noise, and how many may collude.
+    sites: int = 0
+    colluders: int = 0
 
     @property
     def own_releases(self) -> bool:
@@ -134,12 +138,17 @@ class Plan:
         flat = asdict(self.guarantee) | asdict(self.turns)
         flat |= asdict(self.update) if self.update else {}
         stored = {key: flat[key] for key in STORED_KEYS if key in flat}
+        if self.guarantee.trust == "distributed":
+            stored |= {key: flat[key] for key in SHARING_KEYS}
         if self.statistics:
             stored["statistics"] = list(map(asdict, self.statistics))
         return stored
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
+        if stored["trust"] != "distributed":
+            stored = stored | dict.fromkeys(SHARING_KEYS, 0)
+
         def part(kind: Any) -> Any:
             return kind(**{field.name: stored[field.name] for field in fields(kind)})
 

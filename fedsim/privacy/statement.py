@@ -8,7 +8,7 @@ import numpy as np
 from fedsim.data.schema import Schema
 from fedsim.privacy import gaussian
 from fedsim.privacy.clipping import rounding_allowance
-from fedsim.privacy.plan import Plan
+from fedsim.privacy.plan import SHARING_KEYS, Plan
 
 SEEDED = "The noise comes from the seed, so this is simulation only: no protection."
 AMPLIFICATIONS = {
@@ -41,9 +41,10 @@ def statement(plan: Plan, not_covered: list[str]) -> dict[str, Any]:
         sentences.append(_about_replacement(plan, replacement))
     if not plan.protects:
         sentences.append(SEEDED)
+    unstated = ("obstacle", *(() if guarantee.sites else SHARING_KEYS))
     return {
         "guarantee": " ".join(sentences),
-        **{key: value for key, value in asdict(guarantee).items() if key != "obstacle"},
+        **{key: value for key, value in asdict(guarantee).items() if key not in unstated},
         "adjacency": adjacency,
         "replacement_epsilon": replacement,
         "participations": plan.turns.participations,
