@@ -30,6 +30,7 @@ CODE = ("factory", "transform")
 RESERVED = (*CODE, "encoder", "client", "keys")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
+USUAL_CELL, LEAST_CELL = 5, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,8 @@ class Site:
     allow_scores: StrictBool
     budget: Any
     modules: settings.Names
+    min_cell: settings.Count | None = None
+    methods: settings.Names | None = None
     approval: Literal["auto", "manual"] = "auto"
     roster: Any = None
     # In a throw-away cluster: which share of the run's own data it takes, and of how many.
@@ -83,6 +86,29 @@ class Site:
         config = check(tree)
         config.data.whole = self.rehearsal is not None
         return config
+
+    def advice(self) -> list[str]:
+        """What an older or lax site.yaml should add."""
+        if self.rehearsal is not None:
+            return []
+        said = []
+        if self.min_cell is None and self.budget is None:
+            said.append(
+                f"Add `min_cell: {USUAL_CELL}` to site.yaml. Without it, a run can single out one "
+                "row, and gets each column's minimum and maximum."
+            )
+        elif self.min_cell is not None and self.min_cell < LEAST_CELL:
+            said.append(
+                f"With `min_cell: {self.min_cell}`, a run can single out a row or two. "
+                f"Raise it to {USUAL_CELL} in site.yaml."
+            )
+        if self.methods is None:
+            risk = ", also those that send results for each client" if self.allow_rows else ""
+            said.append(
+                f"Any method may run here{risk}. List those that you allow in site.yaml, as in "
+                "`methods: [describe, glm]`."
+            )
+        return said
 
     def _check_data(self) -> None:
         readers = [block for block in _readers().values() if _reads_own_rows(block)]

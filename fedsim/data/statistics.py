@@ -27,6 +27,16 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     return described | {"shape": list(rows.x.shape[1:]), "moments": moments, "ids": vocabulary}
 
 
+def without_extremes(description: Description) -> Description:
+    """As a site with `min_cell` tells it: with no least or greatest value."""
+    told = description | {"target": _without_range(description["target"])}
+    if "columns" in told:
+        return told | {"columns": {n: _without_range(c) for n, c in told["columns"].items()}}
+    if (moments := told["moments"]) is not None:
+        told["moments"] = _without_range(moments) | {"outside": _outside(moments)}
+    return told
+
+
 def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
     if "columns" in descriptions[0]:
         features = _table_features([d["columns"] for d in descriptions], scale)
@@ -99,16 +109,31 @@ def _pool_moments(parts: list[Description]) -> Description:
     parts = [part for part in parts if part["count"]]
     if not parts:
         return {"count": 0}
-    count, mean, variance, low, high = (
-        np.array([part[name] for part in parts])
-        for name in ("count", "mean", "variance", "low", "high")
+    count, mean, variance = (
+        np.array([part[name] for part in parts]) for name in ("count", "mean", "variance")
     )
-    shares = count / count.sum()
-    low, high = low.min(0), high.max(0)
+    shares, ends = count / count.sum(), {}
+    if all("low" in part for part in parts):
+        low, high = (np.array([part[name] for part in parts]) for name in ("low", "high"))
+        ends = {"low": low.min(0), "high": high.max(0)}
+        constant, value = ends["low"] == ends["high"], ends["low"]
+    else:
+        constant, value = ((variance == 0) & (mean == mean[0])).all(0), mean[0]
     # A constant column must encode to exactly zero, whatever the rounding of its mean.
-    overall = np.where(low == high, low, shares @ mean)
-    spread = np.where(low == high, 0.0, shares @ (variance + (mean - overall) ** 2))
-    return {"count": count.sum(), "mean": overall, "variance": spread, "low": low, "high": high}
+    overall = np.where(constant, value, shares @ mean)
+    spread = np.where(constant, 0.0, shares @ (variance + (mean - overall) ** 2))
+    return {"count": count.sum(), "mean": overall, "variance": spread} | ends
+
+
+def _without_range(column: Description) -> Description:
+    return {name: value for name, value in column.items() if name not in ("low", "high")}
+
+
+def _outside(moments: Description) -> int:
+    """How many of the nodes described have a value outside [0, 1]."""
+    if "low" not in moments:
+        return moments.get("outside", 0)
+    return int(min(moments["low"]) < 0 or max(moments["high"]) > 1)
 
 
 def _pool_levels(parts: list[Description]) -> dict[str, int]:
@@ -162,7 +187,7 @@ def _array_features(descriptions: list[Description]) -> Description:
     if descriptions[0]["moments"] is not None:
         moments = _pool_moments([d["moments"] for d in descriptions])
         mean, variance = moments["mean"], moments["variance"]
-        if len(shape) == 1 and moments["low"].min() >= 0 and moments["high"].max() <= 1:
+        if len(shape) == 1 and not any(_outside(d["moments"]) for d in descriptions):
             # Flat pixels share one scale, or the few that are rarely lit would be blown up.
             mean, variance = mean.mean(keepdims=True), variance.mean(keepdims=True) + mean.var()
         center, scale = mean.tolist(), _deviation(variance)
