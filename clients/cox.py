@@ -65,6 +65,8 @@ class CoxClient(Client):
 
     def concordance(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.parts[request.options["part"]].of(cohort.index)
+        if not len(rows.y):
+            return Reply({"concordant": 0, "pairs": 0})
         # Not a matrix product, whose rounding can tell equal rows apart.
         eta = (rows.x * request["slopes"]).sum(axis=1) + rows.extra.get("offset", 0)
         concordant, pairs = concordant_pairs(eta, rows.extra["time"], rows.y == 1, rows.owners)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.rows import Rows
 from fedsim.method.client import Client
@@ -84,8 +85,25 @@ class FedEmClient(Client):
         return Reply(sums={"scatter": gradients.T @ gradients, "dwarfed": dwarfed})
 
     def posterior(self, request: Request, cohort: Cohort) -> Reply:
+        return Reply(rows={"posterior": self._posterior(request, cohort)[0][0, request["order"]].T})
+
+    def members(self, request: Request, cohort: Cohort) -> Reply:
+        """How many clients, and rows, have each group as their most likely one."""
         posterior, log_likelihood = self._posterior(request, cohort)
-        return Reply({"log_likelihood": log_likelihood.sum()}, {"posterior": posterior[0].T})
+        groups, size = posterior[0, request["order"]].argmax(axis=0), len(request["order"])
+        return Reply(
+            {
+                "log_likelihood": log_likelihood.sum(),
+                "counts": np.bincount(groups, minlength=size),
+                "rows": np.bincount(groups, cohort.sizes, size),
+            }
+        )
+
+    def answer(self, request: Request, cohort: Cohort) -> Reply:
+        # Here, as a phase sees only a chunk of the clients.
+        if request.phase == "members" and request.options["final"] and len(cohort):
+            self._keep_own_results(request, cohort)
+        return super().answer(request, cohort)
 
     def certainty(self, request: Request, cohort: Cohort) -> Reply:
         """For each fit, Σ_j log max_k w_jk, which ICL adds to the log-likelihood."""
@@ -114,6 +132,19 @@ class FedEmClient(Client):
         if self._gaussian and request.phase != "information":
             return numbers
         return numbers + 4 * (width + 8) * int(self.site.train.sizes.mean())
+
+    def _keep_own_results(self, request: Request, cohort: Cohort) -> None:
+        if (keep := self.site.keep) is None:
+            return
+        posterior = super().answer(replace(request, phase="posterior"), cohort)["posterior"]
+        chances = {f"posterior_{k}": column for k, column in enumerate(posterior.T, 1)}
+        memberships = pd.DataFrame({"component": posterior.argmax(axis=1) + 1} | chances)
+        keep("memberships.csv", cohort.index, memberships)
+
+        own = self._response.units.coefficients(posterior @ request["theta"][0, request["order"]])
+        terms = ["intercept", *self.site.schema.terms]
+        coefficients = pd.DataFrame({"term": terms * len(own), "estimate": own.ravel()})
+        keep("coefficients.csv", np.repeat(cohort.index, len(terms)), coefficients)
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""

@@ -108,7 +108,8 @@ class Cox(Strategy):
 
     def _concordance(self, state: Arrays, part: str) -> float | None:
         request = Request("concordance", {"slopes": state["slopes"]}, options={"part": part})
-        reply = self.federation.ask(request, np.flatnonzero(self.federation.sizes[part]))
+        # Clients without such rows too, as a secure sum needs everyone.
+        reply = self.federation.ask(request, np.arange(len(self.federation.names)))
         return reply["concordant"] / reply["pairs"] if reply["pairs"] else None
 
     def _warnings(self, state: Arrays) -> Iterator[str]:

@@ -42,7 +42,7 @@ class FedEm(EmSettings):
 
         theta[used] = solved.theta
         if self.learn_weights:
-            weights[used] = members / self.federation.population
+            weights = fits.shares(reply["members"], self.federation.population)
         collapsed = np.zeros_like(used)
         if self.sigma is None:
             variance[used] = solved.variance

@@ -57,7 +57,7 @@ def _warnings(
 ) -> Iterator[str]:
     """`errors` are in the encoded columns' units."""
     blank = listed(labels[np.isnan(errors)], 10)
-    if blank and not information.curved.all():
+    if blank and not (information.curved.all() and information.filled.all()):
         yield (
             f"The likelihood is flat or not at a peak, so these get no standard error: {blank}. "
             "Groups that are empty or alike do that. Use fewer components."

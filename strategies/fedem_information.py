@@ -19,7 +19,7 @@ from fedsim.stats.roots import Directions
 
 from .fedem_regressions import ask_roots
 from .fedem_settings import EmSettings
-from .fedem_starts import Fits
+from .fedem_starts import EMPTY, Fits
 
 MOST_PARAMETERS = 2048  # the information has the square of this many entries
 FLAT = 1e-8  # a smaller share of the information that known groups would give counts as none
@@ -28,6 +28,7 @@ FLAT = 1e-8  # a smaller share of the information that known groups would give c
 @dataclass(frozen=True)
 class Information:
     fit: Fits
+    filled: np.ndarray  # which components aren't empty
     directions: Directions  # of each group's columns
     basis: np.ndarray  # (components, θ, directions)
     score: np.ndarray  # (components, parameters)
@@ -43,7 +44,9 @@ class Information:
     def of(cls, method: EmSettings, fit: Fits) -> "Information":
         federation, size = method.federation, int(fit.size[0])
         moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"][fit.used])
-        root, errors = ask_roots(federation, fit, moments, np.ones(size, bool))
+        filled = moments[:, -2, -2] >= EMPTY
+        root, errors = np.zeros_like(moments), np.ones(moments.shape[:2])
+        root[filled], errors[filled] = ask_roots(federation, fit, moments, filled)
         directions = Directions.of(root[..., :-1], errors[:, :-1])
         basis = directions.right * (directions.real / np.maximum(directions.lengths, 1))[:, None]
         reply = federation.ask(Request("information", fit.mixtures() | {"basis": basis}))
@@ -59,12 +62,12 @@ class Information:
         free = np.column_stack(
             [directions.real, np.full(size, method.learns_noise), learnt_weights]
         )
-        free = free.ravel()
+        free = (free & filled[:, None]).ravel()
         norms = np.sqrt(np.maximum(np.diag(complete)[free], 1e-100))[:, None]
         values, scaled = np.linalg.eigh(observed[np.ix_(free, free)] / norms / norms.T)
         vectors = np.zeros((len(free), len(values)))
         vectors[free] = scaled / norms
-        return cls(fit, directions, basis, score, values, vectors.reshape(*score.shape, -1))
+        return cls(fit, filled, directions, basis, score, values, vectors.reshape(*score.shape, -1))
 
     @property
     def curved(self) -> np.ndarray:

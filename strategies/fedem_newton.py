@@ -15,7 +15,7 @@ from fedsim.stats.moments import inverse, unpack
 from .fedem_information import Information
 from .fedem_regressions import null_directions
 from .fedem_settings import EmSettings
-from .fedem_starts import Fits, Starts
+from .fedem_starts import EMPTY, Fits, Starts, tie
 
 LONGEST_STEP = 3.0  # as the root mean square of the change in η
 MOST_STEPS = 60  # towards the pooled fit
@@ -25,14 +25,15 @@ MOST_FINAL_STEPS = 5
 def m_step(method: EmSettings, fits: Fits, reply: Reply, pooled: np.ndarray) -> Fits:
     """`pooled` has the moments of all rows."""
     step = np.vecdot(inverse(unpack(reply["curvature"])), reply["gradient"][..., None, :])
+    members, clients = reply["members"], method.federation.population
+    step[members < EMPTY] = 0
     squares = np.vecdot(step @ pooled[:-1, :-1], step) / pooled[-2, -2]
     step /= np.sqrt(np.maximum(squares / LONGEST_STEP**2, 1))[..., None]
-    members = reply["members"] * fits.used
     stepped = replace(
         fits,
         theta=fits.theta + step,
         step=step,
-        weights=members / method.federation.population if method.learn_weights else fits.weights,
+        weights=fits.shares(members, clients) if method.learn_weights else fits.weights,
         collapsed=fits.used & (members < 1e-3),
     )
     halved = replace(fits, theta=fits.theta - fits.step / 2, step=fits.step / 2)
@@ -65,7 +66,7 @@ def finish(method: EmSettings, fit: Fits) -> Fits:
         moved = Information.of(method, fit).newton_step()
         level = method.federation.ask(Request("certainty", moved.mixtures()))["log_likelihood"]
         gain = (level - fit.log_likelihood)[0]
-        if gain > 0:
+        if gain > -tie(fit.log_likelihood)[0]:  # the last step gains less than the rounding
             fit = replace(moved, log_likelihood=level)
         if not gain > 1e-8:
             break

@@ -10,7 +10,7 @@ from fedsim.protocol.messages import Request
 from fedsim.stats import roots
 from fedsim.stats.moments import cancels, least_squares, rank, unpack
 
-from .fedem_starts import Fits
+from .fedem_starts import EMPTY, Fits
 
 ROUGH_VARIANCE = 1e-10  # as a share of the target's: the least that the round's sums can tell
 
@@ -36,10 +36,15 @@ class Regressions:
         moments = unpack(sums[fits.used])
         gram, rows = moments[:, :-1, :-1], moments[:, -2, -2]
         theta, rss = least_squares(moments)
-        ranks, variance, floor = rank(gram), rss / rows, np.full(len(rows), ROUGH_VARIANCE)
+        empty = rows < EMPTY
+        ranks, floor = rank(gram), np.full(len(rows), ROUGH_VARIANCE)
+        variance = rss / np.maximum(rows, EMPTY)
+        theta[empty] = fits.theta[fits.used][empty]
+        variance[empty] = floor[empty] = fits.variance[fits.used][empty]
         doubtful = cancels(theta, variance) & (rows > ranks)
         if careful:
             doubtful |= rank(gram, roots.FAINT) < gram.shape[-1]
+        doubtful &= ~empty
         if doubtful.any():
             root, errors = ask_roots(federation, fits, moments, doubtful)
             directions = roots.Directions.of(root[..., :-1], errors[:, :-1])

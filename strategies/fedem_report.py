@@ -13,9 +13,10 @@ from fedsim.stats.moments import cancels
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
 from . import fedem_coefficients
+from .fedem_members import Members
 from .fedem_regressions import Regressions
 from .fedem_search import Search
-from .fedem_starts import Fits
+from .fedem_starts import Fits, tie
 
 
 def progress(search: Search) -> dict[str, float]:
@@ -30,19 +31,17 @@ def progress(search: Search) -> dict[str, float]:
 def report(search: Search) -> Report:
     federation, best = search.method.federation, search.best()
     schema, size = search.method.response.units, int(best.size[0])
-    reply = federation.ask(Request("posterior", best.mixtures()))
-    order = np.argsort(-best.weights[0, :size], kind="stable")
-    posterior = reply["posterior"][:, order]
-    groups = posterior.argmax(axis=1)
+    # Rounded, so that the sums' last digits don't decide between groups of one size.
+    order = np.argsort(-np.round(best.weights[0, :size] * federation.population, 6), kind="stable")
+    members = Members.ask(federation, best, order, final=True)
     numbers = pd.RangeIndex(1, size + 1, name="component")
     coefficients = pd.DataFrame(
         schema.coefficients(best.theta[0, order]), numbers, ["intercept", *schema.terms]
     )
     weights, sigmas = best.weights[0, order], np.sqrt(best.variance[0, order]) * schema.target_scale
-    members = np.bincount(groups, minlength=size)
 
     leaders = search.leaders()
-    levels = np.where(leaders.size == size, reply["log_likelihood"], leaders.log_likelihood)
+    levels = np.where(leaders.size == size, members.log_likelihood, leaders.log_likelihood)
     certainty = federation.ask(Request("certainty", leaders.mixtures()))["certainty"]
     tried = pd.DataFrame(
         {
@@ -54,9 +53,11 @@ def report(search: Search) -> Report:
         }
     )
     chosen = tried[tried["components"] == size].iloc[0]
-    examples = [listed(federation.names[np.flatnonzero(groups == k)[:3]]) for k in range(size)]
+    examples = [listed(members.named(k)[:3]) for k in range(size)]
     noise = {"sigma": sigmas} if search.method.gaussian else {}
-    overview = {"weight": weights, "clients": members, **noise, "for example": examples}
+    overview = {"weight": weights, "clients": members.counts, **noise}
+    if not members.unknown.all():
+        overview["for example"] = examples
     inference = fedem_coefficients.report(search.method, best, order)
     title = (
         f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
@@ -71,7 +72,7 @@ def report(search: Search) -> Report:
             "family": search.method.response.family.name,
             "converged": bool(np.all(search.running.size != size)),
             "components": [
-                {"weight": float(weights[k])}
+                {"weight": float(weights[k]), "clients": int(members.counts[k])}
                 | {name: float(values[k]) for name, values in noise.items()}
                 | {"coefficients": row}
                 for k, row in enumerate(coefficients.to_dict("records"))
@@ -79,29 +80,35 @@ def report(search: Search) -> Report:
             "candidates": tried.to_dict("records"),
         }
         | _error(federation, best),
-        clients={"component": groups + 1}
-        | {f"posterior_{k}": posterior[:, k - 1] for k in numbers},
+        clients={"component": members.groups}
+        | {f"posterior_{k}": members.posterior[:, k - 1] for k in numbers},
         files=inference.files,
         shown=shown,
-        warnings=[*_warnings(search, best.collapsed[0, order], groups), *inference.warnings],
+        warnings=[*_warnings(search, best.collapsed[0, order], members), *inference.warnings],
     )
 
 
-def _warnings(search: Search, collapsed: np.ndarray, groups: np.ndarray) -> Iterator[str]:
+def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterator[str]:
     method, size = search.method, len(collapsed)
     federation = method.federation
+    if members.unknown.any():
+        yield (
+            "These clients' memberships stay at their sites, which don't set allow_rows, so they "
+            f"are blank in clients.csv: {listed(members.names[members.unknown])}. Each operator "
+            "has them in the site's folder, as runs/ID/memberships.csv."
+        )
     for k in range(size):
-        members = np.flatnonzero(groups == k)
         if collapsed[k]:
             yield (
                 f"Component {k + 1} collapsed: it is empty or fits its rows exactly, so the "
                 "likelihood means little. Use fewer components."
             )
-        if len(members) == 1 and federation.population > 1:
-            yield f"Component {k + 1} has only one client, {federation.names[members[0]]}."
+        if members.counts[k] == 1 and federation.population > 1:
+            (name,) = members.named(k) or ["so its coefficients are that client's own"]
+            yield f"Component {k + 1} has only one client, {name}."
     # A start that collapsed while behind is no loss.
     rivals = search.set_aside.log_likelihood[search.set_aside.size == size]
-    if np.any(rivals > search.best().log_likelihood) and not collapsed.any():
+    if np.any(rivals - tie(rivals) > search.best().log_likelihood) and not collapsed.any():
         yield (
             f"{search.collapses[size]} of the starts had to go, as a component collapsed: "
             "it emptied, or fitted some clients exactly."
@@ -136,16 +143,18 @@ def _set_aside(search: Search) -> Iterator[str]:
     fits = fits[better & (fits.size > best.size)]
     stuck = search.champions.size[~search.champions.sound] == best.size + 1
     for number, size in enumerate(fits.size):
-        reply = federation.ask(Request("posterior", fits[number : number + 1].mixtures()))
-        groups = reply["posterior"].argmax(axis=1)
-        clients = np.flatnonzero(fits.collapsed[number, groups])
-        rows = np.bincount(groups[clients], federation.sizes["train"][clients]).max(initial=0)
+        members = Members.ask(federation, fits[number : number + 1], np.arange(size), final=False)
+        collapsed = np.flatnonzero(fits.collapsed[number])
+        rows = members.rows[collapsed].max(initial=0)
         # Any few rows can be fitted exactly, which is news only if the search got no further.
         if rows > 2 * search.starts.rank or (rows and size == best.size + 1 and stuck.any()):
+            names = members.named(collapsed)
+            if unnamed := members.counts[collapsed].sum() - len(names):
+                names.append(f"{unnamed:,} whose sites keep their memberships")
             yield (
                 f"Larger sizes were set aside: fits with {listed(fits.size[number:], 10)} "
                 "components scored better, but a component collapsed, as it fits the rows of "
-                f"these clients exactly: {listed(federation.names[clients], 10)}. That happens "
+                f"these clients exactly: {listed(names, 10)}. That happens "
                 "with a constant target or very few rows. They may be a group of their own: leave "
                 "them out, or give the noise level as strategy.sigma."
             )

@@ -6,10 +6,11 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.data.synthetic import distances
+from fedsim.stats.families import CAPPED_LOSS
 
 from .fedem_regressions import null_directions
 from .fedem_settings import EmSettings
-from .fedem_starts import Fits, Mixtures, Starts
+from .fedem_starts import Fits, Mixtures, Starts, tie
 
 GRACE = 10  # rounds that a start runs before it can be dropped
 HORIZON = 100  # rounds at its present pace in which it must be able to take the lead
@@ -110,9 +111,10 @@ class Search:
     def _done(self, gain: np.ndarray) -> np.ndarray:
         fits, best = self.running, self.best()
         converged = gain <= self.method.tolerance * self.rows
+        converged &= self.method.gaussian | (fits.log_likelihood > -CAPPED_LOSS)
         lead = self._levels(self.leaders())[fits.size]
         hope = fits.log_likelihood + HORIZON * gain
-        overtaken = (fits.log_likelihood < lead) & (hope < lead + IMPROVEMENT)
+        overtaken = (fits.log_likelihood + tie(lead) < lead) & (hope < lead + IMPROVEMENT)
         # Too many components creep upwards for thousands of rounds, and BIC won't choose them.
         best_case = self.bic(fits.log_likelihood + 10 * HORIZON * gain, fits.size)
         outranked = (fits.size != best.size) & (

@@ -7,6 +7,14 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.stats.moments import inverse, least_squares
 
+# A component with a smaller sum of posteriors stays as it is: secure sums lack its digits.
+EMPTY = 1e-20
+
+
+def tie(log_likelihood: np.ndarray) -> np.ndarray:
+    """A smaller difference may be the sums' rounding, which must not steer the search."""
+    return 1e-8 + 1e-11 * np.abs(np.nan_to_num(log_likelihood))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fits:
@@ -71,9 +79,18 @@ class Fits:
         return {"theta": self.theta, "variance": self.variance, "weights": self.weights}
 
     def best_of_each_size(self) -> "Fits":
-        """Any sound fit beats any collapsed one."""
+        """Any sound fit beats any collapsed one. Of those that tie, the first wins."""
         order = np.lexsort((-self.log_likelihood, ~self.sound, self.size))
-        return self[order[np.unique(self.size[order], return_index=True)[1]]]
+        _, firsts, place = np.unique(self.size[order], return_index=True, return_inverse=True)
+        best, levels = order[firsts], self.log_likelihood[order]
+        top = self.log_likelihood[best][place]
+        tied = (self.sound[order] == self.sound[best][place]) & (levels + tie(levels) >= top)
+        np.minimum.at(best, place[tied], order[tied])
+        return self[best]
+
+    def shares(self, members: np.ndarray, clients: int) -> np.ndarray:
+        """The weights for these sums of posteriors. Only an unused component has none."""
+        return np.maximum(members, EMPTY) * self.used / clients
 
 
 Mixtures = tuple[np.ndarray, np.ndarray, np.ndarray]  # theta, variance, weights

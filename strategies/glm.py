@@ -18,6 +18,7 @@ from fedsim.base.errors import InputError
 from fedsim.method.report import Report
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.families import CAPPED_LOSS
 from fedsim.stats.response import FamilyName, Response
 
 from .glm_newton import NewtonSystem
@@ -47,9 +48,9 @@ class Glm(Strategy):
         return replace(request, options={"from_counts": True}) if self._starts(state) else request
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
-        if self._starts(state):  # not a step downhill from zero, so it is never taken back
+        if self._starts(state):  # not a step downhill from zero, so only an absurd one is halved
             point = self._system(self.request(state), reply).step()
-            return state | {"point": point, "step": point, "deviance": np.array(1e300)}
+            return state | {"point": point, "step": point, "deviance": np.array(CAPPED_LOSS)}
         gain = state["deviance"] - reply["deviance"]
         negligible = TOLERANCE * (reply["deviance"] + 0.1)
         # Nearly collinear columns have huge slopes, whose rounding shows in the deviance.

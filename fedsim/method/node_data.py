@@ -11,6 +11,9 @@ from fedsim.method.batches import RowBatches
 from fedsim.models.model import Model
 
 if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+
     from fedsim.training.trainer import Trainer
 
 
@@ -39,6 +42,8 @@ class NodeData:
     rounds: int = 1  # that the run was planned for
     private: bool = False
     batches: RowBatches | None = None  # for a method whose unit is the row
+    # At a site that sends no rows. It takes a file's name, each row's client, and the table.
+    keep: "Callable[[str, np.ndarray, pd.DataFrame], None] | None" = None
 
     @property
     def train(self) -> Rows:

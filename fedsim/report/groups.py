@@ -19,6 +19,7 @@ MOST_LISTED_TERMS = 40
 MOST_CLIENTS = 400
 REACH = 1.5  # of a line, in standard deviations each way
 SURE = 0.9
+LINKS = {"binomial": "log-odds of ", "poisson": "log of the mean of "}
 
 
 def charts(study: Study) -> Iterator[Chart]:
@@ -32,11 +33,11 @@ def charts(study: Study) -> Iterator[Chart]:
     for experiment in capped(mixtures, MOST_DETAILED, "experiments with groups", left_out):
         run, result = experiment.first, experiment.first.summary["result"]
         found = [_regressions(run)]
-        if len(result["components"]) > 1:
+        if len(result["components"]) > 1 and reading.clients(run)["component"].notna().any():
             found.append(_memberships(run))
         if len(result["candidates"]) > 1:
             found.append(_bic(result))
-        found[0].notes += left_out
+        found[0].notes += _kept_at_sites(run) + left_out
         for chart in found:
             if len(study.entries) > 1:
                 chart.title += f" ({experiment.label}, seed {run.config['seed']})"
@@ -57,13 +58,15 @@ def _regressions(run: Run) -> Chart:
     center, scale = -shift[:-1] / stretch, schema.target_scale / stretch
     at_center = fits["intercept"].to_numpy() + slopes @ center
 
+    family = run.summary["result"].get("family", "gaussian")
+    outcome = LINKS.get(family, "") + schema.target
     notes: list[str] = []
     groups = capped(fits.index, MOST_SERIES, "groups", notes)
     by_difference = np.argsort(-slopes.std(axis=0) * scale, kind="stable")
     panels = []
     for j in capped(by_difference, MOST_TERMS, "columns, by how much the groups differ,", notes):
         term = schema.terms[j]
-        axes, lines = drawing.panel("", term, schema.target), {}
+        axes, lines = drawing.panel("", term, outcome), {}
         x = center[j] + REACH * scale[j] * np.array([-1, 1])
         if schema.columns and term not in schema.columns:  # a category's level
             x = np.array([0, 1])
@@ -75,15 +78,15 @@ def _regressions(run: Run) -> Chart:
         panels.append(axes)
 
     scaled = run.config["data"].get("scale") == "standard"
-    caption = f"Each line is one group's regression of {schema.target}"
+    caption = f"Each line is one group's regression of {outcome}"
     if len(center) > 1:
         caption += f", with the other columns at {'their means' if scaled else '0'}"
     if scaled:
         caption += f". Lines reach {REACH} standard deviations each way from the mean"
-    caption += (
-        ". In the tables, a group's weight is its share of the clients, and σ is how far its "
-        "rows typically lie from its line. Groups describe the data; they don't explain them."
-    )
+    caption += ". In the tables, a group's weight is its share of the clients"
+    if family == "gaussian":
+        caption += ", and σ is how far its rows typically lie from its line"
+    caption += ". Groups describe the data; they don't explain them."
     terms = capped(fits.columns, MOST_LISTED_TERMS, "coefficients", notes)
     coefficients = fits[terms].T.rename_axis("coefficient").reset_index()
     tables = [_overview(run, components), coefficients]
@@ -95,8 +98,16 @@ def _overview(run: Run, components: list[dict]) -> pd.DataFrame:
     for number, component in enumerate(components, 1):
         members = clients.loc[clients["component"] == number]
         surest = members.nlargest(3, f"posterior_{number}")["client"]
-        rows.append((number, component["weight"], len(members), component["sigma"], listed(surest)))
-    return pd.DataFrame(rows, columns=["group", "weight", "clients", "σ", "for example"])
+        count = component.get("clients", len(members))  # an older run has no count
+        rows.append((number, component["weight"], count, component.get("sigma"), listed(surest)))
+    table = pd.DataFrame(rows, columns=["group", "weight", "clients", "σ", "for example"])
+    return table.loc[:, (table.notna() & (table != "")).any()]
+
+
+def _kept_at_sites(run: Run) -> list[str]:
+    count = run.summary["clients"] - reading.clients(run)["component"].notna().sum()
+    note = f"Sites keep the memberships of {count:,} of the {run.summary['clients']:,} clients."
+    return [f"{note} Those are counted in the groups' sizes, but not shown."] if count else []
 
 
 def _memberships(run: Run) -> Chart:

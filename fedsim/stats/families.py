@@ -11,7 +11,9 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy import special
 
-LARGEST_LOG_MEAN = 200.0  # so that a step that overshoots has a huge deviance, not an overflow
+# So that a step that overshoots has a huge deviance, but one that a secure sum can still hold.
+LARGEST_LOG_MEAN = 55.0
+CAPPED_LOSS = np.exp(LARGEST_LOG_MEAN) / 2  # a loss above this may be flat only because of that
 
 
 class Family(ABC):
