@@ -2,7 +2,8 @@ _target_: fedsim.privacy.settings.Privacy
 epsilon: 4.0
 delta: 1.0e-5
 unit: auto  # client or example; auto takes example for dp_sgd, and otherwise client
-trust: central  # central (the server adds the noise) or local (each client adds its own)
+trust: central  # who adds the noise: central (the server), distributed (each site a share) or local (each client)
+colluders: 1  # under distributed trust: how many sites may side with the server
 bands: auto  # how many rounds' noise is mixed; auto takes the lowest error that fits in memory
 memory_mb: 1024  # the most that the streams of noise may take
 noise_source: seed  # seed repeats exactly but protects nobody; entropy is secret

@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import Message
 
 from fedsim.aggregation.aggregator import Aggregator, Query
-from fedsim.aggregation.private_sender import DIAGNOSTICS
+from fedsim.aggregation.private_sender import DIAGNOSTICS, SHARES
 from fedsim.aggregation.uncovered import Uncovered
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
@@ -59,6 +59,8 @@ class Private(Aggregator):
             self._released[phase] += 1
             options = request.options | {RELEASE: self._released[phase]}
             query = replace(query, request=replace(request, options=options))
+        if self.plan.guarantee.distributed and self.plan.bounds(phase):
+            query = replace(query, to_all_nodes=True)
         self._query = query
         return self._inner.messages(query)
 
@@ -112,6 +114,8 @@ class Private(Aggregator):
         """What the strategy gets in place of the reply, also when nobody answered."""
         plan, query, phase = self.plan, self._query, self._query.request.phase
         central, bounds = plan.guarantee.trust == "central", plan.bounds(phase)
+        if plan.guarantee.distributed:
+            self._require_all_shares(reply)
         if any(each.phase == phase and each.name not in reply.sums for each in plan.statistics):
             return Reply()  # no unit took part, which is public where there are statistics
         sums = {name: reply[name] for name in (*bounds, *DIAGNOSTICS) if name in reply.sums}
@@ -129,6 +133,15 @@ class Private(Aggregator):
             sums[UPDATE] = np.pad(total.astype(np.float32), (0, buffers))
         sums.setdefault("weight", self._weight())
         return Reply(sums, clients=reply.clients[:0] if plan.secret_cohorts else reply.clients)
+
+    def _require_all_shares(self, reply: Reply) -> None:
+        shares, sites = round(reply.sums.get(SHARES, 0)), self.plan.guarantee.sites
+        if shares != sites:
+            raise RunError(
+                f"The sum for '{self._query.request.phase}' holds the noise of {shares:,} sites, "
+                f"and not of all {sites:,}, so it can't be used. Once every site is back, "
+                "`fedsim resume` continues the run."
+            )
 
     def _weight(self) -> float:
         """The number of units that were asked, or expected. It never depends on their data."""

@@ -19,11 +19,15 @@ from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import RELEASE, Reply, Request
 
 DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise protects nobody anyway
+SHARES = "noise-shares"  # under distributed trust: how many sites' noise a sum holds
 
 
 class PrivateSender(Sender):
-    def __init__(self, inner: Sender, mechanism: Mechanism, spend: Spend, model: Model) -> None:
-        self._inner, self._plan = inner, mechanism.plan
+    def __init__(
+        self, inner: Sender, mechanism: Mechanism, spend: Spend, model: Model, first: int
+    ) -> None:
+        """`first` is the number of the node's first client."""
+        self._inner, self._plan, self._first = inner, mechanism.plan, first
         self._trainable, self._size = model.trainable, model.size
         self.mechanism, self.spend = mechanism, spend
         self.protects = self._plan.protects
@@ -48,16 +52,30 @@ class PrivateSender(Sender):
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
         plan, phase, sums = self._plan, request.phase, dict(reply.sums)
-        adds_noise = plan.guarantee.trust == "local"
+        adds_noise, owners = plan.guarantee.trust != "central", cohort.ids.tolist()
+        if plan.guarantee.distributed and self.clips(phase):
+            self._require_units(phase, reply, cohort)
+            owners, sums[SHARES] = [self._first], self.mechanism.shares
         if plan.has_update(phase):
             self.spend.charge(cohort.index, cohort.round)
             sums.setdefault(UPDATE, np.zeros(self._trainable))
             if adds_noise:
                 sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
         if adds_noise:
-            number, owners = request.options.get(RELEASE), cohort.ids.tolist()
+            number = request.options.get(RELEASE)
             sums |= self.mechanism.statistics(phase, sums, number, cohort.ids, owners)
         return self._inner.seal(request, Reply(sums, reply.rows), cohort)
+
+    def _require_units(self, phase: str, reply: Reply, cohort: Cohort) -> None:
+        """Only a unit's term tells a site the shape of a statistic, and so of its noise."""
+        all_sites = np.count_nonzero(cohort.sizes) >= self.mechanism.shares
+        for each in self._plan.statistics:
+            if each.phase == phase and not (all_sites and each.name in reply.sums):
+                raise RunError(
+                    f"A site has no unit in '{phase}', so it can't add its share of the noise to "
+                    f"'{each.name}'. Under privacy.trust=distributed, ask every site for a "
+                    "statistic, with participation=all in a round."
+                )
 
     def _bounded(self, phase: str, name: str, reply: Reply, units: int) -> Any:
         terms = reply.terms.get(name)
@@ -80,4 +98,6 @@ class PrivateSender(Sender):
         if self._plan.own_releases:
             steps = self.spend.counts[cohort.index]
         by_owner = dict(zip(cohort.ids.tolist(), (steps - 1).tolist(), strict=True))
+        if self._plan.guarantee.distributed:  # one stream, whoever takes part
+            by_owner = {self._first: cohort.round - 1}
         return self.mechanism.update(total, cohort.round, cohort.ids, by_owner)

@@ -3,9 +3,13 @@
 A run in which the site adds the noise is a Gaussian mechanism, with μ = sensitivity / noise. Such
 runs compose exactly, to √Σμ², also when each is chosen in the light of the earlier ones (Dong,
 Roth and Su 2022; Smith and Thakurta 2022). No amplification by sampling is counted.
+
+Of distributed noise a site counts only its own share, unless its operator accepts that no more than
+so many other sites collude with the server.
 """
 
 import json
+import math
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,8 +19,9 @@ import numpy as np
 
 from fedsim.base import files
 from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import Whole
 from fedsim.privacy.form import TRAIN, UPDATE
-from fedsim.privacy.plan import Plan
+from fedsim.privacy.plan import Guarantee, Plan
 from fedsim.privacy.settings import Delta, Epsilon
 
 
@@ -25,6 +30,7 @@ class Budget:
     epsilon: Epsilon
     delta: Delta
     unit: Literal["client", "example"]
+    colluders: Whole | None = None  # the most that the operator expects; None trusts no other site
 
 
 def cost(plan: Plan) -> float:
@@ -38,6 +44,9 @@ def cost(plan: Plan) -> float:
         update = replace(update, band=[1.0, *update.band[1:]])
     with np.errstate(all="ignore"):
         mu = replace(plan, turns=turns, update=update).mu()
+    if (guarantee := plan.guarantee).distributed:
+        # The plan compares a client with zero, but a budget compares any two data sets of it.
+        mu *= math.sqrt(guarantee.honest_sites) * (2 if guarantee.unit == "client" else 1)
     return mu if np.isfinite(mu) else np.inf
 
 
@@ -51,6 +60,8 @@ def _is_sound(plan: Plan) -> bool:
     names = [(each.phase, each.name) for each in statistics]
     if not all(type(count) is int and 1 <= count <= MOST_STEPS for count in counts):
         return False
+    if plan.guarantee.distributed and not _shares_are_sound(plan.guarantee):
+        return False
     if plan.update is not None:
         noises.append((plan.update.clip, plan.update.noise_multiplier))
         names.append((TRAIN, UPDATE))
@@ -60,6 +71,21 @@ def _is_sound(plan: Plan) -> bool:
             return False
     in_range = (1e-12 <= bound <= 1e12 and 0 < multiplier < np.inf for bound, multiplier in noises)
     return all(in_range) and len(set(names)) == len(names)
+
+
+def _shares_are_sound(guarantee: Guarantee) -> bool:
+    sites, colluders = guarantee.sites, guarantee.colluders
+    return type(sites) is type(colluders) is int and 0 <= colluders <= sites - 2 < 2**53
+
+
+def _entry(plan: Plan, masked: bool) -> dict[str, Any]:
+    """With both prices of a distributed run, as the operator may change the budget later."""
+    guarantee, mu = plan.guarantee, cost(plan)
+    entry: dict[str, Any] = {"unit": guarantee.unit, "mu": mu}
+    if guarantee.distributed and masked:
+        shared = mu / math.sqrt(guarantee.honest_sites)
+        entry |= {"shared_mu": shared, "colluders": guarantee.colluders}
+    return entry
 
 
 class Ledger:
@@ -73,7 +99,9 @@ class Ledger:
             stored = json.loads(path.read_bytes())
             files.check_format(stored, path)
             self.runs: dict[str, dict[str, Any]] = dict(stored["runs"])
-            whole = all(run["mu"] >= 0 and run["unit"] for run in self.runs.values())
+            whole = all(
+                min(run["mu"], self._price(run)) >= 0 and run["unit"] for run in self.runs.values()
+            )
         except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
             whole = False
         if not whole:
@@ -94,38 +122,55 @@ class Ledger:
 
         assert self._budget is not None
         runs = self.runs.values()
-        mu = np.linalg.norm([more, *(run["mu"] for run in runs)])
+        mu = np.linalg.norm([more, *map(self._price, runs)])
         by_client = self._budget.unit == "client"
         if mu > 1e4 or (any(run["unit"] == "example" for run in runs) and by_client):
             return np.inf
         return gaussian.epsilon(1 / mu, self._budget.delta) if mu else 0.0
 
-    def check(self, run: str, plan: Plan | None) -> None:
+    def check(self, run: str, plan: Plan | None, masked: bool = False) -> None:
+        """`masked` says that the site's sums are masked among a roster of the plan's size."""
         budget = self._budget
         if budget is None:
             return
-        if plan is None or plan.guarantee.trust != "local":
+        if plan is None or plan.guarantee.trust not in ("local", "distributed"):
             raise InputError(
                 "It has a privacy budget, and so must add the noise itself. "
-                "Use a privacy mechanism with privacy.trust=local."
+                "Use a privacy mechanism with privacy.trust=local or distributed."
             )
         if plan.guarantee.unit == "example" and budget.unit == "client":
             raise InputError("Its budget protects whole clients, which a run on rows does not.")
         # The allowance is for the rounding of two bisections, when one run takes the whole budget.
-        total = self.spent(0.0 if run in self.runs else cost(plan))
+        total = self.spent(0.0 if run in self.runs else self._price(_entry(plan, masked)))
         if not total <= budget.epsilon * (1 + 1e-9):
             amplified = " A site counts no amplification: use participation=cyclic."
             raise InputError(
                 f"The run would take its spending from ε={self.spent():.4g} to ε={total:.4g}, past "
                 f"its budget of ε={budget.epsilon:g} at δ={budget.delta:g}. Lower privacy.epsilon."
                 + (amplified if plan.secret_cohorts else "")
+                + (self._about_shares(plan) if plan.guarantee.distributed else "")
             )
 
-    def charge(self, run: str, plan: Plan) -> None:
+    def charge(self, run: str, plan: Plan, masked: bool = False) -> None:
         if run in self.runs:
             return
-        self.check(run, plan)
+        self.check(run, plan, masked)
         when = datetime.now(UTC).isoformat(timespec="seconds")
-        runs = self.runs | {run: {"unit": plan.guarantee.unit, "mu": cost(plan), "began": when}}
+        runs = self.runs | {run: _entry(plan, masked) | {"began": when}}
         files.write_text(self._path, json.dumps({"format": files.FORMAT, "runs": runs}, indent=2))
         self.runs = runs
+
+    def _price(self, entry: dict[str, Any]) -> float:
+        accepted = self._budget.colluders if self._budget else None
+        if accepted is not None and entry.get("colluders", -1) >= accepted:
+            return entry["shared_mu"]
+        return entry["mu"]
+
+    def _about_shares(self, plan: Plan) -> str:
+        assert self._budget is not None
+        own = " It counts only its own share of the noise"
+        if (accepted := self._budget.colluders) is None:
+            return f"{own}, as its budget accepts no number of `colluders`."
+        if plan.guarantee.colluders < accepted:
+            return f"{own}, unless privacy.colluders is {accepted} or more."
+        return ""

@@ -66,6 +66,7 @@ class LastingSpend(Spend):
             self.restore(files.read_arrays(path)[0])
 
     def charge(self, clients: np.ndarray, round_: int) -> None:
-        if round_ < 1 or np.any(self.last[clients] != round_):
+        # Even with no client: a stream's noise past its last round would tell of the earlier noise.
+        if not 1 <= round_ <= self._rounds or np.any(self.last[clients] != round_):
             super().charge(clients, round_)
             files.write_arrays(self._path, self.snapshot(), {})

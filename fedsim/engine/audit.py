@@ -1,7 +1,8 @@
 """An attack on the real strategy, client and noise, for a lower bound on ε.
 
 Every client (or row) is a canary. The attacker reads its coordinate in every release, and must tell
-it from one whose canary is absent or, under local trust, reversed.
+it from one whose canary is absent or, under local trust, reversed. Under distributed trust it also
+has the colluders' own sums, and attacks the other sites' canaries.
 """
 
 import tempfile
@@ -84,7 +85,8 @@ def _tapped_run(config: Config) -> Wiretap:
         begin(strategy, plan, Checkpoint(Progress(""), {}), Path(vault), fresh=True)
         tap = federation.aggregator = Wiretap(federation.aggregator, plan, config.data.signs)
         for node in config.runtime.hosted:
-            node.client.site.sender = TappedSender(node.client.site.sender, tap)
+            site = node.client.site
+            site.sender = TappedSender(site.sender, tap, _rows_before(config, site.first))
         arrays = to_record(strategy.initial_state())
         for round_ in range(1, plan.turns.rounds + 1):
             if plan.statistics and strategy.finished(from_record(arrays)):
@@ -98,19 +100,26 @@ def _tapped_run(config: Config) -> Wiretap:
     return tap
 
 
+def _rows_before(config: Config, client: int) -> int:
+    return int(config.strategy.federation.sizes["train"][:client].sum())
+
+
 def _scores(tap: Wiretap, config: Config) -> Scores:
     """The releases are independent, so their log-likelihood ratios add up."""
     plan, signs = tap.plan, tap.signs
     own, empty = np.split(tap.evidence, 2)
-    active = tap.took_part  # a canary that never has a turn would only blunt the attack
+    first_honest = int(config.strategy.federation.bounds[plan.guarantee.colluders])
+    honest = np.arange(len(signs)) >= _rows_before(config, first_honest)
+    active = tap.took_part & honest  # a canary that never has a turn would only blunt the attack
     if plan.update is not None:
         seen = np.nan_to_num(tap.updates * tap.direction / plan.update.clip, posinf=0, neginf=0)
         loud, quiet = np.split(seen, 2, axis=1)
         if plan.secret_cohorts:
             rate = plan.turns.divisor / len(signs)
-            return attack.likelihood(plan, loud * signs, rate), attack.likelihood(plan, quiet, rate)
+            loud, quiet = (loud * signs)[:, honest], quiet[:, honest]
+            return attack.likelihood(plan, loud, rate), attack.likelihood(plan, quiet, rate)
         turns = _public_turns(config, plan, len(signs))
-        active = active | turns.any(axis=0)
+        active = active | (turns.any(axis=0) & honest)
         if plan.own_releases:
             # Each client's noise is correlated over its own releases, so bring those to the front.
             order = np.argsort(~turns, axis=0, kind="stable")[: plan.turns.steps]
@@ -125,15 +134,15 @@ def _scores(tap: Wiretap, config: Config) -> Scores:
 
 def _public_turns(config: Config, plan: Plan, canaries: int) -> np.ndarray:
     """Who takes part in which round, if the schedule is public."""
-    keyed, by_row = config.strategy.federation.rng, plan.guarantee.unit == "example"
-    schedule = config.participation.schedule(
-        canaries, canaries, randomness.within(keyed, 0) if by_row else keyed
-    )
-    turns = np.zeros((plan.turns.rounds, canaries), bool)
-    for round_ in range(1, plan.turns.rounds + 1):
-        cohort = schedule(round_)
-        turns[
-            round_ - 1,
-            cohort if by_row else config.participation.present(cohort, config.seed, round_),
-        ] = True
+    federation, participation = config.strategy.federation, config.participation
+    turns, rounds = np.zeros((plan.turns.rounds, canaries), bool), range(1, plan.turns.rounds + 1)
+    if plan.guarantee.unit == "client":
+        schedule = participation.schedule(canaries, canaries, federation.rng)
+        for round_ in rounds:
+            turns[round_ - 1, participation.present(schedule(round_), config.seed, round_)] = True
+        return turns
+    for client, size in enumerate(federation.sizes["train"].tolist()):
+        schedule = participation.schedule(size, canaries, randomness.within(federation.rng, client))
+        for round_ in rounds:
+            turns[round_ - 1, _rows_before(config, client) + schedule(round_)] = True
     return turns

@@ -32,6 +32,8 @@ def begin(
         "fresh": fresh,
         "on_disk": federation.state_on_disk,
     }
+    if plan is not None and plan.guarantee.distributed and not federation.deployed:
+        options["shares"] = plan.guarantee.sites // (len(federation.bounds) - 1)
     request = Request("node.begin", rows=saved.clients, options=options)
     federation.ask(request, federation.channel.everyone)
     if federation.deployed:

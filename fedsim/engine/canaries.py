@@ -26,11 +26,10 @@ class Canaries(DataSettings):
 
     signs: np.ndarray
     height: float
-    one_site: bool
+    owners: np.ndarray  # the client of each
 
     def load(self) -> Source:
-        count = len(self.signs)
-        owners = np.zeros(count, int) if self.one_site else np.arange(count)
+        count, owners = len(self.signs), self.owners
         client = pd.Categorical.from_codes(owners, [str(i) for i in range(owners[-1] + 1)])
         return Source(x=np.eye(count, 2 * count), y=self.signs * self.height, client=client)
 
@@ -42,7 +41,10 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
     """The user's method, mechanism, rounds and rate of taking part, on canaries."""
     config = check(tree)
     assert config.privacy is not None
-    per_round = max(1, round(CANARIES * rate))
+    sites, privacy = 1, config.privacy
+    if privacy.trust == "distributed":  # real nodes, so that the colluders' shares can be taken off
+        sites = config.runtime.nodes if config.runtime.nodes > 1 else 2 * privacy.colluders + 2
+    per_round = max(1, round(max(CANARIES, 2 * sites) * rate))
     count = round(per_round / rate)
     form, by_row = config.strategy.private_form(), config.strategy.unit == "example"
     if isinstance(config.participation, Partial):
@@ -50,7 +52,7 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
     config.data = Canaries(
         signs=np.resize([1.0, -1.0], count),
         height=LOUDNESS * ((form and form.clip) or 1.0),
-        one_site=by_row,
+        owners=np.arange(count) * sites // count if by_row else np.arange(count),
         split="rows",
         split_seed=0,
         test_fraction=0,
@@ -63,6 +65,6 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
         "torch.nn.Linear", {"in_features": 2 * count, "out_features": 1, "bias": False}
     )
     # The server is the attacker under local trust, and sees each client's own reply.
-    nodes = count if config.privacy.trust == "local" and not by_row else 1
+    nodes = count if config.privacy.trust == "local" and not by_row else sites
     config.runtime = LocalRuntime(nodes=nodes, state_mb=getattr(config.runtime, "state_mb", 256))
     return config

@@ -28,6 +28,12 @@ OWN_CODE = (
 
 def plan_for(config: Config) -> Plan:
     assert config.privacy is not None
+    runtime = config.runtime
+    if config.privacy.trust == "distributed" and runtime.deployed and not runtime.masks_sums():
+        raise InputError(
+            "privacy.trust=distributed needs masks, or the server would see each site's sum with "
+            "only a share of the noise. Add runtime.secure=true, or use privacy.trust=local."
+        )
     return make_plan(config.privacy, _checked_form(config), _facts(config))
 
 
@@ -73,7 +79,7 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
         spent = {"releases": releases, "epsilon": statement.spent_by_client(plan, releases)}
         for key in ("delta", "unit", "trust", "amplification"):
             spent[key] = np.full(len(releases), getattr(plan.guarantee, key))
-    return statement.statement(plan, items), spent
+    return statement.statement(plan, items, _facts(config)), spent
 
 
 def _checked_form(config: Config) -> PrivateForm:
@@ -115,4 +121,5 @@ def _facts(config: Config) -> RunFacts:
         participation=federation.participation,
         cohort=strategy.cohort,
         deployed=federation.deployed,
+        nodes=len(federation.bounds) - 1,
     )

@@ -59,17 +59,25 @@ class Wiretap(Aggregator):
         return Reply(reply.sums | self.true_sums, reply.rows, clients=reply.clients)
 
     def _seen(self, name: str, reply: Reply, replies: list[Message]) -> np.ndarray:
+        if (guarantee := self.plan.guarantee).distributed:  # the first nodes collude
+            honest = [own for own in replies if own.metadata.src_node_id > guarantee.colluders]
+            return np.sum([_sent(own, name) for own in honest], axis=0)
         if not self.plan.own_releases:
             return reply[name]
         seen = np.zeros(2 * len(self.signs))
         for own in replies:  # the attacker is the server, and each client has a node of its own
             client = own.metadata.src_node_id - 1
-            seen[client] = from_record(own.content.array_records["arrays"])[name][client]
+            seen[client] = _sent(own, name)[client]
         return seen
 
 
+def _sent(reply: Message, name: str) -> np.ndarray:
+    return from_record(reply.content.array_records["arrays"])[name]
+
+
 class TappedSender(Sender):
-    def __init__(self, inner: Sender, tap: Wiretap) -> None:
+    def __init__(self, inner: Sender, tap: Wiretap, first_row: int) -> None:
+        self._first_row = first_row
         self._inner, self._tap, self.protects = inner, tap, inner.protects
 
     def clips(self, phase: str) -> bool:
@@ -80,7 +88,8 @@ class TappedSender(Sender):
 
     def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
         tap, terms = self._tap, dict(reply.terms)
-        canaries = chunk.starts if tap.plan.guarantee.unit == "example" else chunk.ids
+        by_row = tap.plan.guarantee.unit == "example"
+        canaries = self._first_row + chunk.starts if by_row else chunk.ids
         own, signs = (np.arange(len(chunk)), canaries), tap.signs[canaries]
         if tap.plan.has_update(phase) and UPDATE in terms and not tap.direction:
             tap.direction = float(np.sign(np.nansum(terms[UPDATE][own] * signs)))

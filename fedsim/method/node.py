@@ -108,7 +108,9 @@ class Node:
         private = None
         if (stored := json.loads(options["plan"])) is not None:
             plan = Plan.from_stored(stored)
-            mechanism = Mechanism(plan, self._seed, vault, options["fresh"])
+            mechanism = Mechanism(
+                plan, self._seed, vault, options["fresh"], options.get("shares", 1)
+            )
             private = self.private_sender(mechanism, Spend.of_clients(plan, clients))
         self.start(states(initial, clients), private, options)
         snapshot = split_rows(arrays)[1]
@@ -126,7 +128,7 @@ class Node:
         return join_rows({}, rows)
 
     def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
-        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model)
+        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model, self._first)
 
     def start(
         self, states: ClientStates, private: PrivateSender | None, options: dict[str, Any]

@@ -41,7 +41,8 @@ def _about_update(plan: Plan, update: UpdateNoise, run: RunFacts) -> Iterator[st
     ):
         yield (
             "Correlation can't help much here: it needs rounds between a unit's turns. Use "
-            "participation=cyclic with a small per_round and central trust, or privacy=gaussian."
+            "participation=cyclic with a small per_round and central or distributed trust, or "
+            "privacy=gaussian."
         )
     if (ratio := _noise_to_signal(plan, update, run)) > (0.05 if run.units < 20 else 1):
         by_row = ", or protect rows with strategy=dp_sgd" if run.unit == "client" else ""
@@ -57,6 +58,8 @@ def _noise_to_signal(plan: Plan, update: UpdateNoise, run: RunFacts) -> float:
     factors, turns = plan.factorisation(), plan.turns
     adders = turns.divisor if plan.own_releases else run.clients
     streams = adders * turns.rounds / turns.steps if plan.guarantee.trust == "local" else 1
+    if plan.guarantee.distributed:
+        streams = plan.guarantee.sites / plan.guarantee.honest_sites
     noise = update.noise_multiplier * factors.workload.error(factors.noise)
     path = replace(factors.workload, steps=turns.rounds).apply(np.full(turns.rounds, turns.divisor))
     return float(noise * np.sqrt(streams * run.trainable / np.mean(path**2)))

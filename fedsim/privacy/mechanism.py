@@ -1,5 +1,6 @@
 """Adding a plan's noise to clipped sums, once for each release."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,19 @@ from fedsim.privacy.ledger import Releases
 from fedsim.privacy.noise import NoiseStream, secret_randomness
 from fedsim.privacy.plan import Plan
 
-SERVER = -1  # as the owner of noise; a client's number is its own
+SERVER = (
+    -1
+)  # as the owner of noise; a client's number is its own, and a site has its first client's
 
 
 class Mechanism:
     """Noise and stored releases are keyed by the statistic and the number of the release."""
 
-    def __init__(self, plan: Plan, seed: int, vault: Path, fresh: bool) -> None:
-        self.plan, self._vault = plan, vault
+    def __init__(self, plan: Plan, seed: int, vault: Path, fresh: bool, shares: int = 1) -> None:
+        """A node that simulates several sites draws the sum of their `shares` at once."""
+        self.plan, self._vault, self.shares = plan, vault, shares
+        guarantee = plan.guarantee
+        self._scale = math.sqrt(shares / guarantee.honest_sites) if guarantee.distributed else 1.0
         self.secret = secret_randomness(plan, seed, vault, fresh)
         self._streams: dict[int, NoiseStream] = {}
         self._stored: dict[str, Releases] = {}
@@ -62,14 +68,15 @@ class Mechanism:
             stream = self._streams.get(owner) or NoiseStream(noise, len(value), self.secret, owner)
             if len(noise.band) > 1:
                 self._streams[owner] = stream
-            value += stream.at(step)
-        return value.astype(np.float32)
+            value += self._scale * stream.at(step)
+        # A share has too little noise to hide how it was rounded, so only the total is narrowed.
+        return value if self.plan.guarantee.distributed else value.astype(np.float32)
 
     def _noisy_statistic(self, total: Any, place: int, number: int, owners: list[int]) -> Any:
         value, statistic = np.array(total, np.float64), self.plan.statistics[place]
         for owner in owners:
             z = self.secret("noise of statistic", place, owner, number).standard_normal(value.shape)
-            value += statistic.bound * statistic.noise_multiplier * z
+            value += self._scale * statistic.bound * statistic.noise_multiplier * z
         return value
 
     def _once(

@@ -36,6 +36,15 @@ class Guarantee:
     colluders: int = 0
 
     @property
+    def distributed(self) -> bool:
+        return self.trust == "distributed"
+
+    @property
+    def honest_sites(self) -> int:
+        """Those whose shares of the noise stay secret, and must be enough by themselves."""
+        return self.sites - self.colluders
+
+    @property
     def own_releases(self) -> bool:
         """Whether each client protects all its data by itself."""
         return self.trust == "local" and self.unit == "client"
@@ -138,7 +147,7 @@ class Plan:
         flat = asdict(self.guarantee) | asdict(self.turns)
         flat |= asdict(self.update) if self.update else {}
         stored = {key: flat[key] for key in STORED_KEYS if key in flat}
-        if self.guarantee.trust == "distributed":
+        if self.guarantee.distributed:
             stored |= {key: flat[key] for key in SHARING_KEYS}
         if self.statistics:
             stored["statistics"] = list(map(asdict, self.statistics))

@@ -28,6 +28,12 @@ class RunFacts:
     participation: Participation
     cohort: Schedule  # the public one
     deployed: bool
+    nodes: int
+
+    @property
+    def sites(self) -> int:
+        """A simulation on one node takes each client for a site."""
+        return self.clients if self.nodes == 1 and not self.deployed else self.nodes
 
     @property
     def per_round(self) -> float:
@@ -43,6 +49,9 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         amplification="none",
         obstacle=None,
     )
+    if guarantee.distributed:
+        _check_sites(settings.colluders, form, run)
+        guarantee = replace(guarantee, sites=run.sites, colluders=settings.colluders)
     amplification = "none" if guarantee.own_releases else _amplification(settings, run)
     participations, separation = _limits(run, secret=amplification != "none")
     turns = Turns(
@@ -127,6 +136,29 @@ def _check(settings: Privacy, form: PrivateForm, run: RunFacts) -> None:
     _check_statistics(form)
 
 
+def _check_sites(colluders: int, form: PrivateForm, run: RunFacts) -> None:
+    if run.sites < colluders + 2:
+        fewer = "lower privacy.colluders, " if colluders and run.sites > 1 else ""
+        raise InputError(
+            f"privacy.trust=distributed with privacy.colluders={colluders} needs "
+            f"{colluders + 2} sites or more, and this run has {run.sites}. Add sites, {fewer}or "
+            "use privacy.trust=local. In a simulation each node is a site, or with "
+            "runtime.nodes=1 each client."
+        )
+    if run.participation.dropout:
+        raise InputError(
+            "privacy.trust=distributed needs every site's share of the noise in every round. "
+            "Use participation.dropout=0."
+        )
+    in_turns = run.participation.size(run.units) != run.units
+    if in_turns and any(each.phase == TRAIN for each in form.statistics):
+        raise InputError(
+            f"strategy={run.method} declares a statistic in `{TRAIN}`. Under distributed trust, a "
+            f"site with no {run.unit} in a round wouldn't know its shape, and couldn't add its "
+            "share of the noise. Use participation=all."
+        )
+
+
 def _check_statistics(form: PrivateForm) -> None:
     declared = set() if form.clip is None else {(TRAIN, UPDATE)}
     for each in form.statistics:
@@ -150,8 +182,9 @@ def _check_statistics(form: PrivateForm) -> None:
 
 def _amplification(settings: Privacy, run: RunFacts) -> str:
     participation = run.participation
-    # Whoever watches a real network sees which sites are asked.
-    watched = run.deployed and run.unit == "client"
+    # Whoever watches a real network sees which sites are asked, and a server that isn't trusted
+    # picks the clients itself. Rows are sampled at their own site, each apart from all others.
+    watched = run.unit == "client" and (run.deployed or settings.trust == "distributed")
     if watched or participation.size(run.units) == run.units:
         return "none"
     if isinstance(participation, Poisson):
@@ -191,7 +224,7 @@ def _limits(run: RunFacts, secret: bool) -> tuple[int, int]:
 
 def _most_bands(settings: Privacy, run: RunFacts, steps: int) -> int:
     """A stream keeps a vector for each band after the first."""
-    streams = run.clients if settings.trust == "local" else 1
+    streams = {"central": 1, "distributed": run.nodes, "local": run.clients}[settings.trust]
     megabytes = streams * run.trainable * 8 / 2**20
     most = 1 + int(settings.memory_mb / megabytes)
     if settings.mechanism == "gaussian":

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedsim.base.settings import Count
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Whole
 
 # Far wider than any use, and inside what double precision can account for.
 Epsilon = Annotated[float, Field(ge=1e-3, le=1000, allow_inf_nan=False, strict=True)]
@@ -18,10 +19,18 @@ class Privacy:
     epsilon: Epsilon
     delta: Delta
     unit: Literal["auto", "client", "example"]
-    trust: Literal["central", "local"]
+    trust: Literal["central", "distributed", "local"]
     bands: Count | Literal["auto"]
     memory_mb: Count
     noise_source: Literal["seed", "entropy"]
+    colluders: Whole = 1
+
+    def __post_init__(self) -> None:
+        if self.colluders != Privacy.colluders and self.trust != "distributed":
+            raise InputError(
+                f"privacy.colluders has no effect with privacy.trust={self.trust}. "
+                "Leave it out, or use privacy.trust=distributed."
+            )
 
 
 def no_privacy() -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from fedsim.data.schema import Schema
 from fedsim.privacy import gaussian
 from fedsim.privacy.clipping import rounding_allowance
-from fedsim.privacy.plan import SHARING_KEYS, Plan
+from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan
+from fedsim.privacy.planning import RunFacts
 
 SEEDED = "The noise comes from the seed, so this is simulation only: no protection."
 AMPLIFICATIONS = {
@@ -19,7 +20,7 @@ AMPLIFICATIONS = {
 UPDATE_KEYS = ("clip", "sum_bound", "sensitivity", "noise_multiplier", "bands", "rmse", "workload")
 
 
-def statement(plan: Plan, not_covered: list[str]) -> dict[str, Any]:
+def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, Any]:
     """The `privacy` block of summary.json."""
     guarantee = plan.guarantee
     adjacency = "one row's gradients are replaced by zero"
@@ -32,16 +33,22 @@ def statement(plan: Plan, not_covered: list[str]) -> dict[str, Any]:
     observer = "anyone who sees the model after each round, but not against the server"
     if guarantee.trust == "local":
         observer = "the server too, as each client adds its own noise"
+    if guarantee.distributed:
+        observer = "the server too, if no site helps it, but not against a site"
+        if guarantee.colluders:
+            observer = f"the server together with up to {guarantee.colluders:,} of the other sites"
     sentences = [
         f"{headline(plan)}. If {adjacency}, the chance of any outcome of training changes by "
         f"at most a factor of e^{guarantee.epsilon:g}, plus δ. This holds against {observer}."
     ]
+    if guarantee.distributed:
+        sentences += _about_sites(guarantee, run)
     replacement = replacement_epsilon(plan)
     if not plan.own_releases:
         sentences.append(_about_replacement(plan, replacement))
     if not plan.protects:
         sentences.append(SEEDED)
-    unstated = ("obstacle", *(() if guarantee.sites else SHARING_KEYS))
+    unstated = ("obstacle", *(() if guarantee.distributed else SHARING_KEYS))
     return {
         "guarantee": " ".join(sentences),
         **{key: value for key, value in asdict(guarantee).items() if key not in unstated},
@@ -109,6 +116,25 @@ def never_covered(plan: Plan, schema: Schema, public: bool, deployed: bool) -> l
     if not plan.secret_cohorts:
         items.append("who took part in each round")
     return items
+
+
+def _about_sites(guarantee: Guarantee, run: RunFacts) -> list[str]:
+    shares = (
+        f"Each of the {guarantee.sites:,} sites adds 1/{guarantee.honest_sites:,} of the variance "
+        "that is needed, and all the others must add theirs faithfully. If more sites collude, "
+        "less of the noise stays secret, and ε is larger."
+    )
+    if run.deployed:
+        return [
+            shares,
+            "The server learns the noisy totals, and each site the model. This rests on the masks "
+            "that hide each site's sum, whose protocol has had no outside review.",
+        ]
+    return [
+        shares,
+        f"This run is a simulation in which each {'client' if run.nodes == 1 else 'node'} is a "
+        "site. It has no masks, so the claim against the server is what secure sums would give.",
+    ]
 
 
 def _about_update(plan: Plan) -> dict[str, Any]:

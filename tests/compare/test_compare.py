@@ -233,9 +233,10 @@ def stand_in(name, folder):
         return {"partition.clients": "10", "participation.per_round": "5"}
     if name == "qagg_table":
         return {"data": "concept_shift", "data.clients": "4"}
-    if name == "qagg_heart":
+    if "heart" in name:
         columns = ["hospital", "chol", "cp", "restecg", "slope", "thal"]
-        table = pd.DataFrame(rng.integers(3, size=(90, 6)), columns=columns)
+        columns += ["age", "sex", "trestbps", "fbs", "thalach", "exang", "oldpeak", "ca"]
+        table = pd.DataFrame(rng.integers(3, size=(90, len(columns))), columns=columns)
         table.assign(num=np.arange(90) % 5).to_csv(folder / "heart.csv", index=False)
         return {"data.path": str(folder / "heart.csv")}
     if "femnist" in name:
