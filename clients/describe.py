@@ -10,6 +10,7 @@ from fedsim.data.rows import spans
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.suppression import CODES
 
 
 @dataclass(kw_only=True)
@@ -17,12 +18,12 @@ class DescribeClient(Client):
     reads_cells = True  # once they are encoded, a missing cell looks like any other
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        """For each column of numbers: its known cells, their sum, and how many are not codes."""
+        """For each column of numbers: its known cells, their sum, and whether any is not a code."""
         totals = []
         for name in json.loads(request.options["numbers"]):
             values = self._column(name, cohort)
             known = values[~np.isnan(values)]
-            others = np.count_nonzero(~np.isin(known, request["codes"]))
+            others = not np.isin(known, CODES).all()  # their count could be a small one
             totals.append([len(known), known.sum(), others])
         return Reply({"totals": np.reshape(np.array(totals, float), (-1, 3))})
 

@@ -18,11 +18,11 @@ from fedsim.base.settings import Count
 from fedsim.method.report import Report
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.suppression import CODES
 
 from . import describe_table
 
 MOST_SITES = 500  # the smallest of any more are put together
-CODES = np.arange(-1, 10)  # a column with only these numbers may be a category
 MOST_CODES = 5  # a column with more different codes is a quantity
 
 
@@ -38,7 +38,7 @@ class Describe(Strategy):
         return {"parameters": self.federation.model.initial}
 
     def request(self, state: Arrays) -> Request:
-        return Request("train", {"codes": CODES}, options={"numbers": json.dumps(self._numbers)})
+        return Request("train", options={"numbers": json.dumps(self._numbers)})
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         known, total, others = reply["totals"].T

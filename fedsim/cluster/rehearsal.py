@@ -39,7 +39,7 @@ def throw_away(count: int, secure: bool) -> Iterator[tuple[Cluster, Callable[[],
             bundle = cluster.bundle(site)
             chosen: dict[str, object] = {"server": f"127.0.0.1:{port}", "rehearsal": [index, count]}
             chosen |= {"format": files.FORMAT, "allow_rows": True, "allow_scores": True}
-            chosen |= {"roster": pinned}
+            chosen |= {"roster": pinned, "min_cell": None}
             stored = files.read_yaml(bundle / "site.yaml") | chosen
             files.write_text(bundle / "site.yaml", yaml.safe_dump(stored))
             command = [sys.executable, "-m", "fedsim", "cluster", "node", bundle]

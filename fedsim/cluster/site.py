@@ -10,6 +10,7 @@ from pydantic import StrictBool
 
 from fedsim.base import files, settings
 from fedsim.base.errors import InputError, listed
+from fedsim.cluster import methods
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
 from fedsim.cluster.roster import Roster
@@ -70,6 +71,7 @@ class Site:
                 stored["roster"] = Roster.read(stored["roster"], str(stored.get("name")), folder)
             parse_address(str(stored.get("server")), "server")
             site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
+            methods.check_names(site.methods or [], site.modules)
             if site.rehearsal is None:
                 site._check_data()
         except InputError as error:
@@ -79,6 +81,8 @@ class Site:
     def config(self, tree: dict[str, Any]) -> Config:
         """A run's config, with this site's data."""
         tree = tree | {"out": None, "runtime": _defaults("runtime=local")}
+        if self.methods is not None:
+            methods.refuse_others(tree, self.methods)
         if self.rehearsal is None:
             self._refuse_foreign_code(tree)
             tree |= {"data": self._own_data(tree["data"]), "workdir": str(self.folder)}
@@ -180,10 +184,7 @@ class Site:
             for group in overrides.options(own=False).values()
             for file in group.values()
             for target in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
-        } | {"fedsim.privacy.settings.Privacy"}
-        # `fedsim describe` is no option of a run, so no file names its halves.
-        built_in |= {"fedsim.strategies.describe.Describe"}
-        built_in |= {"fedsim.clients.describe.DescribeClient"}
+        } | {"fedsim.privacy.settings.Privacy", *methods.DESCRIBE}
         for target in targets(tree):
             module = target.rpartition(".")[0]
             if target not in built_in and module not in self.modules:

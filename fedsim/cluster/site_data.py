@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
+from fedsim.cluster.cells import are_few
 from fedsim.cluster.site import Site
 from fedsim.config.config import Config
 from fedsim.data import public
@@ -18,7 +19,7 @@ from fedsim.data.dataset import Dataset, partition_and_split
 from fedsim.data.readers.sheet import MissingColumn
 from fedsim.data.readers.spelling import name_key, repeat_ids
 from fedsim.data.readers.table import TableReader
-from fedsim.data.rows import Rows
+from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import Source
 from fedsim.data.split import site_stratifies
 
@@ -47,6 +48,15 @@ class SiteData:
         self._range = dataset.bounds(count)[index : index + 2].tolist()
         self.names = dataset.names[slice(*self._range)]
         self._trained = min(dataset.population, self._range[1]) - self._range[0]
+        self._sizes = np.diff(dataset.rows["train"][1])[slice(*self._range)]
+
+    def too_few_to_score(self, by_client: bool) -> bool:
+        """Of the training rows, before the clients' numbers have settled the split."""
+        data, sizes = self._config.data, self._sizes[self._sizes > 0]
+        # Another number can cost a client one more row for each part that is drawn.
+        drawn = (data.test_fraction > 0) + (data.validation_fraction > 0)
+        fewest = np.maximum(sizes - (drawn if data.split == "rows" else 0), 1)
+        return are_few(fewest if by_client else fewest.sum(), self._site.min_cell or 1)
 
     def outline(self) -> dict[str, Any]:
         """Its clients' names, and its columns' names and kinds."""
@@ -71,6 +81,8 @@ class SiteData:
         for message in dataset.warnings:
             console.warn(message)
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
+        if missing is not None and are_few(dataset.missing, self._site.min_cell or 1):
+            missing = None
         remarks = {
             "warnings": len(dataset.warnings),
             "missing": missing,
@@ -85,6 +97,21 @@ class SiteData:
             return partition_and_split(
                 self._source, config.data, config.partition, config.seed, first, stratify
             )
+
+
+def without_small_parts(
+    parts: dict[str, Rows], least: int, by_client: bool
+) -> tuple[dict[str, Rows], list[str]]:
+    """Held-out rows too few to be scored are set aside. Also gives the parts that lost any."""
+    parts, withheld = dict(parts), []
+    for part in PARTS[1:]:
+        rows = parts[part]
+        enough = rows.sizes >= least if by_client else np.full(len(rows.sizes), len(rows.y) >= least)
+        if not (kept := enough[rows.owners]).all():
+            offsets = np.r_[0, np.cumsum(rows.sizes * enough)]
+            parts[part] = replace(rows, x=rows.x[kept], y=rows.y[kept], offsets=offsets)
+            withheld.append(part)
+    return parts, withheld
 
 
 def _refuse_naming_columns(source: Source, is_table: bool) -> None:

@@ -13,15 +13,20 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
 from fedsim.cluster.budget import Ledger
+from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.memory import LastingSpend, LastingStates
 from fedsim.cluster.site import Site
-from fedsim.cluster.site_data import SiteData
+from fedsim.cluster.site_data import SiteData, without_small_parts
 from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
 from fedsim.cluster.versions import versions
+from fedsim.data.statistics import without_extremes
 from fedsim.method.client import Client
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
+from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import (
+    Reply,
+    Request,
     DESCRIPTION,
     EXPORT,
     ROWS,
@@ -89,6 +94,12 @@ class SiteRun:
         self._data = SiteData(site, config)
         only_totals = self.secure or len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
+        self._scores_by_client = self._scores and not only_totals
+        if self._scores and self._data.too_few_to_score(self._scores_by_client):
+            console.warn("The run gets no scores: a client has fewer training rows than min_cell.")
+            self._scores = self._scores_by_client = False
+        self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
+        self._rules = Disclosure(site.min_cell, config, self.secure) if site.min_cell else None
         allowed = {"scores": self._scores, "rows": site.allow_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
 
@@ -96,8 +107,19 @@ class SiteRun:
         config, self._first = self.config, int(step["first"])
         parts, self._fingerprint, remarks = self._data.split(self._first)
         del self._data
+        remarks = {} if self._private else remarks
+        if (rules := self._rules) is not None:
+            if not self._adds_noise:  # or the refusal would itself tell of the rows
+                rules.check_rows(parts)
+            parts, withheld = without_small_parts(parts, rules.least, self._scores_by_client)
+            for part in withheld:
+                console.warn(f"Some {part} rows aren't scored, as they are fewer than min_cell.")
+            if withheld:
+                count = remarks.get("warnings", 0) + len(withheld)
+                remarks |= {"withheld": withheld, "warnings": count}
+        self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
         self._node = config.build_node(self._first, parts)
-        return {"about": to_json_array({} if self._private else remarks)}
+        return {"about": to_json_array(remarks)}
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = self._node.describe({}, step)
@@ -106,12 +128,18 @@ class SiteRun:
         for column in description.get("columns", {}).values():
             if "levels" in column:  # the encoding has no use for those that no training row has
                 column["levels"] = {level: n for level, n in column["levels"].items() if n}
+        if self._rules is not None:
+            description = without_extremes(description)
+            if "ids" in description:  # unless the reader fixes it, it tells the greatest value
+                description["ids"] = self._vocabulary
         return reply | {DESCRIPTION: to_json_array(description)}
 
     def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
         # Training would fail on just those rows, and so tell of them.
         if self._classes - set(json.loads(step["schema"])["classes"] or []):
             raise InputError("The run's encoding lacks some of the classes.")
+        if self._rules is not None and not self._adds_noise:
+            self._rules.check_batches(self._train_rows, step["total_rows"])
         return self._node.encode({}, step)
 
     def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
@@ -121,6 +149,8 @@ class SiteRun:
         plan = self.plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
         if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
             raise InputError("The privacy plan has seeded noise, or is not this method's.")
+        if plan is not None and self._adds_noise and plan.guarantee.trust == "central":
+            raise InputError("The run's config has the site add noise, but its plan doesn't.")
         self._ledger.check(run, plan)
         # A throw-away cluster is removed, so its state goes with the run's checkpoint.
         rehearsing = self._site.rehearsal is not None
@@ -138,7 +168,7 @@ class SiteRun:
             spend.keep_in(folder / "spend.safetensors")
             private = self._node.private_sender(self._mechanism, spend)
         self._node.start(self._states, private, step)
-        client.site.sender = SiteSender(client.site.sender, self._site.allow_rows, self._charge)
+        client.site.sender = SiteSender(client.site.sender, self._site, self._charge, self._check_reply)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))
         self.run = run
@@ -186,6 +216,10 @@ class SiteRun:
     def _charge(self) -> None:
         if self.plan is not None and self.plan.guarantee.trust == "local":
             self._ledger.charge(str(self.run), self.plan)
+
+    def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:
+        if self._rules is not None and (request.phase == SCORE or not self._adds_noise):
+            self._rules.check_reply(self._node.client.site, request, reply, cohort)
 
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)

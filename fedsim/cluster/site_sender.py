@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import InputError
-from fedsim.cluster.coarsening import coarsened
+from fedsim.cluster.coarsening import FEWEST_ROWS, coarsened
+from fedsim.cluster.site import Site
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import SCORE, Reply, Request
 
@@ -16,9 +17,17 @@ ROWS_REFUSED = (
 
 
 class SiteSender(Sender):
-    def __init__(self, inner: Sender, allow_rows: bool, charge: Callable[[], None]) -> None:
-        """`charge` is called before each release under the run's privacy plan."""
-        self._inner, self._allow_rows, self._charge = inner, allow_rows, charge
+    def __init__(
+        self,
+        inner: Sender,
+        site: Site,
+        charge: Callable[[], None],
+        check: Callable[[Request, Reply, Cohort], None],
+    ) -> None:
+        """`charge` is called before each release under the run's plan, and `check` before all."""
+        self._inner, self._allow_rows = inner, site.allow_rows
+        self._charge, self._check = charge, check
+        self._least_bin = max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS)
         self.protects = inner.protects
 
     def clips(self, phase: str) -> bool:
@@ -28,19 +37,13 @@ class SiteSender(Sender):
         return self._inner.reduce(phase, reply, chunk)
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        # Without allow_rows, a site gives scores only where just their totals leave.
+        if request.phase != SCORE and reply.rows and not self._allow_rows:
+            raise InputError(ROWS_REFUSED)
+        self._check(request, reply, cohort)
         if self.clips(request.phase):
             self._charge()
-        if not self._allow_rows:
-            reply = _without_rows(request.phase, reply)
+        if request.phase == SCORE and "histograms" in reply.sums and self._least_bin > 1:
+            coarse = {"histograms": coarsened(reply["histograms"], self._least_bin), "coarse": 1}
+            reply = replace(reply, sums=reply.sums | coarse)
         return self._inner.seal(request, reply, cohort)
-
-
-def _without_rows(phase: str, reply: Reply) -> Reply:
-    if (
-        phase != SCORE and reply.rows
-    ):  # only a site of one client gives scores, which are its totals
-        raise InputError(ROWS_REFUSED)
-    if phase == SCORE and "histograms" in reply.sums:
-        coarse = {"histograms": coarsened(reply["histograms"]), "coarse": 1}
-        return replace(reply, sums=reply.sums | coarse)
-    return reply

@@ -34,6 +34,10 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     return {"target": target, "shape": list(x.shape[1:]), "moments": moments, "ids": ids}
 
 
+def levels(settings: DataSettings, name: str) -> list[str]:
+    return list(_column(settings, name, pd.Categorical([]))["levels"])
+
+
 def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     """Rows of other classes get the first. Refusing them would tell which classes there are."""
     if _are_labels(source.y):
@@ -54,12 +58,12 @@ def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
     x, warnings = source.x, list(source.warnings)
     for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
         values = x[name].values
-        levels = _column(settings, name, values)["levels"]
-        if unlisted := [value for value in values.categories if value not in levels]:
+        given = _column(settings, name, values)["levels"]
+        if unlisted := [value for value in values.categories if value not in given]:
             warnings.append(
                 f"{values.isin(unlisted).sum():,} rows have values of {name} that data.public "
                 f"doesn't list: {listed(unlisted)}. They count as missing. If they mean one of "
-                f"{listed(levels)}, spell them so."
+                f"{listed(given)}, spell them so."
             )
     return replace(source, warnings=warnings)
 

@@ -7,6 +7,8 @@ tell the two apart.
 
 import numpy as np
 
+CODES = np.arange(-1, 10)  # a column with only these numbers may be a category
+
 
 def hidden_cells(counts: np.ndarray, least: int) -> np.ndarray:
     """For counts by level and site, with each level's total in column 0. Column sums are public."""

@@ -11,7 +11,15 @@ data:
   client: null  # the column that says whose row it is; null makes the whole site one client
   exclude: null  # columns that no run may train on, such as [name, address]
 
-# true lets the node send embeddings, and other results for each client, as qagg and fedem need,
+# Unless it adds noise, the node refuses a run in which a level, a class, a column, an interaction
+# or a split singles out fewer rows than this, or that has too many coefficients for its rows. It
+# sends no minimum or maximum. That stops accidents; only a budget stops a determined analyst.
+min_cell: 5
+
+# The methods that may run, such as [describe, glm, cox]. null allows all.
+methods: null
+
+# true lets the node send embeddings, and other results for each client, as qagg and ifca need,
 # and the levels of a column that looks as if it names rows.
 allow_rows: false
 

@@ -1,0 +1,177 @@
+"""What `min_cell` refuses. A refusal reaches the server, so it names a column but no value."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.errors import InputError
+from fedsim.cluster import cells, methods
+from fedsim.config.config import Config
+from fedsim.data import public
+from fedsim.data.formula.design import EXTRA, check_size
+from fedsim.data.rows import Rows, spans
+from fedsim.data.source import NO_LABEL
+from fedsim.method.node_data import NodeData
+from fedsim.models.linear import LINEAR
+from fedsim.participation import All
+from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.messages import SCORE, Reply, Request
+
+ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    least: int
+    config: Config
+    masked: bool  # whether its clients' scores leave only as their total
+
+    def check_rows(self, parts: dict[str, Rows]) -> None:
+        """Before anything about them leaves."""
+        train, config = parts["train"], self.config
+        if len(train.y) < self.least:
+            raise self._refusal("The split leaves it", "Hold out fewer rows", "training rows")
+        sampled = not isinstance(config.participation, All) or config.participation.dropout
+        if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
+            self._check_clients(train.sizes)
+        self._check_target(parts)
+        is_regression = config.model.target == LINEAR and methods.is_statistical(config.tree)
+        if isinstance(train.x, pd.DataFrame):
+            columns = {name: self._as_encoded(name, train.x[name].values) for name in train.x}
+        elif is_regression or (config.model.target == LINEAR and train.x.ndim == 2):
+            flat = train.x.reshape(len(train.y), -1)
+            columns = {f"x{number + 1}": values for number, values in enumerate(flat.T)}
+        else:
+            return
+        for name, values in columns.items():
+            self._check_column(name, values)
+        terms = dict(self._terms(columns))
+        for name, term in terms.items():
+            if len(term) > 1:
+                check_size(cells.width(term), len(train.y))
+                if cells.interaction_singles_out(term, self.least):
+                    raise self._refusal(f"The interaction {name} singles out", "Leave it out")
+        if is_regression or (config.model.target == LINEAR and isinstance(train.x, pd.DataFrame)):
+            self._check_design(terms, columns, train)
+
+    def check_batches(self, rows: int, total_rows: int) -> None:
+        if self.config.strategy.unit == "example":
+            batch = self.config.participation.mean_size(total_rows) * rows / total_rows
+            if batch < self.least:
+                raise self._refusal("Its share of a batch is", "Raise participation.per_round")
+
+    def check_reply(self, site: NodeData, request: Request, reply: Reply, cohort: Cohort) -> None:
+        """The server chooses whom it asks, and for a table of the cohort also the levels."""
+        phase = request.phase
+        scored = phase in (SCORE, "concordance")
+        sizes = site.parts[request.options["part"]].sizes[cohort.index] if scored else cohort.sizes
+        if reply.rows and not (phase == SCORE and self.masked):
+            self._check_clients(sizes)
+        if cells.are_few(sizes.sum(), self.least):
+            raise self._refusal("The clients that are asked have", "Use participation=all")
+        if phase == "tabulate" and site.cells is not None:
+            for name, levels, _ in json.loads(request.options["columns"]):
+                column = site.cells.y if name == site.schema.target else site.cells.x[name].values
+                groups = np.arange(len(sizes)) if reply.rows else np.zeros_like(sizes)
+                values = column[spans(cohort.starts, sizes)]
+                for _, rows in pd.Series(np.arange(len(values))).groupby(np.repeat(groups, sizes)):
+                    self._check_counts(name, values[rows.to_numpy()], levels)
+
+    def _check_counts(self, name: str, values: Any, levels: list[Any] | None) -> None:
+        self._check_column(name, values)
+        if levels is not None:
+            known = values if isinstance(values, pd.Categorical) else values[~np.isnan(values)]
+            places = pd.Index(levels).get_indexer(pd.Index(np.asarray(known)))
+            self._check_column(name, pd.Categorical(places))
+
+    def _check_clients(self, sizes: np.ndarray) -> None:
+        if cells.are_few(sizes, self.least):
+            raise self._refusal(
+                "The run would show a client by itself, and some have",
+                "Use a method that asks all clients for one sum",
+            )
+
+    def _check_target(self, parts: dict[str, Rows]) -> None:
+        """Classes that only held-out rows have are named too, so all the rows count as well."""
+        y, every = parts["train"].y, [rows.y for rows in parts.values()]
+        if isinstance(y, pd.Categorical):
+            codes = np.concatenate([each.codes for each in every])
+            few = any(cells.are_few(np.bincount(each), self.least) for each in (y.codes, codes))
+        elif y.dtype.kind == "f":
+            few = any(cells.singles_out(each, self.least) for each in y.reshape(len(y), -1).T)
+        else:
+            few = any(self._has_rare_label(each) for each in (y, np.concatenate(every)))
+        if few:
+            formula = self.config.data.parsed_formula
+            raise self._refusal(
+                f"The target {formula.target if formula else self.config.data.target_name} "
+                "singles out",
+                "Merge rare classes, as data.positive does, or hold out fewer rows",
+            )
+
+    def _has_rare_label(self, y: np.ndarray) -> bool:
+        labels = y.reshape(len(y), -1).astype(np.int64)
+        if labels.max() <= 1:  # each place is a class of its own
+            return cells.are_few([(labels == each).sum(axis=0) for each in (0, 1)], self.least)
+        pairs = (labels * len(y) + np.arange(len(y))[:, None])[labels != NO_LABEL]
+        return cells.are_few(np.bincount(np.unique(pairs) // len(y)), self.least)
+
+    def _check_column(self, name: str, values: cells.Column) -> None:
+        if not cells.singles_out(values, self.least):
+            return
+        if isinstance(values, pd.Categorical):
+            raise self._refusal(
+                f"A level of {name}, or its missing cells, would single out",
+                "Leave the column out, merge its rare levels, or use data.missing=drop",
+            )
+        raise self._refusal(f"Column {name} singles out", "Leave it out")
+
+    def _check_design(
+        self, terms: dict[str, cells.Term], columns: dict[str, Any], train: Rows
+    ) -> None:
+        rows = len(train.y)
+        check_size(sum(map(cells.width, terms.values())), rows)
+        blocks = {name: cells.encoded(term) for name, term in terms.items()}
+        if cells.basis(list(blocks.values()), rows).shape[1] * ROWS_PER_COEFFICIENT > rows:
+            raise InputError(
+                "The model has too many coefficients for its rows: with min_cell in site.yaml, "
+                f"each needs {ROWS_PER_COEFFICIENT} training rows. Use fewer terms."
+            )
+        # The sums hold these two beside the terms, so they too can be combined with them.
+        if EXTRA["offset"] in columns:
+            blocks["the offset"] = columns[EXTRA["offset"]]
+        if isinstance(train.y, np.ndarray) and train.y.ndim == 1:
+            blocks["the target"] = train.y
+
+        def isolate(count: int) -> bool:
+            return cells.isolates(cells.basis(list(blocks.values())[:count], rows), self.least)
+
+        if isolate(len(blocks)):
+            name = next(name for count, name in enumerate(blocks, 1) if isolate(count))
+            raise self._refusal(
+                f"Together with the terms before it, {name} singles out",
+                "Use fewer terms, or for a spline fewer knots",
+            )
+
+    def _terms(self, columns: dict[str, Any]) -> Iterator[tuple[str, cells.Term]]:
+        if (formula := self.config.data.parsed_formula) is None:
+            yield from ((name, {name: [values]}) for name, values in columns.items())
+            return
+        for term in formula.terms:
+            parts = {each.name: [columns[name] for name in each.names] for each in term}
+            yield ":".join(parts), parts
+
+    def _as_encoded(self, name: str, values: Any) -> cells.Column:
+        """Levels that data.public doesn't list count as missing."""
+        if self.config.data.public and isinstance(values, pd.Categorical):
+            return values.set_categories(public.levels(self.config.data, name))
+        return values
+
+    def _refusal(self, what: str, fix: str, rows: str = "rows") -> InputError:
+        return InputError(
+            f"{what} fewer than {self.least} {rows}, which min_cell in site.yaml forbids. {fix}."
+        )
