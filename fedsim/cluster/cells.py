@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-Column = np.ndarray | pd.Categorical
-Term = dict[str, list[Column]]  # by variable; a spline has several columns
+Column: TypeAlias = np.ndarray | pd.Categorical
+Term: TypeAlias = dict[str, list[Column]]  # by variable; a spline has several columns
 
 CONCENTRATED = 0.99  # of a column's squares, or more, in a few rows
 ISOLATED = 0.999  # a leverage from which a fit all but passes through the row
@@ -86,7 +86,7 @@ def isolates(q: np.ndarray, least: int) -> bool:
     The search for those is greedy: each time, it deletes the row that raises the leverage most.
     """
     leverage = np.square(q).sum(axis=1)
-    suspects = np.flatnonzero(leverage * (least - 1) >= ISOLATED)
+    suspects = np.flatnonzero(leverage * (least - 1) >= ISOLATED).tolist()
     return any(h >= ISOLATED for row in suspects for h in _rising(q, leverage, row, least - 1))
 
 

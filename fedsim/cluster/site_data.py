@@ -106,7 +106,9 @@ def without_small_parts(
     parts, withheld = dict(parts), []
     for part in PARTS[1:]:
         rows = parts[part]
-        enough = rows.sizes >= least if by_client else np.full(len(rows.sizes), len(rows.y) >= least)
+        enough = (
+            rows.sizes >= least if by_client else np.full(len(rows.sizes), len(rows.y) >= least)
+        )
         if not (kept := enough[rows.owners]).all():
             offsets = np.r_[0, np.cumsum(rows.sizes * enough)]
             parts[part] = replace(rows, x=rows.x[kept], y=rows.y[kept], offsets=offsets)

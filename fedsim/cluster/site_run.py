@@ -25,13 +25,13 @@ from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import (
-    Reply,
-    Request,
     DESCRIPTION,
     EXPORT,
     ROWS,
     SCORE,
     SETUP,
+    Reply,
+    Request,
     from_json_array,
     from_record,
     pack_reply,
@@ -168,7 +168,9 @@ class SiteRun:
             spend.keep_in(folder / "spend.safetensors")
             private = self._node.private_sender(self._mechanism, spend)
         self._node.start(self._states, private, step)
-        client.site.sender = SiteSender(client.site.sender, self._site, self._charge, self._check_reply)
+        client.site.sender = SiteSender(
+            client.site.sender, self._site, self._charge, self._check_reply
+        )
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))
         self.run = run

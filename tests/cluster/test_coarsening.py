@@ -37,7 +37,7 @@ def test_the_auc_histogram_shows_no_row(run, tmp_path, monkeypatch):
     assert "test_auc is approximate" in " ".join(coarse["warnings"])
 
     for site in cluster.sites:
-        configure(cluster.bundle(site), allow_rows=True)
+        configure(cluster.bundle(site), allow_rows=True, min_cell=None)
         wire.restart(site)
     fine = run(words).summary
     assert coarse["metrics"]["test_auc"] == pytest.approx(fine["metrics"]["test_auc"], abs=0.02)

@@ -90,7 +90,7 @@ class Study:
         bundle = self.cluster.bundle("north")
         unequal_table().assign(site="north").to_csv(folder / "north.csv", index=False)
         data = {"path": str(folder / "north.csv"), "client": "site"}
-        configure(bundle, server=self.relay.address, data=data)
+        configure(bundle, server=self.relay.address, data=data, min_cell=None)
         if shutil.which("unshare") and not subprocess.run(["unshare", "--user", "true"]).returncode:
             nginx = f"unshare --user {nginx}"
         (folder / "nginx").write_text(OLD_NGINX.format(command=nginx))

@@ -103,7 +103,7 @@ def test_a_token_model_trains_at_sites_on_a_text_that_the_server_lacks(run, tmp_
         rows = {"x": [text[end - 2 : end] for end in range(2, 7)], "y": list(text[2:])}
         file = tmp_path / f"texts/{site}.json"
         file.write_text(json.dumps({"user_data": {site: rows}}))
-        configure(wire.cluster.bundle(site), data={"path": str(file)})
+        configure(wire.cluster.bundle(site), data={"path": str(file)}, min_cell=None)
     words = "data=leaf data.test_fraction=0 model=transformer strategy.local.momentum=0.5 rounds=2"
     found = run(words, f"runtime=flower runtime.cluster={wire.cluster.folder}")
     assert_same_model(found, run(words, f"data.path={tmp_path}/texts"), 1e-6)

@@ -89,7 +89,7 @@ def test_what_singles_out_a_row_is_refused_before_anything_leaves(sites):
     for formula, words, message in [
         ("age ~ diagnosis", GLM, "level of diagnosis"),
         ("age ~ reference", GLM, "level of reference"),
-        ("age ~ gap", GLM, "level of gap"),
+        ("age ~ gap", f"{GLM} data.missing=impute", "level of gap"),
         ("age ~ factor(stage)", GLM, "level of stage"),
         ("age ~ rare", GLM, "Column rare"),
         ("age ~ common", "strategy=fedavg data.test_fraction=0", "Column common"),
@@ -97,7 +97,7 @@ def test_what_singles_out_a_row_is_refused_before_anything_leaves(sites):
         ("y ~ I(rare * age)", GLM, r"Column I\(rare"),
         ("y ~ I((age / 97)^60)", GLM, r"Column I\("),
         ("y ~ age + I(age + rare)", GLM, r"before it, I\(age"),
-        ("I(age + rare) ~ age", GLM, "before it, the target"),
+        ("I(rare + age) ~ age", GLM, "before it, the target"),
         (f"y ~ {spline}", GLM, r"ns\(age\)"),
         ("y ~ age + offset(rare)", GLM, "offset"),
         ("y ~ sex:smokes", GLM, "interaction sex:smokes"),
@@ -139,14 +139,21 @@ def test_no_extreme_leaves_and_an_older_site_is_as_it_was(sites):
 
 def test_few_test_rows_are_not_scored(sites):
     summary = sites.run("y ~ age", "strategy=glm data.test_fraction=0.05").summary
-    assert "test_mse" not in summary["metrics"] and "Site a" in " ".join(summary["warnings"])
-    assert "test_mse" in sites.run("y ~ age", "strategy=glm").summary["metrics"]
+    assert summary["metrics"]["test_mse"] is None and "Site a" in " ".join(summary["warnings"])
+    assert (
+        sites.run("y ~ age", "strategy=glm data.test_fraction=0.2").summary["metrics"]["test_mse"]
+        > 0
+    )
 
 
 def test_a_small_client_is_never_shown_by_itself(sites):
     sites.set(data={"client": "ward"}, allow_rows=True)
     assert "Scores stay" in " ".join(sites.run("y ~ age").summary["warnings"])
-    for words in (f"{GLM} strategy.site_intercepts=true", "strategy=local", "participation=uniform"):
+    for words in (
+        f"{GLM} strategy.site_intercepts=true",
+        "strategy=local",
+        "participation=uniform",
+    ):
         with pytest.raises((fedsim.InputError, fedsim.RunError), match="a client by itself"):
             sites.run("y ~ age", words)
 
@@ -163,7 +170,7 @@ def test_only_the_sites_own_noise_lifts_the_rules(sites):
 
 def test_describe_gets_no_small_count(sites, tmp_path, capsys):
     def describe(features):
-        words = "data.target=y", f"data.features={features}", f"out={tmp_path}/{features}"
+        words = "data.target=y", f"data.features={features}", f"out={tmp_path}/{len(features)}"
         return main(["describe", *sites.words, *words])
 
     assert describe("[age,sex,ill]") == 0

@@ -47,7 +47,7 @@ class Federation(Wire):
             rows = table[table["site"] // 4 == number]
             self.tables[site] = rows.assign(ward=np.resize(list(wards), len(rows)))
             self.store(site, self.tables[site].drop(columns="site"))
-            self.set(site, data={"path": str(folder / f"files/{site}.csv")})
+            self.set(site, data={"path": str(folder / f"files/{site}.csv")}, min_cell=None)
 
     def store(self, site, table):
         table.to_csv(self.folder / f"files/{site}.csv", index=False)

@@ -59,7 +59,7 @@ class Hospitals:
             rows = table[table["hospital"] == site].drop(columns="hospital")
             rows.to_csv(folder / site / "patients.csv", index=False)
             rows.to_csv(folder / "pooled" / f"{site}.csv", index=False)
-            configure(folder / site, data={"path": "patients.csv"}, allow_rows=True)
+            configure(folder / site, data={"path": "patients.csv"}, allow_rows=True, min_cell=None)
         self.bundles = [folder / site for site in self.sites]
 
     def inside(self, space, *command):
