@@ -3,10 +3,27 @@
 from fedsim.base.errors import InputError
 from fedsim.cluster.roster import FEWEST_SITES
 from fedsim.config.config import Config
+from fedsim.method.strategy import Strategy
+from fedsim.participation import All
 
 
 def check_run(config: Config) -> None:
-    pass
+    strategy, privacy = config.strategy, config.privacy
+    for hook in ("configure_train", "aggregate_train"):
+        if getattr(type(strategy), hook) is not getattr(Strategy, hook):
+            raise InputError(
+                f"strategy={config.strategy_name} reads each site's reply itself, which secure "
+                "sums hide. Use a method written with `request` and `update`, such as fedavg."
+            )
+    if config.participation.dropout:
+        raise InputError("A secure sum needs every site. Use participation.dropout=0.")
+    asks_everyone = privacy is not None and strategy.unit == "example"
+    adds_noise = privacy is not None and privacy.trust != "central"
+    if not (isinstance(config.participation, All) or asks_everyone or adds_noise):
+        raise InputError(
+            "Secure sums over changing clients would show the difference between them. Use "
+            "participation=all, or have the sites add noise with privacy.trust=distributed."
+        )
 
 
 def check_sites(sites: list[str], min_nodes: int | None) -> None:

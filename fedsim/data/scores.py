@@ -13,6 +13,17 @@ AUC_CELLS = 2**16
 MAIN = ("mse", "accuracy", "loss")  # the first of these that a run has
 
 
+def summed(rows: Arrays) -> Arrays:
+    """A node's totals, from those of its clients."""
+    return {name: np.array(values.sum()) for name, values in rows.items() if name != "auc"}
+
+
+def totals_of(reply: Reply) -> Arrays:
+    """By client; or, from secure sums, as if there were only one."""
+    others = ("histograms", "coarse", "num-examples")
+    return reply.rows or {n: np.array([v]) for n, v in reply.sums.items() if n not in others}
+
+
 def means(totals: Arrays, prefix: str = "") -> dict[str, float]:
     """Over all the rows of the clients whose totals these are."""
     rows = totals["rows"].sum() if totals else 0
@@ -22,12 +33,15 @@ def means(totals: Arrays, prefix: str = "") -> dict[str, float]:
 
 def pool(reply: Reply, part: str, population: int) -> dict[str, Any]:
     """The `metrics` of summary.json for one part, from a detailed reply."""
-    metrics: dict[str, Any] = {f"{part}_rows": int(reply["rows"].sum())}
-    metrics |= {f"{part}_{name}": value for name, value in means(reply.rows).items()}
+    totals = totals_of(reply)
+    metrics: dict[str, Any] = {f"{part}_rows": int(totals["rows"].sum())}
+    metrics |= {f"{part}_{name}": value for name, value in means(totals).items()}
     if "histograms" in reply.sums:
         are_numbers = not np.isnan(reply["log_loss"]).any()
         metrics[f"{part}_auc"] = _pooled_auc(reply["histograms"]) if are_numbers else None
-    metrics |= {f"constant_{part}_{n}": v for n, v in means(reply.rows, "constant_").items()}
+    metrics |= {f"constant_{part}_{n}": v for n, v in means(totals, "constant_").items()}
+    if not reply.rows:
+        return metrics
     trained = reply.clients < population
     if not trained.all():
         for group, chosen in (("seen", trained), ("unseen", ~trained)):

@@ -4,13 +4,16 @@ import json
 
 import pandas as pd
 
+from fedsim.aggregation import column_sums, masks
 from fedsim.aggregation.aggregator import Query
 from fedsim.aggregation.plain import Plain
+from fedsim.aggregation.secure import Secure
 from fedsim.config.config import Config
 from fedsim.data import statistics
 from fedsim.data.contrasts import with_formula
 from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
+from fedsim.data.statistics import Description
 from fedsim.method.federation import Federation
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.messages import DESCRIPTION, Request
@@ -19,9 +22,12 @@ from fedsim.protocol.messages import DESCRIPTION, Request
 def connect(config: Config) -> Federation:
     grid, census = config.runtime.open(config)
     channel = Channel(grid, census.bounds)
-    aggregator = Plain(channel)
+    aggregator = Secure(channel) if config.runtime.masks_sums() else Plain(channel)
     described = aggregator.ask(Query(Request("node.describe"), channel.everyone, needs_all=True))
-    schema = statistics.pool(described[DESCRIPTION], census.target, config.data.scale)
+    descriptions = described[DESCRIPTION]
+    if config.runtime.masks_sums() and not config.data.public:
+        descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
+    schema = statistics.pool(descriptions, census.target, config.data.scale)
     if formula := config.data.parsed_formula:
         schema = with_formula(schema, formula, config.data.scale == "standard")
     if config.runtime.deployed:
@@ -48,9 +54,19 @@ def connect(config: Config) -> Federation:
         seed=config.seed,
         rounds=config.rounds,
         deployed=config.runtime.deployed,
+        secure=config.runtime.masks_sums(),
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),
     )
+
+
+def _pooled_under_masks(
+    outlines: list[Description], aggregator: Plain, channel: Channel
+) -> Description:
+    levels = column_sums.all_levels(outlines)
+    request = Request(masks.COLUMNS, options={"levels": json.dumps(levels)})
+    totals = aggregator.ask(Query(request, channel.everyone, needs_all=True))
+    return column_sums.pooled(outlines, levels, totals.sums)
 
 
 def _spelling_warnings(schema: Schema) -> list[str]:

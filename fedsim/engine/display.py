@@ -57,6 +57,9 @@ def show_summary(
         say("Privacy", "bold", stderr=False)
         say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
         say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
+    if secure := summary.get("secure"):
+        say("Secure sums", "bold", stderr=False)
+        say("".join(f"  - {sentence}\n" for sentence in secure["statement"]), stderr=False)
     for message in summary["warnings"]:
         if message not in already_warned:
             warn(message)

@@ -15,6 +15,7 @@ from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
 from fedsim.data import scores
+from fedsim.engine import secure_statement
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
@@ -92,6 +93,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "result": report.result,
         "privacy": privacy,
     }
+    if federation.secure:
+        summary["secure"] = secure_statement.statement(federation, loop.config.privacy)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown
 
@@ -152,6 +155,14 @@ def _scores(
         clients = federation.scorable(part)
         request = federation.about_model(SCORE, fitted, part=part, detailed=True, **options)
         reply = federation.poll(request, clients)
+        if (
+            federation.secure
+            and not len(clients)
+            and (federation.sizes[part] * federation.scored).any()
+        ):
+            federation.warnings.append(
+                f"There are no {part} scores, as a secure sum needs {part} rows at every site."
+            )
         if len(absent := np.setdiff1d(clients, reply.clients)):
             names = listed(federation.names[absent])
             federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")

@@ -46,6 +46,7 @@ class Federation(Census):
     seed: int
     rounds: int
     deployed: bool
+    secure: bool  # whether the server sees only the total of the nodes' sums
     state_bytes: int  # that all clients remember between rounds
     state_on_disk: bool
 
@@ -109,7 +110,9 @@ class Federation(Census):
 
     def scorable(self, part: str) -> np.ndarray:
         """The clients that have such rows, and give their scores."""
-        return np.flatnonzero(self.sizes[part] * self.scored)
+        clients = np.flatnonzero(self.sizes[part] * self.scored)
+        every_site = np.diff(np.searchsorted(clients, self.bounds)).all()
+        return clients if every_site or not self.secure else clients[:0]
 
     @property
     def linear(self) -> bool:

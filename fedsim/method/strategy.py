@@ -194,7 +194,8 @@ class Strategy(FlowerStrategy):
         )
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        return MetricRecord({**scores.means(self.federation.aggregator.combine(replies).rows)})
+        reply = self.federation.aggregator.combine(replies)
+        return MetricRecord({**scores.means(scores.totals_of(reply))})
 
     def summary(self) -> None:
         """Flower's hook for logging the settings. They are in the run's config.yaml."""

@@ -1,7 +1,8 @@
 """The server's line to the clients: a Request goes out as Messages, and Replies come back."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,22 @@ class Channel:
         replies = list(self.grid.send_and_receive(messages, timeout=TIMEOUT)) if messages else []
         codes = [reply.error.code for reply in replies if reply.has_error()]
         self.malformed += codes.count(ErrorCode.MALFORMED)
-        self.unanswered += len(codes) - codes.count(ErrorCode.MALFORMED)
+        answered = (ErrorCode.MALFORMED, ErrorCode.NEW_KEY)
+        self.unanswered += sum(code not in answered for code in codes)
         return replies
+
+    @property
+    def nodes(self) -> int:
+        return len(self._nodes)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Callable[[], None]]:
+        """Replies that are accepted inside change no client's state, unless it is called."""
+        before = dict(self.accepted)
+        try:
+            yield before.clear
+        finally:
+            self.accepted.update(before)
 
     def accept(self, replies: Iterable[Message]) -> Iterator[Reply]:
         """The replies to the latest messages, in a fixed order. Errors are left out."""

@@ -1,0 +1,228 @@
+"""Secure sums under faults and a meddling server, with the sites in this process."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from flwr.app import ConfigRecord, RecordDict
+
+import fedsim
+from fedsim import cli
+from fedsim.aggregation import masks
+from fedsim.cluster import exchange, roster, server
+from fedsim.engine.experiment import resume
+from fedsim.protocol.messages import from_record, to_record
+from tests.support.helpers import assert_same_model
+from tests.support.secure import (
+    CLASS,
+    METHODS,
+    NUMBER,
+    SITES,
+    arrays_of,
+    assert_only_masks,
+    make_cluster,
+    pin,
+)
+from tests.support.sites import Wire, configure
+
+pytestmark = pytest.mark.slow
+
+CLIP21 = METHODS["clip21"]
+PUBLIC = "data.public={x:{center:50,scale:10},z:{center:0,scale:1},ward:[p,q,r],event:[0,1]}"
+
+
+class Sites(Wire):
+    """`fault(content, deliver)` takes the place of site b's delivery in round 2, once."""
+
+    def __init__(self, folder, run):
+        super().__init__(make_cluster(folder))
+        self.folder, self._run, self.fault, self.heard = folder, run, None, []
+        self.tamper = self._tamper
+
+    def _tamper(self, site, content, deliver):
+        options = content["config"]
+        if self.fault and (site, options["phase"], options.get("server-round")) == ("b", "train", 2):
+            fault, self.fault = self.fault, None
+            return fault(content, deliver)
+        return deliver(content)
+
+    def deliver(self, site, content):
+        reply = super().deliver(site, content)
+        self.heard.append((site, content, reply))
+        return reply
+
+    def online(self):
+        """A restarted site has a new connection."""
+        return {site: (site, self.restarts.get(site, 0)) for site in super().online()}
+
+    restarts: dict = {}  # noqa: RUF012
+
+    def restart(self, site):
+        super().restart(site)
+        self.restarts = self.restarts | {site: self.restarts.get(site, 0) + 1}
+
+    def run(self, *words, secure=True):
+        cluster = f"runtime=flower runtime.cluster={self.cluster.folder} runtime.secure={secure}"
+        return self._run(cluster, *words)
+
+    def simulate(self, *words):
+        return self._run(f"data.path={self.folder}/files", *words)
+
+    def decodable(self, round_):
+        """Every total that the round's uploads give, in any choice of one or none from a site."""
+        choices = [[None] for _ in SITES]
+        for site, content, reply in self.heard:
+            options = content["config"]
+            if (options["phase"], options.get("server-round")) == ("train", round_):
+                choices[SITES.index(site)] += [] if reply.has_error() else [arrays_of(reply)]
+        totals = []
+        for a in choices[0]:
+            for b in choices[1]:
+                for c in choices[2]:
+                    uploads = [each for each in (a, b, c) if each is not None]
+                    checks = sum(each[masks.CHECK][:2] for each in uploads)
+                    if uploads and not checks.any():
+                        totals.append((len(uploads), masks.unmasked(uploads)[0]["update"].tobytes()))
+        return set(totals)
+
+    def assert_unharmed(self, result):
+        assert_same_model(self.simulate(CLIP21), result, 1e-6)
+        for round_ in (1, 2, 3):
+            ((sites, _),) = self.decodable(round_)
+            assert sites == 3
+        assert not [w for w in result.summary["warnings"] if "did not answer" in w]
+
+
+@pytest.fixture
+def sites(tmp_path, run, monkeypatch):
+    federation = Sites(tmp_path, run)
+    monkeypatch.setattr(server, "control", lambda cluster: federation)
+    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.02)
+    return federation
+
+
+def with_options(content, **changes):
+    return RecordDict(dict(content) | {"config": ConfigRecord(dict(content["config"]) | changes)})
+
+
+def with_keys(content, change):
+    entries = change(json.loads(content["config"][masks.KEYS]))
+    return with_options(content, **{masks.KEYS: json.dumps(entries)})
+
+
+@pytest.mark.parametrize("method", ["glm", "fedem"])
+def test_results_and_scores_are_the_simulations_and_the_server_sees_only_masks(sites, method):
+    expected, result = sites.simulate(METHODS[method]), sites.run(METHODS[method])
+    np.testing.assert_allclose(result.coefficients["estimate"], expected.coefficients["estimate"], atol=1e-9)
+    for name, value in result.summary["metrics"].items():
+        assert value == pytest.approx(expected.summary["metrics"][name], abs=0.05 if "auc" in name else 1e-9)
+    assert "test_rows" in result.summary["metrics"]
+    assert_only_masks([reply for _, _, reply in sites.heard])
+    assert "no outside review" in result.summary["secure"]["statement"][-1]
+    assert cli.main(["report", str(result.folder)]) == 0
+
+
+def test_float32_sums_past_the_narrow_code_are_asked_again_in_a_wide_one(sites):
+    words = f"{NUMBER} strategy=fedavg model=mlp rounds=1 strategy.local.steps=1 strategy.local.lr=1e6"
+    expected, result = sites.simulate(words), sites.run(words)
+    assert any(content["config"].get(masks.WIDE) for _, content, _ in sites.heard)
+    assert_same_model(expected, result, 1.0)  # of weights near a million
+
+
+def test_a_swapped_key_is_refused(sites):
+    def swap(entries):
+        entries[0]["key"] = X25519PrivateKey.generate().public_key().public_bytes_raw().hex()
+        return entries
+
+    sites.fault = lambda content, deliver: deliver(with_keys(content, swap))
+    with pytest.raises(fedsim.InputError, match="gives for a was not signed by that site"):
+        sites.run(CLIP21)
+    assert not sites.decodable(2)
+    sites.assert_unharmed(resume(sites.folder / "run0"))
+
+
+def test_another_roster_is_refused(sites):
+    stranger = roster.spelled(Ed25519PrivateKey.generate().public_key())
+    configure(sites.cluster.bundle("b"), roster=pin(sites.cluster) | {"c": stranger})
+    with pytest.raises(fedsim.InputError, match="compare the fingerprints"):
+        sites.run(CLIP21)
+    assert not any(masks.CHECK in arrays_of(r) for _, _, r in sites.heard if not r.has_error())
+
+
+def test_a_repeated_request_gets_the_same_bytes_and_an_older_one_nothing(sites):
+    def twice(content, deliver):
+        first, second = deliver(content), deliver(content)
+        assert {n: a.tobytes() for n, a in arrays_of(first).items()} == {
+            n: a.tobytes() for n, a in arrays_of(second).items()
+        }
+        deliver(with_options(content, request=content["config"]["request"] + 1000))
+        assert "answered this request before" in deliver(content).error.reason
+        return deliver(content)
+
+    sites.fault = twice
+    sites.assert_unharmed(sites.run(CLIP21))
+
+
+def test_a_round_cannot_be_asked_of_fewer_sites_or_clients(sites):
+    def fewer(content, deliver):
+        arrays = from_record(content["arrays"])
+        some = to_record(arrays | {"rows/id": arrays["rows/id"][1:]})
+        assert "over all clients" in deliver(RecordDict(dict(content) | {"arrays": some})).error.reason
+        assert "whole roster" in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
+        return deliver(content)
+
+    sites.fault = fewer
+    sites.assert_unharmed(sites.run(CLIP21))
+
+
+def test_a_site_is_killed_between_computing_and_uploading(sites):
+    def killed(content, deliver):
+        deliver(content)  # which the test's ear has, as if it had left after all
+        sites.restart("b")
+
+    sites.fault = killed
+    sites.assert_unharmed(sites.run(CLIP21))
+
+
+def test_a_reply_after_the_deadline_stops_the_run_until_it_is_resumed(sites):
+    sites.fault = lambda content, deliver: deliver(content) and None
+    with pytest.raises(fedsim.RunError, match="Every site is needed"):
+        sites.run(CLIP21, "runtime.deadline=3")
+    sites.assert_unharmed(resume(sites.folder / "run0"))
+
+
+def test_the_server_dies_with_a_rounds_sum_and_is_resumed(sites, monkeypatch):
+    def die(content, deliver):
+        monkeypatch.setattr(masks, "unmasked", lambda uploads: open(sites.folder))  # noqa: SIM115
+        return deliver(content)
+
+    unmasked, sites.fault = masks.unmasked, die
+    with pytest.raises((fedsim.RunError, fedsim.InputError)):
+        sites.run(CLIP21)
+    monkeypatch.setattr(masks, "unmasked", unmasked)
+    sites.assert_unharmed(resume(sites.folder / "run0"))
+
+
+@pytest.mark.parametrize(
+    ("words", "secure", "cause"),
+    [
+        ("", False, "pinned a roster"),
+        ("runtime.sites=[a,b]", True, "3 sites or more"),
+        ("runtime.min_nodes=2", True, "needs every site"),
+        ("participation=uniform", True, "participation=all"),
+        ("participation.dropout=0.1", True, "dropout=0"),
+    ],
+)
+def test_what_would_undo_the_masks_is_refused(sites, words, secure, cause):
+    with pytest.raises(fedsim.InputError, match=cause):
+        sites.run(CLIP21, words, secure=secure)
+
+
+def test_a_site_without_a_roster_refuses(sites):
+    configure(sites.cluster.bundle("c"), roster=None)
+    with pytest.raises(fedsim.InputError, match="Site c .* needs a roster"):
+        sites.run(CLIP21)
