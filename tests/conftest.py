@@ -34,7 +34,7 @@ sys.addaudithook(_refuse_other_hosts)
 # Each full collection of garbage walks all of torch and transformers, for half a second.
 gc.set_threshold(20_000)
 
-LONGEST_FIRST = ["hospitals", "ray", "outages"]  # of the groups that share processes
+LONGEST_FIRST = ["hospitals", "secure", "ray", "outages"]  # of the groups that share processes
 
 
 def pytest_collection_modifyitems(items):

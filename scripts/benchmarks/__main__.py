@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import machine
 from benchmarks.bench import Bench, Failure
 
-SECTIONS = ("deployment", "pfl", "flower", "app", "em", "mixed", "private", "ray", "csv")
+SECTIONS = ("deployment", "secure", "pfl", "flower", "app", "em", "mixed", "private", "ray", "csv")
 
 
 def main() -> int:
