@@ -17,7 +17,6 @@ from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model
 from tests.support.secure import (
-    CLASS,
     METHODS,
     NUMBER,
     SITES,
@@ -44,7 +43,11 @@ class Sites(Wire):
 
     def _tamper(self, site, content, deliver):
         options = content["config"]
-        if self.fault and (site, options["phase"], options.get("server-round")) == ("b", "train", 2):
+        if self.fault and (site, options["phase"], options.get("server-round")) == (
+            "b",
+            "train",
+            2,
+        ):
             fault, self.fault = self.fault, None
             return fault(content, deliver)
         return deliver(content)
@@ -85,7 +88,9 @@ class Sites(Wire):
                     uploads = [each for each in (a, b, c) if each is not None]
                     checks = sum(each[masks.CHECK][:2] for each in uploads)
                     if uploads and not checks.any():
-                        totals.append((len(uploads), masks.unmasked(uploads)[0]["update"].tobytes()))
+                        totals.append(
+                            (len(uploads), masks.unmasked(uploads)[0]["update"].tobytes())
+                        )
         return set(totals)
 
     def assert_unharmed(self, result):
@@ -117,9 +122,13 @@ def with_keys(content, change):
 @pytest.mark.parametrize("method", ["glm", "fedem"])
 def test_results_and_scores_are_the_simulations_and_the_server_sees_only_masks(sites, method):
     expected, result = sites.simulate(METHODS[method]), sites.run(METHODS[method])
-    np.testing.assert_allclose(result.coefficients["estimate"], expected.coefficients["estimate"], atol=1e-9)
+    np.testing.assert_allclose(
+        result.coefficients["estimate"], expected.coefficients["estimate"], atol=1e-9
+    )
     for name, value in result.summary["metrics"].items():
-        assert value == pytest.approx(expected.summary["metrics"][name], abs=0.05 if "auc" in name else 1e-9)
+        assert value == pytest.approx(
+            expected.summary["metrics"][name], abs=0.05 if "auc" in name else 1e-9
+        )
     assert "test_rows" in result.summary["metrics"]
     assert_only_masks([reply for _, _, reply in sites.heard])
     assert "no outside review" in result.summary["secure"]["statement"][-1]
@@ -171,7 +180,9 @@ def test_a_round_cannot_be_asked_of_fewer_sites_or_clients(sites):
     def fewer(content, deliver):
         arrays = from_record(content["arrays"])
         some = to_record(arrays | {"rows/id": arrays["rows/id"][1:]})
-        assert "over all clients" in deliver(RecordDict(dict(content) | {"arrays": some})).error.reason
+        assert (
+            "over all clients" in deliver(RecordDict(dict(content) | {"arrays": some})).error.reason
+        )
         assert "whole roster" in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
         return deliver(content)
 
@@ -197,7 +208,7 @@ def test_a_reply_after_the_deadline_stops_the_run_until_it_is_resumed(sites):
 
 def test_the_server_dies_with_a_rounds_sum_and_is_resumed(sites, monkeypatch):
     def die(content, deliver):
-        monkeypatch.setattr(masks, "unmasked", lambda uploads: open(sites.folder))  # noqa: SIM115
+        monkeypatch.setattr(masks, "unmasked", lambda uploads: sites.folder.read_text())
         return deliver(content)
 
     unmasked, sites.fault = masks.unmasked, die
@@ -224,5 +235,5 @@ def test_what_would_undo_the_masks_is_refused(sites, words, secure, cause):
 
 def test_a_site_without_a_roster_refuses(sites):
     configure(sites.cluster.bundle("c"), roster=None)
-    with pytest.raises(fedsim.InputError, match="Site c .* needs a roster"):
+    with pytest.raises(fedsim.InputError, match=r"Site c .* needs a roster"):
         sites.run(CLIP21)

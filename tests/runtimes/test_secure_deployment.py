@@ -7,7 +7,7 @@ import pytest
 
 from fedsim.cluster import flower, server
 from fedsim.cluster.processes import free_port, running
-from tests.support.helpers import COMMAND, assert_same_model
+from tests.support.helpers import COMMAND, assert_same_model, tensors
 from tests.support.secure import METHODS, SITES, assert_only_masks, make_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("secure")]
@@ -19,14 +19,17 @@ def cluster(tmp_path_factory):
     cluster = make_cluster(folder, port, server=f"127.0.0.1:{port}")
     with ExitStack() as stack:
         stack.enter_context(server.superlink(cluster))
-        for site in SITES:
-            node = [*COMMAND, "cluster", "node", cluster.bundle(site)]
-            stack.enter_context(running(node, folder / f"{site}.log"))
+        commands = {site: [*COMMAND, "cluster", "node", cluster.bundle(site)] for site in SITES}
+        nodes = [stack.enter_context(running(commands[s], folder / f"{s}.log")) for s in SITES]
         yield cluster
+        for node in nodes:
+            node.terminate()
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_result_is_the_plain_runs_and_all_that_arrives_is_masked(cluster, run, monkeypatch, method):
+def test_the_result_is_the_plain_runs_and_all_that_arrives_is_masked(
+    cluster, run, monkeypatch, method
+):
     pull, received = flower.Link.pull, []
 
     def recorded(link, message):
@@ -42,6 +45,7 @@ def test_the_result_is_the_plain_runs_and_all_that_arrives_is_masked(cluster, ru
     if method in ("fedavg", "clip21"):
         assert_same_model(expected, result, 1e-6)
     else:
-        assert_same_model(expected, result, 1e-9)
+        for name, found in tensors(result).items():  # the clients' own models stay at the sites
+            np.testing.assert_allclose(found, tensors(expected)[name], atol=1e-9, rtol=0)
         tables = [each.coefficients.select_dtypes("number") for each in (result, expected)]
         np.testing.assert_allclose(*tables, rtol=1e-9, atol=1e-9)
