@@ -32,7 +32,6 @@ from fedsim.protocol.messages import (
 __all__ = ["KeyLost", "SecureRun"]
 
 OWN_OPTIONS = ("accepted", "first")  # they differ between the sites
-FINEST_NOISE = 2.0**-12  # in a narrow code, whose steps are a million times finer
 
 
 class SecureRun(SiteRun):
@@ -105,7 +104,7 @@ class SecureRun(SiteRun):
 
     def _refuse_some_clients(self, message: Message, options: ConfigRecord) -> None:
         """Sums over changing sets give away those who come and go, unless they have noise."""
-        if self._adds_noise(str(options["phase"])):
+        if self._has_noise(str(options["phase"])):
             return
         part = str(options["part"]) if options["phase"] == SCORE else "train"
         everyone = np.flatnonzero(self._node.client.site.parts[part].sizes) + self._first
@@ -116,16 +115,12 @@ class SecureRun(SiteRun):
                 "ones would show their difference. Use participation=all."
             )
 
-    def _adds_noise(self, phase: str) -> bool:
-        plan = self.plan
-        return plan is not None and plan.guarantee.trust != "central" and bool(plan.bounds(phase))
+    def _has_noise(self, phase: str) -> bool:
+        return self._adds_noise and self.plan is not None and bool(self.plan.bounds(phase))
 
     def _masked(self, sums: Arrays, message: Message) -> Arrays:
         assert self._keys is not None
-        update = self.plan.update if self.plan else None
-        faint = update is not None and update.clip * update.noise_multiplier < FINEST_NOISE
-        wide = faint or bool(message.content["config"].get(masks.WIDE))
-        codes = masks.encoded(sums, wide, self._secret)
+        codes = masks.encoded(sums, bool(message.content["config"].get(masks.WIDE)), self._secret)
         label = self._label(message, codes)
         if label != self._latest[0]:
             # Two values under one mask would show their difference.
