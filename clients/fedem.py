@@ -33,7 +33,6 @@ class FedEmClient(Client):
     family: FamilyName = "auto"
 
     largest_first = False
-    sends_rows = True
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         if self._gaussian:

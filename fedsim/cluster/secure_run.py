@@ -73,12 +73,6 @@ class SecureRun(SiteRun):
             return reply
         return reply | {DESCRIPTION: to_json_array(column_sums.outline(self._description))}
 
-    def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
-        plan = json.loads(step["plan"]) or {}
-        if plan.get("trust") == "distributed" and plan["sites"] != len(self._site.roster.members):
-            raise InputError("The privacy plan shares its noise among other sites than its roster.")
-        return super()._begin(step, replayed)
-
     def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
         assert self._keys is not None
         phase = options["phase"]

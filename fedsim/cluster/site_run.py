@@ -15,6 +15,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.cluster.budget import Ledger
 from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.memory import LastingSpend, LastingStates
+from fedsim.cluster.own_results import OwnResults
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_data import SiteData, without_small_parts
 from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
@@ -106,6 +107,7 @@ class SiteRun:
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self.config, int(step["first"])
         parts, self._fingerprint, remarks = self._data.split(self._first)
+        self._names = self._data.names
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
@@ -151,7 +153,10 @@ class SiteRun:
             raise InputError("The privacy plan has seeded noise, or is not this method's.")
         if plan is not None and self._adds_noise and plan.guarantee.trust == "central":
             raise InputError("The run's config has the site add noise, but its plan doesn't.")
-        self._ledger.check(run, plan)
+        sharing = len(self._site.roster.members) if self.secure else None
+        if plan is not None and plan.guarantee.distributed and plan.guarantee.sites != sharing:
+            raise InputError("The privacy plan shares its noise among other sites than its roster.")
+        self._ledger.check(run, plan, self.secure)
         # A throw-away cluster is removed, so its state goes with the run's checkpoint.
         rehearsing = self._site.rehearsal is not None
         folder = (
@@ -171,6 +176,8 @@ class SiteRun:
         client.site.sender = SiteSender(
             client.site.sender, self._site, self._charge, self._check_reply
         )
+        if not self._site.allow_rows:
+            client.site.keep = OwnResults(folder, self._names)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))
         self.run = run
@@ -216,8 +223,8 @@ class SiteRun:
         return content
 
     def _charge(self) -> None:
-        if self.plan is not None and self.plan.guarantee.trust == "local":
-            self._ledger.charge(str(self.run), self.plan)
+        if self.plan is not None and self.plan.guarantee.trust != "central":
+            self._ledger.charge(str(self.run), self.plan, self.secure)
 
     def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:
         if self._rules is not None and (request.phase == SCORE or not self._adds_noise):

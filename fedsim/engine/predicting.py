@@ -68,9 +68,7 @@ def _outputs(
     places = names.get_indexer(client.categories)
     if (places < 0).any():
         strangers = listed(client.categories[places < 0])
-        console.warn(
-            f"These clients have no saved model of their own, and get the global model: {strangers}."
-        )
+        console.warn(f"These clients have no saved model, and get the global model: {strangers}.")
     parameters = np.where(
         places[:, None] < 0, shared, model.from_tensors(own, (len(names),))[places]
     )

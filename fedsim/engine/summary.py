@@ -170,8 +170,8 @@ def _scores(
             metrics |= scores.pool(reply, part, federation.population)
             if reply.sums.get("coarse"):
                 federation.warnings.append(
-                    f"{part}_auc is approximate: a site without allow_rows sends only coarse bins, "
-                    "and leaves out a class with very few rows. Each site's own AUC is exact."
+                    f"{part}_auc is approximate: a site with min_cell or without allow_rows sends "
+                    "only coarse bins, and leaves out a class with very few rows."
                 )
             columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
     return metrics, columns

@@ -27,7 +27,8 @@ def construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Modu
     if given.get("vocabulary", 1) is None:
         raise InputError(
             f"{target} takes token ids, but the inputs aren't whole numbers from 0, or "
-            "data.public hides how many ids there are. Give token data, or set model.vocabulary."
+            "data.public or a site's min_cell hides how many ids there are. Give token data, or "
+            "set model.vocabulary."
         )
     module = locate(target, "model._target_")(**given, **arguments)
     if not isinstance(module, nn.Module):

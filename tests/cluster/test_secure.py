@@ -3,6 +3,7 @@
 import json
 import time
 
+import dp_accounting
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -13,6 +14,7 @@ import fedsim
 from fedsim import cli
 from fedsim.aggregation import masks
 from fedsim.cluster import exchange, roster, server
+from fedsim.cluster.budget import Budget, Ledger
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model
@@ -237,3 +239,34 @@ def test_a_site_without_a_roster_refuses(sites):
     configure(sites.cluster.bundle("c"), roster=None)
     with pytest.raises(fedsim.InputError, match=r"Site c .* needs a roster"):
         sites.run(CLIP21)
+
+
+@pytest.mark.parametrize(("colluders", "price"), [(None, 2**0.5), (1, 1)])
+def test_distributed_noise_is_added_under_the_masks_and_charged(sites, colluders, price):
+    budget = {"epsilon": 9, "delta": 1e-5, "unit": "example", "colluders": colluders}
+    reading = {"target": "event", "features": ["x", "z", "ward"]}
+    for site in SITES:
+        configure(sites.cluster.bundle(site), budget=budget, data=reading)
+    words = [
+        f"{CLASS} {PUBLIC} strategy=dp_sgd model=mlp model.hidden=[600] rounds=1",
+        "privacy=gaussian privacy.epsilon=0.01 privacy.trust=distributed participation=all",
+    ]
+    result = sites.run(*words)
+    assert_only_masks([reply for _, _, reply in sites.heard], public=True)
+    # At this ε the sum is all noise: each of three sites adds half of the variance that is needed.
+    ((_, total),) = sites.decodable(1)
+    sigma = dp_accounting.get_sigma_gaussian(0.01, 1e-5)
+    assert np.frombuffer(total).std() == pytest.approx(
+        result.summary["privacy"]["clip"] * sigma * 1.5**0.5, rel=0.06
+    )
+    spent = Ledger(sites.cluster.bundle("a") / "ledger.json", Budget(**budget)).spent()
+    assert spent == pytest.approx(dp_accounting.get_epsilon_gaussian(sigma / price, 1e-5), rel=1e-3)
+
+
+def test_a_site_with_no_client_in_a_round_still_adds_its_noise_and_its_mask(sites):
+    words = f"{CLASS} {PUBLIC} privacy=bisr privacy.trust=distributed participation.per_round=1"
+    assert sites.run(words, "rounds=3").summary["privacy"]["sites"] == 3
+    assert all(len(sites.decodable(round_)) == 1 for round_ in (1, 2, 3))
+    assert any(
+        not from_record(c["arrays"]).get("rows/id", np.ones(1)).size for _, c, _ in sites.heard
+    )

@@ -248,7 +248,6 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
     ("words", "message"),
     [
         ("strategy=qagg", "allow_rows"),
-        ("strategy=fedem", "allow_rows"),
         ("strategy=glm strategy.site_intercepts=true", "allow_rows"),
         ("strategy=glm data.client=ward", "its operator sets that key"),
         ("strategy=fedavg model._target_=torch.nn.Identity", "add torch.nn to `modules`"),

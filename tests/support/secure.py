@@ -49,7 +49,7 @@ def arrays_of(reply):
     return from_record(reply.content["arrays"]) if "arrays" in reply.content else {}
 
 
-def assert_only_masks(replies):
+def assert_only_masks(replies, public=False):
     """Of every reply after the set-up, all bytes are uniform, and no number stands beside them."""
     uploads = [each for each in replies if "secure.check" in arrays_of(each)]
     clear = {name for each in replies if each not in uploads for name in arrays_of(each)}
@@ -58,7 +58,7 @@ def assert_only_masks(replies):
     for reply in replies:
         assert set(reply.content.metric_records.get("metrics", {})) <= {"changed-state"}
         description = bytes(arrays_of(reply).get("description", b""))
-        assert not any(word in description for word in (b"mean", b"count", b"low"))
+        assert public or not any(word in description for word in (b"mean", b"count", b"low"))
     for upload in uploads:
         data = np.concatenate([a.ravel().view(np.uint8) for a in arrays_of(upload).values()])
         halves = np.bincount(np.r_[data >> 4, data & 15], minlength=16)

@@ -28,6 +28,7 @@ allow_scores: false
 
 # For all runs together, such as {epsilon: 8, delta: 1.0e-5, unit: example}; unit may be client.
 # The node then answers only runs in which it adds the noise. Set data.target above as well.
+# With a roster, `colluders: 1` in it counts the other sites' noise too, but for that many sites.
 budget: null
 
 # manual holds each run until you let it go on, with `fedsim cluster approve`.
