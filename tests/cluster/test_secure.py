@@ -19,6 +19,7 @@ from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model
 from tests.support.secure import (
+    CLASS,
     METHODS,
     NUMBER,
     SITES,
