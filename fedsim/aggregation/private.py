@@ -13,7 +13,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.models.model import Model
 from fedsim.participation import Schedule
-from fedsim.privacy.form import UPDATE
+from fedsim.privacy.form import SCALES, SCORES, UPDATE
 from fedsim.privacy.ledger import Spend
 from fedsim.privacy.mechanism import SERVER, Mechanism
 from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, is_for_node
@@ -95,7 +95,7 @@ class Private(Aggregator):
             )
         if is_for_node(phase) or phase in (SCORE, EXPORT):  # every statement lists what these give
             return
-        if self.plan.statistics:
+        if any(each.phase not in (SCALES, SCORES) for each in self.plan.statistics):
             raise RunError(
                 f"The strategy asks for '{phase}' outside its privacy plan. Declare a Statistic "
                 "for that phase in the PrivateForm, and ask for it no earlier than `initial_state`."

@@ -18,6 +18,7 @@ from fedsim.data.source import NO_LABEL
 from fedsim.method.node_data import NodeData
 from fedsim.models.linear import LINEAR
 from fedsim.participation import All
+from fedsim.privacy.form import SCORES
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import SCORE, Reply, Request
 
@@ -67,7 +68,7 @@ class Disclosure:
     def check_reply(self, site: NodeData, request: Request, reply: Reply, cohort: Cohort) -> None:
         """The server chooses whom it asks, and for a table of the cohort also the levels."""
         phase = request.phase
-        scored = phase in (SCORE, "concordance")
+        scored = phase in (SCORE, SCORES, "concordance")
         sizes = site.parts[request.options["part"]].sizes[cohort.index] if scored else cohort.sizes
         if reply.rows and not (phase == SCORE and self.masked):
             self._check_clients(sizes)

@@ -16,12 +16,14 @@ from fedsim.cluster.validation import ReplyValidator
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.grid import LocalGrid
 from fedsim.protocol.messages import (
+    BEGIN,
     EXPORT,
     SCORE,
     SETUP,
     ErrorCode,
     from_json_array,
     from_record,
+    pack_reply,
     to_record,
 )
 
@@ -101,10 +103,12 @@ class SiteGrid(LocalGrid):
             errors = {site: outcome.errors.get(site, ErrorCode.ABSENT) for site in missed}
             self._do_without(errors, unasked, may_miss, phase)
         if phase in SETUP:
-            outcome.replies |= {site: self._recalled[site][phase] for site in missed}
+            outcome.replies |= {
+                site: self._recalled[site].get(phase, pack_reply({}, {})) for site in missed
+            }
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
-        if phase == SETUP[-1]:
+        if phase == BEGIN:
             introductions.store(Path(str(options["vault"])), self._introductions)
         return outcome.replies, outcome.errors
 

@@ -22,10 +22,12 @@ from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
 from fedsim.cluster.versions import versions
 from fedsim.data.statistics import without_extremes
 from fedsim.method.client import Client
+from fedsim.privacy.form import SCALES, SCORES
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import (
+    BEGIN,
     DESCRIPTION,
     EXPORT,
     ROWS,
@@ -64,8 +66,8 @@ class SiteRun:
         ):
             raise RunError("The run's set-up is out of order, or has changed.")
         options = message.content.config_records["config"]
-        begin = partial(self._begin, replayed=options["phase"] != SETUP[-1])
-        handlers = (self._open, self._split, self._describe, self._encode, begin)
+        begin = partial(self._begin, replayed=options["phase"] != BEGIN)
+        handlers = (self._open, self._split, self._describe, self._encode, begin, self._rescale)
         for number in range(len(self._steps), len(steps)):
             self._steps.append(steps[number])
             self._reply = handlers[number](steps[number])
@@ -185,6 +187,11 @@ class SiteRun:
         console.say(f"Run {run}: {self.config.strategy_name}{kind}")
         return {}
 
+    def _rescale(self, step: dict[str, Any]) -> dict[str, Any]:
+        if self.plan is None or not self.plan.bounds(SCALES):
+            raise RunError("Only a run with private scales can change its encoding.")
+        return self._node.rescale({}, step)
+
     def _claim(self, folder: Path, fresh: bool) -> bool:
         """Whether the run is new here. If it isn't, it must be as it was."""
         if not (folder / "run.json").exists():
@@ -234,6 +241,10 @@ class SiteRun:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
         if phase == SCORE:
             allowed = self._scores
+        elif self.plan is not None and phase in (SCALES, SCORES):
+            # Without its own noise, the site's scores would reach the server as they are.
+            exact_scores = phase == SCORES and not self._adds_noise
+            allowed = bool(self.plan.bounds(phase)) and (self._scores or not exact_scores)
         elif self.plan is not None:
             allowed = methods_own and bool(self.plan.bounds(phase))
         else:

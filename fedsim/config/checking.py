@@ -38,7 +38,9 @@ def check(tree: dict[str, Any]) -> Config:
 
     runtime = build("runtime", tree["runtime"])
     runtime.adapt(tree)
-    name, strategy, make_client = _method(tree["strategy"])
+    privacy = _privacy(tree["privacy"])
+    name, strategy, make_client = _method(tree["strategy"], privacy)
+    chosen_every = tree["evaluate_every"]
     if tree["rounds"] is None:
         tree["rounds"] = strategy.default_rounds
     if tree["evaluate_every"] is None and isinstance(tree["rounds"], int):
@@ -52,7 +54,7 @@ def check(tree: dict[str, Any]) -> Config:
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)
-    return Config(
+    config = Config(
         **top,
         strategy_name=name,
         strategy=strategy,
@@ -61,10 +63,18 @@ def check(tree: dict[str, Any]) -> Config:
         partition=build("partition", tree["partition"]),
         model=ModelSettings.check(tree["model"]),
         participation=build("participation", tree["participation"]),
-        privacy=_privacy(tree["privacy"]),
+        privacy=privacy,
         runtime=runtime,
         tree=tree,
     )
+    if config.score_share:
+        if chosen_every:
+            raise InputError(
+                "A run with private scores is scored once, at its end. Leave evaluate_every out, "
+                "or use privacy.score_share=0, which leaves all scores without noise."
+            )
+        config.evaluate_every = tree["evaluate_every"] = 0
+    return config
 
 
 def targets(block: Any) -> Iterator[str]:
@@ -95,10 +105,14 @@ def _privacy(block: dict[str, Any]) -> Privacy | None:
     return build("privacy", block)
 
 
-def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]:
+def _method(
+    block: dict[str, Any], privacy: Privacy | None
+) -> tuple[str, Strategy, Callable[[], Client]]:
     """The two halves of a method. Each takes the keys of the block that it declares."""
     server = _subclass(block, "strategy._target_", Strategy)
     client = _subclass(block.get("client"), "strategy.client._target_", Client)
+    if privacy is not None:
+        server, client = _private_halves(server, client, privacy.unit)
     settings = {key: value for key, value in block.items() if key not in ("name", "client")}
     # A user's halves may take the place of those that the option's file was written for.
     declares = any("local" in inspect.signature(half).parameters for half in (server, client))
@@ -118,6 +132,18 @@ def _method(block: dict[str, Any]) -> tuple[str, Strategy, Callable[[], Client]]
     ):
         strategy.extendable = False
     return name, strategy, make_client
+
+
+def _private_halves(server: Any, client: Any, unit: str) -> tuple[Any, Any]:
+    """Some built-in methods have other halves under privacy, for `any` unit or for one.
+
+    A subclass of either half is the user's own method, and is never replaced.
+    """
+    halves = vars(server).get("private_halves", {})
+    names = halves.get(unit, halves.get("any"))
+    if names is None or not client.__module__.startswith("fedsim.clients."):
+        return server, client
+    return locate(names[0], "strategy"), locate(names[1], "strategy.client")
 
 
 def _subclass(block: object, key: str, base: type) -> Any:

@@ -26,6 +26,8 @@ from fedsim.models.starting import Start
 from fedsim.participation import Participation
 from fedsim.privacy.settings import Privacy
 
+USUAL_SCORE_SHARE = 0.1
+
 
 @dataclass(kw_only=True)
 class RunSettings:
@@ -85,6 +87,15 @@ class Config(RunSettings):
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
     _model: Model | None = None
+
+    @property
+    def score_share(self) -> float:
+        """Of the budget. With 0 the scores have no noise."""
+        if self.privacy is None:
+            return 0.0
+        if self.privacy.score_share == "auto":
+            return USUAL_SCORE_SHARE if self.data.has_bounds else 0.0
+        return self.privacy.score_share
 
     def build_model(self, schema: Schema) -> Model:
         """A model holds no state, so one serves the server and all the nodes of a process."""

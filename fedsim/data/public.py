@@ -10,7 +10,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.readers.column import level
 from fedsim.data.readers.spelling import name_key, tidy
 from fedsim.data.rows import Rows
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import Bounds, DataSettings, Source
 from fedsim.data.statistics import Description
 
 
@@ -102,8 +102,14 @@ def _column(settings: DataSettings, name: str, values: Any) -> Description:
         return {"levels": {spelled(value) or value: 1 for value in entry}}
     if entry is None or isinstance(entry, list):
         raise InputError(
-            f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' in its own "
-            "units; or if they are codes, say so with data.categorical or data.task."
+            f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' or "
+            "{low:0,high:9}, in its own units; or if they are codes, say so with "
+            "data.categorical or data.task."
         )
-    mean, variance = [entry.center], [entry.scale**2]
-    return {"count": 1, "mean": mean, "variance": variance, "low": [-1], "high": [1]}
+    mean, variance = [entry.center], [entry.scale * entry.scale]
+    described = {"count": 1, "mean": mean, "variance": variance, "low": [-1], "high": [1]}
+    if not isinstance(entry, Bounds):
+        return described
+    if not 1e-100 < entry.high - entry.low < 1e100:
+        raise InputError(f"data.public.{name} needs a `low` that is below its `high`.")
+    return described | {"bounds": [entry.low, entry.high]}

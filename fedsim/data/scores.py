@@ -38,7 +38,7 @@ def pool(reply: Reply, part: str, population: int) -> dict[str, Any]:
     metrics |= {f"{part}_{name}": value for name, value in means(totals).items()}
     if "histograms" in reply.sums:
         are_numbers = not np.isnan(reply["log_loss"]).any()
-        metrics[f"{part}_auc"] = _pooled_auc(reply["histograms"]) if are_numbers else None
+        metrics[f"{part}_auc"] = pooled_auc(reply["histograms"]) if are_numbers else None
     metrics |= {f"constant_{part}_{n}": v for n, v in means(totals, "constant_").items()}
     if not reply.rows:
         return metrics
@@ -114,7 +114,7 @@ def _auc_by_client(
     return wins / np.where(pairs, pairs, np.nan)
 
 
-def _pooled_auc(histograms: np.ndarray) -> float | None:
+def pooled_auc(histograms: np.ndarray) -> float | None:
     negative, positive = histograms[:, 0].astype(float), histograms[:, 1].astype(float)
     wins = (positive * (np.cumsum(negative, axis=1) - negative / 2)).sum(1)
     pairs = negative.sum(1) * positive.sum(1)

@@ -60,6 +60,24 @@ class Scale(BaseModel, extra="forbid"):
     scale: Positive
 
 
+class Bounds(BaseModel, extra="forbid"):
+    """Until a private run has learnt better scales, they encode a column into [−1, 1]."""
+
+    low: FiniteFloat
+    high: FiniteFloat
+
+    @property
+    def center(self) -> float:
+        return (self.low + self.high) / 2
+
+    @property
+    def scale(self) -> float:
+        return (self.high - self.low) / 2
+
+
+Public = Scale | Bounds | list[Name]
+
+
 @dataclass(kw_only=True)
 class DataSettings(ABC):
     """The `data` group. The keys are explained in conf/data/_common.yaml."""
@@ -69,7 +87,7 @@ class DataSettings(ABC):
     test_fraction: Fraction
     validation_fraction: Fraction
     scale: Literal["standard", "unit_rows", "none"]
-    public: dict[Name, Scale | list[Name]]
+    public: dict[Name, Public]
     transform: Name | None = None
 
     whole = True  # false at a site, whose rows may lack a class that others have
@@ -98,8 +116,12 @@ class DataSettings(ABC):
         return transform
 
     @property
-    def public_columns(self) -> dict[str, Scale | list[str]]:
+    def public_columns(self) -> dict[str, Public]:
         return self.public
+
+    @property
+    def has_bounds(self) -> bool:
+        return any(isinstance(entry, Bounds) for entry in self.public.values())
 
     @property
     def parsed_formula(self) -> Formula | None:

@@ -20,7 +20,7 @@ from fedsim.engine.beginning import begin
 from fedsim.engine.canaries import Canaries, canary_config
 from fedsim.engine.connecting import connect
 from fedsim.engine.folder import Checkpoint, Progress
-from fedsim.engine.protection import plan_for
+from fedsim.engine.protection import noise_for, plan_for
 from fedsim.engine.wiretap import TappedSender, Wiretap
 from fedsim.privacy import attack, statement
 from fedsim.privacy.bounds import lower_bounds
@@ -80,6 +80,7 @@ def _tapped_run(config: Config) -> Wiretap:
     assert isinstance(config.data, Canaries) and isinstance(config.runtime, LocalRuntime)
     strategy = config.strategy
     federation = strategy.federation = connect(config)
+    federation.unit_noise = noise_for(config)
     plan = plan_for(config)
     with tempfile.TemporaryDirectory() as vault:
         begin(strategy, plan, Checkpoint(Progress(""), {}), Path(vault), fresh=True)

@@ -27,11 +27,11 @@ def connect(config: Config) -> Federation:
     descriptions = described[DESCRIPTION]
     if config.runtime.masks_sums() and not config.data.public:
         descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
-    schema = statistics.pool(descriptions, census.target, config.data.scale)
-    if formula := config.data.parsed_formula:
-        schema = with_formula(schema, formula, config.data.scale == "standard")
+    schema = pooled_schema(config, descriptions, census.target)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
+    if config.score_share:  # they have no noise, and all else about the rows now has
+        census.warnings, census.missing = [], None
     if config.start is not None:
         schema = config.start.encoding_for(schema)
         census.fingerprint += f" from {config.start.checksum}"
@@ -47,6 +47,7 @@ def connect(config: Config) -> Federation:
         sizes=described.rows,
         scale=config.data.scale,
         public=bool(config.data.public),
+        description=descriptions[0] if config.data.public else {},
         schema=schema,
         model=model,
         participation=config.participation,
@@ -58,6 +59,13 @@ def connect(config: Config) -> Federation:
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),
     )
+
+
+def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
+    schema = statistics.pool(descriptions, target, config.data.scale)
+    if formula := config.data.parsed_formula:
+        return with_formula(schema, formula, config.data.scale == "standard")
+    return schema
 
 
 def _pooled_under_masks(

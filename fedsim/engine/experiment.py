@@ -104,12 +104,14 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     federation = strategy.federation = connect(config)
     show_data(federation)
     config.participation.size(federation.units)
+    if config.privacy is not None:
+        from fedsim.engine import protection  # it needs SciPy, which is slow to load
+
+        federation.unit_noise = protection.noise_for(config)
     strategy.check()
     check_training(config)
     if config.privacy is None:
         return None
-    from fedsim.engine import protection  # it needs SciPy, which is slow to load
-
     plan = plan or protection.plan_for(config)
     protection.announce(plan, config)
     return plan

@@ -13,6 +13,7 @@ from flwr.app import ConfigRecord
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
+from fedsim.engine import private_scales
 from fedsim.engine.beginning import begin
 from fedsim.engine.divergence import check_divergence
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder
@@ -44,6 +45,8 @@ class Loop:
         fresh = saved is None and not folder.metrics.exists()
         self.private = begin(self.strategy, plan, self.checkpoint, folder.secrets, fresh)
         self.checkpoint.clients = {}
+        if plan is not None:
+            private_scales.learn(config, plan, folder.secrets)
         if saved is None:
             self._take_initial_state()
         self._saved_round = self.progress.round

@@ -12,13 +12,14 @@ from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
+from fedsim.engine import private_scales, private_scores
 from fedsim.method.client import is_own_code
 from fedsim.method.strategy import Strategy
 from fedsim.privacy import advice, statement
 from fedsim.privacy.form import PrivateForm
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
-from fedsim.privacy.planning import RunFacts, make_plan
+from fedsim.privacy.planning import RunFacts, make_plan, unit_noise
 
 OWN_CODE = (
     "your own code for the client, the model or the rows, if it reads another unit's rows, or "
@@ -35,6 +36,11 @@ def plan_for(config: Config) -> Plan:
             "only a share of the noise. Add runtime.secure=true, or use privacy.trust=local."
         )
     return make_plan(config.privacy, _checked_form(config), _facts(config))
+
+
+def noise_for(config: Config) -> float:
+    assert config.privacy is not None
+    return unit_noise(config.privacy, _facts(config))
 
 
 def announce(plan: Plan, config: Config) -> None:
@@ -122,4 +128,5 @@ def _facts(config: Config) -> RunFacts:
         cohort=strategy.cohort,
         deployed=federation.deployed,
         nodes=len(federation.bounds) - 1,
+        survey=(*private_scales.declared(config), *private_scores.declared(config)),
     )

@@ -15,11 +15,12 @@ from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
 from fedsim.data import scores
-from fedsim.engine import secure_statement
+from fedsim.engine import private_scores, secure_statement
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
+from fedsim.privacy.form import SCORES
 from fedsim.protocol.messages import EXPORT, SCORE, SHARED, to_json_array
 from fedsim.stats.response import FAMILY, Response
 
@@ -121,7 +122,7 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
     """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
     federation = loop.federation
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
-    if not own or (federation.deployed and loop.private is not None):
+    if not own or (loop.private is not None and (federation.deployed or loop.config.score_share)):
         return None, federation.names[:0]
     asked = np.arange(federation.population)
     if federation.kept_back is not None and (kept := federation.kept_back[asked]).any():
@@ -145,6 +146,9 @@ def _scores(
 ) -> tuple[dict[str, Any], list[pd.DataFrame]]:
     """On validation and test rows; where there are no test rows, on training rows instead."""
     federation = loop.federation
+    if loop.private is not None and loop.private.plan.bounds(SCORES):
+        scored = {} if options else private_scores.metrics(federation, loop.private.plan, fitted)
+        return scored, []  # the budget has no part for a report's other models
     if "time" in federation.schema.extra_names:  # the event is no class to be scored
         return {}, []
     response = Response.marked(federation.schema, fitted)

@@ -11,6 +11,7 @@ from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
+from fedsim.data.statistics import Description
 from fedsim.method.census import Census
 from fedsim.models.linear import LinearModel
 from fedsim.models.model import Model
@@ -49,6 +50,10 @@ class Federation(Census):
     secure: bool  # whether the server sees only the total of the nodes' sums
     state_bytes: int  # that all clients remember between rounds
     state_on_disk: bool
+    description: Description  # with data.public: what it says of each column
+    # Under privacy, a declared statistic that is asked of everyone has noise of the deviation
+    # unit_noise · bound · √(releases / share), whoever adds it.
+    unit_noise: float = 0.0
 
     def ask(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """Ask a question outside the rounds, and stop the run if anyone fails to answer.

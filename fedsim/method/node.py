@@ -22,8 +22,10 @@ from fedsim.data.source import DataSettings
 from fedsim.method.batches import RowBatches
 from fedsim.method.client import Client
 from fedsim.method.node_data import NodeData
+from fedsim.method.survey import Survey
 from fedsim.models.model import Model
 from fedsim.participation import Participation
+from fedsim.privacy.form import SCALES, SCORES
 from fedsim.privacy.ledger import Spend
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
@@ -57,6 +59,7 @@ class Node:
         self._data, self._build_model = data, build_model
         self._participation, self._seed = participation, seed
         self._private: PrivateSender | None = None
+        self._unencoded: dict[str, Rows] = {}  # kept while the scales may still be learnt
         client.states = ClientStates({}, 0)
 
     def handle(self, message: Message) -> Message:
@@ -68,7 +71,9 @@ class Node:
             arrays = getattr(self, config["phase"].removeprefix(NODE))(arrays, config)
         else:
             config["names"] = " ".join(arrays)
-            results, count, numbers = self.client.fit(list(arrays.values()), config)
+            is_survey = config["phase"] in (SCALES, SCORES)
+            client = Survey(self.client, self._unencoded.get("train")) if is_survey else self.client
+            results, count, numbers = client.fit(list(arrays.values()), config)
             arrays = dict(zip(str(numbers.pop("names")).split(), results, strict=True))
             numbers["num-examples"] = count
             numbers |= {CHANGED: 1} if self.client.states.changed else {}
@@ -86,6 +91,8 @@ class Node:
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         schema, self._total_rows = Schema(**json.loads(options["schema"])), options["total_rows"]
         cells = self._parts["train"] if getattr(self.client, "reads_cells", False) else None
+        if self._data.has_bounds and schema.columns:
+            self._unencoded = self._parts
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
         self.client.site = NodeData(
             first=self._first,
@@ -120,6 +127,13 @@ class Node:
                 private.spend.restore(snapshot)
         return {}
 
+    def rescale(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
+        site = self.client.site
+        site.schema = site.model.schema = replace(site.schema, **json.loads(options["scales"]))
+        site.parts = {part: site.schema.encode(rows) for part, rows in self._unencoded.items()}
+        self._parts, self._unencoded = site.parts, {}
+        return {}
+
     def snapshot(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         rows = self.client.states.snapshot()
         if self._private is not None:
@@ -149,7 +163,8 @@ class Node:
         if mechanism is not None:
             plan = mechanism.plan
             keyed = mechanism.secret if plan.secret_cohorts else keyed
-            declared, spend = {s.phase for s in plan.statistics}, Spend(plan, int(sizes.sum()))
+            declared = {each.phase for each in plan.statistics} - {SCALES, SCORES}
+            spend = Spend(plan, int(sizes.sum()))
         schedules = [
             self._participation.schedule(size, self._total_rows, randomness.within(keyed, client))
             for client, size in enumerate(sizes.tolist(), self._first)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 TRAIN, UPDATE = "train", "update"  # the phase and the name of the statistic that `clip` bounds
+SCALES, SCORES = "privacy.scales", "privacy.scores"  # the phases of fedsim's own statistics
 
 
 @dataclass(frozen=True)

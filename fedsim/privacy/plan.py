@@ -49,6 +49,12 @@ class Guarantee:
         """Whether each client protects all its data by itself."""
         return self.trust == "local" and self.unit == "client"
 
+    def excess(self, clients: int) -> float:
+        """How many times central trust's noise is in a sum over so many clients."""
+        if self.distributed:
+            return math.sqrt(self.sites / self.honest_sites)
+        return math.sqrt(clients) if self.trust == "local" else 1.0
+
     def reach(self, units: float) -> float:
         """How many bounds one of so many units can move a sum by, between neighbouring tables."""
         # Any two data sets of one client can give opposite terms.
@@ -121,6 +127,11 @@ class Plan:
         """Of each statistic that the phase releases, by name. Empty for any other phase."""
         bounds = {each.name: each.bound for each in self.statistics if each.phase == phase}
         return bounds | {UPDATE: self.update.clip} if self.update and phase == TRAIN else bounds
+
+    def deviation(self, phase: str, name: str, clients: int) -> float:
+        """Of all the noise in one release of a statistic, for which so many clients are asked."""
+        (noise,) = (each for each in self.statistics if (each.phase, each.name) == (phase, name))
+        return noise.bound * noise.noise_multiplier * self.guarantee.excess(clients)
 
     def factorisation(self) -> "Factorisation":
         from fedsim.privacy.factorisations import Factorisation, Workload

@@ -29,11 +29,17 @@ class RunFacts:
     cohort: Schedule  # the public one
     deployed: bool
     nodes: int
+    survey: tuple[Statistic, ...]  # what fedsim itself asks of every unit: scales and scores
 
     @property
     def sites(self) -> int:
         """A simulation on one node takes each client for a site."""
         return self.clients if self.nodes == 1 and not self.deployed else self.nodes
+
+    @property
+    def method_share(self) -> float:
+        """Of the budget. The shares in the method's form are shares of this."""
+        return 1 - sum(each.share for each in self.survey)
 
     @property
     def per_round(self) -> float:
@@ -42,16 +48,9 @@ class RunFacts:
 
 def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
     _check(settings, form, run)
-    guarantee = Guarantee(
-        **{key: getattr(settings, key) for key in ("mechanism", "epsilon", "delta", "trust")},
-        unit=run.unit,
-        noise_source=settings.noise_source,
-        amplification="none",
-        obstacle=None,
-    )
+    guarantee = _guarantee(settings, run)
     if guarantee.distributed:
         _check_sites(settings.colluders, form, run)
-        guarantee = replace(guarantee, sites=run.sites, colluders=settings.colluders)
     amplification = "none" if guarantee.own_releases else _amplification(settings, run)
     participations, separation = _limits(run, secret=amplification != "none")
     turns = Turns(
@@ -61,7 +60,7 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         separation=separation,
         divisor=run.per_round,
     )
-    if form.statistics and amplification != "none":
+    if (form.statistics or run.survey) and amplification != "none":
         amplification, guarantee = "none", replace(guarantee, obstacle=SEVERAL_STATISTICS)
     update = None
     if form.clip is not None:
@@ -78,10 +77,36 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
             band=found.band,
             recursive=found.recursive,
             sensitivity=reach * found.sensitivity,
-            noise_multiplier=reach * found.noise_multiplier / math.sqrt(form.update_share),
+            noise_multiplier=reach
+            * found.noise_multiplier
+            / math.sqrt(form.update_share * run.method_share),
         )
-    statistics = tuple(_noise_for(each, guarantee, run.units) for each in form.statistics)
+    own = [replace(each, share=each.share * run.method_share) for each in form.statistics]
+    statistics = tuple(_noise_for(each, guarantee, run.units) for each in (*own, *run.survey))
     return Plan(guarantee=guarantee, turns=turns, update=update, statistics=statistics)
+
+
+def unit_noise(settings: Privacy, run: RunFacts) -> float:
+    """All the noise in a sum over every unit, with a bound of 1 and the method's whole share."""
+    guarantee = _guarantee(settings, run)
+    whole = _noise_for(Statistic("", "", 1, run.method_share), guarantee, run.units)
+    return whole.noise_multiplier * guarantee.excess(run.clients)
+
+
+def _guarantee(settings: Privacy, run: RunFacts) -> Guarantee:
+    if run.method_share <= 0:
+        raise InputError("privacy.scale_share and privacy.score_share leave nothing. Lower them.")
+    guarantee = Guarantee(
+        **{key: getattr(settings, key) for key in ("mechanism", "epsilon", "delta", "trust")},
+        unit=run.unit,
+        noise_source=settings.noise_source,
+        amplification="none",
+        obstacle=None,
+    )
+    if guarantee.distributed:
+        _check_sites(settings.colluders, PrivateForm(), run)
+        return replace(guarantee, sites=run.sites, colluders=settings.colluders)
+    return guarantee
 
 
 def _noise_for(statistic: Statistic, guarantee: Guarantee, units: int) -> StatisticNoise:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedsim.base.errors import InputError
-from fedsim.base.settings import Count, Whole
+from fedsim.base.settings import Count, Fraction, Whole
 
 # Far wider than any use, and inside what double precision can account for.
 Epsilon = Annotated[float, Field(ge=1e-3, le=1000, allow_inf_nan=False, strict=True)]
@@ -24,6 +24,8 @@ class Privacy:
     memory_mb: Count
     noise_source: Literal["seed", "entropy"]
     colluders: Whole = 1
+    scale_share: Fraction | Literal["auto"] = "auto"
+    score_share: Fraction | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if self.colluders != Privacy.colluders and self.trust != "distributed":

@@ -8,6 +8,7 @@ import numpy as np
 from fedsim.data.schema import Schema
 from fedsim.privacy import gaussian
 from fedsim.privacy.clipping import rounding_allowance
+from fedsim.privacy.form import SCORES
 from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan
 from fedsim.privacy.planning import RunFacts
 
@@ -104,11 +105,16 @@ def never_covered(plan: Plan, schema: Schema, public: bool, deployed: bool) -> l
             "the classes and their shares" if schema.classes else "the target's mean and variance"
         )
         items += [target, "each node's smallest and largest values, which the server sees"]
-    if plan.guarantee.unit == "example" and schema.classes and not deployed:
-        items.append("the choice of any held-out rows, which depends on their classes")
+    if plan.bounds(SCORES):
+        items.append("client sizes and names")
+    else:
+        if plan.guarantee.unit == "example" and schema.classes and not deployed:
+            items.append("the choice of any held-out rows, which depends on their classes")
+        items += [
+            "evaluation scores",
+            "client sizes and names, counts of missing cells, and warnings about the data",
+        ]
     items += [
-        "evaluation scores",
-        "client sizes and names, counts of missing cells, and warnings about the data",
         "the checkpoint folder, which holds secrets",
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",

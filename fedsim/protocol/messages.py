@@ -23,8 +23,10 @@ RELEASE = "release-number"  # the option that counts a private phase's requests,
 SCORE, EXPORT = "score", "export"  # the phases that every client answers
 SHARED = "score.shared"  # the option that sets the clients' own models aside
 NODE = "node."  # begins a phase that the node answers itself
-# The phases that set a node up, in order. Only a site needs the first two.
-SETUP = ("site.open", "site.split", "node.describe", "node.encode", "node.begin")
+BEGIN, RESCALE = "node.begin", "node.rescale"
+# The phases that set a node up, in order. Only a site needs the first two, and only a run with
+# private scales the last.
+SETUP = ("site.open", "site.split", "node.describe", "node.encode", BEGIN, RESCALE)
 
 
 class ErrorCode(IntEnum):

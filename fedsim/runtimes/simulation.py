@@ -13,6 +13,7 @@ from fedsim.config.config import Config, Runtime
 from fedsim.data.dataset import Dataset, partition_and_split
 from fedsim.data.public import with_unlisted_warnings
 from fedsim.data.rows import Rows
+from fedsim.data.split import site_stratifies
 from fedsim.method.census import Census
 
 NodeRows = tuple[int, dict[str, Rows]]  # a node's first client, and its rows by part
@@ -41,7 +42,8 @@ def simulated_data(config: Config) -> tuple[Dataset, Census]:
     source = config.data.load()
     if config.data.public:
         source = with_unlisted_warnings(source, config.data)
-    dataset = partition_and_split(source, config.data, config.partition, config.seed)
+    stratify = site_stratifies(config.strategy.unit if config.score_share else None)
+    dataset = partition_and_split(source, config.data, config.partition, config.seed, 0, stratify)
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)
     if count > dataset.population:
         raise InputError(

@@ -29,7 +29,7 @@ from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
 from fedsim.data.readers.target import Task, read_target
 from fedsim.data.readers.times import read_times
-from fedsim.data.source import DataSettings, Scale, Source
+from fedsim.data.source import DataSettings, Public, Source
 
 # These are hard to type in a shell and in an override, so they have names too.
 SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
@@ -84,7 +84,7 @@ class TableReader(DataSettings):
         return None if self.formula is None else parse(self.formula)
 
     @property
-    def public_columns(self) -> dict[str, Scale | list[str]]:
+    def public_columns(self) -> dict[str, Public]:
         return self.public | ({self.target: ["0", "1"]} if self.positive else {})
 
     def keeps_as_written(self, column: str) -> bool:

@@ -1,0 +1,122 @@
+"""Private scales and scores, against plain statistics of the rows and dp-accounting."""
+
+import json
+
+import dp_accounting
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors import safe_open
+from scipy.stats import mannwhitneyu
+
+import fedsim
+from fedsim.engine.experiment import resume
+from fedsim.engine.loop import Loop
+from tests.support.helpers import assert_same_model
+
+pytestmark = pytest.mark.slow
+
+ROWS = "strategy=dp_sgd participation=cyclic participation.per_round=600 privacy=gaussian rounds=10 strategy.lr=1"
+COLUMNS = "age:{low:0,high:1000},dose:{low:-3,high:3},ward:[p,q]"
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    rng, rows = np.random.default_rng(0), 6000
+    age, dose = rng.normal(50, 10, rows), rng.uniform(-1, 3, rows)
+    y = age / 10 + dose + rng.normal(size=rows)
+    frame = pd.DataFrame({"site": np.arange(rows) // 4, "age": age, "dose": dose, "y": y})
+    frame = frame.assign(ward=rng.choice(["p", "q"], rows), ill=(y > 6).astype(int))
+    frame.loc[::3, "dose"] = np.nan
+    frame.attrs["path"] = tmp_path_factory.mktemp("survey") / "table.csv"
+    frame.to_csv(frame.attrs["path"], index=False)
+    return frame
+
+
+def words(table, target="y"):
+    outcome = "y:{low:-5,high:20}" if target == "y" else "ill:[0,1]"
+    return (
+        f"data=csv data.path={table.attrs['path']} data.client=site data.target={target} "
+        f"data.features=[age,dose,ward] data.public={{{COLUMNS},{outcome}}}"
+    )
+
+
+def schema(result):
+    with safe_open(result.folder / "model.safetensors", "numpy") as file:
+        return json.loads(file.metadata()["fedsim"])["schema"]
+
+
+@pytest.mark.parametrize("method", [ROWS, "privacy=gaussian rounds=1 participation=all"])
+def test_scales_are_near_the_rows_own_even_from_loose_bounds(run, table, method):
+    found = schema(run(words(table), method, "privacy.epsilon=50"))
+    known = table[["age", "dose"]]
+    np.testing.assert_allclose(found["center"][:2], known.mean(), rtol=0.05)
+    np.testing.assert_allclose(found["fill"][:2], known.mean(), rtol=0.05)
+    np.testing.assert_allclose(found["scale"][:2], known.std(), rtol=0.06)
+    assert found["target_scale"] == pytest.approx(table["y"].std(), rel=0.06)
+
+
+@pytest.mark.parametrize("target", ["y", "ill"])
+def test_scores_are_the_models_own_but_for_their_noise(run, table, target):
+    result = run(words(table, target), ROWS, "privacy.epsilon=20 data.test_fraction=0")
+    metrics, predicted = result.summary["metrics"], result.predict(table)
+    if target == "y":
+        exact = ((predicted["prediction"] - table["y"]) ** 2).mean()
+        assert 0 < abs(metrics["train_mse"] - exact) < 4 * metrics["train_mse_noise"] < 0.05
+    else:
+        exact = (predicted["prediction"].astype(int) == table["ill"]).mean()
+        assert (
+            0 < abs(metrics["train_accuracy"] - exact) < 4 * metrics["train_accuracy_noise"] < 0.01
+        )
+        well, ill = (predicted["probability_1"][table["ill"] == each] for each in (0, 1))
+        auc = mannwhitneyu(ill, well).statistic / (len(ill) * len(well))
+        assert metrics["train_auc"] == pytest.approx(auc, abs=0.01)
+
+
+def test_all_shares_make_up_the_one_budget_and_nothing_exact_is_saved(run, table):
+    result = run(words(table, "ill"), ROWS, "privacy.epsilon=1 data.validation_fraction=0.1")
+    privacy = result.summary["privacy"]
+    accountant = dp_accounting.pld.PLDAccountant()
+    update = dp_accounting.GaussianDpEvent(privacy["noise_multiplier"])
+    accountant.compose(update, privacy["participations"])
+    for each in privacy["statistics"]:
+        accountant.compose(
+            dp_accounting.GaussianDpEvent(each["noise_multiplier"]), each["releases"]
+        )
+    assert accountant.get_epsilon(1e-5) == pytest.approx(1, rel=2e-3)
+    assert len(privacy["statistics"]) == 3
+    kinds = [item.split()[0].rstrip(",:") for item in privacy["not_covered"]]
+    assert kinds == ["client", "the", "tuning", "timings", "who"]
+    assert list(result.clients) == ["client", "train_rows", "validation_rows", "test_rows"]
+    assert not (result.folder / "missing.csv").exists()
+    assert not any("loss" in column or "accuracy" in column for column in result.history)
+
+
+def test_a_resume_keeps_the_scales_and_spends_nothing_more(run, table, tmp_path, monkeypatch):
+    whole, record = run(words(table), ROWS), Loop._record
+
+    def stop(loop, line):
+        if line["round"] == 3:
+            raise KeyboardInterrupt
+        record(loop, line)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "_record", stop)
+        run(words(table), ROWS)
+    resumed = resume(tmp_path / "run1")
+    assert_same_model(whole, resumed, 0)
+    assert resumed.summary["metrics"] == whole.summary["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("evaluate_every=2", "scored once"),
+        ("privacy.scale_share=0.5 privacy.score_share=0.5", "leave nothing"),
+        ("privacy.scale_share=0.2 data.scale=none", "no effect"),
+        ("data.public.age.low=1000", "below its `high`"),
+    ],
+)
+def test_settings_that_cannot_take_effect_are_refused(run, table, more, cause):
+    with pytest.raises(fedsim.InputError, match=cause):
+        run(words(table), ROWS, more)
