@@ -43,6 +43,7 @@ class PrivateForm:
         momentum: The share of its last direction that it keeps. Both shape correlated noise.
         not_covered: Words for the privacy statement, on anything else that the method publishes.
         statistics: The other sums that it needs, each a `Statistic`.
+        adaptive: Whether the norm starts at `clip`, and then follows the updates' own norms.
 
     Example:
         >>> form = PrivateForm(clip=1.0, statistics=(Statistic("count", "positives", 1.0, 0.25),))
@@ -55,6 +56,7 @@ class PrivateForm:
     momentum: float = 0.0
     not_covered: tuple[str, ...] = ()
     statistics: tuple[Statistic, ...] = ()
+    adaptive: bool = False
 
     @property
     def update_share(self) -> float:

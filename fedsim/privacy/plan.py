@@ -83,6 +83,7 @@ class UpdateNoise:
     recursive: bool
     sensitivity: float  # in units of clip
     noise_multiplier: float
+    adaptive: bool = False  # whether the vector that `clip` bounds is a rescaled update and a count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +161,8 @@ class Plan:
         stored = {key: flat[key] for key in STORED_KEYS if key in flat}
         if self.guarantee.distributed:
             stored |= {key: flat[key] for key in SHARING_KEYS}
+        if self.update and self.update.adaptive:
+            stored["adaptive"] = True
         if self.statistics:
             stored["statistics"] = list(map(asdict, self.statistics))
         return stored

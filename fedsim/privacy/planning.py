@@ -74,6 +74,7 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
             clip=form.clip,
             decay=form.decay,
             momentum=form.momentum,
+            adaptive=form.adaptive,
             band=found.band,
             recursive=found.recursive,
             sensitivity=reach * found.sensitivity,
