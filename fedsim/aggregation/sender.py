@@ -9,6 +9,9 @@ from fedsim.protocol.messages import Reply, Request
 class Sender(ABC):
     protects = False  # whether its sums get secret noise
 
+    def open(self, request: Request) -> None:  # noqa: B027
+        """Told of each request before its chunks. A sender around another passes it on."""
+
     @abstractmethod
     def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
         """A chunk's reply with its terms summed. The chunk's members are clients, or rows."""

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 TRAIN, UPDATE = "train", "update"  # the phase and the name of the statistic that `clip` bounds
 SCALES, SCORES = "privacy.scales", "privacy.scores"  # the phases of fedsim's own statistics
+# Under adaptive clipping: a round's norm, in its request and in the reply that the strategy gets,
+# and in that reply also the noisy sum as it was released.
+NORM, RELEASED = "privacy.norm", "privacy.released"
 
 
 @dataclass(frozen=True)
