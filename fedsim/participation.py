@@ -126,3 +126,35 @@ class Cyclic(Binned):
 class BallsInBins(Binned):
     def bins(self, count: int, period: int, rng: np.random.Generator) -> np.ndarray:
         return rng.integers(period, size=count)
+
+
+@dataclass(kw_only=True)
+class CyclicPoisson(Partial):
+    """Fixed groups take turns, and each member of the round's group joins by its own coin."""
+
+    def period(self, population: int) -> int:
+        """The most groups that still give `per_round` on average."""
+        return population // self.size(population)
+
+    def schedule(self, count: int, population: int, keyed: Keyed) -> Schedule:
+        groups = self.period(population)
+        rate = groups * self.size(population) / population
+        turns = Cyclic(dropout=0, per_round=1).schedule(count, groups, keyed)
+
+        def cohort(round_: int) -> np.ndarray:
+            group = turns(round_)
+            return group[keyed("cohort", round_).random(len(group)) < rate]
+
+        return cohort
+
+
+@dataclass(kw_only=True)
+class PlannedPoisson(CyclicPoisson):
+    """With the number of groups that a privacy plan chose."""
+
+    groups: int
+
+    def period(self, population: int) -> int:
+        if not 1 <= self.groups <= super().period(population):
+            raise InputError("The privacy plan's groups are too small for participation.per_round.")
+        return self.groups

@@ -1,11 +1,12 @@
 """The privacy plan: schedule, bounds, noise and accounting, fixed together before round 1."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedsim.participation import Partial, Participation, PlannedPoisson
 from fedsim.privacy.clipping import rounding_allowance
 from fedsim.privacy.form import TRAIN, UPDATE
 
@@ -34,6 +35,7 @@ class Guarantee:
     # Only under distributed trust: the sites that share the noise, and how many may collude.
     sites: int = 0
     colluders: int = 0
+    choice: str | None = None  # what privacy=auto picked, and why
 
     @property
     def distributed(self) -> bool:
@@ -117,6 +119,13 @@ class Plan:
     def protects(self) -> bool:
         return self.guarantee.noise_source == "entropy"
 
+    def sampling(self, chosen: Participation) -> Participation:
+        """How units are drawn in secret, where the config leaves the groups to the plan."""
+        if self.guarantee.amplification != "cyclic_poisson" or not isinstance(chosen, Partial):
+            return chosen
+        groups = self.turns.separation
+        return PlannedPoisson(dropout=chosen.dropout, per_round=chosen.per_round, groups=groups)
+
     def has_update(self, phase: str) -> bool:
         return phase == TRAIN and self.update is not None
 
@@ -163,6 +172,8 @@ class Plan:
             stored |= {key: flat[key] for key in SHARING_KEYS}
         if self.update and self.update.adaptive:
             stored["adaptive"] = True
+        if self.guarantee.choice:
+            stored["choice"] = self.guarantee.choice
         if self.statistics:
             stored["statistics"] = list(map(asdict, self.statistics))
         return stored
@@ -173,7 +184,8 @@ class Plan:
             stored = stored | dict.fromkeys(SHARING_KEYS, 0)
 
         def part(kind: Any) -> Any:
-            return kind(**{field.name: stored[field.name] for field in fields(kind)})
+            given = (f.name for f in fields(kind) if f.name in stored or f.default is MISSING)
+            return kind(**{name: stored[name] for name in given})
 
         return cls(
             guarantee=part(Guarantee),

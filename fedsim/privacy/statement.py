@@ -49,7 +49,7 @@ def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, An
         sentences.append(_about_replacement(plan, replacement))
     if not plan.protects:
         sentences.append(SEEDED)
-    unstated = ("obstacle", *(() if guarantee.distributed else SHARING_KEYS))
+    unstated = ("obstacle", "choice", *(() if guarantee.distributed else SHARING_KEYS))
     return {
         "guarantee": " ".join(sentences),
         **{key: value for key, value in asdict(guarantee).items() if key not in unstated},
