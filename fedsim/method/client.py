@@ -109,6 +109,7 @@ class Client(NumPyClient):
         cohort = Cohort(*columns, site.seed, options["server-round"], self.states)
         request = Request(options["phase"], arrays, rows, options)
         units = cohort if site.batches is None else site.batches.of(request.phase, cohort)
+        site.sender.open(request)
         reply = site.sender.seal(request, self.answer(request, units), cohort)
 
         named = join_rows(reply.sums, reply.rows)
