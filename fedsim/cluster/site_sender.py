@@ -30,6 +30,9 @@ class SiteSender(Sender):
         self._least_bin = max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS)
         self.protects = inner.protects
 
+    def open(self, request: Request) -> None:
+        self._inner.open(request)
+
     def clips(self, phase: str) -> bool:
         return self._inner.clips(phase)
 

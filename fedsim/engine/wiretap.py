@@ -14,7 +14,7 @@ from fedsim.aggregation.aggregator import Aggregator, Query
 from fedsim.aggregation.sender import Sender
 from fedsim.engine.canaries import LOUDNESS
 from fedsim.privacy import clipping
-from fedsim.privacy.form import UPDATE
+from fedsim.privacy.form import RELEASED, UPDATE
 from fedsim.privacy.plan import Plan, StatisticNoise
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request, from_record
@@ -51,7 +51,8 @@ class Wiretap(Aggregator):
         replies, phase = list(replies), self._query.request.phase
         reply = self._inner.combine(replies)
         if self.plan.has_update(phase):
-            self.updates[self._query.round - 1] = self._seen(UPDATE, reply, replies)
+            seen = self._seen(UPDATE, reply, replies)  # under adaptive clipping, a count follows
+            self.updates[self._query.round - 1] = seen[: 2 * len(self.signs)]
         for each in self.statistics(phase) if self.asked.any() else ():
             seen = self._seen(each.name, reply, replies) * np.tile(self.asked, 2)
             self.evidence += seen / each.bound / each.noise_multiplier**2
@@ -63,7 +64,7 @@ class Wiretap(Aggregator):
             honest = [own for own in replies if own.metadata.src_node_id > guarantee.colluders]
             return np.sum([_sent(own, name) for own in honest], axis=0)
         if not self.plan.own_releases:
-            return reply[name]
+            return reply[RELEASED if name == UPDATE and RELEASED in reply.sums else name]
         seen = np.zeros(2 * len(self.signs))
         for own in replies:  # the attacker is the server, and each client has a node of its own
             client = own.metadata.src_node_id - 1
@@ -79,6 +80,9 @@ class TappedSender(Sender):
     def __init__(self, inner: Sender, tap: Wiretap, first_row: int) -> None:
         self._first_row = first_row
         self._inner, self._tap, self.protects = inner, tap, inner.protects
+
+    def open(self, request: Request) -> None:
+        self._inner.open(request)
 
     def clips(self, phase: str) -> bool:
         return self._inner.clips(phase)

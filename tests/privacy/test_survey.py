@@ -16,7 +16,8 @@ from tests.support.helpers import assert_same_model
 
 pytestmark = pytest.mark.slow
 
-ROWS = "strategy=dp_sgd participation=cyclic participation.per_round=600 privacy=gaussian rounds=10 strategy.lr=1"
+ROWS = "strategy=dp_sgd participation=cyclic participation.per_round=600 privacy=gaussian"
+ROWS += " rounds=10 strategy.lr=1"
 COLUMNS = "age:{low:0,high:1000},dose:{low:-3,high:3},ward:[p,q]"
 
 
