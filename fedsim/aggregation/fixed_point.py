@@ -4,6 +4,7 @@ A code's array says what it holds, so the server needs to be told nothing else:
 
     int64                  counts
     uint64                 float32 values, times 2³²
+    uint16, in rows of 3   the same, without the top 16 bits, as bytes are most of a round's cost
     uint8, in rows of w    values times 2^(4w): float32 if w = 24, float64 if 32, fractions if 64
 
 The rows of bytes are added as one long number. Each holds its value plus an offset, which keeps
@@ -19,18 +20,19 @@ Stream = Callable[[int], bytes]  # so many secret random bytes
 
 WIDTHS = {"float32": 24, "float64": 32, "object": 64}
 SPARE_BITS = 9  # for the sign, and for 256 sites
-NARROW_SCALE, NARROW_LIMIT = 2.0**32, 2.0**21
+NARROW_SCALE = 2.0**32
+FLOAT32_BITS = (48, 64, 192)  # a run takes the next once a value hasn't fitted
 
 
-def encode(values: np.ndarray, wide: bool, random: Stream) -> tuple[np.ndarray, bool]:
+def encode(values: np.ndarray, bits: int, sites: int, random: Stream) -> tuple[np.ndarray, bool]:
     """With whether the values fit. If they don't, the code is random, and so hides the whole sum.
 
-    `wide` gives float32 values a range of 10²⁶, in place of two million.
+    `bits` are those for float32 values.
     """
     if values.dtype.kind in "iub":
         return values.astype(np.int64), True
-    if values.dtype == np.float32 and not wide:
-        return _narrow(values, random)
+    if values.dtype == np.float32 and bits <= 64:
+        return _narrow(values, 2**15 // sites - 1 if bits == 48 else 2**21, random)
     width = WIDTHS.get(values.dtype.name, WIDTHS["float64"])
     offset = 1 << (8 * width - SPARE_BITS)
     with np.errstate(invalid="ignore"):
@@ -73,6 +75,22 @@ def combined(added: Sequence[np.ndarray], subtracted: Sequence[np.ndarray] = ())
     return np.frombuffer(data, np.uint8).reshape(first.shape)
 
 
+def shortened(code: np.ndarray) -> np.ndarray:
+    """Its low 48 bits."""
+    return code.astype("<u8", copy=False).reshape(-1).view("<u2").reshape(*code.shape, 4)[..., :3]
+
+
+def summed(codes: Sequence[np.ndarray]) -> np.ndarray:
+    """The sites' uploads, which may have been shortened."""
+    if codes[0].dtype != np.uint16:
+        return combined(codes)
+    total, padded = np.zeros(codes[0].shape[:-1], np.int64), np.zeros((*codes[0].shape[:-1], 4), "<u2")
+    for code in codes:
+        padded[..., 1:] = code  # at the top, where it wraps around and has its sign
+        total += padded.view("<i8")[..., 0]
+    return np.asarray(total >> 16).view(np.uint64)
+
+
 def decode(total: np.ndarray, sites: int) -> np.ndarray:
     """The sum of so many sites' codes."""
     if total.dtype == np.int64:
@@ -90,8 +108,8 @@ def decode(total: np.ndarray, sites: int) -> np.ndarray:
     return np.array(values, kind).reshape(total.shape[:-1])
 
 
-def _narrow(values: np.ndarray, random: Stream) -> tuple[np.ndarray, bool]:
-    if not np.abs(values).max(initial=0) < NARROW_LIMIT:
+def _narrow(values: np.ndarray, limit: int, random: Stream) -> tuple[np.ndarray, bool]:
+    if not np.abs(values).max(initial=0) < limit:
         return np.frombuffer(random(8 * values.size), np.uint64).reshape(values.shape), False
     draws = np.frombuffer(random(4 * values.size), np.int32).reshape(values.shape)
     scaled = np.multiply(draws, _blur(values), dtype=float)  # a draw is up to ±½ · 2³²
@@ -106,7 +124,8 @@ def _blur(values: np.ndarray) -> np.ndarray:
     counts still add up exactly.
     """
     sizes = np.abs(values)
-    gaps = sizes - np.nextafter(sizes, sizes.dtype.type(0))
+    below = np.maximum(sizes.view(f"i{sizes.itemsize}") - 1, 0)  # np.nextafter, but much faster
+    gaps = sizes - below.view(sizes.dtype)
     return np.where(sizes == np.rint(sizes), gaps / 4, gaps)
 
 

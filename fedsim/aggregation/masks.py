@@ -20,7 +20,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 
 KEY, COLUMNS = "site.key", "site.columns"  # phases: a site's public key; its columns' sums
-KEYS, WIDE = "secure.keys", "secure.wide"  # options: all sites' signed keys; a wider encoding
+KEYS, BITS = "secure.keys", "secure.bits"  # options: all sites' signed keys; bits for a float32
 # Two zeros, which show that the masks cancelled. Then, for each sum, 1 if it didn't fit.
 CHECK = "secure.check"
 
@@ -46,10 +46,10 @@ def own_noise(secret: bytes, values: np.ndarray) -> fixed_point.Stream:
     return stream(secret, "noise", hashlib.sha256(exact).digest())
 
 
-def encoded(sums: Arrays, wide: bool, secret: bytes) -> Arrays:
+def encoded(sums: Arrays, bits: int, sites: int, secret: bytes) -> Arrays:
     codes, misfits = {}, []
     for name, values in sorted(sums.items()):
-        codes[name], fits = fixed_point.encode(values, wide, own_noise(secret, values))
+        codes[name], fits = fixed_point.encode(values, bits, sites, own_noise(secret, values))
         misfits.append(not fits)
     return codes | {CHECK: np.array([0, 0, *misfits], np.int64)}
 
@@ -58,7 +58,7 @@ def layout(codes: Arrays) -> list[Any]:
     return [[name, code.dtype.name, code.shape] for name, code in sorted(codes.items())]
 
 
-def masked(codes: Arrays, label: bytes, later: list[bytes], earlier: list[bytes]) -> Arrays:
+def masked(codes: Arrays, bits: int, label: bytes, later: list[bytes], earlier: list[bytes]) -> Arrays:
     """`later` and `earlier` are the keys that this site shares with those after and before it."""
 
     def mask(key: bytes, name: str) -> np.ndarray:
@@ -71,6 +71,8 @@ def masked(codes: Arrays, label: bytes, later: list[bytes], earlier: list[bytes]
             uploads[name] = fixed_point.combined([uploads[name], mask(key, name)])
         for key in earlier:
             uploads[name] = fixed_point.combined([uploads[name]], [mask(key, name)])
+        if bits == 48 and uploads[name].dtype == np.uint64:
+            uploads[name] = fixed_point.shortened(uploads[name])
     return uploads
 
 
@@ -81,7 +83,7 @@ def unmasked(uploads: list[Arrays]) -> tuple[Arrays, list[str]]:
             "The sites' sums differ in their names, shapes or types, so they can't be added under "
             "masks. Each site must send the same sums, whatever its data."
         )
-    totals = {name: fixed_point.combined([each[name] for each in uploads]) for name in uploads[0]}
+    totals = {name: fixed_point.summed([each[name] for each in uploads]) for name in uploads[0]}
     check = totals.pop(CHECK)
     if check[:2].any():
         raise RunError(

@@ -9,6 +9,7 @@ from flwr.app import Message
 
 from fedsim.aggregation import masks
 from fedsim.aggregation.aggregator import Query
+from fedsim.aggregation.fixed_point import FLOAT32_BITS
 from fedsim.aggregation.plain import Plain
 from fedsim.base.errors import RunError
 from fedsim.protocol.channel import Channel
@@ -23,13 +24,13 @@ class Secure(Plain):
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
         self._keys: str | None = None
-        self._wide = False
+        self._bits = list(FLOAT32_BITS)  # the first is in use
 
     def messages(self, query: Query) -> list[Message]:
         if is_for_node(query.request.phase) or not (len(query.clients) or query.to_all_nodes):
             return super().messages(query)
         self._keys = self._keys or self._signed_keys()
-        options = query.request.options | {masks.KEYS: self._keys, masks.WIDE: self._wide}
+        options = query.request.options | {masks.KEYS: self._keys, masks.BITS: self._bits[0]}
         request, to_all = replace(query.request, options=options), query.to_all_nodes
         return super().messages(
             replace(query, request=request, to_all_nodes=to_all or query.is_round)
@@ -65,8 +66,8 @@ class Secure(Plain):
                 "needs all of them. Ask every client, or run without runtime.secure."
             )
         totals, misfits = masks.unmasked(uploads)
-        if not self._wide and any(totals[name].dtype == np.float32 for name in misfits):
-            self._wide = True
+        if len(self._bits) > 1 and any(totals[name].dtype == np.float32 for name in misfits):
+            del self._bits[0]
             return None
         totals |= {name: np.full(totals[name].shape, np.nan) for name in misfits}
         reply = merge(replace(answer, sums={}) for answer in answers)

@@ -12,7 +12,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError, listed
 from fedsim.cluster import roster
 from fedsim.cluster.budget import Ledger
-from fedsim.cluster.key_agreement import KeyAgreement, KeyLost
+from fedsim.cluster.key_agreement import KeyAgreement
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_run import SiteRun
 from fedsim.data import scores
@@ -28,8 +28,6 @@ from fedsim.protocol.messages import (
     split_rows,
     to_json_array,
 )
-
-__all__ = ["KeyLost", "SecureRun"]
 
 OWN_OPTIONS = ("accepted", "first")  # they differ between the sites
 
@@ -114,14 +112,16 @@ class SecureRun(SiteRun):
 
     def _masked(self, sums: Arrays, message: Message) -> Arrays:
         assert self._keys is not None
-        codes = masks.encoded(sums, bool(message.content["config"].get(masks.WIDE)), self._secret)
+        bits, sites = int(str(message.content["config"][masks.BITS])), len(self._site.roster.members)
+        codes = masks.encoded(sums, bits, sites, self._secret)
         label = self._label(message, codes)
         if label != self._latest[0]:
             # Two values under one mask would show their difference.
             if label in self._labels:
                 raise RunError("It has answered this request before, and has since moved on.")
             self._labels.add(label)
-            self._latest = label, masks.masked(codes, label, self._keys.later, self._keys.earlier)
+            uploads = masks.masked(codes, bits, label, self._keys.later, self._keys.earlier)
+            self._latest = label, uploads
         return self._latest[1]
 
     def _label(self, message: Message, codes: Arrays) -> bytes:

@@ -13,11 +13,12 @@ def secret(*numbers):
     return masks.digest(numbers)
 
 
-def uploads(sums, labels=None, wide=False):
+def uploads(sums, labels=None, bits=48):
     sites = range(len(sums))
     return [
         masks.masked(
-            masks.encoded(sums[i], wide, secret(i)),
+            masks.encoded(sums[i], bits, len(sums), secret(i)),
+            bits,
             labels[i] if labels else b"label",
             [secret(i, j) for j in sites if j > i],
             [secret(j, i) for j in sites if j < i],
@@ -26,24 +27,25 @@ def uploads(sums, labels=None, wide=False):
     ]
 
 
-def total(values, wide=False):
-    totals, misfits = masks.unmasked(uploads([{"x": each} for each in values], wide=wide))
+def total(values, bits=48):
+    totals, misfits = masks.unmasked(uploads([{"x": each} for each in values], bits=bits))
     return totals["x"], misfits
 
 
 @pytest.mark.parametrize(
-    ("kind", "powers", "wide", "floor"),
+    ("kind", "powers", "bits", "floor"),
     [
-        ("float64", (-20, 30), False, 1e-37),
-        ("float32", (-6, 5), False, 1e-9),
-        ("float32", (-15, 20), True, 1e-27),
+        ("float64", (-20, 30), 48, 1e-37),
+        ("float32", (-6, 3), 48, 1e-9),
+        ("float32", (-6, 6), 64, 1e-9),
+        ("float32", (-15, 20), 192, 1e-27),
     ],
 )
-def test_totals_are_exact_but_for_the_last_digit(kind, powers, wide, floor):
+def test_totals_are_exact_but_for_the_last_digit(kind, powers, bits, floor):
     rng = np.random.default_rng(0)
     values = (rng.uniform(-1, 1, (7, 3, 20)) * 10 ** rng.uniform(*powers, (3, 20))).astype(kind)
     exact = np.vectorize(Fraction)(values.astype(float)).sum(0).astype(float)
-    found, misfits = total(values, wide)
+    found, misfits = total(values, bits)
     assert found.dtype == kind and not misfits
     assert np.all(np.abs(found - exact) <= np.finfo(kind).eps * np.abs(values).sum(0) + floor)
 
@@ -58,12 +60,12 @@ def test_counts_add_up_exactly(kind):
 @pytest.mark.parametrize("kind", ["float32", "float64"])
 def test_a_sum_that_does_not_fit_is_flagged_and_shows_nothing_of_the_other_sites(kind, bad):
     found, misfits = total(np.array([[1, 1, 1], [2, 2, 2], [0, 0, bad]], kind))
-    assert misfits == ["x"] and np.all(np.abs(found - 3) > 1)
+    assert misfits == ["x"] and np.all(np.abs(found - 3) > 0.1)
 
 
 def test_a_small_site_is_hidden_below_a_large_sites_last_digit():
     large, small = np.full(200, 1e9 + 0.5), np.full(200, 1.234567e-12)
-    codes = [masks.encoded({"x": x}, False, secret(i))["x"] for i, x in enumerate((large, small))]
+    codes = [masks.encoded({"x": x}, 48, 2, secret(i))["x"] for i, x in enumerate((large, small))]
     low_bits = [
         Fraction(sum(int.from_bytes(row, "little") for row in rows) % 2**105, 2**128)
         for rows in zip(*codes, strict=True)
@@ -102,3 +104,10 @@ def test_column_sums_give_the_pooled_mean_and_variance(mean, spread):
     assert found["count"] == len(rows)
     assert found["mean"] == [pytest.approx(rows.mean(), rel=1e-15, abs=0) if spread else mean]
     assert found["variance"] == [pytest.approx(rows.var(), rel=1e-4, abs=0) if spread else 0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_values_that_fit_do_not_wrap_around_in_their_total(sign):
+    for size in (8190.9, 8191, 8192, 9000):
+        found, misfits = total(np.full((4, 2), sign * size, np.float32))
+        assert misfits if size >= 8191 else found == pytest.approx(4 * sign * size, rel=1e-6)

@@ -141,7 +141,7 @@ def test_results_and_scores_are_the_simulations_and_the_server_sees_only_masks(s
 def test_float32_sums_past_the_narrow_code_are_asked_again_in_a_wide_one(sites):
     words = f"{NUMBER} strategy=fedavg model=mlp rounds=1 strategy.local.steps=1 strategy.lr=1e6"
     expected, result = sites.simulate(words), sites.run(words)
-    assert any(content["config"].get(masks.WIDE) for _, content, _ in sites.heard)
+    assert any(content["config"].get(masks.BITS) == 192 for _, content, _ in sites.heard)
     assert_same_model(expected, result, 1.0)  # of weights near a million
 
 
