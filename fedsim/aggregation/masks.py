@@ -58,7 +58,9 @@ def layout(codes: Arrays) -> list[Any]:
     return [[name, code.dtype.name, code.shape] for name, code in sorted(codes.items())]
 
 
-def masked(codes: Arrays, bits: int, label: bytes, later: list[bytes], earlier: list[bytes]) -> Arrays:
+def masked(
+    codes: Arrays, bits: int, label: bytes, later: list[bytes], earlier: list[bytes]
+) -> Arrays:
     """`later` and `earlier` are the keys that this site shares with those after and before it."""
 
     def mask(key: bytes, name: str) -> np.ndarray:

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from fedsim.base import terminal
-from fedsim.base.errors import RunError
+from fedsim.base.errors import InputError, RunError
 
 
 def version(arguments: argparse.Namespace) -> None:
@@ -108,6 +109,35 @@ def cluster_node(arguments: argparse.Namespace) -> None:
     from fedsim.cluster.node import serve
 
     serve(arguments.folder, arguments.patience)
+
+
+def cluster_check(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.checkup import check
+
+    check(_bundle(arguments.folder), arguments.overrides)
+
+
+def cluster_log(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.record_view import show
+
+    show(_bundle(arguments.folder))
+
+
+def cluster_approve(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster import approval
+
+    if arguments.id is not None:
+        approval.decide(_bundle(arguments.folder), arguments.id, not arguments.decline)
+    elif arguments.decline:
+        raise InputError("Give the id of the run to decline. Without --decline, they are shown.")
+    else:
+        approval.show_held(_bundle(arguments.folder))
+
+
+def _bundle(folder: Path) -> Path:
+    if not (folder / "site.yaml").is_file():
+        raise InputError(f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`.")
+    return folder
 
 
 def list_options(arguments: argparse.Namespace) -> None:

@@ -181,6 +181,25 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     )
     node.set_defaults(command=commands.cluster_node)
 
+    check = subcommands.add_parser(
+        "check", help="try a site's file and connection, and say what a run would get"
+    )
+    check.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    check.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="a run to try, as for `fedsim run`"
+    )
+    check.set_defaults(command=commands.cluster_check)
+
+    log = subcommands.add_parser("log", help="show all that a site has sent, run by run")
+    log.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    log.set_defaults(command=commands.cluster_log)
+
+    approve = subcommands.add_parser("approve", help="show a site's held runs, or let one go on")
+    approve.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    approve.add_argument("id", nargs="?", metavar="ID", help="without it, the held runs are shown")
+    approve.add_argument("--decline", action="store_true", help="refuse that run")
+    approve.set_defaults(command=commands.cluster_approve)
+
 
 def _absolute(path: str) -> Path:
     return Path(path).expanduser().absolute()

@@ -20,9 +20,12 @@ FIXES = {
 }
 
 
-def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: bool) -> Census:
+def take_census(
+    grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: bool, resumes: str | None = None
+) -> Census:
     opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
     opening |= {"secure": True, "sites": json.dumps(sites)} if secure else {}
+    opening |= {"resumes": resumes} if resumes else {}
     outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
     _check_layouts({site: outline["layout"] for site, outline in outlines.items()})
     for site in sites[:-1]:
@@ -43,6 +46,8 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: 
                 f"Site {site} has {count} {noun} about its data. "
                 "Ask its operator to look at the node's output."
             )
+        for part in remark.get("withheld", ()):
+            warnings.append(f"Site {site} leaves {part} rows unscored, as they are under min_cell.")
         for client, cells in (remark.get("missing") or {}).items():
             missing[client if client in names else f"{site}/{client}"] = cells
     scored = np.repeat([outline["scores"] for outline in outlines.values()], counts)
@@ -56,7 +61,8 @@ def take_census(grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: 
     elif silent:
         warnings.append(
             f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
-            "set allow_scores for private runs, and allow_rows if a site has several clients."
+            "set allow_scores for private runs, and allow_rows if a site has several clients. "
+            "A site also keeps them if it has a client with fewer rows than min_cell."
         )
     return Census(
         names=names,

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedsim.base.errors import InputError, RunError
+from fedsim.base import console
+from fedsim.base.errors import InputError, RunError, listed
 from fedsim.cluster import flower
 from fedsim.cluster.processes import pause
 from fedsim.protocol.messages import ErrorCode
@@ -74,7 +75,7 @@ def exchange(
 ) -> Outcome:
     """It ends when all have answered, when the few who haven't are offline, or at the deadline.
 
-    A request is sent again if it, or its reply, was lost.
+    A request is sent again if it, or its reply, was lost, and while the site holds it for approval.
     """
     outcome, deadline, over = Outcome(), time.monotonic() + seconds, threading.Event()
     arrivals: queue.Queue[tuple[str, Arrival]] = queue.Queue()
@@ -86,6 +87,7 @@ def exchange(
         _watch(link, pushed, lambda arrival: arrivals.put((site, arrival)), over.is_set)
 
     waiting, next_look = set(contents), 0.0
+    held: set[str] = set()
     try:
         while waiting and (left := deadline - time.monotonic()) > 0:
             if time.monotonic() >= next_look and arrivals.empty():
@@ -102,10 +104,21 @@ def exchange(
                 break
             with suppress(queue.Empty):
                 site, arrival = arrivals.get(timeout=min(left, LOOK_SECONDS))
-                if site in waiting and _settles(site, arrival, outcome):
+                if site in waiting and _is_held(arrival):
+                    errands.pop(site, None)  # so that the next look asks again
+                    if site not in held:
+                        console.say(f"Waiting up to {seconds:g} s for the approval of site {site}")
+                    held.add(site)
+                elif site in waiting and _settles(site, arrival, outcome):
                     waiting.remove(site)
     finally:
         over.set()
+    if time.monotonic() >= deadline and (unapproved := sorted(held & waiting)):
+        raise RunError(
+            f"These sites did not approve the run in {seconds:g} s: {listed(unapproved)}. Their "
+            "operators can still do so, with `fedsim cluster approve`; then give the same command "
+            "again. To wait for longer, raise runtime.deadline."
+        )
     return outcome
 
 
@@ -138,6 +151,12 @@ def _watch(
                 return hear(error)
 
     threading.Thread(target=poll, daemon=True).start()
+
+
+def _is_held(arrival: Arrival) -> bool:
+    if isinstance(arrival, Exception) or not arrival.has_error():
+        return False
+    return arrival.error.code == ErrorCode.HELD
 
 
 def _settles(site: str, arrival: Arrival, outcome: Outcome) -> bool:

@@ -109,7 +109,8 @@ class SiteGrid(LocalGrid):
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
         if phase == BEGIN:
-            introductions.store(Path(str(options["vault"])), self._introductions)
+            vault = Path(str(options["vault"]))
+            introductions.store(vault, self._introductions, str(options["run"]))
         return outcome.replies, outcome.errors
 
     def _needs_all(self, phase: str) -> bool:

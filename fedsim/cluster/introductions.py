@@ -14,14 +14,22 @@ FILE = "sites.safetensors"  # in the run's checkpoint folder
 Introductions = dict[str, dict[str, RecordDict]]  # by site, and then by phase
 
 
-def store(vault: Path, introductions: Introductions) -> None:
+def store(vault: Path, introductions: Introductions, run: str) -> None:
     arrays: Arrays = {}
     for site, replies in introductions.items():
         for phase, reply in replies.items():
             named = from_record(reply.array_records["arrays"])
             arrays |= {f"{site}/{phase}/{name}": array for name, array in named.items()}
     phases = {site: list(replies) for site, replies in introductions.items()}
-    files.write_arrays(vault / FILE, arrays, {"phases": phases})
+    files.write_arrays(vault / FILE, arrays, {"phases": phases, "run": run})
+
+
+def run_of(vault: Path) -> str | None:
+    """Its id at the sites, which may have approved it. Earlier releases stored none."""
+    try:
+        return files.read_notes(vault / FILE).get("run")
+    except InputError:
+        return None
 
 
 def recall(vault: Path) -> Introductions:

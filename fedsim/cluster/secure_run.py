@@ -112,7 +112,10 @@ class SecureRun(SiteRun):
 
     def _masked(self, sums: Arrays, message: Message) -> Arrays:
         assert self._keys is not None
-        bits, sites = int(str(message.content["config"][masks.BITS])), len(self._site.roster.members)
+        bits, sites = (
+            int(str(message.content["config"][masks.BITS])),
+            len(self._site.roster.members),
+        )
         codes = masks.encoded(sums, bits, sites, self._secret)
         label = self._label(message, codes)
         if label != self._latest[0]:

@@ -12,6 +12,7 @@ import pandas as pd
 from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.cluster.cells import are_few
+from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.site import Site
 from fedsim.config.config import Config
 from fedsim.data import public
@@ -89,6 +90,21 @@ class SiteData:
             "imputed": bool(dataset.imputed),
         }
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
+
+    def rehearsed_sizes(self, refusing: bool = True) -> np.ndarray:
+        """Its clients' training rows, if `min_cell` lets the run pass. For its operator's eyes.
+
+        The real split may differ by a row or two, as it follows the clients' numbers.
+        """
+        site, config, parts = self._site, self._config, self.split(0)[0]
+        if site.min_cell and (config.privacy is None or config.privacy.trust == "central"):
+            try:
+                Disclosure(site.min_cell, config, site.roster is not None).check_rows(parts)
+            except InputError as error:
+                if refusing:
+                    raise
+                console.warn(f"A run on all the columns would be refused. {error}")
+        return parts["train"].sizes
 
     def _dataset(self, first: int) -> Dataset:
         config = self._config

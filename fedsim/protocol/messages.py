@@ -38,6 +38,7 @@ class ErrorCode(IntEnum):
     MALFORMED = 103
     ABSENT = 104
     NEW_KEY = 105  # a site has lost the key that the request's masks need
+    HELD = 106  # a site's operator has yet to approve the run
 
 
 @dataclass(frozen=True)

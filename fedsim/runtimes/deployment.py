@@ -39,9 +39,11 @@ class FlowerRuntime(Runtime):
     def __post_init__(self) -> None:
         self._resuming = False
         self._recalled: introductions.Introductions = {}
+        self._run: str | None = None
 
     def recall(self, vault: Path) -> None:
         self._resuming, self._recalled = True, introductions.recall(vault)
+        self._run = introductions.run_of(vault)
 
     def masks_sums(self) -> bool:
         return self.secure
@@ -84,7 +86,7 @@ class FlowerRuntime(Runtime):
         grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
-        census = take_census(grid, sites, tree, self.secure)
+        census = take_census(grid, sites, tree, self.secure, self._run)
         if config.strategy.nodes(len(sites), census.population) != len(sites):
             raise InputError(
                 f"strategy={config.strategy_name} can't run on {len(sites)} sites with "

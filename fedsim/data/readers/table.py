@@ -119,6 +119,12 @@ class TableReader(DataSettings):
             raise InputError(f"data.formula's target needs data.task={task}. Drop data.task.")
         self.task = self.task if kind == "column" else task
 
+    def header(self) -> list[str]:
+        """The names of the first file's columns."""
+        files = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0]
+        named = [*filter(None, [self.client]), *(self.features or []), *self.exclude]
+        return list(filter(None, _sheet(files[0], self._layout(self.columns or named)).names))
+
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
         layout = self._layout(self.columns or named)
