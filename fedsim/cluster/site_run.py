@@ -178,7 +178,7 @@ class SiteRun:
         client.site.sender = SiteSender(
             client.site.sender, self._site, self._charge, self._check_reply
         )
-        if not self._site.allow_rows:
+        if self._private or not self._site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms()))

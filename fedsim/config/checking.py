@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,9 @@ def check(tree: dict[str, Any]) -> Config:
     runtime.adapt(tree)
     privacy = _privacy(tree["privacy"])
     name, strategy, make_client = _method(tree["strategy"], privacy)
+    if privacy is not None and hasattr(make_client(), "after_noise"):
+        privacy = _with_local_trust(privacy, name)
+        tree["privacy"] = tree["privacy"] | {"trust": privacy.trust}
     chosen_every = tree["evaluate_every"]
     if tree["rounds"] is None:
         tree["rounds"] = strategy.default_rounds
@@ -103,6 +107,17 @@ def _privacy(block: dict[str, Any]) -> Privacy | None:
     if "mechanism" not in block and len(block) > 1:
         raise InputError("The privacy settings need a mechanism. Add privacy=bisr or gaussian.")
     return build("privacy", block)
+
+
+def _with_local_trust(privacy: Privacy, name: str) -> Privacy:
+    """For clients that work on their own noisy sums. It gives all that central trust would."""
+    if privacy.trust == "distributed":
+        raise InputError(
+            f"strategy={name} clips each client's gradient after its noise, so shares of the noise "
+            "wouldn't add up, and each client must add it all. Use privacy.trust=local, or "
+            "strategy=dp_sgd."
+        )
+    return replace(privacy, trust="local")
 
 
 def _method(

@@ -87,6 +87,8 @@ def _tapped_run(config: Config) -> Wiretap:
         tap = federation.aggregator = Wiretap(federation.aggregator, plan, config.data.signs)
         for node in config.runtime.hosted:
             site = node.client.site
+            if hasattr(site.sender, "after_noise"):
+                site.sender.after_noise = tap.overhearing(site.sender.after_noise)
             site.sender = TappedSender(site.sender, tap, _rows_before(config, site.first))
         arrays = to_record(strategy.initial_state())
         for round_ in range(1, plan.turns.rounds + 1):

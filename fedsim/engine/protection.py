@@ -45,6 +45,11 @@ def noise_for(config: Config) -> float:
 
 def announce(plan: Plan, config: Config) -> None:
     console.say(f"Privacy  {statement.headline(plan)}")
+    if hasattr(config.make_client(), "after_noise"):
+        console.say(
+            f"         strategy={config.strategy_name} needs the noise at each client, so its "
+            "trust is always local, which is stronger than central."
+        )
     for message in advice.warnings(plan, _facts(config)):
         config.strategy.federation.warnings.append(message)
         console.warn(message)
@@ -93,7 +98,8 @@ def _checked_form(config: Config) -> PrivateForm:
     if (form := strategy.private_form()) is None:
         raise InputError(
             f"strategy={name} has no private form. Use fedavg, fedavgm, fedadam, dp_sgd, "
-            "clip_sgd or clip21_sgd2m, or privacy=none."
+            "clip_sgd, clip21_sgd2m or glm, or privacy=none. For a model of each client's own, "
+            "use private EM: strategy=fedem strategy.components=3."
         )
     if strategy.needs_every_client and config.participation.dropout:
         raise InputError(
@@ -106,7 +112,9 @@ def _checked_form(config: Config) -> PrivateForm:
                 f"{type(strategy).__name__}.{hook} could use the replies before they have their "
                 "noise. Write the method with `request` and `update`, or use privacy=none."
             )
-    if strategy.unit == "example" and strategy.federation.state_bytes:
+    # A state that follows from noisy sums alone is post-processing.
+    from_rows = strategy.unit == "example" and not hasattr(config.make_client(), "after_noise")
+    if from_rows and strategy.federation.state_bytes:
         raise InputError(
             f"strategy={name} protects rows, but its clients keep a state, through which one row "
             "could move the others' updates. Keep the state on the server."

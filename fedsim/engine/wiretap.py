@@ -4,7 +4,7 @@ Canaries' updates come from the method's own client. No table makes an arbitrary
 its terms are swapped for loud ones on their way in, and its true sum is put back on the way out.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from fedsim.privacy.plan import Plan, StatisticNoise
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request, from_record
 
+AfterNoise = Callable[[np.ndarray, Cohort], Reply]
+
 
 class Wiretap(Aggregator):
     """Coordinate i is canary i's, and as many again are nobody's."""
@@ -31,6 +33,17 @@ class Wiretap(Aggregator):
         # Over the statistics' releases that a canary took part in: Σ value / variance, in bounds.
         self.evidence = np.zeros(2 * len(signs))
         self.took_part = np.zeros(len(signs), bool)
+        self._overhears = False
+
+    def overhearing(self, after_noise: AfterNoise) -> AfterNoise:
+        """Where clients work on their noisy sums, the attacker is given those, which tell more."""
+        self._overhears, rate = True, self.plan.turns.divisor / len(self.signs)
+
+        def overheard(means: np.ndarray, cohort: Cohort) -> Reply:
+            self.updates[cohort.round - 1] += rate * cohort.sizes @ means
+            return after_noise(means, cohort)
+
+        return overheard
 
     def statistics(self, phase: str) -> list[StatisticNoise]:
         return [each for each in self.plan.statistics if each.phase == phase]
@@ -50,7 +63,7 @@ class Wiretap(Aggregator):
     def combine(self, replies: Iterable[Message]) -> Reply:
         replies, phase = list(replies), self._query.request.phase
         reply = self._inner.combine(replies)
-        if self.plan.has_update(phase):
+        if self.plan.has_update(phase) and not self._overhears:
             seen = self._seen(UPDATE, reply, replies)  # under adaptive clipping, a count follows
             self.updates[self._query.round - 1] = seen[: 2 * len(self.signs)]
         for each in self.statistics(phase) if self.asked.any() else ():
