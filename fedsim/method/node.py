@@ -158,15 +158,16 @@ class Node:
             )
 
     def _batches(self, mechanism: Mechanism | None, declared: Collection[str]) -> RowBatches:
-        sizes, spend = self._parts["train"].sizes, None
+        sizes, spend, sampling = self._parts["train"].sizes, None, self._participation
         keyed: randomness.Keyed = partial(randomness.generator, self._seed)
         if mechanism is not None:
             plan = mechanism.plan
             keyed = mechanism.secret if plan.secret_cohorts else keyed
+            sampling = plan.sampling(sampling)
             declared = {each.phase for each in plan.statistics} - {SCALES, SCORES}
             spend = Spend(plan, int(sizes.sum()))
         schedules = [
-            self._participation.schedule(size, self._total_rows, randomness.within(keyed, client))
+            sampling.schedule(size, self._total_rows, randomness.within(keyed, client))
             for client, size in enumerate(sizes.tolist(), self._first)
         ]
         return RowBatches(sizes, schedules, declared, spend)
