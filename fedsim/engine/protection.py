@@ -45,6 +45,8 @@ def noise_for(config: Config) -> float:
 
 def announce(plan: Plan, config: Config) -> None:
     console.say(f"Privacy  {statement.headline(plan)}")
+    if plan.guarantee.choice:
+        console.say(f"         {plan.guarantee.choice}")
     if hasattr(config.make_client(), "after_noise"):
         console.say(
             f"         strategy={config.strategy_name} needs the noise at each client, so its "
@@ -68,8 +70,8 @@ def enforce(plan: Plan, strategy: Strategy, vault: Path, fresh: bool) -> Private
         private.pass_without_noise(phase)
     federation.aggregator = private
     if plan.secret_cohorts:
-        units = federation.units
-        federation.schedule = federation.participation.schedule(units, units, mechanism.secret)
+        units, sampling = federation.units, plan.sampling(federation.participation)
+        federation.schedule = sampling.schedule(units, units, mechanism.secret)
     return private
 
 
