@@ -16,6 +16,7 @@ from flwr.app import ConfigRecord
 from fedsim.base import console, randomness
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
+from fedsim.engine import private_scores
 from fedsim.engine.beginning import begin
 from fedsim.engine.canaries import Canaries, canary_config
 from fedsim.engine.connecting import connect
@@ -100,6 +101,8 @@ def _tapped_run(config: Config) -> Wiretap:
             arrays, _ = strategy.aggregate_train(round_, tap.send(messages))
         if plan.statistics:  # the report may ask for some
             strategy.report(from_record(arrays))
+        if config.score_share:
+            private_scores.metrics(federation, plan, strategy.fitted(from_record(arrays)))
     return tap
 
 

@@ -41,6 +41,10 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
     """The user's method, mechanism, rounds and rate of taking part, on canaries."""
     config = check(tree)
     assert config.privacy is not None
+    # Scales and scores pass the same door, and canaries have no columns, so scores stand for both.
+    scales = config.privacy.scale_share
+    surveyed = config.score_share + (0.0 if scales == "auto" else scales)
+    config.privacy = replace(config.privacy, scale_share=0, score_share=surveyed)
     sites, privacy = 1, config.privacy
     if privacy.trust == "distributed":  # real nodes, so that the colluders' shares can be taken off
         sites = config.runtime.nodes if config.runtime.nodes > 1 else 2 * privacy.colluders + 2

@@ -70,8 +70,8 @@ def _parts(federation: Federation) -> list[str]:
 
 
 def _cap(federation: Federation) -> float:
-    low, high = federation.description["target"].get("bounds", (-math.inf, math.inf))
-    return min(CAP * federation.schema.target_variance, (high - low) ** 2 / 2)
+    low, high = federation.description.get("target", {}).get("bounds", (-math.inf, math.inf))
+    return min(CAP * (federation.schema.target_variance or 1.0), (high - low) ** 2 / 2)
 
 
 def _auc(bins: np.ndarray, noise: float) -> float | None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.data.rows import Rows
+from fedsim.data.rows import Rows, spans
 from fedsim.data.task import log_probabilities
 from fedsim.method.client import Client, is_own_code
 from fedsim.privacy.form import SCALES
@@ -48,7 +48,8 @@ class Survey(Client):
             if self._client.unit == "client" or not sizes.any():
                 terms = {name: _means(values, sizes) for name, values in terms.items()}
             else:
-                units = units[np.repeat(np.arange(len(units)), sizes)]
+                owners = units[np.repeat(np.arange(len(units)), sizes)]
+                units = replace(owners, starts=spans(units.starts, sizes))
             yield site.sender.reduce(request.phase, Reply(terms=terms), units)
 
     def _scales(self, request: Request, cohort: Cohort, apart: bool) -> tuple[Arrays, np.ndarray]:

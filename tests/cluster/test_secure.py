@@ -5,6 +5,7 @@ import time
 
 import dp_accounting
 import numpy as np
+import pandas as pd
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -271,3 +272,22 @@ def test_a_site_with_no_client_in_a_round_still_adds_its_noise_and_its_mask(site
     assert any(
         not from_record(c["arrays"]).get("rows/id", np.ones(1)).size for _, c, _ in sites.heard
     )
+
+
+def test_sites_with_budgets_give_private_scales_and_scores_through_a_restart(sites):
+    budget = {"epsilon": 500, "delta": 1e-5, "unit": "example"}
+    for site in SITES:
+        reading = {"target": "event", "features": ["x", "z", "ward"]}
+        configure(sites.cluster.bundle(site), budget=budget, data=reading)
+    sites.fault = lambda content, deliver: sites.restart("b")
+    words = f"{CLASS} {PUBLIC.replace('center:50,scale:10', 'low:0,high:100')} strategy=dp_sgd"
+    words += " privacy=gaussian privacy.epsilon=200 privacy.trust=distributed participation=all"
+    result = sites.run(words, "rounds=8 strategy.lr=2 evaluate_every=0 data.test_fraction=0")
+    rows = pd.concat(pd.read_csv(sites.folder / f"files/{site}.csv") for site in SITES)
+    exact = (result.predict(rows)["prediction"].astype(int).to_numpy() == rows["event"]).mean()
+    metrics = result.summary["metrics"]
+    assert (
+        exact > 0.6
+        and abs(metrics["train_accuracy"] - exact) < 5 * metrics["train_accuracy_noise"] < 0.01
+    )
+    assert "evaluation scores" not in result.summary["privacy"]["not_covered"]

@@ -10,8 +10,10 @@ from safetensors import safe_open
 from scipy.stats import mannwhitneyu
 
 import fedsim
+from fedsim.cli.auditing import audit
 from fedsim.engine.experiment import resume
 from fedsim.engine.loop import Loop
+from fedsim.privacy.mechanism import Mechanism
 from tests.support.helpers import assert_same_model
 
 pytestmark = pytest.mark.slow
@@ -121,3 +123,44 @@ def test_a_resume_keeps_the_scales_and_spends_nothing_more(run, table, tmp_path,
 def test_settings_that_cannot_take_effect_are_refused(run, table, more, cause):
     with pytest.raises(fedsim.InputError, match=cause):
         run(words(table), ROWS, more)
+
+
+@pytest.mark.parametrize("method", ["strategy=dp_sgd", "strategy=clip_sgd"])
+def test_the_audit_passes_and_catches_a_quarter_of_the_scores_noise(method, monkeypatch):
+    asked = [method, "privacy=gaussian", "privacy.score_share=0.9", "rounds=4"]
+    assert audit(asked, 600).passed
+    honest = Mechanism._noisy_statistic
+    monkeypatch.setattr(
+        Mechanism,
+        "_noisy_statistic",
+        lambda self, total, *rest: total + (honest(self, total, *rest) - total) / 4,
+    )
+    assert not audit(asked, 600).passed
+
+
+@pytest.mark.parametrize("unit", ["dp_sgd", "clip_sgd"])
+@pytest.mark.parametrize("wild", [1e300, -1e300, np.nan])
+def test_one_wild_unit_moves_no_sum_by_more_than_twice_its_bound(
+    run, tmp_path, monkeypatch, unit, wild
+):
+    sums, bounds, honest = [], {}, Mechanism._noisy_statistic
+
+    def noted(self, total, place, *rest):
+        sums.append((place, np.array(total)))
+        bounds[place] = self.plan.statistics[place].bound
+        return honest(self, 0 * np.array(total), place, *rest)  # so both runs ask the same next
+
+    monkeypatch.setattr(Mechanism, "_noisy_statistic", noted)
+    frame = pd.DataFrame({"site": np.arange(12) // 3, "age": 40.0, "dose": 1.0, "ward": "p"})
+    frame = frame.assign(y=np.arange(12.0))
+    for value in (40.0, wild):
+        frame.loc[: 0 if unit == "dp_sgd" else 2, ["age", "dose"]] = value
+        frame.attrs["path"] = tmp_path / "table.csv"
+        frame.to_csv(frame.attrs["path"], index=False)
+        method = f"strategy={unit} strategy.lr=1e-12 privacy=gaussian participation=all rounds=1"
+        run(words(frame), method, "data.test_fraction=0")
+    moves = [
+        np.linalg.norm(a - b) / bounds[place]
+        for (place, a), (_, b) in zip(sums[:3], sums[3:], strict=True)
+    ]
+    assert 0.1 < max(moves) <= 2
