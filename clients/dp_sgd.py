@@ -1,6 +1,7 @@
 """The client half of DP-SGD: each row of the batch sends its own clipped gradient."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fedsim.base.settings import Positive
 from fedsim.method import replies
@@ -11,9 +12,10 @@ from fedsim.protocol.messages import Reply, Request
 
 @dataclass(kw_only=True)
 class DpSgdClient(Client):
-    clip: Positive | None
+    clip: Positive | Literal["adaptive"] | None
 
     unit = "example"  # so the cohort that `train` gets is the batch, with a row as each member
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        return replies.clipped_gradients(self, request["parameters"], cohort, self.clip)
+        clip = None if self.clip == "adaptive" else self.clip
+        return replies.clipped_gradients(self, request["parameters"], cohort, clip)

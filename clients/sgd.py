@@ -28,8 +28,8 @@ class LocalSgd(Client):
 
 @dataclass(kw_only=True)
 class FedAvgClient(LocalSgd):
-    clip: Positive | Literal["auto"] | None
+    clip: Positive | Literal["auto", "adaptive"] | None
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        clip = None if self.clip == "auto" else self.clip
+        clip = None if isinstance(self.clip, str) else self.clip
         return replies.mean_change(self, request["parameters"], cohort, how=self, clip=clip)

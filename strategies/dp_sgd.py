@@ -8,19 +8,21 @@ Every site answers in every round. The `participation` config picks the rows.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Fraction, Positive
+from fedsim.method.clip_settings import MayAdapt
 from fedsim.method.optimiser import Optimiser
 from fedsim.privacy.form import PrivateForm
 
 
 @dataclass(kw_only=True)
-class DpSgd(Optimiser):
+class DpSgd(MayAdapt, Optimiser):
     lr: Positive
-    clip: Positive | None
+    clip: Positive | Literal["adaptive"] | None
     momentum: Fraction
     weight_decay: Fraction
 
@@ -33,7 +35,9 @@ class DpSgd(Optimiser):
         return x - self.lr * m - self.weight_decay * x, {"m": m}
 
     def private_form(self) -> PrivateForm:
-        return PrivateForm(self.clip, decay=1 - self.weight_decay, momentum=self.momentum)
+        form = PrivateForm(decay=1 - self.weight_decay, momentum=self.momentum)
+        return self._with_clip(form, self.clip)
 
     def check(self) -> None:
+        super().check()
         self.federation.require_no_batch_statistics()

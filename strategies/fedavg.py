@@ -15,6 +15,7 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Fraction, Positive
+from fedsim.method.clip_settings import MayAdapt
 from fedsim.method.optimiser import Optimiser
 from fedsim.privacy.form import PrivateForm
 
@@ -22,14 +23,14 @@ PRIVATE_CLIP = 0.1  # too small a clip only slows training, and too large a one 
 
 
 @dataclass(kw_only=True)
-class FedAvg(Optimiser):
-    clip: Positive | Literal["auto"] | None
+class FedAvg(MayAdapt, Optimiser):
+    clip: Positive | Literal["auto", "adaptive"] | None
     server_lr: Positive
     weight_decay: Fraction
 
     def private_form(self) -> PrivateForm:
-        clip = PRIVATE_CLIP if self.clip == "auto" else self.clip
-        return PrivateForm(clip, decay=1 - self.weight_decay, momentum=self.persistence)
+        form = PrivateForm(decay=1 - self.weight_decay, momentum=self.persistence)
+        return self._with_clip(form, PRIVATE_CLIP if self.clip == "auto" else self.clip)
 
     @property
     def persistence(self) -> float:

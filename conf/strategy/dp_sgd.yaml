@@ -4,7 +4,7 @@ _target_: fedsim.strategies.dp_sgd.DpSgd
 client:
   _target_: fedsim.clients.dp_sgd.DpSgdClient
 lr: 0.1
-clip: 1.0  # the bound on the norm of a row's gradient
+clip: 1.0  # the bound on the norm of a row's gradient, or adaptive
 momentum: 0.0
 weight_decay: 0.0  # the share of each parameter that is taken off in a step
 

@@ -4,7 +4,7 @@ name: fedavg
 _target_: fedsim.strategies.fedavg.FedAvg
 client:
   _target_: fedsim.clients.sgd.FedAvgClient
-clip: auto  # the bound on the norm of a client's change; auto is 0.1 under privacy, else none
+clip: auto  # the bound on the norm of a client's change, or adaptive; auto is 0.1 under privacy, else none
 server_lr: 1.0
 weight_decay: 0.0  # the share of each parameter that the server takes off in a round
 

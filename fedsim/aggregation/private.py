@@ -13,7 +13,8 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.models.model import Model
 from fedsim.participation import Schedule
-from fedsim.privacy.form import SCALES, SCORES, UPDATE
+from fedsim.privacy.adaptive import AdaptiveNorm
+from fedsim.privacy.form import NORM, RELEASED, SCALES, SCORES, UPDATE
 from fedsim.privacy.ledger import Spend
 from fedsim.privacy.mechanism import SERVER, Mechanism
 from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, is_for_node
@@ -38,6 +39,8 @@ class Private(Aggregator):
         self.protects = self.plan.protects
         self.spend = Spend.of_clients(self.plan, len(sizes))
         self._released = {statistic.phase: 0 for statistic in self.plan.statistics}
+        adapts = self.plan.update is not None and self.plan.update.adaptive
+        self._norm = AdaptiveNorm(self.plan, len(sizes)) if adapts else None
 
     def messages(self, query: Query) -> list[Message]:
         request, phase = query.request, query.request.phase
@@ -54,6 +57,10 @@ class Private(Aggregator):
                     "cohort. Leave that to fedsim, or use participation=cyclic."
                 )
             self.spend.charge(query.first_asked, query.round)
+            if self._norm:  # as an array: options tell a cluster's kinds of request apart
+                arrays = request.arrays | {NORM: np.array(self._norm.value)}
+                request = replace(request, arrays=arrays)
+                query = replace(query, request=request)
         if phase in self._released:
             self.mechanism.check_release(phase, self._released[phase] + 1)
             self._released[phase] += 1
@@ -104,10 +111,12 @@ class Private(Aggregator):
 
     def snapshot(self) -> Arrays:
         numbers = {RELEASES + phase: np.array(count) for phase, count in self._released.items()}
-        return self.spend.snapshot() | numbers
+        return self.spend.snapshot() | numbers | (self._norm.snapshot() if self._norm else {})
 
     def restore(self, snapshot: Arrays) -> None:
         self.spend.restore(snapshot)
+        if self._norm:
+            self._norm.restore(snapshot)
         self._released = {phase: int(snapshot[RELEASES + phase]) for phase in self._released}
 
     def _release(self, reply: Reply) -> Reply:
@@ -125,10 +134,13 @@ class Private(Aggregator):
             number = self._released.get(phase)
             sums |= self.mechanism.statistics(phase, sums, number, reply.clients, [SERVER])
         if plan.has_update(phase):
-            total = sums.get(UPDATE, np.zeros(self._model.trainable))
+            total = sums.get(UPDATE, np.zeros(self._model.trainable + bool(self._norm)))
             if central:
                 steps = {SERVER: query.round - 1}
                 total = self.mechanism.update(total, query.round, reply.clients, steps)
+            if self._norm:
+                sums |= {NORM: self._norm.value, RELEASED: total}
+                total = self._norm.take(total, query.round)
             buffers = self._model.size - self._model.trainable  # never sent, so they don't change
             sums[UPDATE] = np.pad(total.astype(np.float32), (0, buffers))
         sums.setdefault("weight", self._weight())

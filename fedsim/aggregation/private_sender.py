@@ -11,8 +11,8 @@ import numpy as np
 from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import RunError
 from fedsim.models.model import Model
-from fedsim.privacy import clipping
-from fedsim.privacy.form import TRAIN, UPDATE
+from fedsim.privacy import adaptive, clipping
+from fedsim.privacy.form import NORM, TRAIN, UPDATE
 from fedsim.privacy.ledger import Spend
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.protocol.cohort import Cohort
@@ -31,6 +31,12 @@ class PrivateSender(Sender):
         self._trainable, self._size = model.trainable, model.size
         self.mechanism, self.spend = mechanism, spend
         self.protects = self._plan.protects
+        self._adapts = self._plan.update is not None and self._plan.update.adaptive
+        self._named: Any = None  # the open request's norm
+
+    def open(self, request: Request) -> None:
+        self._named = request.arrays.get(NORM)
+        self._inner.open(request)
 
     def clips(self, phase: str) -> bool:
         return bool(self._plan.bounds(phase))
@@ -58,7 +64,7 @@ class PrivateSender(Sender):
             owners, sums[SHARES] = [self._first], self.mechanism.shares
         if plan.has_update(phase):
             self.spend.charge(cohort.index, cohort.round)
-            sums.setdefault(UPDATE, np.zeros(self._trainable))
+            sums.setdefault(UPDATE, np.zeros(self._trainable + self._adapts))
             if adds_noise:
                 sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
         if adds_noise:
@@ -90,6 +96,9 @@ class PrivateSender(Sender):
                     "else in `terms`, and declare it in the PrivateForm as a Statistic."
                 )
             terms = terms[:, : self._trainable]  # buffers are never sent
+            if self._adapts:
+                norm = adaptive.checked_norm(self._named)
+                return adaptive.bounded_sum(terms, norm, self._plan.update.clip)
         total = clipping.bounded_sum(terms.reshape(units, -1), self._plan.bounds(phase)[name])
         return total.reshape(terms.shape[1:])
 

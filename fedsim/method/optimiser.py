@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.settings import Positive
+from fedsim.method.clip_settings import FixedClip
 from fedsim.method.strategy import Strategy
 from fedsim.privacy.form import PrivateForm
 from fedsim.protocol.messages import Reply, Request
@@ -44,7 +44,7 @@ class Optimiser(Strategy):
 class GradientStrategy(Optimiser):
     """The server half for a GradientClient. It keeps the parameters in float64."""
 
-    clip: Positive
+    clip: FixedClip
     diagnostics: bool
 
     default_rounds = 500

@@ -18,7 +18,7 @@ from fedsim.data import scores
 from fedsim.method import buffers
 from fedsim.method.federation import Federation
 from fedsim.method.report import Report
-from fedsim.privacy.form import TRAIN, PrivateForm
+from fedsim.privacy.form import NORM, TRAIN, PrivateForm
 from fedsim.protocol.messages import SCORE, Reply, Request, from_record, to_record
 
 
@@ -173,6 +173,7 @@ class Strategy(FlowerStrategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         reply = self.federation.aggregator.combine(replies)
         attendance = self.federation.aggregator.attendance(reply)
+        norm = {"clip": reply[NORM]} if NORM in reply.sums else {}
         change = buffers.take_mean_change(reply)
         with np.errstate(over="ignore", invalid="ignore"):  # the loop checks for divergence
             before = dict(self._state)
@@ -181,7 +182,7 @@ class Strategy(FlowerStrategy):
             fitted = self.fitted(before)["parameters"]
             state = buffers.moved(state, before, fitted, change, self.federation.model)
         metrics = {name: float(value) for name, value in self.metrics(state, reply).items()}
-        return to_record(state), MetricRecord({**attendance, **metrics})
+        return to_record(state), MetricRecord({**attendance, **norm, **metrics})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
