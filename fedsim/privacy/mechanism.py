@@ -36,6 +36,15 @@ class Mechanism:
         """A round's sum with the noise of each owner in `steps`, at that owner's step."""
         return self._once("releases", round_, clients, partial(self._noisy_update, total, steps))
 
+    def own_updates(self, totals: list[np.ndarray], round_: int, clients: np.ndarray) -> np.ndarray:
+        """A row for each client: its own sum of the round, with its own noise."""
+
+        def make() -> np.ndarray:
+            pairs = zip(totals, clients.tolist(), strict=True)
+            return np.stack([self._noisy_update(total, {own: round_ - 1}) for total, own in pairs])
+
+        return self._once("releases", round_, clients, make)
+
     def statistics(
         self, phase: str, sums: dict[str, Any], number: Any, clients: np.ndarray, owners: list[int]
     ) -> dict[str, np.ndarray]:
