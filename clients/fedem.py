@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from fedsim.data.rows import Rows
 from fedsim.method.client import Client
@@ -25,6 +24,7 @@ from fedsim.stats.moments import cancels, client_moments, quadratic_form, unpack
 from fedsim.stats.response import FamilyName, Response
 from fedsim.stats.roots import client_roots
 
+from .fedem_own_results import keep_own_results
 from .fedem_rows import Design
 
 
@@ -133,17 +133,11 @@ class FedEmClient(Client):
         return numbers + 4 * (width + 8) * int(self.site.train.sizes.mean())
 
     def _keep_own_results(self, request: Request, cohort: Cohort) -> None:
-        if (keep := self.site.keep) is None:
+        if self.site.keep is None:
             return
         posterior = super().answer(replace(request, phase="posterior"), cohort)["posterior"]
-        chances = {f"posterior_{k}": column for k, column in enumerate(posterior.T, 1)}
-        memberships = pd.DataFrame({"component": posterior.argmax(axis=1) + 1} | chances)
-        keep("memberships.csv", cohort.index, memberships)
-
-        own = self._response.units.coefficients(posterior @ request["theta"][0, request["order"]])
-        terms = ["intercept", *self.site.schema.terms]
-        coefficients = pd.DataFrame({"term": terms * len(own), "estimate": own.ravel()})
-        keep("coefficients.csv", np.repeat(cohort.index, len(terms)), coefficients)
+        theta = request["theta"][0, request["order"]]
+        keep_own_results(self.site, self._response.units, cohort, posterior, theta)
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""

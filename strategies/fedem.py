@@ -9,6 +9,7 @@ Binary and count targets have their M-step in fedem_newton.py.
 """
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -34,6 +35,12 @@ class FedEm(EmSettings):
     default_rounds = 2000
     needs_every_client = True
     formula_parts = ("offset",)
+    private_halves: ClassVar = {
+        "any": (
+            "fedsim.strategies.fedem_private.PrivateEm",
+            "fedsim.clients.fedem_private.PrivateEmClient",
+        )
+    }
 
     def m_step(self, fits: Fits, reply: Reply, careful: bool) -> Fits:
         used, members = fits.used, reply["members"][fits.used]
@@ -85,7 +92,7 @@ class FedEm(EmSettings):
 
     def initial_state(self) -> Arrays:
         federation = self.federation
-        if self.family == "poisson":  # not in `check`, which comes before privacy is refused
+        if self.family == "poisson":
             self._check_counts()
         everyone = Fits.one(federation.schema.inputs + 1).mixtures()
         pooled = unpack(federation.ask(Request("moments", everyone))["moments"][0, 0])

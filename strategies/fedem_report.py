@@ -16,7 +16,7 @@ from . import fedem_coefficients
 from .fedem_members import Members
 from .fedem_regressions import Regressions
 from .fedem_search import Search
-from .fedem_starts import Fits, tie
+from .fedem_starts import tie
 
 
 def progress(search: Search) -> dict[str, float]:
@@ -25,7 +25,7 @@ def progress(search: Search) -> dict[str, float]:
         "log_likelihood": search.in_user_units(best.log_likelihood)[0],
         "components": best.size[0],
         "starts_running": len(search.running),
-    } | _error(search.method.federation, best)
+    } | error_of(search.method.federation, best.theta[0, : best.size[0]])
 
 
 def report(search: Search) -> Report:
@@ -79,7 +79,7 @@ def report(search: Search) -> Report:
             ],
             "candidates": tried.to_dict("records"),
         }
-        | _error(federation, best),
+        | error_of(federation, best.theta[0, :size]),
         clients={"component": members.groups}
         | {f"posterior_{k}": members.posterior[:, k - 1] for k in numbers},
         files=inference.files,
@@ -170,13 +170,13 @@ def _exact(search: Search) -> bool:
     return bool(np.all(solved.variance <= solved.floor))
 
 
-def _error(federation: Federation, fit: Fits) -> dict[str, float]:
+def error_of(federation: Federation, theta: np.ndarray) -> dict[str, float]:
     """For generated data, the paper's error: max_k ‖θ_k − θ*_k‖ over the slopes, once matched."""
     truth = federation.truth.get("theta")
-    if truth is None or len(truth) != fit.size[0]:
+    if truth is None or len(truth) != len(theta):
         return {}
     from scipy.optimize import linear_sum_assignment
 
-    slopes = federation.schema.coefficients(fit.theta[0, : len(truth)])[:, 1:]
+    slopes = federation.schema.coefficients(theta)[:, 1:]
     gaps = np.linalg.norm(slopes[:, None] - truth, axis=2)
     return {"error": float(gaps[linear_sum_assignment(gaps)].max())}
