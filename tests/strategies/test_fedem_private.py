@@ -4,18 +4,18 @@ import dp_accounting
 import numpy as np
 import pandas as pd
 import pytest
+from fedsim.clients.fedem_private import _expected_square
+from fedsim.strategies.fedem_private_groups import Groups
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
 
 import fedsim
 from fedsim.cli.auditing import audit
-from fedsim.clients.fedem_private import _expected_square
 from fedsim.engine import canaries
 from fedsim.engine.experiment import resume
 from fedsim.privacy import clipping
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.stats import client_bounds
-from fedsim.strategies.fedem_private_groups import Groups
 from tests.support.helpers import assert_same_model
 
 EM = "strategy=fedem privacy=gaussian privacy.epsilon=1 privacy.delta=1e-6"
@@ -40,9 +40,7 @@ def fit(table, folder, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "words", ["", "privacy.trust=local privacy.epsilon=200 rounds=8"]
-)
+@pytest.mark.parametrize("words", ["", "privacy.trust=local privacy.epsilon=200 rounds=8"])
 def test_it_finds_the_groups_and_keeps_memberships_from_the_server(run, words):
     result = run(MIXTURE, words)
     found = result.summary["result"]
