@@ -8,6 +8,7 @@ Clip21-SGD is the case β = β̂ = 1. Under privacy the sum of the u_i comes wit
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +22,13 @@ class Clip21(GradientStrategy):
     lr: Positive
     beta_hat: Share
 
+    private_halves: ClassVar = {
+        "example": (
+            "fedsim.strategies.clip21_rows.RowClip21",
+            "fedsim.clients.clip21_rows.RowClip21Client",
+        )
+    }
+
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
@@ -31,6 +39,13 @@ class Clip21(GradientStrategy):
 @dataclass(kw_only=True)
 class ClipSgd(GradientStrategy):
     lr: Positive
+
+    private_halves: ClassVar = {
+        "example": (
+            "fedsim.strategies.clip21_rows.RowClipSgd",
+            "fedsim.clients.clip21_rows.RowClipSgdClient",
+        )
+    }
 
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays

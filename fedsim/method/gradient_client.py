@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Positive
 from fedsim.method.client import Client
 from fedsim.privacy import clipping
@@ -41,7 +42,9 @@ class GradientClient(Client):
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         both, losses = self.trainer.gradients(request["parameters"], cohort, self.batch_size)
-        gradients = both[:, : self.site.model.trainable]
+        return self._stepped(both[:, : self.site.model.trainable], losses, cohort)
+
+    def _stepped(self, gradients: np.ndarray, losses: np.ndarray, cohort: Cohort) -> Reply:
         old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
         self._state_memory = [*old.values(), *room.values()]
         updates, state = self.step(gradients, {n: vectors.remembered(old[n], room[n]) for n in old})
@@ -60,3 +63,25 @@ class GradientClient(Client):
     def full_gradient(self, request: Request, cohort: Cohort) -> Reply:
         gradients, _ = self.trainer.gradients(request["parameters"], cohort)
         return Reply(updates=gradients[:, : self.site.model.trainable])
+
+
+class RowGradientClient(GradientClient):
+    """Where rows are protected. Its sender makes each client's noisy gradient from the rows'."""
+
+    unit = "example"
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            raise InputError(
+                "With privacy.unit=example, `participation` picks the rows. Leave "
+                "strategy.batch_size out, and give the batch of all clients together as "
+                "participation.per_round."
+            )
+
+    def train(self, request: Request, cohort: Cohort) -> Reply:
+        if not self.site.private:  # no other sender calls `after_noise`
+            raise InputError(f"{type(self).__name__} is for private runs. Add privacy=gaussian.")
+        return Reply(updates=self.trainer.row_gradients(request["parameters"], cohort)[0])
+
+    def after_noise(self, gradients: np.ndarray, cohort: Cohort) -> Reply:
+        return self._stepped(gradients, np.zeros(len(cohort)), cohort)

@@ -12,6 +12,7 @@ from flwr.app import Message
 
 from fedsim.aggregation.plain import PlainSender
 from fedsim.aggregation.private_sender import PrivateSender
+from fedsim.aggregation.row_sender import RowSender
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
@@ -142,7 +143,10 @@ class Node:
         return join_rows({}, rows)
 
     def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
-        return PrivateSender(PlainSender(), mechanism, spend, self.client.site.model, self._first)
+        usual = PlainSender(), mechanism, spend, self.client.site.model, self._first
+        if (after_noise := getattr(self.client, "after_noise", None)) is not None:
+            return RowSender(*usual, after_noise, self._total_rows)
+        return PrivateSender(*usual)
 
     def start(
         self, states: ClientStates, private: PrivateSender | None, options: dict[str, Any]
