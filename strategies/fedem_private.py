@@ -26,7 +26,7 @@ from .fedem_settings import EmSettings
 
 ROUNDS = Statistic(TRAIN, "sums", 1.0, 1 - MAGNITUDES.share - POOLED.share - MEMBERS.share)
 FEWEST_ROUNDS = 4
-CLIENTS_NEEDED = 18  # times components · noise · √coefficients; measured in docs/private-em.md
+CLIENTS_NEEDED = 18  # times components · noise · √coefficients
 MEAN = "mean_"  # in the state, before the averaged fit's arrays
 # The keys of the search, with their values in conf/strategy/fedem.yaml.
 IDLE = {"max_components": 8, "starts": 32, "patience": 2, "tolerance": 1e-9, "start_radius": None}
