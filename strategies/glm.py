@@ -9,7 +9,7 @@ size of the slopes however many sites there are. With c_j, w_j and r_j their ter
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -36,9 +36,15 @@ class Glm(Strategy):
 
     needs_every_client = True
     formula_parts = ("no intercept", "offset")
+    private_halves: ClassVar = {
+        "any": (
+            "fedsim.strategies.glm_private.PrivateGlm",
+            "fedsim.clients.glm_private.PrivateGlmClient",
+        )
+    }
 
     def initial_state(self) -> Arrays:
-        if self.family == "poisson":  # not in `check`, which comes before privacy is refused
+        if self.family == "poisson":
             self._check_counts()
         zero = self._zero
         return {"point": zero, "step": zero, "deviance": np.array(np.inf), "done": np.array(False)}

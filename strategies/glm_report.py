@@ -46,9 +46,7 @@ class Fit:
         files = self._tables()
         table, count = files["coefficients.csv"], len(self.intercepts)
         by_term = table.set_index("term")
-        # Shown after a ratio, the interval would be taken for the ratio's.
-        first = ["term", "estimate", "std_error", "low", "high"]
-        table = table[[*first, *table.columns.drop(first)]]
+        table = as_shown(table)
         held = {p: int(sizes.sum()) for p, sizes in self.federation.sizes.items() if p != "train"}
         left_out = left_out_note(self.used, held)
         title = f"{self._title()}. {left_out}" if left_out else self._title()
@@ -132,12 +130,7 @@ class Fit:
             return float(-self.used / 2 * (1 + np.log(2 * np.pi * self.deviance / self.used)))
 
     def _title(self) -> str:
-        target, classes = self.schema.target, self.schema.classes
-        title = f"Regression of {target}"
-        if self.family.name == "poisson":
-            title = f"Log of the mean count of {target}"
-        elif self.family.name == "binomial" and classes:
-            title = f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
+        title = title_of(self.response)
         return title if self.errors == "model" else f"{title}, with {self.errors} errors"
 
     def _warnings_of_fit(self) -> list[str]:
@@ -205,6 +198,21 @@ class Fit:
             f"The counts vary {ratio:.1f} times as much as Poisson counts do, so these errors may "
             "be too small. Use strategy.errors=robust."
         ]
+
+
+def title_of(response: Response) -> str:
+    target, classes = response.schema.target, response.schema.classes
+    if response.family.name == "poisson":
+        return f"Log of the mean count of {target}"
+    if response.family.name == "binomial" and classes:
+        return f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
+    return f"Regression of {target}"
+
+
+def as_shown(table: pd.DataFrame) -> pd.DataFrame:
+    """Shown after a ratio, the interval would be taken for the ratio's."""
+    first = ["term", "estimate", "std_error", "low", "high"]
+    return table[[*first, *table.columns.drop(first)]]
 
 
 def left_out_note(used: int, held: dict[str, int]) -> str | None:

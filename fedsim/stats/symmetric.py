@@ -1,0 +1,28 @@
+"""Symmetric matrices as vectors of the same norm, which take half the room.
+
+Noise of deviation s in such a vector is s on the matrix's diagonal, and s/√2 off it.
+"""
+
+import math
+
+import numpy as np
+
+
+def packed_squares(rows: np.ndarray) -> np.ndarray:
+    """For each row u, the matrix uuᵀ as a vector. Its norm is ‖u‖²."""
+    columns = np.ascontiguousarray(rows.T)
+    size = len(columns)
+    packed, first = np.empty((size * (size + 1) // 2, len(rows))), 0
+    for place, column in enumerate(columns):
+        packed[first] = column * column
+        last = first + size - place
+        np.multiply(columns[place + 1 :], math.sqrt(2) * column, out=packed[first + 1 : last])
+        first = last
+    return packed.T
+
+
+def unpacked(vector: np.ndarray) -> np.ndarray:
+    size = math.isqrt(2 * len(vector))
+    upper = np.zeros((size, size))
+    upper[np.triu_indices(size)] = vector
+    return (upper + upper.T) / np.where(np.eye(size), 2, math.sqrt(2))

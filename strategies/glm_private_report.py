@@ -1,0 +1,64 @@
+"""A private regression's tables, in the layout of the plain one's."""
+
+import numpy as np
+
+from fedsim.method.federation import Federation
+from fedsim.method.report import Report
+from fedsim.stats.response import Response
+
+from .glm_report import as_shown, left_out_note, title_of
+from .inference import coefficient_table, covariance_table
+
+HIDDEN = (
+    "the noise hides some combination of the terms, and the estimates may be far off. Use fewer "
+    "terms, tighter bounds, more rows or a larger privacy.epsilon, and leave out rare levels and "
+    "collinear columns."
+)
+UNSETTLED = (
+    "the fit had not settled in its fixed number of steps. That happens where the noise is large, "
+    "one class is very rare, or the terms nearly separate the classes. Use fewer terms, more rows "
+    "or a larger privacy.epsilon."
+)
+
+
+def private_report(
+    federation: Federation,
+    response: Response,
+    parameters: np.ndarray,
+    covariance: np.ndarray,
+    *,
+    clear: bool,
+    converged: bool,
+) -> Report:
+    """`covariance` is that of the model's parameters."""
+    schema = federation.schema
+    slopes, intercept, _ = schema.to_user_units()
+    kept = slice(0 if schema.has_intercept else 1, None)
+    terms = ["intercept", *schema.terms][kept]
+    matrix = np.vstack([intercept, np.diag(np.r_[slopes, 0])[:-1]])[kept]
+    covariance, warnings = matrix @ covariance @ matrix.T, []
+    if not (clear and converged):
+        covariance[:] = np.nan
+        warnings.append(f"There are no intervals, as {UNSETTLED if clear else HIDDEN}")
+    estimates = schema.coefficients(parameters[None])[0, kept]
+    table = coefficient_table(terms, estimates, covariance, ratio=response.family.ratio)
+    held = {part: int(sizes.sum()) for part, sizes in federation.sizes.items() if part != "train"}
+    note = left_out_note(federation.units, held)
+    title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
+    by_term = table.set_index("term")
+    return Report(
+        result={
+            "family": response.family.name,
+            "errors": "model",
+            "coefficients": by_term["estimate"].to_dict(),
+            "std_errors": by_term["std_error"].to_dict(),
+            "converged": converged,
+            "intervals_withheld": bool(warnings),
+            "rows_used": federation.units,
+            "rows_left_out": sum(held.values()),
+            "note": note,
+        },
+        files={"coefficients.csv": table, "covariance.csv": covariance_table(terms, covariance)},
+        shown={f"{title}. {note}" if note else title: as_shown(table)},
+        warnings=warnings,
+    )
