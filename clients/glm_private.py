@@ -72,7 +72,8 @@ class PrivateGlmClient(Client):
         z = np.clip((x - request["middle"][:-1]) / request["half"][:-1], -1, 1)
         if site.schema.has_intercept:
             z = np.column_stack([z, np.ones(len(z))])
-        y = np.clip((site.train.y[rows.starts] - request["middle"][-1]) / request["half"][-1], -1, 1)
+        y = np.clip(site.train.y[rows.starts], *request["target_ends"])
+        y = (y - request["middle"][-1]) / request["half"][-1]
         z[~complete], y[~complete] = 0, 0
         return z, y
 

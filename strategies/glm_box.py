@@ -16,6 +16,7 @@ class Box:
 
     schema: Schema
     ends: np.ndarray  # of each of a table's columns, in the user's units
+    target_ends: np.ndarray  # encoded
     middle: np.ndarray
     half: np.ndarray
 
@@ -34,11 +35,11 @@ class Box:
         # With no intercept to absorb it, a shift would change the model.
         middle = (low + high) / 2 if schema.has_intercept else np.zeros_like(low)
         half = np.maximum(high - middle, middle - low)
-        return cls(schema, np.reshape(list(ends.values()), (-1, 2)), middle, half)
+        return cls(schema, np.reshape(list(ends.values()), (-1, 2)), target, middle, half)
 
     @property
     def arrays(self) -> Arrays:
-        return {"ends": self.ends, "middle": self.middle, "half": self.half}
+        return {name: getattr(self, name) for name in ("ends", "target_ends", "middle", "half")}
 
     @property
     def size(self) -> int:
