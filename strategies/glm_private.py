@@ -92,7 +92,9 @@ class PrivateGlm(Strategy):
         is_linear = phase == "residuals"
         squares, noise = self._sum(reply, phase, "curvature", radius**2 / (1 if is_linear else 4))
         curvature = NoisyMatrix.of(unpacked(squares), noise)
-        gradient, noise = self._sum(reply, phase, "gradient", radius * (RESIDUAL if is_linear else 1))
+        gradient, noise = self._sum(
+            reply, phase, "gradient", radius * (RESIDUAL if is_linear else 1)
+        )
         if self.finished(state):
             return state | last_newton_step(state, gradient, noise, curvature, is_linear)
         return state | self._cautious_step(state, gradient, noise, curvature)

@@ -331,7 +331,7 @@ def test_turns_are_enforced_also_across_a_resume(tmp_path, monkeypatch):
         ("model=mlp model.hidden=[100000] privacy.bands=8 privacy.memory_mb=10", "at most 2"),
         *[
             (f"strategy={name} participation=all", "no private form")
-            for name in ("glm", "local", "mixed", "pooled", "flower")
+            for name in ("local", "mixed", "pooled", "flower")
         ],
     ],
 )

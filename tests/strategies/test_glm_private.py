@@ -125,7 +125,9 @@ def test_no_row_passes_a_bound_and_the_shares_add_up_to_epsilon(run, words, monk
     privacy = run(words(table, f"{model} privacy.epsilon=2")).summary["privacy"]
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
     for each in privacy["statistics"]:
-        accountant.compose(dp_accounting.GaussianDpEvent(each["noise_multiplier"]), each["releases"])
+        accountant.compose(
+            dp_accounting.GaussianDpEvent(each["noise_multiplier"]), each["releases"]
+        )
         if each["phase"] not in ("whiten", "privacy.scores"):  # which count on clipping
             assert 0.5 < longest[each["phase"], each["name"]] <= 1 + 1e-12
     assert accountant.get_epsilon(privacy["delta"]) == pytest.approx(2, rel=2e-3)
@@ -226,7 +228,7 @@ def test_a_resumed_run_gives_the_same_table(run, words, tmp_path, eager_checkpoi
 def test_the_audit_passes_and_catches_a_quarter_of_the_noise(monkeypatch, family, trust):
     monkeypatch.setattr(canaries, "CANARIES", 40)  # the work grows with its cube
     words = ["strategy=glm", f"strategy.family={family}", f"privacy.trust={trust}"]
-    assert audit(words, trials=200).passed
+    assert audit(words, trials=300).passed
     build = Mechanism.__init__
 
     def quieter(mechanism, *arguments):
@@ -234,7 +236,7 @@ def test_the_audit_passes_and_catches_a_quarter_of_the_noise(monkeypatch, family
         mechanism._scale /= 4
 
     monkeypatch.setattr(Mechanism, "__init__", quieter)
-    assert not audit(words, trials=200).passed
+    assert not audit(words, trials=300).passed
 
 
 @slow
