@@ -158,3 +158,13 @@ class PlannedPoisson(CyclicPoisson):
         if not 1 <= self.groups <= super().period(population):
             raise InputError("The privacy plan's groups are too small for participation.per_round.")
         return self.groups
+
+
+@dataclass(kw_only=True)
+class Auto(Cyclic):
+    """Cyclic, unless `privacy=auto` makes a plan that draws in secret."""
+
+
+def auto(*, dropout: Fraction, per_round: Count | None) -> Participation:
+    """Without a number, everyone takes part: that has the least noise, and suits any method."""
+    return All(dropout=dropout) if per_round is None else Auto(dropout=dropout, per_round=per_round)

@@ -3,7 +3,7 @@
 defaults: [bisr_mnist, _self_]
 
 compare:
-  method: [independent, independent_clip21, bisr, bisr_clip21, poisson, bins, bins_clip21]
+  method: [independent, independent_clip21, bisr, bisr_clip21, poisson, bins, bins_clip21, auto]
   independent_clip21:privacy: gaussian
   independent_clip21:strategy: clip21_sgd
   bisr_clip21:privacy.bands: 32
@@ -13,6 +13,8 @@ compare:
   bins:participation: balls_in_bins
   bins_clip21:participation: balls_in_bins
   bins_clip21:strategy: clip21_sgd
+  auto:privacy: auto
+  auto:participation: auto
   independent:strategy.lr: &rates [0.03, 0.1, 0.3]
   independent:strategy.clip: &clips [0.03, 0.1, 0.3, 1, 3]
   independent_clip21:strategy.lr: *rates
@@ -27,5 +29,7 @@ compare:
   bins:strategy.clip: *clips
   bins_clip21:strategy.lr: *rates
   bins_clip21:strategy.clip: *clips
+  auto:strategy.lr: *rates
+  auto:strategy.clip: *clips
   privacy.epsilon: [4, 1]
   seed: range(3)

@@ -24,6 +24,8 @@ def audit(words: Sequence[str], trials: int = 2000) -> Finding:
     values = {key: own[key] for key in DEFAULTS if own.get(key) and key not in given}
     uses_defaults = "experiment" not in given and "privacy=none" not in words
     given |= values.keys()
+    # These have a participation of their own, which the audit should then attack.
+    given |= {"participation"} if {"privacy=band_mf", "privacy=auto"} & {*words} else set()
     if uses_defaults:
         values = {key: value for key, value in DEFAULTS.items() if key not in given} | values
     tree = overrides.compose([*overrides.as_words(values), *words])

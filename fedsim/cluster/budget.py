@@ -69,8 +69,20 @@ def _is_sound(plan: Plan) -> bool:
         fits = band.ndim == 1 and 1 <= len(band) <= turns.steps
         if not (fits and abs(band[0] - 1) < 1e-9 and np.isfinite(band).all()):
             return False
+        if not _buffers_are_sound(plan.update.buffers):
+            return False
     in_range = (1e-12 <= bound <= 1e12 and 0 < multiplier < np.inf for bound, multiplier in noises)
     return all(in_range) and len(set(names)) == len(names)
+
+
+def _buffers_are_sound(buffers: Any) -> bool:
+    """A BLT's filters must be stable, both ways."""
+    from fedsim.privacy.factorisations import MOST_BUFFERS
+
+    if not isinstance(buffers, list | tuple) or len(buffers) > MOST_BUFFERS:
+        return False
+    pairs = all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in buffers)
+    return pairs and all(type(rate) is float and 0 <= rate < 1 for pair in buffers for rate in pair)
 
 
 def _shares_are_sound(guarantee: Guarantee) -> bool:

@@ -36,9 +36,8 @@ def _about_update(plan: Plan, update: UpdateNoise, run: RunFacts) -> Iterator[st
     factors = plan.factorisation()
     workload = factors.workload
     independent = factorise("gaussian", workload, 1).rmse
-    if plan.guarantee.mechanism != "gaussian" and (
-        workload.participations == workload.steps or factors.rmse > 0.99 * independent
-    ):
+    named = plan.guarantee.mechanism != "gaussian" and not plan.guarantee.choice
+    if named and (workload.participations == workload.steps or factors.rmse > 0.99 * independent):
         yield (
             "Correlation can't help much here: it needs rounds between a unit's turns. Use "
             "participation=cyclic with a small per_round and central or distributed trust, or "

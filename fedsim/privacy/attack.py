@@ -23,11 +23,25 @@ def likelihood(plan: Plan, seen: np.ndarray, rate: float) -> np.ndarray:
     variance, y = plan.update.noise_multiplier**2, _whitened(plan, seen)
     if plan.guarantee.amplification == "poisson":
         return np.logaddexp(np.log1p(-rate), np.log(rate) + (y - 0.5) / variance).sum(axis=0)
+    if plan.guarantee.amplification == "cyclic_poisson":
+        return _in_some_group(plan, y, rate)
     bins = plan.turns.separation
     turns = np.arange(plan.turns.rounds)[:, None] % bins == np.arange(bins)
     means = _whitened(plan, turns.astype(float))
     logits = (means.T @ y - np.square(means).sum(axis=0)[:, None] / 2) / variance
     return special.logsumexp(logits, axis=0)
+
+
+def _in_some_group(plan: Plan, y: np.ndarray, rate: float) -> np.ndarray:
+    """Within a group, each round's coin shows in rows of its own."""
+    assert plan.update is not None
+    groups, band, steps = plan.turns.separation, np.array(plan.update.band), len(y)
+    shown = signal.fftconvolve(band[:, None], y[::-1], axes=0)[:steps][::-1]
+    squares = np.cumsum(plan.factorisation().strategy ** 2)[::-1, None]
+    logits = (shown - squares / 2) / plan.update.noise_multiplier**2
+    chance = min(groups * rate, 1 - 1e-12)
+    coins = np.logaddexp(np.log1p(-chance), np.log(chance) + logits)
+    return special.logsumexp([coins[group::groups].sum(axis=0) for group in range(groups)], axis=0)
 
 
 def _whitened(plan: Plan, series: np.ndarray) -> np.ndarray:

@@ -3,7 +3,8 @@
 Each unit is in one of b secret bins, which take turns. With m_i the sum of C's columns i, i + b,
 ..., the run is no easier to tell from its neighbour than P = mean_i N(m_i, s²I) from N(0, s²I).
 δ is a mean over the privacy loss, so it is estimated by Monte Carlo: we search for s on one
-sample, and then certify it, once, on a fresh one.
+sample, and then certify it, once, on a fresh one. A survey of every unit adds its own Gaussian
+loss to each draw.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +35,9 @@ def obstacle(factors: Factorisation, delta: float) -> str | None:
 
 
 class Bins:
-    def __init__(self, factors: Factorisation, epsilon: float, delta: float) -> None:
+    def __init__(
+        self, factors: Factorisation, epsilon: float, delta: float, survey_share: float = 0.0
+    ) -> None:
         workload = factors.workload
         self.epsilon, self.delta, self.count = epsilon, delta, workload.separation
         first = workload.worst_pattern(np.abs(factors.strategy))
@@ -44,24 +47,25 @@ class Bins:
         self.gram = means @ means.T
         values, vectors = np.linalg.eigh(self.gram)
         self._root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
-        self.unamplified = factors.sensitivity * gaussian.sigma(epsilon, delta)
+        sigma = gaussian.sigma(epsilon, delta)
+        self.unamplified = factors.sensitivity * sigma / np.sqrt(1 - survey_share)
+        self._survey = np.sqrt(survey_share) / sigma  # its μ
 
     def estimate(self) -> float:
         """A quick guess at s: found for a δ that a small sample resolves, and scaled."""
         draws = max(5000, 2_000_000 // self.count)
         coarse = max(self.delta, 30 / draws)
-        sample = np.concatenate(list(self._draws("pilot", draws)))
+        scale = gaussian.sigma(self.epsilon, self.delta) / gaussian.sigma(self.epsilon, coarse)
+        sample = np.concatenate(list(self._draws("pilot", draws, self._survey * scale)))
         found = self._search(sample, draws, coarse, precision=3e-3)
-        return (
-            found * gaussian.sigma(self.epsilon, self.delta) / gaussian.sigma(self.epsilon, coarse)
-        )
+        return found * scale
 
     def certified(self, tick: Callable[[float], None]) -> float | None:
         """An s that gives (ε, δ), or None if the certificate fails."""
         draws = int(np.ceil(DRAWS_PER_DELTA / self.delta))
         passing = highest_passing_mean(self.delta, draws)
-        guess, kept, cut = self.estimate(), [np.empty((0, 1 + self.count))], np.full(2, -np.inf)
-        for number, block in enumerate(self._draws("search", draws // 2)):
+        guess, kept, cut = self.estimate(), [np.empty((0, 2 + self.count))], np.full(2, -np.inf)
+        for number, block in enumerate(self._draws("search", draws // 2, self._survey)):
             tick(number * len(block) / draws / 1.5)
             kept.append(block[(self.losses(block, guess) > cut).any(axis=1)])
             if sum(map(len, kept)) > 4 * KEPT:
@@ -73,17 +77,17 @@ class Bins:
         noise = self._search(np.concatenate(kept), draws // 2, 0.65 * passing, precision=1e-4)
 
         total = np.zeros(2)
-        for number, block in enumerate(self._draws("certificate", draws)):
+        for number, block in enumerate(self._draws("certificate", draws, self._survey)):
             tick((0.5 + number * len(block) / draws) / 1.5)
             total += self.excess(block, noise)
         return noise if total.max() / draws <= passing else None
 
     def losses(self, sample: np.ndarray, noise: float) -> np.ndarray:
         """For each draw, the privacy loss of P against Q and of Q against P."""
-        bins, projections = sample[:, 0].astype(np.int64), sample[:, 1:]
+        bins, projections = sample[:, 0].astype(np.int64), sample[:, 2:]
         logits = projections / noise - np.diag(self.gram) / (2 * noise**2)
         under_p = _log_mean_exp(logits + (self.gram / noise**2)[bins])
-        return np.column_stack([under_p, -_log_mean_exp(logits)])
+        return np.column_stack([under_p, -_log_mean_exp(logits)]) + sample[:, 1:2]
 
     def excess(self, sample: np.ndarray, noise: float) -> np.ndarray:
         """Σ (1 − e^(ε − loss))₊, in both directions."""
@@ -97,14 +101,15 @@ class Bins:
             enough, self.unamplified / (4 * self.count), self.unamplified, precision
         )
 
-    def _draws(self, purpose: str, draws: int) -> Iterator[np.ndarray]:
-        """Rows of a bin i, and then ⟨m_j, z⟩ for each j, with z ~ N(0, I)."""
+    def _draws(self, purpose: str, draws: int, survey: float) -> Iterator[np.ndarray]:
+        """Rows of a bin i, the loss of a survey with that μ, and ⟨m_j, z⟩ for each j."""
         rng = randomness.generator(0, f"{purpose} {self.epsilon} {self.delta}", self.count)
         step = max(1, BLOCK // self.count)
         for first in range(0, draws, step):
             size = min(step, draws - first)
             projections = rng.standard_normal((size, self.count)) @ self._root
-            yield np.column_stack([rng.integers(self.count, size=size), projections])
+            loss = rng.normal(survey**2 / 2, survey, size) if survey else np.zeros(size)
+            yield np.column_stack([rng.integers(self.count, size=size), loss, projections])
 
 
 def highest_passing_mean(delta: float, draws: int) -> float:

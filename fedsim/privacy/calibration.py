@@ -4,15 +4,21 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from platformdirs import user_cache_path
 
 from fedsim.base import console, files
-from fedsim.privacy import bins, gaussian, poisson
-from fedsim.privacy.factorisations import Factorisation, Workload, factorise, lowest_error
+from fedsim.privacy import bins, gaussian, groups, poisson
+from fedsim.privacy.factorisations import (
+    Factorisation,
+    Workload,
+    best_bands,
+    factorise,
+    lowest_error,
+)
 
 METHOD = 1  # raise it with any change that should make cached answers stale
 
@@ -25,8 +31,9 @@ class Question:
     most_bands: int
     epsilon: float
     delta: float
-    amplification: str  # none, poisson or balls_in_bins
+    amplification: str  # none, poisson, cyclic_poisson or balls_in_bins
     rate: float
+    survey_share: float = 0.0  # of μ², spent on every unit beside the updates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +44,7 @@ class Calibration:
     noise_multiplier: float
     amplification: str
     obstacle: str | None = None  # why amplification was given up
+    buffers: list[list[float]] = field(default_factory=list)
 
 
 def calibrate(question: Question) -> Calibration:
@@ -49,8 +57,8 @@ def calibrate(question: Question) -> Calibration:
         if stored["digest"] == _digest(key, stored["answer"]):
             return Calibration(**stored["answer"])
     with console.working("Calibrating the noise") as tick:
-        solve = _poisson if question.amplification == "poisson" else _balls_in_bins
-        answer = solve(question, tick)
+        solvers = {"poisson": _poisson, "cyclic_poisson": _cyclic, "balls_in_bins": _balls_in_bins}
+        answer = solvers[question.amplification](question, tick)
     with suppress(OSError):  # a read-only home folder only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         stored = {"answer": asdict(answer), "digest": _digest(key, asdict(answer))}
@@ -70,6 +78,7 @@ def _answer(factors: Factorisation, noise: float, amplification: str, **more: An
     return Calibration(
         band=factors.band.tolist(),
         recursive=factors.recursive,
+        buffers=[list(pair) for pair in factors.buffers],
         amplification=amplification,
         **fields,
     )
@@ -81,21 +90,55 @@ def _unamplified(question: Question, obstacle: str | None = None) -> Calibration
     else:
         factors = factorise(question.mechanism, question.workload, question.bands)
     noise = factors.sensitivity * gaussian.sigma(question.epsilon, question.delta)
-    return _answer(factors, noise, "none", obstacle=obstacle)
+    return _answer(factors, noise / np.sqrt(1 - question.survey_share), "none", obstacle=obstacle)
 
 
 def _poisson(question: Question, tick: Callable[[float], None]) -> Calibration:
     workload = question.workload
     noise = poisson.noise_multiplier(
-        question.epsilon, question.delta, question.rate, workload.steps, tick
+        question.epsilon, question.delta, question.rate, workload.steps, tick, question.survey_share
     )
     if noise is None:
         return _unamplified(question, "the accountant could not certify a gain")
     return _answer(factorise("gaussian", workload, 1), noise, "poisson", sensitivity=1.0)
 
 
+def _cyclic(question: Question, tick: Callable[[float], None]) -> Calibration:
+    """The workload's separation is the most groups that there can be."""
+    workload, share = question.workload, question.survey_share
+    most = min(workload.separation, workload.steps)
+    if question.bands is not None and min(question.bands, workload.steps) > most:
+        return _unamplified(
+            question, f"it has {most:,} groups at most, and so too few for the bands"
+        )
+    alone = replace(workload, participations=1)  # the band's norm is all that its shape costs
+
+    def sampling(bands: int) -> tuple[float, float, float, int]:
+        rate = min(1.0, bands * question.rate)
+        return question.epsilon, question.delta, rate, -(-workload.steps // bands)
+
+    def error(bands: int) -> float:
+        noise = groups.estimate(*sampling(bands), share)
+        return noise * factorise(question.mechanism, alone, bands).rmse
+
+    bands = question.bands or best_bands(error, min(most, question.most_bands))
+    factors = factorise(question.mechanism, alone, bands)
+    bands, norm = len(factors.band), factors.sensitivity
+    noise = poisson.noise_multiplier(*sampling(bands), tick, share)
+    if noise is None:
+        return _unamplified(question, "the accountant could not certify a gain")
+    if noise * factors.rmse >= _error(_unamplified(question), workload):
+        return _unamplified(question, "it would not lower the noise")
+    return _answer(factors, norm * noise, "cyclic_poisson" if bands > 1 else "poisson")
+
+
+def _error(found: Calibration, workload: Workload) -> float:
+    factors = Factorisation(workload, np.array(found.band), found.recursive, found.buffers)
+    return found.noise_multiplier * workload.error(factors.noise)
+
+
 def _balls_in_bins(question: Question, tick: Callable[[float], None]) -> Calibration:
-    workload, plain = question.workload, _unamplified(question)
+    workload, plain, share = question.workload, _unamplified(question), question.survey_share
     widths = [len(plain.band)]
     if question.bands is None:
         # Amplification favours narrow bands, so the best is at most as wide as without it.
@@ -106,16 +149,13 @@ def _balls_in_bins(question: Question, tick: Callable[[float], None]) -> Calibra
         return _unamplified(question, bins.obstacle(candidates[-1], question.delta))
 
     def error(factors: Factorisation) -> float:
-        noise = bins.Bins(factors, question.epsilon, question.delta).estimate()
+        noise = bins.Bins(factors, question.epsilon, question.delta, share).estimate()
         return noise * workload.error(factors.noise)
 
     factors = min(usable, key=error) if len(usable) > 1 else usable[0]
-    noise = bins.Bins(factors, question.epsilon, question.delta).certified(tick)
+    noise = bins.Bins(factors, question.epsilon, question.delta, share).certified(tick)
     if noise is None:
         return _unamplified(question, "its Monte Carlo certificate failed")
-    plain_factors = Factorisation(workload, np.array(plain.band), plain.recursive)
-    if noise * workload.error(factors.noise) >= plain.noise_multiplier * workload.error(
-        plain_factors.noise
-    ):
+    if noise * workload.error(factors.noise) >= _error(plain, workload):
         return _unamplified(question, "it would not lower the noise")
     return _answer(factors, noise, "balls_in_bins")

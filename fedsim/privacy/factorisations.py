@@ -5,15 +5,19 @@ releases C g + z, so that the noise on g is q * z with q = 1/C. All the matrices
 triangular and Toeplitz, so each is its first column, taken as a power series.
 """
 
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import optimize, signal
+from scipy import optimize, signal, special
 
-MECHANISMS = ("gaussian", "bsr", "bisr", "band_inv_mf")
+MECHANISMS = ("gaussian", "bsr", "bisr", "band_inv_mf", "band_mf", "blt")
+BANDED = ("gaussian", "bsr", "band_mf")  # those whose C has only `bands` diagonals
 MOST_STEPS = 1_000_000
 MOST_OPTIMISED_BANDS = 1024
+MOST_BUFFERS = 4
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,14 @@ class Factorisation:
     workload: Workload
     band: np.ndarray  # of q; or if recursive, of C
     recursive: bool = False
+    # A BLT's pairs (θ, φ), with C = Π (1 − φz) / (1 − θz). Its band is then only the start of C.
+    buffers: Sequence[Sequence[float]] = ()
+
+    @property
+    def disjoint(self) -> bool:
+        """Whether no two columns of one unit overlap."""
+        short = self.recursive and not self.buffers and len(self.band) <= self.workload.separation
+        return short or self.workload.participations == 1
 
     @cached_property
     def strategy(self) -> np.ndarray:
@@ -75,8 +87,12 @@ class Factorisation:
 
     @cached_property
     def sensitivity(self) -> float:
-        """Exact if C's column is non-negative and non-increasing, and else an upper bound."""
-        return float(np.linalg.norm(self.workload.worst_pattern(_majorant(self.strategy))))
+        """Exact if C's columns are disjoint, or non-negative and non-increasing. Else a bound."""
+        return float(np.linalg.norm(self.workload.worst_pattern(self.envelope)))
+
+    @cached_property
+    def envelope(self) -> np.ndarray:
+        return np.abs(self.strategy) if self.disjoint else _majorant(self.strategy)
 
     @cached_property
     def rmse(self) -> float:
@@ -85,6 +101,8 @@ class Factorisation:
 
     def _series(self, inverted: bool) -> np.ndarray:
         steps = self.workload.steps
+        if self.buffers:
+            return _blt_series(np.array(self.buffers)[:, :: -1 if inverted else 1], steps)
         return (
             _inverse(self.band, steps)
             if inverted
@@ -96,27 +114,42 @@ def factorise(mechanism: str, workload: Workload, bands: int) -> Factorisation:
     bands = 1 if mechanism == "gaussian" else min(bands, workload.steps)
     if mechanism == "bsr":
         return Factorisation(workload, workload.power(0.5, bands), recursive=True)
+    if mechanism == "band_mf":
+        return _band_mf(workload, bands)
+    if mechanism == "blt" and bands > 1:
+        return _blt(workload, min(bands - 1, MOST_BUFFERS))
     bisr = Factorisation(workload, workload.power(-0.5, bands))
     return _optimised(bisr) if mechanism == "band_inv_mf" and bands > 1 else bisr
 
 
 def lowest_error(mechanism: str, workload: Workload, most_bands: int) -> Factorisation:
-    """The best number of bands: from a coarse grid, and then ever finer ones around the best."""
+    """With the best number of bands."""
     most = min(most_bands, workload.steps)
+    if mechanism == "blt":
+        return factorise(mechanism, workload, most)
+    if mechanism == "band_mf":  # more bands only help it, until a unit's columns overlap
+        apart = workload.separation if workload.participations > 1 else most
+        return factorise(mechanism, workload, min(most, apart))
     if mechanism == "band_inv_mf":
         # More bands can only help it, but past BISR's best they hardly do.
         bands = max(16, len(lowest_error("bisr", workload, most).band))
         return factorise(mechanism, workload, min(bands, most, MOST_OPTIMISED_BANDS))
+    best = best_bands(lambda bands: factorise(mechanism, workload, bands).rmse, most)
+    return factorise(mechanism, workload, best)
+
+
+def best_bands(error: Callable[[int], float], most: int) -> int:
+    """From a coarse grid, and then ever finer ones around the best."""
     errors: dict[int, float] = {}
     low, high = 1, most
     while grid := sorted(
         set(np.geomspace(low, high, 12).round().astype(int).tolist()) - set(errors)
     ):
-        errors |= {bands: factorise(mechanism, workload, bands).rmse for bands in grid}
+        errors |= {bands: error(bands) for bands in grid}
         best = min(sorted(errors), key=errors.__getitem__)
         low = max((bands for bands in errors if bands < best), default=best)
         high = min((bands for bands in errors if bands > best), default=best)
-    return factorise(mechanism, workload, best)
+    return best
 
 
 def _majorant(column: np.ndarray) -> np.ndarray:
@@ -143,36 +176,114 @@ def _optimised(start: Factorisation) -> Factorisation:
         return start.band + np.diff(np.r_[0, 0, scale * point])
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        with np.errstate(all="ignore"):
-            value, gradient = _log_rmse(Factorisation(start.workload, band(point)))
-        if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            return 1e3, np.zeros_like(point)  # C blew up: the line search must step back
+        value, gradient = _log_rmse(Factorisation(start.workload, band(point)))
         return value, -scale * np.diff(np.r_[gradient[1:], 0])
 
-    iterations = int(np.clip(4_000_000 // start.workload.steps, 30, 1000))
+    best = _minimum(objective, np.zeros(len(start.band) - 1), start.workload.steps)
+    return _best(start, Factorisation(start.workload, band(best)))
+
+
+def _band_mf(workload: Workload, bands: int) -> Factorisation:
+    """Toeplitz Band-MF (McKenna, arXiv 2405.15913): C's band, optimised from BSR's."""
+    start = factorise("bsr", workload, bands)
+    if bands == 1:
+        return start
+    if not start.disjoint:  # the best band that doesn't overlap may be the better start
+        narrow = np.pad(_band_mf(workload, workload.separation).band, (0, bands))[:bands]
+        start = _best(start, Factorisation(workload, narrow, recursive=True))
+
+    def factors(point: np.ndarray) -> Factorisation:
+        return Factorisation(workload, start.band + np.r_[0, 0.05 * point], recursive=True)
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = _log_rmse_in_strategy(factors(point))
+        return value, 0.05 * gradient[1:bands]
+
+    return _best(start, factors(_minimum(objective, np.zeros(bands - 1), workload.steps)))
+
+
+def _blt(workload: Workload, buffers: int) -> Factorisation:
+    """Buffered linear Toeplitz (McMahan, Xu and Zhang, arXiv 2408.08868), optimised in logits."""
+
+    def factors(point: np.ndarray) -> Factorisation:
+        pairs = special.expit(np.clip(point, -30, 30)).reshape(-1, 2)
+        return Factorisation(workload, _blt_series(pairs, buffers + 1), True, pairs.tolist())
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        tried = factors(point)
+        value, gradient = _log_rmse_in_strategy(tried)
+        rates = np.ravel(tried.buffers)
+        # dC/dθ = zC / (1 − θz), and likewise for φ, with the other sign.
+        slopes = [gradient @ signal.lfilter([0, 1], [1, -rate], tried.strategy) for rate in rates]
+        return value, np.array(slopes) * np.resize([1, -1], len(rates)) * rates * (1 - rates)
+
+    span = workload.separation if workload.participations > 1 else workload.steps
+    logits = special.logit(1 - np.geomspace(1 / max(3, min(span, workload.steps)), 0.5, buffers))
+    start = np.column_stack([logits, logits - 1]).ravel()
+    found = factors(_minimum(objective, start, workload.steps))
+    return _best(factorise("gaussian", workload, 1), found)
+
+
+def _blt_series(pairs: np.ndarray, terms: int) -> np.ndarray:
+    # Not from an exact zero: a decay towards it would end in subnormal numbers, which are slow.
+    series = np.r_[1, np.full(terms - 1, 1e-100)]
+    for pole, zero in pairs:
+        series = series + signal.lfilter([0, pole - zero], [1, -pole], series)
+    return series
+
+
+def _best(*candidates: Factorisation) -> Factorisation:
+    return min(candidates, key=lambda factors: factors.rmse)
+
+
+def _minimum(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
+) -> np.ndarray:
+    def guarded(point: np.ndarray) -> tuple[float, np.ndarray]:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            value, gradient = objective(point)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            return 1e3, np.zeros_like(point)  # C blew up: the line search must step back
+        return value, gradient
+
+    iterations = int(np.clip(4_000_000 // steps, 30, 1000))
     options = {"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 1e-10, "maxls": 40}
-    result = optimize.minimize(
-        objective, np.zeros(len(start.band) - 1), jac=True, method="L-BFGS-B", options=options
-    )
-    return min(start, Factorisation(start.workload, band(result.x)), key=lambda f: f.rmse)
+    return optimize.minimize(guarded, start, jac=True, method="L-BFGS-B", options=options).x
 
 
 def _log_rmse(factors: Factorisation) -> tuple[float, np.ndarray]:
-    """With its gradient in q. A Toeplitz matrix's transpose is the same filter, run backwards."""
-    workload, column, bands = factors.workload, factors.strategy, len(factors.band)
-    if not np.isfinite(column).all():
-        return np.inf, np.zeros(bands)
+    """With its gradient in q."""
+    if not np.isfinite(factors.strategy).all():
+        return np.inf, np.zeros(len(factors.band))
+    value, in_noise, in_strategy = _log_rmse_parts(factors)
+    return value, (in_noise + _through_inverse(in_strategy, factors.strategy))[: len(factors.band)]
+
+
+def _log_rmse_in_strategy(factors: Factorisation) -> tuple[float, np.ndarray]:
+    """With its gradient in C's column."""
+    value, in_noise, in_strategy = _log_rmse_parts(factors)
+    return value, in_strategy + _through_inverse(in_noise, factors.noise)
+
+
+def _log_rmse_parts(factors: Factorisation) -> tuple[float, np.ndarray, np.ndarray]:
+    """With the error's gradient in q, and the sensitivity's in C.
+
+    A Toeplitz matrix's transpose is the same filter, run backwards.
+    """
+    workload, column, envelope = factors.workload, factors.strategy, factors.envelope
     errors = workload.apply(factors.noise)
     squared_error = workload.rows_reached @ errors**2
     from_error = workload.apply((workload.rows_reached * errors)[::-1])[::-1] / squared_error
 
-    majorant = _majorant(column)
-    pattern = workload.worst_pattern(majorant)
-    to_majorant = workload.worst_pattern(pattern[::-1])[::-1] / (pattern @ pattern)
-    peaks = np.flatnonzero(majorant == np.abs(column))
+    pattern = workload.worst_pattern(envelope)
+    to_envelope = workload.worst_pattern(pattern[::-1])[::-1] / (pattern @ pattern)
+    peaks = np.flatnonzero(envelope == np.abs(column))
     nearest_peak = peaks[np.searchsorted(peaks, np.arange(len(column)))]
-    to_column = np.bincount(nearest_peak, to_majorant, len(column)) * np.sign(column)
-    squared = signal.convolve(column, column)[: len(column)]  # dC = −C² dq
-    from_sensitivity = -signal.convolve(squared, to_column[::-1])[: len(column)][::-1]
-    value = np.log(squared_error * (pattern @ pattern)) / 2
-    return float(value), (from_error + from_sensitivity)[:bands]
+    to_column = np.bincount(nearest_peak, to_envelope, len(column)) * np.sign(column)
+    return float(np.log(squared_error * (pattern @ pattern)) / 2), from_error, to_column
+
+
+def _through_inverse(gradient: np.ndarray, series: np.ndarray) -> np.ndarray:
+    """From a gradient in a series to that in its inverse, as dC = −C² dq."""
+    squared = signal.convolve(series, series)[: len(series)]
+    return -signal.convolve(squared, gradient[::-1])[: len(series)][::-1]

@@ -54,13 +54,14 @@ class NoiseStream:
     def __init__(self, noise: UpdateNoise, size: int, keyed: Keyed, owner: int) -> None:
         self._noise, self._size, self._keyed, self._owner = noise, size, keyed, owner
         self._band = np.array(noise.band)
-        self._past = np.zeros((len(self._band) - 1, size))  # step t is in row t mod len
+        # Step t is in row t mod len. A BLT has a row for each buffer.
+        self._past = np.zeros((len(noise.buffers) or len(self._band) - 1, size))
         self._next = 0
 
     def at(self, step: int) -> np.ndarray:
         if step < self._next:
             self._past[:], self._next = 0, 0
-        if not self._noise.recursive or not len(self._past):
+        if not (self._noise.recursive or self._noise.buffers) or not len(self._past):
             self._next = max(self._next, step - len(self._past))
         while self._next < step:
             self._advance(wanted=False)
@@ -69,6 +70,9 @@ class NoiseStream:
     def _advance(self, wanted: bool) -> np.ndarray:
         step, depth, recursive = self._next, len(self._past), self._noise.recursive
         noise = z = self._keyed("noise", self._owner, step).standard_normal(self._size)
+        self._next += 1
+        if self._noise.buffers:
+            return self._through_buffers(z)
         if depth and (wanted or recursive):
             ages = (step - 1 - np.arange(depth)) % depth + 1
             # Not BLAS, whose threads would go on spinning while torch wants the cores.
@@ -76,5 +80,13 @@ class NoiseStream:
             noise = z - echo if recursive else z + echo
         if depth:
             self._past[step % depth] = noise if recursive else z
-        self._next += 1
+        return noise
+
+    def _through_buffers(self, noise: np.ndarray) -> np.ndarray:
+        """Each stage is the filter (1 − θz) / (1 − φz)."""
+        for buffer, (theta, phi) in zip(self._past, self._noise.buffers, strict=True):
+            echo = (phi - theta) * buffer
+            buffer *= phi
+            buffer += noise
+            noise = noise + echo
         return noise

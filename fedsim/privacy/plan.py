@@ -1,12 +1,13 @@
 """The privacy plan: schedule, bounds, noise and accounting, fixed together before round 1."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedsim.participation import Partial, Participation, PlannedPoisson
+from fedsim.participation import Partial, Participation, PlannedPoisson, Poisson
 from fedsim.privacy.clipping import rounding_allowance
 from fedsim.privacy.form import TRAIN, UPDATE
 
@@ -86,6 +87,7 @@ class UpdateNoise:
     sensitivity: float  # in units of clip
     noise_multiplier: float
     adaptive: bool = False  # whether the vector that `clip` bounds is a rescaled update and a count
+    buffers: Sequence[Sequence[float]] = ()  # a BLT's (θ, φ), which then take the band's place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +123,8 @@ class Plan:
 
     def sampling(self, chosen: Participation) -> Participation:
         """How units are drawn in secret, where the config leaves the groups to the plan."""
-        if self.guarantee.amplification != "cyclic_poisson" or not isinstance(chosen, Partial):
+        by_coins = self.guarantee.amplification in ("poisson", "cyclic_poisson")
+        if not by_coins or isinstance(chosen, Poisson) or not isinstance(chosen, Partial):
             return chosen
         groups = self.turns.separation
         return PlannedPoisson(dropout=chosen.dropout, per_round=chosen.per_round, groups=groups)
@@ -152,7 +155,7 @@ class Plan:
         workload = Workload(
             turns.steps, turns.participations, separation, update.decay, update.momentum
         )
-        return Factorisation(workload, np.array(update.band), update.recursive)
+        return Factorisation(workload, np.array(update.band), update.recursive, update.buffers)
 
     def mu(self) -> float:
         """The whole run is a Gaussian mechanism with this μ = √Σμᵢ², amplification aside."""
@@ -172,6 +175,8 @@ class Plan:
             stored |= {key: flat[key] for key in SHARING_KEYS}
         if self.update and self.update.adaptive:
             stored["adaptive"] = True
+        if self.update and self.update.buffers:
+            stored["buffers"] = self.update.buffers
         if self.guarantee.choice:
             stored["choice"] = self.guarantee.choice
         if self.statistics:

@@ -1,57 +1,47 @@
 """Making the plan from a method's private form and the public facts of a run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from fedsim.base.errors import InputError
-from fedsim.participation import All, BallsInBins, Cyclic, Participation, Poisson, Schedule, Uniform
+from fedsim.participation import (
+    All,
+    Auto,
+    BallsInBins,
+    Cyclic,
+    CyclicPoisson,
+    Poisson,
+    Uniform,
+)
 from fedsim.privacy import gaussian
 from fedsim.privacy.calibration import Calibration, Question, calibrate
-from fedsim.privacy.factorisations import MOST_STEPS, Workload
+from fedsim.privacy.choice import chosen_plan
+from fedsim.privacy.factorisations import BANDED, MOST_BUFFERS, MOST_STEPS, Workload
+from fedsim.privacy.facts import RunFacts as RunFacts
+from fedsim.privacy.facts import why_public
 from fedsim.privacy.form import TRAIN, UPDATE, PrivateForm, Statistic
 from fedsim.privacy.plan import Guarantee, Plan, StatisticNoise, Turns, UpdateNoise
 from fedsim.privacy.settings import Privacy
 
 SEVERAL_STATISTICS = "the method declares statistics, which compose exactly only without it"
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunFacts:
-    method: str  # its name
-    unit: str
-    units: int
-    clients: int
-    trainable: int  # parameters
-    rounds: int
-    participation: Participation
-    cohort: Schedule  # the public one
-    deployed: bool
-    nodes: int
-    survey: tuple[Statistic, ...]  # what fedsim itself asks of every unit: scales and scores
-
-    @property
-    def sites(self) -> int:
-        """A simulation on one node takes each client for a site."""
-        return self.clients if self.nodes == 1 and not self.deployed else self.nodes
-
-    @property
-    def method_share(self) -> float:
-        """Of the budget. The shares in the method's form are shares of this."""
-        return 1 - sum(each.share for each in self.survey)
-
-    @property
-    def per_round(self) -> float:
-        return self.participation.mean_size(self.units)
+ACCOUNTABLE = (All, Uniform, Poisson, Cyclic, CyclicPoisson, BallsInBins, Auto)
 
 
 def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
+    if settings.mechanism != "auto":
+        return plan_with(settings, form, run)
+    return chosen_plan(settings, form, run, plan_with)
+
+
+def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
+    """For a mechanism that is named."""
     _check(settings, form, run)
     guarantee = _guarantee(settings, run)
     if guarantee.distributed:
         _check_sites(settings.colluders, form, run)
-    amplification = "none" if guarantee.own_releases else _amplification(settings, run)
+    amplification = _amplification(settings, run)
     participations, separation = _limits(run, secret=amplification != "none")
     turns = Turns(
         rounds=run.rounds,
@@ -60,8 +50,11 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         separation=separation,
         divisor=run.per_round,
     )
-    if (form.statistics or run.survey) and amplification != "none":
+    if form.statistics and amplification != "none":
         amplification, guarantee = "none", replace(guarantee, obstacle=SEVERAL_STATISTICS)
+    if amplification == "cyclic_poisson" and settings.mechanism not in BANDED:
+        obstacle: str | None = "only privacy=band_mf and bsr keep a unit's turns apart"
+        amplification, guarantee = "none", replace(guarantee, obstacle=obstacle)
     update = None
     if form.clip is not None:
         separation = 1 if guarantee.own_releases else separation
@@ -69,6 +62,9 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         found = _calibrated(settings, run, workload, amplification)
         obstacle = guarantee.obstacle or found.obstacle
         guarantee = replace(guarantee, amplification=found.amplification, obstacle=obstacle)
+        if amplification == "cyclic_poisson" and found.amplification != "none":
+            groups = len(found.band)
+            turns = replace(turns, participations=-(-run.rounds // groups), separation=groups)
         reach = guarantee.reach(turns.divisor)
         update = UpdateNoise(
             clip=form.clip,
@@ -77,10 +73,9 @@ def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
             adaptive=form.adaptive,
             band=found.band,
             recursive=found.recursive,
+            buffers=found.buffers or (),
             sensitivity=reach * found.sensitivity,
-            noise_multiplier=reach
-            * found.noise_multiplier
-            / math.sqrt(form.update_share * run.method_share),
+            noise_multiplier=reach * found.noise_multiplier / math.sqrt(form.update_share),
         )
     own = [replace(each, share=each.share * run.method_share) for each in form.statistics]
     statistics = tuple(_noise_for(each, guarantee, run.units) for each in (*own, *run.survey))
@@ -136,6 +131,7 @@ def _calibrated(
             delta=settings.delta,
             amplification=amplification,
             rate=run.per_round / run.units,
+            survey_share=1 - run.method_share,
         )
     )
 
@@ -155,7 +151,7 @@ def _check(settings: Privacy, form: PrivateForm, run: RunFacts) -> None:
             f"strategy={run.method} clips each row, so it can't protect whole clients. "
             "Use privacy.unit=example, or strategy=clip_sgd."
         )
-    if type(run.participation) not in (All, Uniform, Poisson, Cyclic, BallsInBins):
+    if type(run.participation) not in ACCOUNTABLE:
         raise InputError("Privacy can account only for the built-in kinds of participation.")
     if run.rounds > MOST_STEPS:
         raise InputError(f"A private run can have up to {MOST_STEPS:,} rounds. Lower rounds.")
@@ -208,17 +204,16 @@ def _check_statistics(form: PrivateForm) -> None:
 
 def _amplification(settings: Privacy, run: RunFacts) -> str:
     participation = run.participation
-    # Whoever watches a real network sees which sites are asked, and a server that isn't trusted
-    # picks the clients itself. Rows are sampled at their own site, each apart from all others.
-    watched = run.unit == "client" and (run.deployed or settings.trust == "distributed")
-    if watched or participation.size(run.units) == run.units:
+    if why_public(settings, PrivateForm(), run):
         return "none"
+    if isinstance(participation, CyclicPoisson):
+        return "cyclic_poisson"
     if isinstance(participation, Poisson):
         if settings.mechanism != "gaussian":
             raise InputError(
                 f"privacy={settings.mechanism} can't account for participation=poisson, where a "
                 "unit may return in the very next round. Use participation=balls_in_bins or "
-                "cyclic, or privacy=gaussian."
+                "cyclic, privacy=band_mf with participation=cyclic_poisson, or privacy=gaussian."
             )
         return "poisson"
     return "balls_in_bins" if isinstance(participation, BallsInBins) else "none"
@@ -255,7 +250,8 @@ def _most_bands(settings: Privacy, run: RunFacts, steps: int) -> int:
     most = 1 + int(settings.memory_mb / megabytes)
     if settings.mechanism == "gaussian":
         return 1
-    if settings.bands != "auto" and min(settings.bands, steps) > most:
+    widest = min(steps, MOST_BUFFERS + 1) if settings.mechanism == "blt" else steps
+    if settings.bands != "auto" and min(settings.bands, widest) > most:
         raise InputError(
             f"privacy.bands={settings.bands} needs {(settings.bands - 1) * megabytes:,.0f} MB for "
             f"the noise. Use at most {most}, or raise privacy.memory_mb."

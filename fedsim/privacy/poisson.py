@@ -9,18 +9,26 @@ from fedsim.privacy import gaussian
 
 
 def noise_multiplier(
-    epsilon: float, delta: float, rate: float, steps: int, tick: Callable[[float], None]
+    epsilon: float,
+    delta: float,
+    rate: float,
+    steps: int,
+    tick: Callable[[float], None],
+    survey_share: float = 0.0,
 ) -> float | None:
-    """An upper bound on the noise needed, or None if the accountant certifies no gain."""
-    unamplified = np.sqrt(steps) * gaussian.sigma(epsilon, delta)
-    high = noise = unamplified
+    """An upper bound on the noise needed, or None if the accountant certifies no gain.
+
+    The survey is one Gaussian mechanism on every unit, with that share of μ(ε, δ)².
+    """
+    sigma = gaussian.sigma(epsilon, delta)
+    survey = [(sigma / np.sqrt(survey_share), 1.0, 1)] if survey_share else []
+    high = noise = unamplified = np.sqrt(steps / (1 - survey_share)) * sigma
     low, tries = 0.0, 14
     points: list[tuple[float, float]] = []
     for attempt in range(tries):
         tick(attempt / tries)
-        spent = _epsilon(
-            noise, delta, rate, steps, slack=max(0.002 * epsilon, min(0.005, epsilon / 10))
-        )
+        slack = max(0.002 * epsilon, min(0.005, epsilon / 10))
+        spent = _epsilon([(noise, rate, steps), *survey], delta, slack)
         if spent <= epsilon:
             high = noise
             if spent > 0.998 * epsilon:
@@ -45,12 +53,12 @@ def _next_guess(points: list[tuple[float, float]], low: float, high: float) -> f
     return float(guess if low < guess < high else np.sqrt(max(low, high / 4) * high))
 
 
-def _epsilon(noise: float, delta: float, rate: float, steps: int, slack: float) -> float:
+def _epsilon(history: list[tuple[float, float, int]], delta: float, slack: float) -> float:
     """The accountant's upper bound, which includes `slack`. Infinite where it breaks down."""
     from opacus.accountants import PRVAccountant
 
     accountant = PRVAccountant()
-    accountant.history = [(noise, rate, steps)]
+    accountant.history = history
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:

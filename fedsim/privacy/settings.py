@@ -15,7 +15,7 @@ Delta = Annotated[float, Field(ge=1e-15, lt=1, allow_inf_nan=False, strict=True)
 
 @dataclass(kw_only=True)
 class Privacy:
-    mechanism: Literal["gaussian", "bsr", "bisr", "band_inv_mf"]
+    mechanism: Literal["gaussian", "bsr", "bisr", "band_inv_mf", "band_mf", "blt", "auto"]
     epsilon: Epsilon
     delta: Delta
     unit: Literal["auto", "client", "example"]
@@ -28,6 +28,11 @@ class Privacy:
     score_share: Fraction | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
+        if self.mechanism == "auto" and self.bands != "auto":
+            raise InputError(
+                "privacy=auto chooses the bands itself. Leave privacy.bands out and limit them "
+                "with privacy.memory_mb, or name a mechanism, such as privacy=band_mf."
+            )
         if self.colluders != Privacy.colluders and self.trust != "distributed":
             raise InputError(
                 f"privacy.colluders has no effect with privacy.trust={self.trust}. "

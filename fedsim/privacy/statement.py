@@ -13,9 +13,14 @@ from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan
 from fedsim.privacy.planning import RunFacts
 
 SEEDED = "The noise comes from the seed, so this is simulation only: no protection."
+ADAPTIVE = (
+    "The clip norm adapts, within this ε: `clip` is its start, and in every round bounds one "
+    "vector, which holds a unit's rescaled update and its vote on the next norm."
+)
 AMPLIFICATIONS = {
     "none": "no amplification",
     "poisson": "amplified by secret Poisson sampling",
+    "cyclic_poisson": "amplified by secret cyclic Poisson sampling",
     "balls_in_bins": "amplified by secret balls-in-bins sampling",
 }
 UPDATE_KEYS = ("clip", "sum_bound", "sensitivity", "noise_multiplier", "bands", "rmse", "workload")
@@ -44,9 +49,13 @@ def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, An
     ]
     if guarantee.distributed:
         sentences += _about_sites(guarantee, run)
+    if plan.update and plan.update.adaptive:
+        sentences.append(ADAPTIVE)
     replacement = replacement_epsilon(plan)
     if not plan.own_releases:
         sentences.append(_about_replacement(plan, replacement))
+    if guarantee.choice:
+        sentences.append(guarantee.choice)
     if not plan.protects:
         sentences.append(SEEDED)
     unstated = ("obstacle", "choice", *(() if guarantee.distributed else SHARING_KEYS))
