@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -78,19 +78,6 @@ def progress_bar(
                 say(f"{name}: {unit} {line['round']:,} of {rounds:,}  {scores}")
 
         yield show
-
-
-@contextmanager
-def activity(title: str) -> Iterator[None]:
-    """A spinner on the terminal, for a step whose own output goes elsewhere."""
-    console = Console(file=sys.stderr)
-    spinner = "line" if console.options.ascii_only else "dots"
-    with (
-        console.status(_text(title, stderr=True), spinner=spinner)
-        if console.is_terminal
-        else nullcontext()
-    ):
-        yield
 
 
 @contextmanager

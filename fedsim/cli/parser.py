@@ -18,6 +18,7 @@ With only data given, it picks the methods that suit them. Beside the words of `
   KEY=a,b          cases; strategy=a,b are the methods, and seed=0,1,2 (the default) the seeds
   METHOD:KEY=a,b   one method's own setting, or its grid
   method=p,q       labels, each with settings of its own
+  jobs=N           make N runs at a time
   metric=NAME      what to compare by; experiment=NAME and out=FOLDER work too
 
 examples:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
 from fedsim.compare.design import Design, design
+from fedsim.compare.running import Job, Outcome, Runner, runner
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.config.checking import load_config
@@ -16,8 +18,11 @@ from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.row import Row
 from fedsim.report.table import ComparisonTable
+from fedsim.runtimes.local import LocalRuntime
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
+
+Contest = tuple[str, Settings, list[Settings]]  # a method's label, a case, and its candidates
 
 
 def compare(texts: Sequence[str]) -> Path:
@@ -29,11 +34,8 @@ def compare(texts: Sequence[str]) -> Path:
     contests = _contests(plan)
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
-        rows = []
         try:
-            for number, contest in enumerate(contests, 1):
-                console.say(f"Row {number} of {len(contests)}", "bold")
-                rows.append(_run(plan, store, *contest))
+            rows = _rows(plan, store, contests)
         except KeyboardInterrupt:
             console.say("Stopped. The same command goes on from here.")
             raise
@@ -49,7 +51,7 @@ def compare(texts: Sequence[str]) -> Path:
     return store.folder
 
 
-def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
+def _contests(plan: Design) -> list[Contest]:
     """Each method in each case that differs for it, with its candidates. All are checked."""
     if "result.against" in (plan.metric or "") and any(map(plan.grid, plan.methods)):
         raise InputError(f"metric={plan.metric} is from test rows, so it can't choose in a grid.")
@@ -65,35 +67,68 @@ def _contests(plan: Design) -> list[tuple[str, Settings, list[Settings]]]:
             if (label, own_case, candidates) not in contests:
                 for settings in candidates:
                     try:
-                        load_config(as_words(settings | {"seed": plan.seeds[0]}))
+                        config = load_config(as_words(settings | {"seed": plan.seeds[0]}))
                     except InputError as error:
                         raise InputError(f"For {label}: {error}") from None
+                    if plan.jobs > 1 and not isinstance(config.runtime, LocalRuntime):
+                        raise InputError(
+                            "jobs= needs runtime=local, as others have their own nodes."
+                        )
                 contests.append((label, own_case, candidates))
     for seed in plan.seeds[1:]:
         load_config(as_words(contests[0][2][0] | {"seed": seed}))
     return contests
 
 
-def _run(plan: Design, store: Store, label: str, case: Settings, candidates: list[Settings]) -> Row:
+def _rows(plan: Design, store: Store, contests: list[Contest]) -> list[Row]:
+    """First all the grids' trials, and then each winner with all the seeds."""
+    contests = [(label, case, _pinned(plan, each)) for label, case, each in contests]
+    trials = [_trials(plan, *contest) for contest in contests]
+    with runner(store, plan.jobs, sum(map(len, trials)) + len(contests) * len(plan.seeds)) as work:
+        tried = _grouped(work, trials)
+        winners = [scoring.best(each, plan.metric) if each else 0 for each in tried]
+        finals = [
+            []
+            if isinstance(winner, Exception)
+            else [
+                (each[winner] | {"seed": s}, f"{Row(label, case).name}, seed {s}")
+                for s in plan.seeds
+            ]
+            for (label, case, each), winner in zip(contests, winners, strict=True)
+        ]
+        outcomes = _grouped(work, finals)
+    return [_row(plan, *parts) for parts in zip(contests, winners, outcomes, strict=True)]
+
+
+def _grouped(work: Runner, groups: list[list[Job]]) -> list[list[Outcome]]:
+    outcomes = iter(work.outcomes([job for group in groups for job in group]))
+    return [list(islice(outcomes, len(group))) for group in groups]
+
+
+def _pinned(plan: Design, candidates: list[Settings]) -> list[Settings]:
     if isinstance(partition := load_config(as_words(candidates[0])).partition, Artificial):
         # The split is by client, so all seeds need the same clients.
         pinned = {"partition.seed": plan.seeds[0]} if partition.seed is None else {}
         candidates = [settings | pinned for settings in candidates]
-    if "validation_" in (plan.metric or ""):
-        candidates = list(map(_validated, candidates))
-    title, grid, settings = Row(label, case).name, plan.grid(label), candidates[0]
-    if grid:
-        trials = []
-        for each in candidates:
-            point = " ".join(as_words({key: each[key] for key in grid}))
-            # The winner is then trained on the rows that its trial held out, too.
-            from_test_rows = plan.metric is None or "test_" in plan.metric
-            trial = (_validated(each) if from_test_rows else each) | {"seed": plan.seeds[0]}
-            trials.append(store.outcome(trial, f"{title}, trying {point}"))
-        if isinstance(winner := scoring.best(trials, plan.metric), Exception):
-            return Row(label, case, failures=[winner])
-        settings = candidates[winner]
-    outcomes = [store.outcome(settings | {"seed": s}, f"{title}, seed {s}") for s in plan.seeds]
+    return list(map(_validated, candidates)) if "validation_" in (plan.metric or "") else candidates
+
+
+def _trials(plan: Design, label: str, case: Settings, candidates: list[Settings]) -> list[Job]:
+    grid, trials = plan.grid(label), []
+    # The winner is then trained on the rows that its trial held out, too.
+    from_test_rows = plan.metric is None or "test_" in plan.metric
+    for each in candidates if grid else ():
+        point = " ".join(as_words({key: each[key] for key in grid}))
+        trial = (_validated(each) if from_test_rows else each) | {"seed": plan.seeds[0]}
+        trials.append((trial, f"{Row(label, case).name}, trying {point}"))
+    return trials
+
+
+def _row(plan: Design, contest: Contest, winner: int | Exception, outcomes: list[Outcome]) -> Row:
+    label, case, candidates = contest
+    if isinstance(winner, Exception):
+        return Row(label, case, failures=[winner])
+    grid, settings = plan.grid(label), candidates[winner]
     return Row(
         label,
         case,

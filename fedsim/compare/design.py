@@ -22,7 +22,7 @@ LISTS = re.compile(
     r"data\.(features|exclude|categorical|columns|positive|shape|na_values\..*|public\..*)"
     r"|model\.hidden|strategy\.targets|runtime\.sites"
 )
-SHARED = ("seed", "out", "metric", "method", "data", "partition")  # never a method's own
+SHARED = ("seed", "out", "metric", "jobs", "method", "data", "partition")  # never a method's own
 # A setting for all methods is left out for those whose option of the group has no such key.
 OPTIONAL = ("strategy", "privacy", "participation")
 
@@ -34,6 +34,7 @@ class Design:
     seeds: list[str]
     metric: str | None
     out: str | None
+    jobs: int
 
     def cases(self) -> Iterator[Settings]:
         return _points({key: values for key, values in self.shared.items() if len(values) > 1})
@@ -96,11 +97,14 @@ def design(words: Sequence[str]) -> Design:
     if not labels:
         methods = {name: {"strategy": [name]} for name in shared.pop("strategy", [])}
     single = {}
-    for key in ("metric", "out"):
+    for key in ("metric", "out", "jobs"):
         if len(values := shared.pop(key, [])) > 1:
             raise InputError(f"{key} takes one value.")
         single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
-    found = Design(shared, methods, shared.pop("seed", SEEDS), single["metric"], single["out"])
+    if not re.fullmatch("[1-9][0-9]{0,2}", jobs := single["jobs"] or "1"):
+        raise InputError(f"jobs={jobs} must be a whole number from 1 to 999, such as jobs=2.")
+    seeds = shared.pop("seed", SEEDS)
+    found = Design(shared, methods, seeds, single["metric"], single["out"], int(jobs))
     own = {pair: values for pair, values in parsed.items() if pair[0]}
     found = _with_own(found, own, typed=[label for label, _ in given])
     for label, choices in found.methods.items():

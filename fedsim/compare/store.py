@@ -1,28 +1,18 @@
 """A comparison's runs. Each is named by a digest of its config, data and code, and is run once."""
 
 import hashlib
-import io
 import json
 import re
 import shlex
-import shutil
-import time
 from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from pathlib import Path
 
 from fedsim.base import console, files
-from fedsim.base.errors import InputError, RunError
-from fedsim.base.failures import explanation
+from fedsim.base.errors import InputError
 from fedsim.compare import code
-from fedsim.config.checking import check, load_config
 from fedsim.config.config import Config
-from fedsim.config.overrides import Settings, as_words
-from fedsim.engine import experiment
-from fedsim.engine.folder import RunFolder
 from fedsim.engine.plan_storage import PATIENCE_KEYS
-from fedsim.engine.results import Run
 from fedsim.runtimes.simulation import simulated_data
 
 RESULTS = ("command.txt", "table.csv", "report.html", "report_figures")
@@ -43,28 +33,13 @@ class Store:
                 raise InputError(f"{folder} can't be made: {error}. Give another out=.") from None
         self._fingerprints: dict[str, str] = {}
 
-    def outcome(self, settings: Settings, title: str) -> Run | Exception:
-        """The finished run, or why there is none."""
-        config = load_config(as_words(settings))
+    def path(self, config: Config) -> Path:
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
-        began, said = time.perf_counter(), io.StringIO()
-        try:
-            path = self.folder / "runs" / f"{name}_{self._digest(config)}"
-            if RunFolder(path).finished:
-                console.say(f"{title}: already done")
-                return Run(path)
-            with console.activity(title), redirect_stdout(said), redirect_stderr(said):
-                run = _finish(config, path)
-        except Exception as error:  # a bug in one method must not lose the others
-            error = RunError(cause) if (cause := explanation(error)) else error
-            known = isinstance(error, InputError | RunError)
-            console.say(f"{title}: failed. {error if known else repr(error)}", "red")
-            return error
-        console.say(f"{title}: {time.perf_counter() - began:.1f} s")
-        return run
+        return self.folder / "runs" / f"{name}_{self._digest(config)}"
 
     def claim_results(self, texts: Sequence[str]) -> None:
         """Set aside the table and the page of any other command."""
+        texts = [text for text in texts if not text.startswith("jobs=")]  # it changes no result
         command, path = shlex.join(["fedsim", "compare", *texts]) + "\n", self.folder / RESULTS[0]
         if path.exists() and path.read_bytes() != command.encode():
             places = (self.folder / "earlier" / str(number) for number in count(1))
@@ -90,15 +65,3 @@ class Store:
         if key not in self._fingerprints:
             self._fingerprints[key] = simulated_data(config)[1].fingerprint
         return self._fingerprints[key]
-
-
-def _finish(config: Config, path: Path) -> Run:
-    if path.exists():
-        if config.strategy.resumable:
-            runtime = config.tree["runtime"]
-            patience = {
-                f"runtime.{k}": json.dumps(runtime[k]) for k in PATIENCE_KEYS if k in runtime
-            }
-            return experiment.resume(path, as_words(patience))
-        shutil.rmtree(path)
-    return experiment.start(check(config.tree | {"out": str(path)}))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -289,3 +291,17 @@ def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     configs = [load_config(as_words(plan.candidates(label, case)[-1])) for label in plan.methods]
     quick = load_config([f"experiment={name.removesuffix('_full')}"])
     assert max(config.rounds for config in configs) >= quick.rounds
+
+
+@pytest.mark.slow
+def test_runs_side_by_side_give_the_same_table_and_failures(compare, capsys):
+    words = "strategy=constant,glm,local constant:level=0,1,2 data=mixture data.clients=6 seed=0,1"
+    alone = compare(words)
+    Path("out").rename("alone")
+    capsys.readouterr()
+    together = compare(words, "jobs=2")
+    timed = [column for column in alone if "seconds" in column]
+    pd.testing.assert_frame_equal(alone.drop(columns=timed), together.drop(columns=timed))
+    said = capsys.readouterr().err
+    assert "ZeroDivisionError" in said and "of 9, about 0:00:" in said
+    compare(words, "jobs=0", status=2)

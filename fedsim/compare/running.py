@@ -1,0 +1,136 @@
+"""Making a comparison's runs, one after another or side by side, under one progress bar."""
+
+import io
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from joblib import Parallel, delayed
+from rich import progress
+from rich.console import Console
+
+from fedsim.base import console
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.failures import explanation
+from fedsim.compare.store import Store
+from fedsim.config.checking import check, load_config
+from fedsim.config.overrides import Settings, as_words
+from fedsim.engine import experiment
+from fedsim.engine.folder import RunFolder
+from fedsim.engine.plan_storage import PATIENCE_KEYS
+from fedsim.engine.results import Run
+
+Job = tuple[Settings, str]  # a run's settings, and its title
+Outcome = Run | Exception
+
+
+class Runner:
+    def __init__(self, store: Store, jobs: int, total: int, bar: progress.Progress) -> None:
+        self._store, self._jobs, self._total, self._bar = store, jobs, total, bar
+        self._task = bar.add_task("", total=total, left="")
+        self._done, self._seconds = 0, list[float]()
+
+    def outcomes(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Each job's finished run, or why there is none."""
+        paths = [self._path(job[0]) for job in jobs]
+        found: dict[Path, Outcome] = {}
+        waiting: dict[Path, Job] = {}
+        for path, job in zip(paths, jobs, strict=True):
+            if isinstance(path, Exception):
+                self._tell(job[1], path)
+            elif RunFolder(path).finished:
+                found[path] = Run(path)
+                self._tell(job[1], "already done")
+            elif waiting.setdefault(path, job) is not job:
+                self._tell(job[1], "the same as another run")
+        for path, result in self._results(waiting):
+            found[path] = result if isinstance(result, Exception) else Run(path)
+            self._tell(waiting[path][1], result)
+        return [path if isinstance(path, Exception) else found[path] for path in paths]
+
+    def _path(self, settings: Settings) -> Path | Exception:
+        config = load_config(as_words(settings))
+        try:
+            return self._store.path(config)
+        except Exception as error:  # its data can't be read
+            return _explained(error)
+
+    def _results(self, waiting: dict[Path, Job]) -> Iterator[tuple[Path, float | Exception]]:
+        trees = {path: load_config(as_words(job[0])).tree for path, job in waiting.items()}
+        # The workers share the cores' threads out among themselves.
+        pool = Parallel(self._jobs, return_as="generator_unordered", batch_size=1)
+        try:
+            yield from pool(delayed(_attempt)(tree, path) for path, tree in trees.items())
+        except BrokenExecutor:
+            raise RunError(
+                "A run's process was killed, perhaps for want of memory. Lower jobs=, and the same "
+                "command goes on from here."
+            ) from None
+
+    def _tell(self, title: str, result: float | str | Exception) -> None:
+        self._done += 1
+        if isinstance(result, float):
+            self._seconds.append(result)
+        left, count = "", self._total - self._done
+        if self._seconds and count:
+            each = sum(self._seconds) / len(self._seconds)
+            left = f"about {timedelta(seconds=round(each * -(-count // self._jobs)))} left"
+        self._bar.update(self._task, completed=self._done, left=left)
+        if isinstance(result, Exception):
+            known = isinstance(result, InputError | RunError)
+            console.say(f"{title}: failed. {result if known else repr(result)}", "red")
+        elif isinstance(result, str):
+            console.say(f"{title}: {result}")
+        elif self._bar.disable:
+            place = ", ".join(filter(None, [f"run {self._done} of {self._total}", left]))
+            console.say(f"{title}: {result:.1f} s ({place})")
+        else:
+            console.say(f"{title}: {result:.1f} s")
+
+
+@contextmanager
+def runner(store: Store, jobs: int, total: int) -> Iterator[Runner]:
+    terminal = Console(file=sys.stderr)  # which stays the terminal while a run's output is held
+    columns = (
+        progress.BarColumn(20),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[left]}"),
+    )
+    hidden = not terminal.is_terminal
+    with progress.Progress(*columns, console=terminal, transient=True, disable=hidden) as bar:
+        yield Runner(store, jobs, total, bar)
+
+
+def _attempt(tree: dict[str, Any], path: Path) -> tuple[Path, float | Exception]:
+    """With the seconds that the run took, or why it failed."""
+    began, said = time.perf_counter(), io.StringIO()
+    try:
+        with redirect_stdout(said), redirect_stderr(said):
+            _finish(tree, path)
+    except Exception as error:  # a bug in one method must not lose the others
+        return path, _explained(error)
+    return path, time.perf_counter() - began
+
+
+def _explained(error: Exception) -> Exception:
+    return RunError(cause) if (cause := explanation(error)) else error
+
+
+def _finish(tree: dict[str, Any], path: Path) -> None:
+    config = check(tree | {"out": str(path)})
+    if path.exists() and config.strategy.resumable:
+        runtime = tree["runtime"]
+        patience = {f"runtime.{k}": json.dumps(runtime[k]) for k in PATIENCE_KEYS if k in runtime}
+        experiment.resume(path, as_words(patience))
+        return
+    if path.exists():
+        shutil.rmtree(path)
+    experiment.start(config)
