@@ -21,6 +21,10 @@ class GlmClient(Client):
     site_intercepts: bool
     family: FamilyName = "auto"
 
+    @property
+    def sends_rows(self) -> bool:  # type: ignore[override]
+        return self.site_intercepts
+
     def train(self, request: Request, cohort: Cohort) -> Reply:
         x, y, eta = self._predict(request, cohort)
         residuals, weights = self._working(request, y, eta)

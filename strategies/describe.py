@@ -64,6 +64,8 @@ class Describe(Strategy):
                 moments = center, *sums[f"moments{number}"].T
                 parts.append(describe_table.quantity(name, sites, counts, moments, self.min_cell))
         table = pd.concat(parts, ignore_index=True)[describe_table.COLUMNS]
+        if self.federation.secure:  # the one sum is the total
+            table, sites = table[table["site"] == sites[0]].reset_index(drop=True), sites[:1]
         return Report(
             files={"cohort.csv": table.astype({"count": "Int64"})},
             shown=describe_table.shown(table, len(sites), self.min_cell),
@@ -86,9 +88,12 @@ class Describe(Strategy):
     def _answers(self, columns: str) -> Iterator[tuple[list[str], Arrays]]:
         """A node that may not tell its clients apart gives one sum, and counts as one site."""
         federation = self.federation
-        for first, end in pairwise(federation.bounds):
+        for first, end in pairwise(
+            federation.bounds[[0, -1]] if federation.secure else federation.bounds
+        ):
             names = federation.names[first:end].tolist()
-            by_client = len(names) > 1 and bool(federation.scored[first:end].all())
+            apart = federation.scored[first:end].all() and not federation.secure
+            by_client = len(names) > 1 and bool(apart)
             request = Request("tabulate", options={"columns": columns, "by_client": by_client})
             reply = federation.ask(request, np.arange(first, end))
             if by_client:

@@ -63,6 +63,12 @@ def pooled(outlines: list[Description], levels: Levels, totals: Arrays) -> Descr
     return whole | {"ids": None if None in ids else max(ids)}
 
 
+def has_gaps(whole: Description, rows: int) -> bool:
+    """Whether any column of a table has fewer values than there are training rows."""
+    columns = whole.get("columns", {}).values()
+    return any((sum(c["levels"].values()) if "levels" in c else c["count"]) < rows for c in columns)
+
+
 def _columns(description: Description) -> Iterator[tuple[str, Description]]:
     yield "target", description["target"]
     for name, column in description.get("columns", {}).items():

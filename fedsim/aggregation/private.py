@@ -160,4 +160,5 @@ class Private(Aggregator):
         query, by_row = self._query, self.plan.guarantee.unit == "example"
         if self.plan.takes_turns(query.request.phase, query.is_round):
             return self.plan.turns.divisor
-        return float(self._sizes[query.clients].sum() if by_row else len(query.clients))
+        trained = query.clients[query.clients < len(self._sizes)]  # others are only scored
+        return float(self._sizes[trained].sum() if by_row else len(query.clients))

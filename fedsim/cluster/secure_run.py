@@ -62,7 +62,8 @@ class SecureRun(SiteRun):
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])
-        return {"about": to_json_array({k: v for k, v in remarks.items() if k != "missing"})}
+        told = {key: remarks[key] for key in ("warnings", "withheld") if key in remarks}
+        return {"about": to_json_array(told)}
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = super()._describe(step)

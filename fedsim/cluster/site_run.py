@@ -119,8 +119,7 @@ class SiteRun:
             for part in withheld:
                 console.warn(f"Some {part} rows aren't scored, as they are fewer than min_cell.")
             if withheld:
-                count = remarks.get("warnings", 0) + len(withheld)
-                remarks |= {"withheld": withheld, "warnings": count}
+                remarks["withheld"] = withheld
         self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
         self._node = config.build_node(self._first, parts)
         return {"about": to_json_array(remarks)}

@@ -92,10 +92,10 @@ def exposure(site: Site, config: Config) -> list[str]:
         warnings.append(f"The server sees {seen} before it adds the noise, and must be trusted.")
     if privacy is not None and site.allow_scores and not config.score_share:
         warnings.append("Scores leave without noise, and the guarantee does not cover them.")
-    if site.allow_rows and config.make_client().sends_rows:
+    if site.allow_rows and privacy is None:
         warnings.append(
-            "The method sends results for each client. From those of a small client, whoever "
-            "gets them could rebuild its rows."
+            "With allow_rows, the method can send results for each client, without masks. From "
+            "those of a small client, whoever gets them could rebuild its rows."
         )
     return warnings
 

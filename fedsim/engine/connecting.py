@@ -27,6 +27,7 @@ def connect(config: Config) -> Federation:
     descriptions = described[DESCRIPTION]
     if config.runtime.masks_sums() and not config.data.public:
         descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
+        census.imputed = column_sums.has_gaps(descriptions[0], int(described["train"].sum()))
     schema = pooled_schema(config, descriptions, census.target)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])

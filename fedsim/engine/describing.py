@@ -10,8 +10,10 @@ from fedsim.base.failures import explained
 from fedsim.config import overrides
 from fedsim.config.checking import check
 from fedsim.config.config import Config
+from fedsim.engine import secure_statement
 from fedsim.engine.beginning import begin
 from fedsim.engine.connecting import connect
+from fedsim.engine.display import show_secure
 from fedsim.engine.folder import Checkpoint, Progress, new_path, refuse_used
 
 METHOD = {
@@ -40,6 +42,8 @@ def describe(words: Sequence[str]) -> None:
         console.warn(message)
     for title, table in report.shown.items():
         console.show_table(title, table, most_rows=None)
+    if federation.secure:
+        show_secure(secure_statement.statement(federation, config))
     folder = folder or new_path("describe")
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in report.files.items():

@@ -58,12 +58,16 @@ def show_summary(
         say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
         say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
     if secure := summary.get("secure"):
-        say("Secure sums", "bold", stderr=False)
-        say("".join(f"  - {sentence}\n" for sentence in secure["statement"]), stderr=False)
+        show_secure(secure)
     for message in summary["warnings"]:
         if message not in already_warned:
             warn(message)
     say(f"Saved in {folder}", stderr=False)
+
+
+def show_secure(secure: dict[str, Any]) -> None:
+    say("Secure sums", "bold", stderr=False)
+    say("".join(f"  - {sentence}\n" for sentence in secure["statement"]), stderr=False)
 
 
 def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from fedsim.config.config import Config
 from fedsim.method.federation import Federation
-from fedsim.privacy.settings import Privacy
 
 
-def statement(federation: Federation, privacy: Privacy | None) -> dict[str, Any]:
+def statement(federation: Federation, config: Config) -> dict[str, Any]:
     """The `secure` block of summary.json."""
-    sites = len(federation.bounds) - 1
+    sites, privacy = len(federation.bounds) - 1, config.privacy
     bare = "its clients' names and sizes, its columns' names"
     if not federation.public:
-        bare += " and levels, its number of warnings, any number of token ids"
+        bare += " and levels, any number of token ids"
+    if privacy is None:
+        bare += ", its number of warnings"
     noisy = privacy is not None and privacy.trust != "central"
     sentences = [
         f"A server that follows the protocol learns only the total of each sum over all {sites} "
@@ -19,7 +21,7 @@ def statement(federation: Federation, privacy: Privacy | None) -> dict[str, Any]
         f"Without masks, it learns each site's timings, {bare}, and any results for each client "
         "that a site with allow_rows sends.",
         "The sites learn the config, the pooled scales, and all that the server sends in a round.",
-        "The totals of training have the sites' own noise. Scores have none."
+        f"The totals have the sites' own noise{'' if config.score_share else ', but for scores'}."
         if noisy
         else "The totals have no noise when the server sees them, and can still reveal a site or "
         "a row, for example through a level or a group that only one site has.",

@@ -95,7 +95,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "privacy": privacy,
     }
     if federation.secure:
-        summary["secure"] = secure_statement.statement(federation, loop.config.privacy)
+        summary["secure"] = secure_statement.statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown
 

@@ -291,3 +291,15 @@ def test_sites_with_budgets_give_private_scales_and_scores_through_a_restart(sit
         and abs(metrics["train_accuracy"] - exact) < 5 * metrics["train_accuracy_noise"] < 0.01
     )
     assert "evaluation scores" not in result.summary["privacy"]["not_covered"]
+
+
+def test_a_cohort_is_described_as_a_whole(sites, tmp_path):
+    configure(sites.cluster.bundle("a"), allow_rows=True)
+    words = f"data=csv data.target=y data.features=[x,ward] out={tmp_path / 'cohort'}"
+    words += f" runtime=flower runtime.cluster={sites.cluster.folder} runtime.secure=true"
+    assert cli.main(["describe", *words.split()]) == 0
+    table = pd.read_csv(tmp_path / "cohort/cohort.csv").set_index("variable")
+    rows = pd.concat(pd.read_csv(sites.folder / f"files/{site}.csv") for site in SITES)
+    assert set(table["site"]) == {"(overall)"} and list(table.loc["ward", "count"]) == [160] * 3
+    assert table.loc["x", "std"] == pytest.approx(rows["x"].std())
+    assert_only_masks([reply for _, _, reply in sites.heard])

@@ -164,3 +164,8 @@ def test_one_wild_unit_moves_no_sum_by_more_than_twice_its_bound(
         for (place, a), (_, b) in zip(sums[:3], sums[3:], strict=True)
     ]
     assert 0.1 < max(moves) <= 2
+
+
+def test_clients_that_never_train_are_scored(run, table):
+    metrics = run(words(table), ROWS, "data.split=clients privacy.epsilon=20").summary["metrics"]
+    assert metrics["test_rows"] == 1200 and 0.8 < metrics["test_mse"] < table["y"].var()
