@@ -12,7 +12,10 @@ from pathlib import Path
 from benchmarks import machine
 from benchmarks.bench import Bench, Failure
 
-SECTIONS = ("deployment", "secure", "pfl", "flower", "app", "em", "mixed", "private", "ray", "csv")
+SECTIONS = (
+    *("deployment", "secure", "pfl", "layers", "flower", "app", "em", "em_rounds", "mixed"),
+    *("private", "ghost", "ray", "csv", "commands"),
+)
 
 
 def main() -> int:
