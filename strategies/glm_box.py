@@ -84,7 +84,7 @@ def _factors(schema: Schema) -> list[list[str]]:
 
 
 def _product(factors: list[str], ends: dict[str, np.ndarray]) -> tuple[float, float]:
-    corners = np.ones(1)
+    corners: np.ndarray = np.ones(1)
     for name in factors:
         corners = np.outer([corners.min(), corners.max()], ends[name])
     return corners.min(), corners.max()

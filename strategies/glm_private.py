@@ -84,7 +84,8 @@ class PrivateGlm(Strategy):
             has_intercept = self.federation.schema.has_intercept
             state |= first_linear_fit(unpacked(products), noise, rows, has_intercept)
             # Small residuals make the intervals narrow, and so leave less room for noise.
-            return state | {"information": np.array(4 * rows * min(1, 4 * state["dispersion"]))}
+            room = min(1, 4 * float(state["dispersion"]))
+            return state | {"information": np.array(4 * rows * room)}
         if phase == "whiten":
             squares, noise = self._sum(reply, phase, "squares", radius**2 / rows)
             whitening = NoisyMatrix.of(unpacked(squares), noise).power(-0.5)
@@ -143,7 +144,7 @@ class PrivateGlm(Strategy):
         if self._phases[int(state["round"])] == "whiten":
             return math.sqrt(size) * (1.3 if state["round"] else 1)
         affordable = state["information"] * min(0.01 / noise**2, 0.005 / (noise * math.sqrt(size)))
-        return math.sqrt(max(1.21 * size, affordable))
+        return math.sqrt(max(1.21 * size, float(affordable)))
 
     def _cautious_step(
         self, state: Arrays, gradient: np.ndarray, noise: float, curvature: NoisyMatrix
