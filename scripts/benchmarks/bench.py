@@ -55,9 +55,11 @@ class Bench:
         """It lasts as long as the section, and sleeps while others are timed."""
         return self._workers.enter_context(self._started(threads, python))
 
-    def fresh(self, threads: int = THREADS) -> AbstractContextManager[Worker]:
+    def fresh(
+        self, threads: int = THREADS, python: str | Path = sys.executable
+    ) -> AbstractContextManager[Worker]:
         """For a job whose memory is measured, or that may leave threads or processes running."""
-        return self._started(threads, sys.executable)
+        return self._started(threads, python)
 
     def close(self) -> None:
         self._workers.close()

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,10 @@ from safetensors.numpy import load_file
 
 import fedsim
 from benchmarks.results import Result, Start
-from fedsim.config.checking import load_config
-from fedsim.engine.experiment import prepare
+
+with suppress(ModuleNotFoundError):  # the released commit has them elsewhere, and only does runs
+    from fedsim.config.checking import load_config
+    from fedsim.engine.experiment import prepare
 
 
 def run(words: list[str]) -> Result:
