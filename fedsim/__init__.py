@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["USE_HUB_KERNELS"] = "0"  # or on a GPU, transformers fetches code from its hub
 
 if TYPE_CHECKING:
     from fedsim.base.errors import InputError, RunError

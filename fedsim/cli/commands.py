@@ -32,10 +32,16 @@ def resume(arguments: argparse.Namespace) -> None:
 
 
 def predict(arguments: argparse.Namespace) -> None:
+    from fedsim.base.errors import InputError
     from fedsim.base.files import to_csv
     from fedsim.engine.results import load
 
-    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file)))
+    device = "auto"
+    for word in arguments.overrides:
+        key, _, device = word.partition("=")
+        if key != "device":
+            raise InputError(f"{word} can't be set here. Only device can, as in device=cpu.")
+    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file, device)))
 
 
 def describe(arguments: argparse.Namespace) -> None:

@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = subcommands.add_parser("predict", help="print a prediction for each row of a file")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("file", metavar="FILE")
+    predict.add_argument("overrides", nargs="*", metavar="device=NAME", help="auto, cpu or cuda")
     predict.set_defaults(command=commands.predict)
 
     describe = subcommands.add_parser("describe", help="tabulate the cohort, overall and by site")

@@ -24,13 +24,13 @@ CLIENT_NAMES = "personal_clients"
 
 
 def predictions(
-    source: Source, response: Response, tensors: Arrays, config: dict[str, Any]
+    source: Source, response: Response, tensors: Arrays, config: dict[str, Any], device: str
 ) -> pd.DataFrame:
     schema = response.schema
     for message in source.warnings:
         console.warn(message)
     _warn_of_unknown_cells(source, schema)
-    model = ModelSettings.check(config["model"]).build(schema, config["seed"], "auto")
+    model = ModelSettings.check(config["model"]).build(schema, config["seed"], device)
     if config.get("init"):  # its frozen parameters are not those of a new module
         model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)

@@ -81,28 +81,32 @@ class Run:
             na_values=[""],
         )
 
-    def predict(self, path: str | Path | pd.DataFrame) -> pd.DataFrame:
+    def predict(self, path: str | Path | pd.DataFrame, device: str = "auto") -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model.
 
         Args:
             path: The file, or a DataFrame, whose index the result keeps. It needs the columns
                 that the run trained on, but not the target. After `data=torch` it is an npz
                 file with `x`, and after `data=image_folder` an image or a folder of them.
+            device: Where a torch model computes: auto, cpu or cuda.
 
         Example:
             run.predict("new_pupils.csv")["prediction"]
         """
+        if device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"device={device} must be auto, cpu or cuda.")
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
         response = Response(schema, notes.get(FAMILY, "auto"))
         allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}
-        reader = build("data", self.config["data"])
+        data = self.config["data"]
+        reader = build("data", data | {"device": device} if "device" in data else data)
         if isinstance(path, pd.DataFrame):
             source, index = frames.rows_to_predict(reader, path, columns)
-            return predictions(source, response, tensors, self.config).set_axis(index)
+            return predictions(source, response, tensors, self.config, device).set_axis(index)
         path = Path(path).absolute()
-        table = predictions(reader.read_new(path, columns), response, tensors, self.config)
+        table = predictions(reader.read_new(path, columns), response, tensors, self.config, device)
         if isinstance(reader, ImageFolder):
             table.insert(0, "file", [str(file) for file in reader.new_files(path)])
         return table

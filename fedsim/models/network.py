@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
-from fedsim.base.devices import pick_device, seeded
+from fedsim.base.devices import chunk_size, pick_device, seeded
 from fedsim.base.errors import InputError
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
@@ -34,6 +34,7 @@ class Network(Model):
     ) -> None:
         keep_freed_memory()
         self.name, self.device = target, pick_device(device)
+        self.chunk = chunk_size(self.device, CHUNK)
         self.kernels: dict[str, Any] = {}  # what trials have chosen for it, shared by all nodes
         self._start: Snapshot | None = None
         seed = int(randomness.generator(seed, "model").integers(2**63))
@@ -194,7 +195,7 @@ class Network(Model):
         """What the module gives for the rows, as it is evaluated."""
         self.load(self.tensor(parameters))
         self.module.eval()
-        step = max(1, CHUNK // self.numbers_per_row)
+        step = max(1, self.chunk // self.numbers_per_row)
         with seeded(0, self.device), torch.no_grad():
             for first in range(0, len(x), step):
                 block = slice(first, first + step)

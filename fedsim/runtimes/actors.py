@@ -15,6 +15,7 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedsim.base import console
 from fedsim.base.errors import InputError, NodeLost, RunError, listed
 from fedsim.base.failures import explanation
 from fedsim.base.settings import Name, NonNegative, Positive
@@ -46,7 +47,17 @@ class RayRuntime(Simulation):
             yield
 
     def start(self, count: int, rows: Iterable[NodeRows], config: Config) -> Grid:
+        if config.device == "cuda" and not self.gpus:
+            raise InputError(
+                "device=cuda, but Ray hides the GPUs from nodes that ask for none. Give each its "
+                "share, as in runtime.gpus=0.5."
+            )
         ray = self._connected()
+        if config.device == "auto" and not self.gpus and ray.cluster_resources().get("GPU"):
+            console.warn(
+                "Ray has a GPU, but with runtime.gpus=0 the nodes compute on the CPU. Give each "
+                "its share, as in runtime.gpus=0.5, or say device=cpu."
+            )
         self._stop_actors()
         self._cleanup.callback(self._stop_actors)
         actor = ray.remote(_Actor).options(**self._resources(count), scheduling_strategy="SPREAD")

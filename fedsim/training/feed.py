@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.base import randomness
-from fedsim.base.devices import seeded
+from fedsim.base.devices import seeded, upload
 from fedsim.base.errors import InputError
 from fedsim.data.rows import Rows
 from fedsim.models.network import Network
@@ -34,12 +34,12 @@ class Feed:
         self.x, self.y = network.rows(rows.x), network.labels(rows.y)
 
     def batch(self, draw: Draw) -> Batch:
-        index, shape = torch.as_tensor(draw.rows.ravel(), device=self.x.device), draw.rows.shape
+        index, shape = upload(draw.rows.ravel(), self.x.device), draw.rows.shape
         room = (len(index), *self.x.shape[1:])
         x = self._network.empty(room) if self.x.is_floating_point() else self.x.new_empty(room)
         x = torch.index_select(self.x, 0, index, out=x).view(*shape, *room[1:])
         y = self.y.index_select(0, index).view(*shape, *self.y.shape[1:])
-        weights = torch.as_tensor(draw.weights, device=self.x.device)
+        weights = upload(draw.weights, self.x.device)
         batch = Batch(x, y, weights, draw.counts.tolist(), draw.seeds)
         if self.transform is not None:
             self._augment(batch, self.transform)
