@@ -303,3 +303,31 @@ def test_a_cohort_is_described_as_a_whole(sites, tmp_path):
     assert set(table["site"]) == {"(overall)"} and list(table.loc["ward", "count"]) == [160] * 3
     assert table.loc["x", "std"] == pytest.approx(rows["x"].std())
     assert_only_masks([reply for _, _, reply in sites.heard])
+
+
+BATCHES = "participation.per_round=48 rounds=8"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        f"strategy=dp_sgd privacy=band_mf privacy.trust=distributed {BATCHES}",
+        f"strategy=dp_sgd strategy.clip=adaptive privacy=blt privacy.trust=local {BATCHES}",
+        f"strategy=clip21_sgd2m privacy.unit=example privacy=auto {BATCHES}",
+        "strategy=glm privacy=auto privacy.trust=distributed",
+    ],
+    ids=["band_mf", "blt", "auto for rows", "auto for glm"],
+)
+def test_each_mechanism_runs_at_sites_with_budgets_and_is_charged(sites, method):
+    budget = {"epsilon": 50, "delta": 1e-5, "unit": "example", "colluders": 1}
+    for site in SITES:
+        reading = {"target": "event", "features": ["x", "z", "ward"]}
+        configure(sites.cluster.bundle(site), budget=budget, data=reading)
+    bounds = "data.public.x={low:0,high:100} data.public.z={low:-4,high:4}"
+    public = f"{bounds} data.public.ward=[p,q,r] data.public.event=[0,1]"
+    privacy = sites.run(CLASS, public, method, "evaluate_every=0").summary["privacy"]
+    spent = Ledger(sites.cluster.bundle("a") / "ledger.json", Budget(**budget)).spent()
+    # A site counts no amplification, so it may charge more than the run states, but never less.
+    assert (
+        spent > 4.1 if privacy["amplification"] != "none" else spent == pytest.approx(4, rel=1e-3)
+    )
