@@ -12,6 +12,8 @@ from fedsim.training.layers import BATCHED_LAYERS, BatchedDropout, BatchedSequen
 
 
 class Kernel(ABC):
+    keeps_rows_apart = True  # or only clients, so that a client's rows may act on each other
+
     def __init__(self, network: Network) -> None:
         self.network, self.module = network, network.module
 

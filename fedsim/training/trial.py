@@ -35,6 +35,11 @@ class Path:
     kernel: Kernel | None  # None is the plain loop
     obstacle: str = ""  # to any kernel
 
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether the module is known to treat rows one by one, in layers with batched forms."""
+        return self.kernel is not None and self.kernel.keeps_rows_apart
+
     def __str__(self) -> str:
         if self.kernel is None:
             return f"in a plain loop, one client at a time, as {self.obstacle}"
