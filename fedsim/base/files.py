@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
@@ -20,12 +19,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from fedsim.base.arrays import Arrays
+from fedsim.base.csv_text import from_csv_cell as from_csv_cell
+from fedsim.base.csv_text import to_csv as to_csv
 from fedsim.base.errors import InputError
 
 FORMAT = 1  # of the run folder and of everything in it
 LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors
 RESTORE = "Restore it from a copy."
-FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
 
 
 @contextmanager
@@ -103,21 +103,6 @@ def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null."""
     plain = json.loads(json.dumps(value, default=np.generic.item), parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent, ensure_ascii=False)
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        return "'" + cell if isinstance(cell, str) and FORMULA.match(cell) else cell
-
-    text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    table = table.assign(**{name: table[name].astype(object).map(inert) for name in text})
-    return table.rename(columns=inert).to_csv(index=False, lineterminator="\n")
-
-
-def from_csv_cell(text: str) -> str:
-    return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
 
 
 def checksum(notes: dict[str, Any], arrays: Arrays) -> int:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -104,7 +105,7 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
     if parameter.annotation is parameter.empty:
         return value
     try:
-        checked = pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+        checked = _adapter(parameter.annotation).validate_python(value)
     except pydantic.PydanticUserError:  # a type that no config could spell
         return value
     except pydantic.ValidationError as error:
@@ -114,3 +115,17 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
         reasons = dict.fromkeys(e["msg"].split(" should ", 1)[-1] for e in error.errors())
         raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
     return checked.expanduser().absolute() if isinstance(checked, Path) else checked
+
+
+def _adapter(annotation: Any) -> pydantic.TypeAdapter:
+    try:
+        hash(annotation)
+    except TypeError:
+        return pydantic.TypeAdapter(annotation)
+    return _kept_adapter(annotation, id(annotation))
+
+
+@lru_cache(maxsize=1024)
+def _kept_adapter(annotation: Any, identity: int) -> pydantic.TypeAdapter:
+    """`identity` is here as unions are equal in any order, which bears on what they convert."""
+    return pydantic.TypeAdapter(annotation)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,10 +40,18 @@ SWEEP_GROUPS = (
 def options(own: bool = True) -> dict[str, dict[str, Path]]:
     """The file of each option of each config group. The user's `own` are in conf/."""
     found: dict[str, dict[str, Path]] = {}
-    for root in [own_files.FOLDER, own_files.BUILT_IN] if own else [own_files.BUILT_IN]:
-        for file in sorted(root.glob("*/[!_]*.yaml")):
-            found.setdefault(file.parent.name, {})[file.stem] = file
+    for group, name, file in [*(_listed(own_files.FOLDER) if own else ()), *_built_in()]:
+        found.setdefault(group, {})[name] = file
     return found
+
+
+def _listed(root: Path) -> list[tuple[str, str, Path]]:
+    return [(file.parent.name, file.stem, file) for file in sorted(root.glob("*/[!_]*.yaml"))]
+
+
+@cache
+def _built_in() -> list[tuple[str, str, Path]]:
+    return _listed(own_files.BUILT_IN)
 
 
 def compose(words: Sequence[str]) -> dict[str, Any]:
@@ -66,7 +74,7 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
         return resolve(config)
 
 
-@lru_cache
+@lru_cache(maxsize=512)
 def _from_files(words: tuple[str, ...], own_texts: object) -> DictConfig:
     """`own_texts` is here so that an edit to one is seen."""
     words += tuple(f"~hydra/{group}" for group in SWEEP_GROUPS)  # a third of the time
@@ -159,9 +167,14 @@ def _with_quoted_formula(word: str) -> str:
     return f"{match[1]}={quoted(match[2])}" if match else word
 
 
-@lru_cache
+@lru_cache(maxsize=4096)
 def parse(word: str) -> Override:
-    return OverridesParser.create().parse_overrides([_with_quoted_formula(word)])[0]
+    return _parser().parse_overrides([_with_quoted_formula(word)])[0]
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
 
 
 def parse_values(

@@ -1,6 +1,8 @@
 """The user's config files, in conf/. Each of their keys takes effect, or is refused."""
 
 import re
+from copy import deepcopy
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar
@@ -164,9 +166,8 @@ def _read(file: Path) -> tuple[dict[str, Any], str | None]:
     """The keys, and the package that the header names."""
     try:
         text = file.read_text(encoding="utf-8-sig")
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+        if (tree := deepcopy(_parsed(text))) is None:
             raise InputError(f"{file} must hold `key: value` lines, with a space after the colon.")
-        tree: Any = OmegaConf.to_container(OmegaConf.create(text))
     except (UnicodeError, yaml.reader.ReaderError):
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
@@ -175,6 +176,13 @@ def _read(file: Path) -> tuple[dict[str, Any], str | None]:
         raise InputError(f"{file}: `defaults` must be a list, with a dash before each item.")
     header = PACKAGE.search(text)
     return tree, header[1] if header else None
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> Any:
+    """None unless it is a mapping."""
+    is_mapping = isinstance(yaml.compose(text), yaml.MappingNode | None)
+    return OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else None
 
 
 def _nested(tree: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import platform
 import re
 import shutil
 import sys
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -236,8 +237,13 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
 
 def _versions() -> dict[str, str]:
     used = [name for name in ("flwr", "numpy", "pandas", "torch") if name in sys.modules]
-    versions = {"fedsim": version("flwr-fedsim"), "python": platform.python_version()}
-    return versions | {name: version(name) for name in used}
+    versions = {"fedsim": _version("flwr-fedsim"), "python": platform.python_version()}
+    return versions | {name: _version(name) for name in used}
+
+
+@cache
+def _version(package: str) -> str:
+    return metadata.version(package)
 
 
 def _privacy(loop: Loop) -> tuple[dict[str, Any] | None, Arrays]:
