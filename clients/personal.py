@@ -30,6 +30,7 @@ class Fold:
     number: int
     kept: Rows
     held: Rows
+    is_held: np.ndarray  # for each training row
     site: NodeData
 
     @cached_property
@@ -83,7 +84,7 @@ class PersonalClient(LocalSgd):
         if self._fold is None or self._fold.number != number:
             held = self._fold_of_row == number if number >= 0 else np.zeros(len(train.y), bool)
             kept = train.where(~held) if held.any() else train
-            self._fold = Fold(number, kept, train.where(held), self.site)
+            self._fold = Fold(number, kept, train.where(held), held, self.site)
         return self._fold
 
     @cached_property

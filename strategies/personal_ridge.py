@@ -20,6 +20,7 @@ from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats import elimination
 from fedsim.stats.moments import unpack
 from fedsim.stats.roots import Lens, involved
 
@@ -53,8 +54,7 @@ class RidgeLearner:
         mixes = [(proposal, 0.0, np.inf) for proposal in proposals]
         if method.blend:
             mixes = [*product([-1], [1.0], [*ROWS, 0.0]), *product(proposals, POOLED, ROWS)]
-        ridges = RIDGES if method.ridge == "auto" else [method.ridge]
-        rows = [(*mix, *rest) for mix in mixes for rest in product(ridges, self._offsets)]
+        rows = [(*mix, *rest) for mix in mixes for rest in product(self._ridges, self._offsets)]
         return pd.DataFrame(rows, columns=["proposal", "pooled", "rows", "ridge", "offset_rows"])
 
     def validate(self) -> tuple[np.ndarray, np.ndarray]:
@@ -67,9 +67,9 @@ class RidgeLearner:
             np.zeros((federation.population, len(self.recipes))),
             np.zeros(federation.population),
         )
-        columns = {
-            name: values.to_numpy()[:: len(self._offsets)] for name, values in self.recipes.items()
-        }
+        fits = self.recipes[:: len(self._offsets)]
+        mixes = {name: values.to_numpy()[:: len(self._ridges)] for name, values in fits.items()}
+        ridges = fits["ridge"].to_numpy()
         with console.working("Choosing the weights on validation rows") as tick:
             for fold in range(method.folds):
                 tick(fold / method.folds)
@@ -87,7 +87,8 @@ class RidgeLearner:
                     [*(proposed[p] @ means for p in sorted(proposed)), 0 * kept[tested]], 1
                 )
                 for t, own_mixes in zip(tested, mixed, strict=True):
-                    theta = _fit(kept[t], own_mixes[columns["proposal"]], everyone, columns, trace)
+                    mix = _mix(kept[t], own_mixes[mixes["proposal"]], everyone, mixes)
+                    theta = _solve(mix.repeat(len(self._ridges), axis=0), ridges, trace)
                     theta = _offset(theta[:, None], kept[t], np.array(self._offsets))
                     losses[t] += _squared_error(theta, held[t]).ravel()
                     rows[t] += held[t, -3]
@@ -141,7 +142,9 @@ class RidgeLearner:
             name: values.to_numpy()[state["chosen"]] for name, values in self.recipes.items()
         }
         trace = _trace(means, everyone)
-        theta = _fit(own, state["proposed"] @ means, everyone, columns, trace)
+        theta = _solve(
+            _mix(own, state["proposed"] @ means, everyone, columns), columns["ridge"], trace
+        )
         shared_ridge, own_ridge = state["baseline_ridges"]
         models = [
             _solve(everyone[None], shared_ridge, trace),
@@ -180,6 +183,10 @@ class RidgeLearner:
                 f"The closed form takes up to {MOST_COLUMNS} columns. Use fewer, or train by "
                 "rounds with model=mlp model.hidden=[]."
             )
+
+    @property
+    def _ridges(self) -> tuple[float, ...]:
+        return RIDGES if self.method.ridge == "auto" else (self.method.ridge,)
 
     @property
     def _offsets(self) -> tuple[float, ...]:
@@ -235,16 +242,17 @@ def _trace(means: np.ndarray, everyone: np.ndarray) -> float:
     return float(np.clip(1e-4 * faintest, LEAST_TRACE, MOST_TRACE))
 
 
-def _fit(
-    own: np.ndarray, proposed: np.ndarray, everyone: np.ndarray, recipes: Arrays, trace: float
+def _mix(
+    own: np.ndarray, proposed: np.ndarray, everyone: np.ndarray, recipes: Arrays
 ) -> np.ndarray:
     n, pooled = own[..., -3:-2], recipes["pooled"][:, None]
     share = n / (n + recipes["rows"][:, None])
-    mix = share * own / n + (1 - share) * ((1 - pooled) * proposed + pooled * everyone)
-    return _solve(mix, recipes["ridge"], trace)
+    return share * own / n + (1 - share) * ((1 - pooled) * proposed + pooled * everyone)
 
 
 def _solve(moments: np.ndarray, ridge: np.ndarray, trace: float) -> np.ndarray:
+    if elimination.pays(moments):
+        return elimination.solve(moments, ridge + trace, 1 + trace)
     matrices = unpack(moments)
     slopes = np.arange(matrices.shape[1] - 2)
     matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + trace * (
@@ -256,9 +264,13 @@ def _solve(moments: np.ndarray, ridge: np.ndarray, trace: float) -> np.ndarray:
 def _offset(theta: np.ndarray, own: np.ndarray, rows: np.ndarray) -> np.ndarray:
     sums = unpack(own)[..., -2, :]  # of x, of 1 and of y
     shift = (sums[..., -1] - np.vecdot(theta, sums[..., :-1])) / (sums[..., -2] + rows)
-    return theta + shift[..., None] * (np.arange(theta.shape[-1]) == theta.shape[-1] - 1)
+    moved = np.broadcast_to(theta, (*shift.shape, theta.shape[-1])).copy()
+    moved[..., -1] += shift
+    return moved
 
 
 def _squared_error(theta: np.ndarray, moments: np.ndarray) -> np.ndarray:
     v = np.concatenate([theta, -np.ones((*theta.shape[:-1], 1))], axis=-1)
-    return np.vecdot(v @ unpack(moments), v)
+    if moments.ndim == 1:  # one product, and not one for each fit
+        v = v.reshape(-1, v.shape[-1])
+    return np.vecdot(v @ unpack(moments), v).reshape(theta.shape[:-1])

@@ -86,9 +86,11 @@ def _codes(column: np.ndarray | pd.Categorical) -> np.ndarray:
 
 def _looks_like_an_id(name: str, column: np.ndarray | pd.Categorical, sites: np.ndarray) -> bool:
     values = _codes(column)
+    if np.any(np.floor(values) < values):
+        return False
     known = ~np.isnan(values)
     values, sites = values[known], sites[known]
-    if len(values) < 20 or np.any(values != np.round(values)):
+    if len(values) < 20:
         return False
     distinct = len(pd.unique(values))
     if ID_NAME.search(name):
@@ -140,30 +142,31 @@ def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
     rows = np.flatnonzero(sizes[client.codes] >= SMALL_SITE)
     if not len(rows):
         return
-    sites = pd.Series(client[rows]).cat.remove_unused_categories()
+    rows, judged = rows[stable_order(client.codes[rows])], np.flatnonzero(sizes >= SMALL_SITE)
+    names, lengths = client.categories[judged], sizes[judged]
+    firsts = np.cumsum(lengths) - lengths
     for name in source.x:
-        values = pd.Series(_codes(source.x[name].values[rows]))
-        by_site = values.groupby(sites, observed=True)
-        empty = by_site.count() * 2 < by_site.size()
-        constant = (by_site.min() == by_site.max()) & ~empty
-        if constant.any() and values.nunique() <= 2:
-            constant &= by_site.size() >= LARGE_SITE
+        values = _codes(source.x[name].values[rows])
+        known = ~np.isnan(values)
+        empty = np.add.reduceat(known, firsts) * 2 < lengths
+        constant = (np.fmin.reduceat(values, firsts) == np.fmax.reduceat(values, firsts)) & ~empty
+        if constant.any() and len(pd.unique(values[known])) <= 2:
+            constant &= lengths >= LARGE_SITE
         if empty.any():
-            yield f"{name} is mostly missing at {listed(empty.index[empty])}."
+            yield f"{name} is mostly missing at {listed(names[empty])}."
         # Constant at nearly all sites, it describes the site. Else it may be a code for "missing".
         # A lone site, as in a real federation, can't tell which.
         if constant.any() and (constant.mean() < 0.8 or len(sizes) == 1):
             yield (
-                f"{name} is constant at {listed(constant.index[constant])}. "
+                f"{name} is constant at {listed(names[constant])}. "
                 "If that value stands for a missing one, declare it in data.na_values."
             )
     if isinstance(source.y, pd.Categorical):
-        counts = pd.crosstab(sites, pd.Series(source.y[rows]), dropna=False)
-        absent = counts[counts.sum(axis=1) >= LARGE_SITE] == 0
+        classes, absent = source.y.categories, np.ones((len(names), len(source.y.categories)), bool)
+        absent[np.repeat(np.arange(len(names)), lengths), source.y.codes[rows]] = False
         lacking = [
-            f"{site} (no {listed(row.index[row], 3)})"
-            for site, row in absent.iterrows()
-            if row.any()
+            f"{names[site]} (no {listed(classes[absent[site]], 3)})"
+            for site in np.flatnonzero(absent.any(axis=1) & (lengths >= LARGE_SITE))
         ]
         if lacking:
             yield f"Some large sites lack a class of {source.target}: {listed(lacking)}."

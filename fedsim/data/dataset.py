@@ -14,7 +14,7 @@ from fedsim.base import randomness
 from fedsim.base.errors import InputError
 from fedsim.data import checks, threads
 from fedsim.data.partition import Natural, Partition
-from fedsim.data.rows import PARTS, Rows, stable_order
+from fedsim.data.rows import PARTS, Rows, stable_order, take
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.split import TEST, TRAIN, VALIDATION, split
 
@@ -95,19 +95,32 @@ def partition_and_split(
                 f"No row could be held out as a {PARTS[held]} row, as each client must keep one "
                 "to train on. Try data.split=clients."
             )
-    warnings += checks.suspicions(source, parts == TRAIN)
-
     trained_first = np.argsort(~trains, kind="stable")
-    owners = np.argsort(trained_first)[owners]
-    rows = {}
-    for number, part in enumerate(PARTS):
-        chosen = np.flatnonzero(parts == number)
-        sizes = np.bincount(owners[chosen], minlength=len(trains))
-        rows[part] = chosen[stable_order(owners[chosen])], np.r_[0, np.cumsum(sizes)]
+    suspicions, rows = threads.both(
+        lambda: checks.suspicions(source, parts == TRAIN),
+        lambda: _grouped(owners, parts, trained_first),
+        len(owners),
+    )
+    warnings += suspicions
     truth = dict(source.truth)
     if (labels := truth.pop("labels", None)) is not None and isinstance(partition, Natural):
         truth["labels"] = labels[trained_first]
     return Dataset(source, assigned.categories[trained_first], rows, warnings, missing, truth)
+
+
+def _grouped(
+    owners: np.ndarray, parts: np.ndarray, order: np.ndarray
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """As `Dataset.rows`, with the clients in that order."""
+    if np.any(order[:-1] > order[1:]):
+        owners = np.argsort(order)[owners]
+    rows = {}
+    for number, part in enumerate(PARTS):
+        chosen = np.flatnonzero(parts == number)
+        theirs = owners[chosen]
+        sizes = np.bincount(theirs, minlength=len(order))
+        rows[part] = chosen[stable_order(theirs)], np.r_[0, np.cumsum(sizes)]
+    return rows
 
 
 def _drop_incomplete(source: Source, needs_features: bool) -> Source:
@@ -140,7 +153,7 @@ def _checksum(values: np.ndarray | pd.Categorical | pd.Index) -> int:
 
 def _take(values: Any, rows: np.ndarray) -> Any:
     if not isinstance(values, pd.DataFrame):
-        return values[rows]
+        return take(values, rows)
     columns = [values[name].values for name in values]
     taken = threads.each(lambda column: column.take(rows), columns, len(rows))
     return pd.DataFrame(dict(zip(values, taken, strict=True)), pd.RangeIndex(len(rows)), copy=False)

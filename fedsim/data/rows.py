@@ -39,19 +39,33 @@ class Rows:
 
     def at(self, starts: np.ndarray, sizes: np.ndarray) -> "Rows":
         """Spans of encoded rows, each as a client's."""
-        return self._taken(spans(starts, sizes), np.r_[0, np.cumsum(sizes)])
+        offsets = np.r_[0, np.cumsum(sizes)]
+        adjoin = len(starts) and np.array_equal(starts - starts[0], offsets[:-1])
+        chosen = slice(starts[0], starts[0] + offsets[-1]) if adjoin else spans(starts, sizes)
+        return self._taken(chosen, offsets)
 
     def where(self, mask: np.ndarray) -> "Rows":
         """Some encoded rows, of the same clients."""
-        return self._taken(mask, np.r_[0, np.cumsum(mask)][self.offsets])
+        return self._taken(np.flatnonzero(mask), np.r_[0, np.cumsum(mask)][self.offsets])
 
-    def _taken(self, chosen: np.ndarray, offsets: np.ndarray) -> "Rows":
-        extra = {name: values[chosen] for name, values in self.extra.items()}
-        return Rows(self.x[chosen], self.y[chosen], offsets, extra=extra)
+    def _taken(self, chosen: np.ndarray | slice, offsets: np.ndarray) -> "Rows":
+        extra = {name: take(values, chosen) for name, values in self.extra.items()}
+        return Rows(take(self.x, chosen), take(self.y, chosen), offsets, extra=extra)
+
+
+def take(values: Any, chosen: np.ndarray | slice) -> Any:
+    """A copy of some rows. For short rows it is several times as fast as indexing."""
+    if isinstance(chosen, slice):
+        return values[chosen].copy()
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous:  # or `take` copies it all
+        return values.take(chosen, axis=0)
+    return values[chosen]
 
 
 def stable_order(owners: np.ndarray) -> np.ndarray:
     """As a stable argsort of clients' numbers, but several times faster."""
+    if np.all(owners[:-1] <= owners[1:]):
+        return np.arange(len(owners))
     keyed = (owners.astype(np.int64) << 32) | np.arange(len(owners))
     keyed.sort()
     return keyed & (2**32 - 1)

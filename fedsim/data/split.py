@@ -5,10 +5,12 @@ import pandas as pd
 
 from fedsim.base import randomness
 from fedsim.base.errors import InputError, suggest
+from fedsim.data import threads
 from fedsim.data.rows import PARTS, stable_order
 from fedsim.data.source import DataSettings, Source
 
 TRAIN, VALIDATION, TEST = range(len(PARTS))
+CLIENTS_AT_ONCE = 4096  # where clients are many they have few rows, which then stay in the cache
 
 
 def split(
@@ -75,10 +77,28 @@ def _random_rows(
 ) -> np.ndarray:
     """Evenly spaced picks from each client's rows, once shuffled and grouped by class."""
     by_client = stable_order(owners)
-    clients = owners[by_client]
     sizes = np.bincount(owners)
-    place = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[clients]
-    strata = clients if classes is None else clients * (int(classes.max()) + 1) + classes[by_client]
+    ends = np.r_[0, np.cumsum(sizes)]
+    held = np.empty(len(owners), bool)
+
+    def pick(first: int) -> None:
+        block = slice(first, first + CLIENTS_AT_ONCE)
+        rows = by_client[ends[first] : ends[min(block.stop, len(sizes))]]
+        theirs = None if classes is None else classes[rows]
+        order, picked = _picks(sizes[block], theirs, fraction, keys[block])
+        held[rows[order]] = picked
+
+    threads.each(pick, range(0, len(sizes), CLIENTS_AT_ONCE), len(owners))
+    return held
+
+
+def _picks(
+    sizes: np.ndarray, classes: np.ndarray | None, fraction: float, keys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For clients' rows end to end: a shuffle within each client, and which places are held."""
+    clients = np.repeat(np.arange(len(sizes)), sizes)
+    place = np.arange(len(clients)) - (np.cumsum(sizes) - sizes)[clients]
+    strata = clients if classes is None else clients * (int(classes.max(initial=0)) + 1) + classes
     shuffle = randomness.uniform(randomness.derive(keys[clients], place))
     # One sort, by stratum and then by the shuffle, in the two halves of an integer.
     order = np.argsort((strata << 28) + (shuffle * 2**28).astype(np.int64), kind="stable")
@@ -86,7 +106,4 @@ def _random_rows(
     position = place * fraction + randomness.uniform(keys)[clients]
     picked = np.floor(position + fraction) > np.floor(position)
     nothing_left = np.bincount(clients, picked, len(sizes)) == sizes
-    picked &= ~(nothing_left[clients] & (place == 0))
-    held = np.empty(len(owners), bool)
-    held[by_client[order]] = picked
-    return held
+    return order, picked & ~(nothing_left[clients] & (place == 0))

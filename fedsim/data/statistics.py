@@ -1,7 +1,7 @@
 """Column statistics: each node describes its training rows, and the server pools them."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,9 @@ from fedsim.data.schema import Schema
 from fedsim.data.source import NO_LABEL, DataSettings
 
 Description = dict[str, Any]
+
+NARROW = 64  # columns
+CACHED = 2**17  # numbers that stay in the processor's cache
 
 
 def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
@@ -87,9 +90,12 @@ def _describe_column(values: np.ndarray | pd.Categorical) -> Description:
 
 def _moments(x: np.ndarray) -> Description:
     """Count, mean, variance and range for each column, or for each channel of an image."""
-    axes = (0, *range(2, x.ndim))
-    step = max(1, CHUNK // int(np.prod(x.shape[1:])))
-    blocks = (x[first : first + step].astype(float, copy=False) for first in range(0, len(x), step))
+    axes, width = (0, *range(2, x.ndim)), int(np.prod(x.shape[1:]))
+    step = max(1, CHUNK // width)
+    order: Literal["K", "F"] = "K"
+    if len(x) >= threads.MANY_ROWS and x.ndim == 2 and width <= NARROW:
+        step, order = CACHED // width, "F"  # NumPy is slow to add up short rows
+    blocks = (np.asarray(x[first : first + step], float, order) for first in range(0, len(x), step))
     pooled = _pool_moments(
         [
             {

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 MANY_ROWS = 100_000  # with fewer, starting threads costs more than it saves
 MOST_THREADS = 8  # memory sets the pace from here on
@@ -20,3 +20,10 @@ def each(function: Callable[[T], R], items: Iterable[T], rows: int) -> list[R]:
         return list(map(function, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
+
+
+def both(first: Callable[[], T], second: Callable[[], R], rows: int) -> tuple[T, R]:
+    """Two jobs that don't depend on each other. If both fail, the error is the first's."""
+    jobs: list[Callable[[], Any]] = [first, second]
+    one, other = each(lambda job: job(), jobs, rows)
+    return one, other

@@ -134,7 +134,7 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
         if not len(asked := asked[~kept]):
             return None, federation.names[:0]
     reply = federation.poll(federation.about_model(EXPORT, fitted), asked)
-    if len(absent := np.setdiff1d(asked, reply.clients)):
+    if len(absent := np.setdiff1d(asked, reply.clients, assume_unique=True)):
         federation.warnings.append(
             "These absent clients have no model of their own in the results, and get the global "
             f"model: {listed(federation.names[absent])}."
@@ -168,7 +168,7 @@ def _scores(
             federation.warnings.append(
                 f"There are no {part} scores, as a secure sum needs {part} rows at every site."
             )
-        if len(absent := np.setdiff1d(clients, reply.clients)):
+        if len(absent := np.setdiff1d(clients, reply.clients, assume_unique=True)):
             names = listed(federation.names[absent])
             federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")
         if len(reply.clients):

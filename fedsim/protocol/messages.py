@@ -166,7 +166,7 @@ def to_record(arrays: Mapping[str, Any]) -> ArrayRecord:
     for name, value in arrays.items():
         array = np.asarray(value, order="C")
         data = _npy_header(array.dtype.str, array.shape) + array.reshape(-1).view(np.uint8).data
-        record[name] = Array(array.dtype.name, array.shape, "numpy.ndarray", data)
+        record[name] = Array(_name(array.dtype), array.shape, "numpy.ndarray", data)
     return record
 
 
@@ -181,6 +181,11 @@ def from_record(record: ArrayRecord) -> Arrays:
         else:
             arrays[name] = array.numpy()
     return arrays
+
+
+@lru_cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out in Python each time
 
 
 @lru_cache(maxsize=256)

@@ -65,6 +65,16 @@ def test_the_weights_solve_the_papers_program_with_sigma_in_full(run, tmp_path, 
         assert value == pytest.approx(piqp_minimum(delta @ delta.T, linear), abs=1e-8)
 
 
+def test_kept_features_give_each_fold_what_fresh_ones_do(tmp_path, monkeypatch):
+    strategy = connected(save(unequal_table(), tmp_path), "strategy=qagg strategy.D=8")
+    asked = [(0, 1.0), (0, 3.0), (1, 1.0), (-1, 2.0), (1, 3.0)]
+    kept = [strategy.terms(*each, np.array([3, 7])) for each in asked]
+    monkeypatch.setattr("fedsim.clients.qagg.MOST_KEPT", 0)
+    for each, found in zip(asked, kept, strict=True):
+        for name, expected in strategy.terms(*each, np.array([3, 7])).items():
+            np.testing.assert_allclose(found[name], expected, atol=1e-14)
+
+
 def test_the_features_give_their_kernels(tmp_path):
     table = unequal_table()
     z = ((table - table.mean()) / table.std(ddof=0))[["a", "b", "c", "y"]].to_numpy() / np.sqrt(
