@@ -1,123 +1,35 @@
 """Tables: one file with a client column, or a file a client."""
 
-from abc import abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import BeforeValidator, Field
 
 from fedsim.base.errors import InputError
-from fedsim.base.settings import Count, Name, Names
-from fedsim.data.formula.terms import Formula, parse
-from fedsim.data.readers import derived, limits
+from fedsim.data.readers import limits
 from fedsim.data.readers.checks import (
     Values,
     case_warnings,
-    check_encoded_size,
-    refuse_overlap,
     refuse_totals,
     unnamed_warnings,
 )
-from fedsim.data.readers.column import Column, Kind, client_ids
-from fedsim.data.readers.files import client_names, find_files, is_many
+from fedsim.data.readers.column import client_ids
+from fedsim.data.readers.files import client_names, find_files
 from fedsim.data.readers.formats import ORIGINALS, SUFFIXES, read_sheet
 from fedsim.data.readers.frame import FRAME, read_frame
 from fedsim.data.readers.sheet import Layout, Sheet
-from fedsim.data.readers.spelling import OTHER_MARK, name_key, repeat_ids
-from fedsim.data.readers.target import Task, read_target
+from fedsim.data.readers.spelling import OTHER_MARK, repeat_ids
+from fedsim.data.readers.table_columns import TableColumns
+from fedsim.data.readers.table_settings import without
+from fedsim.data.readers.target import read_target
 from fedsim.data.readers.times import read_times
-from fedsim.data.source import DataSettings, Public, Source
-
-# These are hard to type in a shell and in an override, so they have names too.
-SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
-SIGNS |= {"whitespace": " ", r"\t": "\t"}
-ByName = BeforeValidator(lambda value: SIGNS.get(str(value), value))
-Delimiter = Annotated[str, Field(pattern=r"^[\t !#-~]$"), ByName]
-Mark = Annotated[Literal[".", ","], ByName]
+from fedsim.data.source import Source
 
 
 @dataclass(kw_only=True)
-class TableReader(DataSettings):
-    """The keys are explained in conf/data/csv.yaml."""
-
-    client: Name | None
-    target: Name
-    formula: str | None = None
-    features: Names | None
-    exclude: Names
-    categorical: Names
-    as_written: Names = field(default_factory=list)
-    columns: Names | None
-    task: Task
-    positive: Names | None
-    na_values: dict[Name, Names]
-    missing: Literal["impute", "drop", "error"]
-    test_path: Path | None
-    delimiter: Delimiter | None
-    decimal: Mark | None
-    thousands: Mark | None
-    encoding: Name | None
-    header_line: Count | None
-    sheet: Name | None
-    date_format: str | None
-    # The training rows, where `fedsim.run` was given them in place of a file.
-    frame: pd.DataFrame | None = field(init=False, default=None, repr=False, compare=False)
-
-    @property
-    @abstractmethod
-    def location(self) -> Path:
-        """A file, a folder or a glob."""
-
-    @property
-    def _has_many_files(self) -> bool:
-        return self.location != Path(FRAME) and is_many(self.location)
-
-    @property
-    def target_name(self) -> str:
-        return self.target if self.formula is None else parse(self.formula).response.name
-
-    @property
-    def parsed_formula(self) -> Formula | None:
-        return None if self.formula is None else parse(self.formula)
-
-    @property
-    def public_columns(self) -> dict[str, Public]:
-        return self.public | ({self.target: ["0", "1"]} if self.positive else {})
-
-    def keeps_as_written(self, column: str) -> bool:
-        return name_key(column) in map(name_key, self.as_written)
-
-    def __post_init__(self) -> None:
-        if formula := self.parsed_formula:
-            self._adopt(formula)
-        roles = [("data.target", self.target)]
-        roles += [("data.client", self.client)] if self.client else []
-        refuse_overlap(roles + [("data.features", name) for name in self.features or []])
-        refuse_overlap(roles + [("data.exclude", name) for name in dict.fromkeys(self.exclude)])
-        refuse_overlap(roles[1:] + [("data.na_values", name) for name in self.na_values])
-        refuse_overlap([("data.columns", name) for name in self.columns or []])
-        if self.columns is not None and not any(self.columns):
-            raise InputError("data.columns is empty. Name every column, or set it to null.")
-        if self.task == "regression" and self.positive is not None:
-            raise InputError("data.positive makes classes, but data.task=regression. Drop one.")
-        if self.task == "regression" and self.keeps_as_written(self.target):
-            raise InputError("data.as_written makes classes, but data.task=regression. Drop one.")
-        if self.decimal and self.decimal == self.thousands:
-            raise InputError("data.decimal and data.thousands are the same mark. Change one.")
-
-    def _adopt(self, formula: Formula) -> None:
-        derived.check_roles(formula, self.target, self.client, self.features, self.exclude)
-        self.features = _without(formula.columns, [self.client or ""])
-        factors = [each.name for each in formula.variables if each.kind == "factor"]
-        self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
-        kind = "factor" if formula.time else formula.response.kind
-        task: Task = "classification" if kind == "factor" else "regression"
-        if kind != "column" and self.task not in ("auto", task):
-            raise InputError(f"data.formula's target needs data.task={task}. Drop data.task.")
-        self.task = self.task if kind == "column" else task
+class TableReader(TableColumns):
+    """From files to a Source, for training or for predicting."""
 
     def header(self) -> list[str]:
         """The names of the first file's columns."""
@@ -164,7 +76,7 @@ class TableReader(DataSettings):
             )
         if formula := self.parsed_formula:
             plain = self._read_features(
-                sheets, _without(formula.plain, [self.client or ""]), warnings
+                sheets, without(formula.plain, [self.client or ""]), warnings
             )
             made = self._derived(formula, sheets)
             x = made.features(plain, client, with_time=True, is_complete=self.missing != "drop")
@@ -228,7 +140,7 @@ class TableReader(DataSettings):
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
 
-        plain = _without(formula.plain, [self.client or ""]) if formula else needed
+        plain = without(formula.plain, [self.client or ""]) if formula else needed
         x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
         if formula:
             made = self._derived(formula, sheets)
@@ -242,14 +154,6 @@ class TableReader(DataSettings):
             client=client,
             warnings=warnings,
         )
-
-    def _derived(self, formula: Formula, sheets: list[Sheet]) -> derived.Derived:
-        def read(name: str) -> Column:
-            column = self._column(sheets, name, "numbers")
-            self._check_missing(column)
-            return column
-
-        return derived.Derived(formula, read)
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
@@ -278,7 +182,7 @@ class TableReader(DataSettings):
         omissions = [[], [self.target], [self.target, self.client or self.target]]
         return replace(
             trained,
-            namings=[_without(names, left) for names in trained.namings for left in omissions],
+            namings=[without(names, left) for names in trained.namings for left in omissions],
             delimiter=None,
             decimal=None,
             usual_decimal=trained.decimal,
@@ -287,17 +191,6 @@ class TableReader(DataSettings):
             sheet=None,
             usual_sheet=trained.sheet,
         )
-
-    def _new_feature(
-        self, sheets: list[Sheet], name: str, categorical: bool, warnings: list[str]
-    ) -> np.ndarray | pd.Categorical:
-        column = self._column(sheets, name, "categories" if categorical else "numbers")
-        self._check_missing(column)
-        warnings += column.warnings + (column.merge_warnings() if categorical else [])
-        return column.categories(limited=False) if categorical else column.numbers()
-
-    def _target(self, sheets: list[Sheet]) -> Column:
-        return self._column(sheets, self.target, "numbers" if self.task == "regression" else "auto")
 
     def _new_target(self, sheets: list[Sheet], rows: int) -> np.ndarray | pd.Categorical:
         """Rows to predict may hold anything in the target's place."""
@@ -308,68 +201,6 @@ class TableReader(DataSettings):
             return read_target(self._target(sheets), self.task, self.positive)[0]
         except InputError:
             return unknown
-
-    def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
-        roles = {"target": self.target, "client": self.client, "split": self.time_column}
-        for sheet in sheets:
-            for key, name in roles.items():
-                if name is not None:
-                    sheet.require(name, f"data.{key}")
-        hints = {"exclude": self.exclude, "categorical": self.categorical}
-        hints |= {"as_written": self.as_written, "na_values": list(self.na_values)}
-        for key, names in hints.items():
-            for name in names:
-                if not any(sheet.has(name) for sheet in sheets):
-                    sheets[0].require(name, f"data.{key}")
-
-        features, reason = _without(self.features or [], self.exclude), "data.features"
-        if self.formula is not None:
-            reason = "data.formula"
-        if self.features is None:
-            left_out = ["", self.target, self.client or "", *self.exclude]
-            typed = {name_key(n): n for n in [*self.as_written, *self.na_values, *self.categorical]}
-            features = [typed.get(name_key(n), n) for n in _without(sheets[0].names, left_out)]
-            reason = f"{sheets[0].file} has it; data.exclude would leave it out"
-            for sheet in sheets[1:training_files]:
-                for name in _without(sheet.names, left_out):
-                    sheets[0].require(name, f"{sheet.file} has it; data.exclude would leave it out")
-        for sheet in sheets:
-            for name in features:
-                sheet.require(name, reason)
-        return features
-
-    def _column(self, sheets: list[Sheet], name: str, kind: Kind = "auto") -> Column:
-        key = name_key(name)
-        na_values = next((v for n, v in self.na_values.items() if name_key(n) == key), [])
-        if self.keeps_as_written(name):
-            kind = "as_written"
-        elif kind == "auto" and key in map(name_key, self.categorical):
-            kind = "categories"
-        return Column(sheets, name, na_values, kind)
-
-    def _check_missing(self, column: Column) -> None:
-        if self.missing == "error" and column.is_missing.any():
-            problem = "the value is missing. Fill it in, or set data.missing=impute or drop."
-            raise column.error(column.is_missing, problem)
-
-    def _read_features(self, sheets: list[Sheet], names: list[str], warnings: list[str]) -> Values:
-        x: Values = {}
-        for name in names:
-            column = self._column(sheets, name)
-            if not column.declared_categorical and column.is_text:
-                if self.features is None and name_key(name) == name_key(self.time_column or ""):
-                    continue
-                if column.holds_dates:
-                    warnings.append(
-                        f"Column {name} holds dates, and each is taken as a category of its own. "
-                        "Leave it out with data.exclude, or confirm with data.categorical."
-                    )
-            self._check_missing(column)
-            is_categorical = column.declared_categorical or column.is_text
-            x[name] = column.categories() if is_categorical else column.numbers()
-            warnings += column.warnings + (column.merge_warnings() if is_categorical else [])
-        check_encoded_size(self.location, x)
-        return x
 
 
 @dataclass(kw_only=True)
@@ -383,11 +214,6 @@ class Csv(TableReader):
 
 def _sheet(table: Path | pd.DataFrame, layout: Layout) -> Sheet:
     return read_sheet(table, layout) if isinstance(table, Path) else read_frame(table, layout)
-
-
-def _without(names: list[str], left_out: list[str]) -> list[str]:
-    keys = {name_key(name) for name in left_out}
-    return [name for name in names if name_key(name) not in keys]
 
 
 def _with_rows(sheet: Sheet) -> Sheet:
