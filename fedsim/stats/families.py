@@ -9,7 +9,7 @@ poisson   e^η            μ          yη − e^η − log y!
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy import special
+import scipy  # it loads `special` on first use, which most runs never come to
 
 # So that a step that overshoots has a huge deviance, but one that a secure sum can still hold.
 LARGEST_LOG_MEAN = 55.0
@@ -69,13 +69,13 @@ class Binomial(Family):
     name, ratio = "binomial", "odds_ratio"
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
-        return special.expit(eta)
+        return scipy.special.expit(eta)
 
     def variance(self, mean: np.ndarray) -> np.ndarray:
         return mean * (1 - mean)
 
     def log_density(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        return special.log_expit((2 * y - 1) * eta)
+        return scipy.special.log_expit((2 * y - 1) * eta)
 
     def deviance(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
         return -2 * self.log_density(y, eta)
@@ -85,8 +85,8 @@ class Binomial(Family):
     ) -> tuple[np.ndarray, np.ndarray]:
         # Through the chance of the other class, which stays accurate as it nears zero.
         sign = 2 * y - 1
-        other = special.expit(-sign * eta)
-        return sign * other, other * special.expit(sign * eta)
+        other = scipy.special.expit(-sign * eta)
+        return sign * other, other * scipy.special.expit(sign * eta)
 
 
 class Poisson(Family):
@@ -99,7 +99,7 @@ class Poisson(Family):
         return mean
 
     def log_density(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        return y * np.minimum(eta, LARGEST_LOG_MEAN) - self.mean(eta) - special.gammaln(y + 1)
+        return y * np.minimum(eta, LARGEST_LOG_MEAN) - self.mean(eta) - scipy.special.gammaln(y + 1)
 
     def deviance(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
         # In log(μ / y), since y log y and yη would cancel for large counts.
