@@ -16,7 +16,7 @@ def costs(
     name: str, ours: Samples, other: Samples, at_most: float | None, unit: str = "s"
 ) -> list[str]:
     ratio = median(ours) / median(other)
-    verdict = _verdict(f"≤ {at_most:g}×", ratio <= at_most) if at_most else ["", ""]
+    verdict = _verdict(f"≤ {at_most:.3g}×", ratio <= at_most) if at_most else ["", ""]
     return [name, spread(ours, unit), spread(other, unit), f"{ratio:.2f}× the cost", *verdict]
 
 
