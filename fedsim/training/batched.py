@@ -1,11 +1,13 @@
 """Local training for many clients at once. The largest come first, so the active are a prefix."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.base.devices import chunk_size
 from fedsim.data.rows import CHUNK
 from fedsim.models.network import Stack
 from fedsim.protocol.cohort import Cohort
@@ -13,14 +15,18 @@ from fedsim.training import optimisers
 from fedsim.training.draws import Draw, draws, local_draws
 from fedsim.training.feed import Feed
 from fedsim.training.kernels import Kernel
+from fedsim.training.plain import PlainLoop
 from fedsim.training.settings import Recipe
 
 FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
+FEWEST_CLIENTS = 4
 
 
 class BatchedLoop:
     def __init__(self, kernel: Kernel, feed: Feed) -> None:
         self._kernel, self._network, self._feed = kernel, kernel.network, feed
+        self._chunk = chunk_size(kernel.network.device, CHUNK)
+        self._plain = PlainLoop(kernel.network, feed)
 
     def sgd(
         self, starts: Tensor, cohort: Cohort, recipe: Recipe, correction: Tensor | None
@@ -29,6 +35,10 @@ class BatchedLoop:
         network = self._network
         changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
         for part, group in self._groups(cohort, recipe.batch_size):
+            if self._is_for_the_loop(group):
+                theirs = None if correction is None else correction[part]
+                changes[part], losses[part] = self._plain.sgd(starts[part], group, recipe, theirs)
+                continue
             anchors = network.stack(starts[part])
             extra = [] if correction is None else network.stack(correction[part])
             ends, losses[part] = self._descend(anchors, group, recipe, extra)
@@ -44,9 +54,13 @@ class BatchedLoop:
         network = self._network
         total, losses = torch.zeros_like(start), np.zeros(len(cohort))
         for part, group in self._groups(cohort, recipe.batch_size):
-            anchors = network.stack(start.expand(len(group), -1))
+            starts, sizes = start.expand(len(group), -1), network.tensor(group.sizes)
+            if self._is_for_the_loop(group):
+                changes, losses[part] = self._plain.sgd(starts, group, recipe, None)
+                total.addmv_(changes.T, sizes)
+                continue
+            anchors = network.stack(starts)
             ends, losses[part] = self._descend(anchors, group, recipe, [])
-            sizes = network.tensor(group.sizes)
             into = network.views(total).values()
             for end, anchor, tensor in zip(ends, anchors, into, strict=True):
                 tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
@@ -58,10 +72,31 @@ class BatchedLoop:
         network = self._network
         gradients, losses = network.empty(points.shape).zero_(), points.new_zeros(len(cohort))
         for part, group in self._groups(cohort, batch_size):
+            if self._is_for_the_loop(group):
+                found = self._plain.gradients(points[part], group, batch_size, step)
+                gradients[part], losses[part] = found
+                continue
             draw = next(draws(group, batch_size, step, shuffle=True))
             stack, into = network.stack(points[part]), network.stack(gradients[part])
-            losses[part] = self._add(stack, draw, into, 1.0)
+            with self._skipping(draw, [gradients[part], losses[part]]):
+                losses[part] = self._add(stack, draw, into, 1.0)
         return gradients, losses
+
+    def _is_for_the_loop(self, group: Cohort) -> bool:
+        """So few gain nothing, and a huge batch, which comes alone, is sliced as the loop does."""
+        return not self._kernel.keeps_rows_apart and len(group) < FEWEST_CLIENTS
+
+    def _skipped(self, counts: np.ndarray) -> np.ndarray:
+        return (counts == 1) & self._kernel.skips_lone_rows
+
+    @contextmanager
+    def _skipping(self, draw: Draw, state: Stack) -> Iterator[None]:
+        """Undoes the step of each client whose batch the plain loop would skip."""
+        lone = np.flatnonzero(self._skipped(draw.counts)).tolist()
+        before = [tensor[lone] for tensor in state] if lone else []
+        yield
+        for tensor, rows in zip(state, before, strict=False):
+            tensor[lone] = rows
 
     def _descend(
         self, anchors: Stack, group: Cohort, recipe: Recipe, correction: Stack
@@ -70,11 +105,12 @@ class BatchedLoop:
         own = [self._network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
         trained = own[: self._network.trainable_tensors]
         optimiser = None if recipe.is_plain_sgd else optimisers.for_many(recipe, trained)
-        losses, seen = np.zeros(len(group)), np.zeros(len(group))
+        steps, state = [], [*own, *(optimiser.state() if optimiser else [])]
         for number, draw in enumerate(local_draws(group, recipe)):
             count = len(draw.rows)
-            active = trained if count == len(group) else [tensor[:count] for tensor in trained]
-            at = active if number else anchors  # shared weights multiply faster
+            now = own if count == len(group) else [tensor[:count] for tensor in own]
+            active, buffers = now[: len(trained)], now[len(trained) :]
+            at = now if number else anchors  # shared weights multiply faster
             # What is added to the loss's gradient, each with its factor.
             more = (
                 [(recipe.mu, [w - a[:count] for w, a in zip(active, anchors, strict=False)])]
@@ -84,13 +120,17 @@ class BatchedLoop:
             more += [(1.0, [each[:count] for each in correction])] if correction else []
             # Plain SGD steps as it forms the gradient, which saves storing that.
             into, factor = (active, -recipe.lr) if optimiser is None else (_zeros(active), 1.0)
-            losses[:count] += self._add(at, draw, into, factor).cpu().numpy() * draw.counts
-            seen[:count] += draw.counts
-            for weight, stack in more:
-                for tensor, extra in zip(into, stack, strict=False):
-                    tensor.add_(extra, alpha=factor * weight)
-            if optimiser is not None:
-                optimiser.step(active, into)
+            with self._skipping(draw, state):
+                steps.append((self._add(at, draw, into + buffers, factor), draw.counts))
+                for weight, stack in more:
+                    for tensor, extra in zip(into, stack, strict=False):
+                        tensor.add_(extra, alpha=factor * weight)
+                if optimiser is not None:
+                    optimiser.step(active, into)
+        losses, seen = np.zeros(len(group)), np.zeros(len(group))
+        for loss, counts in steps:  # only now, as reading a GPU's number makes the loop wait
+            losses[: len(counts)] += np.where(self._skipped(counts), 0, loss.cpu().numpy()) * counts
+            seen[: len(counts)] += counts
         return own, losses / seen
 
     def _groups(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice, Cohort]]:
@@ -101,14 +141,14 @@ class BatchedLoop:
             numbers = widths[first] * self._network.numbers_per_row + cohort.sizes[first]
             half_as_wide = np.searchsorted(-widths, -(widths[first] // 2))
             alike = half_as_wide if widths[first] > FREE_PADDING else len(widths)
-            part = slice(first, min(int(alike), first + max(1, CHUNK // int(numbers))))
+            part = slice(first, min(int(alike), first + max(1, self._chunk // int(numbers))))
             yield part, cohort[part]
             first = part.stop
 
     def _add(self, at: Stack, draw: Draw, into: Stack, factor: float) -> Tensor:
         """The kernel's `add_gradients` for mean losses. A huge batch is taken in slices."""
         penalty, slopes = self._penalties(at)
-        width = max(64, 4 * CHUNK // self._network.numbers_per_row)
+        width = max(64, 4 * self._chunk // self._network.numbers_per_row)
         if draw.rows.shape[1] <= width:
             loss = self._kernel.add_gradients(at, self._feed.batch(draw), into, factor)
         else:

@@ -1,9 +1,10 @@
-"""Backpropagation by hand through a plain stack of linear layers and activations.
+"""Backpropagation by hand through a plain stack of linear layers, BatchNorm and activations.
 
 With few rows, autograd and the modules' calls cost more than the arithmetic.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,24 +29,34 @@ class DenseKernel(Kernel):
         layers = list(_layers(network.module))
         if type(layers[0]) is nn.Flatten:
             layers.pop(0)
-        self._kinds = [type(layer) for layer in layers]
-        # Then the stack is each linear layer's weight and bias, in turn.
+        self._layers, self._kinds = layers, [type(layer) for layer in layers]
+        # Then the stack is each layer's weight and bias in turn, and last the running statistics.
         own = [p for layer in layers for p in layer.parameters() if p.requires_grad]
-        whole = len(own) == len(set(own)) == 2 * self._kinds.count(nn.Linear) == len(network.layout)
+        norms = [layer for layer in layers if type(layer) is nn.BatchNorm1d]
+        whole = len(own) == len(set(own)) == 2 * (self._kinds.count(nn.Linear) + len(norms))
         if (
             not whole
+            or len(network.layout) != len(own) + 2 * len(norms)
             or network.objective.own_loss
             or network.schema.task.shape
-            or self._kinds[0] is not nn.Linear
-            or {*self._kinds} - {nn.Linear, *ACTIVATIONS}
+            or self._kinds[0] not in (nn.Linear, nn.BatchNorm1d)
+            or {*self._kinds} - {nn.Linear, nn.BatchNorm1d, *ACTIVATIONS}
         ):
             raise NotImplementedError("not a plain stack")
+        self.keeps_rows_apart = not norms
 
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         values, place = [batch.x.flatten(2)], 0
-        for kind in self._kinds:
+        norms: list[_Normalised] = []
+        for layer, kind in zip(self._layers, self._kinds, strict=True):
             if kind is nn.Linear:
                 values.append(times(values[-1], at[place].mT).add_(at[place + 1].unsqueeze(1)))
+                place += 2
+            elif kind is nn.BatchNorm1d:
+                first = self.network.trainable_tensors + 2 * len(norms)
+                norms.append(norm := _Normalised(layer, values[-1], batch.weights))
+                norm.track(at[first : first + 2], into[first : first + 2])
+                values.append(at[place + 1][:, None].addcmul(norm.x, at[place][:, None]))
                 place += 2
             else:
                 values.append(ACTIVATIONS[kind][0](values[-1]))
@@ -61,6 +72,11 @@ class DenseKernel(Kernel):
                 add_product(into[place], gradient, values[-1], factor)
                 into[place + 1].add_(gradient.sum(1), alpha=factor)
                 gradient = before
+            elif kind is nn.BatchNorm1d:
+                place -= 2
+                gradient, *slopes = norms.pop().backward(gradient, at[place])
+                for tensor, slope in zip(into[place : place + 2], slopes, strict=True):
+                    tensor.add_(slope, alpha=factor)
             else:
                 gradient = ACTIVATIONS[kind][1](gradient, out)
         return torch.linalg.vecdot(losses, batch.weights)
@@ -76,6 +92,33 @@ class DenseKernel(Kernel):
         losses = self.network.objective.losses(outputs.flatten(0, 1), y.flatten()).view_as(y)
         means = outputs if self.network.schema.classes is None else outputs.sigmoid()
         return losses, means - y.unsqueeze(2)
+
+
+class _Normalised:
+    """A BatchNorm's input, standardised by the mean and variance of each client's real rows."""
+
+    def __init__(self, layer: Any, x: Tensor, weights: Tensor) -> None:
+        real = (weights > 0).unsqueeze(2).to(x.dtype)
+        self._momentum, self._rows = layer.momentum, real.sum(1, keepdim=True)
+        self._shares = real / self._rows
+        self._mean = self._shares.mT @ x
+        x = (x - self._mean).mul_(real)
+        self._variance = self._shares.mT @ x.square()
+        self._scale = (self._variance + layer.eps).rsqrt_()
+        self.x = x.mul_(self._scale)
+
+    def track(self, at: Stack, into: Stack) -> None:
+        """Adds the changes of the running mean and variance."""
+        unbiased = self._variance * (self._rows / (self._rows - 1))
+        for new, old, tensor in zip((self._mean, unbiased), at, into, strict=True):
+            tensor.add_(new[:, 0] - old, alpha=self._momentum)
+
+    def backward(self, gradient: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the input, the weight and the bias."""
+        of_weight, of_bias = (gradient * self.x).sum(1), gradient.sum(1)
+        common = of_bias[:, None].addcmul(self.x, of_weight[:, None])
+        of_input = gradient.addcmul(common, self._shares, value=-1)
+        return of_input.mul_(self._scale * weight[:, None]), of_weight, of_bias
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -13,6 +13,7 @@ from fedsim.training.layers import BATCHED_LAYERS, BatchedDropout, BatchedSequen
 
 class Kernel(ABC):
     keeps_rows_apart = True  # or only clients, so that a client's rows may act on each other
+    skips_lone_rows = False  # as the plain loop does, where BatchNorm can't take a batch of one
 
     def __init__(self, network: Network) -> None:
         self.network, self.module = network, network.module
@@ -21,7 +22,7 @@ class Kernel(ABC):
     def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
         """Add `factor` times each client's gradient to its row of `into`, which may be `at`.
 
-        Returns each client's weighted loss.
+        A buffer gets its change, with no factor. Returns each client's weighted loss.
         """
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+BATCH_NORM = nn.modules.batchnorm._BatchNorm
+
 
 @dataclass
 class Step:
@@ -222,7 +224,7 @@ def has_batched_form(layer: Any) -> bool:
     """A layer that has nothing to train needs none."""
     trains = [p.requires_grad for p in layer.parameters(recurse=False)]
     if not any(trains):
-        return not isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        return not isinstance(layer, BATCH_NORM)
     if type(layer) is nn.Embedding:
         return not (layer.max_norm or layer.scale_grad_by_freq)
     padded_with_zeros = getattr(layer, "padding_mode", "zeros") == "zeros"

@@ -27,6 +27,9 @@ class LocalOptimiser(ABC):
     @abstractmethod
     def direction(self, place: int, gradient: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def state(self) -> Stack: ...
+
 
 class Momentum(LocalOptimiser):
     """m ← momentum · m + g."""
@@ -40,6 +43,9 @@ class Momentum(LocalOptimiser):
             return gradient
         return self._m[place][: len(gradient)].mul_(self.recipe.momentum).add_(gradient)
 
+    def state(self) -> Stack:
+        return self._m
+
 
 class Adam(LocalOptimiser):
     """m̂ / (√v̂ + ε), with each client's bias corrected for its own number of steps."""
@@ -47,7 +53,7 @@ class Adam(LocalOptimiser):
     def __init__(self, recipe: Recipe, parameters: Stack) -> None:
         super().__init__(recipe, parameters)
         self._m, self._v = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
-        self._steps = torch.zeros(len(parameters[0]), dtype=torch.float64)
+        self._steps = parameters[0].new_zeros(len(parameters[0]), dtype=torch.float64)
 
     def step(self, parameters: Stack, gradients: Stack) -> None:
         self._steps[: len(parameters[0])] += 1
@@ -60,6 +66,9 @@ class Adam(LocalOptimiser):
         v = self._v[place][:count].mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
         root = v.sqrt().div_((1 - BETA2**steps).sqrt().to(v)).add_(EPSILON)
         return (m / root).div_((1 - beta1**steps).to(m))
+
+    def state(self) -> Stack:
+        return [*self._m, *self._v, self._steps]
 
 
 def for_many(recipe: Recipe, parameters: Stack) -> LocalOptimiser:

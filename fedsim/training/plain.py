@@ -112,6 +112,20 @@ def backward(network: Network, batch: Batch, penalised: bool = True) -> float | 
     return loss.item()
 
 
+def batch_gradients(network: Network, points: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """For each client, its gradient with its buffers' changes, and its loss. No penalty."""
+    gradients, losses = [], []
+    for client, at in enumerate(points):
+        one = slice(client, client + 1)
+        network.load(at)
+        network.module.zero_grad()
+        x, y, weights = batch.x[one].clone(), batch.y[one], batch.weights[one]
+        own = Batch(x, y, weights, batch.real_rows[one], batch.seeds[one])
+        losses.append(backward(network, own, penalised=False) or 0.0)
+        gradients.append(gradient_and_buffer_changes(network, at))
+    return torch.stack(gradients), points.new_tensor(losses)
+
+
 def gradient_and_buffer_changes(network: Network, at: Tensor) -> Tensor:
     """After a backward pass from the vector `at`."""
     tensors, count = network.live(), network.trainable_tensors

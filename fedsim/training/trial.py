@@ -1,5 +1,6 @@
 """Choosing how a module trains. A fast path must be known to be safe, and pass a trial too."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from fedsim.training.dense import DenseKernel
 from fedsim.training.feed import Batch
 from fedsim.training.kernels import BatchedKernel, Kernel
 from fedsim.training.layers import has_batched_form
+from fedsim.training.mapped import MappedKernel
 from fedsim.training.tracing import layer_name
 
 # The fastest first. A `forward` that calls `view` on an image needs the ordinary layout.
@@ -28,6 +30,10 @@ KERNELS: list[Callable[[Network], Kernel]] = [
 ]
 BATCH_SIZES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256, 2048)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# Past these, a step's time is its arithmetic, which torch's own layers do better.
+MOST_MAPPED_PER_ROW, MOST_MAPPED_PARAMETERS = 2**15, 2**17
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ class Path:
     def __str__(self) -> str:
         if self.kernel is None:
             return f"in a plain loop, one client at a time, as {self.obstacle}"
-        return "batched, many clients at a time"
+        how = " with `vmap`" if isinstance(self.kernel, MappedKernel) else ""
+        return f"batched{how}, many clients at a time"
 
 
 def choose_path(network: Network, protects: bool = False) -> Path:
@@ -52,8 +59,7 @@ def choose_path(network: Network, protects: bool = False) -> Path:
         return Path(None, "real noise needs your own code to see one unit at a time")
     if "path" not in network.kernels:
         with seeded(0, network.device):
-            obstacle = next(_obstacles(network), None)
-            network.kernels["path"] = Path(None, obstacle) if obstacle else _tried(network)
+            network.kernels["path"] = _chosen(network)
         network.load(network.tensor(network.initial))
         network.module.zero_grad()
     return network.kernels["path"]
@@ -71,35 +77,51 @@ def trial_batch(network: Network, clients: int, rows: int) -> Batch:
 
 
 def plain_gradients(network: Network, points: Tensor, batch: Batch) -> Tensor:
-    gradients = []
-    for client, at in enumerate(points):
-        one = slice(client, client + 1)
-        network.load(at)
-        network.module.zero_grad()
-        own = Batch(
-            batch.x[one].clone(), batch.y[one], batch.weights[one], batch.real_rows[one], [0]
-        )
-        plain.backward(network, own, penalised=False)
-        gradients.append(plain.gradient_and_buffer_changes(network, at))
-    return torch.stack(gradients)
+    return plain.batch_gradients(network, points, batch)[0]
+
+
+def _chosen(network: Network) -> Path:
+    if obstacle := next(_obstacles(network), None):
+        return Path(None, obstacle)
+    by_layer = next(_obstacles_by_layer(network), None)
+    # A plain stack has no `forward` of its own to vouch for, and may hold BatchNorm.
+    makers = [make for make in KERNELS if make is DenseKernel or not by_layer]
+    kernel = _tried(network, makers)
+    if kernel is None:
+        if obstacle := _obstacle_to_mapping(network):
+            return Path(None, f"{by_layer}, and {obstacle}" if by_layer else obstacle)
+        kernel = MappedKernel(network)
+    if not kernel.keeps_rows_apart:
+        with suppress(Exception):  # it will fail again if a real batch is so small
+            network.load(network.tensor(network.initial))
+            kernel.skips_lone_rows = plain.backward(network, trial_batch(network, 1, 1)) is None
+    return Path(kernel)
 
 
 def _obstacles(network: Network) -> Iterator[str]:
+    """To any kernel."""
     module, effects = network.module, network.effects
     if has_global_hooks():
         yield "there are hooks on all modules"
     for name, layer in module.named_modules():
-        if not has_batched_form(layer):
-            yield f"{layer_name(name, layer)} has no batched form"
         if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in HOOKS):
             yield f"{layer_name(name, layer)} has a hook"
     for name, weights in module.named_parameters():
         if weights._backward_hooks or weights._post_accumulate_grad_hooks:
             yield f"the parameter {name} has a hook"
     for name in (*effects.tensors, *effects.attributes):
-        yield f"its `forward` changes {name}"
+        place, _, key = name.rpartition(".")
+        if not (key in STATISTICS and type(module.get_submodule(place)) in NORMS):
+            yield f"its `forward` changes {name}"
     if effects.draws:
         yield "it draws Python's or NumPy's random numbers"
+
+
+def _obstacles_by_layer(network: Network) -> Iterator[str]:
+    """To laying many clients' rows end to end."""
+    for name, layer in network.module.named_modules():
+        if not has_batched_form(layer):
+            yield f"{layer_name(name, layer)} has no batched form"
     if network.objective.by_batch:
         yield "its `loss` gives one value for a batch, and not one for each row"
     if not network.vetted:
@@ -125,22 +147,51 @@ def _counts_rows(network: Network) -> str | None:
     return "a row's output depends on the size of its batch"
 
 
-def _tried(network: Network) -> Path:
+def _tried(network: Network, makers: list[Callable[[Network], Kernel]]) -> Kernel | None:
     """Two clients' gradients on random rows, with the dropout layers switched off."""
-    at, count = network.tensor(network.initial).repeat(2, 1), network.trainable
-    at[:, :count] *= 1 + 0.1 * torch.randn_like(at[:, :count])
-    at[:, :count] += 0.01 * torch.randn_like(at[:, :count])
-    batch = trial_batch(network, 2, 3)
-    batch.weights[1, 2], batch.real_rows[1] = 0, 2
-    for make in KERNELS:
+    at, batch = _trial_points(network), trial_batch(network, 2, 4)
+    batch.weights[1, 3], batch.real_rows[1] = 0, 3
+    for make in makers:
         with suppress(Exception):  # whatever the reason, the loop can run what this can't
             kernel, found = make(network), torch.zeros_like(at)
             with _without_dropout(network.module), _without_dropout(kernel.module):
                 expected = plain_gradients(network, at, batch)
                 kernel.add_gradients(network.stack(at), batch, network.stack(found), 1.0)
-            if (found - expected).norm() <= 1e-3 * expected.norm():
-                return Path(kernel)
-    return Path(None, "its batched form gives other gradients on trial rows")
+            if _agree(network, found, expected):
+                return kernel
+    return None
+
+
+def _obstacle_to_mapping(network: Network) -> str | None:
+    """Dropout stays on in this trial, as `vmap` is given the plain loop's own masks."""
+    numbers = sum(each.numel() for each in network.module.parameters())
+    if network.numbers_per_row > MOST_MAPPED_PER_ROW or numbers > MOST_MAPPED_PARAMETERS:
+        return "it is too large to gain from `vmap`"
+    at, batch = _trial_points(network), trial_batch(network, 2, 4)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "There is a performance drop")  # it would loop
+            found = MappedKernel(network).together(network.stack(at), batch)[1]
+        expected = plain_gradients(network, at, batch)
+    except Exception as error:  # whatever the reason, the loop can run what this can't
+        reason = str(error).partition("\n")[0].partition(". ")[0].removeprefix("vmap: ")
+        return f"`vmap` can't run it ({reason})"
+    if _agree(network, torch.cat([each.reshape(2, -1) for each in found], 1), expected):
+        return None
+    return "`vmap` gives other gradients on trial rows"
+
+
+def _trial_points(network: Network) -> Tensor:
+    at, count = network.tensor(network.initial).repeat(2, 1), network.trainable
+    at[:, :count] *= 1 + 0.1 * torch.randn_like(at[:, :count])
+    at[:, :count] += 0.01 * torch.randn_like(at[:, :count])
+    return at
+
+
+def _agree(network: Network, found: Tensor, expected: Tensor) -> bool:
+    """The gradients, and on their own scale the buffers' changes."""
+    parts = np.s_[:, : network.trainable], np.s_[:, network.trainable :]
+    return all((found - expected)[part].norm() <= 1e-3 * expected[part].norm() for part in parts)
 
 
 @contextmanager

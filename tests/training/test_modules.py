@@ -91,6 +91,7 @@ def halving(net):
     net.first.weight.register_hook(lambda gradient: gradient / 2)
 
 
+MAPPED = "with `vmap`"
 # Each with the words that its path must be announced in.
 CASES = {
     "plain": (nothing, lambda net, h: h * h.sigmoid(), "batched"),
@@ -103,19 +104,19 @@ CASES = {
     "scalar": (
         with_(t=lambda: nn.Parameter(torch.tensor(2.0))),
         lambda n, h: h * n.t,
-        "Net has no",
+        MAPPED,
     ),
-    "rare_mixing": (nothing, lambda net, h: h / (h.abs().max() * 1.001).clamp(min=1), "`max`"),
+    "rare_mixing": (nothing, lambda net, h: h / (h.abs().max() * 1.001).clamp(min=1), MAPPED),
     "branch": (nothing, lambda net, h: h if h[:, 0].abs().gt(0).all() else -h, "`all`"),
-    "lone_row": (nothing, lambda net, h: h if len(h) == 1 else h.tanh(), "size of its batch"),
-    "many_rows": (nothing, lambda net, h: -h if h.size(0) > 11 else h, "size of its batch"),
-    "along_rows": (nothing, lambda net, h: h + 1e-3 * h.softmax(0), "`softmax`"),
+    "lone_row": (nothing, lambda net, h: h if len(h) == 1 else h.tanh(), MAPPED),
+    "many_rows": (nothing, lambda net, h: -h if h.size(0) > 11 else h, MAPPED),
+    "along_rows": (nothing, lambda net, h: h + 1e-3 * h.softmax(0), MAPPED),
     "recomputed": (nothing, lambda n, h: checkpoint(n.first, h, use_reentrant=False), "again"),
     "unused": (with_(spare=lambda: nn.Linear(2, 2)), lambda net, h: h, "spare.weight has no"),
     "one_row_of_many_values": (
         with_(norm=lambda: nn.BatchNorm1d(2)),
         lambda net, h: net.norm(h.view(-1, 2, 3)).flatten(1),
-        "layer norm (BatchNorm1d) has no batched form",
+        MAPPED,
     ),
     "weight_norm": (
         lambda net: nn.utils.parametrizations.weight_norm(net.last),
@@ -156,6 +157,7 @@ def test_a_module_trains_as_in_a_plain_loop(run, tmp_path, capsys, name):
     assert_same_state(found, plain_fedavg(lambda: case(name), FLOATS, LABELS))
     (path,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("Training"))
     assert CASES[name][2] in path
+    assert (MAPPED in path) == (CASES[name][2] == MAPPED)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -277,6 +279,8 @@ def test_each_path_gives_torchs_optimisers_result(run, tmp_path, monkeypatch, nu
         lambda: random_module(number), x, LABELS, optimiser=OPTIMISERS[local], steps=steps
     )
     assert_same_state(tensors(run(*words)), expected)
-    for kernels in (trial.KERNELS[1:], []):  # without the fastest path, and without any
+    for kernels in (trial.KERNELS[1:], []):  # without the fastest path, and with only `vmap`
         monkeypatch.setattr(trial, "KERNELS", kernels)
         assert_same_state(tensors(run(*words)), expected)
+    monkeypatch.setattr(trial, "MOST_MAPPED_PARAMETERS", 0)
+    assert_same_state(tensors(run(*words)), expected)

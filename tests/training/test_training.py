@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedsim.training import batched, dense, kernels
+from fedsim.training import batched, dense, kernels, mapped
 from fedsim.training.examples import per_example
 from fedsim.training.trial import choose_path
 from tests.support.helpers import assert_same_model, connected, save, tensors, unequal_table
@@ -35,9 +35,9 @@ def images(tmp_path):
         ("tests.support.modules.frozen_start", kernels.BatchedKernel),
         ("tests.support.modules.sequence", kernels.BatchedKernel),
         ("tests.support.modules.stacked", kernels.BatchedKernel),
-        ("tests.support.modules.over_tokens", NoneType),
-        ("tests.support.modules.MixesRows", NoneType),
-        ("tests.support.modules.UsesWeightDirectly", NoneType),
+        ("tests.support.modules.over_tokens", mapped.MappedKernel),
+        ("tests.support.modules.MixesRows", mapped.MappedKernel),
+        ("tests.support.modules.UsesWeightDirectly", mapped.MappedKernel),
     ],
 )
 @pytest.mark.slow

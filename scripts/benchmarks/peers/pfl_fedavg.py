@@ -19,7 +19,7 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
-from benchmarks.peers import networks
+from benchmarks.peers import layered, networks
 from benchmarks.results import Result, Start
 from benchmarks.workloads import BATCH, LR
 
@@ -47,7 +47,15 @@ class Clock(TrainingProcessCallback):
 
 
 def run(path: Path, model: str, start: Start) -> Result:
-    module, clock = Classifier(networks.network(model, start.tensors)), Clock()
+    return _fedavg(networks.network(model, start.tensors), path, model, start)
+
+
+def run_layered(path: Path, model: str, start: Start) -> Result:
+    return _fedavg(layered.network(model, start.tensors), path, model, start)
+
+
+def _fedavg(network: nn.Module, path: Path, model: str, start: Start) -> Result:
+    module, clock = Classifier(network), Clock()
     users = [Dataset(rows) for rows in networks.clients(path, model)]
     data = FederatedDataset(users.__getitem__, chain.from_iterable(start.cohorts).__next__)
     FederatedAveraging().run(
