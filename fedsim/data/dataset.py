@@ -45,15 +45,20 @@ class Dataset:
         return np.r_[np.arange(count) * self.population // count, len(self.names)]
 
     def by_node(self, bounds: list[int]) -> Iterator[tuple[int, dict[str, Rows]]]:
-        """For each range of clients: its first, and a copy of its rows by part."""
+        """For each range of clients: its first, and its rows by part, for it to change."""
         for first, end in pairwise(bounds):
             parts = {}
             for part, (order, offsets) in self.rows.items():
                 chosen = order[offsets[first] : offsets[end]]
-                x, y = _take(self.source.x, chosen), self.source.y[chosen]
+                x, y = self._features(chosen), self.source.y[chosen]
                 own = offsets[first : end + 1] - offsets[first]
                 parts[part] = Rows(x, y, own, vocabulary=self.source.vocabulary)
             yield first, parts
+
+    def _features(self, chosen: np.ndarray) -> Any:
+        x = self.source.x
+        is_all = len(chosen) == len(x) and np.all(chosen[:-1] < chosen[1:])
+        return x if self.source.disposable and is_all else _take(x, chosen)
 
     def fingerprint(self) -> str:
         """Changes when a value, an owner or a part does."""

@@ -39,6 +39,8 @@ class Source:
     # What generated synthetic data.
     truth: dict[str, np.ndarray] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # Whether nothing else holds x, so that a node that needs all of it may have it to change.
+    disposable: bool = False
 
     def take(self, rows: np.ndarray, *warnings: str) -> "Source":
         """Those rows, with a warning of any client that has none left."""

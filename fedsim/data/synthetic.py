@@ -31,7 +31,7 @@ class Generated(DataSettings):
         """From x and y whose first two axes are clients and rows."""
         names = pd.RangeIndex(self.clients).astype(str)
         client = pd.Categorical.from_codes(np.repeat(np.arange(self.clients), y.shape[1]), names)
-        return Source(x=x.reshape(y.size, -1), y=y.ravel(), client=client, **more)
+        return Source(x=x.reshape(y.size, -1), y=y.ravel(), client=client, disposable=True, **more)
 
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         raise InputError(

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from fedsim.config.checking import load_config
 from fedsim.data import split, statistics, threads
+from fedsim.data.dataset import partition_and_split
 from fedsim.data.rows import Rows
 
 
@@ -39,3 +43,15 @@ def test_a_split_is_the_same_in_blocks_and_threads(monkeypatch, stratified):
     monkeypatch.setattr(split, "CLIENTS_AT_ONCE", 3)
     assert np.array_equal(split._random_rows(owners, classes, 0.3, keys), whole)
     assert np.all(np.abs(np.bincount(owners, whole) - 0.3 * np.bincount(owners)) < 1)
+
+
+@pytest.mark.parametrize(("word", "spared"), [("seed=0", True), ("data.test_fraction=0.5", False)])
+def test_only_a_disposable_source_is_handed_over_without_a_copy(word, spared):
+    config = load_config(["data=mixture", "data.clients=3", word])
+    source = config.data.load()
+    found = []
+    for each in (replace(source, disposable=False), source):
+        dataset = partition_and_split(each, config.data, config.partition, seed=0)
+        found.append(next(dataset.by_node([0, 3]))[1]["train"].x)
+    assert np.array_equal(*found)
+    assert [np.shares_memory(x, source.x) for x in found] == [False, spared]
