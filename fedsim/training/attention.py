@@ -64,17 +64,15 @@ def multi_head(drop: Dropout, *arguments: Any, **options: Any) -> tuple[Tensor, 
 
 def _projected(call: SimpleNamespace) -> list[Tensor]:
     """Queries, keys and values, each with the axes rows, heads, tokens and features."""
-    if call.use_separate_proj_weight:
-        matrices = call.q_proj_weight, call.k_proj_weight, call.v_proj_weight
+    inputs = [x.transpose(0, 1) for x in (call.query, call.key, call.value)]
+    if call.query is call.key is call.value and not call.use_separate_proj_weight:
+        parts = list(linear(inputs[0], call.in_proj_weight, call.in_proj_bias).chunk(3, 2))
     else:
-        matrices = call.in_proj_weight.chunk(3)
-    biases = [None] * 3 if call.in_proj_bias is None else call.in_proj_bias.chunk(3)
-    return [
-        linear(x.transpose(0, 1), matrix, bias).unflatten(2, (call.num_heads, -1)).transpose(1, 2)
-        for x, matrix, bias in zip(
-            (call.query, call.key, call.value), matrices, biases, strict=True
-        )
-    ]
+        separate = call.q_proj_weight, call.k_proj_weight, call.v_proj_weight
+        matrices = separate if call.use_separate_proj_weight else call.in_proj_weight.chunk(3)
+        biases = [None] * 3 if call.in_proj_bias is None else call.in_proj_bias.chunk(3)
+        parts = list(map(linear, inputs, matrices, biases))
+    return [part.unflatten(2, (call.num_heads, -1)).transpose(1, 2) for part in parts]
 
 
 def _additive(mask: Tensor | None) -> Tensor | None:

@@ -25,7 +25,7 @@ FEWEST_CLIENTS = 4
 class BatchedLoop:
     def __init__(self, kernel: Kernel, feed: Feed) -> None:
         self._kernel, self._network, self._feed = kernel, kernel.network, feed
-        self._chunk = chunk_size(kernel.network.device, CHUNK)
+        self._chunk = kernel.chunks * chunk_size(kernel.network.device, CHUNK)
         self._plain = PlainLoop(kernel.network, feed)
 
     def sgd(

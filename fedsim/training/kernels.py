@@ -14,6 +14,7 @@ from fedsim.training.layers import BATCHED_LAYERS, BatchedDropout, BatchedSequen
 class Kernel(ABC):
     keeps_rows_apart = True  # or only clients, so that a client's rows may act on each other
     skips_lone_rows = False  # as the plain loop does, where BatchNorm can't take a batch of one
+    chunks = 1  # of activations in one pass
 
     def __init__(self, network: Network) -> None:
         self.network, self.module = network, network.module

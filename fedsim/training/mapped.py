@@ -35,6 +35,7 @@ class _Loss(nn.Module):
 
 class MappedKernel(Kernel):
     keeps_rows_apart = False
+    chunks = 2  # as each pass has a fixed cost of some milliseconds
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
