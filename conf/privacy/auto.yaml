@@ -3,6 +3,7 @@
 defaults:
   - _common@privacy
   - _self_
+  - override /strategy: fedavg
   - override /participation: auto
 
 privacy:

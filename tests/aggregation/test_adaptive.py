@@ -144,11 +144,12 @@ def test_sites_with_budgets_are_charged_as_for_a_fixed_norm(tmp_path, run, monke
         configure(sites.cluster.bundle(site), budget=budget, data=reading)
     result = run(
         f"runtime=flower runtime.cluster={sites.cluster.folder} runtime.secure=true",
-        f"{secure.CLASS} strategy=dp_sgd strategy.clip=adaptive rounds=4 participation=all",
+        f"{secure.CLASS} strategy=dp_sgd strategy.clip=adaptive rounds=12 participation=all",
         "data.public={x:{center:50,scale:10},z:{center:0,scale:1},ward:[p,q,r],event:[0,1]}",
         f"privacy=gaussian privacy.epsilon=4 privacy.trust={trust} strategy.clip_start=0.001",
     )
-    assert result.history["clip"].is_monotonic_increasing and result.history["clip"][1] > 0.001
+    # The noise is secret, and may turn any one step. Their total is six deviations above this.
+    assert result.history["clip"].iloc[-1] > 0.001
     assert "did not answer" not in str(result.summary["warnings"])
     spent = Ledger(sites.cluster.bundle("a") / "ledger.json", Budget(**budget)).spent()
     assert spent == pytest.approx(4, rel=1e-3)
