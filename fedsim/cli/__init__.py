@@ -1,5 +1,6 @@
 """The `fedsim` command, and its exit status."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from fedsim.cli.parser import parse
 
 def main(argv: Sequence[str] | None = None) -> int:
     terminal.accept_all_characters()
+    gc.set_threshold(
+        20_000
+    )  # imports make many objects and no garbage, and each collection is slow
     try:
         with explained():
             arguments = parse(argv)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fedsim.compare.design import Design, design
 from fedsim.compare.running import Job, Outcome, Runner, runner
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
+from fedsim.compare.workers import workers
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
@@ -28,6 +30,11 @@ Contest = tuple[str, Settings, list[Settings]]  # a method's label, a case, and 
 def compare(texts: Sequence[str]) -> Path:
     """Returns the comparison's folder."""
     plan = design(texts)
+    with workers(plan.jobs) as pool:
+        return _compare(texts, plan, pool)
+
+
+def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
     if not plan.methods:
         plan = with_suitable_methods(plan)
     plan.check_size()
@@ -35,7 +42,7 @@ def compare(texts: Sequence[str]) -> Path:
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
         try:
-            rows = _rows(plan, store, contests)
+            rows = _rows(plan, store, pool, contests)
         except KeyboardInterrupt:
             console.say("Stopped. The same command goes on from here.")
             raise
@@ -80,11 +87,13 @@ def _contests(plan: Design) -> list[Contest]:
     return contests
 
 
-def _rows(plan: Design, store: Store, contests: list[Contest]) -> list[Row]:
+def _rows(plan: Design, store: Store, pool: Executor | None, contests: list[Contest]) -> list[Row]:
     """First all the grids' trials, and then each winner with all the seeds."""
     contests = [(label, case, _pinned(plan, each)) for label, case, each in contests]
     trials = [_trials(plan, *contest) for contest in contests]
-    with runner(store, plan.jobs, sum(map(len, trials)) + len(contests) * len(plan.seeds)) as work:
+    with runner(
+        store, pool, plan.jobs, sum(map(len, trials)) + len(contests) * len(plan.seeds)
+    ) as work:
         tried = _grouped(work, trials)
         winners = [scoring.best(each, plan.metric) if each else 0 for each in tried]
         finals = [

@@ -6,13 +6,12 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from joblib import Parallel, delayed
 from rich import progress
 from rich.console import Console
 
@@ -32,7 +31,10 @@ Outcome = Run | Exception
 
 
 class Runner:
-    def __init__(self, store: Store, jobs: int, total: int, bar: progress.Progress) -> None:
+    def __init__(
+        self, store: Store, pool: Executor | None, jobs: int, total: int, bar: progress.Progress
+    ) -> None:
+        self._pool = pool
         self._store, self._jobs, self._total, self._bar = store, jobs, total, bar
         self._task = bar.add_task("", total=total, left="")
         self._done, self._seconds = 0, list[float]()
@@ -64,10 +66,12 @@ class Runner:
 
     def _results(self, waiting: dict[Path, Job]) -> Iterator[tuple[Path, float | Exception]]:
         trees = {path: load_config(as_words(job[0])).tree for path, job in waiting.items()}
-        # The workers share the cores' threads out among themselves.
-        pool = Parallel(self._jobs, return_as="generator_unordered", batch_size=1)
+        if self._pool is None:
+            yield from map(_attempt, trees.values(), trees)
+            return
         try:
-            yield from pool(delayed(_attempt)(tree, path) for path, tree in trees.items())
+            begun = [self._pool.submit(_attempt, tree, path) for path, tree in trees.items()]
+            yield from (each.result() for each in as_completed(begun))
         except BrokenExecutor:
             raise RunError(
                 "A run's process was killed, perhaps for want of memory. Lower jobs=, and the same "
@@ -96,7 +100,7 @@ class Runner:
 
 
 @contextmanager
-def runner(store: Store, jobs: int, total: int) -> Iterator[Runner]:
+def runner(store: Store, pool: Executor | None, jobs: int, total: int) -> Iterator[Runner]:
     terminal = Console(file=sys.stderr)  # which stays the terminal while a run's output is held
     columns = (
         progress.BarColumn(20),
@@ -106,7 +110,7 @@ def runner(store: Store, jobs: int, total: int) -> Iterator[Runner]:
     )
     hidden = not terminal.is_terminal
     with progress.Progress(*columns, console=terminal, transient=True, disable=hidden) as bar:
-        yield Runner(store, jobs, total, bar)
+        yield Runner(store, pool, jobs, total, bar)
 
 
 def _attempt(tree: dict[str, Any], path: Path) -> tuple[Path, float | Exception]:

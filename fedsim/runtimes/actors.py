@@ -16,6 +16,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsim.base import console
+from fedsim.base.environment import environment
 from fedsim.base.errors import InputError, NodeLost, RunError, listed
 from fedsim.base.failures import explanation
 from fedsim.base.settings import Name, NonNegative, Positive
@@ -70,7 +71,7 @@ class RayRuntime(Simulation):
 
     def _connected(self) -> Any:
         # A cluster of our own stays on loopback. Ray reads this on import.
-        with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if self.address is None else None):
+        with environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if self.address is None else None):
             import ray
 
             if ray.is_initialized():
@@ -83,7 +84,7 @@ class RayRuntime(Simulation):
             self._home = str(Path.home()) if self.address is None else None
             # Python would look for the packages of `pip install --user` in the false home.
             false_home = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
-            with _environment(**(false_home if self.address is None else {})):
+            with environment(**(false_home if self.address is None else {})):
                 try:
                     ray.init(
                         **({"address": self.address} if self.address else own),
@@ -165,16 +166,3 @@ def _results(pending: list[Any], seconds: float) -> list[Any]:
         ) from None
     except (exceptions.RayActorError, exceptions.OutOfMemoryError):
         raise NodeLost("A Ray actor died.") from None
-
-
-@contextmanager
-def _environment(**values: str | None) -> Iterator[None]:
-    """Set, for a while, those that are not None."""
-    before = {name: os.environ.get(name) for name, value in values.items() if value is not None}
-    os.environ.update({name: str(values[name]) for name in before})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            del os.environ[name]
-            os.environ.update({} if value is None else {name: value})
