@@ -1,28 +1,26 @@
 """The E-step of federated EM for mixtures of regressions (Tao, Chandak, Kulkarni 2024).
 
-All that client j needs of its rows is M_j = ZᵀZ, with Z = [X, 1, y]. With v_k = (θ_k, −1):
-
-    rss_jk = v_kᵀ M_j v_k
-    w_jk   ∝ π_k σ_k^(−n_j) exp(−rss_jk / 2σ_k²)
-
-It sends Σ_j w_jk M_j, Σ_j w_jk and the log-likelihood. Every array has a leading axis of starts.
-Where M_j has too few digits, its root R_j stands in: rss_jk = ‖R_j v_k‖².
+A reply has Σ_j w_jk M_j and Σ_j w_jk for each component in use, and each fit's log-likelihood,
+where w_jk is client j's posterior and M_j its moments: see fedsim/stats/mixture.py.
 
 For binary and count targets, w_jk ∝ π_k Π_i p(y_i | η_ik), and the sums come from the rows.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
+from fedsim.base.errors import InputError
 from fedsim.data.rows import Rows
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
-from fedsim.stats.moments import cancels, client_moments, quadratic_form, unpack
+from fedsim.stats.mixture import GaussianClients, in_use, posteriors
+from fedsim.stats.moments import client_moments, unpack
 from fedsim.stats.response import FamilyName, Response
-from fedsim.stats.roots import client_roots
+from fedsim.stats.roots import client_roots, symmetric_roots
 
 from .fedem_own_results import keep_own_results
 from .fedem_rows import Design
@@ -31,42 +29,37 @@ from .fedem_rows import Design
 @dataclass(kw_only=True)
 class FedEmClient(Client):
     family: FamilyName = "auto"
+    exchange: Literal["rounds", "once"] = "rounds"
 
     largest_first = False
+
+    @property
+    def sends_rows(self) -> bool:  # type: ignore[override]
+        return self.exchange == "once"
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         if self._gaussian:
             return self.moments(request, cohort)
         posterior, log_likelihood = self._posterior(request, cohort)
-        used = request["weights"] > 0
-        sums = {"members": posterior.sum(axis=2), "log_likelihood": log_likelihood.sum(axis=1)}
-        newton = self._design(cohort).newton_sums(request["theta"][used], posterior[used])
-        for name, values in newton.items():
-            sums[name] = np.zeros((*used.shape, values.shape[1]))
-            sums[name][used] = values
-        return Reply(sums)
+        theta, shares = (in_use(each, request["weights"]) for each in (request["theta"], posterior))
+        sums = {"members": shares.sum(axis=1), "log_likelihood": log_likelihood.sum(axis=1)}
+        return Reply(sums | self._design(cohort).newton_sums(theta, shares))
 
     def moments(self, request: Request, cohort: Cohort) -> Reply:
-        moments = self._moments(cohort)
-        posterior, log_likelihood = self._posterior(request, cohort)
-        sums = posterior.reshape(-1, len(cohort)) @ moments
-        return Reply(
-            sums={
-                "moments": sums.reshape(*posterior.shape[:2], -1),
-                "members": posterior.sum(axis=2),
-                "log_likelihood": log_likelihood.sum(axis=1),
-            }
-        )
+        posterior = self._posterior(request, cohort)
+        return Reply(self._clients(cohort).sums(request.arrays, *posterior))
 
     def magnified(self, request: Request, cohort: Cohort) -> Reply:
-        """Σ_j w_jk M_j again for some components, each in a basis of its own."""
-        posterior = self._posterior(request, cohort)[0][request["fit"], request["component"]]
-        roots, train = self._roots(cohort), self.site.train
-        width = roots.shape[-1]
-        z = roots.reshape(-1, width) @ request["basis"]
-        z *= np.repeat(np.sqrt(posterior), width, axis=1)[..., None]
-        single = {"single_x": train.x.dtype != np.float64, "single_y": train.y.dtype != np.float64}
-        return Reply({"magnified": z.mT @ z} | {name: int(so) for name, so in single.items()})
+        posterior = self._posterior(request, cohort)[0]
+        magnified = self._clients(cohort).magnified(request.arrays, posterior)
+        return Reply({"magnified": magnified} | self._precision)
+
+    def own_moments(self, request: Request, cohort: Cohort) -> Reply:
+        """Each client's M_j, as a root, which keeps its digits."""
+        if self.exchange != "once":  # a site has checked its rows for the configured exchange
+            raise InputError("Only a run with strategy.exchange=once gets each client's moments.")
+        root, norms = symmetric_roots(self._roots(cohort))
+        return Reply(self._precision, rows={"root": root, "norms": norms})
 
     def spread(self, request: Request, cohort: Cohort) -> Reply:
         """How the clients' gradients at a shared fit vary, which shows where to start."""
@@ -141,43 +134,18 @@ class FedEmClient(Client):
 
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""
-        weights = request["weights"]
         if self._gaussian:
-            scores = self._gaussian_densities(request, cohort)
-        else:
-            scores, used = np.zeros((*weights.shape, len(cohort))), weights > 0
-            scores[used] = self._design(cohort).log_densities(request["theta"][used])
-        with np.errstate(divide="ignore"):  # an unused component has weight 0
-            scores += np.log(weights)[..., None]
-        top = scores.max(axis=1, keepdims=True)
-        scores -= top
-        # Below this, exp is slow and its products are denormal, for no gain in accuracy.
-        np.exp(np.maximum(scores, -200, out=scores), out=scores)
-        total = scores.sum(axis=1, keepdims=True)
-        scores /= total
-        return scores, (top + np.log(total))[:, 0]
+            return self._clients(cohort).posterior(request.arrays)
+        theta = in_use(request["theta"], request["weights"])
+        return posteriors(self._design(cohort).log_densities(theta), request["weights"])
 
-    def _gaussian_densities(self, request: Request, cohort: Cohort) -> np.ndarray:
-        variance = request["variance"][..., None]
-        v = np.concatenate([request["theta"], -np.ones_like(variance)], axis=2)
-        # The log-density is linear in M_j, as n_j is the entry where 1 meets 1.
-        form = quadratic_form(v) / (-2 * variance)
-        form[..., -3:-2] -= np.log(2 * np.pi * variance) / 2
-        scores = form.reshape(-1, form.shape[2]) @ self._moments(cohort).T
-        scores = scores.reshape(*form.shape[:2], -1)
-        delicate = cancels(request["theta"], request["variance"])
-        if delicate.any():
-            rss = self._rss(v[delicate], cohort)
-            constant = cohort.sizes * np.log(2 * np.pi * variance[delicate])
-            scores[delicate] = -(rss / variance[delicate] + constant) / 2
-        return scores
+    def _clients(self, cohort: Cohort) -> GaussianClients:
+        return GaussianClients(cohort.sizes, self._moments(cohort), lambda: self._roots(cohort))
 
-    def _rss(self, v: np.ndarray, cohort: Cohort) -> np.ndarray:
-        """‖R_j v_k‖², as (components, clients)."""
-        rss = np.zeros((len(v), len(cohort)))
-        for row in self._roots(cohort).swapaxes(0, 1):
-            rss += np.square(v @ row.T)
-        return rss
+    @property
+    def _precision(self) -> dict[str, int]:
+        x, y = self.site.train.x, self.site.train.y
+        return {"single_x": int(x.dtype != np.float64), "single_y": int(y.dtype != np.float64)}
 
     def _design(self, cohort: Cohort) -> Design:
         return Design.of(self._response, self.site.train.of(cohort.index))

@@ -15,12 +15,14 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import least_squares, rank, unpack
 from fedsim.stats.roots import FAINT
 
-from . import fedem_newton, fedem_report
+from . import fedem_newton, fedem_once, fedem_report
+from .fedem_once import Copy
 from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions
 from .fedem_search import IMPROVEMENT, Search
 from .fedem_settings import EmSettings
@@ -42,9 +44,9 @@ class FedEm(EmSettings):
         )
     }
 
-    def m_step(self, fits: Fits, reply: Reply, careful: bool) -> Fits:
-        used, members = fits.used, reply["members"][fits.used]
-        solved = Regressions.solve(self.federation, fits, reply["moments"], careful)
+    def m_step(self, clients: Federation | Copy, fits: Fits, reply: Reply, careful: bool) -> Fits:
+        used, members = fits.used, reply["members"]
+        solved = Regressions.solve(clients, fits, reply["moments"], careful)
         theta, variance, weights = fits.theta.copy(), fits.variance.copy(), fits.weights.copy()
 
         theta[used] = solved.theta
@@ -61,26 +63,42 @@ class FedEm(EmSettings):
         return replace(fits, theta=theta, variance=variance, weights=weights, collapsed=collapsed)
 
     def request(self, state: Arrays) -> Request:
+        if self.exchange == "once":
+            return fedem_once.ASK
         return Request("train", self.search(state).running.mixtures())
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         search = self.search(state)
-        if not self.gaussian:
-            stepped = fedem_newton.m_step(self, search.running, reply, search.starts.pooled)
-            search = search.advance(stepped, reply["log_likelihood"])
-            if not len(search.running):
-                search = search.with_champion(fedem_newton.finish(self, search.best()))
-            return search.state()
-        stepped = self.m_step(search.running, reply, search.careful)
+        if self.exchange == "once":
+            return self._whole_search(Copy.of(self.federation, reply), search).state()
+        if self.gaussian:
+            return self._advance(self.federation, search, reply).state()
+        stepped = fedem_newton.m_step(self, search.running, reply, search.starts.pooled)
         search = search.advance(stepped, reply["log_likelihood"])
-        if not len(search.running) and not search.careful and self._lacked_digits(search.champions):
-            search = search.again_with_care()
+        if not len(search.running):
+            search = search.with_champion(fedem_newton.finish(self, search.best))
         return search.state()
 
-    def _lacked_digits(self, fits: Fits) -> bool:
+    def _whole_search(self, clients: Copy, search: Search) -> Search:
+        for _ in range(self.default_rounds):
+            reply = clients.ask(Request("train", search.running.mixtures()))
+            search = self._advance(clients, search, reply)
+            if not len(search.running):
+                break
+        return search
+
+    def _advance(self, clients: Federation | Copy, search: Search, reply: Reply) -> Search:
+        stepped = self.m_step(clients, search.running, reply, search.careful)
+        search = search.advance(stepped, reply["log_likelihood"])
+        if len(search.running) or search.careful:
+            return search
+        lacked_digits = self._lacked_digits(clients, search.champions)
+        return search.again_with_care() if lacked_digits else search
+
+    def _lacked_digits(self, clients: Federation | Copy, fits: Fits) -> bool:
         """Whether the rounds' sums hid something that matters to one of these groups."""
-        sums = self.federation.ask(Request("train", fits.mixtures()))["moments"]
-        rough, exact = (Regressions.solve(self.federation, fits, sums, c) for c in (False, True))
+        sums = clients.ask(Request("train", fits.mixtures()))["moments"]
+        rough, exact = (Regressions.solve(clients, fits, sums, c) for c in (False, True))
         gain = rough.rows * np.log(rough.variance / exact.variance) / 2
         hidden = (gain > IMPROVEMENT) & (rough.variance > rough.floor)
         # A fit from an older checkpoint may have ended on the rough floor, well above its noise.
@@ -95,7 +113,7 @@ class FedEm(EmSettings):
         if self.family == "poisson":
             self._check_counts()
         everyone = Fits.one(federation.schema.inputs + 1).mixtures()
-        pooled = unpack(federation.ask(Request("moments", everyone))["moments"][0, 0])
+        pooled = unpack(federation.ask(Request("moments", everyone))["moments"][0])
         if not self.gaussian:
             return Search.begin(self, fedem_newton.starts(self, pooled), careful=False).state()
         spread = federation.ask(Request("spread", {"theta": least_squares(pooled)[0]}))
@@ -108,7 +126,7 @@ class FedEm(EmSettings):
         return Search.restore(self, state)
 
     def fitted(self, state: Arrays) -> Arrays:
-        best = self.search(state).best()
+        best = self.search(state).best
         shared = {"parameters": best.weights[0] @ best.theta[0]}
         return best.mixtures() | shared | self.response.mark
 
@@ -128,6 +146,11 @@ class FedEm(EmSettings):
     def _check_family(self) -> None:
         self.response.check("fedem")
         family = self.response.family.name
+        if self.exchange == "once" and not self.gaussian:
+            raise InputError(
+                f"strategy.exchange=once is for gaussian mixtures, and this one is {family}, "
+                "whose likelihood doesn't follow from moments. Leave it out."
+            )
         for key in ("sigma", "start_radius"):
             if not self.gaussian and getattr(self, key) is not None:
                 raise InputError(
@@ -158,6 +181,12 @@ class FedEm(EmSettings):
             raise InputError(
                 f"With {schema.inputs:,} columns, a round would send more than {MOST_SUMS:,} "
                 "numbers. Use fewer columns, fewer strategy.starts or a fixed strategy.components."
+            )
+        if self.exchange == "once" and entries * federation.population > MOST_SUMS:
+            raise InputError(
+                f"With strategy.exchange=once, {federation.population:,} clients with "
+                f"{schema.inputs:,} columns would send more than {MOST_SUMS:,} numbers. "
+                "Leave it out."
             )
         if entries * federation.population > MOST_MOMENTS:
             raise InputError(

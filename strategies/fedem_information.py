@@ -43,7 +43,7 @@ class Information:
     @classmethod
     def of(cls, method: EmSettings, fit: Fits) -> "Information":
         federation, size = method.federation, int(fit.size[0])
-        moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"][fit.used])
+        moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"])
         filled = moments[:, -2, -2] >= EMPTY
         root, errors = np.zeros_like(moments), np.ones(moments.shape[:2])
         root[filled], errors[filled] = ask_roots(federation, fit, moments, filled)

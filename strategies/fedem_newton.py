@@ -24,9 +24,9 @@ MOST_FINAL_STEPS = 5
 
 def m_step(method: EmSettings, fits: Fits, reply: Reply, pooled: np.ndarray) -> Fits:
     """`pooled` has the moments of all rows."""
-    step = np.vecdot(inverse(unpack(reply["curvature"])), reply["gradient"][..., None, :])
     members, clients = reply["members"], method.federation.population
-    step[members < EMPTY] = 0
+    newton = np.vecdot(inverse(unpack(reply["curvature"])), reply["gradient"][:, None])
+    step = fits.padded(np.where(members[:, None] < EMPTY, 0, newton))
     squares = np.vecdot(step @ pooled[:-1, :-1], step) / pooled[-2, -2]
     step /= np.sqrt(np.maximum(squares / LONGEST_STEP**2, 1))[..., None]
     stepped = replace(
@@ -34,7 +34,7 @@ def m_step(method: EmSettings, fits: Fits, reply: Reply, pooled: np.ndarray) -> 
         theta=fits.theta + step,
         step=step,
         weights=fits.shares(members, clients) if method.learn_weights else fits.weights,
-        collapsed=fits.used & (members < 1e-3),
+        collapsed=fits.padded(members < 1e-3),
     )
     halved = replace(fits, theta=fits.theta - fits.step / 2, step=fits.step / 2)
     fell = fits.overshot(reply["log_likelihood"])
@@ -52,7 +52,7 @@ def starts(method: EmSettings, pooled: np.ndarray) -> Starts:
             break
     theta, gram, rows = fit.theta[0, 0], pooled[:-1, :-1], pooled[-2, -2]
     spread = federation.ask(Request("spread", {"theta": theta}))
-    variance = min(rows * spread["squares"] / reply["curvature"][0, 0, -1] ** 2, 1)
+    variance = min(rows * spread["squares"] / reply["curvature"][0, -1] ** 2, 1)
     cross = gram @ theta
     working = np.block([[gram, cross[:, None]], [cross, theta @ cross + rows * variance]])
     return Starts.prepare(working, spread["scatter"], null_directions(federation, pooled))

@@ -45,6 +45,11 @@ class PrivateEm(EmSettings):
                 "Private EM can't choose the number of components, as it has no BIC. Give it, as "
                 "in strategy.components=3."
             )
+        if self.exchange == "once":
+            raise InputError(
+                "strategy.exchange=once sends each client's own moments, which is not private. "
+                "Leave it out."
+            )
         if idle := [f"strategy.{key}" for key in IDLE if getattr(self, key) != IDLE[key]]:
             raise InputError(
                 f"Private EM makes one fit from a private start, for all of its rounds, so "

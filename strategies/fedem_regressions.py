@@ -8,8 +8,9 @@ import numpy as np
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Request
 from fedsim.stats import roots
-from fedsim.stats.moments import cancels, least_squares, rank, unpack
+from fedsim.stats.moments import cancels, rank, ranked_least_squares, unpack
 
+from .fedem_once import Copy
 from .fedem_starts import EMPTY, Fits
 
 ROUGH_VARIANCE = 1e-10  # as a share of the target's: the least that the round's sums can tell
@@ -27,17 +28,17 @@ class Regressions:
 
     @classmethod
     def solve(
-        cls, federation: Federation, fits: Fits, sums: np.ndarray, careful: bool
+        cls, federation: Federation | Copy, fits: Fits, sums: np.ndarray, careful: bool
     ) -> "Regressions":
         """A small residual always gets a second look, and with `careful` so do faint directions.
 
         Those are common and mostly harmless: a level that none of a group's clients has is one.
         """
-        moments = unpack(sums[fits.used])
+        moments = unpack(sums)
         gram, rows = moments[:, :-1, :-1], moments[:, -2, -2]
-        theta, rss = least_squares(moments)
+        theta, rss, ranks = ranked_least_squares(moments)
         empty = rows < EMPTY
-        ranks, floor = rank(gram), np.full(len(rows), ROUGH_VARIANCE)
+        floor = np.full(len(rows), ROUGH_VARIANCE)
         variance = rss / np.maximum(rows, EMPTY)
         theta[empty] = fits.theta[fits.used][empty]
         variance[empty] = floor[empty] = fits.variance[fits.used][empty]
@@ -57,7 +58,7 @@ class Regressions:
 
 
 def ask_roots(
-    federation: Federation, fits: Fits, moments: np.ndarray, wanted: np.ndarray
+    federation: Federation | Copy, fits: Fits, moments: np.ndarray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The roots of the wanted components' moments, and their columns' rounding errors."""
     schema, squares = federation.schema, np.einsum("kii->ki", moments[wanted])

@@ -20,7 +20,7 @@ from .fedem_starts import tie
 
 
 def progress(search: Search) -> dict[str, float]:
-    best = search.best()
+    best = search.best
     return {
         "log_likelihood": search.in_user_units(best.log_likelihood)[0],
         "components": best.size[0],
@@ -29,7 +29,7 @@ def progress(search: Search) -> dict[str, float]:
 
 
 def report(search: Search) -> Report:
-    federation, best = search.method.federation, search.best()
+    federation, best = search.method.federation, search.best
     schema, size = search.method.response.units, int(best.size[0])
     # Rounded, so that the sums' last digits don't decide between groups of one size.
     order = np.argsort(-np.round(best.weights[0, :size] * federation.population, 6), kind="stable")
@@ -40,7 +40,7 @@ def report(search: Search) -> Report:
     )
     weights, sigmas = best.weights[0, order], np.sqrt(best.variance[0, order]) * schema.target_scale
 
-    leaders = search.leaders()
+    leaders = search.leaders
     levels = np.where(leaders.size == size, members.log_likelihood, leaders.log_likelihood)
     certainty = federation.ask(Request("certainty", leaders.mixtures()))["certainty"]
     tried = pd.DataFrame(
@@ -108,7 +108,7 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
             yield f"Component {k + 1} has only one client, {name}."
     # A start that collapsed while behind is no loss.
     rivals = search.set_aside.log_likelihood[search.set_aside.size == size]
-    if np.any(rivals - tie(rivals) > search.best().log_likelihood) and not collapsed.any():
+    if np.any(rivals - tie(rivals) > search.best.log_likelihood) and not collapsed.any():
         yield (
             f"{search.collapses[size]} of the starts had to go, as a component collapsed: "
             "it emptied, or fitted some clients exactly."
@@ -138,7 +138,7 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
 
 def _set_aside(search: Search) -> Iterator[str]:
     """Of larger sizes, which BIC would have chosen if they had not collapsed."""
-    federation, best, fits = search.method.federation, search.best(), search.set_aside
+    federation, best, fits = search.method.federation, search.best, search.set_aside
     better = search.bic(fits.log_likelihood, fits.size) < search.bic(best.log_likelihood, best.size)
     fits = fits[better & (fits.size > best.size)]
     stuck = search.champions.size[~search.champions.sound] == best.size + 1
@@ -162,7 +162,7 @@ def _set_aside(search: Search) -> Iterator[str]:
 
 
 def _exact(search: Search) -> bool:
-    federation, best = search.method.federation, search.best()
+    federation, best = search.method.federation, search.best
     if not cancels(best.theta, best.variance)[best.used].all():
         return False
     sums = federation.ask(Request("train", best.mixtures()))["moments"]

@@ -19,6 +19,7 @@ class EmSettings(Strategy):
     sigma: Positive | None
     start_radius: NonNegative | None
     family: FamilyName = "auto"
+    exchange: Literal["rounds", "once"] = "rounds"
 
     @property
     def response(self) -> Response:

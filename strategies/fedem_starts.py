@@ -11,6 +11,7 @@ from fedsim.stats.moments import inverse, least_squares
 EMPTY = 1e-20
 
 
+
 def tie(log_likelihood: np.ndarray) -> np.ndarray:
     """A smaller difference may be the sums' rounding, which must not steer the search."""
     return 1e-8 + 1e-11 * np.abs(np.nan_to_num(log_likelihood))
@@ -28,6 +29,7 @@ class Fits:
     size: np.ndarray  # (fits,): the number of components in use
     log_likelihood: np.ndarray  # before the latest M-step
     age: np.ndarray
+    cut_short: np.ndarray  # whether it was dropped before it converged
 
     @classmethod
     def new(cls, theta: np.ndarray, variance: np.ndarray, weights: np.ndarray, room: int) -> "Fits":
@@ -42,6 +44,7 @@ class Fits:
             size=np.full(count, size),
             log_likelihood=np.full(count, -np.inf),
             age=np.zeros(count, np.int64),
+            cut_short=np.zeros(count, bool),
         )
 
     @classmethod
@@ -90,7 +93,29 @@ class Fits:
 
     def shares(self, members: np.ndarray, clients: int) -> np.ndarray:
         """The weights for these sums of posteriors. Only an unused component has none."""
-        return np.maximum(members, EMPTY) * self.used / clients
+        return self.padded(np.maximum(members, EMPTY) / clients)
+
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """From an entry for each component in use, with zeros for the others."""
+        padded = np.zeros((*self.weights.shape, *values.shape[1:]), values.dtype)
+        padded[self.used] = values
+        return padded
+
+    def beyond(self, before: "Fits", times: np.ndarray) -> "Fits":
+        """Each goes so many times as far as it came from `before`. Weights stay positive."""
+
+        def scaled(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            ratio = np.divide(new, old, out=np.ones_like(new), where=self.used)
+            return new * np.exp(((times[:, None] - 1) * np.log(ratio)).clip(-1, 1))
+
+        weights = scaled(before.weights, self.weights)
+        return replace(
+            self,
+            theta=before.theta + times[:, None, None] * (self.theta - before.theta),
+            step=np.zeros_like(self.step),
+            variance=scaled(before.variance, self.variance),
+            weights=weights / weights.sum(axis=1, keepdims=True),
+        )
 
 
 Mixtures = tuple[np.ndarray, np.ndarray, np.ndarray]  # theta, variance, weights
@@ -128,16 +153,27 @@ class Starts:
             np.ones((count, size)),
         )
 
-    def around(self, fit: Fits, count: int, rng: np.random.Generator) -> Mixtures:
-        """Copies of one fit, each with a component taken away and another split in two."""
-        size, each = int(fit.size[0]), np.arange(count)
+    def around(self, fit: Fits, count: int, size: int, rng: np.random.Generator) -> Mixtures:
+        """Copies of one fit, each with a component taken away and another split in two.
+
+        If `size` is one more than the fit's, none is taken away, and if one less, none is split.
+        """
+        had, each = int(fit.size[0]), np.arange(count)
         theta, variance, weights = (
-            np.repeat(values[:, :size], count, axis=0) for values in fit.mixtures().values()
+            np.repeat(values[:, : max(had, size)], count, axis=0)
+            for values in fit.mixtures().values()
         )
-        pairs = np.resize(rng.permutation(size * (size - 1)), count)
-        moved = pairs % size
-        parent = (moved + 1 + pairs // size) % size
-        reach = np.sqrt(variance[each, parent]) * _log_uniform(0.1, 1, (count,), rng)
+        if size < had:
+            gone = rng.permutation(had)[:count, None]
+            kept = np.arange(len(gone))[:, None], (gone + 1 + np.arange(size)) % had
+            return theta[kept], variance[kept], weights[kept]
+        if size > had:
+            moved, parent = np.full(count, had), np.resize(rng.permutation(had), count)
+        else:
+            pairs = np.resize(rng.permutation(size * (size - 1)), count)
+            moved = pairs % size
+            parent = (moved + 1 + pairs // size) % size
+        reach = np.sqrt(variance[each, parent]) * _log_uniform(0.3, 1.5, (count,), rng)
         step = reach[:, None] * self._steps((count,), rng)
         stretch = _log_uniform(0.6, 1.6, (count,), rng)
         theta[each, moved] = theta[each, parent] + step

@@ -44,10 +44,17 @@ def quadratic_form(v: np.ndarray) -> np.ndarray:
 
 def least_squares(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """θ = (slopes, intercept) and its residual sum of squares, for unpacked moments."""
-    gram, target = moments[..., :-1, :-1], moments[..., :-1, -1:]
-    theta = (inverse(gram) @ target)[..., 0]
+    return ranked_least_squares(moments)[:2]
+
+
+def ranked_least_squares(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the rank of the columns, which the same decomposition gives."""
+    values, vectors, kept = _spectrum(moments[..., :-1, :-1])
+    along = (vectors.mT @ moments[..., :-1, -1:])[..., 0]
+    theta = np.vecdot(vectors, (along * kept / np.where(kept, values, 1))[..., None, :])
     v = np.concatenate([theta, -np.ones((*theta.shape[:-1], 1))], axis=-1)
-    return theta, np.maximum(np.einsum("...i,...ij,...j->...", v, moments, v), 0)
+    rss = np.vecdot(v, (moments @ v[..., None])[..., 0])
+    return theta, np.maximum(rss, 0), kept.sum(axis=-1)
 
 
 def inverse(gram: np.ndarray) -> np.ndarray:

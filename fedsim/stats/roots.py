@@ -35,6 +35,17 @@ def client_roots(rows: Rows) -> np.ndarray:
     return roots
 
 
+def symmetric_roots(roots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A packed symmetric S and the columns' norms, such that S·diag(norms) is a root too.
+
+    It follows from the moments alone. A triangular root can hold a row itself, as the first row
+    does if the first column is zero.
+    """
+    norms = np.linalg.norm(roots, axis=-2)
+    _, lengths, right = np.linalg.svd(roots / np.where(norms > 0, norms, 1)[..., None, :])
+    return pack(right.mT @ (lengths[..., None] * right)), norms
+
+
 class Lens:
     """From rough moments, and the sums of squares that their rounding is relative to."""
 

@@ -1,0 +1,94 @@
+"""The E-step for a mixture of regressions, from each client's moments alone.
+
+All that it needs of client j's rows is M_j = ZᵀZ, with Z = [X, 1, y]. With v_k = (θ_k, −1):
+
+    rss_jk = v_kᵀ M_j v_k
+    w_jk   ∝ π_k σ_k^(−n_j) exp(−rss_jk / 2σ_k²)
+
+Where M_j has too few digits, a root R_j stands in: rss_jk = ‖R_j v_k‖².
+`fits` has `theta`, `variance` and `weights` for several mixtures. A component of weight 0 is not
+in use, and has no entry in the sums.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.base.arrays import Arrays
+
+from .moments import cancels, quadratic_form
+
+
+def in_use(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The rows of the components in use, fit after fit."""
+    return values.reshape(weights.size, -1) if weights.all() else values[weights > 0]
+
+
+def posteriors(densities: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """w, as (fits, components, clients), and log-likelihoods, as (fits, clients).
+
+    `densities` has a row of logs for each component in use, and is overwritten.
+    """
+    densities += np.log(in_use(weights[..., None], weights))
+    if weights.all():
+        scores = densities.reshape(*weights.shape, -1)
+    else:
+        scores = np.full((*weights.shape, densities.shape[1]), -np.inf)
+        scores[weights > 0] = densities
+    top = scores.max(axis=1, keepdims=True)
+    scores -= top
+    # Below this, exp is slow and its products are denormal, for no gain in accuracy.
+    np.exp(np.maximum(scores, -200, out=scores), out=scores)
+    total = scores.sum(axis=1, keepdims=True)
+    scores /= total
+    return scores, (top + np.log(total))[:, 0]
+
+
+@dataclass(frozen=True)
+class GaussianClients:
+    sizes: np.ndarray
+    moments: np.ndarray  # packed
+    roots: Callable[[], np.ndarray]  # seldom needed
+
+    def posterior(self, fits: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        used = fits["weights"] > 0
+        densities = self._densities(fits["theta"][used], fits["variance"][used])
+        return posteriors(densities, fits["weights"])
+
+    def sums(self, fits: Arrays, posterior: np.ndarray, log_likelihood: np.ndarray) -> Arrays:
+        """Σ_j w_jk M_j and Σ_j w_jk for each component, and each fit's log-likelihood."""
+        shares = in_use(posterior, fits["weights"])
+        return {
+            "moments": shares @ self.moments,
+            "members": shares.sum(axis=1),
+            "log_likelihood": log_likelihood.sum(axis=1),
+        }
+
+    def magnified(self, asked: Arrays, posterior: np.ndarray) -> np.ndarray:
+        """Σ_j w_jk M_j again for some components, each in a basis of its own."""
+        shares = posterior[asked["fit"], asked["component"]]
+        roots = self.roots()
+        width = roots.shape[-1]
+        z = roots.reshape(-1, width) @ asked["basis"]
+        z *= np.repeat(np.sqrt(shares), width, axis=1)[..., None]
+        return z.mT @ z
+
+    def _densities(self, theta: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        delicate, variance = cancels(theta, variance), variance[:, None]
+        v = np.hstack([theta, -np.ones_like(variance)])
+        # The log-density is linear in M_j, as n_j is the entry where 1 meets 1.
+        form = quadratic_form(v) / (-2 * variance)
+        form[:, -3:-2] -= np.log(2 * np.pi * variance) / 2
+        densities = form @ self.moments.T
+        if delicate.any():
+            constant = self.sizes * np.log(2 * np.pi * variance[delicate])
+            densities[delicate] = -(self._rss(v[delicate]) / variance[delicate] + constant) / 2
+        return densities
+
+    def _rss(self, v: np.ndarray) -> np.ndarray:
+        """‖R_j v_k‖², as (components, clients)."""
+        rss = np.zeros((len(v), len(self.sizes)))
+        for row in self.roots().swapaxes(0, 1):
+            rss += np.square(v @ row.T)
+        return rss
