@@ -71,8 +71,9 @@ class Design:
         for k, shares in enumerate(np.repeat(posterior, self.rows.sizes, axis=1)):
             r, weights = self.family.residuals_and_weights(self.rows.y, self._eta(theta[k]))
             sigma = np.sqrt(variance[k])
-            z, r = (self.z @ basis[k]).T / sigma, r / sigma
-            scores[k, :-1] = self._by_client(np.vstack([z * r, (r * r - 1) / 2]))
+            z, r = (basis[k].T / sigma) @ self.z.T, r / sigma
+            scores[k, :-2] = self._by_client(z * r)
+            scores[k, -2] = self._by_client((r * r - 1) / 2)
             complete[k, :-2, :-2] = (z * (shares * weights)) @ z.T
             complete[k, -2, :-2] = complete[k, :-2, -2] = z @ (shares * r)
             complete[k, -2, -2] = shares @ (r * r) / 2

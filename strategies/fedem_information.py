@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import block_diag
 
+from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Request
-from fedsim.stats.moments import unpack
-from fedsim.stats.roots import Directions
+from fedsim.stats.moments import rank, unpack
+from fedsim.stats.roots import SINGLE, Directions, rounding
 
 from .fedem_regressions import ask_roots
 from .fedem_settings import EmSettings
@@ -23,6 +24,7 @@ from .fedem_starts import EMPTY, Fits
 
 MOST_PARAMETERS = 2048  # the information has the square of this many entries
 FLAT = 1e-8  # a smaller share of the information that known groups would give counts as none
+CLEAR = 1e-6  # moments whose eigenvalues all have this share of the largest need no second look
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,7 @@ class Information:
         federation, size = method.federation, int(fit.size[0])
         moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"])
         filled = moments[:, -2, -2] >= EMPTY
-        root, errors = np.zeros_like(moments), np.ones(moments.shape[:2])
-        root[filled], errors[filled] = ask_roots(federation, fit, moments, filled)
-        directions = Directions.of(root[..., :-1], errors[:, :-1])
+        directions = _directions(federation, fit, moments, filled)
         basis = directions.right * (directions.real / np.maximum(directions.lengths, 1))[:, None]
         reply = federation.ask(Request("information", fit.mixtures() | {"basis": basis}))
 
@@ -95,3 +95,20 @@ class Information:
         theta[0, :size] += np.vecdot(self.basis, step[:, None, :-2])
         weights[0, :size] *= np.exp(step[:, -1].clip(-1, 1))
         return replace(self.fit, theta=theta, weights=weights / weights.sum())
+
+
+def _directions(
+    federation: Federation, fit: Fits, moments: np.ndarray, filled: np.ndarray
+) -> Directions:
+    """Of each group's columns. The clients are asked again only if the moments leave a doubt."""
+    gram = moments[:, :-1, :-1]
+    if filled.all() and np.all(rank(gram, CLEAR) == gram.shape[-1]):
+        squares = np.einsum("kii->ki", gram)
+        of_x = rounding(federation.schema, squares[:, :-1], squares[:, -1], single=True)
+        most_errors = np.column_stack([of_x, SINGLE * np.sqrt(squares[:, -1])])
+        directions = Directions.of(np.linalg.cholesky(gram).mT, most_errors)
+        if directions.real.all():
+            return directions
+    root, errors = np.zeros_like(moments), np.ones(moments.shape[:2])
+    root[filled], errors[filled] = ask_roots(federation, fit, moments, filled)
+    return Directions.of(root[..., :-1], errors[:, :-1])

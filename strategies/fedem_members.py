@@ -46,4 +46,4 @@ class Members:
 
     def named(self, groups: np.ndarray | int) -> list[str]:
         """The known members of these groups, which are counted from 0."""
-        return list(self.names[np.isin(self.groups - 1, groups)])
+        return self.names[np.isin(self.groups - 1, groups)].tolist()

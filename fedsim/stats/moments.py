@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedsim.data.rows import Rows, padded
+from fedsim.data.rows import Rows, padded, take
 
 # Directions with less than this share of the largest eigenvalue are left out: see `roots.py`.
 COLLINEAR = 1e-11
@@ -17,15 +17,17 @@ def client_moments(rows: Rows) -> np.ndarray:
     width = x.shape[1] + 2
     moments = np.zeros((len(rows.sizes), width * (width + 1) // 2))
     for clients, index, real in padded(rows.offsets[:-1], rows.sizes, width * width):
-        z = np.concatenate([x[index], np.ones((*index.shape, 1)), rows.y[index][..., None]], 2)
-        z *= real[..., None]
+        z = np.ones((*index.shape, width))
+        z[..., :-2], z[..., -1] = take(x, index), rows.y[index]
+        z[~real] = 0
         moments[clients] = pack(z.mT @ z)
     return moments
 
 
 def pack(matrices: np.ndarray) -> np.ndarray:
     first, second = _triangle(matrices.shape[-1])
-    return matrices[..., first, second]
+    width = matrices.shape[-1]
+    return matrices.reshape(*matrices.shape[:-2], width**2).take(first * width + second, axis=-1)
 
 
 def unpack(packed: np.ndarray) -> np.ndarray:
