@@ -21,8 +21,10 @@ def beaten(fits: Fits, gain: np.ndarray) -> np.ndarray:
     lost = np.zeros(len(fits), bool)
     for size, age in set(zip(fits.size[judged].tolist(), fits.age[judged].tolist(), strict=True)):
         wave = np.flatnonzero((fits.size == size) & (fits.age == age))
-        kept = -(-len(wave) // 2) if age < ALONE_AFTER else 1
-        lost[wave[_best_first(promise[wave], fits.sound[wave])[kept:]]] = True
+        ranked = wave[_best_first(promise[wave])]
+        if age < ALONE_AFTER:
+            ranked = ranked[np.argsort(~fits.sound[ranked], kind="stable")]
+        lost[ranked[-(-len(wave) // 2) if age < ALONE_AFTER else 1 :]] = True
     return lost
 
 
@@ -32,10 +34,10 @@ def leaps(before: Fits, after: Fits) -> Fits:
     return after[alone].beyond(before[alone], LEAPS[after.age[alone] % len(LEAPS)])
 
 
-def _best_first(levels: np.ndarray, sound: np.ndarray) -> np.ndarray:
+def _best_first(levels: np.ndarray) -> np.ndarray:
     """Starts that tie keep their order."""
     order = np.argsort(-levels)
     ranked = levels[order]
     place = np.zeros(len(order), np.int64)
     place[order[1:]] = np.cumsum(~(ranked[1:] + tie(ranked[1:]) >= ranked[:-1]))
-    return np.lexsort((place, ~sound))
+    return np.argsort(place, kind="stable")

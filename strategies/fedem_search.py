@@ -51,10 +51,7 @@ class Search:
     @classmethod
     def restore(cls, method: EmSettings, state: Arrays) -> "Search":
         def fits(group: str) -> Fits:
-            known = {
-                f"{group}.step": np.zeros_like(state[f"{group}.theta"]),
-                f"{group}.cut_short": np.zeros(len(state[f"{group}.size"]), bool),
-            } | dict(state)
+            known = {f"{group}.step": np.zeros_like(state[f"{group}.theta"])} | dict(state)
             return Fits(**{name: known[f"{group}.{name}"] for name in Fits.__annotations__})
 
         # An older checkpoint has only `pooled`, `directions`, `counters` and two groups of fits.
@@ -104,11 +101,15 @@ class Search:
         log_likelihood = np.where(overshot, stepped.log_likelihood, log_likelihood)
         gain, least = log_likelihood - stepped.log_likelihood, self.method.tolerance * self.rows
         fits = replace(stepped, log_likelihood=log_likelihood, age=stepped.age + 1)
-        judged = replace(self, running=fits)
+        beaten = fedem_race.beaten(fits, gain)
+        judged = replace(self, running=fits[~beaten])
 
         converged = (gain <= least) & (self.method.gaussian | (log_likelihood > -CAPPED_LOSS))
-        done = ((converged | judged._hopeless(gain)) & ~overshot) | fedem_race.beaten(fits, gain)
-        ended = replace(fits, cut_short=overshot | ~converged)[done].proven()
+        converged &= ~beaten | (gain >= 0)  # a leap can fall
+        overtaken, given_up = judged._hopeless(fits, gain)
+        done = beaten | ((converged | overtaken | given_up) & ~overshot)
+        # One that was dropped on its way is no fit, even if those that beat it collapse later.
+        ended = fits[done & ((converged & ~overshot) | (given_up & ~beaten) | ~fits.sound)].proven()
         running, moved = fits[~done], ~done & ~overshot
         if not self._single:
             running += fedem_race.leaps(self.running[moved], fits[moved])
@@ -126,7 +127,7 @@ class Search:
             last_improved=np.where(improved, self.waves, self.last_improved),
             collapses=self.collapses + np.bincount(collapsed.size, minlength=len(self.waves)),
         )
-        return search._with_new_waves()._with_best_resumed()
+        return search._with_new_waves()
 
     def with_champion(self, fit: Fits) -> "Search":
         return replace(self, champions=(fit + self.champions).best_of_each_size())
@@ -145,8 +146,9 @@ class Search:
         levels[sound.size] = sound.log_likelihood
         return levels
 
-    def _hopeless(self, gain: np.ndarray) -> np.ndarray:
-        fits, best = self.running, self.best
+    def _hopeless(self, fits: Fits, gain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those that can't catch the leader, and those that are collapsed or of a losing size."""
+        best = self.best
         lead, hope = self._levels[fits.size], fits.log_likelihood + HORIZON * gain
         overtaken = (fits.log_likelihood + tie(lead) < lead) & (hope < lead + IMPROVEMENT)
         # Too many components creep upwards for thousands of rounds, and BIC won't choose them.
@@ -154,16 +156,8 @@ class Search:
         outranked = (fits.size != best.size) & (
             best_case > self.bic(best.log_likelihood, best.size)
         )
-        had_grace = fits.age >= GRACE
-        return (overtaken & (fits.age >= YOUNGEST)) | ((outranked | ~fits.sound) & had_grace)
-
-    def _with_best_resumed(self) -> "Search":
-        """A start that was dropped can end up as the best, if those that beat it fall away."""
-        best = self.best
-        if not (best.cut_short[0] and best.sound[0]) or best.size[0] in self.running.size:
-            return self
-        best = replace(best, cut_short=np.zeros(1, bool), age=np.array([GRACE]))
-        return replace(self.with_champion(best), running=self.running + best)
+        given_up = (outranked | ~fits.sound) & (fits.age >= GRACE)
+        return overtaken & (fits.age >= YOUNGEST), given_up
 
     def _with_new_waves(self) -> "Search":
         if not (sizes := self._due()):
@@ -213,12 +207,11 @@ class Search:
             return starts.around_pooled(count if size > 1 else 1, size, rng)
         own = self.leaders[self.leaders.size == size]
         if size == self.best.size[0]:
-            count = self._share(1 if choosing else 5 / 16)
-            parents = [(own, count - count // 8)]
+            count = self._share(1 if choosing or not own.sound[0] else 5 / 16)
+            parents = [(own, count - count // (8 if own.sound[0] else 2))]
         else:
             count = self._share(1 / 2)
-            parents = [(self.best, count // 2), (own, count - count // 2)]
-        parents = [(fit, share) for fit, share in parents if fit.sound[0]]
+            parents = [(self.best, count // 2), (own, (count - count // 2) * int(own.sound[0]))]
         fresh = starts.around_pooled(count - sum(share for _, share in parents), size, rng)
         varied = (starts.around(fit, share, size, rng) for fit, share in parents)
         theta, variance, weights = map(np.concatenate, zip(fresh, *varied, strict=True))

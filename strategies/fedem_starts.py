@@ -29,7 +29,6 @@ class Fits:
     size: np.ndarray  # (fits,): the number of components in use
     log_likelihood: np.ndarray  # before the latest M-step
     age: np.ndarray
-    cut_short: np.ndarray  # whether it was dropped before it converged
 
     @classmethod
     def new(cls, theta: np.ndarray, variance: np.ndarray, weights: np.ndarray, room: int) -> "Fits":
@@ -44,7 +43,6 @@ class Fits:
             size=np.full(count, size),
             log_likelihood=np.full(count, -np.inf),
             age=np.zeros(count, np.int64),
-            cut_short=np.zeros(count, bool),
         )
 
     @classmethod
@@ -170,7 +168,10 @@ class Starts:
         if size > had:
             moved, parent = np.full(count, had), np.resize(rng.permutation(had), count)
         else:
-            pairs = np.resize(rng.permutation(size * (size - 1)), count)
+            pairs = rng.permutation(size * (size - 1))
+            if not fit.sound[0]:  # a collapsed component is the one to go
+                pairs = pairs[fit.collapsed[0, pairs % size]]
+            pairs = np.resize(pairs, count)
             moved = pairs % size
             parent = (moved + 1 + pairs // size) % size
         reach = np.sqrt(variance[each, parent]) * _log_uniform(0.3, 1.5, (count,), rng)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedsim
 from fedsim import cli
 from tests.cluster.test_sites import SITES, sites  # noqa: F401
 from tests.support.helpers import coefficients
@@ -95,3 +96,14 @@ def test_a_site_of_one_client_scores_its_own_model(sites):  # noqa: F811
     expected, result = sites.simulate(words), sites.run(words)
     np.testing.assert_allclose(result.clients["test_mse"], expected.clients["test_mse"], rtol=1e-6)
     assert "only one client, so its" in " ".join(result.summary["warnings"])
+
+
+def test_moments_are_sent_once_only_by_sites_that_allow_rows(schools):
+    words = f"{EM} data.features=[x] strategy.components=2"
+    schools.set(allow_rows=True)
+    expected, once = schools.run(words), schools.run(words, "strategy.exchange=once")
+    assert once.summary["rounds"] == 1
+    pd.testing.assert_frame_equal(coefficients(once), coefficients(expected), rtol=1e-6)
+    schools.set("north", allow_rows=False)
+    with pytest.raises(fedsim.InputError, match="allow_rows"):
+        schools.run(words, "strategy.exchange=once")

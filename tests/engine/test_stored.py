@@ -65,3 +65,12 @@ def test_a_comparison_keeps_its_runs_and_gives_its_table_again():
 def test_a_ledger_knows_what_was_spent():
     opened = Ledger(Path("ledger.json"), Budget(epsilon=9, delta=1e-5, unit="client"))
     assert opened.spent() == pytest.approx(4, rel=1e-5)  # μ = 1/σ, and σ(4, 1e-5) = 1.081162
+
+
+def test_a_stopped_search_ends_at_the_fits_that_it_would_have_found():
+    assert main(["resume", "stopped_search"]) == 0
+    summary = fedsim.load("stopped_search").summary
+    assert summary["rounds"] > 12
+    assert summary["result"]["converged"]
+    bic = [each["bic"] for each in summary["result"]["candidates"]]
+    assert bic == pytest.approx([100.870341, 96.323925, 108.708100], abs=1e-4)
