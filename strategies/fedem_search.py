@@ -207,7 +207,7 @@ class Search:
             return starts.around_pooled(count if size > 1 else 1, size, rng)
         own = self.leaders[self.leaders.size == size]
         if size == self.best.size[0]:
-            count = self._share(1 if choosing or not own.sound[0] else 5 / 16)
+            count = self._share(1 if choosing or not own.sound[0] else min(max(5, size), 16) / 16)
             parents = [(own, count - count // (8 if own.sound[0] else 2))]
         else:
             count = self._share(1 / 2)

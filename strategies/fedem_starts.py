@@ -11,7 +11,6 @@ from fedsim.stats.moments import inverse, least_squares
 EMPTY = 1e-20
 
 
-
 def tie(log_likelihood: np.ndarray) -> np.ndarray:
     """A smaller difference may be the sums' rounding, which must not steer the search."""
     return 1e-8 + 1e-11 * np.abs(np.nan_to_num(log_likelihood))
@@ -168,12 +167,7 @@ class Starts:
         if size > had:
             moved, parent = np.full(count, had), np.resize(rng.permutation(had), count)
         else:
-            pairs = rng.permutation(size * (size - 1))
-            if not fit.sound[0]:  # a collapsed component is the one to go
-                pairs = pairs[fit.collapsed[0, pairs % size]]
-            pairs = np.resize(pairs, count)
-            moved = pairs % size
-            parent = (moved + 1 + pairs // size) % size
+            moved, parent = (np.resize(order, count) for order in self._moves(fit, rng))
         reach = np.sqrt(variance[each, parent]) * _log_uniform(0.3, 1.5, (count,), rng)
         step = reach[:, None] * self._steps((count,), rng)
         stretch = _log_uniform(0.6, 1.6, (count,), rng)
@@ -183,6 +177,23 @@ class Starts:
         variance[each, parent] /= stretch
         weights[each, moved] = weights[each, parent] = weights[each, parent] / 2
         return theta, variance, weights
+
+    def _moves(self, fit: Fits, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of a component to take away and one to split, with the likelier ones mostly first.
+
+        A small one with a near neighbour is missed least. A large, noisy one may hold two groups.
+        """
+        size = int(fit.size[0])
+        theta, variance, weights = (values[0, :size] for values in fit.mixtures().values())
+        gaps, others = theta[:, None] - theta, ~np.eye(size, dtype=bool)
+        squares = np.abs(np.vecdot(gaps @ self.pooled[:-1, :-1], gaps)) / self.pooled[-2, -2]
+        nearest = np.min(squares + variance[:, None], axis=1, where=others, initial=np.inf)
+        if not fit.sound[0]:
+            others &= fit.collapsed[0, :size, None]
+        moved, parent = np.nonzero(others)
+        odds = np.log(weights * variance)[parent] - np.log(weights * nearest)[moved]
+        order = np.argsort(-odds - rng.gumbel(size=len(odds)))
+        return moved[order], parent[order]
 
     def _steps(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         return rng.standard_normal((*shape, len(self.directions))) @ self.directions.T

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fedsim.clients.fedem import FedEmClient
 
 import fedsim
-from fedsim.clients.fedem import FedEmClient
 from fedsim.protocol.messages import Request
 from fedsim.stats.moments import unpack
 from fedsim.stats.roots import symmetric_roots
@@ -92,4 +92,7 @@ def test_a_run_in_rounds_gets_no_clients_moments():
 )
 def test_refusals_of_one_exchange(run, words, message):
     with pytest.raises(fedsim.InputError, match=message):
-        run("strategy=fedem data=mixture data.clients=9 strategy.components=2 strategy.exchange=once", words)
+        run(
+            "strategy=fedem data=mixture data.clients=9 strategy.components=2 strategy.exchange=once",
+            words,
+        )
