@@ -93,6 +93,6 @@ def test_a_run_in_rounds_gets_no_clients_moments():
 def test_refusals_of_one_exchange(run, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(
-            "strategy=fedem data=mixture data.clients=9 strategy.components=2 strategy.exchange=once",
+            "strategy=fedem data=mixture strategy.components=2 strategy.exchange=once",
             words,
         )
