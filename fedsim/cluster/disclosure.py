@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,24 @@ class Disclosure:
         sampled = not isinstance(config.participation, All) or config.participation.dropout
         if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
             self._check_clients(train.sizes)
+        self._check_cells(parts)
+        if getattr(config.make_client(), "exchange", None) == "once":
+            self._check_each_client(train)
+
+    def _check_each_client(self, train: Rows) -> None:
+        """A client's own moments show as much of its rows as a site's sums do of the site's."""
+        for first, end in pairwise(np.unique(train.offsets)):
+            own = Rows(train.x[first:end], train.y[first:end], np.array([0, end - first]))
+            try:
+                self._check_cells({"train": own})
+            except InputError as error:
+                raise InputError(
+                    "With strategy.exchange=once, min_cell holds for each client by itself, so "
+                    f"leave that setting out, or mend this. {error}"
+                ) from None
+
+    def _check_cells(self, parts: dict[str, Rows]) -> None:
+        train, config = parts["train"], self.config
         self._check_target(parts)
         is_regression = config.model.target == LINEAR and methods.is_statistical(config.tree)
         if isinstance(train.x, pd.DataFrame):

@@ -107,3 +107,17 @@ def test_moments_are_sent_once_only_by_sites_that_allow_rows(schools):
     schools.set("north", allow_rows=False)
     with pytest.raises(fedsim.InputError, match="allow_rows"):
         schools.run(words, "strategy.exchange=once")
+
+
+def test_moments_sent_once_may_single_out_no_row_of_a_client(schools):
+    rng = np.random.default_rng(0)
+    for site in SITES:  # the site has 21 smokers, of whom the first client has one
+        table = pd.DataFrame({"school": np.repeat([f"{site} a", f"{site} b"], 40)})
+        smokes = np.where((table.index == 0) | (table.index >= 60), "yes", "no")
+        schools.store(site, table.assign(smokes=smokes, x=rng.random(80), y=rng.random(80)))
+    schools.set(allow_rows=True, min_cell=5)
+    words = f"{EM} strategy.components=1"
+    schools.run(words, "data.features=[x,smokes]")
+    schools.run(words, "data.features=[x] strategy.exchange=once")
+    with pytest.raises(fedsim.InputError, match=r"each client by itself.*smokes"):
+        schools.run(words, "data.features=[x,smokes] strategy.exchange=once")
