@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from fedsim.base.errors import InputError
-from fedsim.data.rows import Rows
+from fedsim.data.rows import Rows, take
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
@@ -24,6 +24,8 @@ from fedsim.stats.roots import client_roots, symmetric_roots
 
 from .fedem_own_results import keep_own_results
 from .fedem_rows import Design
+
+DWARFED = 0.01  # a range, in an encoded column
 
 
 @dataclass(kw_only=True)
@@ -67,14 +69,8 @@ class FedEmClient(Client):
             gradients, squares = self._design(cohort).spread(request["theta"])
             gradients /= cohort.sizes[:, None]
             return Reply({"scatter": gradients.T @ gradients, "squares": squares})
-        moments = unpack(self._moments(cohort))
-        gradients = moments[:, :-1] @ np.append(-request["theta"], 1) / cohort.sizes[:, None]
-        # For each column: the clients in which it varies, but hardly at all beside its spread.
-        rows = self.site.train.of(cohort.index)
-        x, firsts = rows.x.reshape(len(rows.y), -1), rows.offsets[:-1]
-        ranges = np.maximum.reduceat(x, firsts) - np.minimum.reduceat(x, firsts)
-        dwarfed = np.count_nonzero((ranges > 0) & (ranges < 0.01), axis=0)
-        return Reply(sums={"scatter": gradients.T @ gradients, "dwarfed": dwarfed})
+        gradients = self._clients(cohort).gradients(request["theta"]) / cohort.sizes
+        return Reply({"scatter": gradients @ gradients.T, "dwarfed": self._dwarfed(cohort)})
 
     def posterior(self, request: Request, cohort: Cohort) -> Reply:
         return Reply(rows={"posterior": self._posterior(request, cohort)[0][0, request["order"]].T})
@@ -107,7 +103,9 @@ class FedEmClient(Client):
         size = len(request["basis"])
         theta, posterior = request["theta"][0, :size], self._posterior(request, cohort)[0][0, :size]
         variance = request["variance"][0, :size] if self._gaussian else np.ones(size)
-        return Reply(self._design(cohort).information(theta, variance, posterior, request["basis"]))
+        fit = theta, variance, posterior, request["basis"]
+        from_moments = self._clients(cohort).information(*fit) if self._gaussian else None
+        return Reply(from_moments or self._design(cohort).information(*fit))
 
     def not_counts(self, request: Request, cohort: Cohort) -> Reply:
         return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
@@ -124,6 +122,16 @@ class FedEmClient(Client):
         if self._gaussian and request.phase != "information":
             return numbers
         return numbers + 4 * (width + 8) * int(self.site.train.sizes.mean())
+
+    def _dwarfed(self, cohort: Cohort) -> np.ndarray:
+        """For each column: the clients in which it varies, but hardly at all beside its spread."""
+        train, width = self.site.train, self.site.schema.inputs
+        # Two rows rule most clients out.
+        gaps = take(train.x, cohort.starts) - take(train.x, cohort.starts + cohort.sizes - 1)
+        rows = train.of(cohort.index[(np.abs(gaps) < DWARFED).reshape(-1, width).any(axis=1)])
+        x, firsts = rows.x.reshape(-1, width), rows.offsets[:-1]
+        ranges = np.maximum.reduceat(x, firsts) - np.minimum.reduceat(x, firsts)
+        return np.count_nonzero((ranges > 0) & (ranges < DWARFED), axis=0)
 
     def _keep_own_results(self, request: Request, cohort: Cohort) -> None:
         if self.site.keep is None:

@@ -12,6 +12,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import Rows
 from fedsim.stats.families import Family
+from fedsim.stats.mixture import louis_sums
 from fedsim.stats.response import Response
 
 BLOCK = 2**18  # components × rows that are computed at once
@@ -77,12 +78,7 @@ class Design:
             complete[k, :-2, :-2] = (z * (shares * weights)) @ z.T
             complete[k, -2, :-2] = complete[k, :-2, -2] = z @ (shares * r)
             complete[k, -2, -2] = shares @ (r * r) / 2
-        weighted = scores * posterior[:, None]
-        flat = weighted.reshape(size * width, -1)
-        missing = -(flat @ flat.T).reshape(size, width, size, width)
-        for k in range(size):
-            missing[k, :, k] = (weighted[k] * (1 - posterior[k])) @ scores[k].T
-        return {"score": weighted.sum(axis=2), "complete": complete, "missing": missing}
+        return louis_sums(scores, complete, posterior)
 
     def _eta(self, theta: np.ndarray) -> np.ndarray:
         return theta @ self.z.T + self.offset

@@ -11,7 +11,6 @@ A component's parameters are θ_k, log σ_k² and α_k, with π = softmax(α) an
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Request
@@ -52,7 +51,10 @@ class Information:
         reply = federation.ask(Request("information", fit.mixtures() | {"basis": basis}))
 
         weights, clients = fit.weights[0, :size], federation.population
-        score, complete = reply["score"].copy(), block_diag(*reply["complete"])
+        score = reply["score"].copy()
+        complete = np.einsum("kl,kij->kilj", np.eye(size), reply["complete"]).reshape(
+            score.size, -1
+        )
         score[:, -1] -= clients * weights
         alphas = slice(score.shape[1] - 1, None, score.shape[1])
         complete[alphas, alphas] = clients * (np.diag(weights) - np.outer(weights, weights))

@@ -1,6 +1,7 @@
 """Who is in which group: how many from sums, and by name only where sites let that leave."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -39,11 +40,11 @@ class Members:
     def unknown(self) -> np.ndarray:
         return np.isnan(self.posterior[:, 0])
 
-    @property
+    @cached_property
     def groups(self) -> np.ndarray:
         """Each client's, counted from 1, or NaN."""
         return np.where(self.unknown, np.nan, self.posterior.argmax(axis=1) + 1)
 
-    def named(self, groups: np.ndarray | int) -> list[str]:
+    def named(self, groups: np.ndarray | int, most: int | None = None) -> list[str]:
         """The known members of these groups, which are counted from 0."""
-        return self.names[np.isin(self.groups - 1, groups)].tolist()
+        return self.names[np.flatnonzero(np.isin(self.groups, groups + 1))[:most]].tolist()

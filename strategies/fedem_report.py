@@ -53,7 +53,7 @@ def report(search: Search) -> Report:
         }
     )
     chosen = tried[tried["components"] == size].iloc[0]
-    examples = [listed(members.named(k)[:3]) for k in range(size)]
+    examples = [listed(members.named(k, most=3)) for k in range(size)]
     noise = {"sigma": sigmas} if search.method.gaussian else {}
     overview = {"weight": weights, "clients": members.counts, **noise}
     if not members.unknown.all():
@@ -175,8 +175,10 @@ def error_of(federation: Federation, theta: np.ndarray) -> dict[str, float]:
     truth = federation.truth.get("theta")
     if truth is None or len(truth) != len(theta):
         return {}
-    from scipy.optimize import linear_sum_assignment
-
     slopes = federation.schema.coefficients(theta)[:, 1:]
     gaps = np.linalg.norm(slopes[:, None] - truth, axis=2)
+    if len(set(gaps.argmin(axis=1))) == len(gaps):  # each has its nearest
+        return {"error": float(gaps.min(axis=1).max())}
+    from scipy.optimize import linear_sum_assignment  # slow to load
+
     return {"error": float(gaps[linear_sum_assignment(gaps)].max())}

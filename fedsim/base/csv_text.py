@@ -15,14 +15,21 @@ BLOCK = 2**16  # cells that are spelled at once
 
 
 def to_csv(table: pd.DataFrame) -> str:
+    return "".join(in_pieces(table))
+
+
+def in_pieces(table: pd.DataFrame) -> Iterator[str]:
+    """A large table can be written without all of its text in memory."""
     columns = [column for _, column in table.items()]
     names = table.columns.tolist()
     usual = all(isinstance(name, str) for name in names) and all(map(_is_usual, columns))
     if usual and len(columns) > 1:  # alone, an empty cell must not make an empty line
-        return "".join([",".join(_texts(names)) + "\n", *_blocks(columns)])
+        yield ",".join(_texts(names)) + "\n"
+        yield from _blocks(columns)
+        return
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     table = table.assign(**{name: table[name].astype(object).map(_inert) for name in text})
-    return table.rename(columns=_inert).to_csv(index=False, lineterminator="\n")
+    yield table.rename(columns=_inert).to_csv(index=False, lineterminator="\n")
 
 
 def from_csv_cell(text: str) -> str:

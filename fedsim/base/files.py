@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
@@ -20,6 +21,7 @@ from safetensors.numpy import save_file
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.csv_text import from_csv_cell as from_csv_cell
+from fedsim.base.csv_text import in_pieces
 from fedsim.base.csv_text import to_csv as to_csv
 from fedsim.base.errors import InputError
 
@@ -97,6 +99,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(in_pieces(table))
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -88,7 +88,8 @@ def partition_and_split(
         source, assigned = source.take(kept), assigned[kept]
     owners = assigned.codes.astype(np.int64)
     parts = split(source, owners, settings, first, stratify)
-    trains = np.bincount(owners[parts == TRAIN], minlength=len(assigned.categories)) > 0
+    trains = np.zeros(len(assigned.categories), bool)
+    trains[assigned.codes[parts == TRAIN]] = True
     if not trains.any():
         raise InputError("Every row is a test row, so there is nothing to train on.")
     for held, fraction in (
@@ -110,7 +111,8 @@ def partition_and_split(
     truth = dict(source.truth)
     if (labels := truth.pop("labels", None)) is not None and isinstance(partition, Natural):
         truth["labels"] = labels[trained_first]
-    return Dataset(source, assigned.categories[trained_first], rows, warnings, missing, truth)
+    names = assigned.categories if trains.all() else assigned.categories[trained_first]
+    return Dataset(source, names, rows, warnings, missing, truth)
 
 
 def _grouped(
@@ -122,9 +124,11 @@ def _grouped(
     rows = {}
     for number, part in enumerate(PARTS):
         chosen = np.flatnonzero(parts == number)
-        theirs = owners[chosen]
+        theirs = owners if len(chosen) == len(owners) else owners[chosen]
+        if np.any(theirs[:-1] > theirs[1:]):
+            chosen = chosen[stable_order(theirs)]
         sizes = np.bincount(theirs, minlength=len(order))
-        rows[part] = chosen[stable_order(theirs)], np.r_[0, np.cumsum(sizes)]
+        rows[part] = chosen, np.r_[0, np.cumsum(sizes)]
     return rows
 
 

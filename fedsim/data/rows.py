@@ -10,6 +10,7 @@ import numpy as np
 PARTS = ("train", "validation", "test")
 # How many numbers a step of batched work may hold at once: bounded, and friendly to caches.
 CHUNK = 2**22
+CACHED = 2**17  # numbers that stay in the processor's cache
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.formula.design import EXTRA, Design
-from fedsim.data.rows import Rows
+from fedsim.data.rows import CACHED, Rows
 from fedsim.data.task import Classification, Regression, Task
 
 
@@ -122,8 +122,14 @@ class Schema:
 
     def _scaled(self, x: np.ndarray) -> np.ndarray:
         if any(self.center) or set(self.scale) != {1.0}:
-            x -= self._spread(self.center).astype(x.dtype)
-            x /= self._spread(self.scale).astype(x.dtype)
+            center, scale = (self._spread(v).astype(x.dtype) for v in (self.center, self.scale))
+
+            def standardise(rows: slice) -> None:
+                block = x[rows]
+                block -= center
+                block /= scale
+
+            threads.each(standardise, threads.blocks(len(x), CACHED // max(1, self.inputs)), len(x))
         if self.unit_rows:
             norms = np.sqrt(np.square(x).sum(axis=tuple(range(1, x.ndim)), keepdims=True))
             x /= np.where(norms > 0, norms, 1)

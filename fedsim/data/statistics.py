@@ -8,14 +8,13 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import threads
-from fedsim.data.rows import CHUNK, Rows
+from fedsim.data.rows import CACHED, CHUNK, Rows
 from fedsim.data.schema import Schema
 from fedsim.data.source import NO_LABEL, DataSettings
 
 Description = dict[str, Any]
 
 NARROW = 64  # columns
-CACHED = 2**17  # numbers that stay in the processor's cache
 
 
 def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
@@ -95,19 +94,20 @@ def _moments(x: np.ndarray) -> Description:
     order: Literal["K", "F"] = "K"
     if len(x) >= threads.MANY_ROWS and x.ndim == 2 and width <= NARROW:
         step, order = CACHED // width, "F"  # NumPy is slow to add up short rows
-    blocks = (np.asarray(x[first : first + step], float, order) for first in range(0, len(x), step))
-    pooled = _pool_moments(
-        [
-            {
-                "count": block.size // block.shape[1],
-                "mean": block.mean(axes),
-                "variance": block.var(axes),
-                "low": block.min(axes),
-                "high": block.max(axes),
-            }
-            for block in blocks
-        ]
-    )
+
+    def of(rows: slice) -> Description:
+        block = np.asarray(x[rows], float, order)
+        return {
+            "count": block.size // block.shape[1],
+            "mean": block.mean(axes),
+            "variance": block.var(axes),
+            "low": block.min(axes),
+            "high": block.max(axes),
+        }
+
+    # A table's columns are already shared out.
+    shared_rows = len(x) if width > 1 else 0
+    pooled = _pool_moments(threads.each(of, threads.blocks(len(x), step), shared_rows))
     return {name: np.asarray(value).tolist() for name, value in pooled.items()}
 
 

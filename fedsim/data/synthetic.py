@@ -1,5 +1,6 @@
 """Generated data, whose truth is known."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +12,14 @@ from pydantic import Field
 from fedsim.base import randomness
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, NonNegative, Positive, Whole
+from fedsim.data import threads
+from fedsim.data.rows import CHUNK
 from fedsim.data.source import DataSettings, Source
 
 MOST_NUMBERS = 10**9
+PAGE = 512  # numbers in a page of memory, which is slow the first time that it is written
+
+Drawn = tuple[np.ndarray, np.ndarray, dict[str, Any]]
 
 
 @dataclass(kw_only=True)
@@ -27,11 +33,19 @@ class Generated(DataSettings):
                 "Lower data.clients, or the rows of each."
             )
 
-    def source(self, x: np.ndarray, y: np.ndarray, **more: Any) -> Source:
-        """From x and y whose first two axes are clients and rows."""
-        names = pd.RangeIndex(self.clients).astype(str)
-        client = pd.Categorical.from_codes(np.repeat(np.arange(self.clients), y.shape[1]), names)
+    @abstractmethod
+    def generate(self) -> Drawn:
+        """x and y, whose first two axes are clients and rows, and the source's other fields."""
+
+    def load(self) -> Source:
+        # Naming a client takes as long as drawing its rows.
+        (x, y, more), named = threads.both(self.generate, self._names, self.clients)
+        codes = np.repeat(np.arange(self.clients, dtype=np.int32), y.shape[1])
+        client = pd.Categorical.from_codes(codes, dtype=named)
         return Source(x=x.reshape(y.size, -1), y=y.ravel(), client=client, disposable=True, **more)
+
+    def _names(self) -> pd.CategoricalDtype:
+        return pd.CategoricalDtype(pd.RangeIndex(self.clients).astype(str))
 
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         raise InputError(
@@ -44,10 +58,12 @@ class Generated(DataSettings):
 class Quadratic(Generated):
     """Each client has the same three rows: the gradient noise of Clip21-SGD's counterexample."""
 
-    def load(self) -> Source:
+    def __post_init__(self) -> None:
         self.check_size(6)
+
+    def generate(self) -> Drawn:
         noise = np.sqrt(0.75) * np.array([[3.0, 0.0], [0.0, 4.0], [-3.0, -4.0]])
-        return self.source(np.tile(noise, (self.clients, 1, 1)), np.zeros((self.clients, 3)))
+        return np.tile(noise, (self.clients, 1, 1)), np.zeros((self.clients, 3)), {}
 
 
 @dataclass(kw_only=True)
@@ -58,6 +74,19 @@ class Regressions(Generated):
 
     def __post_init__(self) -> None:
         self.check_size(self.rows * self.dimensions)
+
+    def normal_rows(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        """Standard normal inputs. Only one thread can draw, so others get the memory ready."""
+        x = np.empty((self.clients, rows, self.dimensions))
+
+        def touched(block: slice) -> np.ndarray:
+            x[block].reshape(-1)[::PAGE] = 0
+            return x[block]
+
+        blocks = threads.blocks(self.clients, 4 * CHUNK // x[0].size)
+        for ready in threads.ahead(touched, blocks, self.clients * rows):
+            rng.standard_normal(out=ready)
+        return x
 
 
 @dataclass(kw_only=True)
@@ -72,7 +101,7 @@ class Mixture(Regressions):
     sigma: Positive
     span: Annotated[float, Field(ge=1, le=1e6)] | None
 
-    def load(self) -> Source:
+    def generate(self) -> Drawn:
         rng = randomness.generator(self.seed, "mixture")
         theta = rng.standard_normal((self.components, self.dimensions))
         if self.span is not None:
@@ -83,9 +112,14 @@ class Mixture(Regressions):
         if self.components > 1:
             theta *= self.snr * self.sigma / distances(theta).min()
         labels = rng.integers(self.components, size=self.clients)
-        x = rng.standard_normal((self.clients, self.rows, self.dimensions))
-        y = np.einsum("crd,cd->cr", x, theta[labels]) + rng.normal(0, self.sigma, x.shape[:2])
-        return self.source(x, y, truth={"theta": theta, "labels": labels})
+        x = self.normal_rows(rng, self.rows)
+        y, noise = threads.both(
+            lambda: np.einsum("crd,cd->cr", x, theta.take(labels, axis=0)),
+            lambda: rng.normal(0, self.sigma, x.shape[:2]),
+            self.clients * self.rows,
+        )
+        y += noise
+        return x, y, {"truth": {"theta": theta, "labels": labels}}
 
 
 def distances(points: np.ndarray) -> np.ndarray:
@@ -105,14 +139,14 @@ class Shift(Regressions):
         self.check_size((self.rows + self.test_rows) * self.dimensions)
 
     def inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.standard_normal((self.clients, self.rows + self.test_rows, self.dimensions))
+        return self.normal_rows(rng, self.rows + self.test_rows)
 
     def noisy(
         self, x: np.ndarray, y: np.ndarray, labels: np.ndarray, rng: np.random.Generator
-    ) -> Source:
+    ) -> Drawn:
         is_test = np.tile(np.arange(y.shape[1]) >= self.rows, self.clients)
         y = y + rng.normal(0, self.noise_variance**0.5, y.shape)
-        return self.source(x, y, is_test=is_test, truth={"labels": labels})
+        return x, y, {"is_test": is_test, "truth": {"labels": labels}}
 
 
 @dataclass(kw_only=True)
@@ -121,7 +155,7 @@ class ConceptShift(Shift):
 
     s: Annotated[float, Field(ge=0, le=1)]
 
-    def load(self) -> Source:
+    def generate(self) -> Drawn:
         rng = randomness.generator(self.seed, "concept shift")
         labels, shared = rng.integers(2, size=self.clients), rng.standard_normal(self.dimensions)
         beta = np.outer(2 * labels - 1, shared) * np.sqrt(1 - self.s**2)
@@ -137,7 +171,7 @@ class CovariateShift(Shift):
     groups: Count
     spread: NonNegative
 
-    def load(self) -> Source:
+    def generate(self) -> Drawn:
         rng = randomness.generator(self.seed, "covariate shift")
         labels = np.arange(self.clients) % self.groups
         centres = self.spread * rng.standard_normal((self.groups, self.dimensions))

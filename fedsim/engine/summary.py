@@ -66,7 +66,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     ):
         tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
     for name, table in (tables | report.files).items():
-        files.write_text(folder.path / name, files.to_csv(table))
+        files.write_csv(folder.path / name, table)
 
     updates = {
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")

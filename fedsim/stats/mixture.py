@@ -17,7 +17,9 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 
-from .moments import cancels, quadratic_form
+from .moments import cancels, quadratic_form, times, unpack
+
+MOST_CANCELLED = 1e5  # how many times a sum's terms may exceed it, in the information
 
 
 def in_use(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -43,6 +45,17 @@ def posteriors(densities: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, 
     total = scores.sum(axis=1, keepdims=True)
     scores /= total
     return scores, (top + np.log(total))[:, 0]
+
+
+def louis_sums(scores: np.ndarray, complete: np.ndarray, posterior: np.ndarray) -> Arrays:
+    """From the clients' scores in each group, as (components, parameters, clients)."""
+    size, width, _ = scores.shape
+    weighted = scores * posterior[:, None]
+    flat = weighted.reshape(size * width, -1)
+    missing = -(flat @ flat.T).reshape(size, width, size, width)
+    for k in range(size):
+        missing[k, :, k] = (weighted[k] * (1 - posterior[k])) @ scores[k].T
+    return {"score": weighted.sum(axis=2), "complete": complete, "missing": missing}
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,32 @@ class GaussianClients:
         z = roots.reshape(-1, width) @ asked["basis"]
         z *= np.repeat(np.sqrt(shares), width, axis=1)[..., None]
         return z.mT @ z
+
+    def gradients(self, theta: np.ndarray) -> np.ndarray:
+        """[X, 1]ᵀ(y − [X, 1]θ), as (columns, clients)."""
+        return times(self.moments, np.append(-theta, 1)[None])[0, :-1]
+
+    def information(
+        self, theta: np.ndarray, variance: np.ndarray, posterior: np.ndarray, basis: np.ndarray
+    ) -> Arrays | None:
+        """The sums of Louis's formula, or None if the moments have too few digits for them."""
+        size, width = len(theta), theta.shape[1] + 1
+        # Z·Tᵀ holds the columns in the component's basis, and then the residuals, all over σ.
+        t = np.zeros((size, width, width))
+        t[:, :-1, :-1], t[:, -1, :-1], t[:, -1, -1] = basis.mT, -theta, 1
+        t /= np.sqrt(variance)[:, None, None]
+        totals = unpack(posterior @ self.moments)
+        products = t @ totals @ t.mT
+        terms = np.vecdot(np.abs(t), np.sqrt(np.einsum("kii->ki", totals))[:, None]) ** 2
+        if np.any(terms > MOST_CANCELLED * np.einsum("kii->ki", products)):
+            return None
+        complete = np.zeros((size, width + 1, width + 1))
+        complete[:, :-1, :-1] = products
+        complete[:, -2, -2] /= 2
+        scores = np.ones((size, width + 1, len(self.sizes)))
+        np.matmul(t, times(self.moments, t[:, -1]), out=scores[:, :-1])
+        scores[:, -2] = (scores[:, -2] - self.sizes) / 2
+        return louis_sums(scores, complete, posterior)
 
     def _densities(self, theta: np.ndarray, variance: np.ndarray) -> np.ndarray:
         delicate, variance = cancels(theta, variance), variance[:, None]

@@ -5,10 +5,13 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedsim.data import threads
 from fedsim.data.rows import Rows, padded, take
 
 # Directions with less than this share of the largest eigenvalue are left out: see `roots.py`.
 COLLINEAR = 1e-11
+CLIENTS_AT_ONCE = 2**13
+SMALL = 2**10  # numbers in a matrix
 
 
 def client_moments(rows: Rows) -> np.ndarray:
@@ -16,11 +19,17 @@ def client_moments(rows: Rows) -> np.ndarray:
     x = rows.x.reshape(len(rows.x), math.prod(rows.x.shape[1:]))
     width = x.shape[1] + 2
     moments = np.zeros((len(rows.sizes), width * (width + 1) // 2))
-    for clients, index, real in padded(rows.offsets[:-1], rows.sizes, width * width):
-        z = np.ones((*index.shape, width))
-        z[..., :-2], z[..., -1] = take(x, index), rows.y[index]
-        z[~real] = 0
-        moments[clients] = pack(z.mT @ z)
+    starts, sizes = rows.offsets[:-1], rows.sizes
+
+    def fill(block: slice) -> None:
+        for clients, index, real in padded(starts[block], sizes[block], width * width):
+            z = np.ones((*index.shape, width))
+            z[..., :-2], z[..., -1] = take(x, index), rows.y[index]
+            z[~real] = 0
+            # BLAS's routine for a matrix times itself is slow to start.
+            moments[block][clients] = pack(z.mT @ (z.copy() if z[0].size < SMALL else z))
+
+    threads.each(fill, threads.blocks(len(sizes), CLIENTS_AT_ONCE), len(sizes))
     return moments
 
 
@@ -42,6 +51,18 @@ def quadratic_form(v: np.ndarray) -> np.ndarray:
     """The f for which vᵀ M v = f · pack(M)."""
     first, second = _triangle(v.shape[-1])
     return v[..., first] * v[..., second] * np.where(first == second, 1.0, 2.0)
+
+
+def times(packed: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """M_j v_k, as (vectors, entries, clients)."""
+    count, width = v.shape
+    if width**2 > SMALL:
+        return (unpack(packed) @ v.T).T
+    # One product for all clients is faster than unpacking, although most of its terms are zero.
+    first, second = _triangle(width)
+    forms, places = np.zeros((count, width, len(first))), np.arange(len(first))
+    forms[:, first, places], forms[:, second, places] = v[:, second], v[:, first]
+    return (forms.reshape(count * width, -1) @ packed.T).reshape(count, width, -1)
 
 
 def least_squares(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

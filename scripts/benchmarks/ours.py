@@ -25,6 +25,7 @@ def run(words: list[str]) -> Result:
 
 
 def timed_run(words: list[str]) -> tuple[float, Result]:
+    assert callable(fedsim.run)  # it loads the engine, as the imports above do only for ours
     began = time.perf_counter()
     result = run(words)
     return time.perf_counter() - began, result
