@@ -52,9 +52,8 @@ class Information:
 
         weights, clients = fit.weights[0, :size], federation.population
         score = reply["score"].copy()
-        complete = np.einsum("kl,kij->kilj", np.eye(size), reply["complete"]).reshape(
-            score.size, -1
-        )
+        diagonal = np.einsum("kl,kij->kilj", np.eye(size), reply["complete"])
+        complete = diagonal.reshape(score.size, -1)
         score[:, -1] -= clients * weights
         alphas = slice(score.shape[1] - 1, None, score.shape[1])
         complete[alphas, alphas] = clients * (np.diag(weights) - np.outer(weights, weights))

@@ -111,8 +111,7 @@ def partition_and_split(
     truth = dict(source.truth)
     if (labels := truth.pop("labels", None)) is not None and isinstance(partition, Natural):
         truth["labels"] = labels[trained_first]
-    names = assigned.categories if trains.all() else assigned.categories[trained_first]
-    return Dataset(source, names, rows, warnings, missing, truth)
+    return Dataset(source, assigned.categories[trained_first], rows, warnings, missing, truth)
 
 
 def _grouped(

@@ -15,7 +15,7 @@ import pandas as pd
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
-from fedsim.data import scores
+from fedsim.data import scores, threads
 from fedsim.engine import private_scores, secure_statement
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
@@ -38,7 +38,6 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     metrics, client_scores = _scores(loop, fitted)
     parameters = fitted["parameters"]
     personal, owners = _personal(loop, fitted)
-    _write_model(loop, folder.model, fitted, personal, owners)
     for name, other in report.models.items():
         _check_model(name, other, federation)
         path = folder.model.with_stem(f"model_{name}")
@@ -65,8 +64,11 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         and "coefficients.csv" not in report.files
     ):
         tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
-    for name, table in (tables | report.files).items():
-        files.write_csv(folder.path / name, table)
+    threads.both(
+        lambda: _write_model(loop, folder.model, fitted, personal, owners),
+        lambda: _write_tables(folder.path, tables | report.files),
+        federation.population,
+    )
 
     updates = {
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
@@ -194,6 +196,11 @@ def _write_model(
     response = Response.marked(federation.schema, fitted)
     family = {} if response.is_usual else {FAMILY: response.name}
     files.write_arrays(path, tensors, {"schema": federation.schema.stored(), **family})
+
+
+def _write_tables(folder: Path, tables: dict[str, pd.DataFrame]) -> None:
+    for name, table in tables.items():
+        files.write_csv(folder / name, table)
 
 
 def _coefficients(
