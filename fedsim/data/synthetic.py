@@ -39,7 +39,8 @@ class Generated(DataSettings):
 
     def load(self) -> Source:
         # Naming a client takes as long as drawing its rows.
-        (x, y, more), named = threads.both(self.generate, self._names, self.clients)
+        drawn, named = threads.both(self.generate, self._names, self.clients)
+        x, y, more = drawn
         codes = np.repeat(np.arange(self.clients, dtype=np.int32), y.shape[1])
         client = pd.Categorical.from_codes(codes, dtype=named)
         return Source(x=x.reshape(y.size, -1), y=y.ravel(), client=client, disposable=True, **more)
