@@ -15,7 +15,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Share
 from fedsim.method.gradient_client import GradientClient
-from fedsim.training.vectors import add, lerp
+from fedsim.training.vectors import add, lerp, sub
 
 
 @dataclass(kw_only=True)
@@ -27,7 +27,7 @@ class Clip21Client(GradientClient):
 
     def step(self, gradient: np.ndarray, state: Arrays) -> tuple[np.ndarray, Arrays]:
         v = lerp(state["v"], gradient, self.beta)
-        u = self.clipped(v - state["g"])
+        u = self.clipped(sub(v, state["g"]))
         g = add(state["g"], u, times=self.beta_hat)
         return u, {"v": v, "g": g}
 

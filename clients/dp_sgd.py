@@ -19,3 +19,6 @@ class DpSgdClient(Client):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         clip = None if self.clip == "adaptive" else self.clip
         return replies.clipped_gradients(self, request["parameters"], cohort, clip)
+
+    def numbers_per_client(self, request: Request) -> int:
+        return replies.numbers_per_row(self, request)

@@ -134,7 +134,11 @@ class Private(Aggregator):
             number = self._released.get(phase)
             sums |= self.mechanism.statistics(phase, sums, number, reply.clients, [SERVER])
         if plan.has_update(phase):
-            total = sums.get(UPDATE, np.zeros(self._model.trainable + bool(self._norm)))
+            total = (
+                sums[UPDATE]
+                if UPDATE in sums
+                else np.zeros(self._model.trainable + bool(self._norm))
+            )
             if central:
                 steps = {SERVER: query.round - 1}
                 total = self.mechanism.update(total, query.round, reply.clients, steps)
@@ -142,7 +146,8 @@ class Private(Aggregator):
                 sums |= {NORM: self._norm.value, RELEASED: total}
                 total = self._norm.take(total, query.round)
             buffers = self._model.size - self._model.trainable  # never sent, so they don't change
-            sums[UPDATE] = np.pad(total.astype(np.float32), (0, buffers))
+            total = np.require(total, np.float32, "W")
+            sums[UPDATE] = np.pad(total, (0, buffers)) if buffers else total
         sums.setdefault("weight", self._weight())
         return Reply(sums, clients=reply.clients[:0] if plan.secret_cohorts else reply.clients)
 

@@ -64,7 +64,8 @@ class PrivateSender(Sender):
             owners, sums[SHARES] = [self._first], self.mechanism.shares
         if plan.has_update(phase):
             self.spend.charge(cohort.index, cohort.round)
-            sums.setdefault(UPDATE, np.zeros(self._trainable + self._adapts))
+            if UPDATE not in sums:
+                sums[UPDATE] = np.zeros(self._trainable + self._adapts)
             if adds_noise:
                 sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
         if adds_noise:
@@ -95,12 +96,13 @@ class PrivateSender(Sender):
                     f"{self._size:,} numbers, but it has the shape {terms.shape}. Give anything "
                     "else in `terms`, and declare it in the PrivateForm as a Statistic."
                 )
-            terms = terms[:, : self._trainable]  # buffers are never sent
+            if terms.shape[1] > self._trainable:  # buffers are never sent
+                terms = np.asarray(terms)[:, : self._trainable]
             if self._adapts:
                 norm = adaptive.checked_norm(self._named)
                 return adaptive.bounded_sum(terms, norm, self._plan.update.clip)
-        total = clipping.bounded_sum(terms.reshape(units, -1), self._plan.bounds(phase)[name])
-        return total.reshape(terms.shape[1:])
+        flat = terms if len(terms.shape) == 2 else terms.reshape(units, -1)
+        return clipping.bounded_sum(flat, self._plan.bounds(phase)[name]).reshape(terms.shape[1:])
 
     def _noisy_update(self, total: np.ndarray, cohort: Cohort) -> np.ndarray:
         steps = np.full(len(cohort), cohort.round)

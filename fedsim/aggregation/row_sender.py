@@ -52,9 +52,8 @@ class RowSender(PrivateSender):
         owners = chunk.ids >> 32
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
         sums: dict[str, np.ndarray] = {}
-        for owner, rows in zip(
-            owners[starts], np.split(reply.terms[UPDATE], starts[1:]), strict=True
-        ):
+        for owner, start, end in zip(owners[starts], starts, [*starts[1:], None], strict=True):
+            rows = reply.terms[UPDATE][start:end]
             total = self._bounded(phase, UPDATE, Reply(updates=rows), len(rows))
             sums[_name(owner)] = sums.get(_name(owner), 0) + total
         return Reply(sums)

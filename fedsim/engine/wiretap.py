@@ -109,7 +109,7 @@ class TappedSender(Sender):
         canaries = self._first_row + chunk.starts if by_row else chunk.ids
         own, signs = (np.arange(len(chunk)), canaries), tap.signs[canaries]
         if tap.plan.has_update(phase) and UPDATE in terms and not tap.direction:
-            tap.direction = float(np.sign(np.nansum(terms[UPDATE][own] * signs)))
+            tap.direction = float(np.sign(np.nansum(np.asarray(terms[UPDATE])[own] * signs)))
         for each in tap.statistics(phase):
             if np.shape(true := terms.get(each.name, 0))[:1] == (len(chunk),):  # or it is refused
                 total = clipping.bounded_sum(np.reshape(true, (len(chunk), -1)), each.bound)

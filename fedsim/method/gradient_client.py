@@ -9,6 +9,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Positive
+from fedsim.method import replies
 from fedsim.method.client import Client
 from fedsim.privacy import clipping
 from fedsim.protocol.cohort import Cohort
@@ -34,7 +35,13 @@ class GradientClient(Client):
         """Each row, shortened to a norm of at most `clip`. Any array but the state is used up."""
         is_state = any(np.may_share_memory(rows, each) for each in self._state_memory)
         result = np.array(rows, copy=is_state or None)
-        self._lengths = clipping.clip(result, self.clip)
+        self._lengths = vectors.norms(result, clipping.BLOCK)
+        scales = clipping.factors(self._lengths, self.clip)
+        # Rows at the edges of float32's range need the careful way, which has only one core.
+        usual = (scales > 1e-30) & (self._lengths > 1e-10)
+        vectors.scale(result, np.where(usual, scales, 1))
+        for row in np.flatnonzero(~usual):
+            self._lengths[row] = clipping.clip(result[row : row + 1], self.clip)[0]
         return result
 
     def initial_state(self) -> Arrays:
@@ -58,7 +65,9 @@ class GradientClient(Client):
         }
         if self.diagnostics:
             sums["clipped"] = (self._lengths[finite] > self.clip).sum()
-        return Reply(sums, updates=updates, state=state)
+        if self.site.private:  # the sender clips each again
+            return Reply(sums, updates=updates, state=state)
+        return Reply(sums | {"update": vectors.total(updates)}, state=state)
 
     def full_gradient(self, request: Request, cohort: Cohort) -> Reply:
         gradients, _ = self.trainer.gradients(request["parameters"], cohort)
@@ -81,7 +90,10 @@ class RowGradientClient(GradientClient):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         if not self.site.private:  # no other sender calls `after_noise`
             raise InputError(f"{type(self).__name__} is for private runs. Add privacy=gaussian.")
-        return Reply(updates=self.trainer.row_gradients(request["parameters"], cohort)[0])
+        return Reply(updates=self.trainer.row_terms(request["parameters"], cohort)[0])
+
+    def numbers_per_client(self, request: Request) -> int:
+        return replies.numbers_per_row(self, request)
 
     def after_noise(self, gradients: np.ndarray, cohort: Cohort) -> Reply:
         return self._stepped(gradients, np.zeros(len(cohort)), cohort)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 
 from fedsim.aggregation.plain import PlainSender
 from fedsim.aggregation.private_sender import PrivateSender
@@ -65,7 +65,8 @@ class Node:
 
     def handle(self, message: Message) -> Message:
         config: dict[str, Any] = dict(message.content["config"])
-        arrays = from_record(message.content.array_records["arrays"])
+        # Not by `array_records`, whose reference cycle would keep the arrays until a collection.
+        arrays = from_record(cast(ArrayRecord, message.content["arrays"]))
         self.client.states.begin(config.get("request", 0), config.get("accepted", -1))
         numbers: dict[str, Any] = {}
         if is_for_node(config["phase"]):

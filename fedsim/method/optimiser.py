@@ -31,13 +31,13 @@ class Optimiser(Strategy):
         if not (reply.sums.get("weight") or self.steps_when_empty):
             return state
         trainable, weight = self.federation.model.trainable, reply.sums.get("weight") or 1
-        x, buffers = np.split(state["parameters"], [trainable])
+        x, buffers = state["parameters"][:trainable], state["parameters"][trainable:]
         total = reply["update"] if "update" in reply.sums else np.zeros_like(state["parameters"])
         memory = {name: each[:trainable] for name, each in state.items() if name != "parameters"}
         x, memory = self.step(x, total[:trainable].astype(x.dtype, copy=False), weight, memory)
         if len(total) > trainable:
             buffers = buffers + total[trainable:] / weight
-        return {"parameters": np.concatenate([x, buffers]), **memory}
+        return {"parameters": np.concatenate([x, buffers]) if len(buffers) else x, **memory}
 
 
 @dataclass(kw_only=True)

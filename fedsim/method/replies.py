@@ -7,8 +7,9 @@ import numpy as np
 from fedsim.data.rows import CHUNK
 from fedsim.method.client import Client
 from fedsim.privacy import clipping
+from fedsim.privacy.form import TRAIN
 from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import Reply
+from fedsim.protocol.messages import Reply, Request
 from fedsim.training.settings import Sgd
 
 if TYPE_CHECKING:
@@ -77,10 +78,24 @@ def trained_model(client: Client, start: np.ndarray, cohort: Cohort, how: Sgd) -
 
 def clipped_gradients(client: Client, at: np.ndarray, rows: Cohort, clip: float | None) -> Reply:
     """Each row's own gradient, as its update."""
-    gradients, losses = client.trainer.row_gradients(at, rows)
-    if clip is not None and not client.site.private:  # or the sender clips
-        clipping.clip(gradients, clip)
-    return Reply({"loss": losses.sum(), "weight": len(rows)}, updates=gradients)
+    gradients, losses = client.trainer.row_terms(at, rows)
+    sums = {"loss": losses.sum(), "weight": len(rows)}
+    if client.site.private:  # the sender clips
+        return Reply(sums, updates=gradients)
+    if isinstance(gradients, np.ndarray):
+        if clip is not None:
+            clipping.clip(gradients, clip)
+        return Reply(sums, updates=gradients)
+    gradients = gradients.widened()
+    scales = clipping.factors(clipping.norms(gradients), clip) if clip else np.ones(len(rows))
+    total = np.zeros(client.site.model.size, np.float32)
+    total[: gradients.shape[1]] = gradients.weighted_sum(scales)
+    return Reply(sums | {"update": total})
+
+
+def numbers_per_row(client: Client, request: Request) -> int:
+    """`numbers_per_client`, for a client whose `train` takes each row's gradient."""
+    return client.trainer.numbers_per_term if request.phase == TRAIN else client.site.model.size
 
 
 def _weighted(changes: np.ndarray, losses: np.ndarray, weights: np.ndarray) -> Reply:

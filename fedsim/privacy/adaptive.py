@@ -38,9 +38,10 @@ def checked_norm(named: Any) -> float:
     return float(norm)
 
 
-def bounded_sum(updates: np.ndarray, norm: float, clip: float) -> np.ndarray:
+def bounded_sum(updates: clipping.Terms, norm: float, clip: float) -> np.ndarray:
     """The sum of the units' vectors. One whose update isn't finite gives zero, and no vote."""
-    lengths = clipping.norms(updates if updates.dtype == np.float32 else updates.astype(np.float64))
+    updates = clipping.widened(updates)
+    lengths = clipping.norms(updates)
     votes = np.where(lengths[np.isfinite(lengths)] <= norm, 1, -1).sum()
     scaled = clipping.bounded_sum(updates, norm) * (math.sqrt(1 - VOTE_SHARE) / norm)
     return clip * np.append(scaled, math.sqrt(VOTE_SHARE) * (1 - clipping.MARGIN) * votes)

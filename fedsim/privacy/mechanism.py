@@ -71,13 +71,13 @@ class Mechanism:
             self._releases("releases").forget(up_to)
 
     def _noisy_update(self, total: np.ndarray, steps: dict[int, int]) -> np.ndarray:
-        value, noise = np.array(total, np.float64), self.plan.update
+        value, noise = np.asarray(total, np.float64), self.plan.update
         assert noise is not None
         for owner, step in steps.items():
             stream = self._streams.get(owner) or NoiseStream(noise, len(value), self.secret, owner)
             if len(noise.band) > 1:
                 self._streams[owner] = stream
-            value += self._scale * stream.at(step)
+            value = self._scale * stream.at(step) + value  # NumPy reuses the noise's memory
         # A share has too little noise to hide how it was rounded, so only the total is narrowed.
         return value if self.plan.guarantee.distributed else value.astype(np.float32)
 

@@ -1,8 +1,8 @@
-"""Gradients for each row on its own, by Opacus."""
+"""Gradients for each row on its own, in factors where that is cheaper."""
 
 import copy
+from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fedsim.base.devices import seeded
 from fedsim.base.errors import InputError, listed
 from fedsim.models.network import Network
+from fedsim.training.factored import Block, Factored, Formed
 from fedsim.training.trial import choose_path, plain_gradients, trial_batch
 
 
@@ -35,12 +36,12 @@ def refuse_batch_statistics(network: Network) -> None:
 
 
 class PerExample:
-    """Opacus's formulas, fed by hooks of our own, so that no summed gradient is formed as well."""
+    """Hooks keep each layer's inputs, and autograd goes only as far as the layers' outputs."""
+
+    numbers_per_row = 0  # of memory, as its trial found
 
     def __init__(self, network: Network, layout: torch.memory_format) -> None:
-        from opacus import GradSampleModule
-
-        self._network, self._formulas = network, GradSampleModule.GRAD_SAMPLERS
+        self._network, self._layout = network, layout
         self._module = copy.deepcopy(network.module).train().to(memory_format=layout)
         self._parameters = [p for p in self._module.parameters() if p.requires_grad]
         self._calls: list[tuple[nn.Module, Tensor, GradientEdge]] = []
@@ -50,49 +51,47 @@ class PerExample:
 
     def _keep(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         # Its place in the graph, as the output itself may yet be changed in place.
-        self._calls.append((layer, inputs[0], get_gradient_edge(output)))
+        self._calls.append((layer, inputs[0].detach(), get_gradient_edge(output)))
 
-    def gradients(self, at: np.ndarray, x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    def gradients(self, at: np.ndarray, x: Tensor, y: Tensor) -> tuple[Factored, np.ndarray]:
         """A gradient and a loss for each row."""
+        from fedsim.training.row_formulas import joined, layer_blocks  # Opacus is slow to import
+
         network, self._calls = self._network, []
-        with torch.no_grad():
-            for parameter, value in zip(
-                self._parameters, network.views(network.tensor(at)).values(), strict=False
-            ):
-                parameter.copy_(value)
+        values = network.views(network.tensor(at)).values()
+        for parameter, value in zip(self._parameters, values, strict=False):
+            parameter.data = value.to(memory_format=self._layout) if value.dim() == 4 else value
         losses = network.objective.losses(self._module(x), y)
         calls, self._calls = self._calls, []
         output_gradients = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
-        gradients = network.empty((len(x), network.size)).zero_()
-        into = dict(zip(self._parameters, network.stack(gradients), strict=False))
+        uses: dict[Tensor, list[Block]] = defaultdict(list)
         with torch.no_grad():
             for (layer, inputs, _), gradient in zip(calls, output_gradients, strict=True):
-                self._add(layer, inputs.contiguous(), gradient.contiguous(), into)
-        return gradients.cpu().numpy(), losses.detach().cpu().numpy()
-
-    def _add(
-        self, layer: nn.Module, inputs: Tensor, gradient: Tensor, into: dict[Any, Tensor]
-    ) -> None:
-        if type(layer) is nn.Linear and inputs.dim() == 2 and layer.weight in into:
-            into[layer.weight].addcmul_(gradient[:, :, None], inputs[:, None])  # in one pass
-            samples = {layer.bias: gradient} if layer.bias in into else {}
-        else:
-            samples = self._formulas[type(layer)](layer, [inputs], gradient)
-        for parameter, sample in samples.items():
-            into[parameter].add_(sample)
+                for parameter, block in layer_blocks(layer, inputs, gradient, len(x)):
+                    uses[parameter].append(block)
+            blocks = [
+                joined(uses[p]) if p in uses else Formed(p.new_zeros(1).expand(len(x), p.numel()))
+                for p in self._parameters
+            ]
+        return Factored(blocks), losses.detach().cpu().numpy()
 
 
 def per_example(network: Network) -> PerExample | None:
     """For a module that can be batched. None unless a trial gives the plain loop's gradients."""
     if "per_example" not in network.kernels:
-        usable = choose_path(network).kernel is not None and not network.has_penalty
-        # Opacus's formula trains an embedding's padding row, and dropout here would not be keyed.
-        others = (nn.Embedding, nn.Dropout, nn.Dropout2d)
-        usable = usable and not any(isinstance(each, others) for each in network.module.modules())
+        usable = choose_path(network).keeps_rows_apart and not network.has_penalty
+        usable = usable and not any(map(_has_no_formula, network.module.modules()))
         with seeded(0, network.device):
             network.kernels["per_example"] = _tried(network) if usable else None
         network.load(network.tensor(network.initial))
     return network.kernels["per_example"]
+
+
+def _has_no_formula(layer: nn.Module) -> bool:
+    """What a trial could miss. Dropout here would not be keyed."""
+    if isinstance(layer, nn.Embedding):
+        return bool(type(layer) is not nn.Embedding or layer.max_norm or layer.scale_grad_by_freq)
+    return isinstance(layer, nn.modules.dropout._DropoutNd)
 
 
 def _tried(network: Network) -> PerExample | None:
@@ -100,13 +99,17 @@ def _tried(network: Network) -> PerExample | None:
     at[network.trainable :] = network.initial[network.trainable :]
     batch = trial_batch(network, 3, 1)
     expected = plain_gradients(network, network.tensor(at).expand(3, -1), batch).cpu().numpy()
+    expected, buffer_changes = np.split(expected, [network.trainable], axis=1)
     network.module.zero_grad()
+    if buffer_changes.any():
+        return None
     # A `forward` that calls `view` on an image needs the ordinary layout.
     for layout in (torch.channels_last, torch.preserve_format):
-        with suppress(Exception):  # whatever Opacus can't do, batches of one row can
+        with suppress(Exception):  # whatever the formulas can't do, batches of one row can
             examples = PerExample(network, layout)
             found = examples.gradients(at, batch.x[:, 0].clone(), batch.y[:, 0])[0]
-            errors, sizes = np.linalg.norm([found - expected, expected], axis=2)
+            errors, sizes = np.linalg.norm([np.asarray(found) - expected, expected], axis=2)
             if np.all(errors <= 1e-3 * sizes):
+                examples.numbers_per_row = found.numbers_per_row + network.numbers_per_row
                 return examples
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +14,8 @@ from fedsim.protocol.cohort import Cohort
 from fedsim.training.batched import BatchedLoop
 from fedsim.training.buffers import BufferChanges
 from fedsim.training.draws import draws
-from fedsim.training.examples import per_example
+from fedsim.training.examples import PerExample, per_example
+from fedsim.training.factored import Factored
 from fedsim.training.feed import Feed, Transform
 from fedsim.training.plain import PlainLoop
 from fedsim.training.settings import Recipe, Sgd
@@ -157,11 +159,27 @@ class Trainer:
 
     def row_gradients(self, at: np.ndarray, rows: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """As `gradients`, for a cohort whose members are single rows."""
-        examples = None if self._kernel is None else per_example(self.network)
-        if examples is None:
+        gradients, losses = self.row_terms(at, rows)
+        if isinstance(gradients, Factored):
+            buffers = self.network.size - self.network.trainable
+            gradients = np.pad(np.asarray(gradients), ((0, 0), (0, buffers)))
+        return gradients, losses
+
+    def row_terms(self, at: np.ndarray, rows: Cohort) -> tuple[Any, np.ndarray]:
+        """As `row_gradients`, but `Factored` where they can be, with no columns for buffers."""
+        if self._examples is None:
             return self.gradients(at, rows)
         batch = self._feed.batch(next(draws(rows, None, 0, shuffle=False)))
-        return examples.gradients(at, batch.x[:, 0], batch.y[:, 0])
+        return self._examples.gradients(at, batch.x[:, 0], batch.y[:, 0])
+
+    @property
+    def numbers_per_term(self) -> int:
+        """The memory that a row takes in `row_terms`."""
+        return self.network.size if self._examples is None else self._examples.numbers_per_row
+
+    @property
+    def _examples(self) -> PerExample | None:
+        return None if self._kernel is None else per_example(self.network)
 
     @contextmanager
     def following_buffers(self) -> Iterator[BufferChanges]:

@@ -78,7 +78,7 @@ def test_each_rows_gradient_is_that_of_plain_autograd(images, target):
         return
     gradients, _ = per_example(network).gradients(network.initial, x, y)
     trained = [parameter for parameter in network.module.parameters() if parameter.requires_grad]
-    for row, gradient in enumerate(gradients):
+    for row, gradient in enumerate(np.asarray(gradients)):
         loss = nn.functional.cross_entropy(network.module(x[[row]]), y[[row]])
         expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)])
         np.testing.assert_allclose(gradient, expected, atol=1e-5)

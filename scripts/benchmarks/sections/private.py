@@ -36,7 +36,7 @@ def _clip21(bench: Bench, ours: Worker, peer: Worker) -> list[str]:
         gaps.append(agree("Clip21-SGD2M", one.tensors, other.tensors, start.tensors))
         mine.append(one.per_round)
         theirs.append(other.per_round)
-    row = table.costs("Clip21-SGD2M against a hand-batched loop", mine, theirs, 1.5)
+    row = table.costs("Clip21-SGD2M against a hand-batched loop", mine, theirs, 1.25)
     return [*row, f"{max(gaps):.0e}"]
 
 
@@ -79,5 +79,10 @@ def _dp_sgd(bench: Bench, ours: Worker, peer: Worker, workload: Workload) -> lis
         name = f"`dp_sgd`, {workload.model.upper()}, against {rival}"
         exact = opacus(plain, plain.clients * plain.rows, 0.0, ghost)
         gap = agree(name, end, exact.tensors, start)
-        rows.append([*table.costs(name, mine, seconds, None if ghost else 1), f"{gap:.0e}"])
+        rows.append(
+            [
+                *table.costs(name, mine, seconds, 0.8 if ghost and workload.model == "mlp" else 1),
+                f"{gap:.0e}",
+            ]
+        )
     return rows
