@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.protocol.messages import (
@@ -91,7 +91,8 @@ class Channel:
                 numbers = dict(answered[node]["metrics"])
                 if numbers.pop(CHANGED, 0):
                     self.accepted[node] = self._serial
-                sums, rows = split_rows(from_record(answered[node].array_records["arrays"]))
+                # `array_records` makes a reference cycle, which would keep the arrays alive.
+                sums, rows = split_rows(from_record(cast(ArrayRecord, answered[node]["arrays"])))
                 own = sum(array.nbytes for array in sums.values())
                 self.bytes_sent += own * len(clients) + sum(a.nbytes for a in rows.values())
                 if self._describing:

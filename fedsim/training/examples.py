@@ -67,8 +67,8 @@ class PerExample:
         uses: dict[Tensor, list[Block]] = defaultdict(list)
         with torch.no_grad():
             for (layer, inputs, _), gradient in zip(calls, output_gradients, strict=True):
-                for parameter, block in layer_blocks(layer, inputs, gradient, len(x)):
-                    uses[parameter].append(block)
+                for weight, block in layer_blocks(layer, inputs, gradient, len(x)):
+                    uses[weight].append(block)
             blocks = [
                 joined(uses[p]) if p in uses else Formed(p.new_zeros(1).expand(len(x), p.numel()))
                 for p in self._parameters

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class Block(ABC):
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def __getitem__(self: Any, rows: Any) -> Self:
+    def __getitem__(self: Any, rows: Any) -> "Block":
         return replace(self, **{name: tensor[rows] for name, tensor in self.tensors().items()})
 
 

@@ -14,7 +14,7 @@ from benchmarks.bench import Bench, Failure
 
 SECTIONS = (
     *("deployment", "secure", "pfl", "layers", "flower", "app", "em", "em_rounds", "mixed"),
-    *("private", "ghost", "ray", "csv", "commands"),
+    *("private", "ray", "csv", "commands"),
 )
 
 

@@ -43,3 +43,21 @@ def test_products_that_cancel_get_no_row_past_the_bound(size):
     values = torch.cat([left, torch.randn(1, 1, 9), -left], 1)
     terms = Factored([Outer(values, torch.cat([right, torch.randn(1, 1, 7), right], 1))])
     assert np.linalg.norm(clipping.bounded_sum(terms, 0.5)) <= 0.5
+
+
+def test_a_weight_that_two_layers_share_is_clipped_as_one():
+    torch.manual_seed(0)
+    first, second = nn.Linear(30, 30, bias=False), nn.Linear(30, 30, bias=False)
+    second.weight = first.weight
+    x, slopes = torch.randn(2, 5, 30)
+    hidden = first(x)
+    scores = (second(hidden.tanh()) * slopes).sum(1)
+    each = (torch.autograd.grad(score, first.weight, retain_graph=True)[0] for score in scores)
+    rows = np.stack([gradient.flatten().numpy() for gradient in each])
+    (inner,) = torch.autograd.grad(scores.sum(), hidden)
+    uses = [(first, x, inner), (second, hidden.detach().tanh(), slopes)]
+    terms = Factored([joined([block for use in uses for _, block in layer_blocks(*use, 5)])])
+    assert isinstance(terms.blocks[0], Outer)
+    np.testing.assert_allclose(clipping.norms(terms), np.linalg.norm(rows, axis=1), rtol=1e-5)
+    found, expected = (clipping.bounded_sum(each, 1.0) for each in (terms, rows))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
