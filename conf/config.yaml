@@ -10,10 +10,10 @@ defaults:
   - privacy: none
   - experiment: null
 
-seed: 0
-rounds: null  # null takes the strategy's own default
-evaluate_every: null  # rounds between scores; null gives about 20 in a run, 0 only the last
+seed: 0  # fixes all randomness except the split into training and test rows
+rounds: null  # the most rounds to run; null takes the strategy's own default
+evaluate_every: null  # rounds between scores; null scores about 20 times, and 0 only at the end
 out: null  # the run folder; null makes one under runs/
 init: null  # a finished run whose model this one starts from
-device: auto  # auto, cpu or cuda
-tensorboard: false  # true also logs to tensorboard/ in the run folder
+device: auto  # where torch computes: auto, cpu or cuda
+tensorboard: false  # true also logs to tensorboard/ in the run folder; it needs the tensorboard extra

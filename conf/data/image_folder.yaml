@@ -9,7 +9,7 @@ defaults:
 
 data:
   _target_: fedsim.data.readers.image_folder.ImageFolder
-  path: ???  # a folder of the classes' folders; or one with train/, and test/ or val/
-  size: null  # images are resized and cropped to a square with this side; null keeps them
-  client_file: null  # ids in the sorted order of the images: npz, npy, or text with one a line
+  path: ???  # a folder with a folder for each class, or one with train/ and either test/ or val/
+  size: null  # the side of the square to which images are resized and cropped; null keeps them
+  client_file: null  # a file (npz, npy or text) with each image's client id, in sorted order
   scale: none  # pixels lie between 0 and 1

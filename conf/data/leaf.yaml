@@ -7,7 +7,7 @@ defaults:
 
 data:
   _target_: fedsim.data.readers.leaf.Leaf
-  path: ???  # a folder with train/ and test/; or a file, a folder of files or a glob
-  test_path: null  # test rows that are kept elsewhere
-  shape: null  # of one row, such as [1,28,28]
-  task: auto  # auto (integers and text are classes), regression or classification
+  path: ???  # a folder with train/ and test/, or else a file, a folder of files or a glob
+  test_path: null  # separate test rows, in the same form as path
+  shape: null  # the shape of one row, such as [1,28,28]
+  task: auto  # regression or classification; auto takes integers and text as classes

@@ -9,5 +9,5 @@ defaults:
 data:
   _target_: fedsim.data.readers.libsvm.Libsvm
   path: ???  # the file
-  test_path: null  # a file of test rows
-  task: auto  # auto (whole numbers are classes), regression or classification
+  test_path: null  # separate test rows, in the same form as path
+  task: auto  # regression or classification; auto takes whole numbers as classes

@@ -11,8 +11,8 @@ defaults:
 data:
   _target_: fedsim.data.readers.vision.Mnist
   path: data  # torchvision's root folder
-  download: false  # true fetches the set if it isn't there
-  client_file: null  # ids for partition=natural: npz, npy, or text with one a line
+  download: false  # true fetches the data set if it isn't there
+  client_file: null  # a file (npz, npy or text) with each row's client id, in the rows' order
   keys:
-    client: null  # the ids' name in an npz client_file
+    client: null  # the name of the array of ids in an npz client_file
   scale: none  # the images are already normalised, by public constants

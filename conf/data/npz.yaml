@@ -5,11 +5,11 @@ defaults:
 
 _target_: fedsim.data.readers.npz.Npz
 path: ???  # the npz file
-keys:  # the arrays' names, where they differ; x_train, y_test and the like can be set too
-  x: null  # the inputs
-  y: null  # the labels
-  client: null  # whose row each is
-  is_test: null  # true for test rows
-shape: null  # of one row, such as [1,28,28]
-task: auto  # auto (integers and text are classes), regression or classification
-client_file: null  # ids kept apart, in the rows' order: npz, npy, or text with one a line
+keys:  # for arrays with other names; x_train, y_test and the like can be set too
+  x: null  # the name of the array of inputs
+  y: null  # the name of the array of labels
+  client: null  # the name of the array of client ids
+  is_test: null  # the name of the array that is true for test rows
+shape: null  # the shape of one row, such as [1,28,28]
+task: auto  # regression or classification; auto takes integers and text as classes
+client_file: null  # a file (npz, npy or text) with each row's client id, in the rows' order

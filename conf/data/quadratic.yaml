@@ -8,6 +8,6 @@ defaults:
 
 data:
   _target_: fedsim.data.synthetic.Quadratic
-  clients: 16
+  clients: 16  # the number of clients
   test_fraction: 0.0
   scale: none

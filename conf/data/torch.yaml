@@ -8,6 +8,6 @@ defaults:
 
 data:
   _target_: fedsim.data.readers.factory.TorchData
-  factory: ???  # module.function, which gives the data and takes no arguments
-  task: auto  # auto (integers and text are classes), regression or classification
+  factory: ???  # a module.function that takes no arguments and returns the data
+  task: auto  # regression or classification; auto takes integers and text as classes
   scale: none  # the model gets the values as the data set gives them

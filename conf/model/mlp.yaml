@@ -1,3 +1,3 @@
 # Fully connected layers with ReLUs
 _target_: fedsim.models.zoo.mlp
-hidden: [128]
+hidden: [128]  # the widths of the hidden layers

@@ -1,4 +1,4 @@
-# Like cyclic, but each joins a group at random, which under privacy is secret and amplifies it
+# Like cyclic, but each client joins a group at random, which amplifies privacy
 defaults: [all, _self_]
 _target_: fedsim.participation.BallsInBins
-per_round: null  # null is a tenth of the clients
+per_round: null  # the number of clients in a round, or its mean; null is a tenth of them

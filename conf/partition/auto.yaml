@@ -1,4 +1,4 @@
 # The data's own client ids if they have any, and otherwise equal shares at random
 _target_: fedsim.data.partition.Auto
-clients: null  # for data with no ids; null makes 10
-seed: null  # null follows the run's seed
+clients: null  # the number of clients for data with no ids; null makes 10
+seed: null  # fixes the partition; null takes the run's seed

@@ -1,5 +1,5 @@
-# A few runs of rows sorted by label for each client
+# Rows are sorted by label and cut into shards, and each client gets a few
 _target_: fedsim.data.partition.Shards
-clients: 100
-per_client: 2
-seed: null  # null follows the run's seed
+clients: 100  # the number of clients
+per_client: 2  # the number of shards for each client
+seed: null  # fixes the partition; null takes the run's seed

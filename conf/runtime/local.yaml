@@ -1,4 +1,4 @@
 # Nodes in this process
 _target_: fedsim.runtimes.local.LocalRuntime
-nodes: 1
-state_mb: 256  # past this, the clients' state is kept on disk, in the run's checkpoint folder
+nodes: 1  # how many nodes share the clients; it changes results only by rounding
+state_mb: 256  # the clients' state is kept on disk if it takes more megabytes than this

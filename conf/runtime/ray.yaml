@@ -2,6 +2,6 @@
 defaults: [local, _self_]
 _target_: fedsim.runtimes.actors.RayRuntime
 nodes: 2
-address: null  # of a running cluster, or auto; null starts one on this machine's loopback
-cpus: null  # for each node; null shares out the cluster's
-gpus: 0.0  # for each node
+address: null  # a running Ray cluster's address, or auto; null starts one on this machine
+cpus: null  # CPUs for each node; null shares out the cluster's
+gpus: 0.0  # GPUs for each node

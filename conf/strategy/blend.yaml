@@ -6,9 +6,9 @@ client:
   _target_: fedsim.clients.personal.PersonalClient
 targets: null  # the clients that get a model of their own; null is all
 blend: true  # whether weights may be blended with the local and the global ones
-folds: 5  # of the training rows, for validation; models trained by rounds hold out one
-ridge: auto  # linear regression's penalty
-warm_share: 0.75  # other models: the share of the rounds before the personal models branch off
+folds: 5  # the folds of the training rows for validation; a model trained by rounds holds out one
+ridge: auto  # the penalty of a linear regression; auto chooses it
+warm_share: 0.75  # the share of the rounds before personal models branch off, except in linear regression
 
 _about_:
   rank: 50

@@ -3,7 +3,7 @@ name: clip_sgd
 _target_: fedsim.strategies.clip21.ClipSgd
 client:
   _target_: fedsim.clients.clip21.ClipSgdClient
-lr: 0.1  # the paper's gamma
-clip: 0.1  # the paper's tau
-batch_size: null  # null takes all of a client's rows
-diagnostics: true  # log the share of updates clipped, and with the scores the full gradient's norm
+lr: 0.1  # the server's step size, which is the paper's gamma
+clip: 0.1  # the bound on the norm of a client's update, which is the paper's tau
+batch_size: null  # the rows in a batch; null takes all of a client's rows
+diagnostics: true  # true logs the share of updates clipped, and the norm of the full gradient

@@ -3,10 +3,10 @@ name: dp_sgd
 _target_: fedsim.strategies.dp_sgd.DpSgd
 client:
   _target_: fedsim.clients.dp_sgd.DpSgdClient
-lr: 0.1
+lr: 0.1  # the server's step size
 clip: 1.0  # the bound on the norm of a row's gradient, or adaptive
-momentum: 0.0
-weight_decay: 0.0  # the share of each parameter that is taken off in a step
+momentum: 0.0  # the server's momentum
+weight_decay: 0.0  # the share of each parameter that the server takes off in a round
 
 _about_:
   rank: 90

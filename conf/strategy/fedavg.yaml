@@ -4,8 +4,8 @@ name: fedavg
 _target_: fedsim.strategies.fedavg.FedAvg
 client:
   _target_: fedsim.clients.sgd.FedAvgClient
-clip: auto  # the bound on the norm of a client's change, or adaptive; auto is 0.1 under privacy, else none
-server_lr: 1.0
+clip: auto  # the bound on the norm of a client's change, or adaptive; auto clips only under privacy, to 0.1
+server_lr: 1.0  # the server's learning rate
 weight_decay: 0.0  # the share of each parameter that the server takes off in a round
 
 _about_:

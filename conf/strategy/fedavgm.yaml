@@ -3,4 +3,4 @@ defaults: [fedavg, _self_]
 name: fedavgm
 _target_: fedsim.strategies.fedavg.FedAvgM
 server_lr: 0.3
-momentum: 0.9
+momentum: 0.9  # the server's momentum

@@ -4,7 +4,7 @@ _target_: fedsim.strategies.glm.Glm
 client:
   _target_: fedsim.clients.glm.GlmClient
 family: auto  # gaussian, binomial or poisson; auto is gaussian, or binomial for two classes
-errors: model  # robust allows for any variance, and cluster for rows that are alike within a client
+errors: model  # model, or robust to allow for any variance, or cluster for rows that are alike within a client
 site_intercepts: false  # true gives each client an intercept of its own
 
 _about_:

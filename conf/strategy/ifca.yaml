@@ -5,7 +5,7 @@ _target_: fedsim.strategies.ifca.Ifca
 client:
   _target_: fedsim.clients.ifca.IfcaClient
 components: 3  # the number of models
-restarts: 4  # run side by side; each costs as much again
+restarts: 4  # the number of starts, which run side by side; each costs as much as a run
 
 _about_:
   rank: 45

@@ -4,7 +4,7 @@ name: local
 _target_: fedsim.strategies.baselines.Local
 client:
   _target_: fedsim.clients.baselines.LocalClient
-ridge: auto  # linear regression's penalty; auto picks it by leave-one-out error
+ridge: auto  # the penalty of a linear regression; auto picks it by leave-one-out error
 
 _about_:
   rank: 10

@@ -5,7 +5,7 @@ _target_: fedsim.strategies.baselines.Pooled
 client:
   _target_: fedsim.clients.baselines.PooledClient
 batch_size: 32
-ridge: 0.0  # linear regression's penalty; auto picks it by leave-one-out error
+ridge: 0.0  # the penalty of a linear regression; auto picks it by leave-one-out error
 
 _about_:
   rank: 20

@@ -4,12 +4,12 @@ name: qagg
 _target_: fedsim.strategies.qagg.Qagg
 client:
   _target_: fedsim.clients.qagg.QaggClient
-D: 500  # random Fourier features; for classes, so many for each class
-kernel: gaussian  # or quadratic, which is exact and ignores D
-embed: xy  # xy, or x where only the inputs differ between clients
-bandwidth: auto  # in pooled standard deviations
-c_q: auto  # the paper's two penalty constants
-c_p: auto
+D: 500  # the number of random Fourier features, for each class if there are classes
+kernel: gaussian  # gaussian, or quadratic, which is exact and ignores D
+embed: xy  # xy compares clients by inputs and target, and x by inputs alone
+bandwidth: auto  # the kernel's width, in pooled standard deviations
+c_q: auto  # the paper's penalty constant C_Q
+c_p: auto  # the paper's penalty constant C_P
 
 _about_:
   rank: 60

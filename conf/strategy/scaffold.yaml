@@ -4,7 +4,7 @@ name: scaffold
 _target_: fedsim.strategies.scaffold.Scaffold
 client:
   _target_: fedsim.clients.scaffold.ScaffoldClient
-server_lr: 1.0
+server_lr: 1.0  # the server's learning rate
 
 _about_:
   rank: 32

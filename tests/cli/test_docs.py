@@ -1,6 +1,7 @@
 """The manual's commands and examples, run as they are shown, page by page."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from fedsim.cli import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = [ROOT / "docs/tutorial-analyst.md", ROOT / "docs/tutorial-researcher.md"]
+HAS_ITS_OWN_TEST = ROOT / "docs/tutorial-federation.md"
+BUILDS_ON = {"extending.md": ROOT / "docs/tutorial-researcher.md"}
 BLOCK = re.compile(
     r"(?:^In `(?P<file>[^`]+)`[^\n]*\n\n)?^```(?P<language>\w+)\n(?P<code>.*?)^```"
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
@@ -49,15 +53,27 @@ def blocks(page):
     ]
 
 
+def write_file(block):
+    Path(block["file"]).parent.mkdir(parents=True, exist_ok=True)
+    Path(block["file"]).write_text(block["code"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != HAS_ITS_OWN_TEST and blocks(page)],
+    ids=lambda page: page.name,
+)
 def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_what_the_reader_has()
+    if page not in TUTORIALS:  # those start from an empty folder
+        write_what_the_reader_has()
+    for block in blocks(BUILDS_ON[page.name]) if page.name in BUILDS_ON else ():
+        if block["file"]:
+            write_file(block)
     for block in blocks(page):
         if block["file"]:
-            Path(block["file"]).parent.mkdir(parents=True, exist_ok=True)
-            Path(block["file"]).write_text(block["code"])
+            write_file(block)
         elif block["language"] == "python":
             exec(block["code"], {})
         else:
@@ -67,6 +83,24 @@ def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
         shown = table.with_name("report.html").read_text()
         assert all(f">{method}<" in shown for method in pd.read_csv(table)["method"])
         assert "<img" in shown
+    for name in set(re.findall(r"`(table\.\w+)`", page.read_text())) if page in TUTORIALS else ():
+        assert any(Path("runs").rglob(name)), name
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_no_command_of_a_tutorial_is_skipped(page):
+    text = page.read_text()
+    assert not re.search(r"^ *```(sh|bash|shell|console)", text, re.MULTILINE), "Indent commands."
+    shown = re.findall(r"^[ \t]+(?:\$ )?(fedsim .*)", text, re.MULTILINE)
+    run = [block["command"].splitlines()[0] for block in blocks(page) if block["command"]]
+    assert shown
+    assert shown == run
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    current = script["PAGE"].read_text() == script["page"]()
+    assert current, "docs/reference.md is out of date. Run `python scripts/reference.py`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,134 @@
+"""Writes docs/reference.md from the argument parser and the files in conf/."""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import mode
+from typing import NamedTuple
+
+import yaml
+
+from fedsim.cli.parser import _parser
+from fedsim.config import catalogue, overrides, own_files
+
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+INTRODUCTION = """\
+<!-- `python scripts/reference.py` writes this page. Edit the parser or conf/ instead. -->
+# Reference
+
+This page lists the commands, and the options and keys of [the config](running.md#config). \
+Each key is shown with its default, and `???` means that you must give a value. \
+To see all the keys of one option together:
+
+    fedsim list strategy=fedavg"""
+GROUPS = ("data", "partition", "model", "strategy", "participation", "privacy", "runtime")
+LINE = re.compile(r"^( *)(\w+):(?: (\S.*?))?(?:  # (.*))?$", re.MULTILINE)
+NOT_SETTINGS = ("defaults", "_target_", "name", "mechanism")
+
+
+class Key(NamedTuple):
+    default: str
+    meaning: str
+
+
+def page() -> str:
+    run_keys = keys_of(own_files.BUILT_IN / "config.yaml")
+    parts = [INTRODUCTION, "## Commands", "\n".join(commands(_parser())), "## Keys of a run"]
+    parts.append("\n".join(item(f"{name}={k.default}", k.meaning) for name, k in run_keys.items()))
+    for group in GROUPS:
+        parts += [f"## {group}", *section(group)]
+    return "\n\n".join(parts) + "\n"
+
+
+def commands(parser: argparse.ArgumentParser, purpose: str = "") -> Iterator[str]:
+    own = [a for a in parser._actions if a.dest != "help"]
+    groups = [a for a in own if isinstance(a, argparse._SubParsersAction)]
+    if not groups:
+        yield item(" ".join([parser.prog, *map(usage, own)]), purpose)
+    # The KEY=VALUE words have the rest of the page.
+    for action in (a for a in own if a.help and a.dest != "overrides"):
+        if groups:
+            yield item(f"{parser.prog} {spelled(action)}", action.help or "")
+        else:
+            yield "  " + item(spelled(action), action.help or "")
+    # The words of `fedsim compare` are explained in its epilog, in two columns.
+    for word, meaning in re.findall(r"^  (\S+=\S+)  +(.*)", parser.epilog or "", re.MULTILINE):
+        yield "  " + item(word, meaning)
+    for group in groups:
+        for choice in group._choices_actions:
+            yield from commands(group.choices[choice.dest], choice.help or "")
+
+
+def spelled(action: argparse.Action) -> str:
+    value = "" if action.nargs == 0 else str(action.metavar or action.dest.upper())
+    return " ".join(filter(None, ["/".join(action.option_strings), value]))
+
+
+def usage(action: argparse.Action) -> str:
+    text = spelled(action) + ("..." if action.nargs in ("*", "+") else "")
+    return text if action.required and action.nargs != "*" else f"[{text}]"
+
+
+def section(group: str) -> Iterator[str]:
+    """The options, each with its own keys, and then the keys that several share."""
+    files = overrides.options(own=False)[group]
+    defaults: dict[tuple[str, str], dict[str, str]] = {}
+    for option, file in files.items():
+        for name, key in keys_of(file).items():
+            defaults.setdefault((f"{group}.{name}", key.meaning), {})[option] = key.default
+    by_owners: dict[tuple[str, ...], list[str]] = {}
+    for (name, meaning), values in defaults.items():
+        by_owners.setdefault(tuple(values), []).append(key_item(name, meaning, values))
+
+    purposes = dict(re.findall(rf"^{group}=(\w+) +(.*)", catalogue.describe(group), re.MULTILINE))
+    lines = []
+    for option in files:
+        lines.append(f"- **`{group}={option}`**: {purposes[option]}.")
+        lines += [f"  {line}" for line in by_owners.pop((option,), [])]
+    yield "\n".join(lines)
+    for owners in sorted(by_owners, key=len, reverse=True):
+        others = [option for option in files if option not in owners]
+        who = "All options" + (f" but {listed(others)}" if others else "")
+        yield f"{who if len(others) + 2 < len(owners) else listed(owners)} take:"
+        yield "\n".join(by_owners[owners])
+
+
+def keys_of(file: Path) -> dict[str, Key]:
+    """With those that it inherits, which keep the meaning that they have in the parent."""
+    text = catalogue.ABOUT.sub("", file.read_text(encoding="utf-8"))
+    found: dict[str, Key] = {}
+    for parent in yaml.safe_load(text).get("defaults", []):
+        if isinstance(parent, str) and parent != "_self_":
+            found |= keys_of(file.with_stem(parent.partition("@")[0]))
+    path: list[str] = []
+    for indent, key, default, meaning in LINE.findall(text):
+        path[len(indent) // 2 :] = [key]
+        name = ".".join(path).removeprefix(f"{file.parent.name}.")
+        if default and key not in NOT_SETTINGS:
+            found[name] = Key(default, found[name].meaning if name in found else meaning)
+    return found
+
+
+def key_item(name: str, meaning: str, defaults: dict[str, str]) -> str:
+    usual = mode(defaults.values())
+    exceptions = [
+        f"`{value}` for {listed([option for option in defaults if defaults[option] == value])}"
+        for value in dict.fromkeys(defaults.values())
+        if value != usual
+    ]
+    line = item(f"{name}={usual}", meaning)
+    return f"{line} It is {', and '.join(exceptions)}." if exceptions else line
+
+
+def item(name: str, meaning: str) -> str:
+    return f"- `{name}`: {meaning.removesuffix('.')}." if meaning else f"- `{name}`"
+
+
+def listed(names: Sequence[str]) -> str:
+    *most, last = (f"`{name}`" for name in names)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
