@@ -26,6 +26,10 @@ class RunError(RuntimeError):
     """
 
 
+class Diverged(RunError):
+    """Training blew up. In a comparison that is a result, and no fault."""
+
+
 class NodeLost(RunError):
     """A node died with its state, so all must go back to the last checkpoint."""
 

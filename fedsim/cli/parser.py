@@ -20,6 +20,7 @@ With only data given, it picks the methods that suit them. Beside the words of `
   method=p,q       labels, each with settings of its own
   jobs=N           make N runs at a time
   metric=NAME      what to compare by; experiment=NAME and out=FOLDER work too
+  direction=WAY    higher or lower: which is better, for a metric of your own
 
 examples:
   fedsim compare data=csv data.path=exam.csv data.client=school data.target=normexam

@@ -28,11 +28,15 @@ def take_census(
     opening |= {"resumes": resumes} if resumes else {}
     outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
     _check_layouts({site: outline["layout"] for site, outline in outlines.items()})
+    # Clients that never train have the last numbers.
+    sites = sorted(sites, key=lambda site: bool(_untrained(outlines[site])))
+    grid.reorder(sites)
+    outlines = {site: outlines[site] for site in sites}
     for site in sites[:-1]:
-        if untrained := outlines[site]["names"][outlines[site]["trained"] :]:
+        if untrained := _untrained(outlines[site]):
             raise InputError(
                 f"At site {site}, these clients have only test rows: {listed(untrained)}. "
-                "Only the last site may have such clients. Remove their rows, or let some train."
+                "Only one site may have such clients. Remove their rows, or let some train."
             )
     names, warnings = _names(outlines)
     counts = [len(outline["names"]) for outline in outlines.values()]
@@ -76,6 +80,10 @@ def take_census(
         scored=scored,
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
+
+
+def _untrained(outline: dict[str, Any]) -> list[str]:
+    return outline["names"][outline["trained"] :]
 
 
 def _check_layouts(layouts: dict[str, dict[str, str]]) -> None:

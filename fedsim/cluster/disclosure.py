@@ -35,6 +35,11 @@ class Disclosure:
     def check_rows(self, parts: dict[str, Rows]) -> None:
         """Before anything about them leaves."""
         train, config = parts["train"], self.config
+        if config.data.test_client is not None:
+            # Its sums are the difference between this run's and those of a run that it trains in.
+            self._check_clients(parts["test"].sizes)
+            if not len(train.y):  # then only scores and the classes' names leave
+                return self._check_target(parts | {"train": parts["test"]})
         if len(train.y) < self.least:
             raise self._refusal("The split leaves it", "Hold out fewer rows", "training rows")
         sampled = not isinstance(config.participation, All) or config.participation.dropout
@@ -79,7 +84,7 @@ class Disclosure:
             self._check_design(terms, columns, train)
 
     def check_batches(self, rows: int, total_rows: int) -> None:
-        if self.config.strategy.unit == "example":
+        if self.config.strategy.unit == "example" and rows:
             batch = self.config.participation.mean_size(total_rows) * rows / total_rows
             if batch < self.least:
                 raise self._refusal("Its share of a batch is", "Raise participation.per_round")

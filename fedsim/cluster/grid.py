@@ -66,6 +66,10 @@ class SiteGrid(LocalGrid):
         arrays = (from_record(replies[site].array_records["arrays"]) for site in contents)
         return [from_json_array(each["about"]) for each in arrays]
 
+    def reorder(self, sites: list[str]) -> None:
+        """Before the clients have their numbers."""
+        self._nodes = sites
+
     def deliver(self, messages: list[Message]) -> list[Message]:
         asked = {self._nodes[message.metadata.dst_node_id - 1]: message for message in messages}
         if not asked:

@@ -3,6 +3,7 @@
 from fedsim.base.errors import InputError
 from fedsim.cluster.roster import FEWEST_SITES
 from fedsim.config.config import Config
+from fedsim.data.split import EACH_CLIENT
 from fedsim.method.strategy import Strategy
 from fedsim.participation import All
 
@@ -17,6 +18,11 @@ def check_run(config: Config) -> None:
             )
     if config.participation.dropout:
         raise InputError("A secure sum needs every site. Use participation.dropout=0.")
+    if config.data.test_client is not None or config.data.split == EACH_CLIENT:
+        raise InputError(
+            "Secure sums can't leave a client out, as the sums with it and without it would show "
+            "its own. Use data.split=rows."
+        )
     asks_everyone = privacy is not None and strategy.unit == "example"
     adds_noise = privacy is not None and privacy.trust != "central"
     if not (isinstance(config.participation, All) or asks_everyone or adds_noise):

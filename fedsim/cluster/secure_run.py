@@ -58,7 +58,10 @@ class SecureRun(SiteRun):
                 f"A secure run must have just the sites of its roster: {listed(members)}. Change "
                 "runtime.sites, or have every operator pin a new roster."
             )
-        return super()._open(step)
+        about = super()._open(step)
+        if self.config.data.test_client is not None:
+            raise InputError("Sums with and without a client would show its own. Split by rows.")
+        return about
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from fedsim.data.readers.sheet import MissingColumn
 from fedsim.data.readers.spelling import name_key, repeat_ids
 from fedsim.data.readers.table import TableReader
 from fedsim.data.rows import PARTS, Rows
-from fedsim.data.source import Source
+from fedsim.data.source import DataSettings, Source
 from fedsim.data.split import site_stratifies
 
 FEW_ROWS = 5  # a level with fewer is rare
@@ -43,7 +44,7 @@ class SiteData:
             source = public.with_unlisted_warnings(source, config.data)
         elif not site.allow_rows:
             _refuse_naming_columns(source, is_table=isinstance(config.data, TableReader))
-        self._source = source
+        self._source, self._settings = source, _in_own_names(config.data, site.name, source)
         dataset = self._dataset(0)
         index, count = site.rehearsal or (0, 1)
         self._range = dataset.bounds(count)[index : index + 2].tolist()
@@ -111,7 +112,7 @@ class SiteData:
         stratify = site_stratifies(None if config.privacy is None else config.strategy.unit)
         with _unquoted():
             return partition_and_split(
-                self._source, config.data, config.partition, config.seed, first, stratify
+                self._source, self._settings, config.partition, config.seed, first, stratify
             )
 
 
@@ -130,6 +131,16 @@ def without_small_parts(
             parts[part] = replace(rows, x=rows.x[kept], y=rows.y[kept], offsets=offsets)
             withheld.append(part)
     return parts, withheld
+
+
+def _in_own_names(settings: DataSettings, site: str, source: Source) -> DataSettings:
+    """Where sites' clients share a name, the server calls them SITE/CLIENT."""
+    name = settings.test_client
+    if name is None or source.client is None or name in source.client.categories:
+        return settings
+    settings = copy(settings)
+    settings.split = "client:" + name.removeprefix(f"{site}/")
+    return settings
 
 
 def _refuse_naming_columns(source: Source, is_table: bool) -> None:

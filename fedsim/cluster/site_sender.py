@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import InputError
 from fedsim.cluster.coarsening import FEWEST_ROWS, coarsened
 from fedsim.cluster.site import Site
+from fedsim.data import random_groups
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import SCORE, Reply, Request
 
@@ -46,7 +48,13 @@ class SiteSender(Sender):
         self._check(request, reply, cohort)
         if self.clips(request.phase):
             self._charge()
-        if request.phase == SCORE and "histograms" in reply.sums and self._least_bin > 1:
-            coarse = {"histograms": coarsened(reply["histograms"], self._least_bin), "coarse": 1}
-            reply = replace(reply, sums=reply.sums | coarse)
+        if request.phase == SCORE and self._least_bin > 1:
+            reply = replace(reply, sums=reply.sums | self._coarse(reply.sums))
         return self._inner.seal(request, reply, cohort)
+
+    def _coarse(self, sums: dict[str, Any]) -> dict[str, Any]:
+        """Those of the scores' sums that could show a few rows, made coarser."""
+        coarse: dict[str, Any] = random_groups.merged(sums, self._least_bin)
+        if "histograms" in sums:
+            coarse |= {"histograms": coarsened(sums["histograms"], self._least_bin), "coarse": 1}
+        return coarse

@@ -17,24 +17,33 @@ CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitio
 
 
 def digests(config: Config) -> list[str]:
-    named = [config.tree[group].get(key) for group, key in CODE_KEYS]
-    code = [*targets(config.tree), *(name for name in named if "." in str(name))]
-    modules = sorted({name.rpartition(".")[0] for name in code})
-    own = [name for name in modules if name.partition(".")[0] != "fedsim"]
-    found = [_of_fedsim(), *(_digest(_files(name, config.workdir)) for name in own)]
+    found = [_of_fedsim(), *map(_digest, own_files(config))]
     if config.init is not None:  # if it has no model, the run will say so
         found.append(_digest(config.init.glob("model.safetensors")))
     return found
 
 
-@cache
-def _of_fedsim() -> str:
+def own_files(config: Config) -> list[set[Path]]:
+    """For each module that the config names and that isn't fedsim's."""
+    named = [config.tree[group].get(key) for group, key in CODE_KEYS]
+    code = [*targets(config.tree), *(name for name in named if "." in str(name))]
+    modules = sorted({name.rpartition(".")[0] for name in code})
+    return [_files(name, config.workdir) for name in modules if name.partition(".")[0] != "fedsim"]
+
+
+def fedsim_files() -> set[Path]:
+    """Those that a run's results depend on."""
     files = set()
     for package in ("fedsim", "fedsim.strategies", "fedsim.clients"):
         root = Path(str(resources.files(package)))
         inside = (path.relative_to(root) for path in root.rglob("*.py"))
         files |= {root / path for path in inside if path.parts[0] not in ONLY_SHOW_RESULTS}
-    return _digest(files)
+    return files
+
+
+@cache
+def _of_fedsim() -> str:
+    return _digest(fedsim_files())
 
 
 def _files(module: str, workdir: Path) -> set[Path]:

@@ -3,17 +3,21 @@
 import re
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
+from fedsim.compare import folds, spelling
 from fedsim.compare.design import Design, design
+from fedsim.compare.publishing import publish
 from fedsim.compare.running import Job, Outcome, Runner, runner
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.compare.workers import workers
 from fedsim.config.checking import load_config
+from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
 from fedsim.engine.results import Run
@@ -24,7 +28,19 @@ from fedsim.runtimes.local import LocalRuntime
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
 
-Contest = tuple[str, Settings, list[Settings]]  # a method's label, a case, and its candidates
+
+@dataclass(frozen=True)
+class Contest:
+    """One method in one case, and the points of its grid."""
+
+    label: str
+    case: Settings
+    candidates: list[Settings]
+    fold: Settings = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return " ".join([self.label, *as_words(self.case | self.fold)])
 
 
 def compare(texts: Sequence[str]) -> Path:
@@ -38,75 +54,99 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
     if not plan.methods:
         plan = with_suitable_methods(plan)
     plan.check_size()
-    contests = _contests(plan)
+    contests, configs = _contests(plan)
+    is_ours = plan.metric is None or spelling.check_metric(plan.metric, configs)
+    of_data = folds.Folds()
+    folded = [_in_folds(plan, contest, of_data) for contest in contests]
+    plan.check_size(max(map(len, folded)))
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
         try:
-            rows = _rows(plan, store, pool, contests)
+            every = iter(_rows(plan, store, pool, list(chain(*folded)), is_ours))
         except KeyboardInterrupt:
             console.say("Stopped. The same command goes on from here.")
             raise
-        failures = [error for row in rows for error in row.failures]
+        rows = [folds.joined(list(islice(every, len(each)))) for each in folded]
         if not any(row.runs for row in rows):
-            kind = InputError if isinstance(failures[0], InputError) else RunError
-            raise kind(f"No run finished. {failures[0]}")
-        table = ComparisonTable(rows, plan.metric)
+            first = next(error for row in rows for error in row.failures)
+            kind = InputError if isinstance(first, InputError) else RunError
+            raise kind(f"No run finished. {first}")
+        table = ComparisonTable(rows, plan.metric, plan.direction)
         store.claim_results(texts)
-        _publish(table, store.folder)
-    if failures:
-        raise RunError(f"{len(failures)} runs failed, and are missing from the table.")
+        publish(table, store.folder)
+    if faults := sum(len(row.faults) for row in rows):
+        raise RunError(f"{faults} runs failed, and are missing from the table.")
     return store.folder
 
 
-def _contests(plan: Design) -> list[Contest]:
-    """Each method in each case that differs for it, with its candidates. All are checked."""
+def _contests(plan: Design) -> tuple[list[Contest], list[Config]]:
+    """Each method in each case that differs for it, and a config of each. All are checked."""
     if "result.against" in (plan.metric or "") and any(map(plan.grid, plan.methods)):
         raise InputError(f"metric={plan.metric} is from test rows, so it can't choose in a grid.")
-    contests = []
+    contests: list[Contest] = []
+    configs = []
     for case in plan.cases():
         for label in plan.methods:
             candidates = plan.candidates(label, case)
-            own_case = {
-                k: v
-                for k, v in case.items()
-                if k in candidates[0].keys() - plan.methods[label].keys()
-            }
-            if (label, own_case, candidates) not in contests:
-                for settings in candidates:
-                    try:
-                        config = load_config(as_words(settings | {"seed": plan.seeds[0]}))
-                    except InputError as error:
-                        raise InputError(f"For {label}: {error}") from None
-                    if plan.jobs > 1 and not isinstance(config.runtime, LocalRuntime):
-                        raise InputError(
-                            "jobs= needs runtime=local, as others have their own nodes."
-                        )
-                contests.append((label, own_case, candidates))
+            own_keys = candidates[0].keys() - plan.methods[label].keys()
+            contest = Contest(label, {k: v for k, v in case.items() if k in own_keys}, candidates)
+            if contest not in contests:
+                configs += [_checked(plan, label, settings) for settings in candidates]
+                contests.append(contest)
     for seed in plan.seeds[1:]:
-        load_config(as_words(contests[0][2][0] | {"seed": seed}))
-    return contests
+        load_config(as_words(contests[0].candidates[0] | {"seed": seed}))
+    return contests, configs
 
 
-def _rows(plan: Design, store: Store, pool: Executor | None, contests: list[Contest]) -> list[Row]:
+def _checked(plan: Design, label: str, settings: Settings) -> Config:
+    try:
+        config = load_config(as_words(settings | {"seed": plan.seeds[0]}))
+    except InputError as error:
+        raise InputError(f"For {label}: {error}") from None
+    if plan.jobs > 1 and not isinstance(config.runtime, LocalRuntime):
+        raise InputError("jobs= needs runtime=local, as others have their own nodes.")
+    return config
+
+
+def _in_folds(plan: Design, contest: Contest, of_data: folds.Folds) -> list[Contest]:
+    candidates = _pinned(plan, contest.candidates)
+    return [
+        replace(contest, candidates=[each | fold for each in candidates], fold=fold)
+        for fold in of_data.of(candidates[0] | {"seed": plan.seeds[0]})
+    ]
+
+
+def _rows(
+    plan: Design, store: Store, pool: Executor | None, contests: list[Contest], is_ours: bool
+) -> list[Row]:
     """First all the grids' trials, and then each winner with all the seeds."""
-    contests = [(label, case, _pinned(plan, each)) for label, case, each in contests]
-    trials = [_trials(plan, *contest) for contest in contests]
-    with runner(
-        store, pool, plan.jobs, sum(map(len, trials)) + len(contests) * len(plan.seeds)
-    ) as work:
+    trials = [_trials(plan, contest) for contest in contests]
+    # Only a run can tell whether the user's code gives the metric, so one of each method leads.
+    leaders = {
+        contest.label: (own or _finals(plan, contest, 0))[0]
+        for contest, own in zip(contests, trials, strict=True)
+        if not is_ours
+    }
+    total = len(leaders) + sum(map(len, trials)) + len(contests) * len(plan.seeds)
+    with runner(store, pool, plan.jobs, total) as work:
+        _require_metric(work.outcomes(list(leaders.values())), plan)
         tried = _grouped(work, trials)
-        winners = [scoring.best(each, plan.metric) if each else 0 for each in tried]
+        winners = [scoring.best(each, plan.metric, plan.direction) if each else 0 for each in tried]
         finals = [
-            []
-            if isinstance(winner, Exception)
-            else [
-                (each[winner] | {"seed": s}, f"{Row(label, case).name}, seed {s}")
-                for s in plan.seeds
-            ]
-            for (label, case, each), winner in zip(contests, winners, strict=True)
+            [] if isinstance(winner, Exception) else _finals(plan, contest, winner)
+            for contest, winner in zip(contests, winners, strict=True)
         ]
         outcomes = _grouped(work, finals)
     return [_row(plan, *parts) for parts in zip(contests, winners, outcomes, strict=True)]
+
+
+def _require_metric(outcomes: list[Outcome], plan: Design) -> None:
+    runs = [outcome for outcome in outcomes if isinstance(outcome, Run)]
+    if plan.metric is None or len(runs) < len(outcomes) or not runs or next(plan.cases()):
+        return  # a run that is still to come may have it
+    if not any(scoring.is_given(run, plan.metric) for run in runs):
+        hint = scoring.hint(runs[0], plan.metric)
+        raise InputError(f"No method gives metric={plan.metric}. {hint}")
 
 
 def _grouped(work: Runner, groups: list[list[Job]]) -> list[list[Outcome]]:
@@ -122,19 +162,24 @@ def _pinned(plan: Design, candidates: list[Settings]) -> list[Settings]:
     return list(map(_validated, candidates)) if "validation_" in (plan.metric or "") else candidates
 
 
-def _trials(plan: Design, label: str, case: Settings, candidates: list[Settings]) -> list[Job]:
-    grid, trials = plan.grid(label), []
+def _trials(plan: Design, contest: Contest) -> list[Job]:
+    grid, trials = plan.grid(contest.label), []
     # The winner is then trained on the rows that its trial held out, too.
     from_test_rows = plan.metric is None or "test_" in plan.metric
-    for each in candidates if grid else ():
+    for each in contest.candidates if grid else ():
         point = " ".join(as_words({key: each[key] for key in grid}))
         trial = (_validated(each) if from_test_rows else each) | {"seed": plan.seeds[0]}
-        trials.append((trial, f"{Row(label, case).name}, trying {point}"))
+        trials.append((trial, f"{contest.title}, trying {point}"))
     return trials
 
 
+def _finals(plan: Design, contest: Contest, winner: int) -> list[Job]:
+    settings = contest.candidates[winner]
+    return [(settings | {"seed": seed}, f"{contest.title}, seed {seed}") for seed in plan.seeds]
+
+
 def _row(plan: Design, contest: Contest, winner: int | Exception, outcomes: list[Outcome]) -> Row:
-    label, case, candidates = contest
+    label, case, candidates = contest.label, contest.case, contest.candidates
     if isinstance(winner, Exception):
         return Row(label, case, failures=[winner])
     grid, settings = plan.grid(label), candidates[winner]
@@ -168,17 +213,3 @@ def _name(plan: Design) -> str:
     fixed = plan.fixed()
     name = fixed.get("experiment") or Path(fixed.get("data.path", "")).stem or fixed.get("data")
     return re.sub(r"[^\w-]+", "_", name or "gapminder").strip("_")
-
-
-def _publish(table: ComparisonTable, folder: Path) -> None:
-    from fedsim.report import page
-
-    files.write_text(folder / "table.csv", files.to_csv(table.numbers()))
-    console.say("")
-    console.show_table(table.title, table.shown(), most_rows=None)
-    for note in table.notes():
-        console.say(note, stderr=False)
-    for message in table.warnings():
-        console.warn(message)
-    page.write(table.entries(), folder / "report.html", table.shown(), table.notes(), table.metric)
-    console.say(f"\nSaved {folder / 'report.html'} and table.csv", stderr=False)

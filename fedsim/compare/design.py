@@ -22,7 +22,8 @@ LISTS = re.compile(
     r"data\.(features|exclude|categorical|columns|positive|shape|na_values\..*|public\..*)"
     r"|model\.hidden|strategy\.targets|runtime\.sites"
 )
-SHARED = ("seed", "out", "metric", "jobs", "method", "data", "partition")  # never a method's own
+# These are never a method's own.
+SHARED = ("seed", "out", "metric", "direction", "jobs", "method", "data", "partition")
 # A setting for all methods is left out for those whose option of the group has no such key.
 OPTIONAL = ("strategy", "privacy", "participation")
 
@@ -35,6 +36,7 @@ class Design:
     metric: str | None
     out: str | None
     jobs: int
+    direction: str | None  # which way of the metric is better
 
     def cases(self) -> Iterator[Settings]:
         return _points({key: values for key, values in self.shared.items() if len(values) > 1})
@@ -50,11 +52,14 @@ class Design:
         shared, unknown = self.fixed() | case, self._unknown_to_all
         return [_fitting(shared, own, unknown) | own for own in _points(self.methods[label])]
 
-    def check_size(self) -> None:
+    def check_size(self, folds: int = 1) -> None:
         grids = [prod(map(len, own.values())) for own in self.methods.values()]
         each = sum(points for points in grids if points > 1) + len(grids) * len(self.seeds)
-        if (count := each * prod(map(len, self.shared.values()))) > MOST_RUNS:
-            raise InputError(f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less.")
+        fewer = ", or hold out a share of the clients with data.split=clients" * (folds > 1)
+        if (count := each * folds * prod(map(len, self.shared.values()))) > MOST_RUNS:
+            raise InputError(
+                f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less{fewer}."
+            )
 
     @cached_property
     def _unknown_to_all(self) -> set[str]:
@@ -84,6 +89,8 @@ def design(words: Sequence[str]) -> Design:
     # A formula alone would hold no rows out.
     if "data.formula" in {*in_file, *(key for _, key in given | stored)}:
         stored.setdefault(("", "data.test_fraction"), [str(in_file.get("data.test_fraction", 0.2))])
+    if ("", "metric") in given:  # the experiment's direction was that of its own metric
+        stored.pop(("", "direction"), None)
     if ("", "strategy") in given and ("", "method") not in given:
         stored.pop(("", "method"), None)
     # A key typed for all methods replaces their own values. Not so an option, such as `privacy`,
@@ -97,14 +104,18 @@ def design(words: Sequence[str]) -> Design:
     if not labels:
         methods = {name: {"strategy": [name]} for name in shared.pop("strategy", [])}
     single = {}
-    for key in ("metric", "out", "jobs"):
+    for key in ("metric", "direction", "out", "jobs"):
         if len(values := shared.pop(key, [])) > 1:
             raise InputError(f"{key} takes one value.")
         single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
     if not re.fullmatch("[1-9][0-9]{0,2}", jobs := single["jobs"] or "1"):
         raise InputError(f"jobs={jobs} must be a whole number from 1 to 999, such as jobs=2.")
+    if (direction := single["direction"]) not in (None, "higher", "lower"):
+        raise InputError(f"direction={direction} must be higher or lower: the better way.")
+    if direction and not single["metric"]:
+        raise InputError("direction= is about a metric of your own. Name that with metric=.")
     seeds = shared.pop("seed", SEEDS)
-    found = Design(shared, methods, seeds, single["metric"], single["out"], int(jobs))
+    found = Design(shared, methods, seeds, single["metric"], single["out"], int(jobs), direction)
     own = {pair: values for pair, values in parsed.items() if pair[0]}
     found = _with_own(found, own, typed=[label for label, _ in given])
     for label, choices in found.methods.items():

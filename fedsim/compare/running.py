@@ -16,7 +16,7 @@ from rich import progress
 from rich.console import Console
 
 from fedsim.base import console
-from fedsim.base.errors import InputError, RunError
+from fedsim.base.errors import Diverged, InputError, RunError
 from fedsim.base.failures import explanation
 from fedsim.compare.store import Store
 from fedsim.config.checking import check, load_config
@@ -89,7 +89,8 @@ class Runner:
         self._bar.update(self._task, completed=self._done, left=left)
         if isinstance(result, Exception):
             known = isinstance(result, InputError | RunError)
-            console.say(f"{title}: failed. {result if known else repr(result)}", "red")
+            cause = f"failed. {result if known else repr(result)}"
+            console.say(f"{title}: {'diverged' if isinstance(result, Diverged) else cause}", "red")
         elif isinstance(result, str):
             console.say(f"{title}: {result}")
         elif self._bar.disable:

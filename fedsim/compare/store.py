@@ -15,7 +15,14 @@ from fedsim.config.config import Config
 from fedsim.engine.plan_storage import PATIENCE_KEYS
 from fedsim.runtimes.simulation import simulated_data
 
-RESULTS = ("command.txt", "table.csv", "report.html", "report_figures")
+RESULTS = (
+    "command.txt",
+    "table.csv",
+    "table.tex",
+    "by_client.csv",
+    "report.html",
+    "report_figures",
+)
 
 
 class Store:

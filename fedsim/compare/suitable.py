@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
+from fedsim.compare import folds
 from fedsim.compare.design import Choices, Design
 from fedsim.config import declared, overrides
 from fedsim.config.about import Problem
@@ -21,7 +22,7 @@ def with_suitable_methods(design: Design) -> Design:
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
     others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
-    config = load_config(as_words(settings | {"strategy": _most_general()}))
+    config = load_config(as_words(folds.openable(settings | {"strategy": _most_general()})))
     with config.runtime.session():
         federation = connect(config)
     given = design.shared.keys() | overrides.set_in_own_files(as_words(design.fixed())).keys()

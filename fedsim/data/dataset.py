@@ -87,16 +87,17 @@ def partition_and_split(
         kept = np.flatnonzero(assigned.codes >= 0)
         source, assigned = source.take(kept), assigned[kept]
     owners = assigned.codes.astype(np.int64)
-    parts = split(source, owners, settings, first, stratify)
+    parts = split(source, assigned, settings, first, stratify)
     trains = np.zeros(len(assigned.categories), bool)
     trains[assigned.codes[parts == TRAIN]] = True
-    if not trains.any():
+    is_site_of_others = settings.test_client is not None and not settings.whole
+    if not (trains.any() or is_site_of_others):
         raise InputError("Every row is a test row, so there is nothing to train on.")
     for held, fraction in (
         (TEST, settings.test_fraction),
         (VALIDATION, settings.validation_fraction),
     ):
-        if fraction and not np.any(parts == held):
+        if fraction and not (is_site_of_others or np.any(parts == held)):
             warnings.append(
                 f"No row could be held out as a {PARTS[held]} row, as each client must keep one "
                 "to train on. Try data.split=clients."

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.data.rows import Rows
+from fedsim.data.ranking import pooled_auc
 from fedsim.protocol.messages import Reply
 
-# Pooled AUC comes from histograms of the log-odds. A site may make them coarse before they leave.
-AUC_CELLS = 2**16
 MAIN = ("mse", "accuracy", "loss")  # the first of these that a run has
+SHARES = PREDICTED, OBSERVED = "predicted_share", "observed_share"
 
 
 def summed(rows: Arrays) -> Arrays:
@@ -20,8 +19,8 @@ def summed(rows: Arrays) -> Arrays:
 
 def totals_of(reply: Reply) -> Arrays:
     """By client; or, from secure sums, as if there were only one."""
-    others = ("histograms", "coarse", "num-examples")
-    return reply.rows or {n: np.array([v]) for n, v in reply.sums.items() if n not in others}
+    totals = {n: v for n, v in reply.sums.items() if n not in ("coarse", "num-examples")}
+    return reply.rows or {n: np.array([v]) for n, v in totals.items() if not np.ndim(v)}
 
 
 def means(totals: Arrays, prefix: str = "") -> dict[str, float]:
@@ -80,42 +79,10 @@ def _spread(values: np.ndarray, lower_is_better: bool) -> dict[str, float]:
     }
 
 
-def ranking(log_p: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Each client's exact AUC, and histograms for the pooled one: each class against the rest."""
-    y, owners, clients = rows.y, rows.owners, len(rows.sizes)
-    labels = [1] if log_p.shape[1] == 2 else range(log_p.shape[1])
-    bins = max(256, AUC_CELLS // len(labels))
-    aucs, histograms = [], []
-    for label in labels:
-        log_odds = log_p[:, label] - np.log(np.maximum(-np.expm1(log_p[:, label]), 1e-300))
-        log_odds, positive = np.nan_to_num(log_odds), y == label
-        aucs.append(_auc_by_client(log_odds, positive, owners, clients))
-        cells = ((np.arctan(log_odds / 4) / np.pi + 0.5) * (bins - 1)).astype(np.int64)
-        histograms.append(np.bincount(cells + bins * positive, minlength=2 * bins).reshape(2, -1))
-    defined = np.isfinite(aucs).sum(0)
-    return np.nansum(aucs, axis=0) / np.where(defined, defined, np.nan), np.array(histograms)
-
-
-def _auc_by_client(
-    score: np.ndarray, positive: np.ndarray, owners: np.ndarray, clients: int
-) -> np.ndarray:
-    """By Mann and Whitney's rank sum. NaN for a client with one class."""
-    order = np.lexsort((score, owners))
-    score, positive = score[order], positive[order]
-    new_value = np.ones(len(score), bool)
-    new_value[1:] = (score[1:] != score[:-1]) | (owners[1:] != owners[:-1])
-    ties = np.cumsum(new_value) - 1
-    sizes = np.bincount(owners, minlength=clients)
-    midranks = np.flatnonzero(new_value) + (np.bincount(ties) + 1) / 2
-    ranks = midranks[ties] - (np.cumsum(sizes) - sizes)[owners]
-    positives = np.bincount(owners, positive, clients)
-    pairs = positives * (sizes - positives)
-    wins = np.bincount(owners, ranks * positive, clients) - positives * (positives + 1) / 2
-    return wins / np.where(pairs, pairs, np.nan)
-
-
-def pooled_auc(histograms: np.ndarray) -> float | None:
-    negative, positive = histograms[:, 0].astype(float), histograms[:, 1].astype(float)
-    wins = (positive * (np.cumsum(negative, axis=1) - negative / 2)).sum(1)
-    pairs = negative.sum(1) * positive.sum(1)
-    return float(np.mean(wins[pairs > 0] / pairs[pairs > 0])) if pairs.any() else None
+def chance_scores(chances: np.ndarray, y: np.ndarray) -> Arrays:
+    """For each row: Brier's score, and of two classes the second's chance and whether it came."""
+    errors = chances.copy()
+    errors[np.arange(len(y)), y] -= 1
+    if chances.shape[1] > 2:
+        return {"brier": np.square(errors).sum(axis=1)}
+    return {"brier": errors[:, 1] ** 2, PREDICTED: chances[:, 1], OBSERVED: y.astype(float)}

@@ -133,5 +133,9 @@ class DataSettings(ABC):
         return False
 
     @property
+    def test_client(self) -> str | None:
+        return self.split.removeprefix("client:") if self.split.startswith("client:") else None
+
+    @property
     def time_column(self) -> str | None:
         return self.split.removeprefix("last:") if self.split.startswith("last:") else None

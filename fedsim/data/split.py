@@ -10,31 +10,32 @@ from fedsim.data.rows import PARTS, stable_order
 from fedsim.data.source import DataSettings, Source
 
 TRAIN, VALIDATION, TEST = range(len(PARTS))
+EACH_CLIENT = "each_client"
 CLIENTS_AT_ONCE = 4096  # where clients are many they have few rows, which then stay in the cache
 
 
 def split(
     source: Source,
-    owners: np.ndarray,
+    clients: pd.Categorical,
     settings: DataSettings,
     first: int = 0,
     stratify: bool = True,
 ) -> np.ndarray:
-    """The part that each row belongs to. Given the owners, it follows `split_seed` alone."""
-    if settings.time_column is None and settings.split not in ("rows", "clients"):
-        hint = suggest(settings.split, ["rows", "clients", "last:COLUMN"])
-        raise InputError(f"There is no data.split={settings.split}. {hint}")
-    if settings.time_column is not None and source.time is None:
-        raise InputError(f"data.split={settings.split} needs a table. Use rows or clients.")
+    """The part that each row belongs to. Given the clients, it follows `split_seed` alone."""
+    _check(source, settings)
+    owners, is_test = clients.codes.astype(np.int64), source.is_test
+    if (name := settings.test_client) is not None:
+        if settings.whole and name not in clients.categories:
+            raise InputError(f"data.split: there is no {name}. {suggest(name, clients.categories)}")
+        is_test = owners == clients.categories.get_indexer([name])[0]
 
     parts = np.full(len(owners), TRAIN, np.int8)
-    if source.is_test is not None:
-        parts[source.is_test] = TEST
-    test_fraction = settings.test_fraction if source.is_test is None else 0.0
+    if is_test is not None:
+        parts[is_test] = TEST
+    test_fraction = settings.test_fraction if is_test is None else 0.0
     for part, fraction in ((TEST, test_fraction), (VALIDATION, settings.validation_fraction)):
-        if not fraction:
+        if not fraction or not len(left := np.flatnonzero(parts == TRAIN)):
             continue
-        left = np.flatnonzero(parts == TRAIN)
         if settings.split == "clients":
             rng = randomness.generator(settings.split_seed, PARTS[part])
             held = _whole_clients(owners[left], fraction, rng)
@@ -54,6 +55,25 @@ def site_stratifies(protected_unit: str | None) -> bool:
     """Whether a real site splits its rows by class. The unit is None without privacy."""
     # Or one protected row's class would decide which of the other rows train.
     return protected_unit != "example"
+
+
+def _check(source: Source, settings: DataSettings) -> None:
+    kind = settings.split
+    if kind == EACH_CLIENT:
+        raise InputError(
+            f"data.split={kind} makes a run for each client, so give it to `fedsim compare`. "
+            "One run can leave out one client, with data.split=client:NAME."
+        )
+    if not (kind in ("rows", "clients") or kind.startswith(("last:", "client:"))):
+        hint = suggest(kind, ["rows", "clients", "last:COLUMN", "client:NAME", EACH_CLIENT])
+        raise InputError(f"There is no data.split={kind}. {hint}")
+    if settings.time_column is not None and source.time is None:
+        raise InputError(f"data.split={kind} needs a table. Use rows or clients.")
+    if settings.test_client is not None and source.is_test is not None:
+        raise InputError(
+            "These data come with test rows, so a client can't be left out to be the test rows. "
+            "Use data.split=rows, or give the data without their test rows."
+        )
 
 
 def _whole_clients(owners: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -64,7 +64,7 @@ def _describe_target(parts: dict[str, Rows]) -> Description:
     if y.ndim == 1:
         return _describe_column(y)
     if y.dtype.kind == "f":
-        return _moments(y.reshape(len(y), -1)) | {"shape": list(y.shape[1:])}
+        return _moments(y.reshape(len(y), np.prod(y.shape[1:]))) | {"shape": list(y.shape[1:])}
     classes = 1 + max(int(each.y.max(initial=0)) for each in parts.values())
     counts = np.bincount(y[y != NO_LABEL], minlength=classes).tolist()
     return {"levels": {str(n): count for n, count in enumerate(counts)}, "shape": list(y.shape[1:])}

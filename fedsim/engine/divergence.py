@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.base.errors import RunError
+from fedsim.base.errors import Diverged
 from fedsim.engine.folder import Progress, RunFolder
 from fedsim.method.federation import Federation
 
@@ -44,4 +44,4 @@ def check_divergence(
     )
     if (rounds := folder.saved_round() or 1) < progress.round:
         message += f" To finish the run from there:\n  {folder.command(rounds)}"
-    raise RunError(message)
+    raise Diverged(message)

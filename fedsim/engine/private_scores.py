@@ -8,7 +8,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
-from fedsim.data import scores
+from fedsim.data import ranking
 from fedsim.method.federation import Federation
 from fedsim.method.survey import ODDS_BINS
 from fedsim.privacy.form import SCORES, Statistic
@@ -80,4 +80,4 @@ def _auc(bins: np.ndarray, noise: float) -> float | None:
     if histograms.sum(axis=2).min() < 3 * noise * math.sqrt(ODDS_BINS):
         return None
     # Negative counts stay, as raising them to zero would pull the AUC towards ½.
-    return float(np.clip(scores.pooled_auc(histograms) or 0.0, 0, 1))
+    return float(np.clip(ranking.pooled_auc(histograms) or 0.0, 0, 1))

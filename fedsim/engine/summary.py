@@ -15,14 +15,14 @@ import pandas as pd
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
-from fedsim.data import scores, threads
-from fedsim.engine import private_scores, secure_statement
+from fedsim.data import threads
+from fedsim.engine import secure_statement
+from fedsim.engine.final_scores import final_scores
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
-from fedsim.privacy.form import SCORES
-from fedsim.protocol.messages import EXPORT, SCORE, SHARED, to_json_array
+from fedsim.protocol.messages import EXPORT, SHARED, to_json_array
 from fedsim.stats.response import FAMILY, Response
 
 MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
@@ -35,7 +35,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     state = loop.checkpoint.server
     report = strategy.report(state)
     fitted = strategy.fitted(state)
-    metrics, client_scores = _scores(loop, fitted)
+    scores = final_scores(loop, fitted)
     parameters = fitted["parameters"]
     personal, owners = _personal(loop, fitted)
     for name, other in report.models.items():
@@ -43,16 +43,14 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         path = folder.model.with_stem(f"model_{name}")
         _write_model(loop, path, {"parameters": other}, None, owners)
         shutil.copymode(folder.config, path)  # safetensors ignores the umask
-        its_metrics, its_scores = _scores(loop, {"parameters": other}, **{SHARED: True})
-        metrics |= {f"{name}_{key}": its_metrics[key] for key in its_metrics if _is_score(key)}
-        client_scores += [s.filter(filter(_is_score, s)).add_prefix(f"{name}_") for s in its_scores]
+        scores.add(name, final_scores(loop, {"parameters": other}, **{SHARED: True}))
     privacy, spent = _privacy(loop)
 
     clients = pd.DataFrame({"client": federation.names})
     clients = clients.assign(**{f"{part}_rows": sizes for part, sizes in federation.sizes.items()})
-    tables = {
+    tables = scores.tables() | {
         "clients.csv": clients.join(
-            [pd.DataFrame(report.clients | spent).convert_dtypes(), *client_scores]
+            [pd.DataFrame(report.clients | spent).convert_dtypes(), *scores.by_client]
         )
     }
     if federation.missing is not None:
@@ -84,9 +82,9 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "warnings": [
             *dict.fromkeys(federation.warnings),
             *report.warnings,
-            *_warnings(loop, metrics),
+            *_warnings(loop, scores.metrics),
         ],
-        "metrics": metrics,
+        "metrics": scores.metrics,
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
         "bytes_sent": None if secret_cohorts else loop.progress.bytes_sent,
@@ -116,11 +114,6 @@ def _check_model(name: str, parameters: np.ndarray, federation: Federation) -> N
         )
 
 
-def _is_score(key: str) -> bool:
-    """Whether it is about the model, and not only about the rows."""
-    return not (key.startswith("constant_") or key.endswith("_rows"))
-
-
 def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
     """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
     federation = loop.federation
@@ -142,46 +135,6 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
             f"model: {listed(federation.names[absent])}."
         )
     return reply.rows.get("personal"), federation.names[reply.clients]
-
-
-def _scores(
-    loop: Loop, fitted: Arrays, **options: bool
-) -> tuple[dict[str, Any], list[pd.DataFrame]]:
-    """On validation and test rows; where there are no test rows, on training rows instead."""
-    federation = loop.federation
-    if loop.private is not None and loop.private.plan.bounds(SCORES):
-        scored = {} if options else private_scores.metrics(federation, loop.private.plan, fitted)
-        return scored, []  # the budget has no part for a report's other models
-    if "time" in federation.schema.extra_names:  # the event is no class to be scored
-        return {}, []
-    response = Response.marked(federation.schema, fitted)
-    metric = federation.model.metric if response.is_usual else response.task.metric
-    metrics: dict[str, Any] = {f"test_{metric}": None}
-    columns = []
-    for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
-        clients = federation.scorable(part)
-        request = federation.about_model(SCORE, fitted, part=part, detailed=True, **options)
-        reply = federation.poll(request, clients)
-        if (
-            federation.secure
-            and not len(clients)
-            and (federation.sizes[part] * federation.scored).any()
-        ):
-            federation.warnings.append(
-                f"There are no {part} scores, as a secure sum needs {part} rows at every site."
-            )
-        if len(absent := np.setdiff1d(clients, reply.clients, assume_unique=True)):
-            names = listed(federation.names[absent])
-            federation.warnings.append(f"The {part} scores lack these absent clients: {names}.")
-        if len(reply.clients):
-            metrics |= scores.pool(reply, part, federation.population)
-            if reply.sums.get("coarse"):
-                federation.warnings.append(
-                    f"{part}_auc is approximate: a site with min_cell or without allow_rows sends "
-                    "only coarse bins, and leaves out a class with very few rows."
-                )
-            columns.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
-    return metrics, columns
 
 
 def _write_model(

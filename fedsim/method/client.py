@@ -17,7 +17,6 @@ from fedsim.method.node_data import NodeData
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import SHARED, Reply, Request, Scalar, join_rows, merge, split_rows
 from fedsim.protocol.state import ClientStates
-from fedsim.stats.response import Response
 
 if TYPE_CHECKING:
     from fedsim.training.trainer import Trainer
@@ -88,8 +87,7 @@ class Client(NumPyClient):
         rows = self.site.parts[request.options["part"]].of(cohort.index)
         own = None if SHARED in request.options else self._own_parameters(request, cohort)
         parameters = request["parameters"] if own is None else own
-        model, response = self.site.model, Response.marked(self.site.model.schema, request.arrays)
-        return scoring.score(model, parameters, rows, request.options["detailed"], response)
+        return scoring.score(self.site.model, parameters, rows, request, cohort.ids)
 
     def export(self, request: Request, cohort: Cohort) -> Reply:
         own = self._own_parameters(request, cohort)

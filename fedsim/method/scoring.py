@@ -5,26 +5,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.data import scores
+from fedsim.data import random_groups, ranking
 from fedsim.data.rows import CHUNK, Rows
+from fedsim.data.scores import SHARES, chance_scores
 from fedsim.data.task import Classification, log_probabilities
 from fedsim.models.model import Model
-from fedsim.protocol.messages import Reply
+from fedsim.protocol.messages import GROUPED, INFLUENCE, Reply, Request
 from fedsim.stats.response import Response
 
 
 def score(
-    model: Model,
-    parameters: np.ndarray,
-    rows: Rows,
-    detailed: bool,
-    response: Response | None = None,
+    model: Model, parameters: np.ndarray, rows: Rows, request: Request, clients: np.ndarray
 ) -> Reply:
-    """Each client's totals over its rows. In detail, also a constant's totals, and AUC.
+    """Each client's totals over its rows. In detail, also a constant's, AUC and random groups'.
 
     `parameters` is one vector, or a row for each client.
     """
-    response = response or Response(model.schema)
+    response, detailed = Response.marked(model.schema, request.arrays), request.options["detailed"]
     task, blocks, kept = response.task, [], []
     ranks = detailed and model.predicts and isinstance(task, Classification) and not task.shape
     for outputs, y, own in _evaluated(model, parameters, rows):
@@ -32,18 +29,29 @@ def score(
         outputs, y = response.outputs(outputs, response.offset(rows)), response.target(y)
         usual = task.scores(outputs, y) if model.predicts else {}
         constant = task.constant_scores(y) if model.predicts and detailed else {}
+        if ranks and isinstance(task, Classification):
+            kept.append(log_probabilities(outputs))
+            usual |= chance_scores(np.exp(kept[-1]), y)
+            constant["brier"] = chance_scores(np.tile(task.shares, (len(y), 1)), y)["brier"]
         blocks.append(
             usual | own | {f"constant_{n}": v for n, v in constant.items() if n not in own}
         )
-        kept += [outputs] if ranks else []
+    values = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
     reply = Reply(rows={"rows": rows.sizes})
-    if ranks:
-        log_p = log_probabilities(np.concatenate(kept))
-        reply.rows["auc"], reply.sums["histograms"] = scores.ranking(log_p, rows)
-        reply.sums["coarse"] = 0
-    for name in blocks[0]:
-        values = np.concatenate([block[name] for block in blocks])
-        reply.rows[name] = np.bincount(rows.owners, values, len(rows.sizes))
+    if INFLUENCE in request.arrays:
+        values = {"auc": ranking.influence_by_row(request[INFLUENCE], np.concatenate(kept), rows.y)}
+    else:
+        if ranks:
+            reply.rows["auc"], histograms = ranking.ranking(np.concatenate(kept), rows)
+            reply.sums |= {"histograms": histograms, "coarse": 0}
+        for name, each in values.items():
+            reply.rows[name] = np.bincount(rows.owners, each, len(rows.sizes))
+    if GROUPED in request.options:
+        groups = random_groups.assign(clients, rows, request.options[GROUPED] == "clients")
+        judged = {
+            n: v for n, v in values.items() if not n.startswith("constant_") and n not in SHARES
+        }
+        reply.sums |= random_groups.totals(groups, judged)
     return reply
 
 

@@ -22,6 +22,8 @@ DESCRIPTION = "description"  # a node's columns, as JSON; merged, it is a list o
 RELEASE = "release-number"  # the option that counts a private phase's requests, from 1
 SCORE, EXPORT = "score", "export"  # the phases that every client answers
 SHARED = "score.shared"  # the option that sets the clients' own models aside
+GROUPED = "score.grouped"  # the option that asks for totals by random groups of rows, or of clients
+INFLUENCE = "score.influence"  # the array that asks for those of the AUC alone
 NODE = "node."  # begins a phase that the node answers itself
 BEGIN, RESCALE = "node.begin", "node.rescale"
 # The phases that set a node up, in order. Only a site needs the first two, and only a run with

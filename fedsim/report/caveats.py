@@ -12,16 +12,22 @@ from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.configs import option
 from fedsim.report.row import Row
+from fedsim.report.standings import Ranking
 
 
-def caveats(rows: list[Row], metric: str) -> Iterator[str]:
+def caveats(rows: list[Row], metric: scoring.Metric) -> Iterator[str]:
     """For the rows that have a finished run."""
     varied = {key for row in rows for key in row.case}
     if any(row.at_edge for row in rows):
         yield "* At the edge of its grid: a wider grid may do better."
-    if any(row.chosen for row in rows) and not scoring.is_known(metric):
-        yield f"Grids took a lower {metric} to be better."
-    yield from _about_scores(rows, metric)
+    if metric.is_guessed:
+        yield f"A lower {metric.name} was taken to be better. If it isn't, add direction=higher."
+    yield from _about_scores(rows, metric.name)
+    if any(row.folds > 1 for row in rows):
+        yield (
+            "Each client was scored by a model that was tuned and trained without it, and so by a "
+            "method's shared model. The intervals hold for these clients, and a new one may differ."
+        )
     splits = {frozenset(map(_split, row.runs)) for row in rows}
     if len(splits) > 1 and not varied & {"data.split_seed", "partition", "partition.seed"}:
         yield "These were not all split alike, so their test rows differ."
@@ -42,9 +48,25 @@ def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
     first = rows[0].runs[0]
     if metric.startswith("train_") and scoring.usual_metric(first).startswith("train_"):
         yield "There are no test rows, so these scores favour whatever overfits."
-    by_seed = [scoring.score(run, f"constant_{metric}") for run in rows[0].runs]
-    if metric.startswith("test_") and by_seed[1:] and np.allclose(by_seed, by_seed[0], rtol=1e-9):
-        yield "All seeds have the same test rows, so ± leaves out the luck of that sample."
+
+
+def about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
+    others = [each for ranking in rankings for each in ranking.standings[1:]]
+    if not others:
+        return
+    about_rows = scoring.is_about_rows(others[0].row.runs[0], metric)
+    if sure := [each for each in others if np.isfinite(each.margin)]:
+        luck = ["the held-out rows"] * about_rows + ["the seeds"] * bool(sure[0].row.by_seed()[1:])
+        yield (
+            "A difference is from the best row. Its interval is paired, and allows for the luck of "
+            f"{' and of '.join(luck)}."
+        )
+    if len(sure) < len(others):
+        yield (
+            "An interval needs a mean over held-out rows, or the AUC of two classes, without noise."
+            if about_rows
+            else "An interval for this metric needs two seeds or more."
+        )
 
 
 def _about_participation(rows: list[Row]) -> Iterator[str]:

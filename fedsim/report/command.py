@@ -29,13 +29,14 @@ def report(paths: list[Path], out: Path | None) -> Path:
     runs, notes = _read(folders)
     rows = _rows(runs)
     table = ComparisonTable(rows, None)
+    metric = table.metric.name
     if any(len({run.config["seed"] for run in row.runs}) < len(row.runs) for row in rows):
         notes.append("Some runs share their settings and `seed`. Each still counts as a seed.")
-    if others := [run.folder for run in runs if scoring.usual_metric(run) != table.metric]:
-        notes.append(f"These runs have no {table.metric}; report them apart: {listed(others)}.")
+    if others := [run.folder for run in runs if scoring.usual_metric(run) != metric]:
+        notes.append(f"These runs have no {metric}; report them apart: {listed(others)}.")
     for note in notes:
         console.warn(note)
-    page.write(table.entries(), out, table.shown(), [*table.notes(), *notes], table.metric)
+    page.write(table, out, notes)
     return out
 
 

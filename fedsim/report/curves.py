@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
-from fedsim.report.scoring import higher_is_better
-from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped, explained
+from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped
 
 MOST_POINTS = 400  # of a line
 TRAINING = ("error", "gradient_norm", "log_likelihood", "train_loss", "deviance")
@@ -39,11 +38,11 @@ def _chart(study: Study, column: str) -> Chart | None:
         return None
 
     values = pd.concat(every).to_numpy().ravel()
-    log = drawing.suits_log(values) and not higher_is_better(column)
+    log = drawing.suits_log(values) and not study.rises(column)
     panels = [_panel(study, title, column, bands, log) for title, bands in cases.items()]
     if study.same_units:
         drawing.share_scale(panels, "y")
-    caption = f"How {column} changed as training went on. {explained(column)}"
+    caption = f"How {column} changed as training went on. {study.explained(column)}"
     if any((band["max"] > band["min"]).any() for band in every):
         caption += (
             " A line is the mean over seeds, and its band runs from the lowest seed to the "

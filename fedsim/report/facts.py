@@ -37,11 +37,13 @@ def privacy(study: Study) -> dict[str, Any]:
     unprotected = [each for each in study.experiments if not each.first.summary["privacy"]]
     guarantees = _by_message(private, lambda summary: [summary["privacy"]["guarantee"]])
     gaps = _by_message(private, lambda summary: summary["privacy"]["not_covered"])
+    secure = _by_message(study.experiments, lambda s: s.get("secure", {}).get("statement", []))
     notes: list[str] = []
     shown = capped(guarantees.items(), MOST_STATEMENTS, "statements", notes)
     return {
         "guarantees": [(_named(some, study.experiments), words) for words, some in shown],
         "not_covered": [_about(gap, some, private) for gap, some in gaps.items()],
+        "secure": [_about(words, some, study.experiments) for words, some in secure.items()],
         "unprotected": _named(unprotected, study.experiments) if unprotected else "",
         "notes": notes,
     }

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import count
 from pathlib import Path
@@ -12,9 +12,11 @@ import jinja2
 import pandas as pd
 
 from fedsim.report import (
+    calibration,
     coefficients,
     curves,
     destination,
+    differences,
     drawing,
     facts,
     groups,
@@ -23,9 +25,10 @@ from fedsim.report import (
     weights,
 )
 from fedsim.report.drawing import Chart
-from fedsim.report.entry import Entry
-from fedsim.report.study import Study, explained
+from fedsim.report.study import MOST_DETAILED, Study, capped
+from fedsim.report.table import ComparisonTable
 
+MOST_LISTED = 200  # clients
 SECTIONS = {
     "Coefficients": coefficients.charts,
     "Cost of privacy": trends.against_epsilon,
@@ -37,25 +40,31 @@ SECTIONS = {
 }
 
 
-def write(
-    entries: Sequence[Entry], out: Path, table: pd.DataFrame, notes: Sequence[str], metric: str
-) -> None:
+def write(table: ComparisonTable, out: Path, notes: Sequence[str] = ()) -> None:
     """Write one self-contained page, and its figures as SVG files in a folder beside it."""
     destination.refuse_foreign(out)
-    study = Study(entries, metric)
+    study = Study(table.entries(), table.metric.name, table.metric.direction)
     svgs: dict[str, str] = {}
+
+    def drawn(charts: Iterable[Chart]) -> list[tuple[Chart, list[dict[str, str]]]]:
+        return [(chart, _images(chart, svgs)) for chart in charts]
+
     with drawing.our_look():
+        lead = drawn(differences.charts(study, table.rankings))
         sections = {
-            heading: [(chart, _images(chart, svgs)) for chart in charts(study)]
-            for heading, charts in SECTIONS.items()
+            "By client": drawn(_site_tables(table)),
+            "Calibration": drawn(calibration.charts(study, table.rankings)),
+            **{heading: drawn(charts(study)) for heading, charts in SECTIONS.items()},
         }
     page = _template().render(
         **facts.heading(study),
         mark=destination.MARK,
-        table=table,
+        verdicts=table.verdicts(),
+        lead=lead,
+        table=table.shown(),
         seeds=any(each.entries[1:] for each in study.experiments),
-        meaning=explained(study.metric),
-        notes=notes,
+        meaning=study.explained(study.metric),
+        notes=[*table.notes(), *notes],
         warnings=facts.warnings(study),
         sections={heading: charts for heading, charts in sections.items() if charts},
         privacy=facts.privacy(study),
@@ -63,6 +72,25 @@ def write(
         folder=destination.figures_folder(out).name if svgs else None,
     )
     destination.save(out, drawing.printable(page), svgs)
+
+
+def _site_tables(table: ComparisonTable) -> Iterator[Chart]:
+    for sites in table.by_site[:MOST_DETAILED]:
+        case, notes = f", with {sites.case}" if sites.case else "", list[str]()
+        shown = len(capped(sites.rows, MOST_LISTED, "clients", notes))
+        caption = (
+            "Each is the mean over seeds. A client has few rows, so a small lead there may be luck."
+        )
+        title = f"{table.metric.name} by client{case}"
+        yield Chart("", title, caption, [], notes, [sites.shown().head(shown)])
+        if (shares := sites.shown_shares()) is not None:
+            caption = (
+                f"The share of {table.second_class}, and each method's mean predicted chance of "
+                "that. Where they are far apart, the method's chances mislead at that client."
+            )
+            yield Chart(
+                "", f"Observed and predicted{case}", caption, [], notes, [shares.head(shown)]
+            )
 
 
 def _images(chart: Chart, svgs: dict[str, str]) -> list[dict[str, str]]:

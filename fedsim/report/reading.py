@@ -30,6 +30,12 @@ def history(run: Run) -> pd.DataFrame:
         return run.history
 
 
+def optional(run: Run, name: str) -> pd.DataFrame:
+    """A table of numbers that not every run has. It is then empty."""
+    with checked(path := run.folder / name):
+        return pd.read_csv(path, dtype=float) if path.exists() else pd.DataFrame()
+
+
 def clients(run: Run) -> pd.DataFrame:
     with checked(run.folder / "clients.csv"):
         return run.clients

@@ -1,5 +1,7 @@
 """The number that a run is judged by."""
 
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,39 @@ from fedsim.base.errors import InputError, suggest
 from fedsim.data.scores import MAIN
 from fedsim.engine.results import Run
 
-RISING = ("accuracy", "auc", "likelihood", "concordance")
-FALLING = ("mse", "loss", "error", "norm", "deviance", "bic", "rounds")
+RISING = re.compile("accuracy|auc|likelihood|concordance")
+FALLING = re.compile("mse|mae|loss|error|norm|deviance|bic|brier|rounds|seconds|bytes")
+ALSO_RISING = re.compile(r"(?<![a-z])(f1|r2|precision|recall|specificity|dice|iou|mcc)(?![a-z0-9])")
+ABOUT_ROWS = re.compile(r"(?<![a-z])(test|validation)_")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    direction: str | None = None  # higher or lower, where the user has said which is better
+
+    @property
+    def rises(self) -> bool:
+        return self.direction == "higher" if self.direction else higher_is_better(self.name)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether neither the user nor its name says which way is better."""
+        return not (self.direction or higher_is_better(self.name) or FALLING.search(self.name))
+
+    def loss(self, scores: Any) -> Any:
+        return -scores if self.rises else scores
 
 
 def higher_is_better(metric: str) -> bool:
-    return any(word in metric for word in RISING)
+    return bool(
+        RISING.search(metric) or (ALSO_RISING.search(metric) and not FALLING.search(metric))
+    )
 
 
-def is_known(metric: str) -> bool:
-    """Whether its name says which way is better."""
-    return any(word in metric for word in RISING + FALLING)
+def is_about_rows(run: Run, metric: str) -> bool:
+    """Whether it is a score on some rows, and so has their luck in it."""
+    return bool(ABOUT_ROWS.search(metric)) or metric.partition(".")[0] in run.summary["metrics"]
 
 
 def usual_metric(run: Run) -> str:
@@ -44,15 +68,38 @@ def score(run: Run, metric: str) -> float:
     return np.nan
 
 
-def best(runs: list[Run | Exception], metric: str | None) -> int | Exception:
+def is_given(run: Run, metric: str) -> bool:
+    """Even if it isn't finite."""
+    return (
+        metric in run.summary["metrics"]
+        or metric in run.history
+        or bool(np.isfinite(score(run, metric)))
+    )
+
+
+def counted(folds: list[Run], metric: str) -> list[Run]:
+    """A client with one class has no AUC, which is no fault of the method's."""
+    return [run for run in folds if "auc" not in metric or np.isfinite(score(run, metric))]
+
+
+def over_folds(folds: list[Run], metric: str) -> float:
+    """A score on test rows is weighted by their number."""
+    if not (folds := counted(folds, metric)):
+        return np.nan
+    rows = [run.summary["metrics"].get("test_rows", 1) if "test_" in metric else 1 for run in folds]
+    scores = [score(run, metric) for run in folds]
+    return float(np.average(scores, weights=rows)) if folds[1:] else scores[0]
+
+
+def best(runs: list[Run | Exception], metric: str | None, direction: str | None) -> int | Exception:
     """Which of a grid's runs wins, or why none does. Test rows have no say."""
     finished = [run for run in runs if isinstance(run, Run)]
     if not finished:
         return next(run for run in runs if isinstance(run, Exception))
     metric = metric or usual_metric(finished[0]).replace("train_", "test_")
     metric = metric.replace("test_", "validation_")
-    sign = -1 if higher_is_better(metric) else 1
-    losses = [sign * score(run, metric) if isinstance(run, Run) else np.nan for run in runs]
+    scores = [score(run, metric) if isinstance(run, Run) else np.nan for run in runs]
+    losses = Metric(metric, direction).loss(np.array(scores))
     if np.isnan(losses).all():
         return InputError(
             f"Its grid can't be searched, as no run has {metric}. {hint(finished[0], metric)}"

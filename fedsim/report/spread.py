@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
-from fedsim.report.scoring import higher_is_better
-from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped, explained
+from fedsim.report.study import MOST_SEEDS, MOST_SERIES, Experiment, Study, capped
 
 MOST_SCORES = 200_000  # of a box: no further seed is read past this many
 MOST_DOTS = 300
@@ -17,7 +16,7 @@ MOST_WORST = 5
 
 
 def charts(study: Study) -> Iterator[Chart]:
-    by_client = study.metric.endswith(("_mse", "_accuracy", "_log_loss", "_auc"))
+    by_client = study.metric.endswith(("_mse", "_accuracy", "_log_loss", "_auc", "_brier"))
     plain = study.metric.startswith(("test_", "validation_", "train_"))
     column = study.metric if by_client and plain else study.usual_metric
     notes: list[str] = []
@@ -26,20 +25,20 @@ def charts(study: Study) -> Iterator[Chart]:
         shown = capped(experiments, MOST_SERIES, "methods", notes)
         scores = {e.method: _scores(e, column, notes) for e in shown}
         scores = {method: values for method, values in scores.items() if len(values)}
-        if scores and any(e.first.summary["clients"] > 1 for e in shown):
+        if any(len(scores.get(e.method, ())) > len(e.entries) for e in shown):  # several clients
             cases[title] = scores
     if not cases:
         return
     every = np.concatenate([values for scores in cases.values() for values in scores.values()])
     long_tail = every.min() > 0 and every.max() > 10 * np.median(every)
-    log = long_tail and drawing.suits_log(every) and not higher_is_better(column)
+    log = long_tail and drawing.suits_log(every) and not study.rises(column)
     panels = [_panel(study, title, column, scores, log) for title, scores in cases.items()]
     if study.same_units:
         drawing.share_scale(panels, "x")
     caption = (
-        f"An average can hide clients that are served badly. {explained(column)} A box holds the "
-        "middle half of the clients, its bar is the median, and its whiskers reach the best and "
-        "the worst client. Scores of clients with few rows are noisy."
+        f"An average can hide clients that are served badly. {study.explained(column)} A box holds "
+        "the middle half of the clients, its bar is the median, and its whiskers reach the best "
+        "and the worst client. Scores of clients with few rows are noisy."
     )
     if len(study.entries) > len(study.experiments):
         caption += " Each client counts once for each seed."
@@ -81,7 +80,7 @@ def _panel(study: Study, title: str, column: str, scores: dict[str, np.ndarray],
 
 def _worst(study: Study, column: str) -> pd.DataFrame:
     clients = reading.clients(study.entries[0].run)
-    pick = clients.nsmallest if higher_is_better(column) else clients.nlargest
+    pick = clients.nsmallest if study.rises(column) else clients.nlargest
     worst = pick(MOST_WORST, column).dropna(subset=column)
     rows = f"{column.partition('_')[0]}_rows"
     return worst[["client", rows, column]].rename(columns={"client": "worst-served client"})

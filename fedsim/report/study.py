@@ -16,6 +16,7 @@ MEANINGS = {
     "mse": "the mean squared error of the predictions",
     "accuracy": "the share of rows whose class is predicted correctly",
     "log_loss": "the mean surprise at the true class",
+    "brier": "the mean squared error of the predicted chances",
     "auc": "the chance that a row of a class is ranked above a row outside it",
     "concordance": "the share of a client's pairs in which the higher hazard fails first",
     "train_loss": "the loss that training minimises",
@@ -47,14 +48,16 @@ class Experiment:
 
 
 class Study:
-    def __init__(self, entries: Sequence[Entry], metric: str | None) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], metric: str | None, direction: str | None = None
+    ) -> None:
         found: dict[object, Experiment] = {}
         for entry in entries:
             key = entry.method, frozenset(entry.case.items())
             found.setdefault(key, Experiment(entry.method, entry.case)).entries.append(entry)
         self.entries, self.experiments = entries, list(found.values())
         self.usual_metric = scoring.usual_metric(entries[0].run)
-        self.metric = metric or self.usual_metric
+        self.metric, self._direction = metric or self.usual_metric, direction
         self.keys = list(dict.fromkeys(key for entry in entries for key in entry.case))
         methods = dict.fromkeys(entry.method for entry in entries)
         self._numbers = {method: number for number, method in enumerate(methods)}
@@ -62,6 +65,16 @@ class Study:
     def number(self, series: str) -> int:
         """Of its style, which is the same in all figures."""
         return self._numbers.setdefault(series, len(self._numbers))
+
+    def rises(self, metric: str) -> bool:
+        """Whether higher is better."""
+        return scoring.Metric(metric, self._direction if metric == self.metric else None).rises
+
+    def explained(self, metric: str) -> str:
+        """A sentence on what a metric is, if we know it."""
+        if not (meaning := _meaning(metric)):
+            return ""
+        return f"{metric} is {meaning}; {'higher' if self.rises(metric) else 'lower'} is better."
 
     @property
     def same_units(self) -> bool:
@@ -106,16 +119,10 @@ def title(case: Case, between: str = ", ") -> str:
     return between.join(f"{key}={value}" for key, value in case.items())
 
 
-def explained(metric: str) -> str:
-    """A sentence on what a metric is, if we know it."""
+def _meaning(metric: str) -> str | None:
     name = metric.rpartition(".")[2]
     part, _, rest = name.partition("_")
     rows = {"test": "held-out test", "validation": "validation", "train": "the training"}.get(part)
-    if name in MEANINGS:
-        meaning = MEANINGS[name]
-    elif rows and rest in MEANINGS:
-        meaning = f"{MEANINGS[rest]}, on {rows} rows"
-    else:
-        return ""
-    better = "higher" if scoring.higher_is_better(name) else "lower"
-    return f"{metric} is {meaning}; {better} is better."
+    if name not in MEANINGS and rows and rest in MEANINGS:
+        return f"{MEANINGS[rest]}, on {rows} rows"
+    return MEANINGS.get(name)

@@ -9,13 +9,11 @@ from matplotlib.axes import Axes
 
 from fedsim.report import configs, drawing
 from fedsim.report.drawing import Chart
-from fedsim.report.scoring import higher_is_better
 from fedsim.report.study import (
     MOST_SERIES,
     Experiment,
     Study,
     capped,
-    explained,
     title,
 )
 
@@ -49,7 +47,7 @@ def against_epsilon(study: Study) -> Iterator[Chart]:
     panels = _panels(study, "ε", _about_privacy, place, notes)
     caption = (
         "What privacy costs. A smaller ε, to the left, is a stronger guarantee and needs more "
-        f"noise. {explained(study.metric)} {BARS}"
+        f"noise. {study.explained(study.metric)} {BARS}"
     )
     if None in statements:
         caption += " A dotted level is a method without privacy."
@@ -73,7 +71,7 @@ def against_keys(study: Study) -> Iterator[Chart]:
 
 def _against_key(study: Study, key: str, notes: list[str]) -> Chart | None:
     panels = _panels(study, key, key.__eq__, lambda e: (e.method, e.case.get(key)), notes)
-    caption = f"How the final score depends on {key}. {explained(study.metric)} {BARS}"
+    caption = f"How the final score depends on {key}. {study.explained(study.metric)} {BARS}"
     if any(key not in experiment.case for experiment in study.experiments):
         caption += " A dotted level is a method that has no such setting."
     name = f"{study.metric} against {key}"
@@ -103,7 +101,7 @@ def _panels(
             cases[heading] = shown
     every = [v for shown in cases.values() for s in shown.values() for v in chain(*s.values())]
     panels = [drawing.panel(heading, x, study.metric) for heading in cases]
-    log = drawing.suits_log(np.array(every)) and not higher_is_better(study.metric)
+    log = drawing.suits_log(np.array(every)) and not study.rises(study.metric)
     for axes, shown in zip(panels, cases.values(), strict=True):
         if log:
             drawing.log_scale(axes, "y")

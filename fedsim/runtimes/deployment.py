@@ -76,7 +76,10 @@ class FlowerRuntime(Runtime):
         if self.cluster is None:
             return self._rehearse(config, tree)
         if not isinstance(config.partition, Natural) or config.data.split == "clients":
-            raise InputError("On a cluster, use partition=natural, and split rows, not clients.")
+            raise InputError(
+                "On a cluster, use partition=natural, and split rows, not clients. "
+                "`fedsim compare data.split=each_client` leaves out each client in turn."
+            )
         if isinstance(config.partition, Auto) and config.partition.has_settings:
             raise InputError("On a cluster, the sites have the clients. Drop the partition's keys.")
         tree["data"] = {k: v for k, v in tree["data"].items() if k not in PATHS}
@@ -87,6 +90,11 @@ class FlowerRuntime(Runtime):
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
         census = take_census(grid, sites, tree, self.secure, self._run)
+        if (name := config.data.test_client) is not None and not (
+            0 < census.population < len(census.names)
+        ):
+            others = suggest(name, census.names) if census.population else "No other is left."
+            raise InputError(f"data.split: {name} can't be left out. {others}")
         if config.strategy.nodes(len(sites), census.population) != len(sites):
             raise InputError(
                 f"strategy={config.strategy_name} can't run on {len(sites)} sites with "

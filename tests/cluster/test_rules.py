@@ -221,3 +221,34 @@ def test_the_heart_model_runs_at_the_four_hospitals(connect, real_data, run):
     pd.testing.assert_frame_equal(sites.run(formula, words).coefficients, pooled.coefficients)
     with pytest.raises(fedsim.InputError, match=r"switzerland.*level of cp"):
         sites.run("num ~ age + factor(cp)", words)
+
+
+def test_a_comparison_leaves_out_each_site_in_turn(connect, tmp_path):
+    tables = {site: patients(seed) for seed, site in enumerate("abc")}
+    sites, out = connect(tables), tmp_path / "out"
+    words = "data.target=y data.features=[age,z0] data.split=each_client strategy=glm,fedavg"
+    assert main(["compare", *sites.words, *words.split(), "rounds=3", "seed=0", f"out={out}"]) == 0
+    rows = pd.concat(tables, names=["site"]).reset_index()
+    x, errors = np.column_stack([np.ones(len(rows)), rows[["age", "z0"]]]), {}
+    for site in tables:
+        held = rows["site"] == site
+        fitted = x @ np.linalg.lstsq(x[~held], rows["y"][~held])[0]
+        errors[site] = np.mean((fitted - rows["y"])[held] ** 2)
+    by_client = pd.read_csv(out / "by_client.csv").set_index("client")
+    assert by_client["glm"].to_dict() == pytest.approx(errors)
+    worse = pd.read_csv(out / "table.csv").sort_values("difference").iloc[1]
+    assert worse["difference_low"] < worse["difference"] < worse["difference_high"]
+    for file in out.glob("runs/*/score_groups.csv"):
+        sizes = pd.read_csv(file)["test_rows"]
+        assert sizes.sum() == 60 and sizes[sizes > 0].min() >= 5
+
+
+def test_a_client_that_is_left_out_must_exist_and_be_large_enough(connect):
+    sites = connect({"a": patients(0), "b": patients(1)})
+    with pytest.raises(fedsim.InputError, match="c can't be left out"):
+        sites.run("y ~ age", "strategy=glm data.split=client:c")
+    sites.set(data={"client": "ward"})
+    with pytest.raises(fedsim.InputError, match="would show a client by itself"):
+        sites.run("y ~ age", "strategy=glm data.split=client:a/w0")
+    fitted = sites.run("y ~ age", "strategy=glm data.split=client:a/w1")
+    assert fitted.clients.query("train_rows == 0")["client"].tolist() == ["a/w1"]

@@ -26,7 +26,9 @@ from fedsim.report import (
     weights,
 )
 from fedsim.report.entry import Entry
+from fedsim.report.row import Row
 from fedsim.report.study import Study
+from fedsim.report.table import ComparisonTable
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -242,22 +244,24 @@ def test_what_is_drawn_is_capped_and_the_page_says_so(mixture, tmp_path):
 
 def test_names_stay_text_and_missing_scores_are_left_out(sweep, tmp_path):
     key, out = "../<i>$k", tmp_path / "page.html"
-    entries = [
-        Entry(sweep[4], name, {key: value}, score)
+    unscored = copied(sweep[4], tmp_path / "run")
+    unscored.summary["metrics"]["test_mse"] = None
+    rows = [
+        Row(name, {key: value}, [unscored if (name, value) == ("NA", "_v") else sweep[4]])
         for name in HOSTILE
-        for value, score in (("$^$", 1.0), ("_v", np.nan if name == "NA" else 2.0))
+        for value in ("$^$", "_v")
     ]
-    page.write(entries, out, pd.DataFrame({"<u>": HOSTILE}), ["<em>"], "test_mse")
+    page.write(ComparisonTable(rows, None), out, ["<em>"])
+    shutil.rmtree(unscored.folder)
     assert not re.search("<(script|i|u|em|b)>", out.read_text())
     assert {name.replace("\x01", "\ufffd") for name in HOSTILE} | {key} <= svg_texts(out)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["page.html", "page_figures"]
     assert all(re.fullmatch(r"[a-z][\w-]*\.svg", p.name) for p in tmp_path.glob("page_figures/*"))
 
 
-def test_one_round_of_one_client_with_no_score_has_no_figures(run, tmp_path):
+def test_one_round_of_one_client_has_no_figures(run, tmp_path):
     alone = run("data=mixture data.clients=1 data.rows=20 strategy=pooled rounds=1")
-    entries = [Entry(alone, "pooled", score=np.nan)]
-    page.write(entries, tmp_path / "page.html", pd.DataFrame(), [], "train_mse")
+    page.write(ComparisonTable([Row("pooled", {}, [alone])], None), tmp_path / "page.html")
     text = (tmp_path / "page.html").read_text()
     assert "<figure" not in text
     assert "No privacy guarantee" in text

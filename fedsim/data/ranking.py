@@ -1,0 +1,99 @@
+"""AUC and calibration. The pooled ones come from histograms of the log-odds, by class.
+
+A histogram has the shape (labels, 2, cells): the rows outside a class, and those in it. Of two
+classes, only the second has one. A site may make them coarse before they leave.
+"""
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.rows import Rows
+
+CELLS = 2**16
+ODDS_SCALE = 4  # half of the cells are for log-odds within this of 0
+CALIBRATION_BINS = 10
+CALIBRATION_FILE = "score_calibration.csv"
+
+
+def ranking(log_p: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Each client's exact AUC, and the histograms: each class against the rest."""
+    y, owners, clients = rows.y, rows.owners, len(rows.sizes)
+    labels = [1] if log_p.shape[1] == 2 else range(log_p.shape[1])
+    bins = max(256, CELLS // len(labels))
+    aucs, histograms = [], []
+    for label in labels:
+        log_odds, positive = _log_odds(log_p[:, label]), y == label
+        aucs.append(_auc_by_client(log_odds, positive, owners, clients))
+        cells = _cells(log_odds, bins)
+        histograms.append(np.bincount(cells + bins * positive, minlength=2 * bins).reshape(2, -1))
+    defined = np.isfinite(aucs).sum(0)
+    return np.nansum(aucs, axis=0) / np.where(defined, defined, np.nan), np.array(histograms)
+
+
+def pooled_auc(histograms: np.ndarray) -> float | None:
+    negative, positive = histograms[:, 0].astype(float), histograms[:, 1].astype(float)
+    wins = (positive * (np.cumsum(negative, axis=1) - negative / 2)).sum(1)
+    pairs = negative.sum(1) * positive.sum(1)
+    return float(np.mean(wins[pairs > 0] / pairs[pairs > 0])) if pairs.any() else None
+
+
+def auc_influence(histogram: np.ndarray) -> np.ndarray:
+    """For two classes, both present: a value for a row of each class in each cell.
+
+    The rows' mean of it is the AUC, and varies as the AUC does (DeLong et al. 1988).
+    """
+    counts = histogram.sum(axis=1, keepdims=True)
+    shares = histogram / counts
+    below = np.cumsum(shares, axis=1) - shares / 2
+    placements = np.array([1 - below[1], below[0]])
+    auc = shares[1] @ placements[1]
+    return auc + (placements - auc) * counts.sum() / counts
+
+
+def influence_by_row(influence: np.ndarray, log_p: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return influence[y, _cells(_log_odds(log_p[:, 1]), CELLS)]
+
+
+def calibration(histograms: np.ndarray) -> pd.DataFrame:
+    """By tenths of the predicted chance: its mean, and the share of cases in which it came true."""
+    bins = histograms.shape[-1]
+    middles = np.minimum((np.arange(bins) + 0.5) / (bins - 1), 1)
+    chances = (1 + np.tanh(ODDS_SCALE * np.tan(np.pi * (middles - 0.5)) / 2)) / 2
+    tenths = np.minimum(chances * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    outside, inside = histograms.sum(axis=0)
+    cases = np.bincount(tenths, outside + inside)
+    kept = np.flatnonzero(cases)
+    return pd.DataFrame(
+        {
+            "from": kept / CALIBRATION_BINS,
+            "cases": cases[kept].astype(np.int64),
+            "predicted": np.bincount(tenths, chances * (outside + inside))[kept] / cases[kept],
+            "observed": np.bincount(tenths, inside)[kept] / cases[kept],
+        }
+    )
+
+
+def _log_odds(log_chance: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(log_chance - np.log(np.maximum(-np.expm1(log_chance), 1e-300)))
+
+
+def _cells(log_odds: np.ndarray, bins: int) -> np.ndarray:
+    return ((np.arctan(log_odds / ODDS_SCALE) / np.pi + 0.5) * (bins - 1)).astype(np.int64)
+
+
+def _auc_by_client(
+    score: np.ndarray, positive: np.ndarray, owners: np.ndarray, clients: int
+) -> np.ndarray:
+    """By Mann and Whitney's rank sum. NaN for a client with one class."""
+    order = np.lexsort((score, owners))
+    score, positive = score[order], positive[order]
+    new_value = np.ones(len(score), bool)
+    new_value[1:] = (score[1:] != score[:-1]) | (owners[1:] != owners[:-1])
+    ties = np.cumsum(new_value) - 1
+    sizes = np.bincount(owners, minlength=clients)
+    midranks = np.flatnonzero(new_value) + (np.bincount(ties) + 1) / 2
+    ranks = midranks[ties] - (np.cumsum(sizes) - sizes)[owners]
+    positives = np.bincount(owners, positive, clients)
+    pairs = positives * (sizes - positives)
+    wins = np.bincount(owners, ranks * positive, clients) - positives * (positives + 1) / 2
+    return wins / np.where(pairs, pairs, np.nan)

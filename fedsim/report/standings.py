@@ -1,0 +1,141 @@
+"""Each row's difference from the best of its rivals, and that in words."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedsim.config.overrides import as_words
+from fedsim.data import random_groups
+from fedsim.engine.results import Run
+from fedsim.report import configs, reading, scoring
+from fedsim.report.row import Row
+from fedsim.report.scoring import Metric
+from fedsim.stats import paired
+
+# Keys of the data that change the model's inputs, and leave the question as it is.
+INPUTS = ("features", "exclude", "categorical", "scale", "transform", "public")
+ROUNDING = 1e-6  # of a score: two ways to the same model can differ by this much
+MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Standing:
+    row: Row
+    label: str  # tells it from its rivals
+    difference: float  # its score less the best
+    margin: float  # half of the 95% interval's width; NaN where there is none
+
+    @property
+    def low(self) -> float:
+        return self.difference - self.margin
+
+    @property
+    def high(self) -> float:
+        return self.difference + self.margin
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Rows that answer the same question on the same terms."""
+
+    case: str  # what sets them apart from the table's other rows
+    standings: list[Standing]  # the best first
+
+    def verdict(self, metric: Metric) -> str:
+        best, *rest = self.standings
+        level = [each.label for each in rest if each.low <= 0 <= each.high]
+        worse = [each.label for each in rest if abs(each.difference) > each.margin]
+        unsure = [each.label for each in rest if np.isnan(each.margin)]
+        opening = f"With {self.case}, " if self.case else ""
+        score = f"the {'highest' if metric.rises else 'lowest'} {metric.name}"
+        words = f"{opening}{best.label} is best, with {score}, {best.row.mean(metric.name):.4g}"
+        words += f", but {_and(level)} can't be told apart from it." if level else "."
+        if worse:
+            words += f" With 95% confidence, {_and(worse)} {'are' if worse[1:] else 'is'} worse."
+        if unsure:
+            words += f" Nothing says how sure its lead over {_and(unsure)} is."
+        return words
+
+
+def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
+    """Rivals share the data and the budget. If that leaves no row a rival, budgets compete."""
+    ranked = [row for row in rows if np.isfinite(row.mean(metric.name)) and not row.failures]
+    groups = _grouped(ranked, lambda row: (_question(row), _budget(row)))
+    if len(groups) == len(ranked):
+        groups = _grouped(ranked, _question)
+    return [_ranking(group, metric, alone=len(groups) == 1) for group in groups]
+
+
+def _question(row: Row) -> Hashable:
+    return frozenset(
+        (key, value)
+        for key, value in row.case.items()
+        if key.startswith(("data", "partition"))
+        and key.split(".")[1:2] not in [[k] for k in INPUTS]
+    )
+
+
+def _budget(row: Row) -> Hashable:
+    return tuple(row.runs[0].config["privacy"].get(key) for key in ("epsilon", "delta"))
+
+
+def _grouped(rows: list[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return list(groups.values())
+
+
+def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:
+    shared = configs.shared([row.case for row in rows])
+    rows = sorted(rows, key=lambda row: metric.loss(row.mean(metric.name)))
+    best, its_scores = rows[0], _scores(rows[0], metric.name) if rows[1:] else None
+
+    def standing(row: Row) -> Standing:
+        own = {key: value for key, value in row.case.items() if key not in shared}
+        label = " ".join([row.method, *as_words(own)])
+        if row is best:
+            return Standing(row, label, 0.0, 0.0)
+        score, scores, margin = row.mean(metric.name), _scores(row, metric.name), np.nan
+        if scores is not None and its_scores is not None:
+            counts = metric.name.endswith("_accuracy")
+            margin = paired.margin(scores, its_scores, _seeds(row) == _seeds(best), counts)
+        difference = score - best.mean(metric.name)
+        return Standing(row, label, difference, float(np.maximum(margin, ROUNDING * abs(score))))
+
+    case = " ".join(as_words(shared))
+    if not case and (epsilon := _budget(best)) != (None, None):
+        case = f"ε={epsilon[0]}"  # type: ignore[index]
+    return Ranking("" if alone else case or "no privacy", list(map(standing, rows)))
+
+
+def _seeds(row: Row) -> list[int]:
+    return [runs[0].config["seed"] for runs in row.by_seed()]
+
+
+def _scores(row: Row, metric: str) -> paired.Scores | None:
+    """None for a score of some rows whose luck the runs don't tell."""
+    by_seed = np.array(row.scores(metric))
+    if not scoring.is_about_rows(row.runs[0], metric):
+        return paired.Scores(by_seed)
+    name = metric.removeprefix("metrics.")
+    columns = [name, "validation_rows" if "validation_" in name else "test_rows"]
+    sums = []
+    for runs in row.by_seed():
+        tables = [_groups(run) for run in scoring.counted(runs, metric)]
+        if not all(column in table for table in tables for column in columns):
+            return None
+        sums.append(np.sum([table[columns].to_numpy(float).T for table in tables], axis=0))
+    return paired.Scores(by_seed, *np.swapaxes(sums, 0, 1))
+
+
+def _groups(run: Run) -> pd.DataFrame:
+    return reading.optional(run, random_groups.FILE)
+
+
+def _and(names: list[str]) -> str:
+    if len(names) > MOST_NAMED:
+        names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,86 @@
+"""The paired interval: against Student's, and by how often it covers the truth."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from fedsim.data import random_groups
+from fedsim.data.rows import Rows
+from fedsim.stats import paired
+
+
+def scores(values, sizes, least=1, whole_clients=False):
+    """From a value for each seed and row, as the clients would send them."""
+    rows = Rows(None, None, np.r_[0, np.cumsum(sizes)])
+    groups = random_groups.assign(np.arange(len(sizes)), rows, whole_clients)
+    sums = [random_groups.merged(random_groups.totals(groups, {"x": v}), least) for v in values]
+    totals, counts = ([random_groups.of(each)[name] for each in sums] for name in ("x", "rows"))
+    return paired.Scores(values.mean(axis=1), np.array(totals), np.array(counts))
+
+
+def test_with_a_row_in_each_group_it_is_students_paired_interval():
+    first, second = np.random.default_rng(0).normal(size=(2, 1, 30))
+    ones = np.ones(30, int)
+    found = paired.margin(*(scores(v, ones, whole_clients=True) for v in (first, second)), True)
+    low, high = stats.ttest_rel(first[0], second[0]).confidence_interval()
+    assert found == pytest.approx((high - low) / 2)
+
+
+def test_without_rows_it_is_students_or_welchs_over_the_seeds():
+    first, second = np.random.default_rng(0).normal(size=(2, 6)) * [[1], [3]]
+    for same, test in (
+        (True, stats.ttest_rel(first, second)),
+        (False, stats.ttest_ind(first, second, equal_var=False)),
+    ):
+        found = paired.margin(paired.Scores(first), paired.Scores(second), same)
+        assert found == pytest.approx(np.ptp(test.confidence_interval()) / 2)
+    assert np.isnan(paired.margin(paired.Scores(first[:1]), paired.Scores(second[:1]), True))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "of_rows", "of_seeds", "of_both", "of_clients", "least"),
+    [
+        (1, 1, 0, 0, 0, 1),
+        (1, 1, 0, 0, 0, 5),
+        (3, 1, 0, 0, 0, 1),
+        (3, 0, 0, 1, 0, 1),
+        (3, 1, 0.1, 0.5, 0, 1),
+        (5, 0.2, 0.5, 0.2, 0, 1),
+        (1, 1, 0, 0, 1, 1),
+    ],
+)
+def test_it_covers_zero_for_equal_methods(seeds, of_rows, of_seeds, of_both, of_clients, least):
+    rng, sizes, covered = np.random.default_rng(1), np.resize([3, 9, 15], 18), []
+    for _ in range(1000):
+        hard = 5 * rng.exponential(size=sizes.sum())  # for both methods alike
+        values = (
+            hard
+            + of_rows * rng.exponential(size=(2, 1, sizes.sum()))
+            + of_seeds * rng.normal(size=(2, seeds, 1))
+            + of_both * rng.normal(size=(2, seeds, sizes.sum()))
+            + of_clients * rng.normal(size=(2, 1, len(sizes))).repeat(sizes, axis=2)
+        )
+        first, second = (scores(each, sizes, least, bool(of_clients)) for each in values)
+        gap = first.by_seed.mean() - second.by_seed.mean()
+        covered.append(abs(gap) <= paired.margin(first, second, True))
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
+@pytest.mark.parametrize("lead", [0, 1, 4, 7])
+def test_a_lead_of_a_few_rows_is_judged_as_by_the_sign_test(lead):
+    right, ones = np.ones((1, 90)), np.ones(90, int)
+    pair = (scores(v, ones, whole_clients=True) for v in (right, right * (np.arange(90) >= lead)))
+    margin = paired.margin(*pair, True, counts=True)
+    assert margin > 0
+    assert (lead / 90 > margin) == (2 * 0.5**lead < 0.05)
+
+
+@pytest.mark.parametrize("rows", [3, 5, 9, 61, 700])
+def test_merged_groups_have_enough_rows_and_lose_none(rows):
+    rng = np.random.default_rng(rows)
+    values = rng.normal(size=rows)
+    sums = random_groups.totals(rng.integers(100, size=rows), {"x": values})
+    found = random_groups.of(random_groups.merged(sums, 5))
+    assert found["rows"][found["rows"] > 0].min() >= min(5, rows)
+    assert (found["rows"].sum(), found["x"].sum()) == (rows, pytest.approx(values.sum()))
+    assert not found["x"][found["rows"] == 0].any()
