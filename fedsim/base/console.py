@@ -30,8 +30,8 @@ def warn(message: str) -> None:
 
 def show_table(title: str, frame: pd.DataFrame, most_rows: int | None = MOST_ROWS) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name in frame:
-        numeric = pd.api.types.is_numeric_dtype(frame[name])
+    for name, kind in frame.dtypes.items():
+        numeric = pd.api.types.is_numeric_dtype(kind)
         table.add_column(_text(str(name)), justify="right" if numeric else "left", overflow="fold")
     for row in frame.iloc[:most_rows].itertuples(index=False):
         table.add_row(*(_text(_number(cell)) for cell in row))

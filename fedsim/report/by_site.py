@@ -62,12 +62,14 @@ def site_tables(ranking: Ranking, metric: Metric) -> SiteTables | None:
     scores, observed = column(metric.name), leader.get(f"{part}_{OBSERVED}")
     losses = metric.loss(scores.round(9))
     winners = losses.eq(losses.min(axis=1), axis=0)
-    best = winners.apply(
-        lambda won: "all alike" if won.all() else ", ".join(won.index[won]), axis=1
-    )
+    best = winners.apply(lambda won: _leaders(list(won.index[won])), axis=1)
     predicted = None if observed is None else column(f"{part}_{PREDICTED}")
     rows = leader[f"{part}_rows"].round().astype(int)
     return SiteTables(ranking.case, rows, scores, best, observed, predicted)
+
+
+def _leaders(names: list[str]) -> str:
+    return f"{len(names)} tie" if len(names) > 2 else ", ".join(names)
 
 
 def _by_client(row: Row, metric: str) -> pd.DataFrame:

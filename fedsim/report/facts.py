@@ -17,7 +17,9 @@ def heading(study: Study) -> dict[str, str]:
     runs = [entry.run for entry in study.entries]
     methods = dict.fromkeys(entry.method for entry in study.entries)
     data = dict.fromkeys(_data_name(run.config["data"]) for run in runs)
-    clients = sorted({run.summary["clients"] for run in runs})
+    clients = sorted(
+        {run.summary["clients"] + ("client:" in run.config["data"]["split"]) for run in runs}
+    )
     seeds = max(len(experiment.entries) for experiment in study.experiments)
     fewest = f"{clients[0]:,} to " if len(clients) > 1 else ""
     up_to = "up to " if seeds * len(study.experiments) > len(runs) else ""

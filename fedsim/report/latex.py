@@ -1,9 +1,12 @@
 """A table for a paper. It needs the booktabs package, and users' text stays text."""
 
+import re
+
 import pandas as pd
 
 from fedsim.report.drawing import printable
 
+MINUS = re.compile(r"(?<!\S)-(?=\d)")
 SPELLED = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # \\ would take them as its own
@@ -25,7 +28,7 @@ SPELLED = str.maketrans(
 
 def tabular(table: pd.DataFrame) -> str:
     header, *rows = (
-        " & ".join(printable(str(cell)).translate(SPELLED) for cell in row) + r" \\"
+        " & ".join(MINUS.sub("−", printable(str(cell))).translate(SPELLED) for cell in row) + r" \\"
         for row in (table.columns, *table.itertuples(index=False))
     )
     begin = rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}"

@@ -15,7 +15,7 @@ from fedsim.report.scoring import Metric
 from fedsim.stats import paired
 
 # Keys of the data that change the model's inputs, and leave the question as it is.
-INPUTS = ("features", "exclude", "categorical", "scale", "transform", "public")
+INPUTS = ("data.features", "data.exclude", "data.categorical", "data.transform", "data.public")
 ROUNDING = 1e-6  # of a score: two ways to the same model can differ by this much
 MOST_NAMED = 8
 
@@ -44,18 +44,22 @@ class Ranking:
     standings: list[Standing]  # the best first
 
     def verdict(self, metric: Metric) -> str:
-        best, *rest = self.standings
-        level = [each.label for each in rest if each.low <= 0 <= each.high]
+        best = [each.label for each in self.standings if not each.difference]
+        rest = self.standings[len(best) :]
+        level = [each.label for each in rest if abs(each.difference) <= each.margin]
         worse = [each.label for each in rest if abs(each.difference) > each.margin]
         unsure = [each.label for each in rest if np.isnan(each.margin)]
-        opening = f"With {self.case}, " if self.case else ""
-        score = f"the {'highest' if metric.rises else 'lowest'} {metric.name}"
-        words = f"{opening}{best.label} is best, with {score}, {best.row.mean(metric.name):.4g}"
-        words += f", but {_and(level)} can't be told apart from it." if level else "."
+        score = self.standings[0].row.mean(metric.name)
+        words = (
+            f"{f'With {self.case}, ' if self.case else ''}{_are(best)} best, with the "
+            f"{'highest' if metric.rises else 'lowest'} {metric.name}, {score:.4g}"
+        )
+        leader = "them" if best[1:] else "it"
+        words += f", but {_and(level)} can't be told apart from {leader}." if level else "."
         if worse:
-            words += f" With 95% confidence, {_and(worse)} {'are' if worse[1:] else 'is'} worse."
+            words += f" With 95% confidence, {_are(worse)} worse."
         if unsure:
-            words += f" Nothing says how sure its lead over {_and(unsure)} is."
+            words += f" Nothing says how sure the lead over {_and(unsure)} is."
         return words
 
 
@@ -69,15 +73,11 @@ def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
 
 
 def _question(row: Row) -> Hashable:
-    return frozenset(
-        (key, value)
-        for key, value in row.case.items()
-        if key.startswith(("data", "partition"))
-        and key.split(".")[1:2] not in [[k] for k in INPUTS]
-    )
+    keys = [key for key in row.case if key.startswith(("data", "partition"))]
+    return frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
 
 
-def _budget(row: Row) -> Hashable:
+def _budget(row: Row) -> tuple[float | None, ...]:
     return tuple(row.runs[0].config["privacy"].get(key) for key in ("epsilon", "delta"))
 
 
@@ -103,12 +103,14 @@ def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:
             counts = metric.name.endswith("_accuracy")
             margin = paired.margin(scores, its_scores, _seeds(row) == _seeds(best), counts)
         difference = score - best.mean(metric.name)
-        return Standing(row, label, difference, float(np.maximum(margin, ROUNDING * abs(score))))
+        difference *= abs(difference) > 1e-12 * abs(score)  # a mean of seeds rounds
+        return Standing(
+            row, label, difference + 0.0, float(np.maximum(margin, ROUNDING * abs(score)))
+        )
 
-    case = " ".join(as_words(shared))
-    if not case and (epsilon := _budget(best)) != (None, None):
-        case = f"ε={epsilon[0]}"  # type: ignore[index]
-    return Ranking("" if alone else case or "no privacy", list(map(standing, rows)))
+    epsilon = _budget(best)[0]
+    case = " ".join(as_words(shared)) or (f"ε={epsilon:g}" if epsilon else "no privacy")
+    return Ranking("" if alone else case, list(map(standing, rows)))
 
 
 def _seeds(row: Row) -> list[int]:
@@ -133,6 +135,10 @@ def _scores(row: Row, metric: str) -> paired.Scores | None:
 
 def _groups(run: Run) -> pd.DataFrame:
     return reading.optional(run, random_groups.FILE)
+
+
+def _are(names: list[str]) -> str:
+    return f"{_and(names)} {'are' if names[1:] else 'is'}"
 
 
 def _and(names: list[str]) -> str:

@@ -153,9 +153,18 @@ class ComparisonTable:
             if row is best.row:
                 return {"difference": "best", "95% interval": ""}
             for each in (each for each in rest if each.row is row):
-                interval = "" if np.isnan(each.margin) else f"{each.low:+.2g} to {each.high:+.2g}"
-                return {"difference": f"{each.difference:+.2g}", "95% interval": interval}
+                gap, low, high = _alike(each.margin, each.difference, each.low, each.high)
+                interval = "" if np.isnan(each.margin) else f"{low} to {high}"
+                return {"difference": gap, "95% interval": interval}
         return {"difference": "", "95% interval": ""}
+
+
+def _alike(margin: float, *values: float) -> list[str]:
+    """With as many decimals as give the margin two digits, and the first value three at most."""
+    size = np.nanmax([margin, abs(values[0]) / 10, 1e-300])
+    decimals = 1 - int(np.floor(np.log10(size)))
+    form = f"+,.{max(decimals, 0)}f" if -6 <= decimals <= 6 else "+.2g"
+    return [format(value, form) if value else "0" for value in values]
 
 
 def _fold(row: Row, run: Run) -> dict[str, str]:

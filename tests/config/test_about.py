@@ -15,6 +15,7 @@ from fedsim.report import groups, weights
 from fedsim.report.caveats import caveats
 from fedsim.report.entry import Entry
 from fedsim.report.row import Row
+from fedsim.report.scoring import Metric
 from fedsim.report.study import Study
 from tests.support.helpers import save, unequal_table
 from tests.support.own_files import write
@@ -141,5 +142,5 @@ def test_notes_follow_the_ranks(run):
     write(MINE, "defaults: [local, _self_]\nname: mine\n_about_: {note: Mine is odd.}")
     names = ("mine", "pooled", "local")
     rows = [Row(name, {}, runs=[run(data(), f"strategy={name}")]) for name in names]
-    notes = list(caveats(rows, "test_mse"))
+    notes = list(caveats(rows, Metric("test_mse")))
     assert [note.split()[0] for note in notes[-3:]] == ["local", "pooled", "Mine"]
