@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import listed
+from fedsim.data import missing_codes
 from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
 
-# In fewer rows than these, a constant column, or an absent class or flag, is no surprise.
+# In fewer rows than these, a constant column, or an absent class or a flag that is all 0, is no surprise.
 SMALL_SITE, LARGE_SITE = 15, 50
 NEAR_COPY = 0.85  # share of the target's variance that one column explains
 SAMPLE = 100_000  # rows that are enough to judge a column by
@@ -146,20 +147,23 @@ def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
     names, lengths = client.categories[judged], sizes[judged]
     firsts = np.cumsum(lengths) - lengths
     for name in source.x:
-        values = _codes(source.x[name].values[rows])
-        known = ~np.isnan(values)
-        empty = np.add.reduceat(known, firsts) * 2 < lengths
-        constant = (np.fmin.reduceat(values, firsts) == np.fmax.reduceat(values, firsts)) & ~empty
-        if constant.any() and len(pd.unique(values[known])) <= 2:
-            constant &= lengths >= LARGE_SITE
+        column = source.x[name].values[rows]
+        values, levels = _codes(column), getattr(column, "categories", None)
+        empty = np.add.reduceat(~np.isnan(values), firsts) * 2 < lengths
         if empty.any():
             yield f"{name} is mostly missing at {listed(names[empty])}."
-        # Constant at nearly all sites, it describes the site. Else it may be a code for "missing".
-        # A lone site, as in a real federation, can't tell which.
-        if constant.any() and (constant.mean() < 0.8 or len(sizes) == 1):
+        lowest = np.fmin.reduceat(values, firsts)
+        constants = np.where((lowest == np.fmax.reduceat(values, firsts)) & ~empty, lowest, np.nan)
+        if np.isnan(constants).all():
+            continue
+        doubtful = missing_codes.doubtful(values, levels, lengths, constants)
+        if len(sizes) == 1 and sizes[0] >= LARGE_SITE:  # a real site has no others to go by
+            doubtful |= missing_codes.label(constants[0], levels) in missing_codes.ALSO_REAL
+        if doubtful.any():
+            codes = [missing_codes.label(value, levels) for value in np.unique(constants[doubtful])]
             yield (
-                f"{name} is constant at {listed(names[constant])}. "
-                "If that value stands for a missing one, declare it in data.na_values."
+                f"{name} is constant at {listed(names[doubtful])}, where it is {listed(codes, 3)}. "
+                "If that stands for a missing value, declare it in data.na_values."
             )
     if isinstance(source.y, pd.Categorical):
         classes, absent = source.y.categories, np.ones((len(names), len(source.y.categories)), bool)

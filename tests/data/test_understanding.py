@@ -17,6 +17,7 @@ def warnings_of(run, *overrides):
     ("file", "settings", "expected"),
     [
         ("exam/exam.csv", "data.client=school data.target=normexam", ["student looks like an id"]),
+        ("ilea_school/ilea_school.csv", "data.client=school data.target=score", []),
         ("chem97/chem97.csv", "data.client=school data.target=score", ["student looks like an id"]),
         (
             "parkinsons/parkinsons_updrs.data",
@@ -37,6 +38,7 @@ def test_the_traps_in_real_tables_are_named(run, real_data, file, settings, expe
     text = warnings_of(run, f"data=csv data.path={real_data / file}", settings)
     assert [phrase for phrase in expected if phrase not in text] == []
     assert text.count("looks like an id") + text.count("alone explains") <= 1
+    assert text.count("is constant at") == file.startswith("heart")
 
 
 def test_clean_tables_get_no_warning(run, tmp_path):
