@@ -8,6 +8,7 @@ from fedsim.base.errors import listed
 from fedsim.method.report import Report
 
 from .fedem_information import MOST_PARAMETERS, Information
+from .fedem_intercepts import TypicalRow
 from .fedem_settings import EmSettings
 from .fedem_starts import Fits
 from .inference import coefficient_table, covariance_table
@@ -15,7 +16,7 @@ from .inference import coefficient_table, covariance_table
 BOUNDLESS = 30.0  # a standard error in η, for a standard deviation of a column
 
 
-def report(method: EmSettings, fit: Fits, order: np.ndarray) -> Report:
+def report(method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow) -> Report:
     """`order` lists the fit's components as they are numbered for the user."""
     schema, terms = method.response.units, ["intercept", *method.federation.schema.terms]
     numbers = np.repeat(np.arange(1, len(order) + 1), len(terms))
@@ -25,14 +26,13 @@ def report(method: EmSettings, fit: Fits, order: np.ndarray) -> Report:
         to_slopes, to_intercept, _ = schema.to_user_units()
         to_terms = np.vstack([to_intercept, np.diag(np.r_[to_slopes, 0])[:-1]])
         covariance = information.covariance(to_terms)[order][:, :, order].reshape(len(labels), -1)
-        variances, files = (
-            np.diag(covariance),
-            {"covariance.csv": covariance_table(list(labels), covariance)},
-        )
+        variances = np.diag(covariance)
+        files = {"covariance.csv": covariance_table(list(labels), covariance)}
+        at_means = np.diag(information.covariance(means.to_intercept[None])[:, 0, :, 0])[order]
         sizes = np.tile(np.linalg.norm(to_terms, axis=1), len(order))
         warnings = list(_warnings(method, information, labels, np.sqrt(variances) / sizes))
     else:
-        variances, files = np.full(len(labels), np.nan), {}
+        variances, at_means, files = np.full(len(labels), np.nan), np.full(len(order), np.nan), {}
         warnings = [
             f"There are no standard errors for more than {MOST_PARAMETERS:,} parameters. Use fewer "
             "columns or components."
@@ -41,15 +41,17 @@ def report(method: EmSettings, fit: Fits, order: np.ndarray) -> Report:
     ratio = method.response.family.ratio
     table = coefficient_table(terms * len(order), estimates, variances, ratio=ratio)
     table.insert(0, "component", numbers)
+    intercepts = coefficient_table(
+        terms[:1] * len(order), means.intercepts(fit.theta[0, order]), at_means, ratio=ratio
+    )
 
     title = f"Each group's regression of {schema.target}"
     if schema.classes is not None and method.response.is_usual:
         title = f"Each group's log-odds that {schema.target} is {schema.classes[1]}"
     elif not method.gaussian:
         title = f"Each group's log of the mean of {schema.target}"
-    return Report(
-        files={"coefficients.csv": table} | files, shown={title: table}, warnings=warnings
-    )
+    shown = means.shown(title, table, intercepts)
+    return Report(files={"coefficients.csv": table} | files, shown=shown, warnings=warnings)
 
 
 def _warnings(

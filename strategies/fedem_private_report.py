@@ -11,6 +11,7 @@ from fedsim.method.report import Report
 from fedsim.privacy.form import Statistic
 from fedsim.protocol.messages import Request
 
+from .fedem_intercepts import TypicalRow
 from .fedem_private_start import deviation
 from .fedem_report import error_of
 from .inference import coefficient_table
@@ -37,17 +38,19 @@ def report(federation: Federation, fitted: Arrays) -> Report:
     ]
     overview.insert(0, "component", numbers)
     noise = deviation(federation, MEMBERS)
+    centres = TypicalRow.at_centres(schema)
+    regressions = centres.shown(
+        f"Each group's regression of {schema.target}, with no intervals under privacy",
+        table[["component", "term", "estimate"]],
+        pd.DataFrame({"estimate": centres.intercepts(fitted["theta"])}),
+    )
+    title = f"{len(numbers)} groups, whose clients are counted to about ±{noise:,.0f}"
     return Report(
         result=dict.fromkeys(("log_likelihood", "bic", "icl"))
         | {"family": "gaussian", "components": components}
         | error_of(federation, fitted["theta"]),
         files={"coefficients.csv": table},
-        shown={
-            f"{len(numbers)} groups, whose clients are counted to about ±{noise:,.0f}": overview,
-            f"Each group's regression of {schema.target}, with no intervals under privacy": table[
-                ["component", "term", "estimate"]
-            ],
-        },
+        shown={title: overview} | regressions,
         warnings=list(_warnings(counts, noise)),
     )
 

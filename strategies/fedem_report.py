@@ -13,6 +13,7 @@ from fedsim.stats.moments import cancels
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
 from . import fedem_coefficients
+from .fedem_intercepts import TypicalRow
 from .fedem_members import Members
 from .fedem_regressions import Regressions
 from .fedem_search import Search
@@ -58,11 +59,15 @@ def report(search: Search) -> Report:
     overview = {"weight": weights, "clients": members.counts, **noise}
     if not members.unknown.all():
         overview["for example"] = examples
-    inference = fedem_coefficients.report(search.method, best, order)
+    means = TypicalRow.at_means(schema, search.starts.pooled)
+    at_means = means.intercepts(best.theta[0, order])
+    inference = fedem_coefficients.report(search.method, best, order, means)
     title = (
         f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
         f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
     )
+    if search.method.components != "auto":
+        title += ". Their number was set by strategy.components, not found from the data."
     shown = {title: pd.DataFrame(overview, numbers).reset_index()} | inference.shown
     return Report(
         result={
@@ -74,9 +79,10 @@ def report(search: Search) -> Report:
             "components": [
                 {"weight": float(weights[k]), "clients": int(members.counts[k])}
                 | {name: float(values[k]) for name, values in noise.items()}
-                | {"coefficients": row}
+                | {"coefficients": row, "intercept_at_means": float(at_means[k])}
                 for k, row in enumerate(coefficients.to_dict("records"))
             ],
+            "column_means": means.values,
             "candidates": tried.to_dict("records"),
         }
         | error_of(federation, best.theta[0, :size]),

@@ -4,7 +4,7 @@ _target_: fedsim.strategies.fedem.FedEm
 client:
   _target_: fedsim.clients.fedem.FedEmClient
 family: auto  # gaussian, binomial or poisson; auto takes gaussian for a number, binomial for classes
-components: auto  # a number, or auto to choose by BIC
+components: auto  # a number, or auto to choose by BIC; left out, the gapminder example takes 4
 max_components: 8  # the most that auto tries
 starts: 32  # in the first wave, run side by side; the other waves are sized by it
 patience: 2  # waves of new starts around the best fit that may fail in a row; twice as many with auto

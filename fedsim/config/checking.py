@@ -10,7 +10,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import arguments, build, locate, unknown_key
-from fedsim.config import declared, formula_words, overrides
+from fedsim.config import declared, example, formula_words, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
@@ -22,7 +22,7 @@ GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", 
 
 
 def load_config(words: Sequence[str]) -> Config:
-    return check(overrides.compose(words))
+    return check(example.with_stated_groups(overrides.compose(words), words))
 
 
 def check(tree: dict[str, Any]) -> Config:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError
-from fedsim.config import overrides
+from fedsim.config import example, overrides
 from fedsim.config.checking import check
 from fedsim.engine.experiment import start
 from fedsim.engine.folder import new_path, refuse_used
@@ -47,7 +47,7 @@ def _job(composed: DictConfig) -> float | None:
     words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
     console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
     try:
-        tree = overrides.resolve(composed)
+        tree = example.with_stated_groups(overrides.resolve(composed), words)
         if tree.get("out") is not None:
             raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
         config = check(tree | {"out": job.runtime.output_dir})
