@@ -11,7 +11,7 @@ from fedsim.data import missing_codes
 from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
 
-# In fewer rows than these, a constant column, or an absent class or a flag that is all 0, is no surprise.
+# In fewer rows than these, a constant column, or an absent class or flag, is no surprise.
 SMALL_SITE, LARGE_SITE = 15, 50
 NEAR_COPY = 0.85  # share of the target's variance that one column explains
 SAMPLE = 100_000  # rows that are enough to judge a column by

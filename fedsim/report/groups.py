@@ -89,7 +89,10 @@ def _regressions(run: Run) -> Chart:
     caption += ". Groups describe the data; they don't explain them."
     terms = capped(fits.columns, MOST_LISTED_TERMS, "coefficients", notes)
     coefficients = fits[terms].T.rename_axis("coefficient").reset_index()
-    tables = [_overview(run, components), coefficients]
+    if "intercept_at_means" in components[0]:  # an older run has none
+        at_means = [each["intercept_at_means"] for each in components]
+        coefficients.loc[-1] = ["intercept at the columns' means", *at_means]
+    tables = [_overview(run, components), coefficients.sort_index()]
     return Chart("groups", "The fitted groups", caption, panels, notes, tables)
 
 
