@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from flwr.app import RecordDict
 
+from fedsim.aggregation.masks import KEY
 from fedsim.privacy.form import TRAIN
 from fedsim.protocol.messages import CHANGED, RELEASE, ROWS, SETUP, from_record, split_rows
 
 IDLE = (("num-examples", ()),)  # the form of a reply with no sums
+TEXTS = (*SETUP, KEY)  # phases whose replies hold JSON, of a length that differs between the sites
 
 
 class ReplyValidator:
@@ -67,6 +69,6 @@ def _form(asked: RecordDict, reply: RecordDict) -> Any:
     is_summed = phase == TRAIN or RELEASE in asked["config"]
     if is_summed and not all(np.isfinite(array).all() for array in sums.values()):
         return None
-    shapes = {name: () if phase in SETUP else array.shape for name, array in sums.items()}
+    shapes = {name: () if phase in TEXTS else array.shape for name, array in sums.items()}
     shapes |= {ROWS + name: array.shape[1:] for name, array in rows.items()}
     return tuple(sorted(shapes.items()))

@@ -114,6 +114,12 @@ def sites(tmp_path, run, monkeypatch):
     return federation
 
 
+def test_the_sites_names_may_differ_in_length(request, monkeypatch):
+    monkeypatch.setattr("tests.support.secure.SITES", ["a", "bb", "ccc"])
+    sites = request.getfixturevalue("sites")
+    assert_same_model(sites.simulate(CLIP21), sites.run(CLIP21), 1e-6)
+
+
 def with_options(content, **changes):
     return RecordDict(dict(content) | {"config": ConfigRecord(dict(content["config"]) | changes)})
 
