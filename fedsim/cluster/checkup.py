@@ -56,7 +56,8 @@ def _show_identity(folder: Path) -> None:
     if not pinned:
         _say(
             "No roster is pinned, so sums leave without masks. To pin one, get every site's line "
-            "from its operator, and put them all, indented, under `roster:` in site.yaml."
+            "from its operator. In site.yaml, change `roster: null` to `roster:`, and put them "
+            "all under it, indented."
         )
 
 
