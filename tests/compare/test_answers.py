@@ -198,8 +198,8 @@ def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
         ("strategy=glm direction=higher", "Name that with metric="),
         ("strategy=glm metric=test_mse direction=up", "higher or lower"),
         (
-            "strategy=glm data.split=each_client partition=iid partition.clients=200 seed=range(11)",
-            "2,200 runs",
+            "strategy=glm data.split=each_client partition=iid partition.clients=600 seed=0,1,2,3",
+            "2,400 runs",
         ),
         ("strategy=glm data.split=each_client runtime=flower runtime.secure=true", "can't leave"),
     ],
