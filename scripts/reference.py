@@ -5,12 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mode
-from typing import NamedTuple
-
-import yaml
 
 from fedsim.cli.parser import _parser
 from fedsim.config import catalogue, overrides, own_files
+from fedsim.config.catalogue import keys_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """\
@@ -23,13 +21,6 @@ To see all the keys of one option together:
 
     fedsim list strategy=fedavg"""
 GROUPS = ("data", "partition", "model", "strategy", "participation", "privacy", "runtime")
-LINE = re.compile(r"^( *)(\w+):(?: (\S.*?))?(?:  # (.*))?$", re.MULTILINE)
-NOT_SETTINGS = ("defaults", "_target_", "name", "mechanism")
-
-
-class Key(NamedTuple):
-    default: str
-    meaning: str
 
 
 def page() -> str:
@@ -92,22 +83,6 @@ def section(group: str) -> Iterator[str]:
         who = "All options" + (f" but {listed(others)}" if others else "")
         yield f"{who if len(others) + 2 < len(owners) else listed(owners)} take:"
         yield "\n".join(by_owners[owners])
-
-
-def keys_of(file: Path) -> dict[str, Key]:
-    """With those that it inherits, which keep the meaning that they have in the parent."""
-    text = catalogue.ABOUT.sub("", file.read_text(encoding="utf-8"))
-    found: dict[str, Key] = {}
-    for parent in yaml.safe_load(text).get("defaults", []):
-        if isinstance(parent, str) and parent != "_self_":
-            found |= keys_of(file.with_stem(parent.partition("@")[0]))
-    path: list[str] = []
-    for indent, key, default, meaning in LINE.findall(text):
-        path[len(indent) // 2 :] = [key]
-        name = ".".join(path).removeprefix(f"{file.parent.name}.")
-        if default and key not in NOT_SETTINGS:
-            found[name] = Key(default, found[name].meaning if name in found else meaning)
-    return found
 
 
 def key_item(name: str, meaning: str, defaults: dict[str, str]) -> str:

@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
     report = subcommands.add_parser("report", help="write one offline HTML page about some runs")
     report.add_argument(
-        "runs", nargs="+", metavar="RUN", type=_absolute, help="or a sweep's folder"
+        "runs", nargs="+", metavar="RUN", type=_absolute, help="a run's folder, or a sweep's"
     )
     report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
     report.set_defaults(command=commands.report)
@@ -99,27 +99,50 @@ def _parser() -> argparse.ArgumentParser:
     privacy = subcommands.add_parser(
         "privacy", help="compare the noise of the mechanisms, without training"
     )
-    privacy.add_argument("--rounds", type=int, required=True, metavar="N")
     privacy.add_argument(
-        "--participations", type=int, required=True, metavar="K", help="of one unit, at most"
+        "--rounds", type=int, required=True, metavar="N", help="how long training lasts"
     )
-    privacy.add_argument("--min-separation", type=int, required=True, metavar="B", help="in rounds")
     privacy.add_argument(
-        "--bands", type=lambda v: int(v) if v.isdigit() else v, default="auto", metavar="P"
+        "--participations",
+        type=int,
+        required=True,
+        metavar="K",
+        help="the most rounds that one unit is in",
     )
-    privacy.add_argument("--momentum", type=float, default=0.0, metavar="β")
+    privacy.add_argument(
+        "--min-separation",
+        type=int,
+        required=True,
+        metavar="B",
+        help="the fewest rounds between its turns",
+    )
+    privacy.add_argument(
+        "--bands",
+        type=lambda v: int(v) if v.isdigit() else v,
+        default="auto",
+        metavar="P",
+        help="how many rounds' noise is correlated (default: auto)",
+    )
+    privacy.add_argument(
+        "--momentum", type=float, default=0.0, metavar="β", help="the optimiser's momentum"
+    )
     privacy.add_argument("--decay", type=float, default=1.0, metavar="α", help="1 − weight decay")
-    privacy.add_argument("--epsilon", type=float, required=True, metavar="E")
-    privacy.add_argument("--delta", type=float, required=True, metavar="D")
-    privacy.add_argument("--json", action="store_true")
+    privacy.add_argument("--epsilon", type=float, required=True, metavar="E", help="the budget's ε")
+    privacy.add_argument("--delta", type=float, required=True, metavar="D", help="the budget's δ")
+    privacy.add_argument("--json", action="store_true", help="print JSON")
     privacy.set_defaults(command=commands.privacy)
 
     audit = subcommands.add_parser(
         "audit", help="measure a lower bound on ε, beside the claimed one"
     )
     audit.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `fedsim run`")
-    audit.add_argument("--trials", type=int, default=2000, help="on each side (default: 2000)")
-    audit.add_argument("--json", action="store_true")
+    audit.add_argument(
+        "--trials",
+        type=int,
+        default=2000,
+        help="attacks with the target, and as many without (default: 2000)",
+    )
+    audit.add_argument("--json", action="store_true", help="print JSON")
     audit.set_defaults(command=commands.audit)
 
     _add_flower(subcommands.add_parser("flower", help="run an unchanged Flower app"))
@@ -143,14 +166,20 @@ def _add_flower(flower: argparse.ArgumentParser) -> None:
         "adds no privacy, and can't be resumed."
     )
     flower.add_argument("app", metavar="APP", type=_absolute, help="the folder with pyproject.toml")
-    flower.add_argument("--nodes", type=int, required=True, metavar="N", help="one a partition")
+    flower.add_argument(
+        "--nodes",
+        type=int,
+        required=True,
+        metavar="N",
+        help="how many nodes; each has one partition",
+    )
     flower.add_argument(
         "-c",
         "--run-config",
         action="append",
         default=[],
         metavar="'KEY=VALUE ...'",
-        help="or a .toml file, as for `flwr run`",
+        help="the app's settings, or a .toml file of them, as for `flwr run`",
     )
     flower.set_defaults(command=commands.flower)
 
@@ -162,10 +191,19 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
         "init", help="write keys and a bundle for each site, or add sites"
     )
     init.add_argument("folder", metavar="FOLDER", type=_absolute)
-    init.add_argument("--address", required=True, metavar="HOST:PORT", help="as the sites reach it")
-    init.add_argument("--sites", required=True, nargs="+", metavar="NAME")
     init.add_argument(
-        "--link-port", type=int, default=9091, metavar="PORT", help="on loopback (default: 9091)"
+        "--address",
+        required=True,
+        metavar="HOST:PORT",
+        help="the server's address, as the sites reach it",
+    )
+    init.add_argument("--sites", required=True, nargs="+", metavar="NAME", help="the sites' names")
+    init.add_argument(
+        "--link-port",
+        type=int,
+        default=9091,
+        metavar="PORT",
+        help="the SuperLink's own port, on loopback (default: 9091)",
     )
     init.set_defaults(command=commands.cluster_init)
 
@@ -199,7 +237,12 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
 
     approve = subcommands.add_parser("approve", help="show a site's held runs, or let one go on")
     approve.add_argument("folder", metavar="BUNDLE", type=_absolute)
-    approve.add_argument("id", nargs="?", metavar="ID", help="without it, the held runs are shown")
+    approve.add_argument(
+        "id",
+        nargs="?",
+        metavar="ID",
+        help="the run to approve; without it, the held runs are shown",
+    )
     approve.add_argument("--decline", action="store_true", help="refuse that run")
     approve.set_defaults(command=commands.cluster_approve)
 

@@ -127,9 +127,9 @@ def _rows(
         for contest, own in zip(contests, trials, strict=True)
         if not is_ours
     }
-    total = len(leaders) + sum(map(len, trials)) + len(contests) * len(plan.seeds)
+    total = sum(map(len, trials)) + len(contests) * len(plan.seeds)
     with runner(store, pool, plan.jobs, total) as work:
-        _require_metric(work.outcomes(list(leaders.values())), plan)
+        _require_metric(work.ahead(list(leaders.values())), plan)
         tried = _grouped(work, trials)
         winners = [scoring.best(each, plan.metric, plan.direction) if each else 0 for each in tried]
         finals = [

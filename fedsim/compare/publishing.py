@@ -45,7 +45,9 @@ def _print(table: ComparisonTable) -> None:
     else:
         console.show_table(table.title, shown, most_rows=None)
     if len(table.by_site) == 1 and len((sites := table.by_site[0]).rows) <= MOST_PRINTED:
-        _print_upright(f"{table.metric.name} by client", sites.shown())
+        _print_upright(
+            f"{table.metric.name} by client, where a small lead may be luck", sites.shown()
+        )
         if (shares := sites.shown_shares()) is not None:
             _print_upright(f"The share of {table.second_class}, observed and predicted", shares)
     for note in table.notes():

@@ -38,6 +38,13 @@ class Runner:
         self._store, self._jobs, self._total, self._bar = store, jobs, total, bar
         self._task = bar.add_task("", total=total, left="")
         self._done, self._seconds = 0, list[float]()
+        self._ahead: set[Path] = set()
+
+    def ahead(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Of jobs that will be asked for again, and are then not counted twice."""
+        outcomes = self.outcomes(jobs)
+        self._ahead = {each.folder for each in outcomes if isinstance(each, Run)}
+        return outcomes
 
     def outcomes(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Each job's finished run, or why there is none."""
@@ -49,7 +56,9 @@ class Runner:
                 self._tell(job[1], path)
             elif RunFolder(path).finished:
                 found[path] = Run(path)
-                self._tell(job[1], "already done")
+                if path not in self._ahead:
+                    self._tell(job[1], "already done")
+                self._ahead.discard(path)
             elif waiting.setdefault(path, job) is not job:
                 self._tell(job[1], "the same as another run")
         for path, result in self._results(waiting):
@@ -82,7 +91,7 @@ class Runner:
         self._done += 1
         if isinstance(result, float):
             self._seconds.append(result)
-        left, count = "", self._total - self._done
+        left, count = "", max(self._total - self._done, 0)
         if self._seconds and count:
             each = sum(self._seconds) / len(self._seconds)
             left = f"about {timedelta(seconds=round(each * -(-count // self._jobs)))} left"

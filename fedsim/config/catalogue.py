@@ -2,13 +2,21 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, overrides
+from fedsim.config import about, overrides, own_files
 
 ABOUT = re.compile(rf"^( *){about.KEY}:.*(\n\1 .*)*", re.MULTILINE)
+LINE = re.compile(r"^( *)(\w+):(?: (\S.*?))?(?:  # (.*))?$", re.MULTILINE)
+NOT_SETTINGS = ("defaults", "_target_", "name", "mechanism")
+
+
+class Key(NamedTuple):
+    default: str
+    meaning: str
 
 
 def describe(which: str) -> str:
@@ -50,21 +58,40 @@ def _description(file: Path) -> str:
     return found[1] if found else ""
 
 
+def keys_of(file: Path) -> dict[str, Key]:
+    """With those that it inherits, which keep the meaning that they have in the parent."""
+    text = ABOUT.sub("", _text(file))
+    found: dict[str, Key] = {}
+    for parent in (yaml.safe_load(text) or {}).get("defaults", []):
+        if isinstance(parent, str) and (name := parent.partition("@")[0]) != "_self_":
+            places = (file.parent, own_files.BUILT_IN / file.parent.name)
+            sources = (place / f"{name}.yaml" for place in places)
+            found |= next((keys_of(f) for f in sources if f.is_file() and f != file), {})
+    path: list[str] = []
+    for indent, key, default, meaning in LINE.findall(text):
+        path[len(indent) // 2 :] = [key]
+        name = ".".join(path).removeprefix(f"{file.parent.name}.")
+        if default and key not in NOT_SETTINGS:
+            inherited = found[name].meaning if name in found else ""
+            found[name] = Key(default, inherited or meaning)
+    return found
+
+
 def _keys(group: str, block: dict[str, object], file: Path) -> str:
-    # An inherited key's comment is in the file that it came from.
-    parents = re.search(r"^defaults:(.*(?:\n +-.*)*)", _text(file), re.MULTILINE)
-    inherited = [
-        f
-        for f in sorted(file.parent.glob("*.yaml"))
-        if f.stem[0] == "_" or (parents and f.stem in parents[1])
-    ]
-    text = "\n".join(ABOUT.sub("", _text(source)) for source in (*inherited, file))
-    comments = dict(re.findall(r"^ *(\w+):.*?  # (.*)$", text, re.MULTILINE))
-    lines = [_description(file)]
+    keys, lines = keys_of(file), [_description(file)]
+
+    def add(name: str, value: object) -> None:
+        if isinstance(value, dict) and value and name not in keys:
+            for key, inner in value.items():
+                add(f"{name}.{key}", inner)
+            return
+        spelled = yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
+        meaning = keys[name].meaning if name in keys else ""
+        lines.append(f"  {f'{group}.{name}={spelled}':<38} {meaning}".rstrip())
+
     for key, value in block.items():
         if key not in ("_target_", "name") and not (group == "strategy" and key == "client"):
-            spelled = yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
-            lines.append(f"  {f'{group}.{key}={spelled}':<38} {comments.get(key, '')}".rstrip())
+            add(key, value)
     return "\n".join(lines)
 
 

@@ -111,6 +111,8 @@ def own_hydra() -> Iterator[None]:
         hint = suggest(name, options().get(group, error.options or []))
         if (file := own_files.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
             hint = f"Rename {file} to {file.stem}.yaml, and give {group}={file.stem}."
+        elif group == "model" and "." in name:
+            hint = f"For a module of your own, use model._target_={name}."
         raise InputError(f"There is no {group}={name}. {hint}") from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise InputError(f"The config can't be put together: {error}") from None

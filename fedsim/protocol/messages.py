@@ -12,7 +12,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import RunError
+from fedsim.base.errors import RunError, listed
 
 Scalar = bool | int | float | str | bytes
 
@@ -102,6 +102,9 @@ class Reply:
             self.terms = others if value is None else others | {"update": value}
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.rows and name not in self.sums:
+            given = listed([*self.sums, *self.rows], 20) or "nothing"
+            raise KeyError(f"The clients' reply has no {name}. It has {given}.")
         return self.rows[name] if name in self.rows else self.sums[name]
 
 

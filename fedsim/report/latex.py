@@ -31,6 +31,7 @@ def tabular(table: pd.DataFrame) -> str:
         " & ".join(MINUS.sub("−", printable(str(cell))).translate(SPELLED) for cell in row) + r" \\"
         for row in (table.columns, *table.itertuples(index=False))
     )
-    begin = rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}"
+    numeric = (table[name].astype(str).str.match(r"[+-]?\d").any() for name in table.columns[1:])
+    begin = rf"\begin{{tabular}}{{l{''.join('r' if each else 'l' for each in numeric)}}}"
     lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, ""])

@@ -182,7 +182,9 @@ def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
     table = compare("data.target=y", SKILLS, words).set_index("method")
     assert table["difference"].abs().idxmin() == best
     assert table.loc["good", "chosen"] == f"strategy.skill={chosen}"
-    assert ("add direction=higher" in capsys.readouterr().out) == (words == "metric=merit")
+    said = capsys.readouterr()
+    assert ("add direction=higher" in said.out) == (words == "metric=merit")
+    assert "run 1 of 4" in said.err and said.err.count("poor, seed 0") == 1
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,8 @@ def test_it_is_never_a_setting():
     write("strategy/whole.yaml", "# @package _global_\nstrategy._about_.rank: 1\nstrategy.lr: 1")
     for word in ("strategy=mine", "strategy=whole", "strategy=fedprox", "model=bert"):
         assert "_about_" not in json.dumps(overrides.compose([word])) + catalogue.describe(word)
-    assert "  strategy.lr=0.05" in catalogue.describe("strategy=mine").splitlines()  # no comment
+    listed = [" ".join(line.split()) for line in catalogue.describe("strategy=mine").splitlines()]
+    assert "strategy.lr=0.05 the clients' learning rate" in listed  # and not the block's comment
 
 
 @pytest.mark.parametrize(
