@@ -176,7 +176,10 @@ class Fit:
             return []
         worst_first = np.argsort(-ratios)[: np.count_nonzero(ratios > 1)]
         names = listed(np.array([*self.schema.terms, "intercept"])[worst_first], 5)
-        remedies = ["strategy.errors=cluster"]
+        few = f" (rough with under {FEW_CLUSTERS} clients)" * (
+            self.federation.population < FEW_CLUSTERS
+        )
+        remedies = [f"strategy.errors=cluster{few}"]
         if self.family.name == "gaussian":
             remedies.append("strategy=mixed")
         if ratios[-1] > 1:

@@ -218,10 +218,10 @@ def refuse_unparsable(words: Sequence[str], *verb: str) -> None:
     if all(map(_parses, mended)):
         command = shlex.join(["fedsim", *verb, *mended])
         raise InputError(f"Hydra can't read {bad[0]} without quotes. Use:\n  {command}")
-    raise InputError(
-        f"{bad[0]} is not of the form KEY=VALUE. Write, for example, "
-        "data=csv data.path=table.csv, with no spaces around the = sign."
-    )
+    fix = "Write, for example, data=csv data.path=table.csv, with no spaces around the = sign."
+    if any(word.startswith("data.formula=") for word in words[: list(words).index(bad[0])]):
+        fix = "Put a formula that has spaces in quotes, as in 'data.formula=y ~ age + sex'."
+    raise InputError(f"{bad[0]} is not of the form KEY=VALUE. {fix}")
 
 
 def _parses(word: str) -> bool:

@@ -29,8 +29,9 @@ class SiteTables:
         return self._beside({"rows": self.rows}, self.scores, {"best": self.best})
 
     def shown(self) -> pd.DataFrame:
+        best = {"best": self.best} if len(self.scores.columns) > 1 else {}
         scores = self.scores.map("{:.4g}".format, na_action="ignore").fillna("")
-        return self._beside({"rows": self.rows}, scores, {"best": self.best})
+        return self._beside({"rows": self.rows}, scores, best)
 
     def shown_shares(self) -> pd.DataFrame | None:
         if self.observed is None or self.predicted is None:

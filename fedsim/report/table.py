@@ -1,5 +1,7 @@
 """A comparison's table: a row for each method in each case."""
 
+import re
+from collections.abc import Iterable
 from functools import cached_property
 from string import ascii_lowercase
 from typing import Any
@@ -81,9 +83,7 @@ class ComparisonTable:
         finished = [row for row in self._rows if row.runs]
         about: dict[str, list[str]] = {}
         for row in finished:
-            for message in dict.fromkeys(
-                m for run in row.by_seed()[0] for m in run.summary["warnings"]
-            ):
+            for message in _once(m for run in row.by_seed()[0] for m in run.summary["warnings"]):
                 about.setdefault(message, []).append(row.name)
         return [
             message if len(names) == len(finished) else f"{listed(names, 3)}: {message}"
@@ -165,6 +165,11 @@ def _alike(margin: float, *values: float) -> list[str]:
     decimals = 1 - int(np.floor(np.log10(size)))
     form = f"+,.{max(decimals, 0)}f" if -6 <= decimals <= 6 else "+.2g"
     return [format(value, form) if value else "0" for value in values]
+
+
+def _once(messages: Iterable[str]) -> list[str]:
+    """Folds warn of the same thing with other figures."""
+    return list({re.sub(r"\d+\.\d+", "", message): message for message in messages}.values())
 
 
 def _fold(row: Row, run: Run) -> dict[str, str]:
