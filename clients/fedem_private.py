@@ -15,6 +15,7 @@ from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats import client_bounds as bounds
 from fedsim.stats.response import FamilyName, Response
+from fedsim.stats.symmetric import packed
 
 from .fedem_own_results import keep_own_results
 
@@ -116,7 +117,7 @@ def _grams(z: np.ndarray, cohort: Cohort) -> np.ndarray:
     grams = np.zeros((len(sizes), width * (width + 1) // 2))
     for clients, index, real in padded(np.cumsum(sizes) - sizes, sizes, width * width):
         own = z[index] * real[..., None]
-        grams[clients] = bounds.flattened(own.mT @ own)
+        grams[clients] = packed(own.mT @ own)
     return grams / sizes[:, None]
 
 

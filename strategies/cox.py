@@ -20,11 +20,11 @@ from fedsim.method.report import Report
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
 
-from .inference import coefficient_table, covariance_table
+from .glm_newton import NOT_CONVERGED, TOLERANCE, half_step_back
+from .inference import IMPUTED, by_term, coefficient_table, covariance_table
 
 MOST_COLUMNS = 2000
 CODINGS = (["0", "1"], ["1", "2"], ["false", "true"], ["no", "yes"])  # censored, and an event
-TOLERANCE = 1e-12  # on the relative gain in log-likelihood
 COLLINEAR = 1e-10  # the share of a column's information that earlier columns must leave
 
 
@@ -51,8 +51,7 @@ class Cox(Strategy):
         gain = reply["log_likelihood"] - state["log_likelihood"]
         negligible = TOLERANCE * (abs(reply["log_likelihood"]) + 1)
         if not gain > -negligible:
-            half = state["step"] / 2
-            return state | {"slopes": state["slopes"] - half, "step": half}
+            return half_step_back(state, "slopes")
         step = _inverse(reply["information"], state["identified"]) @ reply["gradient"]
         return state | {
             "slopes": state["slopes"] + step,
@@ -89,8 +88,7 @@ class Cox(Strategy):
         title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
         return Report(
             result={
-                "coefficients": table.set_index("term")["estimate"].to_dict(),
-                "std_errors": table.set_index("term")["std_error"].to_dict(),
+                **by_term(table),
                 "log_likelihood": reply["log_likelihood"],
                 "null_log_likelihood": float(state["null"]),
                 **concordances,
@@ -122,21 +120,18 @@ class Cox(Strategy):
         # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1.
         endless = (np.abs(state["step"]) > 1e-2) | (np.abs(state["slopes"]) > 100)
         if not self.finished(state):
-            yield "Newton's method had not converged. Raise rounds."
+            yield NOT_CONVERGED
         elif endless.any():
             yield (
                 f"The estimates of {listed(terms[endless], 10)} may really be infinite, as when a "
                 "level has no event. Merge rare levels, or leave those terms out."
             )
         if self.federation.imputed:
-            yield (
-                "Missing cells were filled with means, which the standard errors don't allow for. "
-                "Compare with data.missing=drop."
-            )
+            yield IMPUTED
 
     def check(self) -> None:
         federation, schema = self.federation, self.federation.schema
-        if "time" not in schema.extra_names:
+        if not schema.is_survival:
             raise InputError(
                 "strategy=cox needs each row's time and event. Name them in a formula, as in "
                 "'data.formula=Surv(time, event) ~ age + sex'."

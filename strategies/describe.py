@@ -34,9 +34,6 @@ class Describe(Strategy):
     needs_every_client = True
     formula_parts = ("no intercept", "offset", "random", "Surv", "strata")
 
-    def initial_state(self) -> Arrays:
-        return {"parameters": self.federation.model.initial}
-
     def request(self, state: Arrays) -> Request:
         return Request("train", options={"numbers": json.dumps(self._numbers)})
 

@@ -11,7 +11,7 @@ from .fedem_information import MOST_PARAMETERS, Information
 from .fedem_intercepts import TypicalRow
 from .fedem_settings import EmSettings
 from .fedem_starts import Fits
-from .inference import coefficient_table, covariance_table
+from .inference import coefficient_table, covariance_table, to_terms
 
 BOUNDLESS = 30.0  # a standard error in η, for a standard deviation of a column
 
@@ -23,13 +23,12 @@ def report(method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow) 
     labels = np.array([f"{t}[{k}]" for t, k in zip(terms * len(order), numbers, strict=True)])
     if Information.affordable(fit):
         information = Information.of(method, fit)
-        to_slopes, to_intercept, _ = schema.to_user_units()
-        to_terms = np.vstack([to_intercept, np.diag(np.r_[to_slopes, 0])[:-1]])
-        covariance = information.covariance(to_terms)[order][:, :, order].reshape(len(labels), -1)
+        change = to_terms(schema)
+        covariance = information.covariance(change)[order][:, :, order].reshape(len(labels), -1)
         variances = np.diag(covariance)
         files = {"covariance.csv": covariance_table(list(labels), covariance)}
         at_means = np.diag(information.covariance(means.to_intercept[None])[:, 0, :, 0])[order]
-        sizes = np.tile(np.linalg.norm(to_terms, axis=1), len(order))
+        sizes = np.tile(np.linalg.norm(change, axis=1), len(order))
         warnings = list(_warnings(method, information, labels, np.sqrt(variances) / sizes))
     else:
         variances, at_means, files = np.full(len(labels), np.nan), np.full(len(order), np.nan), {}

@@ -8,6 +8,7 @@ from fedsim.method.federation import Federation
 from fedsim.privacy.form import Statistic
 from fedsim.protocol.messages import Request
 from fedsim.stats import client_bounds as bounds
+from fedsim.stats.symmetric import unpacked
 
 MAGNITUDES = Statistic("magnitudes", "bins", bound=1.0, share=0.025)
 POOLED = Statistic("pooled", "gram", bound=1.0, share=0.1, releases=2)
@@ -39,7 +40,7 @@ def pooled_fit(federation: Federation) -> tuple[np.ndarray, np.ndarray, float]:
 
 def repaired(flat: np.ndarray, noise: float) -> np.ndarray:
     """A positive definite Gram matrix, which leaves the identity only as far as noise wouldn't."""
-    values, vectors = np.linalg.eigh(bounds.unflattened(flat))
+    values, vectors = np.linalg.eigh(unpacked(flat))
     edge = noise * math.sqrt(2 * len(values))  # of the noise's own spectrum
     values = 1 + (values - 1) * np.minimum(1, np.square((values - 1) / (1.5 * edge)))
     return (vectors * np.maximum(values, np.clip(edge / 2, LEAST_EIGENVALUE, 1))) @ vectors.T

@@ -21,11 +21,10 @@ from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import CAPPED_LOSS
 from fedsim.stats.response import FamilyName, Response
 
-from .glm_newton import NewtonSystem
+from .glm_newton import TOLERANCE, NewtonSystem, half_step_back
 from .glm_report import Fit
 
 MOST_COLUMNS = 4000
-TOLERANCE = 1e-12  # on the relative change in deviance
 
 
 @dataclass(kw_only=True)
@@ -61,8 +60,8 @@ class Glm(Strategy):
         negligible = TOLERANCE * (reply["deviance"] + 0.1)
         # Nearly collinear columns have huge slopes, whose rounding shows in the deviance.
         negligible += 1e-14 * np.linalg.norm(state["point"]) * np.sqrt(reply["deviance"])
-        if not gain > -negligible:  # the last step overshot, so take half of it back
-            return state | {"point": state["point"] - state["step"] / 2, "step": state["step"] / 2}
+        if not gain > -negligible:
+            return half_step_back(state, "point")
         step = self._system(self.request(state), reply).step()
         return {
             "point": state["point"] + step,

@@ -1,13 +1,23 @@
-"""The linear system of one Newton step, with the intercepts eliminated."""
+"""One Newton step: its linear system, with the intercepts eliminated, and its halving."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from fedsim.base.arrays import Arrays
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats import roots
+
+TOLERANCE = 1e-12  # on the relative gain in the likelihood
+NOT_CONVERGED = "Newton's method had not converged. Raise rounds."
+
+
+def half_step_back(state: Arrays, point: str) -> Arrays:
+    """After a `step` that overshot. `point` names the array that it was added to."""
+    half = state["step"] / 2
+    return state | {point: state[point] - half, "step": half}
 
 
 class NewtonSystem:

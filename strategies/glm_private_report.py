@@ -6,8 +6,8 @@ from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.stats.response import Response
 
-from .glm_report import as_shown, left_out_note, title_of
-from .inference import coefficient_table, covariance_table
+from .glm_report import title_of
+from .inference import as_shown, by_term, coefficient_table, covariance_table, rows_used, to_terms
 
 HIDDEN = (
     "the noise hides some combination of the terms, and the estimates may be far off. Use fewer "
@@ -32,33 +32,27 @@ def private_report(
 ) -> Report:
     """`covariance` is that of the model's parameters."""
     schema = federation.schema
-    slopes, intercept, _ = schema.to_user_units()
     kept = slice(0 if schema.has_intercept else 1, None)
     terms = ["intercept", *schema.terms][kept]
-    matrix = np.vstack([intercept, np.diag(np.r_[slopes, 0])[:-1]])[kept]
+    matrix = to_terms(schema)[kept]
     covariance, warnings = matrix @ covariance @ matrix.T, []
     if not (clear and converged):
         covariance[:] = np.nan
         warnings.append(f"There are no intervals, as {UNSETTLED if clear else HIDDEN}")
     estimates = schema.coefficients(parameters[None])[0, kept]
     table = coefficient_table(terms, estimates, covariance, ratio=response.family.ratio)
-    held = {part: int(sizes.sum()) for part, sizes in federation.sizes.items() if part != "train"}
-    note = left_out_note(federation.units, held)
+    rows = rows_used(federation)
     title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
-    by_term = table.set_index("term")
     return Report(
         result={
             "family": response.family.name,
             "errors": "model",
-            "coefficients": by_term["estimate"].to_dict(),
-            "std_errors": by_term["std_error"].to_dict(),
+            **by_term(table),
             "converged": converged,
             "intervals_withheld": bool(warnings),
-            "rows_used": federation.units,
-            "rows_left_out": sum(held.values()),
-            "note": note,
+            **rows,
         },
         files={"coefficients.csv": table, "covariance.csv": covariance_table(terms, covariance)},
-        shown={f"{title}. {note}" if note else title: as_shown(table)},
+        shown={f"{title}. {rows['note']}" if rows["note"] else title: as_shown(table)},
         warnings=warnings,
     )

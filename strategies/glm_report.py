@@ -14,8 +14,8 @@ from fedsim.stats.response import Response
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
 from .glm_errors import FALSE_ALARMS, MISLEADING, Covariance, understated
-from .glm_newton import NewtonSystem
-from .inference import coefficient_table, covariance_table
+from .glm_newton import NOT_CONVERGED, NewtonSystem
+from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
 
 MOST_COVARIANCES = 1000  # terms in covariance.csv, which grows with their square
 FEW_CLUSTERS = 30
@@ -45,27 +45,21 @@ class Fit:
     def report(self, converged: bool) -> Report:
         files = self._tables()
         table, count = files["coefficients.csv"], len(self.intercepts)
-        by_term = table.set_index("term")
-        table = as_shown(table)
-        held = {p: int(sizes.sum()) for p, sizes in self.federation.sizes.items() if p != "train"}
-        left_out = left_out_note(self.used, held)
-        title = f"{self._title()}. {left_out}" if left_out else self._title()
+        table, rows = as_shown(table), rows_used(self.federation)
+        title = f"{self._title()}. {rows['note']}" if rows["note"] else self._title()
         warnings = self._warnings_of_fit() + self._warnings_of_errors()
         if not converged:
-            warnings.append("Newton's method had not converged. Raise rounds.")
+            warnings.append(NOT_CONVERGED)
         return Report(
             result={
                 "family": self.family.name,
                 "errors": self.errors,
-                "coefficients": by_term["estimate"].to_dict(),
-                "std_errors": by_term["std_error"].to_dict(),
+                **by_term(table),
                 "deviance": self.deviance,
                 "log_likelihood": self._log_likelihood(),
                 "degrees_of_freedom": self.freedom,
                 "converged": converged,
-                "rows_used": self.used,
-                "rows_left_out": sum(held.values()),
-                "note": left_out,
+                **rows,
             },
             files=files,
             shown={title: pd.concat([table[count:], table[:count]]) if self.by_site else table},
@@ -150,10 +144,7 @@ class Fit:
                 "leave out what sets those rows apart."
             )
         if self.federation.imputed:
-            warnings.append(
-                "Missing cells were filled with means, which the standard errors don't allow for. "
-                "Compare with data.missing=drop."
-            )
+            warnings.append(IMPUTED)
         return warnings
 
     def _warnings_of_errors(self) -> list[str]:
@@ -210,22 +201,3 @@ def title_of(response: Response) -> str:
     if response.family.name == "binomial" and classes:
         return f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
     return f"Regression of {target}"
-
-
-def as_shown(table: pd.DataFrame) -> pd.DataFrame:
-    """Shown after a ratio, the interval would be taken for the ratio's."""
-    first = ["term", "estimate", "std_error", "low", "high"]
-    return table[[*first, *table.columns.drop(first)]]
-
-
-def left_out_note(used: int, held: dict[str, int]) -> str | None:
-    held = {part: rows for part, rows in held.items() if rows}
-    if not held:
-        return None
-    counts = " and ".join(f"{rows:,} {part} rows" for part, rows in held.items())
-    keys = " ".join(f"data.{part}_fraction=0" for part in held)
-    note = f"Fitted on {used:,} of {used + sum(held.values()):,} rows: {counts} were left out. "
-    note += f"To use them all, set {keys}"
-    if "test" in held:
-        note += ", and put any rows of data.test_path in data.path"
-    return f"{note}."

@@ -1,12 +1,20 @@
 """The tables of a fitted regression: Wald's tests and 95% intervals, and the covariance."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from fedsim.data.schema import Schema
+from fedsim.method.federation import Federation
+
 UPPER = 0.975
+IMPUTED = (
+    "Missing cells were filled with means, which the standard errors don't allow for. "
+    "Compare with data.missing=drop."
+)
 
 
 def coefficient_table(
@@ -44,3 +52,36 @@ def covariance_table(terms: Sequence[str], covariance: np.ndarray) -> pd.DataFra
     table = pd.DataFrame(covariance, columns=list(terms))
     table.insert(0, "term", list(terms), allow_duplicates=True)
     return table
+
+
+def to_terms(schema: Schema) -> np.ndarray:
+    """The matrix from encoded (slopes, intercept) to the user's (intercept, slopes)."""
+    slopes, intercept, _ = schema.to_user_units()
+    return np.vstack([intercept, np.diag(np.r_[slopes, 0])[:-1]])
+
+
+def as_shown(table: pd.DataFrame) -> pd.DataFrame:
+    """Shown after a ratio, the interval would be taken for the ratio's."""
+    first = ["term", "estimate", "std_error", "low", "high"]
+    return table[[*first, *table.columns.drop(first)]]
+
+
+def by_term(table: pd.DataFrame) -> dict[str, Any]:
+    """A table of coefficients, as summary.json has it."""
+    terms = table.set_index("term")
+    return {"coefficients": terms["estimate"].to_dict(), "std_errors": terms["std_error"].to_dict()}
+
+
+def rows_used(federation: Federation) -> dict[str, Any]:
+    """For summary.json, with a note if any rows were held out."""
+    held = {part: int(sizes.sum()) for part, sizes in federation.sizes.items() if sizes.any()}
+    used, note = held.pop("train"), None
+    if held:
+        counts = " and ".join(f"{rows:,} {part} rows" for part, rows in held.items())
+        keys = " ".join(f"data.{part}_fraction=0" for part in held)
+        files = ", and put any rows of data.test_path in data.path" if "test" in held else ""
+        note = (
+            f"Fitted on {used:,} of {used + sum(held.values()):,} rows: {counts} were left out. "
+            f"To use them all, set {keys}{files}."
+        )
+    return {"rows_used": used, "rows_left_out": sum(held.values()), "note": note}

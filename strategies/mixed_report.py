@@ -18,8 +18,7 @@ from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.stats.moments import pack
 
-from .glm_report import left_out_note
-from .inference import coefficient_table, covariance_table
+from .inference import IMPUTED, by_term, coefficient_table, covariance_table, rows_used
 from .mixed_design import all_terms, random_terms
 from .mixed_profile import Profile
 from .mixed_steps import Steps
@@ -40,27 +39,22 @@ def report(
     for i, j in combinations(range(len(terms)), 2):
         covariances.setdefault(terms[i], {})[terms[j]] = float(random[i, j])
 
-    rows = {part: int(sizes.sum()) for part, sizes in federation.sizes.items()}
-    used = rows.pop("train")
-    note = left_out_note(used, rows)
+    rows = rows_used(federation)
     title = f"Fixed effects on {schema.target}, by {'REML' if reml else 'maximum likelihood'}"
     spread = pd.DataFrame({"term": list(variances), "variance": list(variances.values())})
     return Report(
         result={
-            "coefficients": fixed.set_index("term")["estimate"].to_dict(),
-            "std_errors": fixed.set_index("term")["std_error"].to_dict(),
+            **by_term(fixed),
             "variances": variances,
             "covariances": covariances,
             "log_likelihood": log_likelihood(schema, state, freedom, reml),
             "singular": not steps.lengths.all(),
             "converged": bool(state["gain"] < CONVERGED),
-            "rows_used": used,
-            "rows_left_out": sum(rows.values()),
-            "note": note,
+            **rows,
         },
         files={"coefficients.csv": fixed, "covariance.csv": covariance},
         shown={
-            f"{title}. {note}" if note else title: fixed,
+            f"{title}. {rows['note']}" if rows["note"] else title: fixed,
             "Variances between clients, and of rows": spread.eval("std_dev = variance ** 0.5"),
         },
         warnings=_warnings(federation, state, steps, fixed, variances),
@@ -145,10 +139,7 @@ def _warnings(
             "Compare with strategy=glm strategy.site_intercepts=true."
         )
     if federation.imputed:
-        warnings.append(
-            "Missing cells were filled with means, which the standard errors don't allow for. "
-            "Compare with data.missing=drop."
-        )
+        warnings.append(IMPUTED)
     if not state["gain"] < CONVERGED:
         warnings.append(
             "The fit had not converged. Raise rounds if they ran out. Otherwise, check that the "

@@ -97,6 +97,11 @@ class Schema:
     def extra_names(self) -> list[str]:
         return [] if self.design is None else self.design["extra"]
 
+    @property
+    def is_survival(self) -> bool:
+        """Whether the target is an event with a time, which is no class to predict or score."""
+        return "time" in self.extra_names
+
     def extra(self, table: Any) -> dict[str, np.ndarray]:
         """Rows to predict have no `time`."""
         present = (name for name in self.extra_names if EXTRA[name] in table)

@@ -46,7 +46,7 @@ def final_scores(loop: Loop, fitted: Arrays, **options: Any) -> FinalScores:
         if options:  # the budget has no part for a report's other models
             return FinalScores()
         return FinalScores(private_scores.metrics(federation, loop.private.plan, fitted))
-    if "time" in federation.schema.extra_names:  # the event is no class to be scored
+    if federation.schema.is_survival:  # the event is no class to be scored
         return FinalScores()
     response = Response.marked(federation.schema, fitted)
     metric = federation.model.metric if response.is_usual else response.task.metric

@@ -39,15 +39,10 @@ def predictions(
     outputs = response.outputs(outputs, offset)
 
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
-    if "time" in schema.extra_names:  # a relative hazard, and no chance of the event
+    if schema.is_survival:  # a relative hazard, and no chance of the event
         return table.assign(prediction=np.exp(outputs.ravel()))
-    return pd.concat(
-        [
-            table,
-            response.task.predictions(outputs) if model.predicts else numbered("output", outputs),
-        ],
-        axis=1,
-    )
+    columns = response.task.predictions(outputs) if model.predicts else numbered("output", outputs)
+    return pd.concat([table, columns], axis=1)
 
 
 def _outputs(

@@ -5,8 +5,6 @@ The server and the clients of private EM must agree on these. They depend only o
 
 import numpy as np
 
-from fedsim.stats.moments import pack, unpack
-
 OCTAVES = 40  # on either side of 1, in a histogram of magnitudes
 MOST_SQUARE = 2.0  # a client's mean squared residual counts up to so many variances
 SQUARE_BOUND = 1.26  # on that, less its expectation, which is least for one row
@@ -20,17 +18,3 @@ def gram_bound(sizes: np.ndarray | float, width: int) -> np.ndarray:
 def gradient_bound(sizes: np.ndarray, width: int, distance: np.ndarray) -> np.ndarray:
     """On Xᵀr / (nσ), as (clients, components), for fits that are `distance` · σ from the best."""
     return np.sqrt(width / sizes[:, None] + distance**2)
-
-
-def flattened(grams: np.ndarray) -> np.ndarray:
-    """The upper triangles, scaled so that they have the matrices' own norms."""
-    return pack(grams) * pack(_stretch(grams.shape[-1]))
-
-
-def unflattened(flat: np.ndarray) -> np.ndarray:
-    grams = unpack(flat)
-    return grams / _stretch(grams.shape[-1])
-
-
-def _stretch(width: int) -> np.ndarray:
-    return np.sqrt(2 - np.eye(width))

@@ -1,7 +1,7 @@
 """Exponential families with their canonical links, under which dμ/dη is the variance V(μ).
 
 family    μ(η)           V(μ)       log p(y | η)
-gaussian  η              1          −(y − η)² / 2σ² − log(2πσ²) / 2
+gaussian  η              1          −(y − η)² / 2 − log(2π) / 2
 binomial  1 / (1 + e^−η)  μ(1 − μ)   yη − log(1 + e^η)
 poisson   e^η            μ          yη − e^η − log y!
 """
@@ -54,10 +54,8 @@ class Gaussian(Family):
     def variance(self, mean: np.ndarray) -> np.ndarray:
         return np.ones_like(mean)
 
-    def log_density(
-        self, y: np.ndarray, eta: np.ndarray, variance: float | np.ndarray = 1.0
-    ) -> np.ndarray:
-        return -(np.square(y - eta) / variance + np.log(2 * np.pi * variance)) / 2
+    def log_density(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        return -(np.square(y - eta) + np.log(2 * np.pi)) / 2
 
     def deviance(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
         return np.square(y - eta)

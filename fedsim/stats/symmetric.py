@@ -7,6 +7,12 @@ import math
 
 import numpy as np
 
+from fedsim.stats.moments import pack, unpack
+
+
+def packed(matrices: np.ndarray) -> np.ndarray:
+    return pack(matrices) * pack(_stretch(matrices.shape[-1]))
+
 
 def packed_squares(rows: np.ndarray) -> np.ndarray:
     """For each row u, the matrix uuᵀ as a vector. Its norm is ‖u‖²."""
@@ -22,7 +28,9 @@ def packed_squares(rows: np.ndarray) -> np.ndarray:
 
 
 def unpacked(vector: np.ndarray) -> np.ndarray:
-    size = math.isqrt(2 * len(vector))
-    upper = np.zeros((size, size))
-    upper[np.triu_indices(size)] = vector
-    return (upper + upper.T) / np.where(np.eye(size), 2, math.sqrt(2))
+    matrix = unpack(vector)
+    return matrix / _stretch(len(matrix))
+
+
+def _stretch(width: int) -> np.ndarray:
+    return np.sqrt(2 - np.eye(width))
