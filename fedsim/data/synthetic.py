@@ -12,11 +12,10 @@ from pydantic import Field
 from fedsim.base import randomness
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, NonNegative, Positive, Whole
-from fedsim.data import threads
+from fedsim.data import limits, threads
 from fedsim.data.rows import CHUNK
 from fedsim.data.source import DataSettings, Source
 
-MOST_NUMBERS = 10**9
 PAGE = 512  # numbers in a page of memory, which is slow the first time that it is written
 
 Drawn = tuple[np.ndarray, np.ndarray, dict[str, Any]]
@@ -27,9 +26,9 @@ class Generated(DataSettings):
     clients: Count
 
     def check_size(self, numbers_each: int) -> None:
-        if self.clients * numbers_each > MOST_NUMBERS:
+        if self.clients * numbers_each > limits.CELLS:
             raise InputError(
-                f"These data would be over the limit of {MOST_NUMBERS:,} numbers. "
+                f"These data would be over the limit of {limits.CELLS:,} numbers. "
                 "Lower data.clients, or the rows of each."
             )
 

@@ -9,7 +9,7 @@ from fedsim.aggregation.aggregator import Query
 from fedsim.aggregation.plain import Plain
 from fedsim.aggregation.secure import Secure
 from fedsim.config.config import Config
-from fedsim.data import statistics
+from fedsim.data import pooling
 from fedsim.data.contrasts import with_formula
 from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
@@ -63,7 +63,7 @@ def connect(config: Config) -> Federation:
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
-    schema = statistics.pool(descriptions, target, config.data.scale)
+    schema = pooling.pool(descriptions, target, config.data.scale)
     if formula := config.data.parsed_formula:
         return with_formula(schema, formula, config.data.scale == "standard")
     return schema

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.data import statistics
+from fedsim.data import pooling, statistics
 from fedsim.data.rows import Rows
 
 RNG = np.random.default_rng(0)
@@ -32,6 +32,4 @@ def test_they_pool_to_the_same_schema(x):
     assert "low" not in json.dumps(told)
     assert "high" not in json.dumps(told)
     for descriptions in (told, [told[0], full[1]]):
-        assert statistics.pool(descriptions, "y", "standard") == statistics.pool(
-            full, "y", "standard"
-        )
+        assert pooling.pool(descriptions, "y", "standard") == pooling.pool(full, "y", "standard")

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data import limits
 from fedsim.data.formula.syntax import refusal
 
 Product = list[list[Any]]  # each factor is [column, level], with None as a number's level
 
-MOST_COLUMNS, MOST_CELLS = 4_000, 1_000_000_000
+MOST_COLUMNS = 4_000
 # Columns of the rows that are no inputs. No statistic of them is ever taken.
 EXTRA = {"offset": "(offset)", "time": "(time)"}
 
@@ -51,10 +52,10 @@ def term_name(product: Product) -> str:
 
 
 def check_size(columns: int, rows: int = 1) -> None:
-    if columns > MOST_COLUMNS or columns * rows > MOST_CELLS:
+    if columns > MOST_COLUMNS or columns * rows > limits.CELLS:
         raise refusal(
             f"it makes {columns:,} columns, and the limits are {MOST_COLUMNS:,} columns and "
-            f"{MOST_CELLS:,} cells. Use fewer interactions, or factors with fewer levels."
+            f"{limits.CELLS:,} cells. Use fewer interactions, or factors with fewer levels."
         )
 
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.shaped import shaped_target
 from fedsim.data.readers.spelling import natural_categories, spell
 from fedsim.data.readers.target import Task

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.sheet import Sheet, is_blank
 from fedsim.data.readers.spelling import loose_key, name_key, spell
 

@@ -1,24 +1,23 @@
-"""One column across all the files, as numbers, categories or client ids."""
+"""One column across all the files, as numbers or as categories."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.sheet import Sheet, distinct
 from fedsim.data.readers.spelling import (
     MISSING,
     is_ambiguous,
     marks_shown,
     name_key,
-    natural_categories,
     spell,
     tidy,
     to_number,
@@ -180,9 +179,7 @@ class Column:
             for index, text in texts.items():
                 if not np.isnan(numbers[index]):
                     spellings.setdefault(numbers[index], set()).add(text.replace(",", "."))
-        if all(
-            number.is_integer() for number in spellings
-        ):  # then 1.0 is just how a program saves 1
+        if all(map(float.is_integer, spellings)):  # then 1.0 is just how a program saves 1
             spellings = {n: {re.sub(r"\.0*$", "", t) for t in s} for n, s in spellings.items()}
         merged = [" and ".join(sorted(texts)) for texts in spellings.values() if len(texts) > 1]
         fix = f"data.as_written=[{self.name}] keeps the column as it is written."
@@ -315,26 +312,3 @@ def level(text: str) -> str:
     """A value from the config, spelled as `Column.categories` spells it."""
     number = to_number(tidy(text))
     return _word(tidy(text)) if number is None else spell(number)
-
-
-def _spelled_ids(values: list[Any]) -> list[str]:
-    if set(map(type, values)) == {str} and "".join(values).isascii():  # as most are
-        return list(map(str.strip, values))
-    return list(map(spell, values))
-
-
-def client_ids(sheets: list[Sheet], name: str) -> pd.Categorical:
-    all_codes: list[np.ndarray] = []
-    all_ids: list[str] = []
-    for sheet in sheets:
-        codes, values = distinct(sheet.column(name))
-        ids = _spelled_ids(values)
-        if labels := sheet.labels(name):
-            ids = [labels.get(code, code) for code in ids]
-        if not all(ids) or codes.min() < 0:
-            empty = np.array([not text for text in ids] + [True])[codes]
-            problem = "the client id is empty. Fill it in, or remove the row."
-            raise sheet.error(int(np.argmax(empty)), name, problem)
-        all_codes.append(codes + len(all_ids))
-        all_ids += ids
-    return natural_categories(np.concatenate(all_codes), all_ids)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.dialect import Dialect, Record, detect, records
 from fedsim.data.readers.sheet import Layout, Sheet, is_blank
 from fedsim.data.readers.spelling import MISSING, name_key, tidy

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fedsim.base.errors import InputError, listed
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.sheet import Layout
 from fedsim.data.readers.spelling import (
     MISSING,

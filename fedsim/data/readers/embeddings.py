@@ -12,8 +12,8 @@ from platformdirs import user_cache_path
 from fedsim.base import console
 from fedsim.base.devices import pick_device
 from fedsim.base.errors import InputError
+from fedsim.data import limits
 from fedsim.data.encoder import Encoder, identity, tokenize
-from fedsim.data.readers import limits
 
 METHOD = 1  # raise it with any change that should make cached embeddings stale
 

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import IO
 
 from fedsim.base.errors import InputError, listed, suggest
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.spelling import tidy
 
 PACKED = {".gz", ".bz2", ".xz", ".zip"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError, listed, suggest
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.encoding import to_utf8
 from fedsim.data.readers.files import PACKED, import_extra, read_bytes

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.sheet import NUMERIC, Layout, Sheet, plain, text_positions
 from fedsim.data.readers.spelling import name_key, tidy
 

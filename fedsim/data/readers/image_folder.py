@@ -7,7 +7,8 @@ import numpy as np
 
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count
-from fedsim.data.readers import arrays, limits
+from fedsim.data import limits
+from fedsim.data.readers import arrays
 from fedsim.data.readers.files import is_hidden
 from fedsim.data.readers.npz import PARTS, read_client_file
 from fedsim.data.source import DataSettings, Source

@@ -9,7 +9,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from fedsim.base.errors import InputError, listed
-from fedsim.data.readers import global_draws, limits
+from fedsim.data import limits
+from fedsim.data.readers import global_draws
 from fedsim.data.readers.arrays import rows_of
 
 BLOCK = 1_024  # rows that are stacked together, as a small array costs more than its numbers

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import arrays, limits
+from fedsim.data import limits
+from fedsim.data.readers import arrays
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import no_such_file
 from fedsim.data.readers.target import Task

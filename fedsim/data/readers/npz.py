@@ -11,7 +11,8 @@ import pandas as pd
 
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.base.settings import Name, unknown_key
-from fedsim.data.readers import arrays, limits
+from fedsim.data import limits
+from fedsim.data.readers import arrays
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import UNREADABLE, no_such_file
 from fedsim.data.readers.target import Task

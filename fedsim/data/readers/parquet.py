@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.files import import_extra
 from fedsim.data.readers.sheet import Layout, Sheet, plain, text_positions
 from fedsim.data.readers.spelling import tidy

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.target import Task
 from fedsim.data.source import NO_LABEL
 

@@ -7,14 +7,10 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.data.readers import limits
-from fedsim.data.readers.checks import (
-    Values,
-    case_warnings,
-    refuse_totals,
-    unnamed_warnings,
-)
-from fedsim.data.readers.column import client_ids
+from fedsim.data import limits
+from fedsim.data.readers.checks import Values, case_warnings, refuse_totals, unnamed_warnings
+from fedsim.data.readers.client_ids import client_ids
+from fedsim.data.readers.column import Column
 from fedsim.data.readers.files import client_names, find_files
 from fedsim.data.readers.formats import ORIGINALS, SUFFIXES, read_sheet
 from fedsim.data.readers.frame import FRAME, read_frame
@@ -40,17 +36,7 @@ class TableReader(TableColumns):
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
         layout = self._layout(self.columns or named)
-        if self.frame is None and self.location == Path(FRAME):
-            raise InputError("data.path has no value. Add data.path=... to the command.")
-        files, warnings = [self.location], list[str]()
-        if self.frame is None:
-            files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
-        test_files: list[Path] = []
-        if self.test_path:
-            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES, ORIGINALS)
-            warnings += more
-        if both := set(files) & set(test_files):
-            raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
+        files, test_files, warnings = self._files()
         sheets = [
             _with_rows(_sheet(table, layout).without_empty_rows())
             for table in [*(files if self.frame is None else [self.frame]), *test_files]
@@ -63,17 +49,7 @@ class TableReader(TableColumns):
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
         client = client_ids(sheets, self.client) if self.client else None
-        groups = {}
-        if self.positive and len(sheets) > 1:
-            groups["file"] = repeat_ids([sheet.file for sheet in sheets], sizes)
-        if client is not None:
-            groups["client"] = client
-        y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
-        if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
-            raise InputError(
-                f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
-                "Check data.target."
-            )
+        y, doubts = self._read_target(target, sheets, client)
         if formula := self.parsed_formula:
             plain = self._read_features(
                 sheets, without(formula.plain, [self.client or ""]), warnings
@@ -97,13 +73,12 @@ class TableReader(TableColumns):
         time = None
         if self.time_column is not None:
             time = read_times(self._column(sheets, self.time_column, "numbers"), self.date_format)
+        # Messages speak of the classes 0 and 1, which are not the column's own values.
+        condition = self.positive and f"({self.target} in [{','.join(self.positive)}])"
         return Source(
             x=_frame(x, sum(sizes)),
             y=y,
-            # Messages speak of the classes 0 and 1, which are not the column's own values.
-            target=f"({self.target} in [{','.join(self.positive)}])"
-            if self.positive
-            else self.target_name,
+            target=condition or self.target_name,
             client=client,
             is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
             time=time,
@@ -154,6 +129,38 @@ class TableReader(TableColumns):
             client=client,
             warnings=warnings,
         )
+
+    def _files(self) -> tuple[list[Path], list[Path], list[str]]:
+        """Of the training rows and of any test rows, and warnings."""
+        if self.frame is None and self.location == Path(FRAME):
+            raise InputError("data.path has no value. Add data.path=... to the command.")
+        files, warnings = [self.location], list[str]()
+        if self.frame is None:
+            files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
+        test_files: list[Path] = []
+        if self.test_path:
+            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES, ORIGINALS)
+            warnings += more
+        if both := set(files) & set(test_files):
+            raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
+        return files, test_files, warnings
+
+    def _read_target(
+        self, target: Column, sheets: list[Sheet], client: pd.Categorical | None
+    ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
+        groups = {}
+        if self.positive and len(sheets) > 1:
+            sizes = [len(sheet.cells) for sheet in sheets]
+            groups["file"] = repeat_ids([sheet.file for sheet in sheets], sizes)
+        if client is not None:
+            groups["client"] = client
+        y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
+        if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
+            raise InputError(
+                f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
+                "Check data.target."
+            )
+        return y, doubts
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""

@@ -7,10 +7,7 @@ import pandas as pd
 
 from fedsim.data.formula.terms import Formula
 from fedsim.data.readers import derived
-from fedsim.data.readers.checks import (
-    Values,
-    check_encoded_size,
-)
+from fedsim.data.readers.checks import Values, check_encoded_size
 from fedsim.data.readers.column import Column, Kind
 from fedsim.data.readers.sheet import Sheet
 from fedsim.data.readers.spelling import name_key

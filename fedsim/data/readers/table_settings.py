@@ -12,9 +12,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
 from fedsim.data.formula.terms import Formula, parse
 from fedsim.data.readers import derived
-from fedsim.data.readers.checks import (
-    refuse_overlap,
-)
+from fedsim.data.readers.checks import refuse_overlap
 from fedsim.data.readers.files import is_many
 from fedsim.data.readers.frame import FRAME
 from fedsim.data.readers.spelling import name_key

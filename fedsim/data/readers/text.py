@@ -11,7 +11,7 @@ from pydantic import Field
 from fedsim.base import randomness
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.checks import Values, refuse_overlap
 from fedsim.data.readers.sheet import Layout, Sheet, distinct
 from fedsim.data.readers.spelling import name_key, spell

@@ -9,7 +9,7 @@ import pytest
 
 from fedsim.base.errors import InputError
 from fedsim.config.checking import load_config
-from fedsim.data.readers import limits
+from fedsim.data import limits
 from fedsim.data.readers.sheet import _distinct_bytes
 
 
