@@ -9,7 +9,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count, NonNegative
 from fedsim.method import replies
 from fedsim.method.adapter import STRATEGY_KEYS
-from fedsim.method.client import is_own_code
+from fedsim.method.client import is_built_in
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
 
@@ -32,7 +32,7 @@ FOLLOWED: dict[str, tuple[str, TypeAdapter[Any]]] = {
 class StockClient(LocalSgd):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         unknown = [key for key in request.options.get(STRATEGY_KEYS, ()) if key not in FOLLOWED]
-        if unknown and is_own_code(self):  # a user's subclass may read them itself
+        if unknown and is_built_in(self):  # a user's subclass may read them itself
             raise InputError(
                 f"The strategy's config for clients has {listed(unknown)}, but they follow only "
                 f"{', '.join(FOLLOWED)}. Use those, or name a client of your own in "

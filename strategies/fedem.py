@@ -22,7 +22,7 @@ from fedsim.stats.moments import least_squares, rank, unpack
 from fedsim.stats.roots import FAINT
 
 from . import fedem_newton, fedem_once, fedem_report
-from .fedem_once import Copy
+from .fedem_once import StoredMoments
 from .fedem_regressions import ROUGH_VARIANCE, Regressions, null_directions
 from .fedem_search import IMPROVEMENT, Search
 from .fedem_settings import EmSettings
@@ -44,7 +44,9 @@ class FedEm(EmSettings):
         )
     }
 
-    def m_step(self, clients: Federation | Copy, fits: Fits, reply: Reply, careful: bool) -> Fits:
+    def m_step(
+        self, clients: Federation | StoredMoments, fits: Fits, reply: Reply, careful: bool
+    ) -> Fits:
         used, members = fits.used, reply["members"]
         solved = Regressions.solve(clients, fits, reply["moments"], careful)
         theta, variance, weights = fits.theta.copy(), fits.variance.copy(), fits.weights.copy()
@@ -70,7 +72,7 @@ class FedEm(EmSettings):
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         search = self.search(state)
         if self.exchange == "once":
-            return self._whole_search(Copy.of(self.federation, reply), search).state()
+            return self._whole_search(StoredMoments.of(self.federation, reply), search).state()
         if self.gaussian:
             return self._advance(self.federation, search, reply).state()
         stepped = fedem_newton.m_step(self, search.running, reply, search.starts.pooled)
@@ -79,7 +81,7 @@ class FedEm(EmSettings):
             search = search.with_champion(fedem_newton.finish(self, search.best))
         return search.state()
 
-    def _whole_search(self, clients: Copy, search: Search) -> Search:
+    def _whole_search(self, clients: StoredMoments, search: Search) -> Search:
         for _ in range(self.default_rounds):
             reply = clients.ask(Request("train", search.running.mixtures()))
             search = self._advance(clients, search, reply)
@@ -87,7 +89,7 @@ class FedEm(EmSettings):
                 break
         return search
 
-    def _advance(self, clients: Federation | Copy, search: Search, reply: Reply) -> Search:
+    def _advance(self, clients: Federation | StoredMoments, search: Search, reply: Reply) -> Search:
         stepped = self.m_step(clients, search.running, reply, search.careful)
         search = search.advance(stepped, reply["log_likelihood"])
         if len(search.running) or search.careful:
@@ -95,7 +97,7 @@ class FedEm(EmSettings):
         lacked_digits = self._lacked_digits(clients, search.champions)
         return search.again_with_care() if lacked_digits else search
 
-    def _lacked_digits(self, clients: Federation | Copy, fits: Fits) -> bool:
+    def _lacked_digits(self, clients: Federation | StoredMoments, fits: Fits) -> bool:
         """Whether the rounds' sums hid something that matters to one of these groups."""
         sums = clients.ask(Request("train", fits.mixtures()))["moments"]
         rough, exact = (Regressions.solve(clients, fits, sums, c) for c in (False, True))

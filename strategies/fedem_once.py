@@ -15,7 +15,7 @@ ASK = Request("own_moments")
 
 
 @dataclass(frozen=True)
-class Copy:
+class StoredMoments:
     """Stands in for the federation, in the phases `train` and `magnified`."""
 
     schema: Schema
@@ -25,7 +25,7 @@ class Copy:
     precision: dict[str, int]
 
     @classmethod
-    def of(cls, federation: Federation, reply: Reply) -> "Copy":
+    def of(cls, federation: Federation, reply: Reply) -> "StoredMoments":
         roots = unpack(reply["root"]) * reply["norms"][:, None]
         sizes = federation.sizes["train"][reply.clients]
         moments = roots.mT @ roots

@@ -10,7 +10,7 @@ from fedsim.protocol.messages import Request
 from fedsim.stats import roots
 from fedsim.stats.moments import cancels, rank, ranked_least_squares, unpack
 
-from .fedem_once import Copy
+from .fedem_once import StoredMoments
 from .fedem_starts import EMPTY, Fits
 
 ROUGH_VARIANCE = 1e-10  # as a share of the target's: the least that the round's sums can tell
@@ -28,7 +28,7 @@ class Regressions:
 
     @classmethod
     def solve(
-        cls, federation: Federation | Copy, fits: Fits, sums: np.ndarray, careful: bool
+        cls, federation: Federation | StoredMoments, fits: Fits, sums: np.ndarray, careful: bool
     ) -> "Regressions":
         """A small residual always gets a second look, and with `careful` so do faint directions.
 
@@ -58,14 +58,14 @@ class Regressions:
 
 
 def ask_roots(
-    federation: Federation | Copy, fits: Fits, moments: np.ndarray, wanted: np.ndarray
+    federation: Federation | StoredMoments, fits: Fits, moments: np.ndarray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The roots of the wanted components' moments, and their columns' rounding errors."""
     schema, squares = federation.schema, np.einsum("kii->ki", moments[wanted])
-    lens = roots.Lens(moments[wanted], squares)
+    whitening = roots.Whitening(moments[wanted], squares)
     fit, component = np.argwhere(fits.used)[wanted].T
     asked, fit = np.unique(fit, return_inverse=True)
-    which = {"fit": fit, "component": component, "basis": lens.basis}
+    which = {"fit": fit, "component": component, "basis": whitening.basis}
     reply = federation.ask(Request("magnified", fits[asked].mixtures() | which))
 
     rows = squares[:, -2]
@@ -75,7 +75,7 @@ def ask_roots(
     )
     of_y = (roots.SINGLE if reply["single_y"] else roots.DOUBLE) * size_of_y
     errors = np.column_stack([of_x, roots.DOUBLE * np.sqrt(rows), of_y])
-    return lens.root(reply["magnified"]), errors
+    return whitening.root(reply["magnified"]), errors
 
 
 def null_directions(federation: Federation, pooled: np.ndarray) -> np.ndarray:

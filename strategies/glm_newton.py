@@ -36,13 +36,13 @@ class NewtonSystem:
         # For each intercept, the weighted mean of its rows.
         self.means = reply["cross"] / self.own_curvature[:, None]
         curvature = reply["curvature"] - reply["cross"].T @ self.means
-        self.lens = roots.Lens(curvature, np.diag(reply["curvature"]))
+        self.whitening = roots.Whitening(curvature, np.diag(reply["curvature"]))
 
-        clear = self.lens.values > roots.FAINT
+        clear = self.whitening.values > roots.FAINT
         self.rank = len(clear) if clear.all() else len(clear) - nullity()
         # The slopes' covariance is factor · factorᵀ, which as one matrix would lose digits.
         if clear.sum() >= self.rank:
-            self.factor = self.lens.basis[:, len(clear) - self.rank :]
+            self.factor = self.whitening.basis[:, len(clear) - self.rank :]
             self.known = np.ones(self.rank, bool)
         else:
             directions = self.directions()
@@ -51,14 +51,14 @@ class NewtonSystem:
 
     def directions(self) -> roots.Directions:
         """Of the curvature in full precision, which takes a second question."""
-        reply = self.ask_in_basis("magnified", self.lens.basis)
+        reply = self.ask_in_basis("magnified", self.whitening.basis)
         errors = roots.rounding(
             self.federation.schema,
             np.diag(self.reply["curvature"]),
             self.reply["own_curvature"].sum(),
             single=bool(reply["single"]),
         )
-        return roots.Directions.of(self.lens.root(reply["magnified"]), errors)
+        return roots.Directions.of(self.whitening.root(reply["magnified"]), errors)
 
     def ask_in_basis(self, phase: str, basis: np.ndarray) -> Reply:
         """A question at the same point, about the columns less their `means`, times the basis."""

@@ -22,7 +22,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats import elimination
 from fedsim.stats.moments import unpack
-from fedsim.stats.roots import Lens, involved
+from fedsim.stats.roots import Whitening, involved
 
 from .personal_settings import PersonalSettings
 from .personal_shrinkage import excess, shrunk
@@ -212,8 +212,8 @@ def _within(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _lost_digits(means: np.ndarray, everyone: np.ndarray, terms: np.ndarray) -> Iterator[str]:
     """Moments show only the first 7 digits of how the rows differ."""
     gram = unpack(everyone)[:-1, :-1]
-    lens = Lens(gram, np.diag(gram))
-    tangled = involved(lens.vectors[:, lens.values < 10 * LEAST_TRACE])[:-1]
+    whitening = Whitening(gram, np.diag(gram))
+    tangled = involved(whitening.vectors[:, whitening.values < 10 * LEAST_TRACE])[:-1]
     # A constant column is exactly zero once centred, so nothing of it is lost.
     tangled &= np.diag(gram)[:-1] > 0
     if tangled.any():

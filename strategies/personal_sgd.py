@@ -47,7 +47,9 @@ class SgdLearner:
         clients = np.sort(shuffled[: min(room, MOST_VALIDATED)])
         proposed = method.propose(0, {number: clients for number in branches if number >= 0})
         proposed[OWN] = self._alone(clients)
-        state = self._bank(clients, np.concatenate([proposed[number] for number in branches]))
+        state = self._start_models(
+            clients, np.concatenate([proposed[number] for number in branches])
+        )
         with console.working("Choosing the weights on validation rows") as tick:
             for round_ in range(1, federation.rounds + 1):
                 tick(round_ / federation.rounds)
@@ -72,7 +74,7 @@ class SgdLearner:
     ) -> Arrays:
         targets, alone = self.method.target_ids, self.recipes["proposal"].to_numpy()[chosen] < 0
         weights = np.where(alone[:, None], self._alone(targets), proposed)
-        return self._bank(targets, weights) | {"chosen": chosen, "proposed": proposed}
+        return self._start_models(targets, weights) | {"chosen": chosen, "proposed": proposed}
 
     def request(self, state: Arrays, fold: int = -1) -> Request:
         active = slice(int(state["unbranched"]) if state["warm_rounds"] else None)
@@ -109,7 +111,7 @@ class SgdLearner:
     def _alone(self, clients: np.ndarray) -> np.ndarray:
         return 1.0 * (clients[:, None] == np.arange(self.federation.population))
 
-    def _bank(self, clients: np.ndarray, branches: np.ndarray) -> Arrays:
+    def _start_models(self, clients: np.ndarray, branches: np.ndarray) -> Arrays:
         federation = self.federation
         sizes = federation.sizes["train"][: federation.population]
         weights = np.concatenate([[sizes / sizes.sum()], self._alone(clients), branches])

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.base.settings import Count, Name, Whole, locate, unknown_key
-from fedsim.data.partition import Partition, deal_test_rows, require_one_label, strata
+from fedsim.data.partition import Partition, assign_test_rows, require_one_label, strata
 from fedsim.data.source import Source
 
 ROW, LABEL = "__row__", "label"
@@ -53,7 +53,7 @@ class Flower(Partition):
                 f"{self.partitioner} gives no rows, or gives a row to several clients. "
                 "Choose a partitioner that deals each row once."
             )
-        deal_test_rows(owners, labels, is_test, rng)
+        assign_test_rows(owners, labels, is_test, rng)
         return pd.Categorical.from_codes(owners, [str(i) for i in range(len(shares))])
 
     def warnings(self, source: Source, assigned: pd.Categorical) -> list[str]:

@@ -97,7 +97,7 @@ class Artificial(Partition):
             )
         owners = np.empty(len(labels), np.int64)
         owners[~is_test] = self.owners(labels[~is_test], rng)
-        deal_test_rows(owners, labels, is_test, rng)
+        assign_test_rows(owners, labels, is_test, rng)
         return pd.Categorical.from_codes(owners, [str(i) for i in range(self.clients)])
 
 
@@ -152,7 +152,7 @@ class Shards(Artificial):
         return owners
 
 
-def deal_test_rows(
+def assign_test_rows(
     owners: np.ndarray, labels: np.ndarray, is_test: np.ndarray, rng: np.random.Generator
 ) -> None:
     """Each goes to the owner of a training row like it, so a client is tested on its own mix."""

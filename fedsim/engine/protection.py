@@ -13,7 +13,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.engine import private_scales, private_scores
-from fedsim.method.client import is_own_code
+from fedsim.method.client import is_built_in
 from fedsim.method.strategy import Strategy
 from fedsim.privacy import advice, statement
 from fedsim.privacy.form import PrivateForm
@@ -80,7 +80,7 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
     plan, federation = private.plan, config.strategy.federation
     items = statement.never_covered(plan, federation.schema, federation.public, federation.deployed)
     if not (
-        is_own_code(config.make_client()) and federation.model.vetted and not config.data.transform
+        is_built_in(config.make_client()) and federation.model.vetted and not config.data.transform
     ):
         items.append(OWN_CODE)
     if config.init is not None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
 
 
-def is_own_code(client: "Client") -> bool:
+def is_built_in(client: "Client") -> bool:
     return type(client).__module__.startswith("fedsim.clients.")
 
 
@@ -126,7 +126,7 @@ class Client(NumPyClient):
         step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
         # No trial proves that code keeps units apart, so where it matters it gets them apart.
         foreign_model = sender.protects and not model.vetted
-        foreign_client = sender.protects and not is_own_code(self)
+        foreign_client = sender.protects and not is_built_in(self)
         if (foreign_model or foreign_client) and sender.clips(request.phase):
             step = 1
         for first in range(0, len(cohort), step):

@@ -14,7 +14,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import Rows, spans
 from fedsim.data.task import log_probabilities
-from fedsim.method.client import Client, is_own_code
+from fedsim.method.client import Client, is_built_in
 from fedsim.privacy.form import SCALES
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request, from_json_array, merge
@@ -38,7 +38,7 @@ class Survey(Client):
     def _chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
         site = self.site
         # As in training, code that isn't fedsim's own sees one unit at a time.
-        apart = site.sender.protects and not (site.model.vetted and is_own_code(self._client))
+        apart = site.sender.protects and not (site.model.vetted and is_built_in(self._client))
         measure = self._scales if request.phase == SCALES else self._scores
         step = 1 if apart else len(cohort)
         for part in (slice(first, first + step) for first in range(0, len(cohort), step)):

@@ -19,7 +19,7 @@ class Effects:
     draws: bool  # whether it uses Python's or NumPy's random numbers
 
 
-class State:
+class ModuleState:
     """A module's tensors and attributes at one moment."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -66,7 +66,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 def refuse_lost_changes(
-    state: State, effects: Effects, module: nn.Module, sent: Collection[str], name: str
+    state: ModuleState, effects: Effects, module: nn.Module, sent: Collection[str], name: str
 ) -> None:
     """`sent` are the tensors that travel to the server. A change to any other would be lost."""
     # With a momentum, a BatchNorm never reads its counter.

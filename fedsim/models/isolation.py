@@ -9,7 +9,7 @@ from torch.nn.modules import module as every_module
 
 from fedsim.base.errors import InputError
 
-OWN_FACTORIES = ("fedsim.models.zoo.", "fedsim.models.deep.", "fedsim.models.sequence.")
+BUILT_IN = ("fedsim.models.zoo.", "fedsim.models.deep.", "fedsim.models.sequence.")
 
 
 def has_global_hooks() -> bool:
@@ -21,12 +21,12 @@ def has_global_hooks() -> bool:
     )
 
 
-def is_own_code(target: str) -> bool:
+def is_built_in(target: str) -> bool:
     """Whether fedsim built the module, and nothing else runs with it.
 
     Torch's layers alone prove nothing: they take hooks, and Softmax(dim=0) mixes rows.
     """
-    return target.startswith(OWN_FACTORIES) and not has_global_hooks()
+    return target.startswith(BUILT_IN) and not has_global_hooks()
 
 
 class Snapshot:

@@ -18,8 +18,8 @@ from fedsim.data.schema import Schema
 from fedsim.models import probing
 from fedsim.models.allocator import keep_freed_memory
 from fedsim.models.construction import construct, fitted_schema
-from fedsim.models.effects import Effects, State, refuse_lost_changes
-from fedsim.models.isolation import Snapshot, is_own_code
+from fedsim.models.effects import Effects, ModuleState, refuse_lost_changes
+from fedsim.models.isolation import Snapshot, is_built_in
 from fedsim.models.model import Model
 from fedsim.models.objective import Head, Objective
 
@@ -50,7 +50,7 @@ class Network(Model):
             probing.find_inputs(module, name, shape)  # which gives them their shapes
         self._lay_out()
         module.train()  # as it is for the trial below: transformers note the mode in an attribute
-        state, start = State(module), Snapshot(module, strict=False)
+        state, start = ModuleState(module), Snapshot(module, strict=False)
         self.inputs = probing.find_inputs(module, name, shape)
         self.numbers_per_row, outputs = probing.measure(module, self.inputs)
         first = probing.first_tensor(outputs)
@@ -72,7 +72,7 @@ class Network(Model):
         state.restore_tensors()
         if self.effects.attributes:
             start.restore()
-        # State outside the vector, which each client must find as it was.
+        # ModuleState outside the vector, which each client must find as it was.
         unsent = self.effects.attributes or set(self.effects.tensors) - module.state_dict().keys()
         self._forgets = bool(unsent)
 
@@ -107,7 +107,7 @@ class Network(Model):
 
     @property
     def vetted(self) -> bool:
-        return is_own_code(self.name)
+        return is_built_in(self.name)
 
     def forget(self, strict: bool = False) -> None:
         """Puts back what the module keeps outside the vector. Once `strict`, it stays so."""

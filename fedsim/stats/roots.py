@@ -1,7 +1,7 @@
 """Least squares from a square root R of the moments, RᵀR = ZᵀZ, which keeps twice the digits.
 
 Sums of squares lose any direction in which the rows vary by less than about 10⁻⁷ of their size.
-Roots can't be summed over nodes, so a `Lens` finds the root from a second sum: that of the rows
+Roots can't be summed over nodes, so a `Whitening` finds the root from a second sum: that of the rows
 in a basis that magnifies what the first sum could hardly see.
 """
 
@@ -46,7 +46,7 @@ def symmetric_roots(roots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pack(right.mT @ (lengths[..., None] * right)), norms
 
 
-class Lens:
+class Whitening:
     """From rough moments, and the sums of squares that their rounding is relative to."""
 
     def __init__(self, moments: np.ndarray, squares: np.ndarray) -> None:
@@ -61,7 +61,7 @@ class Lens:
 
     def root(self, magnified: np.ndarray) -> np.ndarray:
         """R, from (ZB)ᵀ(ZB)."""
-        second = Lens(magnified, np.einsum("...ii->...i", magnified))
+        second = Whitening(magnified, np.einsum("...ii->...i", magnified))
         # Here a column of zeros is not to be lengthened.
         norms = np.sqrt(np.einsum("...ii->...i", magnified))[..., None]
         root = (norms * second.vectors * np.sqrt(np.maximum(second.values, 0))[..., None, :]).mT

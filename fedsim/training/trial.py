@@ -37,7 +37,7 @@ MOST_MAPPED_PER_ROW, MOST_MAPPED_PARAMETERS = 2**15, 2**17
 
 
 @dataclass(frozen=True)
-class Path:
+class TrainingPath:
     kernel: Kernel | None  # None is the plain loop
     obstacle: str = ""  # to any kernel
 
@@ -53,10 +53,10 @@ class Path:
         return f"batched{how}, many clients at a time"
 
 
-def choose_path(network: Network, protects: bool = False) -> Path:
+def choose_path(network: Network, protects: bool = False) -> TrainingPath:
     """It never depends on anyone's rows, so the server and all nodes choose alike."""
     if protects and not network.vetted:
-        return Path(None, "real noise needs your own code to see one unit at a time")
+        return TrainingPath(None, "real noise needs your own code to see one unit at a time")
     if "path" not in network.kernels:
         with seeded(0, network.device):
             network.kernels["path"] = _chosen(network)
@@ -80,22 +80,22 @@ def plain_gradients(network: Network, points: Tensor, batch: Batch) -> Tensor:
     return plain.batch_gradients(network, points, batch)[0]
 
 
-def _chosen(network: Network) -> Path:
+def _chosen(network: Network) -> TrainingPath:
     if obstacle := next(_obstacles(network), None):
-        return Path(None, obstacle)
+        return TrainingPath(None, obstacle)
     by_layer = next(_obstacles_by_layer(network), None)
     # A plain stack has no `forward` of its own to vouch for, and may hold BatchNorm.
     makers = [make for make in KERNELS if make is DenseKernel or not by_layer]
     kernel = _tried(network, makers)
     if kernel is None:
         if obstacle := _obstacle_to_mapping(network):
-            return Path(None, f"{by_layer}, and {obstacle}" if by_layer else obstacle)
+            return TrainingPath(None, f"{by_layer}, and {obstacle}" if by_layer else obstacle)
         kernel = MappedKernel(network)
     if not kernel.keeps_rows_apart:
         with suppress(Exception):  # it will fail again if a real batch is so small
             network.load(network.tensor(network.initial))
             kernel.skips_lone_rows = plain.backward(network, trial_batch(network, 1, 1)) is None
-    return Path(kernel)
+    return TrainingPath(kernel)
 
 
 def _obstacles(network: Network) -> Iterator[str]:

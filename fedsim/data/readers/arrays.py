@@ -13,7 +13,7 @@ from fedsim.base.settings import Count
 from fedsim.data import limits
 from fedsim.data.readers.shaped import shaped_target
 from fedsim.data.readers.spelling import natural_categories, spell
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import DataSettings
 
 Shape = Annotated[list[Count], Field(min_length=1)]
@@ -121,7 +121,7 @@ def targets(values: np.ndarray, rows: int, name: str) -> np.ndarray:
 
 
 def as_labels(
-    y: np.ndarray, task: Task, name: object
+    y: np.ndarray, task: TaskName, name: object
 ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
     """The target, and warnings about it."""
     if y.ndim > 1:

@@ -15,7 +15,7 @@ from fedsim.base.settings import Name, locate
 from fedsim.data.readers import arrays
 from fedsim.data.readers.npz import PARTS, new_source, open_new
 from fedsim.data.readers.spelling import repeat_ids, spell
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import DataSettings, Source
 
 PART_NAMES = {*PARTS, "val", "valid", "validation"}
@@ -35,7 +35,7 @@ class TorchData(DataSettings):
     """The keys are explained in conf/data/torch.yaml."""
 
     factory: Name | None  # None on the server of a cluster
-    task: Task
+    task: TaskName
 
     def __post_init__(self) -> None:
         arrays.refuse_time_split(self)

@@ -16,7 +16,7 @@ from fedsim.data.readers import arrays, tokens
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import find_files
 from fedsim.data.readers.spelling import repeat_ids, spell, tidy
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import NO_LABEL, DataSettings, Source
 
 FIRST_ROW = re.compile(r'"x"\s*:\s*\[\s*(?=[^\]\s])')
@@ -36,7 +36,7 @@ class Leaf(DataSettings):
     path: Path
     test_path: Path | None
     shape: arrays.Shape | None
-    task: Task
+    task: TaskName
 
     def __post_init__(self) -> None:
         arrays.refuse_time_split(self)

@@ -12,7 +12,7 @@ from fedsim.data import limits
 from fedsim.data.readers import arrays
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import no_such_file
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import DataSettings, Source
 
 
@@ -29,7 +29,7 @@ class Libsvm(DataSettings):
 
     path: Path
     test_path: Path | None
-    task: Task
+    task: TaskName
 
     def __post_init__(self) -> None:
         arrays.refuse_time_split(self)

@@ -15,7 +15,7 @@ from fedsim.data import limits
 from fedsim.data.readers import arrays
 from fedsim.data.readers.encoding import read_text
 from fedsim.data.readers.files import UNREADABLE, no_such_file
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import DataSettings, Source
 
 PARTS = ["train", "test"]
@@ -134,7 +134,7 @@ def read_client_file(path: Path, keys: Keys, sizes: dict[str, int]) -> pd.Catego
     return arrays.as_clients(arrays.one_a_row(ids, sum(sizes.values()), str(path)))
 
 
-def new_source(archive: Archive, x: np.ndarray, part: str, task: Task) -> Source:
+def new_source(archive: Archive, x: np.ndarray, part: str, task: TaskName) -> Source:
     """Rows to predict, with their labels and clients if the file has them."""
     y: np.ndarray | pd.Categorical = np.full(len(x), np.nan)
     if archive.find("y", part):
@@ -158,7 +158,7 @@ class Npz(DataSettings):
     path: Path
     keys: dict[str, Name | None]
     shape: arrays.Shape | None
-    task: Task
+    task: TaskName
     client_file: Path | None
 
     def __post_init__(self) -> None:

@@ -4,14 +4,14 @@ import numpy as np
 
 from fedsim.base.errors import InputError
 from fedsim.data import limits
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import NO_LABEL
 
 FEW_CLASSES = 100
 QUANTITY = "If the values are quantities, set data.task=regression."
 
 
-def shaped_target(y: np.ndarray, task: Task, name: object) -> tuple[np.ndarray, list[str]]:
+def shaped_target(y: np.ndarray, task: TaskName, name: object) -> tuple[np.ndarray, list[str]]:
     """Finite numbers as float64 outputs or int64 class numbers, and warnings about them."""
     if task == "regression":
         return y.astype(np.float64), []

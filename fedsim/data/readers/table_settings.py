@@ -16,7 +16,7 @@ from fedsim.data.readers.checks import refuse_overlap
 from fedsim.data.readers.files import is_many
 from fedsim.data.readers.frame import FRAME
 from fedsim.data.readers.spelling import name_key
-from fedsim.data.readers.target import Task
+from fedsim.data.readers.target import TaskName
 from fedsim.data.source import DataSettings, Public
 
 # These are hard to type in a shell and in an override, so they have names too.
@@ -39,7 +39,7 @@ class TableSettings(DataSettings):
     categorical: Names
     as_written: Names = field(default_factory=list)
     columns: Names | None
-    task: Task
+    task: TaskName
     positive: Names | None
     na_values: dict[Name, Names]
     missing: Literal["impute", "drop", "error"]
@@ -102,7 +102,7 @@ class TableSettings(DataSettings):
         factors = [each.name for each in formula.variables if each.kind == "factor"]
         self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
         kind = "factor" if formula.time else formula.response.kind
-        task: Task = "classification" if kind == "factor" else "regression"
+        task: TaskName = "classification" if kind == "factor" else "regression"
         if kind != "column" and self.task not in ("auto", task):
             raise InputError(f"data.formula's target needs data.task={task}. Drop data.task.")
         self.task = self.task if kind == "column" else task

@@ -9,13 +9,13 @@ from fedsim.base.errors import listed
 from fedsim.data.readers.column import Column
 from fedsim.data.readers.positive import two_classes
 
-Task = Literal["auto", "regression", "classification"]
+TaskName = Literal["auto", "regression", "classification"]
 FEW_VALUES = 10
 
 
 def read_target(
     column: Column,
-    task: Task,
+    task: TaskName,
     positive: list[str] | None,
     whole: bool = True,
     groups: dict[str, pd.Categorical] | None = None,
