@@ -96,7 +96,6 @@ class PersonalClient(LocalSgd):
         place = spans(np.zeros_like(train.sizes), train.sizes)
         folds = np.empty(len(place), np.int64)
         first = (keys % np.uint64(self.folds)).astype(np.int64)
-        folds[np.lexsort((randomness.derive(keys, place), train.owners))] = (
-            place + first
-        ) % self.folds
+        shuffled = np.lexsort((randomness.derive(keys, place), train.owners))
+        folds[shuffled] = (place + first) % self.folds
         return np.where(train.sizes[train.owners] > 1, folds, -1)

@@ -46,10 +46,8 @@ class Personal(PersonalSettings):
 
     def initial_state(self) -> Arrays:
         began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes
-        losses, rows = (
-            np.zeros((self.federation.population, 1)),
-            np.zeros(self.federation.population),
-        )
+        population = self.federation.population
+        losses, rows = np.zeros((population, 1)), np.zeros(population)
         if len(recipes) > 1:
             losses, rows = self.learner.validate()
         losses = np.nan_to_num(losses, nan=1e100, posinf=1e100)
@@ -61,7 +59,7 @@ class Personal(PersonalSettings):
             number: targets[numbers == number]
             for number in np.unique(numbers[numbers >= 0]).tolist()
         }
-        proposed = np.zeros((len(targets), self.federation.population))
+        proposed = np.zeros((len(targets), population))
         for number, weights in self.propose(-1, wanted).items():
             proposed[numbers == number] = weights
         weighing = time.perf_counter() - searched
@@ -126,10 +124,8 @@ class Oracle(Personal):
 
     def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         population = self.federation.population
-        labels, sizes = (
-            self.federation.truth["labels"][:population],
-            self.federation.sizes["train"][:population],
-        )
+        labels = self.federation.truth["labels"][:population]
+        sizes = self.federation.sizes["train"][:population]
         peers = {
             number: (labels[targets, None] == labels) * sizes for number, targets in wanted.items()
         }

@@ -63,10 +63,8 @@ class RidgeLearner:
         shuffled = federation.rng("validated").permutation(federation.population)
         others_last = np.argsort(~np.isin(shuffled, method.target_ids), kind="stable")
         clients = np.sort(shuffled[others_last][:MOST_VALIDATED])
-        losses, rows = (
-            np.zeros((federation.population, len(self.recipes))),
-            np.zeros(federation.population),
-        )
+        rows = np.zeros(federation.population)
+        losses = np.zeros((len(rows), len(self.recipes)))
         fits = self.recipes[:: len(self._offsets)]
         mixes = {name: values.to_numpy()[:: len(self._ridges)] for name, values in fits.items()}
         ridges = fits["ridge"].to_numpy()
@@ -170,10 +168,8 @@ class RidgeLearner:
         """Of each target's weight: on itself, and on everyone. The rest follows its proposal."""
         if "own_shares" in state:
             return state["own_shares"], 1 - state["own_shares"]
-        recipes, n = (
-            self.recipes.iloc[state["chosen"]],
-            self.federation.sizes["train"][self.method.target_ids],
-        )
+        recipes = self.recipes.iloc[state["chosen"]]
+        n = self.federation.sizes["train"][self.method.target_ids]
         own = n / (n + recipes["rows"].to_numpy())
         return own, (1 - own) * recipes["pooled"].to_numpy()
 

@@ -58,10 +58,8 @@ class SgdLearner:
         shared = state["models"][0]
         groups = np.split(state["models"][1:], len(branches) + 1)
         models = dict(zip([FROM_SCRATCH, *branches], groups, strict=True))
-        losses, rows = (
-            np.zeros((federation.population, len(recipes))),
-            np.zeros(federation.population),
-        )
+        rows = np.zeros(federation.population)
+        losses = np.zeros((len(rows), len(recipes)))
         numbers = {"model_number": np.searchsorted(clients, np.arange(federation.population))}
         for column, (proposal, pooled) in enumerate(recipes.itertuples(index=False)):
             mixed = {"models": (1 - pooled) * models[proposal] + pooled * shared}

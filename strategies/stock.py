@@ -42,9 +42,8 @@ class Stock(FlowerAdapter):
 
 def _build(name: str, options: dict[str, Any]) -> FlowerStrategy:
     kind = locate(name if "." in name else f"flwr.serverapp.strategy.{name}", "strategy.stock")
-    if not (isinstance(kind, type) and issubclass(kind, FlowerStrategy)) or inspect.isabstract(
-        kind
-    ):
+    is_strategy = isinstance(kind, type) and issubclass(kind, FlowerStrategy)
+    if not is_strategy or inspect.isabstract(kind):
         raise InputError(f"strategy.stock={name} is not a flwr.serverapp.strategy.Strategy.")
     if name.rpartition(".")[2].startswith(("DifferentialPrivacy", "FedXgb")):
         raise InputError(

@@ -84,10 +84,8 @@ def summed(codes: Sequence[np.ndarray]) -> np.ndarray:
     """The sites' uploads, which may have been shortened."""
     if codes[0].dtype != np.uint16:
         return combined(codes)
-    total, padded = (
-        np.zeros(codes[0].shape[:-1], np.int64),
-        np.zeros((*codes[0].shape[:-1], 4), "<u2"),
-    )
+    shape = codes[0].shape[:-1]
+    total, padded = np.zeros(shape, np.int64), np.zeros((*shape, 4), "<u2")
     for code in codes:
         padded[..., 1:] = code  # at the top, where it wraps around and has its sign
         total += padded.view("<i8")[..., 0]

@@ -52,11 +52,15 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def global_generator(device: torch.device) -> torch.Generator:
+    cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Modules draw from torch's global generator, so key it for a while and then put it back."""
-    cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+    generator = global_generator(device)
     before = generator.get_state()
     generator.manual_seed(seed)
     try:

@@ -13,9 +13,7 @@ from fedsim.cli.parser import parse
 
 def main(argv: Sequence[str] | None = None) -> int:
     terminal.accept_all_characters()
-    gc.set_threshold(
-        20_000
-    )  # imports make many objects and no garbage, and each collection is slow
+    gc.set_threshold(20_000)  # imports make many objects and no garbage, and collecting is slow
     try:
         with explained():
             arguments = parse(argv)

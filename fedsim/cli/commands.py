@@ -32,7 +32,6 @@ def resume(arguments: argparse.Namespace) -> None:
 
 
 def predict(arguments: argparse.Namespace) -> None:
-    from fedsim.base.errors import InputError
     from fedsim.base.files import to_csv
     from fedsim.engine.results import load
 

@@ -47,7 +47,7 @@ def describe(words: Sequence[str]) -> None:
     folder = folder or new_path("describe")
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in report.files.items():
-        files.write_text(folder / name, files.to_csv(table))
+        files.write_csv(folder / name, table)
         console.say(f"Saved {folder / name}", stderr=False)
 
 

@@ -58,6 +58,5 @@ class History:
         return json.loads(kept[start:])
 
     def _kept(self) -> bytes:
-        return (
-            self._path.read_bytes()[: self._progress.metrics_bytes] if self._path.exists() else b""
-        )
+        written = self._path.read_bytes() if self._path.exists() else b""
+        return written[: self._progress.metrics_bytes]

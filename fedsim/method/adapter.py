@@ -74,9 +74,8 @@ class FlowerAdapter(Strategy):
             [from_record(c.array_records["arrays"])["parameters"][first:] for c in contents]
         )
         slack = 1e-5 * np.abs(sent).max(axis=0)
-        inside = (
-            np.abs(parameters[first:] - parameters[first:].clip(sent.min(0), sent.max(0))) <= slack
-        )
+        merged = parameters[first:]
+        inside = np.abs(merged - merged.clip(sent.min(0), sent.max(0))) <= slack
         if inside.all() and not isinstance(self._adapted, FedAvgM | FedOpt | QFedAvg):
             return parameters  # a mean or a median, as the strategy means it
         weights = np.array([c["metrics"]["num-examples"] for c in contents], float)

@@ -86,9 +86,9 @@ class Survey(Client):
         by_row = self._client.unit == "example"
         # A client's own model comes from all its rows, so one row could move the others' scores.
         own = None if by_row else self._client._own_parameters(request, cohort)
-        if not apart and own is None:
-            return model.outputs(shared, rows.x)
-        if not apart and own is not None:
+        if not apart:
+            if own is None:
+                return model.outputs(shared, rows.x)
             return model.own_outputs(own, rows.x, rows.sizes)
         outputs = []
         for x in np.split(rows.x, len(rows.x) if by_row else 1):

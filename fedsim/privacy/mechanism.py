@@ -13,9 +13,8 @@ from fedsim.privacy.ledger import Releases
 from fedsim.privacy.noise import NoiseStream, secret_randomness
 from fedsim.privacy.plan import Plan
 
-SERVER = (
-    -1
-)  # as the owner of noise; a client's number is its own, and a site has its first client's
+# As the owner of noise. A client's number is its own, and a site has its first client's.
+SERVER = -1
 
 
 class Mechanism:

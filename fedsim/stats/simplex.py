@@ -52,7 +52,5 @@ def _descend(
             return support, goal / goal.sum()
         shares = np.where(falling, weights / np.where(falling, weights - goal, 1), np.inf)
         kept = shares > shares.min()
-        support, weights = (
-            support[kept],
-            np.maximum(weights + shares.min() * (goal - weights), 0)[kept],
-        )
+        support = support[kept]
+        weights = np.maximum(weights + shares.min() * (goal - weights), 0)[kept]

@@ -76,8 +76,9 @@ def _projected(call: SimpleNamespace) -> list[Tensor]:
 
 
 def _additive(mask: Tensor | None) -> Tensor | None:
-    is_boolean = mask is not None and mask.dtype == torch.bool
-    return torch.where(mask, -math.inf, 0.0) if mask is not None and is_boolean else mask
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.where(mask, -math.inf, 0.0)
 
 
 def _weights(

@@ -112,11 +112,8 @@ class BatchedLoop:
             active, buffers = now[: len(trained)], now[len(trained) :]
             at = now if number else anchors  # shared weights multiply faster
             # What is added to the loss's gradient, each with its factor.
-            more = (
-                [(recipe.mu, [w - a[:count] for w, a in zip(active, anchors, strict=False)])]
-                if recipe.mu
-                else []
-            )
+            drift = (w - a[:count] for w, a in zip(active, anchors, strict=False))
+            more = [(recipe.mu, list(drift))] if recipe.mu else []
             more += [(1.0, [each[:count] for each in correction])] if correction else []
             # Plain SGD steps as it forms the gradient, which saves storing that.
             into, factor = (active, -recipe.lr) if optimiser is None else (_zeros(active), 1.0)

@@ -66,9 +66,8 @@ class DenseKernel(Kernel):
             out = values.pop()
             if kind is nn.Linear:
                 place -= 2
-                before = (
-                    times(gradient, at[place]) if place else gradient
-                )  # first, as `into` may be `at`
+                # This comes first, as `into` may be `at`.
+                before = times(gradient, at[place]) if place else gradient
                 add_product(into[place], gradient, values[-1], factor)
                 into[place + 1].add_(gradient.sum(1), alpha=factor)
                 gradient = before

@@ -194,11 +194,8 @@ def _empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None)
     dtype = dtype or like.dtype
     if like.device.type != "cpu" or not math.prod(shape):
         return like.new_empty(shape, dtype=dtype)
-    return (
-        torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8))
-        .view(dtype)
-        .view(shape)
-    )
+    memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -85,12 +85,8 @@ class _Affine(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
         (x, weight), (gradient,) = ctx.saved_tensors, gradients
         ctx.keep(gradient, x)
-        return (
-            times(gradient, weight) if ctx.needs_input_grad[0] else None,
-            None,
-            gradient.sum(1),
-            None,
-        )
+        of_input = times(gradient, weight) if ctx.needs_input_grad[0] else None
+        return of_input, None, gradient.sum(1), None
 
 
 class BatchedLinear(BatchedLayer):

@@ -102,9 +102,8 @@ def backward(network: Network, batch: Batch, penalised: bool = True) -> float | 
             _put_back(network, buffers)
             return None
         if penalised and network.has_penalty:
-            loss = (
-                loss + network.penalty(torch.cat([t.reshape(1, -1) for t in tensors[:count]], 1))[0]
-            )
+            vector = torch.cat([each.reshape(1, -1) for each in tensors[:count]], 1)
+            loss = loss + network.penalty(vector)[0]
         loss.backward()
     for weights in tensors[:count]:
         if weights.grad is not None and weights.grad.is_sparse:

@@ -64,9 +64,7 @@ def lstm(
         out, h, c = map(torch.stack, zip(*ends, strict=True))
         return out, h[:, 0], c[:, 0]
     x = x.flatten(1, 2)
-    if (
-        b_x is not None
-    ):  # as the weight of an input that is 1, which saves two passes over the gates
+    if b_x is not None:  # as the weight of an input of 1, which saves two passes over the gates
         x, w_x = functional.pad(x, (0, 1), value=1), torch.cat([w_x, (b_x + b_h)[..., None]], 2)
     out, c = _Lstm.apply((x @ w_x.mT).unflatten(1, (-1, h.shape[1])), w_h, h, c)
     return out, out[:, -1], c

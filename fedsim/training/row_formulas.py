@@ -18,10 +18,8 @@ def layer_blocks(
 ) -> Iterator[tuple[Tensor, Block]]:
     """For one call of the layer, each parameter with its block."""
     if type(layer) is nn.Embedding:
-        ids, values = (
-            inputs.reshape(rows, -1).long(),
-            gradient.reshape(rows, -1, gradient.shape[-1]),
-        )
+        ids = inputs.reshape(rows, -1).long()
+        values = gradient.reshape(rows, -1, gradient.shape[-1])
         if layer.padding_idx is not None:
             values = values.masked_fill((ids == layer.padding_idx)[:, :, None], 0)
         yield layer.weight, Lookup(values, ids, layer.num_embeddings)

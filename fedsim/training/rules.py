@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedsim.base.devices import global_generator
 from fedsim.training import arithmetic, attention, recurrent
 from fedsim.training.lifting import for_all_clients
 
@@ -19,7 +20,7 @@ class Rules(TorchFunctionMode):
     def __init__(self, seeds: list[int], rows: Tensor) -> None:
         """`rows` is any tensor that `vmap` maps."""
         super().__init__()
-        self._seeds, self._rows, self._device = seeds, rows, rows.device
+        self._seeds, self._rows = seeds, rows
         self._states: dict[int, Tensor] = {}  # of each client's generator
         drop = partial(self._dropout, functional.dropout)
         dropouts = (functional.dropout, functional.dropout1d, functional.dropout2d)
@@ -52,10 +53,7 @@ class Rules(TorchFunctionMode):
         return x.mul_(masks) if inplace else x * masks
 
     def _masks(self, kind: Callable[..., Tensor], p: float, x: Tensor, _: Tensor) -> Tensor:
-        cuda = self._device.type == "cuda"
-        generator = (
-            torch.cuda.default_generators[self._device.index] if cuda else torch.default_generator
-        )
+        generator = global_generator(self._rows.device)
         ones, masks, before = torch.ones_like(x[0]), [], generator.get_state()
         for client, seed in enumerate(self._seeds):
             if client in self._states:

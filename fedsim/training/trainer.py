@@ -35,10 +35,8 @@ class Trainer:
     ) -> None:
         """`protects` says that the noise is real, and a schedule runs its course over `rounds`."""
         self.network, self._rows, self._rounds = network, rows, rounds
-        self._feed, self._kernel = (
-            Feed(network, rows, transform),
-            choose_path(network, protects).kernel,
-        )
+        self._feed = Feed(network, rows, transform)
+        self._kernel = choose_path(network, protects).kernel
         self._loop: PlainLoop | BatchedLoop = PlainLoop(network, self._feed)
         if self._kernel is not None:
             self._loop = BatchedLoop(self._kernel, self._feed)

@@ -174,9 +174,7 @@ def _users(file: Path, shape: list[int] | None, coding: tokens.Coding | None) ->
         rows = entry.get("x") if isinstance(entry, dict) else None
         if not isinstance(rows, list) or not spell(name):
             raise InputError(f'{place}: every user needs a name and a list "x". Add it.')
-        if isinstance(counts, list) and list(map(spell, counts[index : index + 1])) != [
-            str(len(rows))
-        ]:
+        if isinstance(counts, list) and str(len(rows)) not in map(spell, counts[index : index + 1]):
             raise InputError(
                 f'{place} has {len(rows):,} rows, which is not what "num_samples" says. '
                 "Export the file again."

@@ -44,12 +44,11 @@ class ImageSet(DataSettings):
         pixels = np.concatenate([np.asarray(part.data) for part in parts])
         labels = np.concatenate([np.asarray(part.targets) for part in parts])
         sizes = {name: len(part.data) for name, part in zip(PARTS, parts, strict=True)}
+        client = read_client_file(self.client_file, self.keys, sizes) if self.client_file else None
         return Source(
             x=self._normalise(arrays.as_inputs(pixels, self.option)),
             y=arrays.as_labels(labels, "classification", self.option)[0],
-            client=read_client_file(self.client_file, self.keys, sizes)
-            if self.client_file
-            else None,
+            client=client,
             is_test=arrays.mark_test(list(sizes.values())),
         )
 
