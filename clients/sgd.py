@@ -13,7 +13,22 @@ from fedsim.training.settings import Local
 
 @dataclass(kw_only=True)
 class LocalSgd(Client):
-    """With mu > 0 it is FedProx (Li et al. 2020): the loss gains (mu/2)‖θ − θ_server‖²."""
+    """A client that trains by `trainer.sgd`, to which it passes itself as `how`.
+
+    Args:
+        lr: The learning rate.
+        epochs: Passes over a client's rows in a round.
+        batch_size: None takes all of a client's rows.
+        shuffle: Whether each epoch takes the rows in a new order.
+        mu: Above 0 it is FedProx (Li et al. 2020): the loss gains (mu/2)‖θ − θ_server‖².
+        local: The optimiser and its schedule, from `strategy.local`.
+
+    Example:
+        class Signs(LocalSgd):
+            def train(self, request, cohort):
+                changes, _ = self.trainer.sgd(request["parameters"], cohort, how=self)
+                return fedsim.Reply({"weight": len(cohort)}, updates=np.sign(changes))
+    """
 
     lr: Positive
     epochs: Count

@@ -33,7 +33,14 @@ class Rows:
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def of(self, clients: np.ndarray) -> "Rows":
-        """Those clients' encoded rows. The numbers after the clients' stand for single rows."""
+        """Those clients' encoded rows.
+
+        Args:
+            clients: Their numbers on this node. The numbers after those stand for single rows.
+
+        Example:
+            rows = self.site.train.of(cohort.index)
+        """
         if len(clients) and clients.min() >= len(self.sizes):
             return self.at(clients - len(self.sizes), np.ones_like(clients))
         return self.at(self.offsets[clients], self.sizes[clients])
