@@ -1,8 +1,8 @@
 """Least squares from a square root R of the moments, RᵀR = ZᵀZ, which keeps twice the digits.
 
 Sums of squares lose any direction in which the rows vary by less than about 10⁻⁷ of their size.
-Roots can't be summed over nodes, so a `Whitening` finds the root from a second sum: that of the rows
-in a basis that magnifies what the first sum could hardly see.
+Roots can't be summed over nodes, so a `Whitening` finds the root from a second sum: that of the
+rows in a basis that magnifies what the first sum could hardly see.
 """
 
 from dataclasses import dataclass

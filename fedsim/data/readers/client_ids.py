@@ -1,4 +1,4 @@
-"""The column that says whose each row is. Its cells are names, even where they look like numbers."""
+"""The column that says whose each row is. Its cells are names, even if they look like numbers."""
 
 from typing import Any
 
