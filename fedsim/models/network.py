@@ -72,7 +72,7 @@ class Network(Model):
         state.restore_tensors()
         if self.effects.attributes:
             start.restore()
-        # ModuleState outside the vector, which each client must find as it was.
+        # State outside the vector, which each client must find as it was.
         unsent = self.effects.attributes or set(self.effects.tensors) - module.state_dict().keys()
         self._forgets = bool(unsent)
 
