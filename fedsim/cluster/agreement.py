@@ -78,6 +78,7 @@ def take_census(
         missing=_table(missing) if missing else None,
         imputed=any(remark.get("imputed") for remark in remarks),
         scored=scored,
+        least_scored=max(outline.get("least_scored", 1) for outline in outlines.values()),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
 

@@ -40,6 +40,7 @@ class Disclosure:
             self._check_clients(parts["test"].sizes)
             if not len(train.y):  # then only scores and the classes' names leave
                 return self._check_target(parts | {"train": parts["test"]})
+            self._check_each_client(parts["test"], "a client left out by data.split")
         if len(train.y) < self.least:
             raise self._refusal("The split leaves it", "Hold out fewer rows", "training rows")
         sampled = not isinstance(config.participation, All) or config.participation.dropout
@@ -47,9 +48,9 @@ class Disclosure:
             self._check_clients(train.sizes)
         self._check_cells(parts)
         if getattr(config.make_client(), "exchange", None) == "once":
-            self._check_each_client(train)
+            self._check_each_client(train, "strategy.exchange=once")
 
-    def _check_each_client(self, train: Rows) -> None:
+    def _check_each_client(self, train: Rows, setting: str) -> None:
         """A client's own moments show as much of its rows as a site's sums do of the site's."""
         for first, end in pairwise(np.unique(train.offsets)):
             own = Rows(train.x[first:end], train.y[first:end], np.array([0, end - first]))
@@ -57,7 +58,7 @@ class Disclosure:
                 self._check_cells({"train": own})
             except InputError as error:
                 raise InputError(
-                    "With strategy.exchange=once, min_cell holds for each client by itself, so "
+                    f"With {setting}, min_cell holds for each client by itself, so "
                     f"leave that setting out, or mend this. {error}"
                 ) from None
 

@@ -12,6 +12,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError, listed
 from fedsim.cluster import roster
 from fedsim.cluster.budget import Ledger
+from fedsim.cluster.coarsening import least_scored
 from fedsim.cluster.key_agreement import KeyAgreement
 from fedsim.cluster.site import Site
 from fedsim.cluster.site_run import SiteRun
@@ -19,6 +20,7 @@ from fedsim.data import scores
 from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
+    GROUPED,
     ROWS,
     SCORE,
     from_json_array,
@@ -61,7 +63,8 @@ class SecureRun(SiteRun):
         about = super()._open(step)
         if self.config.data.test_client is not None:
             raise InputError("Sums with and without a client would show its own. Split by rows.")
-        return about
+        outline = from_json_array(about["about"]) | {"least_scored": least_scored(self._site)}
+        return {"about": to_json_array(outline)}
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])
@@ -86,6 +89,8 @@ class SecureRun(SiteRun):
             levels = json.loads(str(options["levels"]))
             sums = column_sums.sums(self._description, levels, self._secret)
             return pack_reply(self._masked(sums, message), {})
+        if phase == SCORE and GROUPED in options:
+            self._refuse_uneven_groups(options)
         content = super()._serve(message, options)
         numbers: dict[str, Any] = dict(content["metrics"])
         clear = {CHANGED: numbers.pop(CHANGED)} if CHANGED in numbers else {}
@@ -97,6 +102,12 @@ class SecureRun(SiteRun):
             return pack_reply(join_rows({}, rows), clear)
         self._refuse_some_clients(message, options)
         return pack_reply(join_rows(self._masked(sums, message), rows), clear)
+
+    def _refuse_uneven_groups(self, options: ConfigRecord) -> None:
+        """A group that some site leaves empty would be a sum over fewer sites."""
+        count, rows = options[GROUPED], len(self._node.client.site.parts[str(options["part"])].y)
+        if type(count) is not int or not 1 <= count <= rows // least_scored(self._site):
+            raise InputError("Under secure sums, it must have enough rows in each group of scores.")
 
     def _refuse_some_clients(self, message: Message, options: ConfigRecord) -> None:
         """Sums over changing sets give away those who come and go, unless they have noise."""

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import InputError
-from fedsim.cluster.coarsening import FEWEST_ROWS, coarsened
+from fedsim.cluster.coarsening import coarse_scores, least_scored
 from fedsim.cluster.site import Site
-from fedsim.data import random_groups
 from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import SCORE, Reply, Request
+from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
 
 ROWS_REFUSED = (
     "This strategy needs embeddings or other results for each client, which can reveal rows. "
@@ -29,7 +27,7 @@ class SiteSender(Sender):
         """`charge` is called before each release under the run's plan, and `check` before all."""
         self._inner, self._allow_rows = inner, site.allow_rows
         self._charge, self._check = charge, check
-        self._least_bin = max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS)
+        self._least = least_scored(site)
         self.protects = inner.protects
 
     def open(self, request: Request) -> None:
@@ -48,13 +46,8 @@ class SiteSender(Sender):
         self._check(request, reply, cohort)
         if self.clips(request.phase):
             self._charge()
-        if request.phase == SCORE and self._least_bin > 1:
-            reply = replace(reply, sums=reply.sums | self._coarse(reply.sums))
+        if request.phase == SCORE and self._least > 1:
+            if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
+                raise InputError("It sends only coarse scores, and no AUC by group.")
+            reply = replace(reply, sums=coarse_scores(reply.sums, self._least))
         return self._inner.seal(request, reply, cohort)
-
-    def _coarse(self, sums: dict[str, Any]) -> dict[str, Any]:
-        """Those of the scores' sums that could show a few rows, made coarser."""
-        coarse: dict[str, Any] = random_groups.merged(sums, self._least_bin)
-        if "histograms" in sums:
-            coarse |= {"histograms": coarsened(sums["histograms"], self._least_bin), "coarse": 1}
-        return coarse

@@ -62,7 +62,9 @@ def leaving(site: Site, config: Config) -> list[str]:
     """What the server would get."""
     items = ["the names of the columns and of the clients, and the clients' numbers of rows"]
     if not config.data.public:
-        items.append("each column's mean and variance, or its levels and their counts")
+        own = "each column's mean and variance, or its levels and their counts"
+        masked = "each column's levels, and under masks its sums or its levels' counts"
+        items.append(own if site.roster is None else masked)
         if site.min_cell is None and site.roster is None:
             items.append("each column's least and greatest value")
     if config.privacy is None and site.roster is None:

@@ -55,14 +55,14 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
         plan = with_suitable_methods(plan)
     plan.check_size()
     contests, configs = _contests(plan)
-    is_ours = plan.metric is None or spelling.check_metric(plan.metric, configs)
+    is_usual = plan.metric is None or spelling.check_metric(plan.metric, configs)
     of_data = folds.Folds()
     folded = [_in_folds(plan, contest, of_data) for contest in contests]
     plan.check_size(max(map(len, folded)))
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
         try:
-            every = iter(_rows(plan, store, pool, list(chain(*folded)), is_ours))
+            every = iter(_rows(plan, store, pool, list(chain(*folded)), is_usual))
         except KeyboardInterrupt:
             console.say("Stopped. The same command goes on from here.")
             raise
@@ -117,15 +117,15 @@ def _in_folds(plan: Design, contest: Contest, of_data: folds.Folds) -> list[Cont
 
 
 def _rows(
-    plan: Design, store: Store, pool: Executor | None, contests: list[Contest], is_ours: bool
+    plan: Design, store: Store, pool: Executor | None, contests: list[Contest], is_usual: bool
 ) -> list[Row]:
     """First all the grids' trials, and then each winner with all the seeds."""
     trials = [_trials(plan, contest) for contest in contests]
-    # Only a run can tell whether the user's code gives the metric, so one of each method leads.
+    # Only a run can tell whether the methods give an unusual metric, so one of each method leads.
     leaders = {
         contest.label: (own or _finals(plan, contest, 0))[0]
         for contest, own in zip(contests, trials, strict=True)
-        if not is_ours
+        if not is_usual
     }
     total = sum(map(len, trials)) + len(contests) * len(plan.seeds)
     with runner(store, pool, plan.jobs, total) as work:

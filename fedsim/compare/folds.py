@@ -1,6 +1,6 @@
 """`data.split=each_client`: a fold for each client, which is tuned and trained without it."""
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed
 from fedsim.cluster import secure_checks
 from fedsim.config import overrides
 from fedsim.config.checking import load_config
@@ -59,7 +59,14 @@ def joined(rows: list[Row]) -> Row:
 def _clients(settings: Settings) -> list[str]:
     config = load_config(as_words(settings | UNSPLIT))
     with config.runtime.session():
-        names = config.runtime.open(config)[1].names.tolist()
+        census = config.runtime.open(config)[1]
+    names = census.names.tolist()
+    if not (census.scored.all() or config.score_share):
+        raise InputError(
+            f"data.split={EACH_CLIENT} needs every client's scores, and these stay at their sites: "
+            f"{listed(census.names[~census.scored])}. Their operators can set allow_rows if a "
+            "site has several clients, and allow_scores for private runs."
+        )
     if len(names) < 2:
         raise InputError(f"data.split={EACH_CLIENT} needs two clients or more. Set data.client.")
     return names

@@ -49,7 +49,7 @@ def _print(table: ComparisonTable) -> None:
             f"{table.metric.name} by client, where a small lead may be luck", sites.shown()
         )
         if (shares := sites.shown_shares()) is not None:
-            _print_upright(f"The share of {table.second_class}, observed and predicted", shares)
+            _print_upright(f"The share of {sites.outcome}, observed and predicted", shares)
     for note in table.notes():
         console.say(note, stderr=False)
     for message in table.warnings():

@@ -11,7 +11,7 @@ from fedsim.config.config import Config
 from fedsim.data.rows import PARTS
 from fedsim.data.scores import SHARES
 
-SCORES = ("mse", "accuracy", "log_loss", "auc", "brier", "loss", "rows", *SHARES)
+SCORES = ("mse", "accuracy", "log_loss", "auc", "brier", "loss", "rows", "concordance", *SHARES)
 LOGGED = ("train_loss", "gradient_norm", "log_likelihood", "deviance", "error", "rounds")
 USUAL = (*(f"{part}_{score}" for part in reversed(PARTS) for score in SCORES), *LOGGED)
 # These are put together while a run goes on, as in unseen_test_mse_spread.
@@ -19,7 +19,7 @@ SCORE = re.compile(rf"(\w+_)?({'|'.join(PARTS)})_(?P<name>\w+?)(_spread|_noise)?
 
 
 def check_metric(metric: str, configs: Iterable[Config]) -> bool:
-    """Whether the name is fedsim's. If not, it may be one that the user's code gives."""
+    """Whether it is a usual name. Of any other that passes, only a run can tell."""
     ours = _words(code.fedsim_files())
 
     def is_ours(name: str) -> bool:
@@ -30,7 +30,7 @@ def check_metric(metric: str, configs: Iterable[Config]) -> bool:
     # Under result, a method can key its figures by the data's own names.
     names = metric.split(".")[: 2 if metric.startswith("result.") else None]
     if (unknown := next((name for name in names if not is_ours(name)), None)) is None:
-        return True
+        return metric in USUAL
     own = {file for config in configs for files in code.own_files(config) for file in files}
     if not own:
         nearest = get_close_matches(unknown, USUAL if unknown == metric else ours, 1)

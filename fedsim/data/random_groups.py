@@ -8,19 +8,27 @@ import numpy as np
 
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
-from fedsim.data.rows import Rows
+from fedsim.data.rows import Rows, spans
 
 GROUPS = 100
 PREFIX = "groups/"  # marks a sum that has a total for each group
 FILE = "score_groups.csv"
 
 
-def assign(clients: np.ndarray, rows: Rows, whole_clients: bool) -> np.ndarray:
-    """Each row's group. Where whole clients were held out by lot, each stays in one piece."""
-    if whole_clients:
-        return (clients % GROUPS)[rows.owners]
-    keys = randomness.client_keys(0, "score groups", 0, clients)[rows.owners]
-    places = np.arange(len(keys)) - rows.offsets[rows.owners]
+def assign(rows: Rows, index: np.ndarray, ids: np.ndarray, how: str | int) -> np.ndarray:
+    """The groups of some clients' rows. `rows` are all of the node's, and `index` picks from them.
+
+    `how` is "rows", or "clients" to keep each in one piece, or a number of groups that the node
+    fills evenly.
+    """
+    sizes = rows.sizes[index]
+    if isinstance(how, int):
+        shuffled = randomness.generator(0, "score groups").permutation(rows.offsets[-1])
+        return shuffled[spans(rows.offsets[index], sizes)] % how
+    if how == "clients":
+        return np.repeat(ids % GROUPS, sizes)
+    keys = np.repeat(randomness.client_keys(0, "score groups", 0, ids), sizes)
+    places = spans(np.zeros_like(sizes), sizes)
     return (randomness.derive(keys, places) % np.uint64(GROUPS)).astype(np.int64)
 
 
@@ -33,18 +41,3 @@ def totals(groups: np.ndarray, values: Arrays) -> Arrays:
 
 def of(sums: Arrays) -> Arrays:
     return {name.removeprefix(PREFIX): v for name, v in sums.items() if name.startswith(PREFIX)}
-
-
-def merged(sums: Arrays, least: int) -> Arrays:
-    """Neighbours are joined until each has `least` rows. That follows from the counts alone."""
-    if not (groups := of(sums)):
-        return {}
-    starts, waiting = [0], 0
-    for group, count in enumerate(groups["rows"], 1):
-        waiting += count
-        if waiting >= least and groups["rows"][group:].sum() >= least:
-            starts, waiting = [*starts, group], 0
-    joined = {name: np.zeros_like(each) for name, each in groups.items()}
-    for name, each in groups.items():
-        joined[name][starts] = np.add.reduceat(each, starts)
-    return {PREFIX + name: each for name, each in joined.items()}

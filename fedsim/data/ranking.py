@@ -1,4 +1,4 @@
-"""AUC and calibration. The pooled ones come from histograms of the log-odds, by class.
+"""AUC and calibration. The pooled AUC comes from histograms of the log-odds, by class.
 
 A histogram has the shape (labels, 2, cells): the rows outside a class, and those in it. Of two
 classes, only the second has one. A site may make them coarse before they leave.
@@ -54,23 +54,20 @@ def influence_by_row(influence: np.ndarray, log_p: np.ndarray, y: np.ndarray) ->
     return influence[y, _cells(_log_odds(log_p[:, 1]), CELLS)]
 
 
-def calibration(histograms: np.ndarray) -> pd.DataFrame:
-    """By tenths of the predicted chance: its mean, and the share of cases in which it came true."""
-    bins = histograms.shape[-1]
-    middles = np.minimum((np.arange(bins) + 0.5) / (bins - 1), 1)
-    chances = (1 + np.tanh(ODDS_SCALE * np.tan(np.pi * (middles - 0.5)) / 2)) / 2
-    tenths = np.minimum(chances * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
-    outside, inside = histograms.sum(axis=0)
-    cases = np.bincount(tenths, outside + inside)
-    kept = np.flatnonzero(cases)
-    return pd.DataFrame(
-        {
-            "from": kept / CALIBRATION_BINS,
-            "cases": cases[kept].astype(np.int64),
-            "predicted": np.bincount(tenths, chances * (outside + inside))[kept] / cases[kept],
-            "observed": np.bincount(tenths, inside)[kept] / cases[kept],
-        }
-    )
+def calibration_sums(chances: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """By tenths of the predicted chance: the cases, their chances, and those that came true."""
+    labels = [1] if chances.shape[1] == 2 else np.arange(chances.shape[1])
+    chances, came = chances[:, labels].ravel(), (y[:, None] == labels).ravel()
+    tenths = np.minimum(np.nan_to_num(chances) * CALIBRATION_BINS, CALIBRATION_BINS - 1)
+    tenths = tenths.astype(np.int64)
+    return np.array([np.bincount(tenths, w, CALIBRATION_BINS) for w in (None, chances, came)])
+
+
+def calibration(sums: np.ndarray) -> pd.DataFrame:
+    kept = np.flatnonzero(sums[0].round())
+    cases, predicted, observed = sums[:, kept]
+    columns = {"from": kept / CALIBRATION_BINS, "cases": cases.round().astype(np.int64)}
+    return pd.DataFrame(columns | {"predicted": predicted / cases, "observed": observed / cases})
 
 
 def _log_odds(log_chance: np.ndarray) -> np.ndarray:

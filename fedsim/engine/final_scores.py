@@ -51,20 +51,32 @@ def final_scores(loop: Loop, fitted: Arrays, **options: Any) -> FinalScores:
     response = Response.marked(federation.schema, fitted)
     metric = federation.model.metric if response.is_usual else response.task.metric
     found = FinalScores({f"test_{metric}": None})
-    grouped = {GROUPED: "clients" if loop.config.data.split == "clients" else "rows"}
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
-        asked = options | {"part": part, "detailed": True} | ({} if part == "train" else grouped)
+        asked = options | {"part": part, "detailed": True} | _grouping(loop, part)
         reply = _poll(federation, fitted, asked)
         if not len(reply.clients):
             continue
         found.metrics |= scores.pool(reply, part, federation.population)
         found.by_client.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
         groups = random_groups.of(reply.sums)
-        if found.metrics.get(f"{part}_auc") is not None and part != "validation":
-            found.calibration = ranking.calibration(reply["histograms"])
+        if "calibration" in reply.sums and part != "validation":
+            found.calibration = ranking.calibration(reply["calibration"])
+        if groups and found.metrics.get(f"{part}_auc") is not None:
             groups |= _auc_by_group(federation, fitted, asked, reply)
         found.by_group |= {f"{part}_{name}": totals for name, totals in groups.items()}
     return found
+
+
+def _grouping(loop: Loop, part: str) -> dict[str, str | int]:
+    federation = loop.federation
+    if part == "train":
+        return {}
+    if not federation.secure:
+        return {GROUPED: "clients" if loop.config.data.split == "clients" else "rows"}
+    # Every site must fill every group, or a group's total would be that of fewer sites.
+    by_site = np.diff(np.r_[0, np.cumsum(federation.sizes[part])][federation.bounds])
+    count = min(random_groups.GROUPS, int(by_site.min()) // federation.least_scored)
+    return {GROUPED: count} if count > 1 else {}
 
 
 def _poll(federation: Federation, fitted: Arrays, options: dict[str, Any]) -> Reply:
@@ -95,7 +107,7 @@ def _auc_by_group(
     federation: Federation, fitted: Arrays, options: dict[str, Any], first: Reply
 ) -> Arrays:
     """A row's part in the AUC depends on all the others, so it takes a second request."""
-    if GROUPED not in options or len(first["histograms"]) > 1:
+    if first["coarse"] or len(first["histograms"]) > 1:
         return {}
     influence = {INFLUENCE: ranking.auc_influence(first["histograms"][0])}
     request = federation.about_model(SCORE, fitted | influence, **options)

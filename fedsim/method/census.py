@@ -21,5 +21,6 @@ class Census:
     missing: pd.DataFrame | None  # empty cells, by client and column
     imputed: bool  # whether any of them are filled in
     scored: np.ndarray  # whether each client gives its scores
+    least_scored: int = 1  # under secure sums: the rows that a site needs in a group of scores
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     truth: Arrays = field(default_factory=dict)  # of generated data

@@ -12,10 +12,20 @@ import numpy as np
 from flwr.client import NumPyClient
 
 from fedsim.base.arrays import Arrays
+from fedsim.data import random_groups
 from fedsim.method import buffers, scoring
 from fedsim.method.node_data import NodeData
 from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import SHARED, Reply, Request, Scalar, join_rows, merge, split_rows
+from fedsim.protocol.messages import (
+    GROUPED,
+    SHARED,
+    Reply,
+    Request,
+    Scalar,
+    join_rows,
+    merge,
+    split_rows,
+)
 from fedsim.protocol.state import ClientStates
 
 if TYPE_CHECKING:
@@ -84,10 +94,11 @@ class Client(NumPyClient):
         return self.site.trainer_for(self.site.train)
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
-        rows = self.site.parts[request.options["part"]].of(cohort.index)
+        part, how = self.site.parts[request.options["part"]], request.options.get(GROUPED)
+        groups = random_groups.assign(part, cohort.index, cohort.ids, how) if how else None
         own = None if SHARED in request.options else self._own_parameters(request, cohort)
         parameters = request["parameters"] if own is None else own
-        return scoring.score(self.site.model, parameters, rows, request, cohort.ids)
+        return scoring.score(self.site.model, parameters, part.of(cohort.index), request, groups)
 
     def export(self, request: Request, cohort: Cohort) -> Reply:
         own = self._own_parameters(request, cohort)

@@ -10,12 +10,12 @@ from fedsim.data.rows import CHUNK, Rows
 from fedsim.data.scores import SHARES, chance_scores
 from fedsim.data.task import Classification, log_probabilities
 from fedsim.models.model import Model
-from fedsim.protocol.messages import GROUPED, INFLUENCE, Reply, Request
+from fedsim.protocol.messages import INFLUENCE, Reply, Request
 from fedsim.stats.response import Response
 
 
 def score(
-    model: Model, parameters: np.ndarray, rows: Rows, request: Request, clients: np.ndarray
+    model: Model, parameters: np.ndarray, rows: Rows, request: Request, groups: np.ndarray | None
 ) -> Reply:
     """Each client's totals over its rows. In detail, also a constant's, AUC and random groups'.
 
@@ -42,12 +42,13 @@ def score(
         values = {"auc": ranking.influence_by_row(request[INFLUENCE], np.concatenate(kept), rows.y)}
     else:
         if ranks:
-            reply.rows["auc"], histograms = ranking.ranking(np.concatenate(kept), rows)
+            log_p = np.concatenate(kept)
+            reply.rows["auc"], histograms = ranking.ranking(log_p, rows)
             reply.sums |= {"histograms": histograms, "coarse": 0}
+            reply.sums["calibration"] = ranking.calibration_sums(np.exp(log_p), rows.y)
         for name, each in values.items():
             reply.rows[name] = np.bincount(rows.owners, each, len(rows.sizes))
-    if GROUPED in request.options:
-        groups = random_groups.assign(clients, rows, request.options[GROUPED] == "clients")
+    if groups is not None:
         judged = {
             n: v for n, v in values.items() if not n.startswith("constant_") and n not in SHARES
         }

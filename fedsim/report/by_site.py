@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from fedsim.base import files
 from fedsim.data.scores import OBSERVED, PREDICTED
+from fedsim.engine.folder import RunFolder
 from fedsim.report import reading
 from fedsim.report.row import Row
 from fedsim.report.scoring import Metric
@@ -19,6 +21,7 @@ class SiteTables:
     """Each has a row for each client, in the same order, and a column for each method."""
 
     case: str
+    outcome: str  # the second of two classes, in words
     rows: pd.Series  # that were scored
     scores: pd.DataFrame
     best: pd.Series
@@ -66,7 +69,12 @@ def site_tables(ranking: Ranking, metric: Metric) -> SiteTables | None:
     best = winners.apply(lambda won: _leaders(list(won.index[won])), axis=1)
     predicted = None if observed is None else column(f"{part}_{PREDICTED}")
     rows = leader[f"{part}_rows"].round().astype(int)
-    return SiteTables(ranking.case, rows, scores, best, observed, predicted)
+    return SiteTables(ranking.case, _outcome(first), rows, scores, best, observed, predicted)
+
+
+def _outcome(row: Row) -> str:
+    schema = files.read_notes(RunFolder(row.runs[0].folder).model)["schema"]
+    return f"rows where {schema['target']} is {(schema['classes'] or ['1'])[-1]}"
 
 
 def _leaders(names: list[str]) -> str:
@@ -74,9 +82,10 @@ def _leaders(names: list[str]) -> str:
 
 
 def _by_client(row: Row, metric: str) -> pd.DataFrame:
-    """The clients that have that score, with their means over the seeds."""
+    """The clients that were scored, even with one class and no AUC, with their means over seeds."""
     tables = [reading.clients(run) for runs in row.by_seed()[:MOST_SEEDS] for run in runs]
     if not all(metric in table for table in tables):
         return pd.DataFrame()
-    scored = pd.concat(tables).dropna(subset=metric)
+    rows = pd.concat(tables)
+    scored = rows[rows.filter([metric, metric.replace("_auc", "_accuracy")]).notna().any(axis=1)]
     return scored.groupby("client", sort=False).mean(numeric_only=True)

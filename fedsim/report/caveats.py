@@ -63,7 +63,8 @@ def about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
         )
     if len(sure) < len(others):
         yield (
-            "An interval needs a mean over held-out rows, or the AUC of two classes, without noise."
+            "An interval needs exact scores on several groups of held-out rows or clients. AUC "
+            "has one only for two classes, and only where no site has min_cell."
             if about_rows
             else "An interval for this metric needs two seeds or more."
         )

@@ -85,7 +85,7 @@ def _site_tables(table: ComparisonTable) -> Iterator[Chart]:
         yield Chart("", title, caption, [], notes, [sites.shown().head(shown)])
         if (shares := sites.shown_shares()) is not None:
             caption = (
-                f"The share of {table.second_class}, and each method's mean predicted chance of "
+                f"The share of {sites.outcome}, and each method's mean predicted chance of "
                 "that. Where they are far apart, the method's chances mislead at that client."
             )
             yield Chart(

@@ -13,7 +13,7 @@ from fedsim.engine.results import Run
 RISING = re.compile("accuracy|auc|likelihood|concordance")
 FALLING = re.compile("mse|mae|loss|error|norm|deviance|bic|brier|rounds|seconds|bytes")
 ALSO_RISING = re.compile(r"(?<![a-z])(f1|r2|precision|recall|specificity|dice|iou|mcc)(?![a-z0-9])")
-ABOUT_ROWS = re.compile(r"(?<![a-z])(test|validation)_")
+ABOUT_ROWS = re.compile(r"(?<![a-z])(test|validation)_|concordance")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Each row's difference from the best of its rivals, and that in words."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,11 +64,15 @@ class Ranking:
 
 
 def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
-    """Rivals share the data and the budget. If that leaves no row a rival, budgets compete."""
+    """Rivals share the data, the budget and its meaning: as many as leave some row a rival."""
     ranked = [row for row in rows if np.isfinite(row.mean(metric.name)) and not row.failures]
-    groups = _grouped(ranked, lambda row: (_question(row), _budget(row)))
-    if len(groups) == len(ranked):
-        groups = _grouped(ranked, _question)
+    for shared in (3, 2, 1):
+        by_terms: dict[Hashable, list[Row]] = {}
+        for row in ranked:
+            terms = _question(row), _budget(row), row.promise
+            by_terms.setdefault(terms[:shared], []).append(row)
+        if len(groups := list(by_terms.values())) < len(ranked):
+            break
     return [_ranking(group, metric, alone=len(groups) == 1) for group in groups]
 
 
@@ -79,13 +83,6 @@ def _question(row: Row) -> Hashable:
 
 def _budget(row: Row) -> tuple[float | None, ...]:
     return tuple(row.runs[0].config["privacy"].get(key) for key in ("epsilon", "delta"))
-
-
-def _grouped(rows: list[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    groups: dict[Hashable, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
-    return list(groups.values())
 
 
 def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:

@@ -10,10 +10,8 @@ import numpy as np
 import pandas as pd
 from rich import filesize
 
-from fedsim.base import files
 from fedsim.base.errors import InputError, listed
 from fedsim.config.overrides import as_words
-from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.by_site import SiteTables, site_tables
@@ -51,11 +49,6 @@ class ComparisonTable:
         """Where methods compete, or the clients were left out in turn."""
         wanted = [r for r in self.rankings if r.standings[1:] or r.standings[0].row.folds > 1]
         return list(filter(None, (site_tables(ranking, self.metric) for ranking in wanted)))
-
-    @property
-    def second_class(self) -> str:
-        schema = files.read_notes(RunFolder(self._first.folder).model)["schema"]
-        return f"rows where {schema['target']} is {(schema['classes'] or ['1'])[-1]}"
 
     def numbers(self) -> pd.DataFrame:
         return pd.DataFrame([self._numbers(row) for row in self._rows])

@@ -108,7 +108,8 @@ class FlowerRuntime(Runtime):
         cluster = rehearsal.throw_away(len(known.bounds) - 1, self.secure)
         console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
         grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
-        return grid, replace(known, scored=take_census(grid, sites, tree, self.secure).scored)
+        told = take_census(grid, sites, tree, self.secure)
+        return grid, replace(known, scored=told.scored, least_scored=told.least_scored)
 
     def _join(
         self, config: Config, cluster: Cluster, check: Callable[[], None]

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+ROUNDING = 1e-12  # of a score
+
 Part = tuple[float, float]  # of the variance, and its degrees of freedom
 
 
@@ -60,8 +62,8 @@ def margin(first: Scores, second: Scores, same_seeds: bool, counts: bool = False
         parts += _of_seeds(first.by_seed, first.deviations)
         parts += _of_seeds(second.by_seed, second.deviations)
     variances, freedoms = np.array(parts).T
-    if not (variance := variances.sum()):
-        return 0.0
+    if (variance := variances.sum()) <= (ROUNDING * np.abs(first.by_seed).max()) ** 2:
+        return np.nan if first.sizes is None else 0.0  # seeds that change nothing tell nothing
     freedom = 1 / np.sum((variances / variance) ** 2 / freedoms)
     return float(stdtrit(freedom, 0.975) * np.sqrt(variance))
 

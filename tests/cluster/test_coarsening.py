@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim.cluster import server
-from fedsim.cluster.coarsening import coarsened
+from fedsim.cluster.coarsening import coarse_scores, coarsened
 from fedsim.cluster.folder import initialise
+from fedsim.data.ranking import calibration_sums
 from fedsim.protocol.messages import from_record
 from tests.support.sites import Wire, configure
 
@@ -52,3 +53,17 @@ def test_no_coarse_bin_holds_under_five_rows(cells):
     assert np.all(counts[counts > 0] >= 5)
     if counts.any():  # each group is within half a wide bin, and a cell, of its mean
         assert np.average(np.arange(1000), weights=counts) == pytest.approx(np.mean(cells), abs=5)
+
+
+@pytest.mark.parametrize("rows", [4, 24, 60, 2000])
+def test_coarse_calibration_hides_small_cells_and_stays_true(rows):
+    rng = np.random.default_rng(rows)
+    chance = rng.random(rows)
+    y, chances = 1 * (rng.random(rows) < chance), np.column_stack([1 - chance, chance])
+    sums = {"calibration": calibration_sums(chances, y), "histograms": np.zeros((1, 2, 256), int)}
+    cases, predicted, observed = bins = coarse_scores(sums, 5)["calibration"]
+    np.testing.assert_allclose(bins.sum(axis=1), [rows, chance.sum(), y.sum()])
+    filled = cases > 0
+    assert filled.sum() == 1 or np.minimum(observed, cases - observed)[filled].min() >= 5
+    assert (np.abs(observed - predicted) <= 1.5 * np.sqrt(cases)).all()  # three standard errors
+    assert rows < 2000 or filled.sum() == 10

@@ -250,5 +250,9 @@ def test_a_client_that_is_left_out_must_exist_and_be_large_enough(connect):
     sites.set(data={"client": "ward"})
     with pytest.raises(fedsim.InputError, match="would show a client by itself"):
         sites.run("y ~ age", "strategy=glm data.split=client:a/w0")
+    with pytest.raises(fedsim.InputError, match="a client left out by"):
+        sites.run("y ~ age + z0 + z1 + z2 + z3 + z4 + z5", "strategy=glm data.split=client:a/w1")
+    words = "data.target=y data.features=[age] data.split=each_client strategy=glm"
+    assert main(["compare", *sites.words, *words.split()]) == 2  # their scores stay at the sites
     fitted = sites.run("y ~ age", "strategy=glm data.split=client:a/w1")
     assert fitted.clients.query("train_rows == 0")["client"].tolist() == ["a/w1"]

@@ -16,8 +16,9 @@ from fedsim import cli
 from fedsim.aggregation import masks
 from fedsim.cluster import exchange, roster, server
 from fedsim.cluster.budget import Budget, Ledger
+from fedsim.engine import final_scores
 from fedsim.engine.experiment import resume
-from fedsim.protocol.messages import from_record, to_record
+from fedsim.protocol.messages import GROUPED, from_record, to_record
 from tests.support.helpers import assert_same_model
 from tests.support.secure import (
     CLASS,
@@ -337,3 +338,19 @@ def test_each_mechanism_runs_at_sites_with_budgets_and_is_charged(sites, method)
     assert (
         spent > 4.1 if privacy["amplification"] != "none" else spent == pytest.approx(4, rel=1e-3)
     )
+
+
+def test_every_site_has_rows_in_every_group_of_scores(sites):
+    configure(sites.cluster.bundle("b"), min_cell=8)
+    result = sites.run(METHODS["glm"].replace(",ward", ""))
+    groups = pd.read_csv(result.folder / "score_groups.csv").query("test_rows > 0")
+    assert groups["test_rows"].tolist() == [3 * 8] * 4  # each site has 32 test rows
+    assert groups["test_accuracy"].sum() / 96 == result.summary["metrics"]["test_accuracy"]
+    assert pd.read_csv(result.folder / "score_calibration.csv")["cases"].sum() == 96
+
+
+@pytest.mark.parametrize("how", ["rows", 7])
+def test_groups_that_a_site_cannot_fill_are_refused(sites, monkeypatch, how):
+    monkeypatch.setattr(final_scores, "_grouping", lambda *_: {GROUPED: how})
+    with pytest.raises(fedsim.InputError, match="enough rows in each group"):
+        sites.run(METHODS["glm"])

@@ -250,3 +250,25 @@ def test_names_stay_text_in_latex():
     assert (
         r"{[}1{]} \textbackslash{}input\{x\} 5\% \& \$a\_b\$ \#\textasciitilde{}\textasciicircum{}"
     ) in text
+
+
+def test_a_site_with_one_class_keeps_its_place(compare):
+    rows = patients()
+    rows.assign(ill=rows["ill"].where(rows["site"] != "=west", "yes")).to_csv(
+        "one.csv", index=False
+    )
+    words = "data.path=one.csv data.target=ill data.features=[a] data.split=each_client"
+    table = compare(words, "strategy=glm metric=test_auc seed=0")
+    by_client = pd.read_csv("out/by_client.csv").set_index("client")["glm"]
+    assert by_client.isna().to_dict() == {"'=west": True, SITES[0]: False, SITES[1]: False}
+    assert table["test_auc"].item() == pytest.approx(by_client.mean(), abs=1e-4)  # it is binned
+    assert len(list(Path().glob("out/runs/*/score_calibration.csv"))) == 3
+
+
+def test_concordance_is_a_metric_and_gets_no_interval(compare):
+    rows = patients()
+    rows.assign(days=np.exp(-rows["y"]), died=rows["b"] > -1).to_csv("times.csv", index=False)
+    formulas = "data.formula=Surv(days,died)~a method=p,q p:strategy=cox q:strategy=cox"
+    table = compare(f"data.path=times.csv {formulas} q:ties=breslow metric=result.test_concordance")
+    assert table["result.test_concordance"].min() > 0.6
+    assert table["difference_low"].isna().sum() == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fedsim.cluster.coarsening import coarse_scores
 from fedsim.data import random_groups
 from fedsim.data.rows import Rows
 from fedsim.stats import paired
@@ -12,8 +13,10 @@ from fedsim.stats import paired
 def scores(values, sizes, least=1, whole_clients=False):
     """From a value for each seed and row, as the clients would send them."""
     rows = Rows(None, None, np.r_[0, np.cumsum(sizes)])
-    groups = random_groups.assign(np.arange(len(sizes)), rows, whole_clients)
-    sums = [random_groups.merged(random_groups.totals(groups, {"x": v}), least) for v in values]
+    ids = np.arange(len(sizes))
+    groups = random_groups.assign(rows, ids, ids, "clients" if whole_clients else "rows")
+    sums = [random_groups.totals(groups, {"x": v}) for v in values]
+    sums = [coarse_scores(each, least) if least > 1 else each for each in sums]
     totals, counts = ([random_groups.of(each)[name] for each in sums] for name in ("x", "rows"))
     return paired.Scores(values.mean(axis=1), np.array(totals), np.array(counts))
 
@@ -35,6 +38,7 @@ def test_without_rows_it_is_students_or_welchs_over_the_seeds():
         found = paired.margin(paired.Scores(first), paired.Scores(second), same)
         assert found == pytest.approx(np.ptp(test.confidence_interval()) / 2)
     assert np.isnan(paired.margin(paired.Scores(first[:1]), paired.Scores(second[:1]), True))
+    assert np.isnan(paired.margin(paired.Scores(np.ones(3)), paired.Scores(np.ones(3) / 3), True))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_merged_groups_have_enough_rows_and_lose_none(rows):
     rng = np.random.default_rng(rows)
     values = rng.normal(size=rows)
     sums = random_groups.totals(rng.integers(100, size=rows), {"x": values})
-    found = random_groups.of(random_groups.merged(sums, 5))
+    found = random_groups.of(coarse_scores(sums, 5))
     assert found["rows"][found["rows"] > 0].min() >= min(5, rows)
     assert (found["rows"].sum(), found["x"].sum()) == (rows, pytest.approx(values.sum()))
     assert not found["x"][found["rows"] == 0].any()
