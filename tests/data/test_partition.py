@@ -68,7 +68,7 @@ def test_a_split_of_rows_is_stratified_within_each_client(fraction, seed):
     owners, labels = np.r_[8, rng.integers(8, size=400)], rng.integers(3, size=401)
     chosen = data_settings()
     chosen.test_fraction, chosen.split_seed = fraction, seed
-    parts = split(labelled(labels), owners, chosen)
+    parts = split(labelled(labels), pd.Categorical(owners), chosen)
     held = pd.Series(parts == TEST).groupby([owners, labels])
     assert (held.sum() - fraction * held.size()).abs().max() < 1 + 1e-9
     assert set(owners[parts == TRAIN]) == set(range(9))
@@ -85,7 +85,7 @@ def test_the_split_has_its_own_seed(run):
 def test_a_split_of_clients_keeps_them_whole():
     owners = np.arange(200) % 20
     chosen = data_settings("data.split=clients", "data.validation_fraction=0.25")
-    by_client = pd.Series(split(labelled(owners), owners, chosen)).groupby(owners)
+    by_client = pd.Series(split(labelled(owners), pd.Categorical(owners), chosen)).groupby(owners)
     assert by_client.nunique().max() == 1
     assert by_client.first().value_counts().to_dict() == {TRAIN: 12, VALIDATION: 4, TEST: 4}
 
@@ -93,5 +93,7 @@ def test_a_split_of_clients_keeps_them_whole():
 def test_a_split_by_time_holds_out_the_latest_rows_and_keeps_ties_together():
     owners = np.array([0] * 10 + [1] * 5 + [2])
     time = np.array([9, 8, 7, 6, 5, 4, 3, 2, 1, 0, 1, 2, 3, 4, 4, 7.0])
-    parts = split(labelled(owners, time=time), owners, data_settings("data.split=last:t"))
+    parts = split(
+        labelled(owners, time=time), pd.Categorical(owners), data_settings("data.split=last:t")
+    )
     assert list(np.flatnonzero(parts == TEST)) == [0, 1]
