@@ -1,6 +1,7 @@
 import gc
 import ipaddress
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -30,6 +31,9 @@ def _refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(_refuse_other_hosts)
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each full collection of garbage walks all of torch and transformers, for half a second.
 gc.set_threshold(20_000)
