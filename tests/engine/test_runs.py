@@ -180,7 +180,7 @@ def test_memory_stays_flat_over_rounds(run, monkeypatch, method):
 def test_the_run_folder(run):
     result = run("strategy.components=2")
     names = {path.name for path in result.folder.iterdir()}
-    tables = {"coefficients.csv", "covariance.csv"}
+    tables = {"coefficients.csv", "covariance.csv", "score_groups.csv"}
     assert names == {*RESULT_FILES, *tables, "config.yaml", "summary.json", "checkpoint"}
     assert (result.folder / "checkpoint").stat().st_mode & 0o777 == 0o700
     summary = fedsim.load(result.folder).summary
