@@ -1,6 +1,7 @@
 """A regression as it is published: its model, a table of coefficients, and a forest plot."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ CAPTION = (
     "one is compatible with no effect. An estimate is for one unit of its column, so their sizes "
     "can't be compared."
 )
+AT_ZERO = "These intercepts are where every column is 0. Groups has those at the columns' means."
 
 
 def charts(study: Study) -> Iterator[Chart]:
@@ -51,8 +53,10 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     ]
     notes += [f"The fit: {'; '.join(figures)}."] if figures else []
     notes += [result["note"]] if isinstance(result.get("note"), str) else []
+    notes += [AT_ZERO] if result.get("column_means") else []
     ratio = next((name for name in table if name.endswith("_ratio")), None)
     if ratio:
+        table[ratio] = table.pop(ratio)  # beside its own interval, and after the estimate's
         for end in ("low", "high"):
             table[f"{ratio}_{end}"] = np.exp(table[end].clip(-700, 700))
 
@@ -65,7 +69,15 @@ def _chart(run: Run, notes: list[str]) -> Chart:
         notes.append(f"The table has {MOST_ROWS} of the {len(table):,} rows of coefficients.csv.")
         table = pd.concat([table[~is_intercept], table[is_intercept]])[:MOST_ROWS]
     panels = [_forest(drawn, None if is_intercept.all() else ratio)] if len(drawn) else []
-    return Chart("coefficients", _model(run, table), CAPTION, panels, notes, [table])
+    tables = [table, *_variances(result)]
+    return Chart("coefficients", _model(run, table), CAPTION, panels, notes, tables)
+
+
+def _variances(result: dict[str, Any]) -> Iterator[pd.DataFrame]:
+    """A mixed model's, between clients and of rows."""
+    if isinstance(variances := result.get("variances"), dict):
+        table = pd.DataFrame(variances.items(), columns=["random term", "variance"])
+        yield table.assign(std_dev=np.sqrt(pd.to_numeric(table["variance"], errors="coerce")))
 
 
 def _model(run: Run, table: pd.DataFrame) -> str:

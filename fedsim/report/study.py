@@ -22,7 +22,7 @@ MEANINGS = {
     "train_loss": "the loss that training minimises",
     "gradient_norm": "the size of the loss's gradient, which is 0 where training has converged",
     "error": "the largest distance between a group's fitted slopes and its true ones",
-    "log_likelihood": "how well the fitted groups explain the training rows",
+    "log_likelihood": "how well the fitted model explains the training rows",
     "deviance": "the regression's misfit on the training rows",
 }
 

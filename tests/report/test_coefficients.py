@@ -52,3 +52,20 @@ def test_names_stay_text_and_damage_is_named(run, tmp_path):
 
 def test_a_run_without_standard_errors_has_no_such_section(run, tmp_path):
     assert not charts(run(save(unequal_table(), tmp_path), "strategy=pooled"))
+
+
+def test_a_ratio_stands_beside_its_own_interval(run, tmp_path):
+    (chart,) = charts(run(save(unequal_table(classes=2), tmp_path), "strategy=glm"))
+    ratios = ["odds_ratio", "odds_ratio_low", "odds_ratio_high"]
+    assert list(chart.tables[0])[-5:] == ["low", "high", *ratios]
+
+
+def test_a_mixed_model_shows_the_variances_of_a_balanced_anova(run, tmp_path):
+    rng = np.random.default_rng(0)
+    y = 3 * rng.normal(size=(12, 1)) + rng.normal(size=(12, 8))
+    table = pd.DataFrame({"site": np.repeat(range(12), 8), "y": y.ravel()})
+    data = save(table, tmp_path).replace("data.target=y", "data.formula=y~1+(1|site)")
+    (chart,) = charts(run(data, "strategy=mixed"))
+    within = y.var(axis=1, ddof=1).mean()
+    between = y.mean(axis=1).var(ddof=1) - within / 8
+    np.testing.assert_allclose(chart.tables[1]["std_dev"] ** 2, [between, within], rtol=1e-4)
