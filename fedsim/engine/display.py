@@ -44,9 +44,10 @@ def show_summary(
     folder: Path,
     already_warned: list[str],
 ) -> None:
+    rounds, clients = _counted(summary["rounds"], "round"), _counted(summary["clients"], "client")
+    seconds = summary["timing"]["seconds_total"]
     say(
-        f"\n{summary['strategy']}: {summary['rounds']:,} rounds "
-        f"with {summary['clients']:,} clients in {summary['timing']['seconds_total']:.1f} s\n",
+        f"\n{summary['strategy']}: {rounds} with {clients} in {seconds:.1f} s\n",
         "bold",
         stderr=False,
     )
@@ -85,3 +86,7 @@ def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
