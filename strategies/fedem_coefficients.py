@@ -16,8 +16,11 @@ from .inference import coefficient_table, covariance_table, to_terms
 BOUNDLESS = 30.0  # a standard error in η, for a standard deviation of a column
 
 
-def report(method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow) -> Report:
-    """`order` lists the fit's components as they are numbered for the user."""
+def report(
+    method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow, tangled: np.ndarray
+) -> Report:
+    """`order` lists the fit's components as they are numbered for the user. `tangled` marks the
+    columns that are collinear in all the rows, which have a warning already."""
     schema, terms = method.response.units, ["intercept", *method.federation.schema.terms]
     numbers = np.repeat(np.arange(1, len(order) + 1), len(terms))
     labels = np.array([f"{t}[{k}]" for t, k in zip(terms * len(order), numbers, strict=True)])
@@ -29,7 +32,8 @@ def report(method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow) 
         files = {"covariance.csv": covariance_table(list(labels), covariance)}
         at_means = np.diag(information.covariance(means.to_intercept[None])[:, 0, :, 0])[order]
         sizes = np.tile(np.linalg.norm(change, axis=1), len(order))
-        warnings = list(_warnings(method, information, labels, np.sqrt(variances) / sizes))
+        errors, warned = np.sqrt(variances) / sizes, np.tile([tangled.any(), *tangled], len(order))
+        warnings = list(_warnings(method, information, labels, errors, warned))
     else:
         variances, at_means, files = np.full(len(labels), np.nan), np.full(len(order), np.nan), {}
         warnings = [
@@ -54,7 +58,11 @@ def report(method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow) 
 
 
 def _warnings(
-    method: EmSettings, information: Information, labels: np.ndarray, errors: np.ndarray
+    method: EmSettings,
+    information: Information,
+    labels: np.ndarray,
+    errors: np.ndarray,
+    warned: np.ndarray,
 ) -> Iterator[str]:
     """`errors` are in the encoded columns' units."""
     blank = listed(labels[np.isnan(errors)], 10)
@@ -63,7 +71,7 @@ def _warnings(
             f"The likelihood is flat or not at a peak, so these get no standard error: {blank}. "
             "Groups that are empty or alike do that. Use fewer components."
         )
-    elif blank:
+    elif np.isnan(errors[~warned]).any():
         yield (
             "These columns are constant or collinear within their group, so they get no standard "
             f"error: {blank}."

@@ -61,7 +61,7 @@ def report(search: Search) -> Report:
         overview["for example"] = examples
     means = TypicalRow.at_means(schema, search.starts.pooled)
     at_means = means.intercepts(best.theta[0, order])
-    inference = fedem_coefficients.report(search.method, best, order, means)
+    inference = fedem_coefficients.report(search.method, best, order, means, _tangled(search))
     title = (
         f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
         f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
@@ -126,12 +126,11 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
             "mean little. If there is noise, it is too small beside the largest values: fit the "
             "clients that have those in a run of their own."
         )
-    tangled = involved(search.starts.null)[:-1]
-    if tangled.any():
+    if (tangled := _tangled(search)).any():
         names = listed(np.array(federation.schema.terms)[tangled], 10)
         yield (
-            f"These columns are constant or collinear: {names}. "
-            f"Their separate coefficients are not unique. {BEYOND_PRECISION}"
+            f"These columns are constant or collinear: {names}. Their separate coefficients are "
+            f"not unique, and get no standard error. {BEYOND_PRECISION}"
         )
     if len(search.running):
         yield f"EM's search had not ended after {federation.rounds:,} rounds. Raise rounds."
@@ -140,6 +139,10 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
             f"BIC chose {size} components, the most that were tried. Raise "
             "strategy.max_components to try more, or set strategy.components."
         )
+
+
+def _tangled(search: Search) -> np.ndarray:
+    return involved(search.starts.null)[:-1]
 
 
 def _set_aside(search: Search) -> Iterator[str]:

@@ -113,8 +113,17 @@ def test_only_collinear_terms_lack_errors(run, tmp_path, family):
     fit = run(save(table.assign(twin=2 * table["a"]), tmp_path), TWO)
     blank = fit.coefficients.query("std_error.isna()")
     assert list(blank["term"]) == ["a", "twin"] * 2
+    assert sum("collinear" in warning for warning in fit.summary["warnings"]) == 1
     kept = fit.coefficients.query("term == 'b'")
     np.testing.assert_allclose(kept["std_error"], plain["std_error"], rtol=1e-2)
+
+
+def test_a_column_that_is_constant_in_one_group_is_named(run, tmp_path):
+    table = generated("gaussian").groupby("site").filter(lambda rows: rows["b"].nunique() == 2)
+    far = table["site"] < 20
+    table = table.assign(y=table["y"] + 1000 * far, b=table["b"].mask(far, 0))
+    (warning,) = (w for w in run(save(table, tmp_path), TWO).summary["warnings"] if "b[2]" in w)
+    assert "within their group" in warning and "[1]" not in warning
 
 
 @pytest.mark.parametrize("family", [pytest.param("gaussian", marks=pytest.mark.slow), "poisson"])
