@@ -4,7 +4,7 @@ _target_: fedsim.strategies.dp_sgd.DpSgd
 client:
   _target_: fedsim.clients.dp_sgd.DpSgdClient
 lr: 0.1  # the server's step size
-clip: 1.0  # the bound on the norm of a row's gradient, or adaptive
+clip: 1.0  # the bound on the norm of a row's gradient, or adaptive, which begins at strategy.clip_start
 momentum: 0.0  # the server's momentum
 weight_decay: 0.0  # the share of each parameter that the server takes off in a round
 

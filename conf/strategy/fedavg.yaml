@@ -4,7 +4,7 @@ name: fedavg
 _target_: fedsim.strategies.fedavg.FedAvg
 client:
   _target_: fedsim.clients.sgd.FedAvgClient
-clip: auto  # the bound on the norm of a client's change, or adaptive; auto clips only under privacy, to 0.1
+clip: auto  # the bound on the norm of a client's change, or adaptive, which begins at strategy.clip_start; auto clips only under privacy, to 0.1
 server_lr: 1.0  # the server's learning rate
 weight_decay: 0.0  # the share of each parameter that the server takes off in a round
 
