@@ -44,6 +44,10 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     return f"The choices are {listed(names, most=20)}." if names else "There are none."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def listed(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     names = list(names)

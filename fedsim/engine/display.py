@@ -8,7 +8,7 @@ import pandas as pd
 from rich import filesize
 
 from fedsim.base.console import say, show_table, warn
-from fedsim.base.errors import listed
+from fedsim.base.errors import counted, listed
 from fedsim.method.federation import Federation
 
 
@@ -44,7 +44,7 @@ def show_summary(
     folder: Path,
     already_warned: list[str],
 ) -> None:
-    rounds, clients = _counted(summary["rounds"], "round"), _counted(summary["clients"], "client")
+    rounds, clients = counted(summary["rounds"], "round"), counted(summary["clients"], "client")
     seconds = summary["timing"]["seconds_total"]
     say(
         f"\n{summary['strategy']}: {rounds} with {clients} in {seconds:.1f} s\n",
@@ -86,7 +86,3 @@ def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from fedsim.base.errors import listed
+from fedsim.base.errors import counted, listed
 from fedsim.report import configs
 from fedsim.report.study import Experiment, Study, capped
 
@@ -25,9 +25,9 @@ def heading(study: Study) -> dict[str, str]:
     up_to = "up to " if seeds * len(study.experiments) > len(runs) else ""
     each = " each" if len(study.experiments) > 1 else ""
     parts = [
-        _counted(len(runs), "run"),
-        fewest + _counted(clients[-1], "client"),
-        up_to + _counted(seeds, "seed") + each,
+        counted(len(runs), "run"),
+        fewest + counted(clients[-1], "client"),
+        up_to + counted(seeds, "seed") + each,
         f"fedsim {listed(dict.fromkeys(run.summary['versions']['fedsim'] for run in runs))}",
     ]
     subject = listed(methods) if len(methods) <= 3 else f"{len(methods)} methods"
@@ -101,7 +101,3 @@ def _named(some: list[Experiment], everyone: list[Experiment]) -> str:
 def _data_name(data: dict[str, Any]) -> str:
     name = PurePath(str(data.get("path") or "")).name
     return name or str(data.get("name") or configs.option(data["_target_"]))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
