@@ -115,7 +115,7 @@ def test_a_resume_ends_with_the_same_fit(run, tmp_path, eager_checkpoints):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trust", ["central", "distributed"])
+@pytest.mark.parametrize("trust", ["central", "local", "distributed"])
 def test_the_audit_passes_and_catches_a_quarter_of_the_noise(monkeypatch, trust):
     monkeypatch.setattr(canaries, "CANARIES", 50)
     words = ["strategy=fedem", "strategy.components=2", "privacy=gaussian", "rounds=4"]
