@@ -32,16 +32,7 @@ def read_target(
     if positive is not None:
         classes, warnings = two_classes(column, positive, whole, groups or {})
         return classes, column.merge_warnings() + warnings
-    classes = column.categories()
-    warnings = column.merge_warnings()
-    codes = column.codes_of(classes.categories)
-    if len(codes) == len(classes.categories) == 2 and codes[0] > codes[1]:
-        first, second = classes.categories
-        warnings.append(
-            f"The classes of {column.name} go by their labels, so a model is of the odds of "
-            f"{second!r}, though {first!r} has the higher code. data.positive chooses the class."
-        )
-    return classes, warnings
+    return column.categories(), column.merge_warnings()
 
 
 def _few_values(numbers: np.ndarray) -> np.ndarray:
