@@ -7,7 +7,15 @@ from fedsim.method.report import Report
 from fedsim.stats.response import Response
 
 from .glm_report import title_of
-from .inference import as_shown, by_term, coefficient_table, covariance_table, rows_used, to_terms
+from .inference import (
+    as_shown,
+    by_term,
+    coefficient_table,
+    covariance_table,
+    modelled,
+    rows_used,
+    to_terms,
+)
 
 HIDDEN = (
     "the noise hides some combination of the terms, and the estimates may be far off. Use fewer "
@@ -47,6 +55,7 @@ def private_report(
         result={
             "family": response.family.name,
             "errors": "model",
+            **modelled(schema),
             **by_term(table),
             "converged": converged,
             "intervals_withheld": bool(warnings),

@@ -9,6 +9,7 @@ from scipy import special
 
 from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
+from fedsim.stats.wald import printed_p_values, with_ratio
 
 UPPER = 0.975
 IMPUTED = (
@@ -31,20 +32,19 @@ def coefficient_table(
         estimates: In the user's units.
         covariance: Their covariance matrix, or only its diagonal.
         degrees: Of Student's t, for all terms or for each. None takes the normal distribution.
-        ratio: The name of a column for the exponentiated estimates. `low` and `high` bound the
-            estimate, not the ratio.
+        ratio: The name of a column for the exponentiated estimates, whose own interval is
+            `ratio_low` and `ratio_high`.
     """
     variances = np.diag(covariance) if np.ndim(covariance) == 2 else covariance
     table = pd.DataFrame({"term": list(terms), "estimate": estimates})
     table["std_error"] = np.sqrt(np.where(variances >= 0, variances, np.nan))
     tail = -np.abs(table["estimate"] / table["std_error"])
-    table["p_value"] = 2 * (special.ndtr(tail) if degrees is None else special.stdtr(degrees, tail))
-    if ratio is not None:
-        table[ratio] = np.exp(table["estimate"].clip(-700, 700))
+    one_side = special.ndtr(tail) if degrees is None else special.stdtr(degrees, tail)
+    table["p_value"] = np.maximum(2 * one_side, np.finfo(float).tiny)  # it is never truly 0
     quantile = special.ndtri(UPPER) if degrees is None else special.stdtrit(degrees, UPPER)
     table["low"] = table["estimate"] - quantile * table["std_error"]
     table["high"] = table["estimate"] + quantile * table["std_error"]
-    return table
+    return table if ratio is None else with_ratio(table, ratio)
 
 
 def covariance_table(terms: Sequence[str], covariance: np.ndarray) -> pd.DataFrame:
@@ -61,9 +61,16 @@ def to_terms(schema: Schema) -> np.ndarray:
 
 
 def as_shown(table: pd.DataFrame) -> pd.DataFrame:
-    """Shown after a ratio, the interval would be taken for the ratio's."""
-    first = ["term", "estimate", "std_error", "low", "high"]
-    return table[[*first, *table.columns.drop(first)]]
+    """For the terminal. It has one interval, which is the ratio's where there is a ratio."""
+    shown = table.drop(columns=["low", "high"]) if "ratio_low" in table else table
+    return shown.assign(p_value=printed_p_values(table["p_value"]))
+
+
+def modelled(schema: Schema) -> dict[str, str]:
+    """For summary.json: which of two classes the coefficients are about."""
+    if len(classes := schema.classes or []) != 2:
+        return {}
+    return {"modelled_class": classes[1], "reference_class": classes[0]}
 
 
 def by_term(table: pd.DataFrame) -> dict[str, Any]:

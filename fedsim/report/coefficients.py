@@ -15,6 +15,7 @@ from fedsim.engine.results import Run
 from fedsim.report import drawing, reading
 from fedsim.report.drawing import Chart
 from fedsim.report.study import MOST_PANELS, Study, capped
+from fedsim.stats.wald import printed_p_values, with_ratio
 
 MOST_ROWS = 500  # of the table
 GROUPINGS = ("group", "component", "class", "client")  # columns that tell a term's rows apart
@@ -52,13 +53,16 @@ def _chart(run: Run, notes: list[str]) -> Chart:
         if isinstance(result.get(name), int | float)
     ]
     notes += [f"The fit: {'; '.join(figures)}."] if figures else []
+    if "modelled_class" in result:
+        classes = result["modelled_class"], result.get("reference_class")
+        notes.append("The model is of the outcome {}, as against {}.".format(*classes))
     notes += [result["note"]] if isinstance(result.get("note"), str) else []
     notes += [AT_ZERO] if result.get("column_means") else []
     ratio = next((name for name in table if name.endswith("_ratio")), None)
     if ratio:
-        table[ratio] = table.pop(ratio)  # beside its own interval, and after the estimate's
-        for end in ("low", "high"):
-            table[f"{ratio}_{end}"] = np.exp(table[end].clip(-700, 700))
+        table = with_ratio(table, ratio)
+    if "p_value" in table:
+        table["p_value"] = printed_p_values(table["p_value"])
 
     # An intercept is on another scale than the effects, and would squeeze them.
     is_intercept = table["term"].str.fullmatch(r"(?s)intercept(\[.*\])?")
@@ -91,7 +95,7 @@ def _read(run: Run) -> pd.DataFrame:
     with reading.checked(path := RunFolder(run.folder).result("coefficients.csv")):
         names = dict.fromkeys(("term", *GROUPINGS), files.from_csv_cell)
         table = pd.read_csv(path, converters=names, keep_default_na=False, na_values=[""])
-        numbers = table.columns.intersection(["estimate", "std_error", "low", "high"])
+        numbers = table.columns.intersection(["estimate", "std_error", "p_value", "low", "high"])
         table = table.astype(dict.fromkeys(numbers, float))
     if not {"low", "high"} <= {*table}:
         half = _quantile(run, table) * table["std_error"]
