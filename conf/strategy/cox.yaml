@@ -4,3 +4,6 @@ _target_: fedsim.strategies.cox.Cox
 client:
   _target_: fedsim.clients.cox.CoxClient
 ties: efron  # efron or breslow: the rule for events at the same time
+
+_about_:
+  inference: true

@@ -1,4 +1,4 @@
-# Linear, logistic or Poisson regression with intervals; data.test_fraction=0 fits it on all rows
+# Linear, logistic or Poisson regression with intervals, on all complete rows
 name: glm
 _target_: fedsim.strategies.glm.Glm
 client:
@@ -8,6 +8,7 @@ errors: model  # model, or robust to allow for any variance, or cluster for rows
 site_intercepts: false  # true gives each client an intercept of its own
 
 _about_:
+  inference: true
   rank: 70
   suits:
     two_classes: {}

@@ -6,6 +6,7 @@ client:
 reml: true  # false fits by maximum likelihood, which can compare models with other fixed effects
 
 _about_:
+  inference: true
   rank: 65
   suits:
     least_squares: {}

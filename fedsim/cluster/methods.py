@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from fedsim.base.errors import InputError, listed, suggest
-from fedsim.config import overrides
+from fedsim.config import implied, overrides
 
 Halves = tuple[str, str]  # the classes of the server and of the client
 
@@ -15,7 +15,8 @@ STATISTICAL = ("glm", "mixed", "cox", "fedem")
 
 
 def check_names(allowed: Sequence[str], modules: Collection[str]) -> None:
-    known = ["describe", *overrides.options(own=False)["strategy"]]
+    names = overrides.options(own=False)["strategy"]
+    known = ["describe", *(name for name in names if name != implied.AUTO)]
     for name in allowed:
         module = name.rpartition(".")[0]
         if module and module not in modules:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import StrictBool
+
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Names, Whole, arguments
 
@@ -18,6 +20,7 @@ class AboutStrategy:
     rank: Whole = 100  # the lower comes first
     charts: tuple[Literal["groups", "weights"], ...] = ("groups", "weights")
     note: str = ""
+    inference: StrictBool = False  # it takes all complete rows by default, and imputes nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ def checked(keys: dict[str, Any], file: Path) -> Any:
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     # A stored run knows its strategy's name and its model's class, but not their files.
-    if block.keys() & {"charts", "note"} and keys.get("name") != file.stem:
+    if block.keys() & {"charts", "note", "inference"} and keys.get("name") != file.stem:
         raise InputError(f"{file}: {KEY} is found by the run's name. Add `name: {file.stem}`.")
     if "from_data" in block and "_target_" not in keys:
         raise InputError(f"{file}: {KEY} is found by the model's class. Add its `_target_`.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import arguments, build, locate, unknown_key
-from fedsim.config import declared, example, formula_words, overrides
+from fedsim.config import declared, example, formula_words, implied, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
@@ -35,6 +35,7 @@ def check(tree: dict[str, Any]) -> Config:
     for key in GROUPS:
         if not isinstance(tree.get(key), dict):
             raise InputError(f"No {key} is chosen. `fedsim list` shows the options.")
+    implied.refuse_undecided(tree["strategy"])
     allow_imports(str(tree["workdir"]))
 
     runtime = build("runtime", tree["runtime"])

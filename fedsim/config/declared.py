@@ -1,10 +1,10 @@
 """What the options declare about themselves, each in its own file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsim.config import about, overrides, own_files
+from fedsim.config import about, own_files
 from fedsim.config.about import AboutStrategy
 
 
@@ -16,9 +16,24 @@ def strategies(own: bool = True) -> dict[str, AboutStrategy]:
 
 def strategy(name: str) -> AboutStrategy:
     """By the name that a run has stored."""
-    file = overrides.options()["strategy"].get(name)
+    file = own_files.options()["strategy"].get(name)
     keys = _keys(file) if file else {}
     return about.checked(keys, file) if file and about.KEY in keys else AboutStrategy()
+
+
+def is_inference(block: Mapping[Any, Any]) -> bool:
+    """Of the method in a `strategy` block, which may build on one that says so."""
+    return any(
+        about.checked(keys, file).inference
+        for file, keys in _declaring("strategy", own=True)
+        if isinstance(keys[about.KEY], dict) and "inference" in keys[about.KEY]
+        if _identity(block) & (_identity(keys) | {file.stem})
+    )
+
+
+def _identity(block: Mapping[Any, Any]) -> set[str]:
+    """Its name, and the class of its server."""
+    return {str(block[key]) for key in ("name", "_target_") if key in block}
 
 
 def from_data(target: object) -> list[str]:
@@ -32,7 +47,7 @@ def from_data(target: object) -> list[str]:
 
 
 def _declaring(group: str, own: bool) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for file in overrides.options(own)[group].values():
+    for file in own_files.options(own)[group].values():
         if about.KEY in (keys := _keys(file)):
             yield file, keys
 

@@ -1,13 +1,10 @@
-"""What `data.formula` implies for the other keys of a command."""
+"""`data.formula` as a word of a command, and the strategies that can fit it."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from fedsim.base.errors import InputError
-from fedsim.data.formula.terms import ANY_CLIENT, Formula, parse
+from fedsim.data.formula.terms import Formula
 
-KEY = "data.formula"
 UNQUOTED = re.compile(r"(\+*data\.formula)=(?!null$|[\"'])(.*)", re.DOTALL)
 # Each special part in words, with a strategy that fits it.
 PARTS = {
@@ -29,14 +26,6 @@ def refuse_unfit(formula: Formula | None, name: str, strategy: object) -> None:
             )
 
 
-def implied(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults of inference, for the keys that aren't `given`."""
-    if not isinstance(given.get(KEY), str):
-        return {}
-    formula = parse(given[KEY])
-    values: dict[str, Any] = {"target": formula.target, "features": None, "missing": "drop"}
-    if "data.split" not in given:  # which would otherwise have no effect
-        values["test_fraction"] = 0
-    if formula.group not in (None, ANY_CLIENT):
-        values["client"] = formula.group
-    return {f"data.{key}": value for key, value in values.items() if f"data.{key}" not in given}
+def method_for(formula: Formula) -> str:
+    needed = {PARTS[part][1] for part in formula.parts}
+    return next((name for name in ("cox", "mixed") if name in needed), "glm")

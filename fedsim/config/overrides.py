@@ -1,13 +1,11 @@
 """From KEY=VALUE words to a config tree, through Hydra."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any, cast
 
 import hydra
@@ -20,7 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, formula_words, own_files
+from fedsim.config import about, formula_words, implied, own_files
+from fedsim.config.own_files import options
 
 Settings = dict[str, str]  # values as they are typed, by key
 
@@ -35,23 +34,6 @@ SWEEP_GROUPS = (
     "hydra_logging",
     "job_logging",
 )
-
-
-def options(own: bool = True) -> dict[str, dict[str, Path]]:
-    """The file of each option of each config group. The user's `own` are in conf/."""
-    found: dict[str, dict[str, Path]] = {}
-    for group, name, file in [*(_listed(own_files.FOLDER) if own else ()), *_built_in()]:
-        found.setdefault(group, {})[name] = file
-    return found
-
-
-def _listed(root: Path) -> list[tuple[str, str, Path]]:
-    return [(file.parent.name, file.stem, file) for file in sorted(root.glob("*/[!_]*.yaml"))]
-
-
-@cache
-def _built_in() -> list[tuple[str, str, Path]]:
-    return _listed(own_files.BUILT_IN)
 
 
 def compose(words: Sequence[str]) -> dict[str, Any]:
@@ -71,7 +53,7 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
         config = deepcopy(_from_files(tuple(w for w in prepared if w not in values), texts))
         for override in map(parse, values):
             OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
-        return resolve(config)
+        return resolve(config, words)
 
 
 @lru_cache(maxsize=512)
@@ -82,8 +64,13 @@ def _from_files(words: tuple[str, ...], own_texts: object) -> DictConfig:
         return hydra.compose("config", list(words))
 
 
-def resolve(config: DictConfig) -> dict[str, Any]:
-    """As plain values. Keys that nothing would read are refused here, as stored runs have some."""
+def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
+    """What those words composed, as plain values, with the defaults that they imply.
+
+    Keys that nothing would read are refused here, as stored runs have some.
+    """
+    typed = {each.key_or_group: each.value() for each in map(parse, words)}
+    implied.fill_in(config, own_files.keys_given(typed))
     tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     for group in about.KINDS:
         if isinstance(tree.get(group), dict):
@@ -131,7 +118,7 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     groups = options()
     prepared = []
     places: Any = []
-    for word in [*map(_with_quoted_formula, words), *_implied_by_formula(words)]:
+    for word in map(_with_quoted_formula, words):
         key = parse(word).key_or_group
         if key == "hydra.searchpath":
             places = parse(word).value()
@@ -155,12 +142,6 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
         places = [own_files.search_path(str(place), sweep) for place in places]
         prepared.append(f"hydra.searchpath=[{','.join(map(quoted, places))}]")
     return prepared
-
-
-def _implied_by_formula(words: Sequence[str]) -> list[str]:
-    typed = {each.key_or_group: each.value() for each in map(parse, words)}
-    implied = formula_words.implied(set_in_own_files(words) | typed).items()
-    return [f"{k}={quoted(v) if isinstance(v, str) else json.dumps(v)}" for k, v in implied]
 
 
 def _with_quoted_formula(word: str) -> str:

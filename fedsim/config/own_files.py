@@ -1,8 +1,10 @@
 """The user's config files, in conf/. Each of their keys takes effect, or is refused."""
 
 import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +25,23 @@ ORDER = ("strategy", "partition", "model", "participation", "runtime", "data", "
 PACKAGE = re.compile(r"^[ \t]*#+[ \t]*@package:?[ \t]+(\S+)", re.MULTILINE)
 HYDRA = re.compile(r"hydra($|[./@])")
 NOT_IN_A_SWEEP = re.compile(r"hydra[./](run|help|hydra_help|mode)\b")
+
+
+def options(own: bool = True) -> dict[str, dict[str, Path]]:
+    """The file of each option of each config group. The user's `own` are in conf/."""
+    found: dict[str, dict[str, Path]] = {}
+    for group, name, file in [*(_listed(FOLDER) if own else ()), *_built_in()]:
+        found.setdefault(group, {})[name] = file
+    return found
+
+
+def _listed(root: Path) -> list[tuple[str, str, Path]]:
+    return [(file.parent.name, file.stem, file) for file in sorted(root.glob("*/[!_]*.yaml"))]
+
+
+@cache
+def _built_in() -> list[tuple[str, str, Path]]:
+    return _listed(BUILT_IN)
 
 
 def search_path(place: str, sweep: bool) -> str:
@@ -66,14 +85,55 @@ def refuse_idle_hydra(key: str, sweep: bool, place: str = "") -> None:
 
 def set_by(group: str, option: str) -> dict[str, Any]:
     """What an option of the user's sets, by the keys of a command, to the second level."""
-    file = FOLDER / group / f"{option}.yaml"
-    if not file.is_file() or _is_built_in(file):
+    return _set_by(group, option, _own_file)
+
+
+def keys_given(typed: Mapping[str, Any]) -> set[str]:
+    """To the second level, those that are typed or that an experiment or the user's files set."""
+    places = typed.get("hydra.searchpath") or []
+    folders = [folder for place in places if (folder := _folder_of(str(place)))]
+
+    def find(name: str) -> Path | None:
+        return _own_file(name) or _other_file(name, folders)
+
+    found = dict(typed)
+    for group in ("experiment", *reversed(ORDER)):  # each may choose the options after it
+        if found.get(group) is not None:
+            found = _set_by(group, str(found[group]), find) | found
+    keys = {".".join(key.split(".")[:2]) for key in found}
+    blocks = {key: value for key, value in typed.items() if isinstance(value, dict)}
+    return keys | {f"{key}.{name}" for key, block in blocks.items() for name in block}
+
+
+def _own_file(name: str) -> Path | None:
+    file = FOLDER / name
+    return file if file.is_file() and not _is_built_in(file) else None
+
+
+def _other_file(name: str, folders: Sequence[Path]) -> Path | None:
+    """A built-in experiment, or an option on Hydra's search path."""
+    if (BUILT_IN / name).is_file():
+        return BUILT_IN / name if name.startswith("experiment/") else None
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def _folder_of(place: str) -> Path | None:
+    scheme, _, path = place.rpartition("://")
+    if scheme != "pkg":
+        return Path(path)
+    with suppress(ImportError, TypeError):
+        return Path(str(resources.files(path.replace("/", "."))))
+    return None
+
+
+def _set_by(group: str, option: str, find: Callable[[str], Path | None]) -> dict[str, Any]:
+    if (file := find(f"{group}/{option.removesuffix('.yaml')}.yaml")) is None:
         return {}
     tree, package = _read(file)
     found: dict[str, Any] = {}
     for entry in tree.pop("defaults", []):
         if isinstance(entry, str):
-            found |= set_by(group, entry.removeprefix(f"/{group}/"))
+            found |= _set_by(group, entry.removeprefix(f"/{group}/").partition("@")[0], find)
         else:
             found |= {key.removeprefix("override /"): name for key, name in entry.items()}
     tree = _nested(tree, file)

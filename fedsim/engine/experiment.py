@@ -13,6 +13,7 @@ import pandas as pd
 from fedsim.base import console
 from fedsim.base.errors import NodeLost, RunError
 from fedsim.base.failures import explained, explanation
+from fedsim.config import implied
 from fedsim.config.checking import check, load_config
 from fedsim.config.config import Config
 from fedsim.engine import frames, resuming
@@ -58,6 +59,7 @@ def run(
 @explained()
 def start(config: Config, on_round: OnRound | None = None) -> Run:
     started = time.perf_counter()
+    implied.refuse_imputing(config.tree)
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
     with config.runtime.session():

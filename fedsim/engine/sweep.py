@@ -47,7 +47,8 @@ def _job(composed: DictConfig) -> float | None:
     words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
     console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
     try:
-        tree = example.with_stated_groups(overrides.resolve(composed), words)
+        places = [word for word in job.overrides.hydra if word.startswith("hydra.searchpath=")]
+        tree = example.with_stated_groups(overrides.resolve(composed, [*words, *places]), words)
         if tree.get("out") is not None:
             raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
         config = check(tree | {"out": job.runtime.output_dir})

@@ -19,6 +19,7 @@ REQUIRED = {
     **dict.fromkeys(["data=csv", "data=text"], "data.path=x data.target=y"),
     **dict.fromkeys(["data=npz", "data=leaf", "data=libsvm", "data=image_folder"], "data.path=x"),
     "data=torch": "data.factory=module.function",
+    "strategy=auto": "data.formula=lifeExp~year",
     "partition=flower": "partition.partitioner=IidPartitioner",
 }
 OPTIONS = [(group, name) for group, names in overrides.options().items() for name in names]
