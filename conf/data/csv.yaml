@@ -12,6 +12,7 @@ features: null  # the columns to predict from; null takes all the others
 exclude: []  # columns to leave out
 categorical: []  # columns whose numbers are codes
 as_written: []  # columns whose categories stay as written, so that 038.1 is not 38.1 and NA is a level
+level_order: stored  # stored keeps a file's factors, with their order of levels; sorted goes by value or spelling
 columns: null  # the columns' names, for a file with no header
 task: auto  # auto, regression or classification
 positive: null  # the target's values that make class 1; all others make class 0

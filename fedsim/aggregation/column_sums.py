@@ -8,14 +8,14 @@ import numpy as np
 
 from fedsim.aggregation import fixed_point, masks
 from fedsim.base.arrays import Arrays
-from fedsim.data import statistics
+from fedsim.data import level_order, statistics
 from fedsim.data.statistics import Description
 
 Levels = dict[str, list[str]]  # of all the sites, by the key that `_columns` gives
 
 
 def outline(description: Description) -> Description:
-    """What leaves without a mask: the columns' names and shapes, and the names of their levels."""
+    """What leaves without a mask: the columns' names and shapes, and their levels and order."""
     outlined = description | {"target": _outlined(description["target"])}
     if "columns" in description:
         return outlined | {"columns": {n: _outlined(c) for n, c in description["columns"].items()}}
@@ -46,10 +46,13 @@ def sums(description: Description, levels: Levels, secret: bytes) -> Arrays:
 
 def pooled(outlines: list[Description], levels: Levels, totals: Arrays) -> Description:
     """One description of all the sites' rows."""
+    by_site = [dict(_columns(each)) for each in outlines]
 
     def filled(key: str, column: Description) -> Description:
         if key in levels:
-            return column | {"levels": dict(zip(levels[key], totals[key].tolist(), strict=True))}
+            counts = dict(zip(levels[key], totals[key].tolist(), strict=True))
+            order = level_order.pooled([columns[key] for columns in by_site])
+            return column | {"levels": counts, "order": order}
         return column | _moments(totals[key])
 
     first = outlines[0]
@@ -78,7 +81,7 @@ def _columns(description: Description) -> Iterator[tuple[str, Description]]:
 
 
 def _outlined(column: Description) -> Description:
-    kept = {"shape": column["shape"]} if "shape" in column else {}
+    kept = {key: column[key] for key in ("shape", "order") if key in column}
     return kept | ({"levels": sorted(column["levels"])} if "levels" in column else {})
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from fedsim.base.errors import InputError
+from fedsim.data import level_order
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description, outside, pool_moments
 
@@ -30,14 +31,12 @@ def pool(descriptions: list[Description], target: str, scale: str) -> Schema:
 
 
 def _pool_levels(parts: list[Description]) -> dict[str, int]:
-    """Counts by level, in order of value if all levels are numbers, and else of spelling."""
+    """Counts by level, in the order that the files store, or else by name."""
     counts: Counter[str] = Counter()
     for part in parts:
         counts.update(part["levels"])
-    try:
-        return {level: counts[level] for level in sorted(sorted(counts), key=float)}
-    except ValueError:
-        return dict(sorted(counts.items()))
+    levels = level_order.in_order(counts, level_order.pooled(parts))
+    return {level: counts[level] for level in levels}
 
 
 def _deviation(variance: np.ndarray) -> list[float]:

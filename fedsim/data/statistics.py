@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from fedsim.data import threads
+from fedsim.data import level_order, threads
 from fedsim.data.rows import CACHED, CHUNK, Rows
 from fedsim.data.source import NO_LABEL, DataSettings
 
@@ -39,7 +39,7 @@ def without_extremes(description: Description) -> Description:
 def _describe_target(parts: dict[str, Rows]) -> Description:
     y = parts["train"].y
     if y.ndim == 1:
-        return _describe_column(y)
+        return _describe_column(y, is_target=True)
     if y.dtype.kind == "f":
         return _moments(y.reshape(len(y), np.prod(y.shape[1:]))) | {"shape": list(y.shape[1:])}
     classes = 1 + max(int(each.y.max(initial=0)) for each in parts.values())
@@ -57,9 +57,14 @@ def _count_ids(arrays: list[np.ndarray]) -> int | None:
     return 1 + int(max(x.max(initial=0) for x in arrays))
 
 
-def _describe_column(values: np.ndarray | pd.Categorical) -> Description:
+def _describe_column(values: np.ndarray | pd.Categorical, is_target: bool = False) -> Description:
     if isinstance(values, pd.Categorical):
-        return {"levels": {level: int(count) for level, count in values.value_counts().items()}}
+        counts = {level: int(count) for level, count in values.value_counts().items()}
+        # A site names all its classes, but of other columns only the levels that train.
+        named = {level for level, count in counts.items() if count or is_target}
+        order = level_order.order_of(values)
+        places = {level: order[level] for level in sorted(named & order.keys())}
+        return {"levels": counts} | ({"order": places} if places else {})
     missing = np.isnan(values)
     return _moments((values[~missing] if missing.any() else values)[:, None])
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedsim.base.errors import InputError, listed
 from fedsim.data import limits
+from fedsim.data.readers import labels, placeholders
 from fedsim.data.readers.sheet import Sheet, distinct
 from fedsim.data.readers.spelling import (
     MISSING,
@@ -22,16 +23,12 @@ from fedsim.data.readers.spelling import (
     tidy,
     to_number,
 )
+from fedsim.data.readers.stored_order import StoredOrder
 from fedsim.data.readers.thousands import largest_wholes, point_doubts
+from fedsim.data.readers.units import are_quantities
 
 Kind = Literal["auto", "numbers", "categories", "as_written"]
 
-# Such as 12%, $1,200, (15) or 3.5 kg. As categories they would lose their size.
-DRESSED_NUMBER = re.compile(
-    r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' ]*[%$€£¥)-]?"
-    r"|'-?[\d.,]+|=\"[\d.,-]+\"|-?\d+[.,]\d+ ?[a-zµ°/]+",
-    re.I,
-)
 SPREADSHEET_ERROR = re.compile(r"#(DIV/0|VALUE|REF|NUM|NULL|UNCALCULATED)!|#NAME\?|#{4,}")
 DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?")
 INITIALS = re.compile("(?!YES$)[A-Z]{2,5}")
@@ -42,57 +39,85 @@ class Column:
     """Each cell is a number, a word or missing."""
 
     def __init__(
-        self, sheets: list[Sheet], name: str, na_values: Sequence[str], kind: Kind = "auto"
+        self,
+        sheets: list[Sheet],
+        name: str,
+        na_values: Sequence[str],
+        kind: Kind = "auto",
+        is_settled: bool = False,
     ) -> None:
+        """`is_settled` says that a model or data.public lists its levels, be they placeholders."""
         self.name = name
         self.as_written = kind == "as_written"
         self.warnings: list[str] = []
         self._sheets = sheets
         self._na_values = [tidy(value) for value in na_values]
-        self._absent = MISSING.union(self._na_values)
+        self._is_settled = is_settled
+        self._dots = frozenset[str]() if is_settled else placeholders.DOTS
+        self._dot_cells: Counter[str] = Counter()
+        self._absent = MISSING.union(self._na_values, self._dots)
         self._na_keys = {name_key(value) for value in na_values}
         self._na_numbers = [n for n in map(to_number, na_values) if n is not None]
-        self._labels = {code: text for s in sheets for code, text in s.labels(name).items()}
-        self._is_labelled = self._takes_labels(kind)
-        self.declared_categorical = self._is_labelled or kind in ("categories", "as_written")
+        self._labels = [sheet.labels(name) for sheet in sheets]
+        self.is_labelled = self._takes_labels(kind)
+        if self.is_labelled:
+            self._labels = labels.with_borrowed(self._labels)
+        self.declared_categorical = self.is_labelled or kind in ("categories", "as_written")
+        self.stored_order: StoredOrder | None = None  # without one, levels go by name
         self._vocabulary: dict[str, int] = {}
         self._spellings: list[tuple[dict[int, str], np.ndarray]] = []
-        read = self._read_as_written if self.as_written else self._read
-        numbers, codes = zip(*map(read, sheets), strict=True)
+        read = map(self._read, sheets, self._labels)
+        numbers, codes = zip(
+            *(map(self._read_as_written, sheets) if self.as_written else read), strict=True
+        )
         self._numbers = np.concatenate(numbers) if len(sheets) > 1 else numbers[0]
         self.words = list(self._vocabulary)
         # Each cell's index in `words`, or -1.
         self._codes = np.concatenate(codes) if self.words else _no_words(len(self._numbers))
+        if dots := self._dot_cells:
+            self.warnings.append(placeholders.dot_warning(name, sorted(dots), dots.total()))
+        if any(sheet.holds_durations(name) for sheet in sheets):
+            self.warnings.append(f"Column {name} holds durations, which are taken in seconds.")
 
     @cached_property
     def _largest_wholes(self) -> list[str]:
         return largest_wholes(self._sheets, self.name, self._absent) if self._sheets[1:] else []
 
     def _is_absent(self, text: str) -> bool:
-        return text in MISSING or (bool(self._na_keys) and name_key(text) in self._na_keys)
+        return text in MISSING or self._is_declared_absent(text) or text in self._dots
+
+    def _is_declared_absent(self, text: str) -> bool:
+        return bool(self._na_keys) and name_key(text) in self._na_keys
 
     def _takes_labels(self, kind: Kind) -> bool:
         """Labels on only some values, such as 99 for "refused", leave the column a quantity."""
-        if not self._labels or kind in ("as_written", "categories"):
-            return bool(self._labels) and kind == "categories"
-        present = {spell(v) for sheet in self._sheets for v in distinct(sheet.column(self.name))[1]}
-        present = {c for c in present if not self._is_absent(c) and not self._has_absent_label(c)}
-        labelled = [f"{code} ({text})" for code, text in self._labels.items() if code in present]
-        if present <= {*self._labels, *self._labels.values()}:
+        if not any(self._labels) or kind in ("as_written", "categories"):
+            return any(self._labels) and kind == "categories"
+        known = {each for own in self._labels for pair in own.items() for each in pair}
+        is_covered, labelled = True, list[str]()
+        for sheet, own in zip(self._sheets, self._labels, strict=True):
+            codes = map(spell, distinct(sheet.column(self.name))[1])
+            present = {c for c in codes if not self._is_absent(c)} - self._absent_codes(own)
+            is_covered &= present <= known
+            labelled += [f"{code} ({text})" for code, text in own.items() if code in present]
+        if is_covered:
             return kind == "auto"
         if labelled:
             self.warnings.append(
                 f"Only some values of {self.name} have labels, so these are taken as they are "
-                f"stored: {listed(labelled)}. If they mean missing, list them in "
+                f"stored: {listed(dict.fromkeys(labelled))}. If they mean missing, list them in "
                 f"data.na_values.{self.name}=[...]; or list the column in data.categorical."
             )
         return False
 
-    def _has_absent_label(self, code: str) -> bool:
-        return code in self._labels and name_key(self._labels[code]) in self._na_keys
+    def _absent_codes(self, own: dict[str, str]) -> set[str]:
+        return {code for code, text in own.items() if self._is_declared_absent(text)}
 
-    def _without_absent(self, numbers: np.ndarray, stored: np.dtype) -> np.ndarray:
-        labelled = map(to_number, filter(self._has_absent_label, self._labels))
+    def _without_absent(
+        self, numbers: np.ndarray, stored: np.dtype, own: dict[str, str]
+    ) -> np.ndarray:
+        """`own` has the labels of the numbers' file."""
+        labelled = map(to_number, () if self.is_labelled else self._absent_codes(own))
         for value in [*self._na_numbers, *(n for n in labelled if n is not None)]:
             # pandas' parser may round the last digit otherwise than Python's.
             slack = 4 * math.ulp(value) if value % 1 or abs(value) > 2**53 else 0
@@ -112,20 +137,19 @@ class Column:
         ]
         return np.full(len(codes), np.nan), np.array([*words, -1], dtype=np.int32)[codes]
 
-    def _read(self, sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, sheet: Sheet, own: dict[str, str]) -> tuple[np.ndarray, np.ndarray]:
         cells = sheet.column(self.name)
         if not self.declared_categorical and not sheet.points_in_doubt:
             self.warnings += point_doubts(
                 sheet, self.name, self._absent, lambda: self._largest_wholes
             )
-        if cells.dtype.kind in "fiu" and not self._is_labelled:
+        if cells.dtype.kind in "fiu" and not self.is_labelled:
             numbers = cells.to_numpy(dtype=np.float64)
             numbers.flags.writeable = True  # saves a copy; nothing else keeps the cells
-            return self._without_absent(numbers, cells.dtype), _no_words(len(cells))
+            return self._without_absent(numbers, cells.dtype, own), _no_words(len(cells))
         codes, values = distinct(cells)
-        if self._is_labelled:
-            labels = sheet.labels(self.name) or self._labels
-            values = ["" if self._is_absent(c) else labels.get(c, c) for c in map(spell, values)]
+        if self.is_labelled:
+            values = ["" if self._is_absent(c) else own.get(c, c) for c in map(spell, values)]
         texts = {
             i: _word(tidy(str(v))) for i, v in enumerate(values) if type(v) not in (int, float)
         }
@@ -140,7 +164,8 @@ class Column:
             if text is None:
                 numbers[index] = value
             elif self._is_absent(text):
-                continue
+                if text in self._dots and not self._is_declared_absent(text):
+                    self._dot_cells[text] += int(np.count_nonzero(codes == index))
             elif is_unsettled and is_ambiguous(text) and ("," in text or sheet.points_in_doubt):
                 raise sheet.error(
                     int(np.argmax(codes == index)),
@@ -152,25 +177,46 @@ class Column:
                 numbers[index] = number
             else:
                 words[index] = self._vocabulary.setdefault(text, len(self._vocabulary))
-        numbers = self._without_absent(numbers, numbers.dtype)
+        numbers = self._without_absent(numbers, numbers.dtype, own)
         self._spellings.append((texts, numbers))
         return numbers[codes], words[codes]
 
     def levels_for(self, value: str) -> list[str]:
-        """The levels that a value in the config may stand for. A code stands for its label."""
+        """The levels that a value in the config may stand for. A code stands for its labels."""
         if self.as_written:
             return [tidy(value)]
-        if self._is_labelled and level(value) in self._labels:
-            return [level(self._labels[level(value)])]
+        if self._is_code(code := level(value)):
+            return sorted({level(own.get(code, code)) for own in self._labels})
         if (number := to_number(tidy(value))) is None:
             return [level(value)]
         types = {sheet.column(self.name).dtype for sheet in self._sheets}
         return sorted({spell(_as_stored(number, stored)) for stored in types})
 
-    def codes_of(self, labels: Sequence[str]) -> list[float]:
-        """The numbers that these levels are the labels of, where they are."""
-        codes = {level(text): to_number(code) for code, text in self._labels.items()}
-        return [code for code in map(codes.get, labels) if code is not None]
+    def coded_otherwise(self, values: Sequence[str], levels: pd.Categorical) -> np.ndarray:
+        """The rows that have one of the values' levels only by another file's labels."""
+        codes = [code for code in map(level, values) if self._is_code(code)]
+        others = [level(value) for value in values if level(value) not in codes]
+        anywhere = {each for code in codes for each in self.levels_for(code)}
+        rows = []
+        for own, part in zip(self._labels, self._by_sheet(levels.codes), strict=True):
+            foreign = anywhere - {level(own.get(code, code)) for code in codes} - set(others)
+            rows.append(np.append(levels.categories.isin(foreign), False)[part])
+        if (found := np.concatenate(rows)).any():
+            for code, _, said in labels.differences(self._sheets, self.name):
+                if code in codes:
+                    fix = "Each file's own code is taken. Name the label to take that instead."
+                    self._warn([f"{said} {fix}"])
+                    break
+        return found
+
+    def _is_code(self, text: str) -> bool:
+        return self.is_labelled and any(text in own for own in self._labels)
+
+    def _by_sheet(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, np.cumsum([len(sheet.cells) for sheet in self._sheets])[:-1])
+
+    def _warn(self, warnings: list[str]) -> None:
+        self.warnings += [warning for warning in warnings if warning not in self.warnings]
 
     def merge_warnings(self) -> list[str]:
         """For categories: codes that were written apart, and are one level or none."""
@@ -226,8 +272,7 @@ class Column:
         numbers = self._numbers[~np.isnan(self._numbers)]
         if len(numbers) >= (self._codes >= 0).sum() or len(np.unique(numbers)) > len(self.words):
             return False
-        dressed = sum(DRESSED_NUMBER.fullmatch(word) is not None for word in self.words)
-        return self.holds_dates or dressed <= len(self.words) / 2
+        return self.holds_dates or not are_quantities(self.words, int((self._codes >= 0).sum()))
 
     def numbers(self) -> np.ndarray:
         self._refuse_spreadsheet_errors()
@@ -257,23 +302,34 @@ class Column:
                 f"{limits.LEVELS:,} categories here. If it is an id, a date or free text, "
                 "leave it out with data.exclude=[...].",
             )
+        self._refuse_placeholder(len(names))
         levels = pd.Categorical.from_codes(codes, pd.Index(names, dtype=str))
-        return levels.reorder_categories(sorted(names)) if self.words else levels
+        levels = levels.reorder_categories(sorted(names)) if self.words else levels
+        if self.stored_order is not None:
+            levels, warnings = self.stored_order.arrange(levels)
+            self._warn(warnings)
+        return levels
 
     def _unlike_files(self) -> str:
-        ends = np.cumsum([len(sheet.cells) for sheet in self._sheets])[:-1]
         kinds = {
             (bool((codes >= 0).any()), not np.isnan(numbers).all()): sheet.file
             for sheet, codes, numbers in zip(
-                self._sheets,
-                np.split(self._codes, ends),
-                np.split(self._numbers, ends),
-                strict=True,
+                self._sheets, *map(self._by_sheet, (self._codes, self._numbers)), strict=True
             )
         }
         if (words := kinds.get((True, False))) and (numbers := kinds.get((False, True))):
             return f" The column holds words in {words}, but numbers in {numbers}."
         return ""
+
+    def _refuse_placeholder(self, levels: int) -> None:
+        if self.as_written or self.is_labelled or self._is_settled:
+            return
+        if word := placeholders.doubtful(self.words, levels):
+            raise self.error_at_word(
+                word,
+                f'may mean missing. If so, set "data.na_values.{self.name}=[{word!r}]"; if it is '
+                f"a level, set data.as_written=[{self.name}].",
+            )
 
     def _refuse_infinity(self) -> None:
         if (infinite := np.isinf(self._numbers)).any():

@@ -9,16 +9,19 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 from typing import IO
 
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data import limits
+from fedsim.data.readers.left_out import first_files
 from fedsim.data.readers.spelling import tidy
 
 PACKED = {".gz", ".bz2", ".xz", ".zip"}
 UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+NOTES = ("readme", "license", "licence")
 WILDCARD = re.compile(r"[*?]|\[[^\]/]+\]")
 
 
@@ -51,12 +54,13 @@ def find_files(
         return [path], []
     if path.is_dir():
         visible = _visible_files(path, "*")
-        notes = ("readme", "license", "licence")
-        files = [f for f in visible if suffix(f) in suffixes and f.stem.lower() not in notes]
+        files = [file for file in visible if _is_data(file, suffixes)]
+        deeper = first_files(_visible_folders(path, "*"), lambda f: _is_data(f, suffixes, path))
         if not files:
+            glob = f"**/*{deeper[0].suffix}" if deeper else "*.ext"
             raise InputError(
                 f"{key}: the folder {path} has no file that ends in {listed(suffixes, most=20)}. "
-                f"Name the files with a glob, such as {path / '*.ext'}."
+                f"Name the files with a glob, such as {path / glob}."
             )
         others = [file.name for file in sorted(set(visible) - set(files))]
         warning = f"In {path}, these don't look like data and were not read: {listed(others)}."
@@ -67,7 +71,8 @@ def find_files(
                 f"In {path}, these were not read, as the other files may be their exports: "
                 f"{listed(passed)}. To read them too, use a glob, such as {path / '*'}."
             )
-        return exports, warnings
+        ending = exports[0].suffix if len({f.suffix for f in exports + deeper}) == 1 else ""
+        return exports, warnings + _left_out_warnings(key, path, deeper, f"**/*{ending}")
     root, pattern = _split_glob(path)
     if not WILDCARD.search(pattern):
         raise no_such_file(path, key)
@@ -77,7 +82,41 @@ def find_files(
         raise InputError(f"{key}={path} is not a valid glob: {error}.") from None
     if not files:
         raise InputError(f"{key}: no file in {root} matches {pattern}. Check the pattern.")
-    return files, []
+    return files, _passed_by_glob(key, root, pattern, files, suffixes)
+
+
+def _passed_by_glob(
+    key: str, root: Path, pattern: str, files: list[Path], suffixes: Collection[str]
+) -> list[str]:
+    """Warnings of files that would match but for their depth or case, and of folders with none."""
+    above, _, name = pattern.rpartition("/")
+    folders, taken = _visible_folders(root, above) if above else [root], set(files)
+
+    def nearly_matches(file: Path) -> bool:
+        is_alike = fnmatchcase(file.name.lower(), name.lower())
+        return is_alike and file not in taken and _is_data(file, suffixes, root)
+
+    near = [f for folder in folders for f in _visible_files(folder, "*") if nearly_matches(f)]
+    if "**" not in above:
+        below = (each for folder in folders for each in _visible_folders(folder, "*"))
+        near += first_files(below, nearly_matches)
+        unmatched = set(folders) - {file.parent for file in files}
+        near += first_files(unmatched, lambda file: _is_data(file, suffixes, root))
+    wider = "**/" + (name if all(fnmatchcase(file.name, name) for file in near) else "*")
+    return _left_out_warnings(key, root, sorted(set(near)), wider)
+
+
+def _left_out_warnings(key: str, root: Path, files: list[Path], glob: str) -> list[str]:
+    warning = (
+        f"{key} leaves out {listed(file.relative_to(root) for file in files)}, in {root}. If a "
+        f"site's rows are there, put them beside the others, or use a glob such as '{root / glob}'."
+    )
+    return [warning] if files else []
+
+
+def _is_data(file: Path, suffixes: Collection[str], root: Path | None = None) -> bool:
+    is_table = suffix(file) in suffixes and file.stem.lower() not in NOTES
+    return is_table and not is_hidden(file.relative_to(root or file.parent))
 
 
 def no_such_file(path: Path, key: str) -> InputError:
@@ -139,6 +178,10 @@ def _split_glob(path: Path) -> tuple[Path, str]:
 def _visible_files(root: Path, pattern: str) -> list[Path]:
     found = root.glob(pattern)
     return sorted(f for f in found if f.is_file() and not is_hidden(f.relative_to(root)))
+
+
+def _visible_folders(root: Path, pattern: str) -> list[Path]:
+    return [f for f in root.glob(pattern) if f.is_dir() and not is_hidden(f.relative_to(root))]
 
 
 def is_hidden(path: Path) -> bool:

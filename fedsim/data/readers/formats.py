@@ -1,6 +1,7 @@
 """Opening a table of any format: text, xlsx, parquet, or a statistics program's."""
 
 import csv
+import datetime
 import io
 import re
 import warnings
@@ -23,6 +24,7 @@ SUFFIXES = [".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".xlsx"
 ORIGINALS = [".dta", ".sav", ".zsav", ".por", ".sas7bdat", ".xpt", ".rds", ".rdata", ".rda"]
 SUFFIXES += ORIGINALS
 FROM_R = 'In R, save the table with write.csv(table, "table.csv", row.names = FALSE).'
+SHOWS_DAY = re.compile(r"[dy](?![^[]*\])", re.I)  # in a cell's format, but not as in [Red]
 REFUSED = {  # by how they start
     rb"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as xlsx or CSV.",
     rb"RD[ABX][23]\r?\n[ABX]\r?\n": f"an R data file, which load() opens. {FROM_R}",
@@ -61,13 +63,16 @@ def _read_workbook(path: Path, data: bytes, layout: Layout) -> Sheet:
                 for data_only in (True, False)
             )
             title = _choose_sheet(path, values, layout)
-            text = _as_csv(path, values[title], formulas[title])
+            rows = _rows(values[title], formulas[title])
+            durations = _to_seconds(rows)
+            text = _as_csv(path, rows)
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(f"{path} is not a valid workbook: {error}. Save it again.") from None
     layout = replace(layout, delimiter=",", decimal=".")
-    return read_delimited(f"{path}, sheet {title}", text.encode(), layout, unit="row")
+    sheet = read_delimited(f"{path}, sheet {title}", text.encode(), layout, unit="row")
+    return replace(sheet, durations=durations)
 
 
 def _choose_sheet(path: Path, book: Any, layout: Layout) -> str:
@@ -92,19 +97,37 @@ def _choose_sheet(path: Path, book: Any, layout: Layout) -> str:
     return best[0]
 
 
-def _as_csv(path: Path, values: Any, formulas: Any) -> str:
-    """A line for each row, so that line numbers are the sheet's row numbers."""
+def _rows(values: Any, formulas: Any) -> list[list[Any]]:
     values.reset_dimensions()  # the stored size is often wrong
     formulas.reset_dimensions()
     rows = []
     for cells, sources in zip(values.iter_rows(), formulas.iter_rows(), strict=True):
         row = [
-            _cell_text(cell, source.data_type == "f")
+            _cell_value(cell, source.data_type == "f")
             for cell, source in zip(cells, sources, strict=True)
         ]
-        while row and not row[-1]:
+        while row and row[-1] == "":
             row.pop()
         rows.append(row)
+    return rows
+
+
+def _to_seconds(rows: list[list[Any]]) -> set[int]:
+    """Changes the columns of durations, where one under a day may look like a time of day."""
+    durations = {
+        at for row in rows for at, cell in enumerate(row) if isinstance(cell, datetime.timedelta)
+    }
+    for row in rows if durations else ():
+        for at in durations.intersection(range(len(row))):
+            if isinstance(cell := row[at], datetime.time):
+                cell = datetime.datetime.combine(datetime.date.min, cell) - datetime.datetime.min
+            if isinstance(cell, datetime.timedelta):
+                row[at] = spell(round(cell.total_seconds(), 3))  # a workbook keeps no more
+    return durations
+
+
+def _as_csv(path: Path, rows: list[list[Any]]) -> str:
+    """A line for each row, so that line numbers are the sheet's row numbers."""
     width = max(map(len, rows), default=0)
     limits.check_size(path, len(rows) * width, "cells", limits.CELLS, "Clear the unused cells.")
     text = io.StringIO()
@@ -113,8 +136,15 @@ def _as_csv(path: Path, values: Any, formulas: Any) -> str:
     return text.getvalue()
 
 
-def _cell_text(cell: Any, is_formula: bool) -> str:
+def _cell_value(cell: Any, is_formula: bool) -> str | datetime.time | datetime.timedelta:
     if cell.value is None:
         # A formula that was never calculated must not pass for a missing value.
         return "#UNCALCULATED!" if is_formula and cell.data_type == "n" else ""
+    if isinstance(cell.value, datetime.time | datetime.timedelta):
+        return cell.value
+    is_early = isinstance(cell.value, datetime.datetime) and cell.value.year < 1910
+    if is_early and not SHOWS_DAY.search(cell.number_format):  # 26 hours, shown as 2:00
+        from openpyxl.utils.datetime import to_excel
+
+        return datetime.timedelta(days=to_excel(cell.value, cell.parent.parent.epoch))
     return " ".join(spell(cell.value).splitlines())

@@ -5,8 +5,16 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import limits
-from fedsim.data.readers.sheet import NUMERIC, Layout, Sheet, plain, text_positions
-from fedsim.data.readers.spelling import name_key, tidy
+from fedsim.data.readers.sheet import (
+    NUMERIC,
+    Layout,
+    Listing,
+    Sheet,
+    duration_positions,
+    plain,
+    text_positions,
+)
+from fedsim.data.readers.spelling import name_key, spell, tidy
 
 FRAME = "The DataFrame"  # in a message, where a file's name would be
 
@@ -29,7 +37,22 @@ def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
         place=lambda row: f"index {frame.index[row]}",
         decimal=layout.decimal,
         unsettled=[] if layout.decimal else text_positions(cells.dtype for cells in columns),
+        listings={
+            position: listing
+            for position, (_, cells) in enumerate(frame.items())
+            if (listing := _listing(cells))
+        },
+        durations=duration_positions(cells.dtype for cells in columns),
     )
+
+
+def _listing(cells: pd.Series) -> Listing | None:
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return Listing(list(map(spell, cells.cat.categories)), is_declared=True)
+    if not hasattr(getattr(cells.dtype, "pyarrow_dtype", None), "index_type"):
+        return None
+    levels = cells.array.__arrow_array__().to_pandas().cat.categories
+    return Listing(list(map(spell, levels)), is_declared=cells.dtype.pyarrow_dtype.ordered)
 
 
 def _usual(cells: pd.Series) -> pd.Series:

@@ -1,8 +1,10 @@
 """The files of Stata, SPSS and SAS, whose codes may have labels."""
 
+import datetime
 import io
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +35,25 @@ def read_labelled(path: Path, data: bytes, layout: Layout) -> Sheet | None:
     if kind is None:
         return None
     _, program, function, states_encoding = kind
-    read = getattr(import_extra("pyreadstat", "stats", path), function)
+    parse = getattr(import_extra("pyreadstat", "stats", path), function)
     options = {"encoding": layout.encoding} if layout.encoding and not states_encoding else {}
+
+    def read(names: list[str] | None, has_dates: bool = True) -> pd.DataFrame:
+        chosen = {"usecols": names, "disable_datetime_conversion": not has_dates}
+        return parse(io.BytesIO(data), **chosen, **options)[0]
+
+    fix = "" if states_encoding else ", or set data.encoding if its text isn't Unicode"
     try:
-        about = read(io.BytesIO(data), metadataonly=True, **options)[1]
+        about = parse(io.BytesIO(data), metadataonly=True, **options)[1]
         limits.check_table(path, about.number_rows or 0, about.number_columns)
-        table, about = read(io.BytesIO(data), **options)
+        table, faults = _readable(read, about)
+        # pyreadstat makes a time of day of each, so that 26 hours would be 2.
+        if durations := [name for name, cells in table.items() if _holds_times(cells)]:
+            per_second = 1000 if program == "Stata" else 1
+            table[durations] = read(durations, has_dates=False)[durations] / per_second
     except (InputError, MemoryError):
         raise
     except Exception as error:  # its own errors share no base, and dates raise Python's
-        fix = "" if states_encoding else ", or set data.encoding if its text isn't Unicode"
         raise InputError(
             f"{path} can't be read as a file of {program}: {error}. Export it again{fix}."
         ) from None
@@ -64,7 +75,45 @@ def read_labelled(path: Path, data: bytes, layout: Layout) -> Sheet | None:
             table.columns.get_loc(name): _unique(labels)
             for name, labels in about.variable_value_labels.items()
         },
+        durations=[table.columns.get_loc(name) for name in durations],
+        unreadable={
+            table.columns.get_loc(name): f"{fault}; correct it{fix}"
+            for name, fault in faults.items()
+        },
     )
+
+
+def _readable(read: Callable[..., pd.DataFrame], about: Any) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The table, with a blank in place of each column that can't be read, and their faults."""
+    faults: dict[str, str] = {}
+
+    def pieces(names: list[str]) -> list[pd.DataFrame]:
+        try:
+            return [read(names)]
+        except MemoryError:
+            raise
+        except Exception as error:
+            if len(names) == 1:
+                faults[names[0]] = str(error)
+                return []
+        return pieces(names[: len(names) // 2]) + pieces(names[len(names) // 2 :])
+
+    try:
+        return read(None), faults
+    except MemoryError:
+        raise
+    except Exception:
+        numbers = [name for name, kind in about.readstat_variable_types.items() if kind != "string"]
+        if numbers:  # these fail only if the file as a whole is damaged
+            read(numbers, has_dates=False)
+        if not (found := pieces(about.column_names)):
+            raise
+    return pd.concat(found, axis=1).reindex(columns=about.column_names), faults
+
+
+def _holds_times(cells: pd.Series) -> bool:
+    first = cells.first_valid_index() if cells.dtype == object else None
+    return first is not None and isinstance(cells[first], datetime.time)
 
 
 def _unique(labels: dict[Any, str]) -> dict[str, str]:

@@ -31,8 +31,10 @@ def two_classes(
                 f"the case and spacing. data.as_written=[{column.name}] would tell them apart."
             )
 
+    otherwise = column.coded_otherwise(positive, classes)
+    is_every = is_positive.all() and not otherwise.any()
     values = f"The values of {column.name} are {listed(levels, most=20)}."
-    if whole and (not is_positive.any() or is_positive.all()):
+    if whole and (not is_positive.any() or is_every):
         share = "every" if is_positive.any() else "no"
         raise InputError(f"data.positive=[{','.join(positive)}] matches {share} row. {values}")
     found = set(levels[is_positive].map(name_key))
@@ -46,6 +48,7 @@ def two_classes(
                 warnings.append(strangers)
                 break
     codes = np.append(is_positive, -1)[classes.codes]
+    codes[otherwise] = 0
     return pd.Categorical.from_codes(codes, ["0", "1"]), warnings
 
 

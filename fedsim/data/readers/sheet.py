@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,6 +38,14 @@ class Layout:
     usual_sheet: str | None = None
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A column's levels, in the order in which its file lists them."""
+
+    levels: list[str]
+    is_declared: bool  # as a factor is; any other list may only be there to save space
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sheet:
     file: str
@@ -50,6 +59,8 @@ class Sheet:
     unsettled: Collection[int] = ()
     text: Callable[[], pd.DataFrame] | None = None  # may be slow
     value_labels: dict[int, dict[str, str]] = field(default_factory=dict)  # by column and code
+    listings: dict[int, Listing] = field(default_factory=dict)  # by column
+    durations: Collection[int] = ()  # the columns that were turned into seconds
     unreadable: dict[int, str] = field(default_factory=dict)  # why, by column
     warnings: list[str] = field(default_factory=list)
 
@@ -92,6 +103,12 @@ class Sheet:
     def labels(self, name: str) -> dict[str, str]:
         return self.value_labels.get(self._positions[name_key(name)][0], {})
 
+    def listing(self, name: str) -> Listing | None:
+        return self.listings.get(self._positions[name_key(name)][0])
+
+    def holds_durations(self, name: str) -> bool:
+        return self._positions[name_key(name)][0] in self.durations
+
     def unsettled_text(self, name: str) -> pd.Series | None:
         position = self._positions[name_key(name)][0]
         if position not in self.unsettled:
@@ -118,7 +135,9 @@ class Sheet:
 
 
 def plain(cells: pd.Series) -> pd.Series:
-    """Dates, decimals and lists become text, as they would be in a CSV file."""
+    """Durations become seconds. Dates, decimals and lists become text, as in a CSV file."""
+    if cells.dtype.kind == "m":
+        return cells.dt.total_seconds().astype(np.float64)
     if cells.dtype.kind in NUMERIC or isinstance(cells.dtype, pd.StringDtype):
         return cells
     return cells.astype(object).map(spell, na_action="ignore")
@@ -126,6 +145,10 @@ def plain(cells: pd.Series) -> pd.Series:
 
 def text_positions(types: Iterable[object]) -> list[int]:
     return [position for position, each in enumerate(types) if isinstance(each, pd.StringDtype)]
+
+
+def duration_positions(types: Iterable[Any]) -> list[int]:
+    return [position for position, each in enumerate(types) if each.kind == "m"]
 
 
 def is_blank(cells: pd.Series) -> np.ndarray:

@@ -1,21 +1,24 @@
 """Which of a table's columns are read, and as what."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from fedsim.data.formula.terms import Formula
-from fedsim.data.readers import derived
 from fedsim.data.readers.checks import Values, check_encoded_size
-from fedsim.data.readers.column import Column, Kind
+from fedsim.data.readers.client_ids import client_ids
+from fedsim.data.readers.column import Column, Kind, level
 from fedsim.data.readers.sheet import Sheet
-from fedsim.data.readers.spelling import name_key
+from fedsim.data.readers.spelling import name_key, tidy
+from fedsim.data.readers.stored_order import StoredOrder
 from fedsim.data.readers.table_settings import TableSettings, without
 
 
 @dataclass(kw_only=True)
 class TableColumns(TableSettings):
+    level_order: Literal["stored", "sorted"] = "sorted"  # as in a stored config that lacks the key
+
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
         roles = {"target": self.target, "client": self.client, "split": self.time_column}
         for sheet in sheets:
@@ -45,14 +48,38 @@ class TableColumns(TableSettings):
                 sheet.require(name, reason)
         return features
 
-    def _column(self, sheets: list[Sheet], name: str, kind: Kind = "auto") -> Column:
+    def _column(
+        self, sheets: list[Sheet], name: str, kind: Kind = "auto", is_settled: bool = False
+    ) -> Column:
         key = name_key(name)
         na_values = next((v for n, v in self.na_values.items() if name_key(n) == key), [])
         if self.keeps_as_written(name):
             kind = "as_written"
-        elif kind == "auto" and key in map(name_key, self.categorical):
+        elif kind == "auto" and self._is_categorical(sheets, name):
             kind = "categories"
-        return Column(sheets, name, na_values, kind)
+        return Column(sheets, name, na_values, kind, is_settled)
+
+    def _is_categorical(self, sheets: list[Sheet], name: str) -> bool:
+        """By a key, or by its type in a file."""
+        listings = [sheet.listing(name) for sheet in sheets if self.level_order == "stored"]
+        is_factor = any(listing and listing.is_declared for listing in listings)
+        return is_factor or name_key(name) in map(name_key, self.categorical)
+
+    def _stored_order(
+        self, sheets: list[Sheet], name: str, column: Column | None = None
+    ) -> StoredOrder | None:
+        """The clients' column has no `Column`, as its cells are names."""
+        if self.level_order == "sorted":
+            return None
+        return StoredOrder(
+            sheets=sheets,
+            name=name,
+            spelled=tidy if column is None or column.as_written else level,
+            is_labelled=column is None or column.is_labelled,
+            is_target=name_key(name) == name_key(self.target),
+            is_public=bool(self.public),
+            whole=self.whole,
+        )
 
     def _check_missing(self, column: Column) -> None:
         if self.missing == "error" and column.is_missing.any():
@@ -61,12 +88,14 @@ class TableColumns(TableSettings):
 
     def _read_features(self, sheets: list[Sheet], names: list[str], warnings: list[str]) -> Values:
         x: Values = {}
+        public = {name_key(name) for name, entry in self.public.items() if isinstance(entry, list)}
         for name in names:
-            column = self._column(sheets, name)
-            if not column.declared_categorical and column.is_text:
+            column = self._column(sheets, name, is_settled=name_key(name) in public)
+            column.stored_order = self._stored_order(sheets, name, column)
+            if not column.declared_categorical and column.words:
                 if self.features is None and name_key(name) == name_key(self.time_column or ""):
                     continue
-                if column.holds_dates:
+                if column.is_text and column.holds_dates:
                     warnings.append(
                         f"Column {name} holds dates, and each is taken as a category of its own. "
                         "Leave it out with data.exclude, or confirm with data.categorical."
@@ -76,23 +105,30 @@ class TableColumns(TableSettings):
             x[name] = column.categories() if is_categorical else column.numbers()
             warnings += column.warnings + (column.merge_warnings() if is_categorical else [])
         check_encoded_size(self.location, x)
+        return x | self._client_as_feature(sheets, warnings)
+
+    def _client_as_feature(self, sheets: list[Sheet], warnings: list[str]) -> Values:
+        """A formula may compare the clients, whose own numbers don't follow a stored order."""
+        x, formula = Values(), self.parsed_formula
+        for name in formula.plain if formula and self.client else ():
+            is_client = name_key(name) == name_key(self.client or "")
+            if is_client and (order := self._stored_order(sheets, name)):
+                x[name], more = order.arrange(client_ids(sheets, name))
+                warnings += more
         return x
 
     def _new_feature(
         self, sheets: list[Sheet], name: str, categorical: bool, warnings: list[str]
     ) -> np.ndarray | pd.Categorical:
-        column = self._column(sheets, name, "categories" if categorical else "numbers")
+        kind: Kind = "categories" if categorical else "numbers"
+        column = self._column(sheets, name, kind, is_settled=categorical)
         self._check_missing(column)
         warnings += column.warnings + (column.merge_warnings() if categorical else [])
         return column.categories(limited=False) if categorical else column.numbers()
 
     def _target(self, sheets: list[Sheet]) -> Column:
-        return self._column(sheets, self.target, "numbers" if self.task == "regression" else "auto")
-
-    def _derived(self, formula: Formula, sheets: list[Sheet]) -> derived.Derived:
-        def read(name: str) -> Column:
-            column = self._column(sheets, name, "numbers")
-            self._check_missing(column)
-            return column
-
-        return derived.Derived(formula, read)
+        kind: Kind = "numbers" if self.task == "regression" else "auto"
+        column = self._column(sheets, self.target, kind)
+        if not self.positive:
+            column.stored_order = self._stored_order(sheets, self.target, column)
+        return column

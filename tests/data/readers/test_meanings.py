@@ -208,7 +208,8 @@ def test_value_labels(tmp_path):
     assert list(source.client) == ["Oslo", "Bern (2)", "Bern (3)", "Bern (3)"]
     assert list(source.x["sex"]) == ["male", "female", "refused", "male"]
     assert list(source.x["age"]) == [30, 99, 41, 52]
-    assert "99 (not known)" in source.warnings[0] and "odds of 'well'" in source.warnings[1]
+    assert ["99 (not known)" in warning for warning in source.warnings] == [True]
+    assert list(source.y.categories) == ["well", "ill"]
     for positive, sex, age in (["1", "9", "99"], ["ill", "refused", "not known"]):
         keys = {"positive": [positive], "na_values": {"sex": [sex], "age": [age]}}
         source = reader(path, client="c", **keys).load()

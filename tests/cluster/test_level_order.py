@@ -1,0 +1,31 @@
+"""Sites keep the order of levels that their files store."""
+
+import pytest
+
+from fedsim.cluster import server
+from fedsim.cluster.folder import initialise
+from tests.support.secure import SITES, pin
+from tests.support.sites import Wire, configure
+from tests.support.tables import assert_odds_of_trial, save, trial
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "secure"])
+def fit(request, run, tmp_path, monkeypatch):
+    def fit(tables):
+        cluster = initialise(tmp_path / "cluster", "127.0.0.1:1", SITES, 9091)
+        roster = {"roster": pin(cluster)} if request.param else {}
+        for site, table, suffix in zip(SITES, tables, ["parquet", "dta", "sav"], strict=True):
+            path = save(table, cluster.bundle(site) / f"rows.{suffix}")
+            configure(cluster.bundle(site), data={"path": path.name}, **roster)
+        monkeypatch.setattr(server, "control", Wire)
+        runtime = f"runtime=flower runtime.cluster={cluster.folder} runtime.secure={request.param}"
+        return run(runtime, "data=csv strategy=glm data.formula=y~dose data.test_fraction=0")
+
+    return fit
+
+
+def test_sites_that_share_no_level(fit, tmp_path):
+    fit([trial(["high"]), trial(["medium"]), trial(["low"])])
+    assert_odds_of_trial(tmp_path / "run0")
