@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
+from fedsim.cluster import kinds
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.versions import versions
+from fedsim.data import left_out
 from fedsim.method.census import Census
 
 FIXES = {
@@ -22,12 +24,14 @@ FIXES = {
 
 def take_census(
     grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: bool, resumes: str | None = None
-) -> Census:
+) -> tuple[Census, list[str]]:
+    """Also gives the parts of the sites' layouts whose kinds the server had to settle."""
     opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
     opening |= {"secure": True, "sites": json.dumps(sites)} if secure else {}
     opening |= {"resumes": resumes} if resumes else {}
     outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
-    _check_layouts({site: outline["layout"] for site, outline in outlines.items()})
+    settled = kinds.settled(list(outlines.values()))
+    _check_layouts({site: outline["layout"] | settled for site, outline in outlines.items()})
     # Clients that never train have the last numbers.
     sites = sorted(sites, key=lambda site: bool(_untrained(outlines[site])))
     grid.reorder(sites)
@@ -41,7 +45,15 @@ def take_census(
     names, warnings = _names(outlines)
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
-    remarks = grid.set_up("site.split", [{"first": int(first)} for first in bounds[:-1]])
+    shared = {"kinds": json.dumps(settled)} if settled else {}
+    remarks = grid.set_up("site.split", [{"first": int(first)} | shared for first in bounds[:-1]])
+    warnings += _left_out(dict(zip(sites, remarks, strict=True)), outlines)
+    if imputing := [site for site, outline in outlines.items() if outline.get("imputes_unlisted")]:
+        warnings.append(
+            f"At {listed(imputing)}, any level that data.public doesn't list is imputed, whatever "
+            "data.missing says, as a budget doesn't let a run choose which rows count. List every "
+            "level, or have data.public set in site.yaml."
+        )
     missing = {}
     for site, remark in zip(sites, remarks, strict=True):
         if count := remark.get("warnings"):
@@ -68,7 +80,7 @@ def take_census(
             "set allow_scores for private runs, and allow_rows if a site has several clients. "
             "A site also keeps them if it has a client with fewer rows than min_cell."
         )
-    return Census(
+    census = Census(
         names=names,
         population=sum(outline["trained"] for outline in outlines.values()),
         bounds=bounds,
@@ -81,6 +93,25 @@ def take_census(
         least_scored=max(outline.get("least_scored", 1) for outline in outlines.values()),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
+    return census, list(settled)
+
+
+def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
+    """Warnings of the rows that have a missing cell, as far as the sites tell of them."""
+    if not (losing := [site for site, remark in remarks.items() if "lost" in remark]):
+        return []
+    kept = pd.Series({site: remark["kept"] for site, remark in remarks.items() if "kept" in remark})
+    if any(remarks[site]["lost"] is None for site in losing):
+        whose = f"{listed(losing, left_out.MOST_NAMED)}. Under secure sums, only they know how many"
+    else:
+        whose = left_out.by_owner(pd.Series({site: remarks[site]["lost"] for site in losing}), kept)
+    warnings = [
+        f"Rows with a missing cell are left out at these sites: {whose}.{left_out.main_owner(kept)}"
+    ]
+    for site in losing:
+        if gone := sorted({*(remarks[site].get("missing") or ())} - {*outlines[site]["names"]}):
+            warnings.append(f"No row is left of these clients of site {site}: {listed(gone)}.")
+    return warnings
 
 
 def _untrained(outline: dict[str, Any]) -> list[str]:
@@ -89,13 +120,13 @@ def _untrained(outline: dict[str, Any]) -> list[str]:
 
 def _check_layouts(layouts: dict[str, dict[str, str]]) -> None:
     for part in dict.fromkeys(part for layout in layouts.values() for part in layout):
-        kinds = {site: layout.get(part, "absent") for site, layout in layouts.items()}
-        usual = Counter(kinds.values()).most_common(1)[0][0]
-        if odd := [site for site, kind in kinds.items() if kind != usual]:
+        found = {site: layout.get(part, "absent") for site, layout in layouts.items()}
+        usual = Counter(found.values()).most_common(1)[0][0]
+        if odd := [site for site, kind in found.items() if kind != usual]:
             fix = "Choose the columns with data.features, and name codes in data.categorical."
             raise InputError(
-                f"Site {odd[0]} differs: {part} is {kinds[odd[0]]} there, but {usual} at "
-                f"{listed(site for site in kinds if site not in odd)}. " + FIXES.get(part, fix)
+                f"Site {odd[0]} differs: {part} is {found[odd[0]]} there, but {usual} at "
+                f"{listed(site for site in found if site not in odd)}. " + FIXES.get(part, fix)
             )
 
 

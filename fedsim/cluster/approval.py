@@ -57,7 +57,8 @@ class Request:
         if "sites" in opening:
             shown.append(f"Sites: {opening['sites']}")
         tree = {key: value for key, value in tree.items() if key not in INCIDENTAL}
-        return cls(_hashed(tree, shown), shown, asked)
+        # The last line follows from the tree, and stored approvals were hashed without it.
+        return cls(_hashed(tree, shown), shown + terms.verdicts(config), asked)
 
 
 class Gate:

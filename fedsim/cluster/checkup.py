@@ -99,7 +99,7 @@ def _show_run(site: Site, words: list[str]) -> None:
         _say(*(f"  {line}" for line in lines))
         return
     _say("This run would get:" if words else "A run without noise would get:")
-    _say(*(f"  {line}" for line in lines + terms.leaving(site, config)))
+    _say(*(f"  {line}" for line in lines + terms.leaving(site, config) + terms.verdicts(config)))
     small = terms.few_rows(site, config, sizes, len(asked["columns"]))
     for warning in terms.exposure(site, config) + small:
         console.warn(warning)

@@ -8,10 +8,12 @@ from typing import Any
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from fedsim.base import console
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
 from fedsim.cluster import flower, introductions
 from fedsim.cluster.exchange import PROBLEMS, Online, exchange, reaching
 from fedsim.cluster.introductions import Introductions
+from fedsim.cluster.site_comparison import COMPARE, MATCH
 from fedsim.cluster.validation import ReplyValidator
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.grid import LocalGrid
@@ -28,6 +30,7 @@ from fedsim.protocol.messages import (
 )
 
 RESULTS = (SCORE, EXPORT)  # phases that change no model, so that no method needs every site
+OPENING = (*SETUP, COMPARE, MATCH)
 
 
 class SiteGrid(LocalGrid):
@@ -56,6 +59,18 @@ class SiteGrid(LocalGrid):
 
     def set_up(self, phase: str, options: list[dict[str, Any]]) -> list[Any]:
         """One of the steps before the nodes exist, with each site's own options."""
+        replies = self._put(phase, options)
+        return [from_json_array(replies[site]["about"]) for site in self._nodes]
+
+    def ask(self, phase: str, question: str) -> dict[str, Arrays]:
+        """The sites' answers to a question during the set-up. A resume does without the absent."""
+        return self._put(phase, [{"question": question}] * len(self._nodes))
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self._nodes)
+
+    def _put(self, phase: str, options: list[dict[str, Any]]) -> dict[str, Arrays]:
         contents = {
             site: RecordDict(
                 {"arrays": to_record({}), "config": ConfigRecord(own | {"phase": phase})}
@@ -63,8 +78,8 @@ class SiteGrid(LocalGrid):
             for site, own in zip(self._nodes, options, strict=True)
         }
         replies = self._exchange(contents)[0]
-        arrays = (from_record(replies[site].array_records["arrays"]) for site in contents)
-        return [from_json_array(each["about"]) for each in arrays]
+        answered = (site for site in contents if site in replies)
+        return {site: from_record(replies[site].array_records["arrays"]) for site in answered}
 
     def reorder(self, sites: list[str]) -> None:
         """Before the clients have their numbers."""
@@ -118,7 +133,7 @@ class SiteGrid(LocalGrid):
         return outcome.replies, outcome.errors
 
     def _needs_all(self, phase: str) -> bool:
-        if phase in SETUP:
+        if phase in OPENING:
             return not self._recalled
         return self._strategy.needs_every_client and phase not in RESULTS
 
@@ -128,7 +143,7 @@ class SiteGrid(LocalGrid):
         """Or stop the run, if too few sites are left."""
         with reaching():
             online = self._link.online()
-        told = phase in SETUP and missed.keys() <= self._silent.keys()
+        told = phase in OPENING and missed.keys() <= self._silent.keys()
         self._silent |= {site: online.get(site) for site in missed}
         late = f"is offline, or did not answer in {self._seconds:g} s"
         problems = [f"Site {site} {PROBLEMS.get(why, late)}." for site, why in missed.items()]

@@ -68,12 +68,12 @@ class SecureRun(SiteRun):
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])
-        told = {key: remarks[key] for key in ("warnings", "withheld") if key in remarks}
+        told = {key: remarks[key] for key in ("warnings", "withheld", "kept") if key in remarks}
+        told |= {"lost": None} if "lost" in remarks else {}  # the number is a statistic of its own
         return {"about": to_json_array(told)}
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = super()._describe(step)
-        self._description = from_json_array(reply[DESCRIPTION])
         if self.config.data.public:
             return reply
         return reply | {DESCRIPTION: to_json_array(column_sums.outline(self._description))}

@@ -12,15 +12,18 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
+from fedsim.cluster import kinds
 from fedsim.cluster.cells import are_few
 from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.site import Site
 from fedsim.config.config import Config
-from fedsim.data import public
+from fedsim.data import comparing, copies, public
 from fedsim.data.dataset import Dataset, partition_and_split
+from fedsim.data.left_out import NoRowsLeft
 from fedsim.data.readers.sheet import MissingColumn
 from fedsim.data.readers.spelling import name_key, repeat_ids
 from fedsim.data.readers.table import TableReader
+from fedsim.data.readers.target import FEW_VALUES
 from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.split import site_stratifies
@@ -38,19 +41,69 @@ class SiteData:
         unnamed = getattr(config.data, "client", "") is None
         if site.rehearsal is None and (source.client is None or unnamed):
             source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
+        self._open_target = None if site.rehearsal else kinds.open_target(source, config.data)
+        if (classes := self._open_target) is not None and config.data.public:
+            self._open_target = None  # the public value says what it is
+            if (entry := public.entry_for(config.data, config.data.target_name)) is not None:
+                kind = kinds.CATEGORIES if isinstance(entry, list) else kinds.NUMBERS
+                source = kinds.with_target(source, classes, kind)
+        self._missing = getattr(config.data, "missing", None)
+        # The clients' sizes have no noise, so a run could count the rows of any level for free.
+        self._is_imputing = site.budget is not None and site.data.get("public") is None
         if site.budget is not None:
             source = public.with_listed_classes(source, config.data)
         if config.data.public:
-            source = public.with_unlisted_warnings(source, config.data)
-        elif not site.allow_rows:
-            _refuse_naming_columns(source, is_table=isinstance(config.data, TableReader))
-        self._source, self._settings = source, _in_own_names(config.data, site.name, source)
+            source = self._with_listed_levels(source)
+        self._adopt(source)
+        self._settings = _in_own_names(config.data, site.name, source)
         dataset = self._dataset(0)
         index, count = site.rehearsal or (0, 1)
         self._range = dataset.bounds(count)[index : index + 2].tolist()
         self.names = dataset.names[slice(*self._range)]
         self._trained = min(dataset.population, self._range[1]) - self._range[0]
         self._sizes = np.diff(dataset.rows["train"][1])[slice(*self._range)]
+
+    def _with_listed_levels(self, source: Source) -> Source:
+        data, missing = self._config.data, None if self._is_imputing else self._missing
+        if missing != "error":
+            return public.with_listed_levels(source, data, missing)
+        public.with_listed_levels(source, data, None)  # these refusals quote no cell, and may leave
+        with _unquoted():
+            return public.with_listed_levels(source, data, missing)
+
+    def _adopt(self, source: Source) -> None:
+        if not (self._config.data.public or self._site.allow_rows):
+            _refuse_naming_columns(source, is_table=isinstance(self._config.data, TableReader))
+        self._source = source
+
+    def settle(self, settled: dict[str, str]) -> None:
+        """Read those parts of its layout as the kinds that the sites have in common."""
+        source, x = self._source, self._source.x
+        for part, kind in settled.items():
+            name = part.removeprefix(kinds.COLUMN)
+            if part == kinds.TARGET:
+                if self._open_target is not None:
+                    source = kinds.with_target(source, self._open_target, kind)
+            elif isinstance(x, pd.DataFrame) and kinds.of(x[name].values) == kinds.NUMBERS:
+                x = x.assign(**{name: self._as_levels(name, x[name].to_numpy())})
+        self._adopt(replace(source, x=x))
+
+    def _as_levels(self, name: str, numbers: np.ndarray) -> pd.Categorical:
+        data, levels = self._config.data, kinds.as_categories(numbers)
+        if self._site.budget is not None:
+            fits = False  # any other answer would depend on the rows
+        elif self._site.data.get("categorical") is not None:  # its operator has the say
+            fits = levels.categories.empty
+        elif data.public:
+            fits = set(levels.categories) <= set(public.levels(data, name))
+        else:
+            fits = len(levels.categories) <= FEW_VALUES
+        if not fits:
+            raise InputError(
+                f"It differs: column {name} is numbers there, but categories at other sites. "
+                "Code them alike, or name the column in data.categorical."
+            )
+        return levels
 
     def too_few_to_score(self, by_client: bool) -> bool:
         """Of the training rows, before the clients' numbers have settled the split."""
@@ -64,33 +117,51 @@ class SiteData:
         """Its clients' names, and its columns' names and kinds."""
         x, y = self._source.x, self._source.y
         if isinstance(x, pd.DataFrame):
-            columns = {f"column {name}": _kind(x[name].values) for name in x}
+            columns = {kinds.COLUMN + name: kinds.of(x[name].values) for name in x}
         else:
             encoder = Path(getattr(self._config.data, "encoder", "")).name
             origin = f" from {encoder}" if encoder else ""
             columns = {"a row": f"of shape {x.shape[1:]}{origin}"}
-        return {
+        outline = {
             "names": self.names.tolist(),
             "trained": self._trained,
             "target": self._source.target,
             "layout": columns
-            | {"the target": _kind(y), "the outcome": name_key(self._source.target)},
+            | {kinds.TARGET: kinds.of(y), "the outcome": name_key(self._source.target)},
         }
+        if (classes := self._open_target) is not None:
+            is_rare = are_few(classes.value_counts(), self._site.min_cell or 1)
+            outline["values"] = [] if is_rare else classes.categories.tolist()
+        if self._is_imputing and self._missing in ("drop", "error"):
+            outline["imputes_unlisted"] = kinds.CATEGORIES in columns.values()
+        return outline
 
     def split(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
         """Once its clients have their numbers: their rows, a fingerprint, and remarks on them."""
         dataset = self._dataset(first - self._range[0])
-        for message in dataset.warnings:
+        self.source, warnings = dataset.source, dataset.warnings + self._own_findings(dataset)
+        for message in warnings:
             console.warn(message)
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
         if missing is not None and are_few(dataset.missing, self._site.min_cell or 1):
             missing = None
         remarks = {
-            "warnings": len(dataset.warnings),
+            "warnings": len(warnings),
             "missing": missing,
             "imputed": bool(dataset.imputed),
         }
+        if (lost := len(self._source.y) - len(dataset.source.y)) >= (self._site.min_cell or 1):
+            remarks["lost"] = lost
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
+
+    def _own_findings(self, dataset: Dataset) -> list[str]:
+        """Of its own clients. A refusal of a copy would tell of the rows, so it only warns."""
+        source = dataset.source
+        if self._site.rehearsal or source.client is None or not isinstance(source.x, pd.DataFrame):
+            return []
+        groups, warnings = copies.find(source, source.client)
+        copied = [f"Clients {copies.message(names)} Remove the copy." for names in groups]
+        return copied + warnings + comparing.warnings(dataset)
 
     def rehearsed_sizes(self, refusing: bool = True) -> np.ndarray:
         """Its clients' training rows, if `min_cell` lets the run pass. For its operator's eyes.
@@ -110,7 +181,7 @@ class SiteData:
     def _dataset(self, first: int) -> Dataset:
         config = self._config
         stratify = site_stratifies(None if config.privacy is None else config.strategy.unit)
-        with _unquoted():
+        with _unquoted(is_private=config.privacy is not None):
             return partition_and_split(
                 self._source, self._settings, config.partition, config.seed, first, stratify
             )
@@ -161,19 +232,17 @@ def _refuse_naming_columns(source: Source, is_table: bool) -> None:
             )
 
 
-def _kind(values: np.ndarray | pd.Categorical) -> str:
-    if values.ndim > 1:
-        kind = "numbers" if values.dtype.kind == "f" else "labels"
-        return f"{kind} of shape {values.shape[1:]}"
-    return "categories" if isinstance(values, pd.Categorical) else "numbers"
-
-
 @contextmanager
-def _unquoted() -> Iterator[None]:
+def _unquoted(is_private: bool = True) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         console.warn(str(error))
         if isinstance(error, MissingColumn):
             raise InputError(f"Its data have no column {error.column}.") from None
+        if isinstance(error, NoRowsLeft) and not is_private:
+            raise InputError(
+                "Each of its rows has a missing cell, so none is left. Leave out the emptiest "
+                "columns, or leave the site out with runtime.sites."
+            ) from None
         raise InputError("It can't use its data. The reason is in its operator's log.") from None

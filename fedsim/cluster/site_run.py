@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedsim.base import console, files
@@ -17,6 +18,7 @@ from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.memory import LastingSpend, LastingStates
 from fedsim.cluster.own_results import OwnResults
 from fedsim.cluster.site import Site
+from fedsim.cluster.site_comparison import COMPARE, MATCH, SiteComparison
 from fedsim.cluster.site_data import SiteData, without_small_parts
 from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
 from fedsim.cluster.versions import versions
@@ -59,6 +61,7 @@ class SiteRun:
         self._steps: list[dict[str, Any]] = []
         self.run: str | None = None
         self.plan: Plan | None = None
+        self.comparison: SiteComparison | None = None
 
     def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
         if [step["phase"] for step in steps] != list(SETUP[: len(steps)]) or (
@@ -73,6 +76,8 @@ class SiteRun:
             self._reply = handlers[number](steps[number])
         if options["phase"] == steps[-1]["phase"]:
             return pack_reply(self._reply, {})
+        if options["phase"] in (COMPARE, MATCH):
+            return pack_reply(self._compare(str(options["phase"]), str(options["question"])), {})
         return self._serve(message, options)
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
@@ -108,8 +113,10 @@ class SiteRun:
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self.config, int(step["first"])
+        if "kinds" in step:
+            self._data.settle(json.loads(step["kinds"]))
         parts, self._fingerprint, remarks = self._data.split(self._first)
-        self._names = self._data.names
+        self._names, source = self._data.names, self._data.source
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
@@ -120,6 +127,10 @@ class SiteRun:
                 console.warn(f"Some {part} rows aren't scored, as they are fewer than min_cell.")
             if withheld:
                 remarks["withheld"] = withheld
+        if not self._private:  # nothing without noise may leave a private run, as a verdict would
+            remarks["kept"] = sum(len(rows.y) for rows in parts.values())
+            if isinstance(source.x, pd.DataFrame) and self._site.budget is None:
+                self.comparison = SiteComparison(source, parts["train"], self._site.min_cell or 1)
         self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
         self._node = config.build_node(self._first, parts)
         return {"about": to_json_array(remarks)}
@@ -135,7 +146,14 @@ class SiteRun:
             description = without_extremes(description)
             if "ids" in description:  # unless the reader fixes it, it tells the greatest value
                 description["ids"] = self._vocabulary
+        self._description = description
         return reply | {DESCRIPTION: to_json_array(description)}
+
+    def _compare(self, phase: str, question: str) -> dict[str, Any]:
+        if self.comparison is None or not hasattr(self, "_description"):
+            raise InputError(f"It does not answer '{phase}' in this run.")
+        own = None if self.config.data.public else self._description
+        return self.comparison.answer(phase, question, own)
 
     def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
         # Training would fail on just those rows, and so tell of them.

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedsim.cluster.site import Site
 from fedsim.config.config import Config
+from fedsim.data.readers.table import TableReader
 
 ROWS_A_COLUMN = 3  # with fewer, a regression's sums come near to fixing the rows
 ADDERS = {
@@ -55,6 +56,8 @@ def spelled(terms: dict[str, Any]) -> list[str]:
         lines.append("Guarantee: none, as no noise is added")
     if "masked" in terms:
         lines.append("Sums: masked" if terms["masked"] else "Sums: not masked")
+    if verdicts := terms.get("verdicts"):
+        lines.append(f"Verdicts: {'; '.join(f'{name}, {text}' for name, text in verdicts.items())}")
     return lines
 
 
@@ -77,6 +80,16 @@ def leaving(site: Site, config: Config) -> list[str]:
     if site.allow_rows:
         items.append("any results for each client that the method asks for, such as own models")
     return [f"Would leave: {item}" for item in items]
+
+
+def verdicts(config: Config) -> list[str]:
+    """What the server would get too, from comparing the sites."""
+    if config.privacy is not None or not isinstance(config.data, TableReader):
+        return []
+    return [
+        "Would leave: whether rows are left out, whether each column disagrees with the other "
+        "sites', and whether another site holds the same rows"
+    ]
 
 
 def exposure(site: Site, config: Config) -> list[str]:

@@ -9,6 +9,7 @@ from flwr.app import Message
 from fedsim.base import console
 from fedsim.cluster import record, terms
 from fedsim.cluster.site import Site
+from fedsim.cluster.site_comparison import COMPARE
 from fedsim.cluster.site_run import SiteRun
 from fedsim.protocol.messages import ROWS, SETUP, from_json_array, from_record
 
@@ -59,6 +60,8 @@ class Witness:
         if phase == SETUP[0] and reply.has_content():
             about = from_record(reply.content.array_records["arrays"])["about"]
             found |= terms.columns_of(from_json_array(about))
+        if visit.comparison is not None and visit.comparison.told:
+            found["verdicts"] = visit.comparison.told
         return found
 
     def _warn(self, visit: SiteRun, phase: str, reply: Message, known: dict[str, Any]) -> None:
@@ -73,6 +76,8 @@ class Witness:
             sizes = from_record(reply.content.array_records["arrays"]).get(ROWS + "train")
             if sizes is not None and "columns" in known:
                 warnings += terms.few_rows(self._site, visit.config, sizes, len(known["columns"]))
+        if phase == COMPARE and "verdicts" in known:
+            console.say(terms.one_line(terms.spelled({"verdicts": known["verdicts"]})[0]))
         for warning in warnings:
             console.warn(warning)
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedsim.base import randomness
 from fedsim.base.errors import InputError
-from fedsim.data import checks, threads
+from fedsim.data import checks, left_out, threads
 from fedsim.data.partition import Natural, Partition
 from fedsim.data.rows import PARTS, Rows, stable_order, take
 from fedsim.data.source import DataSettings, Source
@@ -28,7 +28,7 @@ class Dataset:
     # By part: the source's row numbers in order of client, and each client's offset in them.
     rows: dict[str, tuple[np.ndarray, np.ndarray]]
     warnings: list[str]
-    missing: pd.DataFrame | None  # empty cells, by client and column
+    missing: pd.DataFrame | None  # empty cells by client and column, and the rows left out
     truth: dict[str, np.ndarray]  # the source's, with any `labels` in the clients' order
 
     @property
@@ -79,7 +79,9 @@ def partition_and_split(
 ) -> Dataset:
     """`first` is the number of the source's first client in a larger federation."""
     missing = checks.missing_cells(source)
-    source = _drop_incomplete(source, getattr(settings, "missing", None) == "drop")
+    source, lost = _drop_incomplete(source, getattr(settings, "missing", None) == "drop")
+    if missing is not None and lost is not None:
+        missing[left_out.COLUMN] = lost.reindex(missing.index).to_numpy()
     rng = randomness.generator(seed if partition.seed is None else partition.seed, "partition")
     assigned = partition.assign(source, rng)
     warnings = source.warnings + partition.warnings(source, assigned)
@@ -132,23 +134,30 @@ def _grouped(
     return rows
 
 
-def _drop_incomplete(source: Source, needs_features: bool) -> Source:
+def _drop_incomplete(source: Source, needs_features: bool) -> tuple[Source, pd.Series | None]:
+    """Also gives the number of rows that each client lost, if any did."""
     if source.y.ndim > 1:  # such a target is finite, and its inputs are an array
-        return source
+        return source, None
     dropped = np.asarray(pd.isna(source.y))
     reason = f"they have no {source.target}"
     if needs_features and isinstance(source.x, pd.DataFrame):
         dropped = dropped | source.x.isna().any(axis=1).to_numpy()
         reason = "they have a missing cell (data.missing=drop)"
     if not dropped.any():
-        return source
+        return source, None
     if dropped.all():
-        raise InputError(
+        raise left_out.NoRowsLeft(
             f"All {len(dropped):,} rows would be left out: {reason}. "
             "Check data.target, or leave out the emptiest columns with data.exclude."
         )
     warning = f"{dropped.sum():,} of {len(dropped):,} rows are left out: {reason}."
-    return source.take(np.flatnonzero(~dropped), warning)
+    lost = pd.Series({"all": dropped.sum()})
+    if (client := source.client) is not None:
+        counts = (client[rows].value_counts().to_numpy() for rows in (dropped, ~dropped))
+        lost, kept = (pd.Series(each, client.categories) for each in counts)
+        if len(lost) > 1:
+            warning += f" By client: {left_out.by_owner(lost, kept)}.{left_out.main_owner(kept)}"
+    return source.take(np.flatnonzero(~dropped), warning), lost
 
 
 def _checksum(values: np.ndarray | pd.Categorical | pd.Index) -> int:

@@ -1,10 +1,11 @@
-"""Whether the one value that a column has at a site may stand for "missing".
+"""Whether a value may stand for "missing": one far from all others, or a site's only one.
 
 Being constant is not enough: a column may describe the site, and a girls' school has one sex.
 The value must be out of place, or the column a measurement that varies everywhere else.
 """
 
 import re
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,9 @@ ALSO_REAL = ("0", "-1")  # codes for "missing" in one table, and ordinary levels
 WORDS = re.compile(r"unk(nown)?|missing|undefined|not[ _](known|recorded|available|stated)|[-.?]+")
 MEASURED = 8  # a column with so many values at a usual site is no mere set of levels
 VARYING = 0.2  # if fewer of the sites than this share vary, the column describes the sites
+FEWEST_VALUES = 15  # of fewer, one may lie far out by chance
+REPEATED = 3  # rows with one value
+MOST_CODES = 3  # at one end of a column
 SAMPLE = 100_000  # rows that are enough to count a site's values by
 
 
@@ -24,6 +28,45 @@ def label(value: float, levels: pd.Index | None) -> str:
 
 def is_code(text: str) -> bool:
     return bool(NINES.fullmatch(text) or WORDS.fullmatch(text.lower()))
+
+
+def far_codes(values: np.ndarray) -> np.ndarray:
+    """The numbers at either end of a column that look like codes, and lie far from all else."""
+    known = values[~np.isnan(values)]
+    if len(known) < FEWEST_VALUES or not any(
+        is_code(label(end, None)) or np.count_nonzero(known == end) >= REPEATED
+        for end in (known.min(), known.max())
+    ):
+        return known[:0]
+    distinct, counts = np.unique(known, return_counts=True)
+    # Codes may hide each other, as 998 does 999, so the most that can go together are tried first.
+    ends = sorted(product(range(MOST_CODES + 1), repeat=2), key=sum, reverse=True)[:-1]
+    for low, high in ends:
+        end = len(distinct) - high
+        if end - low >= 2 and counts[low:end].sum() > counts.sum() / 4:
+            outer = np.r_[:low, end : len(distinct)]
+            if all(_is_far(distinct[i], counts[i], distinct[low:end]) for i in outer):
+                return distinct[outer]
+    return distinct[:0]
+
+
+def _is_far(value: float, rows: int, others: np.ndarray) -> bool:
+    """`others` are the column's other values, in order."""
+    text, low, high = label(value, None), others[0], others[-1]
+    gap, spread = max(low - value, value - high), high - low
+    is_measured, is_repeated = len(others) >= MEASURED, rows >= REPEATED
+    if is_code(text):
+        if value <= -9 and low >= 0:
+            return bool(is_repeated or gap > spread / 4)
+        if abs(value) < 10:  # a count can reach 9 by chance
+            return bool(is_repeated and gap >= max(3, spread))
+        return bool(gap > spread * (0.5 if is_repeated else 1 if abs(value) > 100 else 3))
+    if not (is_measured and is_repeated):
+        return False
+    if text in ALSO_REAL and low > 0:  # where the measurements end well short of zero
+        quartiles = others[len(others) // 4], others[-1 - len(others) // 4]
+        return bool(gap > max(2, 0.6 * (quartiles[1] - quartiles[0])))
+    return bool(gap > 1.5 * spread)
 
 
 def doubtful(

@@ -10,7 +10,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.readers.column import level
 from fedsim.data.readers.spelling import name_key, tidy
 from fedsim.data.rows import Rows
-from fedsim.data.source import Bounds, DataSettings, Source
+from fedsim.data.source import Bounds, DataSettings, Public, Source
 from fedsim.data.statistics import Description
 
 
@@ -53,19 +53,33 @@ def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     return replace(source, y=y, warnings=source.warnings + ([warning] if unlisted.any() else []))
 
 
-def with_unlisted_warnings(source: Source, settings: DataSettings) -> Source:
-    """A feature's cell that is none of its public levels is encoded as a missing one."""
+def with_listed_levels(source: Source, settings: DataSettings, missing: str | None) -> Source:
+    """A feature's cell that is none of its public levels is a missing one, as `missing` treats it.
+
+    To impute it, nothing need change here, as the encoding doesn't know its level.
+    """
     x, warnings = source.x, list(source.warnings)
     for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
         values = x[name].values
         given = _column(settings, name, values)["levels"]
-        if unlisted := [value for value in values.categories if value not in given]:
-            warnings.append(
-                f"{values.isin(unlisted).sum():,} rows have values of {name} that data.public "
-                f"doesn't list: {listed(unlisted)}. They count as missing. If they mean one of "
-                f"{listed(given)}, spell them so."
-            )
-    return replace(source, warnings=warnings)
+        if not (unlisted := [value for value in values.categories if value not in given]):
+            continue
+        found = (
+            f"{values.isin(unlisted).sum():,} rows have values of {name} that data.public "
+            f"doesn't list: {listed(unlisted)}. They count as missing"
+        )
+        fix = f"If they mean one of {listed(given)}, spell them so."
+        if missing == "error":
+            raise InputError(f"{found}. {fix} Or list them, or set data.missing=drop or impute.")
+        warnings.append(f"{found}. {fix}")
+        if missing == "drop":
+            x = x.assign(**{name: values.remove_categories(unlisted)})
+    return replace(source, x=x, warnings=warnings)
+
+
+def entry_for(settings: DataSettings, name: str) -> Public | None:
+    given = settings.public_columns
+    return next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
 
 
 def _are_labels(y: Any) -> bool:
@@ -92,8 +106,7 @@ def _target(settings: DataSettings, y: Any) -> Description:
 
 
 def _column(settings: DataSettings, name: str, values: Any) -> Description:
-    given = settings.public_columns
-    entry = next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
+    entry = entry_for(settings, name)
     if isinstance(values, pd.Categorical):
         if not isinstance(entry, list) or not entry:
             raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")

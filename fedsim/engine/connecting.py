@@ -24,11 +24,13 @@ def connect(config: Config) -> Federation:
     channel = Channel(grid, census.bounds)
     aggregator = Secure(channel) if config.runtime.masks_sums() else Plain(channel)
     described = aggregator.ask(Query(Request("node.describe"), channel.everyone, needs_all=True))
-    descriptions = described[DESCRIPTION]
+    descriptions = told = described[DESCRIPTION]
     if config.runtime.masks_sums() and not config.data.public:
         descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
         census.imputed = column_sums.has_gaps(descriptions[0], int(described["train"].sum()))
     schema = pooled_schema(config, descriptions, census.target)
+    if (compare := getattr(config.runtime, "compare_sites", None)) is not None:
+        census.warnings += compare(config, told, descriptions, census.target)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     if config.score_share:  # they have no noise, and all else about the rows now has

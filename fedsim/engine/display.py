@@ -9,6 +9,7 @@ from rich import filesize
 
 from fedsim.base.console import say, show_table, warn
 from fedsim.base.errors import counted, listed
+from fedsim.data import left_out
 from fedsim.method.federation import Federation
 
 
@@ -28,7 +29,8 @@ def show_data(federation: Federation) -> None:
     )
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if federation.missing is not None:
-        counts = [f"{name} {count:,}" for name, count in federation.missing.sum().items()]
+        cells = federation.missing.drop(columns=left_out.COLUMN, errors="ignore")
+        counts = [f"{name} {count:,}" for name, count in cells.sum().items()]
         say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
     if federation.state_bytes:
         place = "on disk" if federation.state_on_disk else "in memory"

@@ -13,7 +13,11 @@ def statement(federation: Federation, config: Config) -> dict[str, Any]:
     if not federation.public:
         bare += " and levels, any number of token ids"
     if privacy is None:
-        bare += ", its number of warnings"
+        bare += (
+            ", its number of warnings, whether it left out rows, the values of a target that has "
+            "only one or two, which of its columns disagree with the other sites', whether "
+            "another site holds the same rows"
+        )
     noisy = privacy is not None and privacy.trust != "central"
     sentences = [
         f"A server that follows the protocol learns only the total of each sum over all {sites} "

@@ -18,7 +18,7 @@ class Census:
     target: str
     fingerprint: str  # a resume needs the same
     warnings: list[str]
-    missing: pd.DataFrame | None  # empty cells, by client and column
+    missing: pd.DataFrame | None  # empty cells by client and column, and the rows left out
     imputed: bool  # whether any of them are filled in
     scored: np.ndarray  # whether each client gives its scores
     least_scored: int = 1  # under secure sums: the rows that a site needs in a group of scores

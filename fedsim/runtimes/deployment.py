@@ -13,7 +13,7 @@ from pydantic import StrictBool
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError, listed, suggest
 from fedsim.base.settings import REQUIRED, Count, Names, Positive
-from fedsim.cluster import flower, introductions, rehearsal, secure_checks, server
+from fedsim.cluster import comparison, flower, introductions, rehearsal, secure_checks, server
 from fedsim.cluster.agreement import take_census
 from fedsim.cluster.exchange import reaching
 from fedsim.cluster.folder import Cluster, in_order
@@ -21,8 +21,9 @@ from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
 from fedsim.config.config import Config, Runtime
 from fedsim.data.partition import Auto, Natural
+from fedsim.data.statistics import Description
 from fedsim.method.census import Census
-from fedsim.runtimes.simulation import simulated_data
+from fedsim.runtimes.simulation import findings, simulated_data
 
 
 @dataclass(kw_only=True)
@@ -89,7 +90,8 @@ class FlowerRuntime(Runtime):
         grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
-        census = take_census(grid, sites, tree, self.secure, self._run)
+        census, self._settled = take_census(grid, sites, tree, self.secure, self._run)
+        self._grid = grid
         if (name := config.data.test_client) is not None and not (
             0 < census.population < len(census.names)
         ):
@@ -102,13 +104,27 @@ class FlowerRuntime(Runtime):
             )
         return grid, census
 
+    def compare_sites(
+        self, config: Config, told: list[Description], whole: list[Description], target: str
+    ) -> list[str]:
+        """As `comparison.findings`. A rehearsal has compared its clients already."""
+        if self.cluster is None or "columns" not in told[0]:
+            return []
+        if not config.data.public:
+            comparison.refuse_other_codes(self._grid.sites, told, self._settled)
+        if config.privacy is not None or len(told) < 2:  # a verdict has no noise
+            return []
+        whole = [] if config.data.public else whole
+        return comparison.findings(self._grid, told, whole, target, self._resuming)
+
     def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)
+        known.warnings += findings(dataset, config, self._resuming)
         del dataset
         cluster = rehearsal.throw_away(len(known.bounds) - 1, self.secure)
         console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
         grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
-        told = take_census(grid, sites, tree, self.secure)
+        told = take_census(grid, sites, tree, self.secure)[0]
         return grid, replace(known, scored=told.scored, least_scored=told.least_scored)
 
     def _join(

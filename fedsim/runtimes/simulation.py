@@ -3,15 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from flwr.serverapp import Grid
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Whole
 from fedsim.config.config import Config, Runtime
+from fedsim.data import comparing, copies
 from fedsim.data.dataset import Dataset, partition_and_split
-from fedsim.data.public import with_unlisted_warnings
+from fedsim.data.partition import Natural
+from fedsim.data.public import with_listed_levels
 from fedsim.data.rows import Rows
 from fedsim.data.split import site_stratifies
 from fedsim.method.census import Census
@@ -25,8 +29,14 @@ class Simulation(Runtime):
 
     state_mb: Whole
 
+    _resuming = False
+
+    def recall(self, vault: Path) -> None:
+        self._resuming = True
+
     def open(self, config: Config) -> tuple[Grid, Census]:
         dataset, census = simulated_data(config)
+        census.warnings += findings(dataset, config, self._resuming)
         rows = dataset.by_node(census.bounds.tolist())
         return self.start(len(census.bounds) - 1, rows, config), census
 
@@ -38,10 +48,27 @@ class Simulation(Runtime):
         """A node for each entry of `rows`, in place of any earlier ones."""
 
 
+def findings(dataset: Dataset, config: Config, resuming: bool) -> list[str]:
+    """Warnings of clients that disagree. A copied client is refused, unless the run has begun."""
+    source = dataset.source
+    if not isinstance(source.x, pd.DataFrame):
+        return []
+    groups, warnings = list[list[str]](), list[str]()
+    if source.client is not None and isinstance(config.partition, Natural):
+        groups, warnings = copies.find(source, source.client)
+    copied = [f"Clients {copies.message(names)}" for names in groups]
+    if copied and not resuming:
+        raise InputError(
+            f"{copied[0]} Remove the copy's file or rows, or pick the other files with a glob in "
+            "data.path."
+        )
+    return copied + warnings + comparing.warnings(dataset)
+
+
 def simulated_data(config: Config) -> tuple[Dataset, Census]:
     source = config.data.load()
     if config.data.public:
-        source = with_unlisted_warnings(source, config.data)
+        source = with_listed_levels(source, config.data, getattr(config.data, "missing", None))
     stratify = site_stratifies(config.strategy.unit if config.score_share else None)
     dataset = partition_and_split(source, config.data, config.partition, config.seed, 0, stratify)
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)

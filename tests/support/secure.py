@@ -54,7 +54,8 @@ def assert_only_masks(replies, public=False):
     uploads = [each for each in replies if "secure.check" in arrays_of(each)]
     clear = {name for each in replies if each not in uploads for name in arrays_of(each)}
     sizes = {"rows/train", "rows/test", "rows/validation"}
-    assert uploads and clear <= {"about", "description", "key", "state_bytes", *sizes}
+    compared = {"verdicts", "blinded"}
+    assert uploads and clear <= {"about", "description", "key", "state_bytes", *sizes, *compared}
     for reply in replies:
         assert set(reply.content.metric_records.get("metrics", {})) <= {"changed-state"}
         description = bytes(arrays_of(reply).get("description", b""))
