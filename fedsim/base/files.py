@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from fedsim.base import written
 from fedsim.base.arrays import Arrays
 from fedsim.base.csv_text import from_csv_cell as from_csv_cell
 from fedsim.base.csv_text import in_pieces
@@ -79,9 +80,16 @@ def locked(path: Path, busy: str) -> Iterator[None]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Without its format number. As in the rest of the config, 1e-5 is a number."""
+    return written.settled(read_marked_yaml(path))
+
+
+def read_marked_yaml(path: Path) -> dict[str, Any]:
+    """For `written.settled`, where some of its values are names."""
     try:
-        stored = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
-    except yaml.reader.ReaderError:
+        raw = path.read_bytes()
+        text = written.marked_yaml(raw.decode(json.detect_encoding(raw)))
+        stored = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    except (UnicodeError, yaml.reader.ReaderError):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except PermissionError:
         raise unreadable(path) from None

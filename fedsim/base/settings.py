@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from fedsim.base import written
 from fedsim.base.errors import InputError, suggest
 
 Count = Annotated[int, Field(ge=1, strict=True)]
@@ -23,6 +25,11 @@ Name = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | fl
 Names = Annotated[list[Name], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 REQUIRED = "???"
+
+
+def allow_imports(workdir: str) -> None:
+    """Let a `_target_` name a module in the folder where the run began, or in the present one."""
+    sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
 
 
 def locate(target: object, key: str) -> Any:
@@ -104,6 +111,10 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
         raise InputError(f"{key} has no value. Add {key}=... to the command.")
     if parameter.annotation is parameter.empty:
         return value
+    if type(value) in (int, float) and written.takes_text(parameter.annotation, str(value), value):
+        value = str(value)  # as in data.path=2024
+    elif value is None and parameter.annotation == Name:
+        value = "null"
     try:
         checked = _adapter(parameter.annotation).validate_python(value)
     except pydantic.PydanticUserError:  # a type that no config could spell

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from pydantic import StrictBool
 
-from fedsim.base import files, settings
+from fedsim.base import files, settings, written
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster import methods
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
 from fedsim.cluster.roster import Roster
-from fedsim.config import overrides
-from fedsim.config.checking import allow_imports, check, targets
+from fedsim.config import overrides, written_words
+from fedsim.config.checking import check, targets
 from fedsim.config.config import Config
 from fedsim.data.readers.files import WILDCARD
 from fedsim.data.readers.formats import SUFFIXES
@@ -60,7 +60,9 @@ class Site:
             raise InputError(
                 f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`."
             )
-        stored = files.read_yaml(path)
+        stored = files.read_marked_yaml(path)
+        kinds = {"data": _kinds(stored.get("data")), "roster": dict[str, str]}
+        stored = written.settled(stored, written.fields(cls) | kinds)
         try:
             if isinstance(budget := stored.get("budget"), dict):
                 stored["budget"] = Budget(**settings.arguments("budget", budget, Budget)[0])
@@ -132,15 +134,15 @@ class Site:
             block["target"] = "(the run's)"
         settings.build("data", block)
         for key in own.keys() & CODE:  # now, and not when the first run comes
-            allow_imports(str(self.folder.absolute()))
+            settings.allow_imports(str(self.folder.absolute()))
             settings.locate(own[key], f"data.{key}")
 
     def _check_path(self) -> None:
-        if not isinstance(self.data.get("path"), str):
+        if type(self.data.get("path")) not in (str, int, float):
             raise InputError(
                 "data.path has no value. Set it to this site's file, or set data.factory."
             )
-        if not self._path("path").exists() and not WILDCARD.search(self.data["path"]):
+        if not self._path("path").exists() and not WILDCARD.search(str(self.data["path"])):
             raise InputError(f"data.path: there is no {self._path('path')}.")
 
     def _path(self, key: str) -> Path:
@@ -206,6 +208,17 @@ def _reads_own_rows(block: dict[str, Any]) -> bool:
 def _readers() -> dict[str, dict[str, Any]]:
     blocks = (_defaults(f"data={name}") for name in overrides.options()["data"])
     return {block["_target_"]: block for block in blocks}
+
+
+def _kinds(data: Any) -> dict[str, Any]:
+    """The types of those keys that need one, from the first reader that has each."""
+    kinds = {}
+    for key in (k for k in data if written.has_marks(data[k])) if isinstance(data, dict) else ():
+        blocks = (_defaults("data=csv"), *_readers().values())
+        if block := next((block for block in blocks if key in block), None):
+            kind = written_words.kind_of({"data": block}, f"data.{key}")
+            kinds[key] = kind | None  # null leaves it to the run
+    return kinds
 
 
 def _spelled(value: Any) -> Any:

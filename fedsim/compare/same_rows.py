@@ -5,16 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from fedsim.compare.design import Design
-from fedsim.config import implied, overrides, own_files
+from fedsim.config import implied, overrides
 from fedsim.config.overrides import as_words
 from fedsim.data.formula.terms import parse
 
 
 def holding_out(design: Design) -> Design:
     """A split that is named holds rows out for any method."""
-    first = design.fixed() | next(design.cases())
-    typed = {key: overrides.parse(f"{key}={value}").value() for key, value in first.items()}
-    if "data.split" in own_files.keys_given(typed):
+    if "data.split" in overrides.keys_given(as_words(design.fixed() | next(design.cases()))):
         return design
     return replace(design, shared=design.shared | {"data.split": ["rows"]})
 

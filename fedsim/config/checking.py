@@ -1,7 +1,6 @@
 """From a config tree to a checked Config."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError
-from fedsim.base.settings import arguments, build, locate, unknown_key
+from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
 from fedsim.config import declared, example, formula_words, implied, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
@@ -88,11 +87,6 @@ def targets(block: Any) -> Iterator[str]:
         if key == "_target_" or (key == "stock" and "." in str(value)):
             yield str(value)
         yield from targets(value)
-
-
-def allow_imports(workdir: str) -> None:
-    """Let a `_target_` name a module in the folder where the run began, or in the present one."""
-    sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
 
 
 def _model(tree: dict[str, Any], strategy: Strategy) -> dict[str, Any]:

@@ -11,15 +11,17 @@ from typing import Any, cast
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from fedsim.base import written
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, formula_words, implied, own_files
+from fedsim.config import about, formula_words, implied, own_files, written_words
 from fedsim.config.own_files import options
+from fedsim.config.written_words import quoted
 
 Settings = dict[str, str]  # values as they are typed, by key
 
@@ -38,7 +40,7 @@ SWEEP_GROUPS = (
 
 def compose(words: Sequence[str]) -> dict[str, Any]:
     prepared = prepare(words)
-    for word in prepared:
+    for word in words:
         if parse(word).is_sweep_override():
             key, _, several = word.lstrip("+").partition("=")
             raise InputError(
@@ -69,8 +71,9 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
 
     Keys that nothing would read are refused here, as stored runs have some.
     """
-    typed = {each.key_or_group: each.value() for each in map(parse, words)}
-    implied.fill_in(config, own_files.keys_given(typed))
+    if written.has_marks(raw := OmegaConf.to_container(config)):
+        config = OmegaConf.create(written_words.settled(cast(dict[str, Any], raw)))
+    implied.fill_in(config, keys_given(words))
     tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     for group in about.KINDS:
         if isinstance(tree.get(group), dict):
@@ -84,6 +87,32 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
     for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
     return tree
+
+
+def keys_given(words: Sequence[str]) -> set[str]:
+    """Those that the words set, themselves or through an experiment or a file of the user's."""
+    return own_files.keys_given({parse(word).key_or_group: _as_typed(word) for word in words})
+
+
+def text_of(word: str) -> str:
+    """A word's one value as text, without its quotes."""
+    return str(_as_typed(word))
+
+
+def _as_typed(word: str) -> Any:
+    return written.as_typed(parse(_marked(word)).value())
+
+
+def choices(word: str) -> list[str]:
+    """Each value that a word names, as it would be typed alone."""
+    override, value = parse(word), word.partition("=")[2]
+    if override.value_type == ValueType.SIMPLE_CHOICE_SWEEP:
+        return written_words.choices(value)
+    return list(override.sweep_string_iterator()) if override.is_sweep_override() else [value]
+
+
+def _marked(word: str) -> str:
+    return word if word.startswith("~") else written_words.marked(_with_quoted_formula(word))
 
 
 @contextmanager
@@ -129,11 +158,11 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
         if key.partition(".")[0] == "compare" and not word.startswith("~"):
             raise InputError(f"{key} has no effect as a word. Use `fedsim compare KEY=VALUE`.")
         if key in groups:
-            prepared.append(word.lstrip("+"))
+            prepared.append(written_words.marked(word, is_option=True).lstrip("+"))
         elif word.startswith("~") or key.startswith(("hydra.", "hydra/")):
             prepared.append(word)
         else:
-            prepared.append("++" + word.lstrip("+"))
+            prepared.append("++" + _marked(word).lstrip("+"))
     if not isinstance(places, list):
         raise InputError("hydra.searchpath takes a list, as in 'hydra.searchpath=[file://PATH]'.")
     if own_files.FOLDER.is_dir():
@@ -161,9 +190,9 @@ def _parser() -> OverridesParser:
 
 
 def parse_values(
-    words: Sequence[str], allowed: Sequence[str], command: Sequence[str]
+    words: Sequence[str], allowed: Sequence[str], command: Sequence[str], tree: dict[str, Any]
 ) -> dict[str, Any]:
-    """KEY=VALUE words as a dict, where only a few keys may change."""
+    """KEY=VALUE words as a dict, where only a few keys of that config may change."""
     refuse_unparsable(words, *command)
     for word in words:
         if parse(word).key_or_group not in allowed or word.startswith("~"):
@@ -173,20 +202,17 @@ def parse_values(
             raise InputError(f"{word} can't be set here. Only {plain} can change{rest}.")
         if parse(word).is_sweep_override():
             raise InputError(f"{word} names several values. Give one, in quotes if it has a comma.")
-    return {override.key_or_group: override.value() for override in map(parse, words)}
+    values = {each.key_or_group: each.value() for each in map(parse, map(_marked, words))}
+    return {key: written.settled(v, written_words.kind_of(tree, key)) for key, v in values.items()}
 
 
 def set_in_own_files(words: Sequence[str]) -> dict[str, Any]:
     """For a command with defaults of its own, which must not overwrite the user's files."""
     found: dict[str, Any] = {}
-    for override in map(parse, words):
-        if not override.is_sweep_override():
-            found |= own_files.set_by(override.key_or_group, str(override.value()))
-    return found
-
-
-def quoted(text: str) -> str:
-    return '"' + text.replace('"', '\\"') + '"'
+    for word in words:
+        if not parse(word).is_sweep_override():
+            found |= own_files.set_by(parse(word).key_or_group, text_of(word))
+    return written.as_typed(found)
 
 
 def refuse_unparsable(words: Sequence[str], *verb: str) -> None:

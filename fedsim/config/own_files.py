@@ -15,6 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from fedsim.base import written
 from fedsim.base.errors import InputError
 from fedsim.config import about
 
@@ -148,7 +149,7 @@ def _set_by(group: str, option: str, find: Callable[[str], Path | None]) -> dict
 def group_keys(file: Path) -> dict[str, Any]:
     """What an option's file itself gives to its group, with nothing inherited."""
     tree, package = _read(file)
-    return _block(_nested(tree, file), file.parent.name, package)
+    return written.settled(_block(_nested(tree, file), file.parent.name, package))
 
 
 def _block(tree: dict[str, Any], group: str, package: str | None) -> dict[str, Any]:
@@ -160,7 +161,7 @@ def _drop_about(tree: dict[str, Any], file: Path, group: str, package: str | Non
     """Before Hydra can merge it with a parent's."""
     keys = _block(tree, group, package)
     if about.KEY in keys and file.parent.name in about.KINDS and not file.name.startswith("_"):
-        about.checked(keys, file)
+        about.checked(written.settled(keys), file)
         del keys[about.KEY]
     if any(isinstance(block, dict) and about.KEY in block for block in (tree, *tree.values())):
         raise about.misplaced(file)
@@ -242,7 +243,15 @@ def _read(file: Path) -> tuple[dict[str, Any], str | None]:
 def _parsed(text: str) -> Any:
     """None unless it is a mapping."""
     is_mapping = isinstance(yaml.compose(text), yaml.MappingNode | None)
-    return OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else None
+    if not is_mapping:
+        return None
+    tree: Any = OmegaConf.to_container(OmegaConf.create(written.marked_yaml(text)))
+    for key in tree:
+        if key == "defaults":  # the names of options are text
+            tree[key] = written.settled(tree[key], list[dict[str, str | None] | str])
+        elif HYDRA.match(str(key)):
+            tree[key] = written.settled(tree[key])
+    return {written.as_typed(key): value for key, value in tree.items()}
 
 
 def _nested(tree: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """One experiment, from its config to its finished run folder."""
 
-import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,7 @@ import pandas as pd
 from fedsim.base import console
 from fedsim.base.errors import NodeLost, RunError
 from fedsim.base.failures import explained, explanation
-from fedsim.config import implied
+from fedsim.config import implied, written_words
 from fedsim.config.checking import check, load_config
 from fedsim.config.config import Config
 from fedsim.engine import frames, resuming
@@ -52,7 +51,7 @@ def run(
         run = fedsim.run(["strategy=local", "out=runs/alone"])
         run = fedsim.run("data.client=school data.target=normexam", data=frame)
     """
-    words = shlex.split(overrides) if isinstance(overrides, str) else overrides
+    words = written_words.split(overrides) if isinstance(overrides, str) else overrides
     return start(load_config(words) if data is None else frames.config_with(data, words), on_round)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
-from fedsim.base.settings import REQUIRED, locate
+from fedsim.base.settings import REQUIRED, allow_imports, locate
 from fedsim.config import overrides
-from fedsim.config.checking import allow_imports, check
+from fedsim.config.checking import check
 from fedsim.config.config import Config
 from fedsim.data.readers.frame import read_frame
 from fedsim.data.readers.sheet import Layout

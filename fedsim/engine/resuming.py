@@ -18,7 +18,7 @@ def changed(folder: RunFolder, overrides: Sequence[str]) -> dict[str, Any]:
     tree = folder.read_goal()
     patience = [f"runtime.{key}" for key in PATIENCE_KEYS if key in tree.get("runtime", ())]
     allowed = ("rounds", "device", *_data_paths(tree), *patience)
-    values = parse_values(overrides, allowed, ["resume", str(folder.path)])
+    values = parse_values(overrides, allowed, ["resume", str(folder.path)], tree)
     if "device" in values and "device" in tree.get("data", ()):  # where text is encoded
         values["data.device"] = values["device"]
     for word, value in values.items():

@@ -9,11 +9,11 @@ from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError
-from fedsim.config import example, overrides
+from fedsim.config import example, overrides, written_words
 from fedsim.config.checking import check
 from fedsim.engine.experiment import start
 from fedsim.engine.folder import new_path, refuse_used
@@ -25,7 +25,7 @@ def sweep(words: Sequence[str]) -> None:
     """Each job's run folder is a numbered folder inside `out`."""
     outs = [word for word in words if word.lstrip("+").startswith("out=")]
     prepared = overrides.prepare([word for word in words if word not in outs], sweep=True)
-    out = overrides.parse_values(outs, ["out"], ["run", "-m"]).get("out")
+    out = overrides.parse_values(outs, ["out"], ["run", "-m"], {}).get("out")
     if out is not None:
         prepared.append(NO_OUT)
     root = new_path("sweep") if out is None else Path(str(out)).expanduser().absolute()
@@ -44,10 +44,11 @@ def sweep(words: Sequence[str]) -> None:
 def _job(composed: DictConfig) -> float | None:
     """Gives its score, for a sweeper that searches."""
     job = HydraConfig.get()
-    words = [word.lstrip("+") for word in job.overrides.task if word != NO_OUT]
-    console.say(f"\nJob {job.job.num}: {' '.join(words)}", "bold")
+    typed: Any = OmegaConf.to_container(job.overrides)
+    words = [word.lstrip("+") for word in typed["task"] if word != NO_OUT]
+    console.say(f"\nJob {job.job.num}: {' '.join(map(written_words.unmarked, words))}", "bold")
     try:
-        places = [word for word in job.overrides.hydra if word.startswith("hydra.searchpath=")]
+        places = [word for word in typed["hydra"] if word.startswith("hydra.searchpath=")]
         tree = example.with_stated_groups(overrides.resolve(composed, [*words, *places]), words)
         if tree.get("out") is not None:
             raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
