@@ -5,15 +5,7 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import limits
-from fedsim.data.readers.sheet import (
-    NUMERIC,
-    Layout,
-    Listing,
-    Sheet,
-    duration_positions,
-    plain,
-    text_positions,
-)
+from fedsim.data.readers.sheet import NUMERIC, Layout, Listing, Sheet, plain, text_positions
 from fedsim.data.readers.spelling import name_key, spell, tidy
 
 FRAME = "The DataFrame"  # in a message, where a file's name would be
@@ -42,7 +34,7 @@ def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
             for position, (_, cells) in enumerate(frame.items())
             if (listing := _listing(cells))
         },
-        durations=duration_positions(cells.dtype for cells in columns),
+        durations=[position for position, cells in enumerate(columns) if cells.dtype.kind == "m"],
     )
 
 

@@ -10,14 +10,7 @@ import pandas as pd
 from fedsim.base.errors import InputError
 from fedsim.data import limits
 from fedsim.data.readers.files import import_extra
-from fedsim.data.readers.sheet import (
-    Layout,
-    Listing,
-    Sheet,
-    duration_positions,
-    plain,
-    text_positions,
-)
+from fedsim.data.readers.sheet import Layout, Listing, Sheet, plain, text_positions
 from fedsim.data.readers.spelling import spell, tidy
 
 
@@ -58,7 +51,7 @@ def read_parquet(path: Path, data: bytes, layout: Layout) -> Sheet:
         decimal=layout.decimal,
         unsettled=[] if layout.decimal else text_positions(types),
         listings=listings,
-        durations=duration_positions(types),
+        durations=[position for position, dtype in enumerate(types) if dtype.kind == "m"],
         unreadable=unreadable,
     )
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -145,10 +144,6 @@ def plain(cells: pd.Series) -> pd.Series:
 
 def text_positions(types: Iterable[object]) -> list[int]:
     return [position for position, each in enumerate(types) if isinstance(each, pd.StringDtype)]
-
-
-def duration_positions(types: Iterable[Any]) -> list[int]:
-    return [position for position, each in enumerate(types) if each.kind == "m"]
 
 
 def is_blank(cells: pd.Series) -> np.ndarray:
