@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
@@ -21,7 +22,7 @@ from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
 
 from .glm_newton import NOT_CONVERGED, TOLERANCE, half_step_back
-from .inference import IMPUTED, by_term, coefficient_table, covariance_table
+from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, modelled
 
 MOST_COLUMNS = 2000
 CODINGS = (["0", "1"], ["1", "2"], ["false", "true"], ["no", "yes"])  # censored, and an event
@@ -84,10 +85,12 @@ class Cox(Strategy):
             for part, sizes in federation.sizes.items()
             if sizes.any()
         }
-        title = f"Hazard of {schema.target}, within clients: {events:,} events in {rows:,} rows"
+        title = f"Hazard that {schema.target} is {modelled(schema)['modelled_class']}, within "
+        title += f"clients: {events:,} events in {rows:,} rows"
         title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
         return Report(
             result={
+                **modelled(schema),
                 **by_term(table),
                 "log_likelihood": reply["log_likelihood"],
                 "null_log_likelihood": float(state["null"]),
@@ -100,8 +103,8 @@ class Cox(Strategy):
                 "coefficients.csv": table,
                 "covariance.csv": covariance_table(schema.terms, covariance),
             },
-            shown={title: table},
-            warnings=list(self._warnings(state)),
+            shown={title: as_shown(table)},
+            warnings=list(self._warnings(state, table)),
         )
 
     def _concordance(self, state: Arrays, part: str) -> float | None:
@@ -110,15 +113,17 @@ class Cox(Strategy):
         reply = self.federation.ask(request, np.arange(len(self.federation.names)))
         return reply["concordant"] / reply["pairs"] if reply["pairs"] else None
 
-    def _warnings(self, state: Arrays) -> Iterator[str]:
+    def _warnings(self, state: Arrays, table: pd.DataFrame) -> Iterator[str]:
         terms = np.array(self.federation.schema.terms)
         if not state["identified"].all():
             yield (
                 "These terms are constant within each client's risk sets, or follow from earlier "
                 f"terms, so they are left out and blank: {listed(terms[~state['identified']], 10)}."
             )
-        # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1.
-        endless = (np.abs(state["step"]) > 1e-2) | (np.abs(state["slopes"]) > 100)
+        # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1,
+        # until the information has faded and the error dwarfs even a huge slope.
+        has_faded = (np.abs(state["slopes"]) > 100) & (table["p_value"].to_numpy() > 0.99)
+        endless = (np.abs(state["step"]) > 1e-2) | has_faded
         if not self.finished(state):
             yield NOT_CONVERGED
         elif endless.any():

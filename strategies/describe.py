@@ -15,6 +15,7 @@ import pandas as pd
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count
+from fedsim.data.readers.table_settings import NO_TARGET
 from fedsim.method.report import Report
 from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
@@ -71,7 +72,8 @@ class Describe(Strategy):
     @property
     def _columns(self) -> list[tuple[str, list[str] | None]]:
         schema = self.federation.schema
-        return list(({schema.target: schema.classes} | schema.columns).items())
+        target = {} if schema.target == NO_TARGET else {schema.target: schema.classes}
+        return list((target | schema.columns).items())
 
     @property
     def _numbers(self) -> list[str]:

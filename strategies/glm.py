@@ -20,6 +20,7 @@ from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import CAPPED_LOSS
 from fedsim.stats.response import FamilyName, Response
+from fedsim.stats.roots import Aliased
 
 from .glm_newton import TOLERANCE, NewtonSystem, half_step_back
 from .glm_report import Fit
@@ -88,12 +89,11 @@ class Glm(Strategy):
         federation, point = self.federation, state["point"]
         request = self._about("train", point)
         system = self._system(request, federation.ask(request))
-        null = self._null if system.rank < federation.schema.inputs else np.zeros((system.rank, 0))
         separated = 0
         if self._response.family.name != "gaussian":
             request = self._about("separated", point, system.step())
             separated = int(federation.ask(request)["separated"])
-        fit = Fit(self._response, self.errors, point, system, null, separated)
+        fit = Fit(self._response, self.errors, system.without_aliased(point), system, separated)
         return fit.report(converged=self.finished(state))
 
     @cached_property
@@ -117,17 +117,18 @@ class Glm(Strategy):
         return Request(phase, slopes, own) if self.site_intercepts else Request(phase, slopes | own)
 
     def _system(self, request: Request, reply: Reply) -> NewtonSystem:
-        return NewtonSystem(self.federation, request, reply, lambda: self._null.shape[1])
+        return NewtonSystem(self.federation, request, reply, lambda: self._aliased)
 
     @cached_property
-    def _null(self) -> np.ndarray:
-        """As columns, the collinear directions. They are judged with rows that weigh alike."""
+    def _aliased(self) -> Aliased:
+        """They are judged with rows that weigh alike."""
         request = self._about("train", self._zero)
         request = replace(request, options={"even": True})
         reply = self.federation.ask(request)
         inputs = self.federation.schema.inputs
-        directions = NewtonSystem(self.federation, request, reply, lambda: inputs).directions()
-        return directions.right[:, ~directions.real]
+        every = Aliased(np.ones(inputs, bool), np.eye(inputs))
+        directions = NewtonSystem(self.federation, request, reply, lambda: every).directions()
+        return Aliased.of(directions.right[:, ~directions.real])
 
     def check(self) -> None:
         schema = self.federation.schema

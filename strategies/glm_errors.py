@@ -61,11 +61,12 @@ class Covariance:
         return (matrix + matrix.T) / 2
 
 
-def understated(system: NewtonSystem, spread: Reply) -> np.ndarray:
-    """For each slope and then the level: the cluster error over the robust one, or else 1.
+def understated(system: NewtonSystem, spread: Reply) -> tuple[np.ndarray, np.ndarray]:
+    """For each slope and then the level: the cluster error over the robust one, and ν + 1.
 
-    It is 1 unless the ratio is large and beyond chance. If rows are independent, its square is
-    about χ²_ν/ν, where ν + 1 = (Σ v_j)²/Σ v_j² counts clients by their shares v_j of the variance.
+    The ratio is given as 1 unless it is large and beyond chance. If rows are independent, its
+    square is about χ²_ν/ν, where ν + 1 = (Σ v_j)²/Σ v_j² counts clients by their shares v_j of
+    the variance.
     """
     meat, factor = _by_client(system, spread), system.factor
     by_client = np.r_[np.vecdot(factor @ meat[:-1, :-1], factor), meat[-1, -1]]
@@ -74,7 +75,7 @@ def understated(system: NewtonSystem, spread: Reply) -> np.ndarray:
         ratios = by_client / by_row
         degrees = np.maximum(by_row**2 / spread["squared_shares"] - 1, 1)
         beyond_chance = special.chdtrc(degrees, degrees * ratios) < FALSE_ALARMS / len(ratios)
-        return np.sqrt(np.where(beyond_chance & (ratios > MISLEADING**2), ratios, 1))
+        return np.sqrt(np.where(beyond_chance & (ratios > MISLEADING**2), ratios, 1)), degrees + 1
 
 
 def _by_client(system: NewtonSystem, spread: Reply) -> np.ndarray:

@@ -21,13 +21,17 @@ def half_step_back(state: Arrays, point: str) -> Arrays:
 
 
 class NewtonSystem:
-    """`nullity` gives the number of collinear directions, and is called only if there may be any.
+    """`aliased` gives the columns to do without, and is called only if there may be any.
 
     That is a matter of the columns alone. Under separation the weights hide directions too.
     """
 
     def __init__(
-        self, federation: Federation, request: Request, reply: Reply, nullity: Callable[[], int]
+        self,
+        federation: Federation,
+        request: Request,
+        reply: Reply,
+        aliased: Callable[[], roots.Aliased],
     ) -> None:
         self.federation, self.request, self.reply = federation, request, reply
         self.own_curvature = np.maximum(reply["own_curvature"], 1e-300)
@@ -39,7 +43,8 @@ class NewtonSystem:
         self.whitening = roots.Whitening(curvature, np.diag(reply["curvature"]))
 
         clear = self.whitening.values > roots.FAINT
-        self.rank = len(clear) if clear.all() else len(clear) - nullity()
+        self.aliased = roots.Aliased.of(np.zeros((len(clear), 0))) if clear.all() else aliased()
+        self.rank = int(np.count_nonzero(~self.aliased.columns))
         # The slopes' covariance is factor · factorᵀ, which as one matrix would lose digits.
         if clear.sum() >= self.rank:
             self.factor = self.whitening.basis[:, len(clear) - self.rank :]
@@ -48,6 +53,7 @@ class NewtonSystem:
             directions = self.directions()
             self.factor = (directions.right / np.maximum(directions.lengths, 1))[:, : self.rank]
             self.known = directions.real[: self.rank]
+        self.factor = self.aliased.removed(self.factor)
 
     def directions(self) -> roots.Directions:
         """Of the curvature in full precision, which takes a second question."""
@@ -66,6 +72,12 @@ class NewtonSystem:
         arrays, rows = request.arrays | {"basis": basis}, request.rows
         arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
         return self.federation.ask(replace(request, phase=phase, arrays=arrays, rows=rows))
+
+    def without_aliased(self, point: np.ndarray) -> np.ndarray:
+        """The slopes and intercepts that give the same fit with no aliased column."""
+        slopes, intercepts = np.split(point, [len(self.factor)])
+        kept = self.aliased.removed(slopes)
+        return np.r_[kept, intercepts + self.means @ (slopes - kept)]
 
     def step(self) -> np.ndarray:
         """For the slopes, and then for the intercepts."""

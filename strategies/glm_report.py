@@ -11,14 +11,23 @@ from fedsim.base.errors import listed
 from fedsim.method.report import Report
 from fedsim.protocol.messages import Reply
 from fedsim.stats.response import Response
-from fedsim.stats.roots import BEYOND_PRECISION, involved
+from fedsim.stats.roots import BEYOND_PRECISION
 
 from .glm_errors import FALSE_ALARMS, MISLEADING, Covariance, understated
 from .glm_newton import NOT_CONVERGED, NewtonSystem
-from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
+from .inference import (
+    IMPUTED,
+    as_shown,
+    by_term,
+    coefficient_table,
+    covariance_table,
+    modelled,
+    rows_used,
+)
 
 MOST_COVARIANCES = 1000  # terms in covariance.csv, which grows with their square
 FEW_CLUSTERS = 30
+FEW_EFFECTIVE = 10  # clients, counted by their shares of a term's variance
 
 
 @dataclass
@@ -27,7 +36,6 @@ class Fit:
     errors: str
     point: np.ndarray
     system: NewtonSystem
-    null: np.ndarray  # as columns, the collinear directions
     separated: int  # how many rows are fitted with certainty
 
     def __post_init__(self) -> None:
@@ -40,7 +48,7 @@ class Fit:
         self.used = int(self.federation.sizes["train"].sum())
         self.freedom = self.used - self.system.rank - len(self.intercepts)
         self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
-        self.tangled = involved(self.null)
+        self.aliased = self.system.aliased.columns
 
     def report(self, converged: bool) -> Report:
         files = self._tables()
@@ -54,6 +62,7 @@ class Fit:
             result={
                 "family": self.family.name,
                 "errors": self.errors,
+                **modelled(self.response.schema),
                 **by_term(table),
                 "deviance": self.deviance,
                 "log_likelihood": self._log_likelihood(),
@@ -86,11 +95,8 @@ class Fit:
             # What only one row or client informs has a score of 0 there, and would seem exact.
             plain = Covariance.of("model", system, self._spread, self._dispersion())
             variances[variances < 1e-10 * plain.variances(from_own, levers, factor)] = np.nan
-        # An intercept is the prediction at zero, which collinear columns may leave open too.
-        drift = np.linalg.norm(lever @ np.linalg.qr(self.null).Q, axis=1)
-        reach = max(from_own, np.abs(lever[:, self.tangled]).max(initial=0))
-        unidentified = np.r_[drift > 1e-5 * reach, self.tangled]
-        estimates[unidentified] = variances[unidentified] = np.nan
+        aliased = len(levers) + np.flatnonzero(self.aliased)
+        estimates[aliased] = variances[aliased] = np.nan
 
         terms = [*self.intercepts, *schema.terms]
         kept = slice(len(estimates) - len(terms), None)
@@ -129,11 +135,11 @@ class Fit:
 
     def _warnings_of_fit(self) -> list[str]:
         warnings = []
-        if self.tangled.any():
-            names = listed(np.array(self.schema.terms)[self.tangled], 10)
+        if self.aliased.any():
+            names = listed(np.array(self.schema.terms)[self.aliased], 10)
             warnings.append(
-                "These columns are constant, or collinear with each other or with the intercepts, "
-                f"so their estimates are blank: {names}. Leave one out. {BEYOND_PRECISION}"
+                "These columns are constant, or collinear with earlier ones, so they are left out "
+                f"and have no estimate: {names}. {BEYOND_PRECISION}"
             )
         if self.separated:
             rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"
@@ -151,8 +157,8 @@ class Fit:
         clients = self.federation.population
         if self.errors == "cluster":
             few = (
-                f"Cluster errors from only {clients} clients are unreliable, and often too small. "
-                "Compare with strategy.site_intercepts=true strategy.errors=robust."
+                f"Cluster errors from only {clients} clients are unreliable, and can be several "
+                "times too small. Report none that is smaller than with strategy.errors=model."
             )
             return [few] if clients < FEW_CLUSTERS else []
         if self.separated or self.freedom <= 0:
@@ -160,26 +166,32 @@ class Fit:
         return self._warn_of_clients() + self._warn_of_dispersion()
 
     def _warn_of_clients(self) -> list[str]:
-        ratios = understated(self.system, self._spread)
-        ratios[np.r_[self.tangled, self.intercepts != ["intercept"]]] = 1
+        ratios, clients = understated(self.system, self._spread)
+        ratios[np.r_[self.aliased, self.intercepts != ["intercept"]]] = 1
         exact = self._dispersion() < 1e-20  # what is left is rounding
         if exact or not (ratios > 1).any():
             return []
         worst_first = np.argsort(-ratios)[: np.count_nonzero(ratios > 1)]
         names = listed(np.array([*self.schema.terms, "intercept"])[worst_first], 5)
-        few = f" (rough with under {FEW_CLUSTERS} clients)" * (
-            self.federation.population < FEW_CLUSTERS
-        )
-        remedies = [f"strategy.errors=cluster{few}"]
-        if self.family.name == "gaussian":
-            remedies.append("strategy=mixed")
-        if ratios[-1] > 1:
-            remedies.append("strategy.site_intercepts=true")
         return [
-            "The clients differ more than chance explains, so errors that take rows as "
-            f"independent are too small, by a factor of up to {ratios.max():.1f}, for: {names}. "
-            f"Use {' or '.join(remedies)}."
+            "The clients differ more than chance explains, so these intervals hold only for these "
+            f"clients. For clients in general, errors are up to {ratios.max():.1f} times as large, "
+            f"for: {names}. {self._remedy(ratios > 1, clients)}"
         ]
+
+    def _remedy(self, differing: np.ndarray, clients: np.ndarray) -> str:
+        """Cluster errors are advised only where every term rests on enough clients."""
+        has_error = np.r_[~self.aliased, self.intercepts == ["intercept"]]
+        enough = self.federation.population >= FEW_CLUSTERS
+        if enough and np.all(clients[has_error] >= FEW_EFFECTIVE):
+            return "Use strategy.errors=cluster."
+        if self.family.name == "gaussian":
+            return (
+                "Use strategy=mixed, with a random slope for each such term that varies within "
+                "clients, as in (1 + age | client)."
+            )
+        within = "strategy.site_intercepts=true compares rows only within each client."
+        return f"There are too few clients to estimate that. {within * bool(differing[-1])}".strip()
 
     def _warn_of_dispersion(self) -> list[str]:
         if (self.family.name, self.errors) != ("poisson", "model"):

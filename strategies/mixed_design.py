@@ -16,6 +16,10 @@ def all_terms(schema: Schema) -> list[str]:
     return ["intercept", *schema.terms]
 
 
+def fixed_terms(schema: Schema) -> list[str]:
+    return all_terms(schema)[0 if schema.has_intercept else 1 : schema.fixed_inputs + 1]
+
+
 def random_terms(schema: Schema) -> list[str]:
     return schema.random_terms or ["intercept"]
 
@@ -25,7 +29,7 @@ def design(schema: Schema, moments: np.ndarray) -> Arrays:
     `kept`, the terms that aren't collinear with earlier ones."""
     moments = moments / moments[-2, -2]
     columns = np.eye(len(moments))[:, np.r_[schema.inputs, : schema.inputs]]  # as `all_terms`
-    to_x, kept = _orthonormal(columns * np.r_[schema.has_intercept, [1] * schema.inputs], moments)
+    to_x, kept = _orthonormal(columns * np.isin(all_terms(schema), fixed_terms(schema)), moments)
     start = to_x @ (to_x.T @ moments[:, -1])
     residual = np.eye(len(moments))[-1] - start
     if residual @ moments @ residual <= 1e-14 * moments[-1, -1]:
@@ -41,7 +45,7 @@ def design(schema: Schema, moments: np.ndarray) -> Arrays:
     if not apart.all():
         raise InputError(
             "These random terms are constant, or collinear with the others: "
-            f"{listed(np.array(random)[~apart])}. Leave them out of (… | client)."
+            f"{listed(np.array(random)[~apart])}. Put fewer terms before the bar."
         )
     to_u = np.column_stack([to_x, residual])
     return {"to_z": to_z, "to_u": to_u, "start": start[:-1], "kept": kept}

@@ -18,8 +18,8 @@ from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.stats.moments import pack
 
-from .inference import IMPUTED, by_term, coefficient_table, covariance_table, rows_used
-from .mixed_design import all_terms, random_terms
+from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
+from .mixed_design import all_terms, fixed_terms, random_terms
 from .mixed_profile import Profile
 from .mixed_steps import Steps
 
@@ -54,7 +54,7 @@ def report(
         },
         files={"coefficients.csv": fixed, "covariance.csv": covariance},
         shown={
-            f"{title}. {rows['note']}" if rows["note"] else title: fixed,
+            f"{title}. {rows['note']}" if rows["note"] else title: as_shown(fixed),
             "Variances between clients, and of rows": spread.eval("std_dev = variance ** 0.5"),
         },
         warnings=_warnings(federation, state, steps, fixed, variances),
@@ -80,8 +80,9 @@ def _fixed_effects(
     change = _to_user_units(schema, state["to_u"][:, :-1])
     estimates = schema.coefficients(parameters[None])[0]
     change[~state["kept"]] = estimates[~state["kept"]] = np.nan
-    first = 0 if schema.has_intercept else 1
-    terms, change, estimates = all_terms(schema)[first:], change[first:], estimates[first:]
+    terms = fixed_terms(schema)
+    is_fixed = np.isin(all_terms(schema), terms)
+    change, estimates = change[is_fixed], estimates[is_fixed]
 
     covariance = change @ state["covariance"] @ change.T
     by_psi = np.vecdot(change @ state["covariance_gradient"], change) / np.diag(covariance)

@@ -3,34 +3,38 @@
 import itertools
 from dataclasses import asdict, replace
 from math import prod, sqrt
-from typing import Any
 
 from fedsim.base.errors import listed
+from fedsim.data.formula.arithmetic import subtracted_in
 from fedsim.data.formula.design import Design, Product, check_size, term_name
 from fedsim.data.formula.syntax import refusal
-from fedsim.data.formula.terms import Formula, Term
+from fedsim.data.formula.terms import Formula, Terms
 from fedsim.data.formula.variables import Variable
 from fedsim.data.readers.column import level
+from fedsim.data.readers.spelling import name_key
 from fedsim.data.schema import Schema
 
 
 def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:
     """`plain` encodes each of the formula's variables by itself."""
-    by_term = _coded(plain, formula)
-    products = [product for each in by_term.values() for product in each]
-    random = None
+    _refuse_time_as_term(formula)
+    products = _products(plain, formula.fixed)
+    fixed, random = len(products), None
     if formula.random is not None:
-        names = {term: [*map(term_name, each)] for term, each in by_term.items()}
-        names[frozenset()] = ["intercept"]
-        random = [name for term in formula.random for name in names[frozenset(term)]]
+        # A column that the fixed part has already is shared, whatever the order of its factors.
+        known = {frozenset(map(tuple, product)): product for product in products}
+        random = ["intercept"] if formula.random.has_intercept else []
+        for product in _products(plain, formula.random):
+            random.append(term_name(known.setdefault(frozenset(map(tuple, product)), product)))
+        products = list(known.values())
     extra = [name for name, used in (("offset", formula.offsets), ("time", formula.time)) if used]
-    design = Design(products, formula.has_intercept, extra, random)
+    design = Design(products, formula.fixed.has_intercept, extra, random, len(products) - fixed)
 
     means, deviations = _moments(plain, products, is_standard)
-    is_centred = is_standard and formula.has_intercept
+    is_centred = is_standard and design.has_intercept
     return replace(
         plain,
-        design=asdict(design),
+        design={k: v for k, v in asdict(design).items() if v or k != "random_only"},
         shape=[len(products)],
         center=means if is_centred else [0.0],
         scale=deviations if is_standard else [1.0],
@@ -39,36 +43,66 @@ def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:
     )
 
 
-def _coded(plain: Schema, formula: Formula) -> dict[frozenset[Variable], list[Product]]:
-    """A factor loses its reference level where an earlier term covers the term without it."""
-    coded: dict[frozenset[Variable], list[Product]] = {}
-    has_constant, count = formula.has_intercept, 0
-    for term in formula.terms:
+def _refuse_time_as_term(formula: Formula) -> None:
+    """The start of a span is known from the outset, and so may be a term."""
+    if formula.time is None:
+        return
+    ends = set(formula.time.columns) - set(subtracted_in(formula.time.value))
+    for variable in (*formula.variables, *formula.offsets):
+        for name in variable.columns:
+            if name_key(name) in map(name_key, ends):
+                raise refusal(
+                    f"{name} is the survival time, so a term of it would predict the outcome from "
+                    f"itself. Take {variable.name} out of the terms."
+                )
+
+
+def _products(plain: Schema, terms: Terms) -> list[Product]:
+    """By the rule of R's model.matrix.
+
+    A factor loses its reference level where the term without it is empty, or part of an earlier
+    term. With no intercept, the first factor of all keeps its reference level regardless.
+    """
+    products: list[Product] = []
+    earlier: list[frozenset[Variable]] = [frozenset()]
+    lacks_intercept = not terms.has_intercept
+    for term in terms.products:
         choices = []
         for variable in term:
+            if plain.columns.get(variable.name) is None:
+                choices.append([[name, None] for name in variable.names])
+                continue
+            levels = _reference_first(variable, plain.columns[variable.name] or [])
             rest = frozenset(term) - {variable}
-            is_covered = any(rest <= earlier for earlier in coded) if rest else has_constant
-            choices.append(_factors(plain, variable, is_covered))
-        has_constant |= _is_lone_factor(plain, term)
-        check_size(count := count + prod(map(len, choices)))
-        # The first variable changes fastest, as in R.
-        coded[frozenset(term)] = [list(p[::-1]) for p in itertools.product(*choices[::-1])]
-    return coded
+            if not lacks_intercept and any(rest <= other for other in earlier):
+                levels = levels[1:] or levels  # a lone level stays, to be shown as aliased
+            lacks_intercept = False
+            choices.append([[variable.name, each] for each in levels])
+        check_size(len(products) + prod(map(len, choices)))
+        # The first variable changes fastest.
+        products += [list(each[::-1]) for each in itertools.product(*choices[::-1])]
+        earlier.append(frozenset(term))
+    return products
 
 
-def _is_lone_factor(plain: Schema, term: Term) -> bool:
-    return len(term) == 1 and plain.columns.get(term[0].name) is not None
-
-
-def _factors(plain: Schema, variable: Variable, drops_reference: bool) -> list[list[Any]]:
-    if (levels := plain.columns.get(variable.name)) is None:
-        return [[name, None] for name in variable.names]
-    reference = levels[0] if variable.reference is None else variable.reference
-    reference = reference if reference in levels else level(reference)
-    if reference not in levels:
-        raise refusal(f"{variable.name} has no level {reference}. It has {listed(levels, 20)}.")
-    ordered = [reference, *(each for each in levels if each != reference)]
-    return [[variable.name, each] for each in (ordered[1:] if drops_reference else ordered)]
+def _reference_first(variable: Variable, levels: list[str]) -> list[str]:
+    if (given := variable.reference) is None:
+        return levels
+    word = given.word if given.kind == "text" else str(given)
+    readings = [word if word in levels else level(word)]
+    if given.kind == "number" and word.isdigit():  # R counts the levels
+        readings += levels[int(word) - 1 : int(word)]
+    readings = [each for each in dict.fromkeys(readings) if each in levels]
+    if not readings:
+        raise refusal(f"{variable.name} has no level {word}. It has {listed(levels, 20)}.")
+    if len(readings) > 1:
+        named, counted = (f"relevel(factor({variable.name}), '{each}')" for each in readings)
+        raise refusal(
+            f"{word} could be the name of a level of {variable.name}, or its place among "
+            f"{listed(levels, 20)}, as in R. Write {named} for the first, or {counted} for the "
+            "second."
+        )
+    return readings + [each for each in levels if each != readings[0]]
 
 
 def _moments(

@@ -94,6 +94,11 @@ class Schema:
         return None if self.design is None else self.design["random"]
 
     @property
+    def fixed_inputs(self) -> int:
+        """The first so many inputs have a fixed effect, and any others only a random one."""
+        return self.inputs - (0 if self.design is None else Design(**self.design).random_only)
+
+    @property
     def extra_names(self) -> list[str]:
         return [] if self.design is None else self.design["extra"]
 

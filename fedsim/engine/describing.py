@@ -7,9 +7,11 @@ from pathlib import Path
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, listed
 from fedsim.base.failures import explained
+from fedsim.base.settings import REQUIRED
 from fedsim.config import overrides
 from fedsim.config.checking import check
 from fedsim.config.config import Config
+from fedsim.data.readers.table_settings import NO_TARGET
 from fedsim.engine import secure_statement
 from fedsim.engine.beginning import begin
 from fedsim.engine.connecting import connect
@@ -61,5 +63,7 @@ def _config(words: Sequence[str]) -> Config:
     words = [f"++{w.lstrip('+')}" if k == OWN_KEY else w for k, w in zip(keys, words, strict=True)]
     all_rows = [] if "data.test_fraction" in keys else ["data.test_fraction=0"]
     tree = overrides.compose([*words, *all_rows])
+    if tree["data"].get("target") == REQUIRED:  # only unscaled may a target be constant
+        tree["data"] |= {"target": NO_TARGET, "scale": "none"}
     own = {key: value for key, value in tree["strategy"].items() if key == "min_cell"}
     return check(tree | {"strategy": METHOD | own})

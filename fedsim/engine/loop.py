@@ -18,6 +18,7 @@ from fedsim.engine.beginning import begin
 from fedsim.engine.divergence import check_divergence
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder
 from fedsim.engine.history import History
+from fedsim.engine.migrations import refuse_miscoded
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request, from_record, to_record
 
@@ -38,6 +39,8 @@ class Loop:
                 "this run began, so it can't be resumed. "
                 "Put the old files back, or start a new run."
             )
+        if saved:
+            refuse_miscoded(saved.server, self.federation.schema, config.tree["strategy"])
         first = Progress(self.federation.fingerprint, planned=config.rounds)
         self.progress = saved.progress if saved else first
         self._history = History(folder.metrics, self.progress)

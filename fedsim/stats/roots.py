@@ -99,6 +99,34 @@ class Directions:
         return np.vecdot(self.right, np.where(self.real, along, 0)[..., None, :])
 
 
+@dataclass(frozen=True)
+class Aliased:
+    """The columns that follow from earlier ones. As in R, a fit does without them."""
+
+    columns: np.ndarray  # whether each is one
+    null: (
+        np.ndarray
+    )  # for each of them, the collinear direction that has 1 there, and 0 at the rest
+
+    @classmethod
+    def of(cls, null: np.ndarray) -> "Aliased":
+        """From any columns that span the collinear directions."""
+        basis = np.linalg.qr(null).Q
+        columns, rest = np.zeros(len(null), bool), basis.copy()
+        for _ in range(null.shape[1]):
+            lengths = np.linalg.norm(rest, axis=1)
+            last = np.flatnonzero(lengths > 1e-5)[-1]
+            columns[last], along = True, rest[last] / lengths[last]
+            rest -= np.outer(rest @ along, along)
+        return cls(columns, basis @ np.linalg.inv(basis[columns]))
+
+    def removed(self, slopes: np.ndarray) -> np.ndarray:
+        """Slopes, or columns of them, that fit as these do but are zero where aliased."""
+        moved = slopes - self.null @ slopes[self.columns]
+        moved[self.columns] = 0
+        return moved
+
+
 def involved(null: np.ndarray) -> np.ndarray:
     """Which columns take part in these collinear directions."""
     return np.linalg.norm(np.linalg.qr(null).Q, axis=1) > 1e-5

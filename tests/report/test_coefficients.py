@@ -56,7 +56,7 @@ def test_a_run_without_standard_errors_has_no_such_section(run, tmp_path):
 
 def test_a_ratio_stands_beside_its_own_interval(run, tmp_path):
     (chart,) = charts(run(save(unequal_table(classes=2), tmp_path), "strategy=glm"))
-    ratios = ["odds_ratio", "odds_ratio_low", "odds_ratio_high"]
+    ratios = ["odds_ratio", "ratio_low", "ratio_high"]
     assert list(chart.tables[0])[-5:] == ["low", "high", *ratios]
 
 

@@ -96,9 +96,9 @@ def test_collinear_and_site_level_columns_get_no_standard_error(run, tmp_path):
         save(table.assign(twice=2 * table["a"], region=table["site"] * 0.37), tmp_path), settings
     )
     found = coefficients(result)
-    assert list(found.index[found["std_error"].notna()]) == ["intercept[0]", "b", "c"]
-    pd.testing.assert_frame_equal(found.loc[["b", "c"]], plain.loc[["b", "c"]])
-    assert any("a, twice, region" in warning for warning in result.summary["warnings"])
+    assert found.loc[["twice", "region"]].isna().all(axis=None)
+    pd.testing.assert_frame_equal(found.drop(["twice", "region"]), plain)
+    assert any("no estimate: twice, region" in warning for warning in result.summary["warnings"])
 
 
 def test_separation_is_reported(run, tmp_path):
@@ -159,7 +159,7 @@ def test_an_extreme_row_is_not_called_separation(run, tmp_path, extreme):
     estimates, errors, _ = logistic_fit(table["x"][1:], table["y"][1:])
     assert summary["result"]["coefficients"]["x"] == pytest.approx(estimates[1], rel=1e-4)
     assert summary["result"]["std_errors"]["x"] == pytest.approx(errors[1], rel=1e-4)
-    assert not summary["warnings"]
+    assert all(warning.startswith("x ") for warning in summary["warnings"])  # of the far value
 
 
 def test_a_column_that_is_far_apart_between_sites_keeps_its_slope(run, tmp_path):

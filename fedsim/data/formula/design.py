@@ -24,7 +24,8 @@ class Design:
     products: list[Product]
     has_intercept: bool
     extra: list[str]
-    random: list[str] | None
+    random: list[str] | None  # the names of the bar's columns
+    random_only: int = 0  # so many of the last products have no fixed effect
 
     @property
     def terms(self) -> list[str]:

@@ -10,12 +10,14 @@ TOKEN = re.compile(
     r"""\s*(?:
       (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]))
     | (?P<name>(?!\d)[\w.]+) | `(?P<quoted>[^`]+)` | (?P<text>'[^']*'|"[^"]*")
-    | (?P<sign>\*\*|[-+*/:^~|(),=])
+    | (?P<sign>\*\*|\|\||[<>=!]=|[-+*/:^~|&!<>(),=])
     )""",
     re.VERBOSE,
 )
-BINDING = {"~": 1, "|": 2, "+": 3, "-": 3, "*": 4, "/": 4, ":": 5, "^": 7}
-UNARY = 6
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+BINDING = {"~": 1, "|": 2, "||": 2, "&": 3} | dict.fromkeys(COMPARISONS, 5)
+BINDING |= {"+": 6, "-": 6, "*": 7, "/": 7, ":": 8, "^": 10}
+UNARY = {"!": 4, "+": 9, "-": 9}
 
 
 class Tree(NamedTuple):
@@ -27,6 +29,8 @@ class Tree(NamedTuple):
         parts = list(map(str, self.parts))
         if self.kind in ("call", "brackets"):
             return f"{self.word}({','.join(parts)})"
+        if self.kind == "text":
+            return f"'{self.word}'"
         if self.kind == "keyword":
             return f"{self.word}={parts[0]}"
         return self.word.join(parts) if len(parts) == 2 else self.word + "".join(parts)
@@ -37,6 +41,16 @@ class Tree(NamedTuple):
 
 def refusal(problem: str) -> InputError:
     return InputError(f"data.formula: {problem}")
+
+
+def arguments(call: Tree, *names: str) -> dict[str, Tree]:
+    """By R's rule: those with keywords first, and the rest in order."""
+    found = {part.word: part.parts[0] for part in call.parts if part.kind == "keyword"}
+    rest = (part for part in call.parts if part.kind != "keyword")
+    found |= zip((name for name in names if name not in found), rest, strict=False)
+    if len(call.parts) != len(names) or found.keys() != set(names):
+        raise refusal(f"{call} must have the form {call.word}({', '.join(names)}).")
+    return found
 
 
 def tree_of(text: str) -> Tree:
@@ -53,10 +67,11 @@ def _tokens(text: str) -> list[Tree]:
     tokens, place = [], 0
     while place < len(text):
         if not (match := TOKEN.match(text, place)):
-            raise refusal(
-                f"it can't be read from {text[place:].strip()[:20]!r} on. Put an unusual column "
-                "name in backticks, as in `blood pressure`."
-            )
+            rest = text[place:].strip()
+            fix = "Put an unusual column name in backticks, as in `blood pressure`."
+            if rest.startswith("%in%"):
+                fix = "Compare with each value in turn, as in I(stage == 'II' | stage == 'III')."
+            raise refusal(f"it can't be read from {rest[:20]!r} on. {fix}")
         kind, place = str(match.lastgroup), match.end()
         word = match[kind][1:-1] if kind == "text" else match[kind]
         word = "^" if (kind, word) == ("sign", "**") else word
@@ -69,15 +84,15 @@ def _expression(tokens: list[Tree], binding: int) -> Tree:
     left = _operand(tokens)
     while tokens and tokens[-1].kind == "sign" and BINDING.get(tokens[-1].word, 0) > binding:
         sign = tokens.pop().word
-        right = _expression(tokens, UNARY if sign == "^" else BINDING[sign])
+        right = _expression(tokens, UNARY["-"] if sign == "^" else BINDING[sign])
         left = Tree("operator", sign, (left, right))
     return left
 
 
 def _operand(tokens: list[Tree]) -> Tree:
-    for sign in "+-":
+    for sign, binding in UNARY.items():
         if _takes(tokens, sign):
-            return Tree("operator", sign, (_expression(tokens, UNARY),))
+            return Tree("operator", sign, (_expression(tokens, binding),))
     if _takes(tokens, "("):
         inner = _expression(tokens, 0)
         if not _takes(tokens, ")"):
@@ -110,6 +125,8 @@ def _takes(tokens: list[Tree], sign: str) -> bool:
 
 
 def _unexpected(tokens: list[Tree]) -> InputError:
+    if tokens[-1:] == [Tree("sign", "=")]:
+        return refusal("'=' is out of place. To compare two values, write ==.")
     where = f"{tokens[-1].word!r} is out of place" if tokens else "it ends too early"
     return refusal(
         f"{where}. Write it as in y ~ age * sex + log(dose), with backticks around a name that "

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from fedsim.data.formula.syntax import Tree, refusal, tree_of
-from fedsim.data.formula.variables import Variable, arguments, number, variable
+from fedsim.data.formula.syntax import Tree, arguments, refusal, tree_of
+from fedsim.data.formula.variables import Variable, computed, number, variable
 
 Term = tuple[Variable, ...]  # their product; the intercept has none
 MOST_TERMS = 1_000
@@ -13,13 +13,20 @@ ANY_CLIENT = "client"  # as a group, it stands for the clients, whatever their c
 
 
 @dataclass
+class Terms:
+    """The fixed part of a formula, or what stands before a bar. Each has its own columns."""
+
+    products: list[Term] = field(default_factory=list)  # main effects first
+    has_intercept: bool = True
+
+
+@dataclass
 class Formula:
     response: Variable
     time: Variable | None = None  # of Surv(time, event), whose event is the response
-    terms: list[Term] = field(default_factory=list)  # main effects first
-    has_intercept: bool = True
+    fixed: Terms = field(default_factory=Terms)
     offsets: list[Variable] = field(default_factory=list)
-    random: list[Term] | None = None
+    random: Terms | None = None
     is_stratified: bool = False
     group: str | None = None  # that the random terms or the strata name
 
@@ -28,13 +35,18 @@ class Formula:
         return self.response.columns[0]
 
     @property
+    def terms(self) -> list[Term]:
+        """Fixed or random."""
+        return _distinct(self.fixed.products + (self.random.products if self.random else []))
+
+    @property
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(each for term in self.terms for each in term))
 
     @property
     def plain(self) -> list[str]:
         """The columns that it takes as they are."""
-        return [each.name for each in self.variables if each.kind != "number"]
+        return list(dict.fromkeys(each.name for each in self.variables if not each.is_computed))
 
     @property
     def columns(self) -> list[str]:
@@ -47,7 +59,7 @@ class Formula:
     def parts(self) -> list[str]:
         """What only some strategies can fit."""
         present = {
-            "no intercept": not self.has_intercept,
+            "no intercept": not self.fixed.has_intercept,
             "offset": self.offsets,
             "random": self.random,
             "Surv": self.time,
@@ -63,46 +75,66 @@ def parse(text: str) -> Formula:
         if not tree.is_operator("~"):
             raise refusal("it needs a target, a ~ and the terms, as in y ~ age + sex.")
         formula = _with_response(tree.parts[0])
-        formula.has_intercept, formula.terms = _right_side(tree.parts[1], formula)
+        formula.fixed = _right_side(tree.parts[1], formula)
     except RecursionError:
         raise refusal("it is nested too deeply, or has too many terms. Simplify it.") from None
-    names = [each.name for each in formula.variables]
-    for name in (name for name in names if names.count(name) > 1):
-        raise refusal(f"{name} is written in two ways. Write it the same way in every term.")
-    for term in formula.random or ():
-        if term and set(term) not in map(set, formula.terms):
-            name = ":".join(each.name for each in term)
-            raise refusal(f"{name} has a random slope but no fixed one. Add + {name}.")
-    if not (formula.terms or formula.has_intercept):
+    _refuse_two_spellings(formula)
+    if not (formula.fixed.products or formula.fixed.has_intercept):
         raise refusal("it leaves nothing to fit. Add a term.")
     return formula
+
+
+def _refuse_two_spellings(formula: Formula) -> None:
+    """A column is read once, as one kind. Only its reference level may differ in a bar."""
+    seen: dict[str, Variable] = {}
+    for part in filter(None, (formula.fixed, formula.random)):
+        own: dict[str, Variable] = {}
+        for each in (each for term in part.products for each in term):
+            other = seen.setdefault(each.name, each)
+            is_alike = (each.kind, each.knots) == (other.kind, other.knots)
+            is_alike |= each.is_relevelled_column or other.is_relevelled_column
+            if not is_alike or own.setdefault(each.name, each) != each:
+                raise refusal(
+                    f"{each.name} is written in two ways. Write it the same way in every term."
+                )
 
 
 def _with_response(tree: Tree) -> Formula:
     if tree[:2] == ("call", "Surv"):
         given = arguments(tree, "time", "event")
-        if given["event"].kind != "name":
-            raise refusal(f"the event of {tree} must be a column. data.positive picks its values.")
-        return Formula(variable(given["event"]), time=number(given["time"]))
+        event = given["event"]
+        response = variable(event) if event.kind == "name" else computed(event)
+        return Formula(response, time=number(given["time"]))
     response = variable(tree)
     if response.knots or response.reference:
         raise refusal(f"{tree} can't be the target. data.positive chooses a class.")
     return Formula(response)
 
 
-def _right_side(tree: Tree, formula: Formula | None) -> tuple[bool, list[Term]]:
-    """Whether there is an intercept, and the other terms. Special parts go into `formula`."""
-    has_intercept, terms = True, list[Term]()
+def _right_side(tree: Tree, formula: Formula | None) -> Terms:
+    """Special parts go into `formula`."""
+    has_intercept, terms, named = True, list[Term](), list[Variable]()
     for is_added, part in _summands(tree):
         if part.kind == "number" and part.word in ("0", "1"):
             has_intercept = is_added == (part.word == "1")
-        elif not is_added:
-            removed = list(map(set, _expanded(part)))
-            terms = [term for term in terms if set(term) not in removed]
-        elif formula is None or not _takes_special(part, formula):
-            terms = _distinct([*terms, *_expanded(part)])
-    order = list(dict.fromkeys(each for term in terms for each in term))
-    return has_intercept, sorted((tuple(sorted(t, key=order.index)) for t in terms), key=len)
+        elif not is_added or formula is None or not _takes_special(part, formula):
+            new = _expanded(part)
+            named += _named(part)
+            removed = set() if is_added else set(map(frozenset, new))
+            terms = [term for term in _distinct(terms + new) if frozenset(term) not in removed]
+    # As in R, a product names its variables in the order in which the formula first does.
+    order = {each: place for place, each in enumerate(dict.fromkeys(named))}
+    products = [tuple(sorted(term, key=order.__getitem__)) for term in terms]
+    return Terms(sorted(products, key=len), has_intercept)
+
+
+def _named(tree: Tree) -> Iterator[Variable]:
+    """The variables of terms that `_expanded` has accepted, in the order of the text."""
+    if tree.kind in ("name", "call"):
+        yield variable(tree)
+    else:
+        for part in tree.parts:
+            yield from _named(part)
 
 
 def _summands(tree: Tree) -> Iterator[tuple[bool, Tree]]:
@@ -120,13 +152,19 @@ def _takes_special(tree: Tree, formula: Formula) -> bool:
         return True
     if tree[:2] == ("call", "strata"):
         group, formula.is_stratified = arguments(tree, "x")["x"], True
-    elif tree.kind == "brackets" and tree.parts[0].is_operator("|"):
+    elif tree.kind == "brackets" and tree.parts[0].is_operator("|", "||"):
         slopes, group = tree.parts[0].parts
-        has_intercept, terms = _right_side(slopes, None)
-        formula.random = [(), *terms] if has_intercept else terms
+        if tree.parts[0].word == "||" or formula.random:
+            raise refusal(
+                "the only groups are the clients, and their random terms are all correlated. "
+                "Put them before one bar, as in (1 + age | school)."
+            )
+        formula.random = _right_side(slopes, None)
+        if not (formula.random.products or formula.random.has_intercept):
+            raise refusal(f"{tree} has no random term. Write (1 | {group}).")
     else:
         return False
-    if formula.group is not None or group.kind != "name" or formula.random == []:
+    if formula.group is not None or group.kind != "name":
         raise refusal("the only groups are the clients. Name them once, as in (1 + age | school).")
     formula.group = group.word
     return True
@@ -134,10 +172,10 @@ def _takes_special(tree: Tree, formula: Formula) -> bool:
 
 def _expanded(tree: Tree) -> list[Term]:
     if tree.kind == "brackets" or tree.is_operator("+", "-"):
-        has_intercept, terms = _right_side(tree.parts[0] if tree.kind == "brackets" else tree, None)
-        if not has_intercept:
+        inner = _right_side(tree.parts[0] if tree.kind == "brackets" else tree, None)
+        if not inner.has_intercept:
             raise refusal(f"{tree} drops the intercept inside brackets. Begin the terms with 0 +.")
-        return terms
+        return inner.products
     if tree.is_operator("*", ":"):
         left, right = map(_expanded, tree.parts)
         return _distinct([*(left + right if tree.word == "*" else ()), *_products(left, right)])
@@ -155,11 +193,9 @@ def _products(left: list[Term], right: list[Term]) -> list[Term]:
 
 
 def _distinct(terms: list[Term]) -> list[Term]:
-    found: dict[frozenset[str], Term] = {}
+    found: dict[frozenset[Variable], Term] = {}
     for term in terms:
-        found.setdefault(
-            frozenset(f"{v.name} {v.kind} {v.reference} {v.knots}" for v in term), term
-        )
+        found.setdefault(frozenset(term), term)
     _check_count(len(found))
     return list(found.values())
 

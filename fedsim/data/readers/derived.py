@@ -6,20 +6,32 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed
+from fedsim.data.formula.arithmetic import evaluate
 from fedsim.data.formula.design import EXTRA
 from fedsim.data.formula.syntax import refusal
 from fedsim.data.formula.terms import ANY_CLIENT, Formula
-from fedsim.data.formula.variables import Variable, evaluate
-from fedsim.data.readers.checks import Values
-from fedsim.data.readers.column import Column
+from fedsim.data.formula.variables import CONDITION_LEVELS, Variable
+from fedsim.data.readers.checks import Values, case_warnings
+from fedsim.data.readers.column import Column, Kind
+from fedsim.data.readers.frame import read_frame
+from fedsim.data.readers.sheet import Layout
 from fedsim.data.readers.spelling import name_key
+from fedsim.data.readers.times import has_dates, read_days
 
 
 class Derived:
-    def __init__(self, formula: Formula, read: Callable[[str], Column]) -> None:
-        """`read` gives a column of numbers by its name."""
+    def __init__(
+        self,
+        formula: Formula,
+        read: Callable[[str, Kind], Column],
+        date_format: str | None,
+        whole: bool,
+    ) -> None:
+        """Rows that aren't the `whole` may lack a level that a condition names."""
         self._formula, self._read = formula, cache(read)
+        self._date_format, self._whole = date_format, whole
+        self._used: list[Column] = []  # by the variable at hand
         self.warnings: list[str] = []
 
     def features(
@@ -31,7 +43,7 @@ class Derived:
         """
         formula, x = self._formula, Values()
         for variable in formula.variables:
-            if variable.kind == "number":
+            if variable.is_computed:
                 x |= self._computed(variable)
             else:
                 x[variable.name] = plain.get(variable.name, client)
@@ -43,19 +55,62 @@ class Derived:
             _refuse_missing_extra(x)
         return x
 
+    def target(self) -> Column:
+        """A computed target, as if the file held it."""
+        name = self._formula.response.name
+        frame = pd.DataFrame(self._computed(self._formula.response))
+        return Column([read_frame(frame, Layout(expected=[name]))], name, [])
+
     def values(self, variable: Variable) -> np.ndarray:
-        columns = list(map(self._read, variable.columns))
-        values = evaluate(variable.value, lambda name: self._read(name).numbers())
-        is_missing = np.any([column.is_missing for column in columns], axis=0)
+        self._used = []
+        values = evaluate(variable.value, self)
+        is_missing = np.any([column.is_missing for column in self._used], axis=0)
         if (undefined := ~(np.isfinite(values) | is_missing)).any():
             problem = f"{variable.value} has no finite value. Correct it, or change data.formula."
-            raise columns[0].error(undefined, problem)
-        self.warnings += [
-            w for column in columns for w in column.warnings if w not in self.warnings
-        ]
-        return np.where(is_missing, np.nan, values)
+            raise self._used[0].error(undefined, problem)
+        self._warn([warning for column in self._used for warning in column.warnings])
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def numbers(self, name: str) -> np.ndarray:
+        column = self._column(name, "numbers")
+        if column.words and set(column.words) <= set(CONDITION_LEVELS):
+            return self.equal(name, "True")
+        if column.words and has_dates(column, None):
+            raise column.error_at_word(
+                column.words[0],
+                "is a date. A formula takes the days between two columns of dates, as in "
+                "Surv(end - start, event).",
+            )
+        return column.numbers()
+
+    def equal(self, name: str, level: str) -> np.ndarray:
+        column = self._column(name, "categories")
+        values = column.categories(limited=False)
+        matches = values.isin(column.levels_for(level))
+        if self._whole and not matches.any() and level not in CONDITION_LEVELS:
+            raise refusal(f"{name} has no level {level}. It has {listed(values.categories, 20)}.")
+        self._warn(case_warnings({name: values}))
+        return np.where(column.is_missing, np.nan, matches)
+
+    def days(self, first: str, second: str) -> list[np.ndarray] | None:
+        columns = [self._column(name, "numbers") for name in (first, second)]
+        filled = [column for column in columns if not column.is_missing.all()]
+        if not (filled and all(has_dates(column, self._date_format) for column in filled)):
+            return None
+        return [read_days(column, self._date_format) for column in columns]
+
+    def _column(self, name: str, kind: Kind) -> Column:
+        self._used.append(self._read(name, kind))
+        return self._used[-1]
+
+    def _warn(self, warnings: list[str]) -> None:
+        self.warnings = list(dict.fromkeys(self.warnings + warnings))
 
     def _computed(self, variable: Variable) -> Values:
+        if variable.kind == "condition":
+            codes = np.nan_to_num(self.values(variable), nan=-1).astype(np.int8)
+            levels = pd.Categorical.from_codes(codes, CONDITION_LEVELS)
+            return {variable.name: levels.remove_unused_categories()}
         if not variable.knots:
             return {variable.name: self.values(variable)}
         from fedsim.data.formula.splines import natural_basis  # SciPy is slow to load

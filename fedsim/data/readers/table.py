@@ -8,16 +8,18 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import limits
+from fedsim.data.formula.terms import Formula
 from fedsim.data.readers.checks import Values, case_warnings, refuse_totals, unnamed_warnings
 from fedsim.data.readers.client_ids import client_ids
-from fedsim.data.readers.column import Column
+from fedsim.data.readers.column import Column, Kind
+from fedsim.data.readers.derived import Derived
 from fedsim.data.readers.files import client_names, find_files
 from fedsim.data.readers.formats import ORIGINALS, SUFFIXES, read_sheet
 from fedsim.data.readers.frame import FRAME, read_frame
 from fedsim.data.readers.sheet import Layout, Sheet
 from fedsim.data.readers.spelling import OTHER_MARK, repeat_ids
 from fedsim.data.readers.table_columns import TableColumns
-from fedsim.data.readers.table_settings import without
+from fedsim.data.readers.table_settings import NO_TARGET, without
 from fedsim.data.readers.target import read_target
 from fedsim.data.readers.times import read_times
 from fedsim.data.source import Source
@@ -35,29 +37,32 @@ class TableReader(TableColumns):
 
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
-        layout = self._layout(self.columns or named)
+        layout = self._layout(self.columns or without(named, [NO_TARGET]))
         files, test_files, warnings = self._files()
         sheets = [
             _with_rows(_sheet(table, layout).without_empty_rows())
             for table in [*(files if self.frame is None else [self.frame]), *test_files]
         ]
+        if self.target == NO_TARGET:
+            sheets = list(map(_with_blank_target, sheets))
         sizes = [len(sheet.cells) for sheet in sheets]
         features = self._choose_features(sheets, len(files))
         warnings += self._check_form(self.location, sheets)
-        target = self._target(sheets)
+        formula = self.parsed_formula
+        made = formula and self._derived(formula, sheets, self.whole)
+        is_computed = formula is not None and formula.response.is_computed
+        target = made.target() if made and is_computed else self._target(sheets)
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
         client = client_ids(sheets, self.client) if self.client else None
         y, doubts = self._read_target(target, sheets, client)
-        if formula := self.parsed_formula:
+        if formula and made:
             plain = self._read_features(
                 sheets, without(formula.plain, [self.client or ""]), warnings
             )
-            made = self._derived(formula, sheets)
             x = made.features(plain, client, with_time=True, is_complete=self.missing != "drop")
-            y = made.values(formula.response) if formula.response.kind == "number" else y
-            warnings += [warning for warning in made.warnings if warning not in target.warnings]
+            warnings += made.warnings
         else:
             x = self._read_features(sheets, features, warnings)
         warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
@@ -74,7 +79,7 @@ class TableReader(TableColumns):
         if self.time_column is not None:
             time = read_times(self._column(sheets, self.time_column, "numbers"), self.date_format)
         # Messages speak of the classes 0 and 1, which are not the column's own values.
-        condition = self.positive and f"({self.target} in [{','.join(self.positive)}])"
+        condition = self.positive and f"({self.target_name} in [{','.join(self.positive)}])"
         return Source(
             x=_frame(x, sum(sizes)),
             y=y,
@@ -118,7 +123,7 @@ class TableReader(TableColumns):
         plain = without(formula.plain, [self.client or ""]) if formula else needed
         x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
         if formula:
-            made = self._derived(formula, sheets)
+            made = self._derived(formula, sheets, whole=False)
             x = made.features(x, client, with_time=False, is_complete=True)
             warnings += made.warnings
         warnings += case_warnings(x | ({self.client: client} if self.client else {}))
@@ -157,10 +162,18 @@ class TableReader(TableColumns):
         y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
-                f"{self.location}: column {self.target} has the one class {y.categories[0]}. "
+                f"{self.location}: column {target.name} has the one class {y.categories[0]}. "
                 "Check data.target."
             )
         return y, doubts
+
+    def _derived(self, formula: Formula, sheets: list[Sheet], whole: bool) -> Derived:
+        def read(name: str, kind: Kind) -> Column:
+            column = self._column(sheets, name, kind)
+            self._check_missing(column)
+            return column
+
+        return Derived(formula, read, self.date_format, whole)
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
@@ -227,6 +240,12 @@ def _with_rows(sheet: Sheet) -> Sheet:
     if sheet.cells.empty:
         raise InputError(f"{sheet.file} has a header but no rows. Fill it, or leave it out.")
     return sheet
+
+
+def _with_blank_target(sheet: Sheet) -> Sheet:
+    cells = sheet.cells.copy(deep=False)
+    cells[len(sheet.names)] = 0.0
+    return replace(sheet, names=[*sheet.names, NO_TARGET], cells=cells)
 
 
 def _frame(x: Values, rows: int) -> pd.DataFrame:

@@ -11,14 +11,16 @@ from pydantic import BeforeValidator, Field
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
 from fedsim.data.formula.terms import Formula, parse
+from fedsim.data.formula.variables import CONDITION_LEVELS
 from fedsim.data.readers import derived
 from fedsim.data.readers.checks import refuse_overlap
 from fedsim.data.readers.files import is_many
 from fedsim.data.readers.frame import FRAME
 from fedsim.data.readers.spelling import name_key
 from fedsim.data.readers.target import TaskName
-from fedsim.data.source import DataSettings, Public
+from fedsim.data.source import DataSettings, Public, Scale
 
+NO_TARGET = "(none)"  # as data.target, where a table is only described
 # These are hard to type in a shell and in an override, so they have names too.
 SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
 SIGNS |= {"whitespace": " ", r"\t": "\t"}
@@ -73,7 +75,14 @@ class TableSettings(DataSettings):
 
     @property
     def public_columns(self) -> dict[str, Public]:
-        return self.public | ({self.target: ["0", "1"]} if self.positive else {})
+        """With the levels that the settings fix."""
+        formula = self.parsed_formula
+        variables = [formula.response, *formula.variables] if formula else []
+        known: dict[str, Public] = {
+            each.name: [*CONDITION_LEVELS] for each in variables if each.kind == "condition"
+        }
+        known |= {NO_TARGET: Scale(center=0, scale=1)} if self.target == NO_TARGET else {}
+        return known | self.public | ({self.target_name: ["0", "1"]} if self.positive else {})
 
     def keeps_as_written(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.as_written)
@@ -101,11 +110,10 @@ class TableSettings(DataSettings):
         self.features = without(formula.columns, [self.client or ""])
         factors = [each.name for each in formula.variables if each.kind == "factor"]
         self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
-        kind = "factor" if formula.time else formula.response.kind
-        task: TaskName = "classification" if kind == "factor" else "regression"
-        if kind != "column" and self.task not in ("auto", task):
-            raise InputError(f"data.formula's target needs data.task={task}. Drop data.task.")
-        self.task = self.task if kind == "column" else task
+        if formula.time or formula.response.kind in ("factor", "condition"):
+            if self.task == "regression":
+                raise InputError("data.formula's target has classes. Drop data.task=regression.")
+            self.task = "classification"
 
 
 def without(names: list[str], left_out: list[str]) -> list[str]:
