@@ -1,8 +1,10 @@
 """A 95% interval for the difference between two methods' mean scores.
 
-Its variance has a part for the test rows, from random groups of them, and a part for the seeds.
-Seeds and groups are crossed, so what belongs to both is counted once. The degrees of freedom are
-Satterthwaite's.
+Its variance has a part for the seeds, and a part for the test rows, from random groups of them.
+Seeds and groups are crossed, and what belongs to both is counted with the seeds. The quantile is
+the mean of the parts' own, weighted by their variances, as in Cochran and Cox's test. Pooled
+degrees of freedom would cover as little as 89% with three seeds: when those happen to agree, the
+many groups would lend them their certainty.
 """
 
 from dataclasses import dataclass
@@ -11,8 +13,6 @@ import numpy as np
 from scipy.special import stdtrit
 
 ROUNDING = 1e-12  # of a score
-
-Part = tuple[float, float]  # of the variance, and its degrees of freedom
 
 
 @dataclass(frozen=True)
@@ -47,30 +47,28 @@ def margin(first: Scores, second: Scores, same_seeds: bool, counts: bool = False
     With `counts`, each row is right or wrong. One more row of disagreement is then allowed for
     (Agresti and Min 2005), or a lead of four rows to none would look certain.
     """
-    parts: list[Part] = []
-    if first.sizes is not None:
-        if (groups := min(first.groups, second.groups)) < 1.5:
-            return np.nan
-        gaps = first.deviations.mean(axis=0) - second.deviations.mean(axis=0)
-        extra = counts / first.sizes.sum(axis=1).min() ** 2
-        parts.append((gaps @ gaps + extra, groups - 1))
-    elif min(len(first.by_seed), len(second.by_seed)) < 2:
-        return np.nan
     if same_seeds:
-        parts += _of_seeds(first.by_seed - second.by_seed, first.deviations - second.deviations)
+        samples = [(first.by_seed - second.by_seed, first.deviations - second.deviations)]
     else:
-        parts += _of_seeds(first.by_seed, first.deviations)
-        parts += _of_seeds(second.by_seed, second.deviations)
-    variances, freedoms = np.array(parts).T
-    if (variance := variances.sum()) <= (ROUNDING * np.abs(first.by_seed).max()) ** 2:
-        return np.nan if first.sizes is None else 0.0  # seeds that change nothing tell nothing
-    freedom = 1 / np.sum((variances / variance) ** 2 / freedoms)
-    return float(stdtrit(freedom, 0.975) * np.sqrt(variance))
+        samples = [(each.by_seed, each.deviations) for each in (first, second)]
+    samples = [each for each in samples if len(each[0]) > 1]
+    of_seeds, quantile = _of_seeds([by_seed for by_seed, _ in samples], np.abs(first.by_seed).max())
+    if first.sizes is None:
+        is_known = of_seeds > 0 and min(len(first.by_seed), len(second.by_seed)) > 1
+        return float(quantile * np.sqrt(of_seeds)) if is_known else np.nan
+    if (groups := min(first.groups, second.groups)) < 1.5:
+        return np.nan
+    gaps = first.deviations.mean(axis=0) - second.deviations.mean(axis=0)
+    of_both = sum(each.var(axis=0, ddof=1).sum() / len(each) for _, each in samples)
+    of_rows = max(gaps @ gaps - of_both, 0.0) + counts / first.sizes.sum(axis=1).min() ** 2
+    weighted = quantile * of_seeds + stdtrit(groups - 1, 0.975) * of_rows
+    return float(weighted / np.sqrt(of_seeds + of_rows)) if weighted else 0.0
 
 
-def _of_seeds(by_seed: np.ndarray, deviations: np.ndarray) -> list[Part]:
-    """What the seeds add, beyond the scatter that the rows alone would give them."""
-    if (seeds := len(by_seed)) < 2:
-        return []
-    beyond = by_seed.var(ddof=1) - deviations.var(axis=0, ddof=1).sum()
-    return [(max(beyond, 0.0) / seeds, seeds - 1)]
+def _of_seeds(samples: list[np.ndarray], size: float) -> tuple[float, float]:
+    """The variance, with Student's quantile for one sample or Welch's for two."""
+    variances = np.array([each.var(ddof=1) / len(each) for each in samples])
+    if (variance := variances.sum()) <= (ROUNDING * size) ** 2:  # the seeds change nothing
+        return 0.0, 0.0
+    freedom = 1 / np.sum((variances / variance) ** 2 / [len(each) - 1 for each in samples])
+    return float(variance), float(stdtrit(freedom, 0.975))

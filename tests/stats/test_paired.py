@@ -67,7 +67,25 @@ def test_it_covers_zero_for_equal_methods(seeds, of_rows, of_seeds, of_both, of_
         first, second = (scores(each, sizes, least, bool(of_clients)) for each in values)
         gap = first.by_seed.mean() - second.by_seed.mean()
         covered.append(abs(gap) <= paired.margin(first, second, True))
-    assert 0.92 <= np.mean(covered) <= 0.98
+    assert 0.93 <= np.mean(covered) <= 0.98
+
+
+@pytest.mark.parametrize(
+    ("of_rows", "of_seeds", "of_both"), [(1, 1, 0), (1, 10, 0), (0, 3, 1), (1, 10, 1)]
+)
+def test_three_seeds_cover_95_percent_where_they_matter_most(of_rows, of_seeds, of_both):
+    """The arguments are the parts of the mean difference's variance."""
+    rng, trials, groups = np.random.default_rng(0), 3000, 30
+    gaps = (
+        np.sqrt(of_rows * groups) * rng.normal(size=(trials, 1, groups))
+        + np.sqrt(of_seeds * 3) * rng.normal(size=(trials, 3, 1))
+        + np.sqrt(of_both * 3 * groups) * rng.normal(size=(trials, 3, groups))
+    )
+    ones = np.ones((3, groups))
+    rival = paired.Scores(np.ones(3), ones, ones)
+    margins = [paired.margin(paired.Scores(g.mean(1), g, ones), rival, True) for g in gaps + 1]
+    error = np.sqrt(0.95 * 0.05 / trials)
+    assert 0.95 - 2 * error <= np.mean(np.abs(gaps.mean(axis=(1, 2))) <= margins) <= 0.98
 
 
 @pytest.mark.parametrize("lead", [0, 1, 4, 7])
