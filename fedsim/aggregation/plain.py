@@ -11,6 +11,7 @@ from fedsim.base.errors import RunError
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request, merge
+from fedsim.protocol.narrow import summing_type
 
 ATTEMPTS = 3
 ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
@@ -18,7 +19,7 @@ ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
 
 class PlainSender(Sender):
     def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        totals = {name: rows.sum(axis=0) for name, rows in reply.terms.items()}
+        totals = {n: rows.sum(0, summing_type(rows.dtype)) for n, rows in reply.terms.items()}
         return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:

@@ -2,8 +2,9 @@
 
 import hashlib
 import random
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -54,6 +55,23 @@ def global_seed(seed: int, wanted: bool = True) -> Iterator[None]:
     finally:
         random.setstate(before[0])
         np.random.set_state(before[1])  # noqa: NPY002
+
+
+@contextmanager
+def all_globals(rng: np.random.Generator) -> Iterator[None]:
+    """As `global_seed`, with torch's generators too if it is loaded. Each has its own stream."""
+    python, numpy, *others = rng.integers(2**32, size=4).tolist()
+    with ExitStack() as stack:
+        stack.enter_context(global_seed(python))
+        np.random.seed(numpy)  # noqa: NPY002
+        if (torch := sys.modules.get("torch")) is not None:
+            generators = [torch.default_generator]
+            if torch.cuda.is_initialized():
+                generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+            for each, seed in zip(generators, others, strict=False):
+                stack.callback(each.set_state, each.get_state())
+                each.manual_seed(seed)
+        yield
 
 
 def _digest(seed: int, purpose: str, keys: tuple[int, ...], size: int) -> int:

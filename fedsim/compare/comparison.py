@@ -20,6 +20,7 @@ from fedsim.config.checking import load_config
 from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
+from fedsim.engine import batched_scores
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.row import Row
@@ -56,6 +57,8 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
     plan.check_size()
     contests, configs = _contests(plan)
     is_usual = plan.metric is None or spelling.check_metric(plan.metric, configs)
+    if plan.metric is not None:
+        scoring.Metric(plan.metric, plan.direction).require_direction()
     of_data = folds.Folds()
     folded = [_in_folds(plan, contest, of_data) for contest in contests]
     plan.check_size(max(map(len, folded)))
@@ -131,12 +134,15 @@ def _rows(
     with runner(store, pool, plan.jobs, total) as work:
         _require_metric(work.ahead(list(leaders.values())), plan)
         tried = _grouped(work, trials)
+        for group in tried:
+            _require_same_batches(group, plan)
         winners = [scoring.best(each, plan.metric, plan.direction) if each else 0 for each in tried]
         finals = [
             [] if isinstance(winner, Exception) else _finals(plan, contest, winner)
             for contest, winner in zip(contests, winners, strict=True)
         ]
         outcomes = _grouped(work, finals)
+    _require_same_batches(list(chain(*outcomes)), plan)
     return [_row(plan, *parts) for parts in zip(contests, winners, outcomes, strict=True)]
 
 
@@ -147,6 +153,12 @@ def _require_metric(outcomes: list[Outcome], plan: Design) -> None:
     if not any(scoring.is_given(run, plan.metric) for run in runs):
         hint = scoring.hint(runs[0], plan.metric)
         raise InputError(f"No method gives metric={plan.metric}. {hint}")
+
+
+def _require_same_batches(outcomes: list[Outcome], plan: Design) -> None:
+    if runs := [outcome for outcome in outcomes if isinstance(outcome, Run)]:
+        warnings = (message for run in runs for message in run.summary["warnings"])
+        batched_scores.require_alike(plan.metric or scoring.usual_metric(runs[0]), warnings)
 
 
 def _grouped(work: Runner, groups: list[list[Job]]) -> list[list[Outcome]]:

@@ -18,6 +18,7 @@ from rich.console import Console
 from fedsim.base import console
 from fedsim.base.errors import Diverged, InputError, RunError
 from fedsim.base.failures import explanation
+from fedsim.compare import starts
 from fedsim.compare.store import Store
 from fedsim.config.checking import check, load_config
 from fedsim.config.overrides import Settings, as_words
@@ -70,7 +71,7 @@ class Runner:
         config = load_config(as_words(settings))
         try:
             return self._store.path(config)
-        except Exception as error:  # its data can't be read
+        except Exception as error:  # its data can't be read, or its module built
             return _explained(error)
 
     def _results(self, waiting: dict[Path, Job]) -> Iterator[tuple[Path, float | Exception]]:
@@ -147,4 +148,7 @@ def _finish(tree: dict[str, Any], path: Path) -> None:
         return
     if path.exists():
         shutil.rmtree(path)
-    experiment.start(config)
+    starts.forget(path)
+    # Noted after a round, so that a run that is killed can go on; or at the end, if it has none.
+    experiment.start(config, lambda line: starts.note(config, path))
+    starts.note(config, path)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError
-from fedsim.compare import code
+from fedsim.compare import code, starts
 from fedsim.config.config import Config
 from fedsim.engine.plan_storage import PATIENCE_KEYS
 from fedsim.runtimes.simulation import simulated_data
@@ -41,8 +41,13 @@ class Store:
         self._fingerprints: dict[str, str] = {}
 
     def path(self, config: Config) -> Path:
+        """Runs that differ only in their starting weights are numbered."""
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
-        return self.folder / "runs" / f"{name}_{self._digest(config)}"
+        first = self.folder / "runs" / f"{name}_{self._digest(config)}"
+        path, numbers = first, count(2)
+        while starts.is_own(config) and path.exists() and not starts.is_same(config, path):
+            path = first.with_name(f"{first.name}_{next(numbers)}")
+        return path
 
     def claim_results(self, texts: Sequence[str]) -> None:
         """Set aside the table and the page of any other command."""

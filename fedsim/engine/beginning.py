@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedsim.aggregation.private import Private
 from fedsim.engine.folder import Checkpoint
+from fedsim.method.own_draws import StrategyDraws
 from fedsim.method.strategy import Strategy
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request
@@ -15,6 +16,8 @@ def begin(
 ) -> Private | None:
     """Puts the plan into force and the clients' state in place. A `fresh` run makes its keys."""
     federation, private = strategy.federation, None
+    if not type(strategy).__module__.startswith("fedsim."):
+        StrategyDraws(federation, saved.progress.round).follow(strategy)
     if plan is not None:
         from fedsim.engine import protection  # it needs SciPy, which is slow to load
 

@@ -3,6 +3,7 @@
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.config.config import Config
+from fedsim.engine import batched_scores
 from fedsim.training.settings import Local, local_settings
 
 
@@ -18,8 +19,26 @@ def check_training(config: Config) -> None:
     if not federation.linear:  # or NumPy methods would import torch
         from fedsim.training.trial import choose_path
 
+        _check_own_scores(config)
         protects = config.privacy is not None and config.privacy.noise_source == "entropy"
         console.say(f"Training {choose_path(federation.model.network, protects)}")
+
+
+def _check_own_scores(config: Config) -> None:
+    federation = config.strategy.federation
+    network = federation.model.network
+    if network.mixing.in_loss and federation.unit == "example":
+        raise InputError(
+            f"strategy={config.strategy_name} takes each row's own gradient, but {network.name}."
+            "loss of a batch isn't the mean of its rows' losses. On one row, class weights in a "
+            "mean cancel, and a loss across rows has nothing to compare. Return a loss for each "
+            "row that depends on that row alone, as F.cross_entropy(outputs, y, weight=weights, "
+            "reduction='none') does. Or train on batches, with strategy=fedavg."
+        )
+    for name in sorted(network.mixing.sized):
+        warning = batched_scores.warning(name, getattr(config.make_client(), "batch_size", None))
+        federation.warnings.append(warning)
+        console.warn(warning)
 
 
 def _refuse_idle_settings(config: Config) -> None:

@@ -4,6 +4,7 @@ A new member here would ban a user's field or phase of that name, so new hooks g
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,8 +14,9 @@ from flwr.client import NumPyClient
 
 from fedsim.base.arrays import Arrays
 from fedsim.data import random_groups
-from fedsim.method import buffers, scoring
+from fedsim.method import buffers, own_draws, scoring
 from fedsim.method.node_data import NodeData
+from fedsim.protocol import narrow
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import (
     GROUPED,
@@ -36,6 +38,15 @@ COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the al
 
 def is_built_in(client: "Client") -> bool:
     return type(client).__module__.startswith("fedsim.clients.")
+
+
+def _keyed(client: "Client", request: Request, chunk: Cohort) -> AbstractContextManager[None]:
+    if is_built_in(client):  # its draws are keyed by client
+        return nullcontext()
+    occasion = request.options.get(own_draws.OCCASION, 0)
+    # Where the units are rows, two chunks may begin with the same client.
+    first = int(chunk.ids[0]), int(chunk.starts[0])
+    return own_draws.of_client(client.site, request.phase, chunk.round, occasion, *first)
 
 
 class Client(NumPyClient):
@@ -98,7 +109,8 @@ class Client(NumPyClient):
         groups = random_groups.assign(part, cohort.index, cohort.ids, how) if how else None
         own = None if SHARED in request.options else self._own_parameters(request, cohort)
         parameters = request["parameters"] if own is None else own
-        return scoring.score(self.site.model, parameters, part.of(cohort.index), request, groups)
+        rows, size = part.of(cohort.index), getattr(self, "batch_size", None)
+        return scoring.score(self.site.model, parameters, rows, request, groups, size)
 
     def export(self, request: Request, cohort: Cohort) -> Reply:
         own = self._own_parameters(request, cohort)
@@ -119,9 +131,14 @@ class Client(NumPyClient):
         request = Request(options["phase"], arrays, rows, options)
         units = cohort if site.batches is None else site.batches.of(request.phase, cohort)
         site.sender.open(request)
-        reply = site.sender.seal(request, self.answer(request, units), cohort)
+        site.term_types.clear()
+        total = self.answer(request, units)
+        reply = site.sender.seal(request, total, cohort)
 
-        named = join_rows(reply.sums, reply.rows)
+        # Noise or a mask makes another array, which is sent as it is.
+        plain = {name for name, value in reply.sums.items() if value is total.sums.get(name)}
+        types = {name: dtype for name, dtype in site.term_types.items() if name in plain}
+        named = join_rows(narrow.packed(reply.sums, types), reply.rows)
         numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
         names = [name for name in named if name not in numbers]
         count = int(numbers.pop("num-examples", len(cohort)))
@@ -148,7 +165,10 @@ class Client(NumPyClient):
             rows = {name: array[part] for name, array in request.rows.items()}
             answer = partial(phase, replace(request, rows=rows), chunk)
             follows_buffers = buffers.WANTED in request.options
-            reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
+            with _keyed(self, request, chunk):
+                reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
+            if not sender.clips(request.phase):
+                self.site.term_types |= {name: rows.dtype for name, rows in reply.terms.items()}
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
             yield sender.reduce(request.phase, reply, chunk)

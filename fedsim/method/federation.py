@@ -1,6 +1,6 @@
 """What the server knows of the federation, and how a strategy asks it questions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,8 @@ from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
 from fedsim.method.census import Census
+from fedsim.method.own_draws import OCCASION
+from fedsim.method.sizes import Sizes
 from fedsim.models.linear import LinearModel
 from fedsim.models.model import Model
 from fedsim.participation import All, Participation, Schedule
@@ -27,17 +29,18 @@ class Federation(Census):
     Attributes:
         names: Of all the clients, in the order of their numbers.
         population: The first so many clients have training rows.
-        sizes: Each client's number of rows, under `train`, `validation` and `test`.
+        sizes: An array of each client's number of training rows, in the order of `names`.
+            `sizes["validation"]` and `sizes["test"]` give those of the held-out rows.
         schema: How rows are encoded, with the numbers of `inputs` and `outputs`.
         model: Has `size`, the length of the flat vector of parameters, and its `initial` value.
 
     Example:
-        rows = self.federation.sizes["train"].sum()
+        rows = self.federation.sizes.sum()
     """
 
     channel: Channel
     aggregator: Aggregator  # a private run wraps it before the first round
-    sizes: Arrays
+    sizes: Sizes | Arrays  # given by part
     scale: str
     public: bool  # whether the schema was given, and not learnt from the rows
     schema: Schema
@@ -54,6 +57,10 @@ class Federation(Census):
     # Under privacy, a declared statistic that is asked of everyone has noise of the deviation
     # unit_noise · bound · √(releases / share), whoever adds it.
     unit_noise: float = 0.0
+    occasions: np.random.Generator | None = None  # while a user's own strategy runs
+
+    def __post_init__(self) -> None:
+        self.sizes = Sizes.of(self.sizes)
 
     def ask(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """Ask a question outside the rounds, and stop the run if anyone fails to answer.
@@ -66,11 +73,12 @@ class Federation(Census):
         Example:
             total = self.federation.ask(Request("count"))["positives"]
         """
-        return self.aggregator.ask(Query(request, self._chosen(clients), round_, needs_all=True))
+        query = Query(self._numbered(request), self._chosen(clients), round_, needs_all=True)
+        return self.aggregator.ask(query)
 
     def poll(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """As `ask`, but absent clients are done without."""
-        return self.aggregator.ask(Query(request, self._chosen(clients), round_))
+        return self.aggregator.ask(Query(self._numbered(request), self._chosen(clients), round_))
 
     def rng(self, purpose: str, *keys: int) -> np.random.Generator:
         """A generator that depends only on the run's seed and the arguments.
@@ -152,6 +160,13 @@ class Federation(Census):
                 f"strategy={strategy} needs model=linear and data.scale=standard. "
                 "Its results are in the data's own units all the same."
             )
+
+    def _numbered(self, request: Request) -> Request:
+        """So that a client that is asked the same thing twice doesn't draw the same numbers."""
+        if self.occasions is None:
+            return request
+        occasion = int(self.occasions.integers(2**62))
+        return replace(request, options=request.options | {OCCASION: occasion})
 
     def _chosen(self, clients: np.ndarray | None) -> np.ndarray:
         return self.channel.everyone[: self.population] if clients is None else clients

@@ -1,7 +1,7 @@
 """What a node holds for its clients."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fedsim.aggregation.sender import Sender
@@ -42,6 +42,7 @@ class NodeData:
     rounds: int = 1  # that the run was planned for
     private: bool = False
     batches: RowBatches | None = None  # for a method whose unit is the row
+    term_types: "dict[str, np.dtype]" = field(default_factory=dict)  # in the open request
     # At a site that sends no rows. It takes a file's name, each row's client, and the table.
     keep: "Callable[[str, np.ndarray, pd.DataFrame], None] | None" = None
 

@@ -1,6 +1,7 @@
 """A node's scores for its clients: the task's, and those that a module defines."""
 
 from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 
@@ -15,16 +16,21 @@ from fedsim.stats.response import Response
 
 
 def score(
-    model: Model, parameters: np.ndarray, rows: Rows, request: Request, groups: np.ndarray | None
+    model: Model,
+    parameters: np.ndarray,
+    rows: Rows,
+    request: Request,
+    groups: np.ndarray | None,
+    batch_size: int | None = None,
 ) -> Reply:
     """Each client's totals over its rows. In detail, also a constant's, AUC and random groups'.
 
-    `parameters` is one vector, or a row for each client.
+    `parameters` is one vector, or a row for each client. `batch_size` is that of training.
     """
     response, detailed = Response.marked(model.schema, request.arrays), request.options["detailed"]
     task, blocks, kept = response.task, [], []
     ranks = detailed and model.predicts and isinstance(task, Classification) and not task.shape
-    for outputs, y, own in _evaluated(model, parameters, rows):
+    for outputs, y, own in _evaluated(model, parameters, rows, batch_size):
         # Only a linear model has a family or an offset, and its rows come in one block.
         outputs, y = response.outputs(outputs, response.offset(rows)), response.target(y)
         usual = task.scores(outputs, y) if model.predicts else {}
@@ -49,15 +55,17 @@ def score(
         for name, each in values.items():
             reply.rows[name] = np.bincount(rows.owners, each, len(rows.sizes))
     if groups is not None:
+        # Rows that share their batch's score would pass for independent, and narrow an interval.
+        unfit = {*SHARES, *model.batched_scores}
         judged = {
-            n: v for n, v in values.items() if not n.startswith("constant_") and n not in SHARES
+            n: v for n, v in values.items() if not n.startswith("constant_") and n not in unfit
         }
         reply.sums |= random_groups.totals(groups, judged)
     return reply
 
 
 def _evaluated(
-    model: Model, parameters: np.ndarray, rows: Rows
+    model: Model, parameters: np.ndarray, rows: Rows, batch_size: int | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Arrays]]:
     """Outputs, targets and the module's own scores. Outputs for each token come in blocks."""
     task, shared = model.schema.task, parameters.ndim == 1
@@ -68,9 +76,13 @@ def _evaluated(
             yield model.own_outputs(parameters, rows.x, rows.sizes), rows.y, {}
         return
     step = max(1, CHUNK // (task.places * task.outputs))
-    offsets = rows.offsets[[0, -1]] if shared else rows.offsets
-    for own, start, end in zip(np.atleast_2d(parameters), offsets, offsets[1:], strict=False):
+    if model.batched_scores and batch_size:
+        step = max(1, step // batch_size) * batch_size
+    # As in training, no batch holds two clients' rows.
+    offsets = rows.offsets[[0, -1]] if shared and not model.batched_scores else rows.offsets
+    vectors = repeat(parameters) if shared else parameters
+    for own, start, end in zip(vectors, offsets, offsets[1:], strict=False):
         for first in range(start, end, step):
             block = slice(first, min(first + step, end))
-            outputs, own_scores = model.evaluate(own, rows.x[block], rows.y[block])
+            outputs, own_scores = model.evaluate(own, rows.x[block], rows.y[block], batch_size)
             yield outputs, rows.y[block], own_scores

@@ -33,7 +33,7 @@ def construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Modu
     module = locate(target, "model._target_")(**given, **arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"model._target_={target} must give a torch.nn.Module.")
-    return module.float().cpu()
+    return module
 
 
 def fitted_schema(

@@ -27,6 +27,7 @@ class Model(ABC):
     aliases: dict[str, str]  # a tied tensor's other names there, each with its name in the layout
     predicts = True  # false if its outputs mean something only to its own loss
     has_own_scores = False
+    batched_scores: frozenset[str] = frozenset()  # those of them that a row doesn't have by itself
 
     @property
     def size(self) -> int:
@@ -52,9 +53,12 @@ class Model(ABC):
         """A row of outputs for each row of x."""
 
     def evaluate(
-        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray
+        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray, batch_size: int | None = None
     ) -> tuple[np.ndarray, Arrays]:
-        """The outputs, and any scores of the model's own, with a value for each row."""
+        """The outputs, and any scores of the model's own, with a value for each row.
+
+        A score that depends on the size of its batch is taken on batches of `batch_size`.
+        """
         return self.outputs(parameters, x), {}
 
     def own_outputs(self, parameters: np.ndarray, x: np.ndarray, sizes: np.ndarray) -> np.ndarray:

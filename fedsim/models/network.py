@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,20 @@ from torch import Tensor, nn
 
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
-from fedsim.base.devices import chunk_size, pick_device, seeded
+from fedsim.base.devices import CPU, chunk_size, pick_device, seeded
 from fedsim.base.errors import InputError
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
-from fedsim.models import probing
+from fedsim.models import ownership, probing
 from fedsim.models.allocator import keep_freed_memory
 from fedsim.models.construction import construct, fitted_schema
 from fedsim.models.effects import Effects, ModuleState, refuse_lost_changes
 from fedsim.models.isolation import Snapshot, is_built_in
+from fedsim.models.meaning import Scale
+from fedsim.models.mixing import ROWS, Mixing
 from fedsim.models.model import Model
 from fedsim.models.objective import Head, Objective
+from fedsim.models.trials import Trials
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 
@@ -38,9 +41,14 @@ class Network(Model):
         self.kernels: dict[str, Any] = {}  # what trials have chosen for it, shared by all nodes
         self._start: Snapshot | None = None
         seed = int(randomness.generator(seed, "model").integers(2**63))
-        with seeded(seed, torch.device("cpu")), randomness.global_seed(seed):
-            self.module = construct(target, arguments, schema)
-            self._inspect(arguments, schema)
+        make = partial(construct, target, arguments, schema)
+        with seeded(seed, CPU), randomness.global_seed(seed):
+            parts = [] if self.vetted else ownership.watched(make())
+        with seeded(seed, CPU), randomness.global_seed(seed):
+            module, originals = ownership.unshared(make, parts, target) if parts else (make(), [])
+            self.module = module.float().cpu()
+            with ownership.leaving_alone(originals, target):
+                self._inspect(arguments, schema)
         self.module.to(self.device)
 
     def _inspect(self, arguments: dict[str, Any], schema: Schema) -> None:
@@ -70,11 +78,26 @@ class Network(Model):
         self.effects: Effects = state.changes()
         refuse_lost_changes(state, self.effects, module, self.layout, name)
         state.restore_tensors()
+        self.mixing = Mixing()
+        if not self.vetted:
+            self._interpret(head)
         if self.effects.attributes:
             start.restore()
         # State outside the vector, which each client must find as it was.
         unsent = self.effects.attributes or set(self.effects.tensors) - module.state_dict().keys()
         self._forgets = bool(unsent)
+
+    def _interpret(self, head: Head | None) -> None:
+        """What the outputs of a user's module mean, and how its own scores must be taken."""
+        objective, trials = self.objective, Trials(self.module, self.inputs, self.schema.task)
+        if head is not None:
+            objective.scale = trials.scale(head)
+            self.predicts = not objective.own_loss or trials.predicts(objective, head)
+        if not self.predicts:
+            objective.scale = Scale.LOGITS  # which are passed on as they are
+        if self.has_own_scores:
+            self.mixing = trials.mixing(objective)
+            self.batched_scores = frozenset(self.mixing.batched)
 
     def _lay_out(self) -> None:
         tensors: dict[str, Tensor] = {
@@ -176,26 +199,36 @@ class Network(Model):
         return outputs
 
     def evaluate(
-        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray
+        self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray, batch_size: int | None = None
     ) -> tuple[np.ndarray, Arrays]:
         outputs, scores = np.empty((len(x), self._width), np.float32), Arrays()
-        for block, given in self._blocks(parameters, x):
+        for block, given in self._blocks(parameters, x, batch_size if self.mixing.sized else None):
             outputs[block] = self.objective.flat(given).cpu().numpy()
-            for name, values in self.objective.own_scores(given, self.labels(y[block])).items():
+            for name, values in self._own_scores(given, self.labels(y[block])).items():
                 scores.setdefault(name, np.empty(len(x)))[block] = values.cpu().numpy()
         return outputs, scores
 
     def row_losses(self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        if "loss" in self.batched_scores:
+            return self.evaluate(parameters, x, y)[1].get("loss", np.empty(0))
         losses = np.empty(len(x))
         for block, given in self._blocks(parameters, x):
             losses[block] = self.objective.losses(given, self.labels(y[block])).cpu().numpy()
         return losses
 
-    def _blocks(self, parameters: np.ndarray, x: np.ndarray) -> Iterator[tuple[slice, Any]]:
+    def _own_scores(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
+        """One value for a batch stands for each of its rows."""
+        if "loss" in self.batched_scores:
+            return self.objective.batch_scores(outputs, y)
+        return self.objective.own_scores(outputs, y)
+
+    def _blocks(
+        self, parameters: np.ndarray, x: np.ndarray, rows: int | None = None
+    ) -> Iterator[tuple[slice, Any]]:
         """What the module gives for the rows, as it is evaluated."""
         self.load(self.tensor(parameters))
         self.module.eval()
-        step = max(1, self.chunk // self.numbers_per_row)
+        step = rows or max(ROWS if self.batched_scores else 1, self.chunk // self.numbers_per_row)
         with seeded(0, self.device), torch.no_grad():
             for first in range(0, len(x), step):
                 block = slice(first, first + step)

@@ -13,6 +13,7 @@ from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.data.source import NO_LABEL
 from fedsim.data.task import Classification, Task
+from fedsim.models.meaning import Scale
 from fedsim.models.probing import first_tensor
 
 
@@ -37,6 +38,8 @@ class Head:
 
 
 class Objective:
+    scale = Scale.LOGITS  # until trials of the module show another
+
     def __init__(
         self, module: nn.Module, name: str, task: Task, head: Head | None, outputs: Any
     ) -> None:
@@ -59,17 +62,28 @@ class Objective:
             self._refuse_renumbered(task, outputs, y)
 
     def flat(self, outputs: Any) -> Tensor:
-        """The predictions, with a row for each row, and each place's outputs side by side."""
-        outputs = first_tensor(outputs)
-        if self._head is not None and self._head.classes_first:
-            outputs = outputs.movedim(1, -1)
+        """Values or logits, with a row for each row, and each place's outputs side by side."""
+        outputs, head = first_tensor(outputs), self._head
+        if head is not None:
+            outputs = outputs.movedim(1, -1) if head.classes_first else outputs
+            outputs = self.scale.to_logits(outputs, head.width)
         return outputs.reshape(len(outputs), -1)
+
+    def loss_at(self, outputs: Any, flat: Tensor, y: Tensor) -> float:
+        """Its own mean loss, if the module's `outputs` had the values `flat`."""
+        first = first_tensor(outputs)
+        if self._head is not None and self._head.classes_first:
+            given = flat.reshape(first.movedim(1, -1).shape).movedim(-1, 1).contiguous()
+        else:
+            given = flat.reshape(first.shape)
+        changed = given if first is outputs else (given, *outputs[1:])
+        return float(self._own("loss", changed, y).mean())
 
     def losses(self, outputs: Any, y: Tensor) -> Tensor:
         """For each row: by default half the squared error, or the cross-entropy."""
         if self.by_batch:
             rows = (slice(row, row + 1) for row in range(len(y)))
-            return torch.stack([self._own("loss", _part(outputs, row), y[row]) for row in rows])
+            return torch.stack([self._own("loss", part(outputs, row), y[row]) for row in rows])
         if self.own_loss:
             return _row_means(self._own("loss", outputs, y))
         outputs, task = self.flat(outputs), self._task
@@ -88,17 +102,29 @@ class Objective:
         return self.losses(outputs, y).to(weights.dtype) @ weights
 
     def own_scores(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
+        """A value for each row."""
         scores = {"loss": self.losses(outputs, y)} if self.own_loss else {}
+        return scores | self._metrics(outputs, y)
+
+    def batch_scores(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
+        """As `own_scores`, but a loss that gives one value for the batch is left so."""
+        scores = {"loss": _row_means(self._own("loss", outputs, y))} if self.own_loss else {}
+        return scores | self._metrics(outputs, y)
+
+    def _metrics(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
         metrics = self._own("metrics", outputs, y) if self.own_metrics else {}
-        return scores | {name: _row_means(values.double()) for name, values in metrics.items()}
+        return {name: _row_means(values.double()) for name, values in metrics.items()}
 
     def _own(self, hook: str, outputs: Any, y: Tensor) -> Any:
         return getattr(self._module, hook)(outputs, y.to(self._types[hook]))
 
     def _refuse_renumbered(self, task: Classification, outputs: Any, y: Tensor) -> None:
         """Its own functions get each class's position, where a plain loop gives them the label."""
-        seen = {place: name for place, name in enumerate(task.classes) if task.shares[place]}
-        are_numbers = all(name.removeprefix("-").isdecimal() for name in seen.values())
+        # Those of the held-out rows count too, though they have no share of the training rows.
+        seen = {
+            p: name for p, name in enumerate(task.classes) if name.removeprefix("-").isdecimal()
+        }
+        are_numbers = all(place in seen for place, share in enumerate(task.shares) if share)
         if not are_numbers or all(int(name) == place for place, name in seen.items()):
             return
         try:
@@ -147,9 +173,9 @@ def _row_means(values: Tensor) -> Tensor:
     return values.flatten(1).mean(1) if values.dim() > 1 else values
 
 
-def _part(outputs: Any, rows: slice) -> Any:
+def part(outputs: Any, rows: slice) -> Any:
     if isinstance(outputs, tuple | list):
-        return tuple(_part(each, rows) for each in outputs)
+        return tuple(part(each, rows) for each in outputs)
     return outputs[rows] if isinstance(outputs, Tensor) and outputs.dim() else outputs
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedsim.protocol import narrow
 from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
@@ -93,7 +94,7 @@ class Channel:
                     self.accepted[node] = self._serial
                 # `array_records` makes a reference cycle, which would keep the arrays alive.
                 sums, rows = split_rows(from_record(cast(ArrayRecord, answered[node]["arrays"])))
-                own = sum(array.nbytes for array in sums.values())
+                own = narrow.unpack(sums, numbers)
                 self.bytes_sent += own * len(clients) + sum(a.nbytes for a in rows.values())
                 if self._describing:
                     sums[DESCRIPTION] = [from_json_array(sums[DESCRIPTION])]

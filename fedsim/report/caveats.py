@@ -20,8 +20,6 @@ def caveats(rows: list[Row], metric: scoring.Metric) -> Iterator[str]:
     varied = {key for row in rows for key in row.case}
     if any(row.at_edge for row in rows):
         yield "* At the edge of its grid: a wider grid may do better."
-    if metric.is_guessed:
-        yield f"A lower {metric.name} was taken to be better. If it isn't, add direction=higher."
     yield from _about_scores(rows, metric.name)
     if any(row.folds > 1 for row in rows):
         yield (
@@ -64,7 +62,8 @@ def about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
     if len(sure) < len(others):
         yield (
             "An interval needs exact scores on several groups of held-out rows or clients. AUC "
-            "has one only for two classes, and only where no site has min_cell."
+            "has one only for two classes, and only where no site has min_cell. A module's score "
+            "that isn't a mean of its rows' own has none."
             if about_rows
             else "An interval for this metric needs two seeds or more."
         )

@@ -10,9 +10,15 @@ from fedsim.base.errors import InputError, suggest
 from fedsim.data.scores import MAIN
 from fedsim.engine.results import Run
 
-RISING = re.compile("accuracy|auc|likelihood|concordance")
-FALLING = re.compile("mse|mae|loss|error|norm|deviance|bic|brier|rounds|seconds|bytes")
-ALSO_RISING = re.compile(r"(?<![a-z])(f1|r2|precision|recall|specificity|dice|iou|mcc)(?![a-z0-9])")
+RISING = "accuracy|auc|auroc|likelihood|concordance|f1|r2|precision|recall|specificity|dice|iou|mcc"
+FALLING = "r?mse|mae|loss|error|gradient_norm|deviance|[ab]ic|brier|rounds|seconds|bytes_sent"
+# A name's last word says what it is: accuracy_drop is no accuracy.
+KNOWN = re.compile(
+    rf"(\w+[._])*?((?P<rising>{RISING})|{FALLING})"
+    r"(_(score|rate|macro|micro|total|per_round|(top|at)?_?\d+))*"
+    r"(_spread\.(mean|min|median|max|worst_decile))?"
+)
+TURNED = re.compile(r"(?<![a-z])(neg|negative|minus|inverse|inv)(?![a-z])")
 ABOUT_ROWS = re.compile(r"(?<![a-z])(test|validation)_|concordance")
 
 
@@ -23,21 +29,24 @@ class Metric:
 
     @property
     def rises(self) -> bool:
-        return self.direction == "higher" if self.direction else higher_is_better(self.name)
+        return (self.direction or usual_direction(self.name)) == "higher"
 
-    @property
-    def is_guessed(self) -> bool:
-        """Whether neither the user nor its name says which way is better."""
-        return not (self.direction or higher_is_better(self.name) or FALLING.search(self.name))
+    def require_direction(self) -> None:
+        if not (self.direction or usual_direction(self.name)):
+            raise InputError(
+                f"fedsim can't tell whether a higher or a lower {self.name} is better. "
+                "Add direction=higher or direction=lower."
+            )
 
     def loss(self, scores: Any) -> Any:
         return -scores if self.rises else scores
 
 
-def higher_is_better(metric: str) -> bool:
-    return bool(
-        RISING.search(metric) or (ALSO_RISING.search(metric) and not FALLING.search(metric))
-    )
+def usual_direction(metric: str) -> str | None:
+    """The better way, if the name tells it."""
+    if TURNED.search(name := metric.lower()) or not (known := KNOWN.fullmatch(name)):
+        return None
+    return "higher" if known["rising"] else "lower"
 
 
 def is_about_rows(run: Run, metric: str) -> bool:

@@ -146,9 +146,10 @@ class Trainer:
             best = np.argmin([self.trainer.losses(each, cohort) for each in models], axis=0)
         """
         rows = self._rows.at(cohort.starts, cohort.sizes)
-        if at.ndim == 1:
+        if at.ndim == 1 and "loss" not in self.network.batched_scores:
             by_row = self.network.row_losses(at, rows.x, rows.y)
         else:
+            at = np.broadcast_to(at, (len(cohort), at.shape[-1]))
             pieces = zip(
                 at, *(np.split(a, rows.offsets[1:-1]) for a in (rows.x, rows.y)), strict=True
             )

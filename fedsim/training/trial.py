@@ -122,6 +122,8 @@ def _obstacles_by_layer(network: Network) -> Iterator[str]:
     for name, layer in network.module.named_modules():
         if not has_batched_form(layer):
             yield f"{layer_name(name, layer)} has no batched form"
+    if network.mixing.in_loss:
+        yield "its `loss` for a row depends on the other rows"
     if network.objective.by_batch:
         yield "its `loss` gives one value for a batch, and not one for each row"
     if not network.vetted:

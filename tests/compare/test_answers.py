@@ -175,7 +175,7 @@ def test_a_fold_is_tuned_without_its_client(compare):
         ("metric=macro_f1", "good", 0.9),
         ("metric=merit direction=higher", "good", 0.9),
         ("metric=macro_f1 direction=lower", "poor", 0.5),
-        ("metric=merit", "poor", 0.5),
+        ("metric=merit direction=lower", "poor", 0.5),
     ],
 )
 def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
@@ -183,7 +183,6 @@ def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
     assert table["difference"].abs().idxmin() == best
     assert table.loc["good", "chosen"] == f"strategy.skill={chosen}"
     said = capsys.readouterr()
-    assert ("add direction=higher" in said.out) == (words == "metric=merit")
     assert "run 1 of 4" in said.err and said.err.count("poor, seed 0") == 1
 
 
@@ -197,6 +196,7 @@ def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
         ("strategy=glm metric=macro_f1", "No method gives metric=macro_f1"),
         (f"{SKILLS} metric=marco_f1", "Did you mean macro_f1?"),
         (f"{SKILLS} metric=test_msee", "Did you mean test_mse?"),
+        (f"{SKILLS} metric=merit", "Add direction=higher or direction=lower"),
         ("strategy=glm direction=higher", "Name that with metric="),
         ("strategy=glm metric=test_mse direction=up", "higher or lower"),
         (

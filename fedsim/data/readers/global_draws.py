@@ -2,8 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -11,20 +10,9 @@ import torch
 from fedsim.base import randomness
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> AbstractContextManager[None]:
     """Python's, NumPy's and torch's generators follow the seed for a while, and are put back."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    keys = randomness.generator(seed, "data set").integers(2**32, size=3).tolist()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(keys[0])
-        np.random.seed(keys[1])  # noqa: NPY002
-        torch.default_generator.manual_seed(keys[2])
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002
+    return randomness.all_globals(randomness.generator(seed, "data set"))
 
 
 def state() -> bytes:
