@@ -8,6 +8,7 @@ from fedsim.method import replies
 from fedsim.method.client import Client
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.optimum import newton_sums
 from fedsim.training.settings import Local
 
 
@@ -39,6 +40,11 @@ class LocalSgd(Client):
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         return replies.mean_change(self, request["parameters"], cohort, how=self)
+
+    def _newton_sums(self, request: Request, cohort: Cohort) -> Reply:
+        """At the end of a simulation, they tell whether a linear model has converged."""
+        rows, classes = self.site.train.at(cohort.starts, cohort.sizes), self.site.schema.classes
+        return Reply(newton_sums(request["theta"], rows, classes is not None))
 
 
 @dataclass(kw_only=True)

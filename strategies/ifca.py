@@ -20,6 +20,8 @@ class Ifca(Strategy):
     components: Count
     restarts: Count
 
+    fits_groups = True  # each model is meant to fit the rows of the clients that pick it
+
     def initial_state(self) -> Arrays:
         """All models start alike, so the first picks are ties, which the clients break by lot."""
         shape = (self.restarts, self.components)

@@ -16,13 +16,16 @@ from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
 from fedsim.data import threads
-from fedsim.engine import secure_statement
+from fedsim.data.schema import Schema
+from fedsim.engine import convergence, secure_statement
 from fedsim.engine.final_scores import final_scores
 from fedsim.engine.loop import Loop
 from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
+from fedsim.method.report import Report
 from fedsim.protocol.messages import EXPORT, SHARED, to_json_array
+from fedsim.stats.mixture_mean import MIXTURE
 from fedsim.stats.response import FAMILY, Response
 
 MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
@@ -37,11 +40,12 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     fitted = strategy.fitted(state)
     scores = final_scores(loop, fitted)
     parameters = fitted["parameters"]
-    personal, owners = _personal(loop, fitted)
+    own, owners = _personal(loop, fitted)
+    personal = own.get("personal")
     for name, other in report.models.items():
         _check_model(name, other, federation)
         path = folder.model.with_stem(f"model_{name}")
-        _write_model(loop, path, {"parameters": other}, None, owners)
+        _write_model(loop, path, {"parameters": other}, {}, owners)
         shutil.copymode(folder.config, path)  # safetensors ignores the umask
         scores.add(name, final_scores(loop, {"parameters": other}, **{SHARED: True}))
     privacy, spent = _privacy(loop)
@@ -56,15 +60,19 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
-    if (
-        federation.linear
-        and not (federation.schema.unit_rows or federation.schema.target_shape)
-        and "coefficients.csv" not in report.files
-    ):
+    schema, verdict = federation.schema, Report()
+    tables |= report.files
+    has_terms = federation.linear and not (schema.unit_rows or schema.target_shape)
+    if has_terms and "coefficients.csv" not in tables:
         tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
+        if "converged" not in report.result:
+            verdict = convergence.judge(loop, fitted, personal)
+    result = report.result | verdict.result | _modelled(schema)
+    if "coefficients.csv" in tables:
+        tables["coefficients.csv"] = convergence.marked(tables["coefficients.csv"], result)
     threads.both(
-        lambda: _write_model(loop, folder.model, fitted, personal, owners),
-        lambda: _write_tables(folder.path, tables | report.files),
+        lambda: _write_model(loop, folder.model, fitted, own, owners),
+        lambda: _write_tables(folder.path, tables),
         federation.population,
     )
 
@@ -82,6 +90,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "warnings": [
             *dict.fromkeys(federation.warnings),
             *report.warnings,
+            *verdict.warnings,
             *_warnings(loop, scores.metrics),
         ],
         "metrics": scores.metrics,
@@ -92,13 +101,20 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,
         },
-        "result": report.result,
+        "result": result,
         "privacy": privacy,
     }
     if federation.secure:
         summary["secure"] = secure_statement.statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
-    return summary, report.shown
+    return summary, report.shown | verdict.shown
+
+
+def _modelled(schema: Schema) -> dict[str, str]:
+    """Which of two classes the coefficients and the scores of chances are about."""
+    if len(classes := schema.classes or []) != 2 or schema.is_survival:
+        return {}
+    return {"modelled_class": classes[1], "reference_class": classes[0]}
 
 
 def _check_model(name: str, parameters: np.ndarray, federation: Federation) -> None:
@@ -114,12 +130,12 @@ def _check_model(name: str, parameters: np.ndarray, federation: Federation) -> N
         )
 
 
-def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
+def _personal(loop: Loop, fitted: Arrays) -> tuple[Arrays, pd.Index]:
     """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
     federation = loop.federation
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
     if not own or (loop.private is not None and (federation.deployed or loop.config.score_share)):
-        return None, federation.names[:0]
+        return {}, federation.names[:0]
     asked = np.arange(federation.population)
     if federation.kept_back is not None and (kept := federation.kept_back[asked]).any():
         federation.warnings.append(
@@ -127,23 +143,22 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[np.ndarray | None, pd.Index]:
             f"saved model gives them the global one: {listed(federation.names[asked[kept]])}."
         )
         if not len(asked := asked[~kept]):
-            return None, federation.names[:0]
+            return {}, federation.names[:0]
     reply = federation.poll(federation.about_model(EXPORT, fitted), asked)
     if len(absent := np.setdiff1d(asked, reply.clients, assume_unique=True)):
         federation.warnings.append(
             "These absent clients have no model of their own in the results, and get the global "
             f"model: {listed(federation.names[absent])}."
         )
-    return reply.rows.get("personal"), federation.names[reply.clients]
+    return reply.rows, federation.names[reply.clients]
 
 
-def _write_model(
-    loop: Loop, path: Path, fitted: Arrays, personal: np.ndarray | None, owners: pd.Index
-) -> None:
+def _write_model(loop: Loop, path: Path, fitted: Arrays, own: Arrays, owners: pd.Index) -> None:
     federation, model = loop.federation, loop.federation.model
     tensors: Arrays = model.to_tensors(fitted["parameters"]) | model.constants
     tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
-    if personal is not None:
+    tensors |= {name: values for name, values in (fitted | own).items() if name.startswith(MIXTURE)}
+    if (personal := own.get("personal")) is not None:
         tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
     response = Response.marked(federation.schema, fitted)
