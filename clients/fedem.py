@@ -13,11 +13,15 @@ from typing import Literal
 import numpy as np
 
 from fedsim.base.errors import InputError
+from fedsim.data import random_groups
 from fedsim.data.rows import Rows, take
+from fedsim.method import scoring
 from fedsim.method.client import Client
+from fedsim.models.linear import LinearModel
 from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import Reply, Request
+from fedsim.protocol.messages import GROUPED, Reply, Request
 from fedsim.stats.mixture import GaussianClients, in_use, posteriors
+from fedsim.stats.mixture_mean import GROUPS, POSTERIOR, PRIOR, mixed_outputs
 from fedsim.stats.moments import client_moments, unpack
 from fedsim.stats.response import FamilyName, Response
 from fedsim.stats.roots import client_roots, symmetric_roots
@@ -104,15 +108,40 @@ class FedEmClient(Client):
         theta, posterior = request["theta"][0, :size], self._posterior(request, cohort)[0][0, :size]
         variance = request["variance"][0, :size] if self._gaussian else np.ones(size)
         fit = theta, variance, posterior, request["basis"]
-        from_moments = self._clients(cohort).information(*fit) if self._gaussian else None
-        return Reply(from_moments or self._design(cohort).information(*fit))
+        source: GaussianClients | Design
+        if not (self._gaussian and (sums := (source := self._clients(cohort)).information(*fit))):
+            sums = (source := self._design(cohort)).information(*fit)
+        # How evenly a group's clients share what is known in each of the request's directions.
+        known = np.stack(list(map(source.curvatures, theta, request["directions"])))
+        shares = known * posterior[:, None]
+        return Reply(sums | {"shares": shares.sum(axis=2), "squares": np.vecdot(shares, known)})
 
     def not_counts(self, request: Request, cohort: Cohort) -> Reply:
         return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
 
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray:
-        """The posterior mean of the regression. If gaussian, it has the least squared error."""
+        """The posterior mean of the regression. Only a gaussian mixture predicts by it."""
         return self._posterior(request, cohort)[0][0].T @ request["theta"][0]
+
+    def export(self, request: Request, cohort: Cohort) -> Reply:
+        reply = super().export(request, cohort)
+        if GROUPS in request.arrays:
+            reply.rows[POSTERIOR] = self._group_weights(request, cohort)
+        return reply
+
+    def score(self, request: Request, cohort: Cohort) -> Reply:
+        if GROUPS not in request.arrays:
+            return super().score(request, cohort)
+        part, how = self.site.parts[request.options["part"]], request.options.get(GROUPED)
+        groups = random_groups.assign(part, cohort.index, cohort.ids, how) if how else None
+        rows, response = part.of(cohort.index), self._response
+        weights = self._group_weights(request, cohort)[rows.owners]
+        outputs = mixed_outputs(
+            response.family, request[GROUPS], weights, rows.x, response.offset(rows)
+        )
+        # They are scored as the one input of a model that passes it on.
+        identity = LinearModel(replace(self.site.schema, shape=[1]), "cpu"), np.array([1.0, 0.0])
+        return scoring.score(*identity, replace(rows, x=outputs), request, groups)
 
     def numbers_per_client(self, request: Request) -> int:
         components = request["weights"].size if "weights" in request.arrays else 1
@@ -146,6 +175,13 @@ class FedEmClient(Client):
             return self._clients(cohort).posterior(request.arrays)
         theta = in_use(request["theta"], request["weights"])
         return posteriors(self._design(cohort).log_densities(theta), request["weights"])
+
+    def _group_weights(self, request: Request, cohort: Cohort) -> np.ndarray:
+        """Each client's posterior, which is the prior for one that has no training rows."""
+        weights, trained = np.tile(request[PRIOR], (len(cohort), 1)), np.flatnonzero(cohort.sizes)
+        if len(trained):
+            weights[trained] = self._posterior(request, cohort[trained])[0][0, : len(weights.T)].T
+        return weights
 
     def _clients(self, cohort: Cohort) -> GaussianClients:
         return GaussianClients(cohort.sizes, self._moments(cohort), lambda: self._roots(cohort))

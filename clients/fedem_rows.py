@@ -80,6 +80,11 @@ class Design:
             complete[k, -2, -2] = shares @ (r * r) / 2
         return louis_sums(scores, complete, posterior)
 
+    def curvatures(self, theta: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """dᵀH_j d at one θ, for each direction d, as (directions, clients)."""
+        _, weights = self.family.residuals_and_weights(self.rows.y, self._eta(theta))
+        return self._by_client(np.square(directions @ self.z.T) * weights)
+
     def _eta(self, theta: np.ndarray) -> np.ndarray:
         return theta @ self.z.T + self.offset
 

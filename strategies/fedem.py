@@ -18,6 +18,7 @@ from fedsim.base.errors import InputError
 from fedsim.method.federation import Federation
 from fedsim.method.report import Report
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.mixture_mean import GROUPS, PRIOR
 from fedsim.stats.moments import least_squares, rank, unpack
 from fedsim.stats.roots import FAINT
 
@@ -130,6 +131,8 @@ class FedEm(EmSettings):
     def fitted(self, state: Arrays) -> Arrays:
         best = self.search(state).best
         shared = {"parameters": best.weights[0] @ best.theta[0]}
+        if not self.gaussian:
+            shared |= {GROUPS: best.theta[best.used], PRIOR: best.weights[best.used]}
         return best.mixtures() | shared | self.response.mark
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:

@@ -16,6 +16,7 @@ from fedsim.data.task import numbered
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
+from fedsim.stats.mixture_mean import GROUPS, POSTERIOR, PRIOR, mixed_outputs
 from fedsim.stats.response import Response
 
 # In model.safetensors, beside the global model's tensors.
@@ -29,55 +30,76 @@ def predictions(
     schema = response.schema
     for message in source.warnings:
         console.warn(message)
-    _warn_of_unknown_cells(source, schema)
+    # Only a model that was fitted to filled-in cells can be given them.
+    fills = config["data"].get("missing", "impute") == "impute"
+    unknown = _unknown_rows(source, schema, fills)
     model = ModelSettings.check(config["model"]).build(schema, config["seed"], device)
     if config.get("init"):  # its frozen parameters are not those of a new module
         model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)
-    outputs = _outputs(model, tensors, schema.encode_features(source.x), source.client, natural)
+    x, owners = schema.encode_features(source.x), _owners(tensors, source.client, natural)
     offset = schema.extra(source.x).get("offset", 0.0) / response.units.target_scale
+    if GROUPS in tensors:
+        weights = tensors[PRIOR]
+        if owners is not None:
+            weights = np.vstack([tensors[POSTERIOR], weights])[owners]
+        outputs = mixed_outputs(response.family, tensors[GROUPS], weights, x, offset)
+    else:
+        outputs = _outputs(model, tensors, x, owners)
     outputs = response.outputs(outputs, offset)
 
-    table = pd.DataFrame({} if source.client is None else {"client": source.client})
     if schema.is_survival:  # a relative hazard, and no chance of the event
-        return table.assign(prediction=np.exp(outputs.ravel()))
-    columns = response.task.predictions(outputs) if model.predicts else numbered("output", outputs)
+        columns = pd.DataFrame({"prediction": np.exp(outputs.ravel())})
+    elif model.predicts:
+        columns = response.task.predictions(outputs)
+    else:
+        columns = numbered("output", outputs)
+    if unknown.any() and not fills:
+        columns = columns[~unknown].reindex(columns.index)
+    table = pd.DataFrame({} if source.client is None else {"client": source.client})
     return pd.concat([table, columns], axis=1)
 
 
-def _outputs(
-    model: Model, tensors: Arrays, x: np.ndarray, client: pd.Categorical | None, natural: bool
-) -> np.ndarray:
-    shared = model.from_tensors(tensors)
+def _owners(tensors: Arrays, client: pd.Categorical | None, natural: bool) -> np.ndarray | None:
+    """Each row's place among the clients' own models, or -1. None if no row can have one."""
     if CLIENT_NAMES not in tensors:
-        return model.outputs(shared, x)
+        return None
     if not natural:
         console.warn("This run's clients were made up, so all rows get the global model.")
-        return model.outputs(shared, x)
+        return None
     if client is None:
         console.warn("The file names no clients, so all its rows get the global model.")
-        return model.outputs(shared, x)
-
-    names = pd.Index(from_json_array(tensors[CLIENT_NAMES]))
-    own = {name: tensors[PERSONAL + name] for name in model.layout}
-    places = names.get_indexer(client.categories)
+        return None
+    places = pd.Index(from_json_array(tensors[CLIENT_NAMES])).get_indexer(client.categories)
     if (places < 0).any():
         strangers = listed(client.categories[places < 0])
         console.warn(f"These clients have no saved model, and get the global model: {strangers}.")
-    parameters = np.where(
-        places[:, None] < 0, shared, model.from_tensors(own, (len(names),))[places]
-    )
-    order = np.argsort(client.codes, kind="stable")
-    sizes = np.bincount(client.codes, minlength=len(places))
+    return places[client.codes]
+
+
+def _outputs(model: Model, tensors: Arrays, x: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
+    shared = model.from_tensors(tensors)
+    if owners is None:
+        return model.outputs(shared, x)
+    own = {name: tensors[PERSONAL + name] for name in model.layout}
+    saved = model.from_tensors(own, (len(next(iter(own.values()))),))
+    places, sizes = np.unique(owners, return_counts=True)
+    parameters = np.where(places[:, None] < 0, shared, saved[places])
+    order = np.argsort(owners, kind="stable")
     return model.own_outputs(parameters, x[order], sizes)[np.argsort(order)]
 
 
-def _warn_of_unknown_cells(source: Source, schema: Schema) -> None:
+def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
+    """Which rows have a missing cell or a level that training lacked, with warnings."""
+    unknown = np.zeros(len(source.y), bool)
+    fate = "its training mean" if fills else "no prediction"
     for name, levels in schema.columns.items():
         column: pd.Series = source.x[name]
         if missing := column.isna().sum():
-            console.warn(f"{name} is missing in {missing:,} rows, which get its training mean.")
+            console.warn(f"{name} is missing in {missing:,} rows, which get {fate}.")
         if levels is not None and len(unseen := column.cat.categories.difference(levels)):
             console.warn(
-                f"{name} has levels that training lacked, taken as missing: {listed(unseen)}."
+                f"{name} has levels that training lacked, whose rows get {fate}: {listed(unseen)}."
             )
+        unknown |= (column.isna() if levels is None else ~column.isin(levels)).to_numpy()
+    return unknown

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.base.arrays import Arrays
+from fedsim.data.rows import CHUNK
 
 from .moments import cancels, quadratic_form, times, unpack
 
@@ -52,10 +53,11 @@ def louis_sums(scores: np.ndarray, complete: np.ndarray, posterior: np.ndarray) 
     size, width, _ = scores.shape
     weighted = scores * posterior[:, None]
     flat = weighted.reshape(size * width, -1)
-    missing = -(flat @ flat.T).reshape(size, width, size, width)
+    outer = (flat @ flat.T).reshape(size, width, size, width)
+    missing = -outer
     for k in range(size):
         missing[k, :, k] = (weighted[k] * (1 - posterior[k])) @ scores[k].T
-    return {"score": weighted.sum(axis=2), "complete": complete, "missing": missing}
+    return {"score": weighted.sum(axis=2), "complete": complete, "missing": missing, "outer": outer}
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,12 @@ class GaussianClients:
         np.matmul(t, times(self.moments, t[:, -1]), out=scores[:, :-1])
         scores[:, -2] = (scores[:, -2] - self.sizes) / 2
         return louis_sums(scores, complete, posterior)
+
+    def curvatures(self, theta: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """dᵀH_j d for each direction d of θ, as (directions, clients). It is the same at any θ."""
+        v, step = np.pad(directions, ((0, 0), (0, 1))), max(1, CHUNK // self.moments.shape[1])
+        blocks = np.split(v, range(step, len(v), step))
+        return np.concatenate([quadratic_form(block) @ self.moments.T for block in blocks])
 
     def _densities(self, theta: np.ndarray, variance: np.ndarray) -> np.ndarray:
         delicate, variance = cancels(theta, variance), variance[:, None]
