@@ -36,19 +36,26 @@ class Information:
     # The eigenvalues of I, with known groups' information scaled to 1, and a vector for each.
     values: np.ndarray
     vectors: np.ndarray  # (components, parameters, eigenvalues)
+    complete: np.ndarray  # known groups' information, as (components, parameters, parameters)
+    scatter: np.ndarray  # Σ_j s_j s_jᵀ of the clients' scores, as (components, parameters) twice
+    # For each component and term: how many equal clients would share what is known of it so evenly.
+    clients: np.ndarray
 
     @staticmethod
     def affordable(fit: Fits) -> bool:
         return bool(fit.size[0] * (fit.theta.shape[2] + 2) <= MOST_PARAMETERS)
 
     @classmethod
-    def of(cls, method: EmSettings, fit: Fits) -> "Information":
+    def of(cls, method: EmSettings, fit: Fits, to_terms: np.ndarray) -> "Information":
+        """Each row of `to_terms` makes a term of θ_k."""
         federation, size = method.federation, int(fit.size[0])
         moments = unpack(federation.ask(Request("moments", fit.mixtures()))["moments"])
         filled = moments[:, -2, -2] >= EMPTY
         directions = _directions(federation, fit, moments, filled)
         basis = directions.right * (directions.real / np.maximum(directions.lengths, 1))[:, None]
-        reply = federation.ask(Request("information", fit.mixtures() | {"basis": basis}))
+        along = _unit(to_terms @ basis) @ basis.mT
+        asked = fit.mixtures() | {"basis": basis, "directions": along}
+        reply = federation.ask(Request("information", asked))
 
         weights, clients = fit.weights[0, :size], federation.population
         score = reply["score"].copy()
@@ -68,14 +75,27 @@ class Information:
         values, scaled = np.linalg.eigh(observed[np.ix_(free, free)] / norms / norms.T)
         vectors = np.zeros((len(free), len(values)))
         vectors[free] = scaled / norms
-        return cls(fit, filled, directions, basis, score, values, vectors.reshape(*score.shape, -1))
+        vectors = vectors.reshape(*score.shape, -1)
+        mean = reply["score"] / clients  # it is 0 at the peak, but for the weights' part
+        scatter = reply["outer"] - clients * np.multiply.outer(mean, mean)
+        even = reply["shares"] ** 2 / np.maximum(reply["squares"], 1e-300)
+        spread = reply["complete"], scatter, even
+        return cls(fit, filled, directions, basis, score, values, vectors, *spread)
 
     @property
     def curved(self) -> np.ndarray:
         return self.values > FLAT
 
-    def covariance(self, to_terms: np.ndarray) -> np.ndarray:
-        """Of to_terms · θ_k, as (components, terms, components, terms). NaN where it is open."""
+    @property
+    def root(self) -> np.ndarray:
+        """The R with I⁻¹ = RRᵀ, as (components, parameters, curved directions)."""
+        return self.vectors[..., self.curved] / np.sqrt(self.values[self.curved])
+
+    def covariance(self, to_terms: np.ndarray, root: np.ndarray) -> np.ndarray:
+        """Of to_terms · θ_k, as (components, terms, components, terms). NaN where it is open.
+
+        `root` is a root of the covariance of all parameters, as `self.root` is of the model's.
+        """
         loads = to_terms @ self.basis @ self.vectors[:, :-2]
         lengths = np.linalg.norm(loads, axis=2)
         unknown = np.linalg.norm(loads[..., ~self.curved], axis=2) > 1e-3 * lengths
@@ -83,7 +103,7 @@ class Information:
             null = np.linalg.qr(self.directions.right[k][:, ~real]).Q
             drift = np.linalg.norm(to_terms @ null, axis=1)
             unknown[k] |= drift > 1e-5 * np.linalg.norm(to_terms, axis=1)
-        factor = loads[..., self.curved] / np.sqrt(self.values[self.curved])
+        factor = to_terms @ self.basis @ root[:, :-2]
         covariance = np.tensordot(factor, factor, (2, 2))
         covariance[unknown] = covariance[:, :, unknown] = np.nan
         return covariance
@@ -96,6 +116,10 @@ class Information:
         theta[0, :size] += np.vecdot(self.basis, step[:, None, :-2])
         weights[0, :size] *= np.exp(step[:, -1].clip(-1, 1))
         return replace(self.fit, theta=theta, weights=weights / weights.sum())
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
 def _directions(

@@ -45,22 +45,22 @@ class TypicalRow:
         return theta @ self.to_intercept + self.schema.target_center
 
     def shown(
-        self, title: str, table: pd.DataFrame, intercepts: pd.DataFrame
+        self, title: str, table: pd.DataFrame, intercepts: pd.DataFrame, note: str = ""
     ) -> dict[str, pd.DataFrame]:
         """The table of coefficients, with these `intercepts` if its own are far from any row."""
         far = np.abs(self._from_zero) > FAR * self.deviations
         if not far.any():
-            return {title: table}
+            return {f"{title}. {note}" if note else title: table}
         place = ", ".join(f"{term} = {value:.5g}" for term, value in self.values.items())
         place = place if len(far) <= MOST_NAMED else self.name
         table, first_rows = table.copy(), table.index[:: len(far) + 1]
         for name, values in intercepts.assign(term=f"intercept at {place}").items():
             table.loc[first_rows, name] = values.to_numpy()
-        note = (
+        where = (
             f"The intercepts are at {self.name}, as 0 is far from the values of "
             f"{listed(np.array(self.schema.terms)[far])}; coefficients.csv has those at 0."
         )
-        return {f"{title}. {note}": table}
+        return {f"{title}. {where} {note}".strip(): table}
 
     @property
     def _from_zero(self) -> np.ndarray:

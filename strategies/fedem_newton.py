@@ -62,8 +62,9 @@ def finish(method: EmSettings, fit: Fits) -> Fits:
     """EM creeps where groups overlap, as they do with such targets, so Newton's method ends it."""
     if not (fit.sound[0] and Information.affordable(fit)):
         return fit
+    no_terms = np.zeros((0, fit.theta.shape[2]))
     for _ in range(MOST_FINAL_STEPS):
-        moved = Information.of(method, fit).newton_step()
+        moved = Information.of(method, fit, no_terms).newton_step()
         level = method.federation.ask(Request("certainty", moved.mixtures()))["log_likelihood"]
         gain = (level - fit.log_likelihood)[0]
         if gain > -tie(fit.log_likelihood)[0]:  # the last step gains less than the rounding

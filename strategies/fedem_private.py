@@ -50,6 +50,8 @@ class PrivateEm(EmSettings):
                 "strategy.exchange=once sends each client's own moments, which is not private. "
                 "Leave it out."
             )
+        if self.errors == "model":
+            raise InputError("Private EM gives no standard errors. Leave strategy.errors out.")
         if idle := [f"strategy.{key}" for key in IDLE if getattr(self, key) != IDLE[key]]:
             raise InputError(
                 f"Private EM makes one fit from a private start, for all of its rounds, so "

@@ -46,7 +46,7 @@ def report(federation: Federation, fitted: Arrays) -> Report:
     )
     title = f"{len(numbers)} groups, whose clients are counted to about ±{noise:,.0f}"
     return Report(
-        result=dict.fromkeys(("log_likelihood", "bic", "icl"))
+        result=dict.fromkeys(("log_likelihood", "bic", "icl", "converged"))
         | {"family": "gaussian", "components": components}
         | error_of(federation, fitted["theta"]),
         files={"coefficients.csv": table},

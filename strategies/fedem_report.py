@@ -61,7 +61,10 @@ def report(search: Search) -> Report:
         overview["for example"] = examples
     means = TypicalRow.at_means(schema, search.starts.pooled)
     at_means = means.intercepts(best.theta[0, order])
-    inference = fedem_coefficients.report(search.method, best, order, means, _tangled(search))
+    converged = bool(np.all(search.running.size != size))
+    inference = fedem_coefficients.report(
+        search.method, best, order, means, _tangled(search), converged
+    )
     title = (
         f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
         f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
@@ -75,7 +78,7 @@ def report(search: Search) -> Report:
             "bic": float(chosen["bic"]),
             "icl": float(chosen["icl"]),
             "family": search.method.response.family.name,
-            "converged": bool(np.all(search.running.size != size)),
+            "converged": converged,
             "components": [
                 {"weight": float(weights[k]), "clients": int(members.counts[k])}
                 | {name: float(values[k]) for name, values in noise.items()}
@@ -85,6 +88,7 @@ def report(search: Search) -> Report:
             "column_means": means.values,
             "candidates": tried.to_dict("records"),
         }
+        | inference.result
         | error_of(federation, best.theta[0, :size]),
         clients={"component": members.groups}
         | {f"posterior_{k}": members.posterior[:, k - 1] for k in numbers},

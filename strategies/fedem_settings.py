@@ -20,6 +20,7 @@ class EmSettings(Strategy):
     start_radius: NonNegative | None
     family: FamilyName = "auto"
     exchange: Literal["rounds", "once"] = "rounds"
+    errors: Literal["cluster", "model"] | None = None  # a stored run that lacks it has the model's
 
     @property
     def response(self) -> Response:

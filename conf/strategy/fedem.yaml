@@ -12,6 +12,7 @@ tolerance: 1.0e-9  # converged when a round gains less log-likelihood a row than
 learn_weights: true  # false fixes them at 1/K
 sigma: null  # a known noise level in the target's units; null learns one for each component
 start_radius: null  # generated data only: one start, this share of the least gap from the truth
+errors: cluster  # cluster allows for clients that differ within a group; model takes a group's rows as independent
 exchange: rounds  # once: each client sends its own moments, and the server searches alone
 
 _about_:

@@ -19,6 +19,7 @@ MOST_LISTED_TERMS = 40
 MOST_CLIENTS = 400
 REACH = 1.5  # of a line, in standard deviations each way
 SURE = 0.9
+UNCONVERGED = "EM had not converged, so these groups are where it stopped, and no fit."
 LINKS = {"binomial": "log-odds of ", "poisson": "log of the mean of "}
 
 
@@ -60,7 +61,9 @@ def _regressions(run: Run) -> Chart:
 
     family = run.summary["result"].get("family", "gaussian")
     outcome = LINKS.get(family, "") + schema.target
-    notes: list[str] = []
+    if family == "binomial" and schema.classes:
+        outcome += f" = {schema.classes[1]}"
+    notes = [UNCONVERGED] if run.summary["result"].get("converged") is False else []
     groups = capped(fits.index, MOST_SERIES, "groups", notes)
     by_difference = np.argsort(-slopes.std(axis=0) * scale, kind="stable")
     panels = []

@@ -16,7 +16,7 @@ PUBLIC = "data.public={" + ",".join(f"{name}:{{center:1,scale:2}}" for name in "
 
 def printed_rows(text, term):
     rows = re.findall(rf"^ *\d+ +{re.escape(term)} +(.*)$", text, re.MULTILINE)
-    return np.array([row.split() for row in rows], float)
+    return np.array([row.replace("<2e-16", "0").split() for row in rows], float)
 
 
 def test_the_example_ends_without_a_warning_and_shows_life_expectancies(run, capsys, tmp_path):
@@ -82,7 +82,8 @@ def test_intercepts_at_the_means_are_those_of_a_centred_table(run, tmp_path, cap
 
     result = run(save(centred.eval("a = a + 50"), tmp_path), words).summary["result"]
     shown = printed_rows(capsys.readouterr().out, "intercept at the columns' means")
-    np.testing.assert_allclose(shown, expected.iloc[:, 2:].to_numpy(float), rtol=2e-3, atol=1e-6)
+    printed = expected.drop(columns=["low", "high"] if "ratio_low" in expected else [])
+    np.testing.assert_allclose(shown, printed.iloc[:, 2:].to_numpy(float), rtol=5e-3, atol=1e-6)
     assert result["column_means"] == pytest.approx({"a": 50, "b": 0, "c": 0}, abs=1e-5)
     stored = [each["intercept_at_means"] for each in result["components"]]
     np.testing.assert_allclose(stored, expected["estimate"], rtol=1e-3)

@@ -15,7 +15,7 @@ from tests.support.helpers import connected, save
 
 TRUTH = np.array([[-0.5, 0.5, -0.4], [0.6, -0.1, 0.3]])  # intercept, a, b
 FAMILIES = ["gaussian", "binomial", "poisson"]
-TWO = "strategy.components=2 strategy.starts=4 evaluate_every=0"
+TWO = "strategy=fedem strategy.components=2 strategy.starts=4 evaluate_every=0"
 
 
 def generated(family, seed=0, clients=60, rows=12):
@@ -64,7 +64,7 @@ def point_of(fit):
 def test_errors_come_from_the_pooled_likelihood(run, tmp_path, family, fixed):
     table = generated(family)
     words = f"strategy.family={family} runtime.nodes=2 {fixed and 'strategy.' + fixed}"
-    fit = run(save(table, tmp_path), TWO, words)
+    fit = run(save(table, tmp_path), TWO, words, "strategy.errors=model")
     result, point = fit.summary["result"], point_of(fit)
     free = 6 if fixed else len(point)
 
@@ -95,6 +95,7 @@ def test_the_binomial_mixture_matches_flexmix(run, real_data, seeds):
         fit = run(
             f"data=csv data.path={folder / expected['file']} data.client=district data.target=use",
             f"data.features=[age,urban] data.test_fraction=0 strategy.components=2 seed={seed}",
+            "strategy.errors=model",
         )
         result, found = fit.summary["result"], fit.coefficients.iloc[[3, 4, 5, 0, 1, 2]]
         np.testing.assert_allclose(found["estimate"], [*expected["estimate"].values()], rtol=1e-3)
@@ -145,8 +146,8 @@ def test_counts_resume_and_are_predicted_as_counts(run, tmp_path):
     resumed = resume(stopped.folder, ["rounds=2000"])
     assert resumed.coefficients.equals(whole.coefficients)
     posterior = softmax(joint(table, "poisson", point_of(whole)), axis=1)
-    own = (posterior @ point_of(whole)[:6].reshape(2, 3))[table["site"]]
-    expected = np.exp(own[:, 0] + own[:, 1] * table["a"] + own[:, 2] * table["b"])
+    eta = table.assign(one=1)[["one", "a", "b"]].to_numpy() @ point_of(whole)[:6].reshape(2, 3).T
+    expected = np.vecdot(posterior[table["site"]], np.exp(eta))
     np.testing.assert_allclose(whole.predict(table)["prediction"], expected, rtol=1e-5)
     error = np.mean(np.square(table["y"] - expected))
     assert whole.summary["metrics"]["train_mse"] == pytest.approx(error, rel=1e-5)
