@@ -102,12 +102,11 @@ def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
         return []
     kept = pd.Series({site: remark["kept"] for site, remark in remarks.items() if "kept" in remark})
     if any(remarks[site]["lost"] is None for site in losing):
-        whose = f"{listed(losing, left_out.MOST_NAMED)}. Under secure sums, only they know how many"
+        whose = f" at {listed(losing, 10)}. Under secure sums, only they know how many"
     else:
-        whose = left_out.by_owner(pd.Series({site: remarks[site]["lost"] for site in losing}), kept)
-    warnings = [
-        f"Rows with a missing cell are left out at these sites: {whose}.{left_out.main_owner(kept)}"
-    ]
+        lost = pd.Series({site: remarks[site]["lost"] for site in losing})
+        whose = f": {left_out.by_owner(lost, kept)}"
+    warnings = [f"Rows with a missing cell are left out{whose}.{left_out.main_owner(kept)}"]
     for site in losing:
         if gone := sorted({*(remarks[site].get("missing") or ())} - {*outlines[site]["names"]}):
             warnings.append(f"No row is left of these clients of site {site}: {listed(gone)}.")

@@ -42,7 +42,8 @@ class Disclosure:
                 return self._check_target(parts | {"train": parts["test"]})
             self._check_each_client(parts["test"], "a client left out by data.split")
         if len(train.y) < self.least:
-            raise self._refusal("The split leaves it", "Hold out fewer rows", "training rows")
+            fix = "Hold out fewer rows, leave out columns with missing cells, or leave the site out"
+            raise self._refusal("The split leaves it", fix, "training rows")
         sampled = not isinstance(config.participation, All) or config.participation.dropout
         if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
             self._check_clients(train.sizes)

@@ -151,7 +151,7 @@ class SiteData:
             "imputed": bool(dataset.imputed),
         }
         if (lost := len(self._source.y) - len(dataset.source.y)) >= (self._site.min_cell or 1):
-            remarks["lost"] = lost
+            remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the server tells of that one
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
 
     def _own_findings(self, dataset: Dataset) -> list[str]:

@@ -13,6 +13,7 @@ FEWEST_ROWS = 10
 # So many different targets, or different rows, are not the same at two sites by chance.
 MANY_TARGETS, MANY_ROWS = 10, 20
 MOST_ROWS = 10**6  # that are searched for rows that two sites share
+ODD = np.uint64(0x9E3779B97F4A7C15)  # a row's cells are the digits of a number in this base
 
 
 def digest(source: Source) -> bytes | None:
@@ -92,12 +93,13 @@ def _hashes(source: Source, chosen: np.ndarray | slice) -> tuple[np.ndarray, np.
     """Of each row's inputs, and of its target."""
     assert isinstance(source.x, pd.DataFrame)
     targets = _cells(source.y[chosen])
-    inputs = np.zeros_like(targets)
+    inputs = np.zeros(len(targets), np.uint64)
     for name in sorted(source.x):
         column = source.x[name].values
         if not _names_clients(column, source.client):
-            inputs = _mixed(inputs, _cells(column[chosen]))
-    return inputs, targets
+            inputs += _cells(column[chosen])
+            inputs *= ODD
+    return _mixed(inputs, np.uint64(0)), targets
 
 
 def _names_clients(column: np.ndarray | pd.Categorical, client: pd.Categorical | None) -> bool:
@@ -114,10 +116,10 @@ def _cells(column: np.ndarray | pd.Categorical) -> np.ndarray:
     with np.errstate(over="ignore"):  # a file that is saved again may have lost its last digits
         rounded = column.astype(np.float32) + np.float32(0)
     rounded[np.isnan(rounded)] = np.nan
-    return rounded.view(np.uint32).astype(np.uint64)
+    return rounded.view(np.uint32)
 
 
-def _mixed(hashes: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def _mixed(hashes: np.ndarray, cells: np.ndarray | np.uint64) -> np.ndarray:
     return pd.util.hash_array(hashes + cells + np.uint64(1))
 
 

@@ -79,8 +79,9 @@ def partition_and_split(
 ) -> Dataset:
     """`first` is the number of the source's first client in a larger federation."""
     missing = checks.missing_cells(source)
-    source, lost = _drop_incomplete(source, getattr(settings, "missing", None) == "drop")
-    if missing is not None and lost is not None:
+    is_dropping = getattr(settings, "missing", None) == "drop"
+    source, lost = _drop_incomplete(source, is_dropping)
+    if is_dropping and missing is not None and lost is not None:  # else they are the target's cells
         missing[left_out.COLUMN] = lost.reindex(missing.index).to_numpy()
     rng = randomness.generator(seed if partition.seed is None else partition.seed, "partition")
     assigned = partition.assign(source, rng)

@@ -76,7 +76,7 @@ def _of_scales(own: Moments, rest: Moments, rows: np.ndarray, sites: int) -> np.
         Verdict.LARGER_SCALE: is_clear & (size > 0),
         Verdict.SMALLER_SCALE: is_clear,
         Verdict.FAR_ABOVE: is_far & (size > 0) & (width > -np.log(2)),
-        Verdict.FAR_BELOW: is_far & (width / size > 0.5),
+        Verdict.FAR_BELOW: is_far & (size < 0) & (width < size + np.log(1.5)),
         Verdict.BELOW: is_low & (mean > 2 * deviation),
     }
     return np.select(list(cases.values()), list(cases))

@@ -15,7 +15,7 @@ class NoRowsLeft(InputError):
 def by_owner(lost: pd.Series, kept: pd.Series) -> str:
     """Those that lost most come first. Both count rows by name."""
     most = lost[lost > 0].nlargest(MOST_NAMED)
-    counts = [f"{name} {n:,} of {n + kept.get(name, 0):,}" for name, n in most.items()]
+    counts = [f"{n:,} of {n + kept.get(name, 0):,} at {name}" for name, n in most.items()]
     more = (lost > 0).sum() - len(most)
     return listed(counts, MOST_NAMED) + (f" and {more:,} more in missing.csv" if more else "")
 

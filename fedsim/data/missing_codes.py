@@ -45,13 +45,13 @@ def far_codes(values: np.ndarray) -> np.ndarray:
         end = len(distinct) - high
         if end - low >= 2 and counts[low:end].sum() > counts.sum() / 4:
             outer = np.r_[:low, end : len(distinct)]
-            if all(_is_far(distinct[i], counts[i], distinct[low:end]) for i in outer):
+            if all(_is_far(distinct[i], counts[i], len(known), distinct[low:end]) for i in outer):
                 return distinct[outer]
     return distinct[:0]
 
 
-def _is_far(value: float, rows: int, others: np.ndarray) -> bool:
-    """`others` are the column's other values, in order."""
+def _is_far(value: float, rows: int, total: int, others: np.ndarray) -> bool:
+    """So many `rows` of the `total` have it. `others` are the other values, in order."""
     text, low, high = label(value, None), others[0], others[-1]
     gap, spread = max(low - value, value - high), high - low
     is_measured, is_repeated = len(others) >= MEASURED, rows >= REPEATED
@@ -61,7 +61,7 @@ def _is_far(value: float, rows: int, others: np.ndarray) -> bool:
         if abs(value) < 10:  # a count can reach 9 by chance
             return bool(is_repeated and gap >= max(3, spread))
         return bool(gap > spread * (0.5 if is_repeated else 1 if abs(value) > 100 else 3))
-    if not (is_measured and is_repeated):
+    if not (is_measured and is_repeated and rows < total / 2):
         return False
     if text in ALSO_REAL and low > 0:  # where the measurements end well short of zero
         quartiles = others[len(others) // 4], others[-1 - len(others) // 4]

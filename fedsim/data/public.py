@@ -59,7 +59,9 @@ def with_listed_levels(source: Source, settings: DataSettings, missing: str | No
     To impute it, nothing need change here, as the encoding doesn't know its level.
     """
     x, warnings = source.x, list(source.warnings)
-    for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
+    if not isinstance(x, pd.DataFrame):
+        return source
+    for name in x.select_dtypes("category"):
         values = x[name].values
         given = _column(settings, name, values)["levels"]
         if not (unlisted := [value for value in values.categories if value not in given]):

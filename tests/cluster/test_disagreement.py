@@ -147,8 +147,8 @@ def test_the_rows_that_sites_lose_are_told_within_their_rules(sites):
     for site, lost in (("a", 2), ("b", 50), ("c", 48)):
         sites.change(site, age=sites.tables[site]["age"].mask(np.arange(80) < lost))
     said = sites.warnings(GLM)
-    whose = "b, c. Under secure sums" if sites.secure else "b 50 of 80, c 48 of 80."
-    assert f"left out at these sites: {whose}" in said
+    whose = " at b, c. Under secure sums" if sites.secure else ": 50 of 80 at b, 48 of 80 at c."
+    assert f"left out{whose}" in said
     assert "78 of the 140 rows used are from a." in said
 
 
@@ -178,7 +178,7 @@ def test_levels_that_are_all_numbers_at_a_site(sites):
     sites.change("c", smoker=0)
     pd.testing.assert_series_equal(estimates(sites.run(GLM)), estimates(sites.simulate(GLM)))
     sites.change("c", smoker=np.nan)
-    words = GLM, "data.missing=impute"
+    words = GLM, "strategy=fedavg rounds=1 data.missing=impute"
     pd.testing.assert_series_equal(estimates(sites.run(*words)), estimates(sites.simulate(*words)))
 
 

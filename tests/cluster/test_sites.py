@@ -155,7 +155,7 @@ def test_sites_may_host_many_clients_and_lack_a_class(sites, run):
 
 def test_clients_of_one_name_are_told_apart(sites):
     sites.set(data={"client": "ward"})
-    result = sites.run("strategy=glm")
+    result = sites.run("strategy=glm data.test_fraction=0.2")
     assert list(result.clients["client"][:3]) == ["north/p", "north/q", "site2/q"]
     assert "test_mse" in result.clients and result.clients["test_mse"].count() == 1  # site10's
 
@@ -166,7 +166,7 @@ def test_clients_of_one_name_are_told_apart(sites):
         (lambda t: t.drop(columns="b"), "", "Site site2 differs: column b is absent"),
         (lambda t: t.drop(columns="b"), "data.features=[a,b]", "site2 .* no column b"),
         (lambda t: t.assign(ward=1), "", "Site site2 differs: column ward is numbers"),
-        (lambda t: t.assign(y=np.arange(len(t)) % 2), "", "site2 differs: the target is categ"),
+        (lambda t: t.assign(y=t["ward"]), "", "site2 differs: the target is categ"),
     ],
 )
 def test_the_site_whose_columns_differ_is_named(sites, change, words, message):

@@ -6,6 +6,7 @@ import pytest
 
 import fedsim
 from fedsim.config.checking import load_config
+from fedsim.data.comparing import scattered_codes
 from fedsim.engine.experiment import resume
 from fedsim.runtimes import simulation
 from fedsim.runtimes.simulation import findings, simulated_data
@@ -187,5 +188,11 @@ def test_real_tables_raise_no_false_alarm(real_data):
         for fraction in (0, 0.2):
             messages = found_in(*words, f"data.test_fraction={fraction}")
             alarms += [(path.stem, text.partition(" in ")[0]) for text in messages]
+        # On a cluster, a site looks for codes in its own rows alone.
+        source = load_config(["data=csv", "strategy=fedavg", *words]).data.load()
+        for name in source.x.select_dtypes(float):
+            for _, own in source.x[name].groupby(source.client.codes):
+                if scattered_codes(own.to_numpy(), np.zeros(len(own), int), 1)[1].any():
+                    assert name == "chol"
     assert len(tables) >= 21
     assert set(alarms) == {("heart_disease", "chol has a value far from all its others at va (0")}

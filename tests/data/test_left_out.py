@@ -27,7 +27,7 @@ def test_the_output_says_whose_rows_are_lost_and_whose_are_left(run, table, tmp_
     table.loc[[0, 1], "y"] = np.nan
     result = run(words(table, tmp_path))
     said = " ".join(result.summary["warnings"])
-    assert "By client: c 40 of 40, b 35 of 40, a 2 of 40. 38 of the 43 rows used are from a" in said
+    assert "40 of 40 at c, 35 of 40 at b, 2 of 40 at a. 38 of the 43 rows used are from a" in said
     assert "No row is left of these clients: c." in said
     assert "38 of the 43 rows" in " ".join(capsys.readouterr().err.split())
     cells = pd.read_csv(result.folder / "missing.csv").set_index(["column", "client"])["missing"]

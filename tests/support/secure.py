@@ -14,7 +14,7 @@ TABLE = "data=csv data.client=clinic evaluate_every=2"
 NUMBER = f"{TABLE} data.target=y data.features=[x,z,ward]"
 CLASS = f"{TABLE} data.target=event data.features=[x,z,ward]"
 METHODS = {
-    "glm": f"{CLASS} strategy=glm",
+    "glm": f"{CLASS} strategy=glm data.test_fraction=0.2",
     "mixed": f"{TABLE} data.formula=y~x+ward+(1|client) strategy=mixed",
     "cox": f"{TABLE} data.formula=Surv(time,event)~x+z strategy=cox",
     "fedem": f"{NUMBER} strategy=fedem strategy.components=2 strategy.starts=3 rounds=4",
