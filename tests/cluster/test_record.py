@@ -198,7 +198,7 @@ def test_an_approval_covers_no_other_plan_or_run(sites, fault):
 
 @slow
 def test_the_operator_hears_of_few_rows_before_statistics_leave(sites, capsys):
-    sites.store("north", sites.tables["north"].head(12)[["a", "b", "c", "y"]])
+    sites.store("north", sites.tables["north"].head(10)[["a", "b", "c", "y"]])
     sites.set("north", min_cell=None)
     heard = {}
 
