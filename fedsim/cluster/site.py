@@ -87,7 +87,8 @@ class Site:
             methods.refuse_others(tree, self.methods)
         if self.rehearsal is None:
             self._refuse_foreign_code(tree)
-            tree |= {"data": self._own_data(tree["data"]), "workdir": str(self.folder)}
+            data = self._own_data(self._with_own_rule_for_gaps(tree))
+            tree |= {"data": data, "workdir": str(self.folder)}
             tree |= {"partition": _defaults("partition=natural")}
         config = check(tree)
         config.data.whole = self.rehearsal is not None
@@ -147,6 +148,15 @@ class Site:
 
     def _path(self, key: str) -> Path:
         return self.folder / Path(str(self.data[key])).expanduser()
+
+    def _with_own_rule_for_gaps(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """A regression asks for complete rows by default, which is no reason to refuse it."""
+        own = self.data.get("missing")
+        # The budget refuses a run without noise, and should be the one to say why.
+        lacks_noise = self.budget is not None and "mechanism" not in tree.get("privacy", ())
+        if tree["data"].get("missing") == "drop" and (own == "error" or lacks_noise):
+            return tree["data"] | {"missing": own or "impute"}
+        return tree["data"]
 
     def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
         usual = _readers().get(asked["_target_"]) or dict.fromkeys(asked)

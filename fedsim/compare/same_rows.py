@@ -12,7 +12,8 @@ from fedsim.data.formula.terms import parse
 
 def holding_out(design: Design) -> Design:
     """A split that is named holds rows out for any method."""
-    if "data.split" in overrides.keys_given(as_words(design.fixed() | next(design.cases()))):
+    first = design.fixed() | next(design.cases())
+    if "data.split" in overrides.keys_given(as_words(first)):
         return design
     return replace(design, shared=design.shared | {"data.split": ["rows"]})
 

@@ -112,7 +112,7 @@ def choices(word: str) -> list[str]:
 
 
 def _marked(word: str) -> str:
-    return word if word.startswith("~") else written_words.marked(_with_quoted_formula(word))
+    return written_words.marked(_with_quoted_formula(word))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from types import GenericAlias
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.grammar.gen.OverrideLexer import InputStream, Token
+from hydra.grammar.gen.OverrideLexer import InputStream, Token  # type: ignore[attr-defined]
 from hydra.grammar.gen.OverrideLexer import OverrideLexer as Lexer
 
 from fedsim.base import written
@@ -49,6 +49,8 @@ def quoted(text: str) -> str:
 
 def marked(word: str, is_option: bool = False) -> str:
     """A KEY=VALUE word, with marks where Hydra would respell it. An option's name is only text."""
+    if word.startswith("~"):
+        return word
     key, _, value = word.partition("=")
     pieces = []
     for tokens, end, within, is_key in _parts(value):

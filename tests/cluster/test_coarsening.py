@@ -32,6 +32,7 @@ def test_the_auc_histogram_shows_no_row(run, tmp_path, monkeypatch):
     wire.tamper = listen
     monkeypatch.setattr(server, "control", lambda _: wire)
     words = f"data=csv data.target=ill strategy=glm runtime=flower runtime.cluster={cluster.folder}"
+    words += " data.test_fraction=0.2"
     coarse = run(words).summary
     assert [histogram.sum() for histogram in sent] == [60, 60]
     assert min(histogram[histogram > 0].min() for histogram in sent) >= 5

@@ -89,7 +89,7 @@ def test_what_singles_out_a_row_is_refused_before_anything_leaves(sites):
     for formula, words, message in [
         ("age ~ diagnosis", GLM, "level of diagnosis"),
         ("age ~ reference", GLM, "level of reference"),
-        ("age ~ gap", f"{GLM} data.missing=impute", "level of gap"),
+        ("age ~ gap", "strategy=fedavg data.missing=impute", "level of gap"),
         ("age ~ factor(stage)", GLM, "level of stage"),
         ("age ~ rare", GLM, "Column rare"),
         ("age ~ common", "strategy=fedavg data.test_fraction=0", "Column common"),
@@ -107,7 +107,8 @@ def test_what_singles_out_a_row_is_refused_before_anything_leaves(sites):
         ("Surv(age, rare) ~ sex", "strategy=cox data.test_fraction=0", "target rare"),
         (
             "y ~ diagnosis",
-            f"{GLM} data.public={{y:{{center:0,scale:1}},diagnosis:[flu,gout]}}",
+            "strategy=fedavg data.missing=impute "
+            "data.public={y:{center:0,scale:1},diagnosis:[flu,gout]}",
             "level of diagnosis",
         ),
         ("y ~ age", "strategy=glm data.test_fraction=0.95", "5 training rows"),

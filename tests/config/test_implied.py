@@ -7,10 +7,13 @@ import statsmodels.formula.api as smf
 
 import fedsim
 from fedsim.cli import main
-from fedsim.config import catalogue
+from fedsim.cluster.folder import initialise
+from fedsim.cluster.site import Site
+from fedsim.config import catalogue, overrides
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
 from tests.support.own_files import write
+from tests.support.sites import configure
 
 TABLE = ["data=csv", "data.path=t.csv", "data.client=site"]
 COLUMNS = [*TABLE, "data.target=y", "data.features=[x,z]"]
@@ -128,6 +131,16 @@ def test_imputing_is_refused_but_a_stored_run_goes_on(monkeypatch):
 def test_a_private_fit_keeps_the_number_of_incomplete_rows_secret():
     run = fedsim.run([*COLUMNS, "strategy=glm", "privacy=gaussian", BOUNDS])
     assert (run.config["data"]["missing"], run.config["data"]["test_fraction"]) == ("impute", 0)
+
+
+def test_a_site_may_refuse_gaps_but_not_fill_them_for_a_regression(tmp_path):
+    bundle = initialise(tmp_path / "cluster", "localhost:9092", ["north"], 9093).bundle("north")
+    asked = overrides.compose(["data=csv", "data.target=y", "strategy=glm"])
+    configure(bundle, data={"path": str(tmp_path / "t.csv"), "missing": "error"})
+    assert Site.open(bundle).config(asked).data.missing == "error"
+    configure(bundle, data={"missing": "impute"})
+    with pytest.raises(fedsim.InputError, match="its operator sets that key"):
+        Site.open(bundle).config(asked)
 
 
 @pytest.mark.slow
