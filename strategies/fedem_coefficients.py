@@ -109,9 +109,9 @@ def _errors(
         in_slice, lone = np.repeat(sliced, len(change)), clients < FEWEST_CLIENTS
         if sliced.any():
             notes.append(
-                f"Groups {listed(numbers[sliced], 10)} get no standard errors: their clients shade "
-                "into each other, so other clients would be divided differently. strategy=mixed "
-                "models such a spread."
+                f"Groups {listed(numbers[sliced], 10)} get no standard errors: they may be only "
+                "slices of one spread of clients, which another sample would cut elsewhere. "
+                "strategy=mixed models such a spread."
             )
         if len(named := labels[(lone & ~in_slice)[in_files] & ~np.isnan(encoded)]):
             notes.append(f"These rest on one client, and get no standard error: {listed(named)}.")

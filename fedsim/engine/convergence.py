@@ -23,8 +23,8 @@ MOST_WORK = 2**34  # rows × parameters²
 MOST_SHOWN = 10
 NOT_A_FIT = "Training has not converged, so coefficients.csv does not hold the regression's fit"
 OFF = (
-    f"{NOT_A_FIT}. Raise rounds. If that changes little, lower strategy.lr, or use "
-    "strategy=scaffold where clients differ. strategy=glm fits a number or two classes exactly."
+    f"{NOT_A_FIT}. Raise rounds or strategy.lr. If the loss has stopped falling, lower "
+    "strategy.lr, or use strategy=scaffold. strategy=glm fits a number or two classes exactly."
 )
 DRIFTING = f"{NOT_A_FIT}: some coefficients were still moving steadily. Raise rounds."
 

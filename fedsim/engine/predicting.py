@@ -98,8 +98,7 @@ def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
         if missing := column.isna().sum():
             console.warn(f"{name} is missing in {missing:,} rows, which get {fate}.")
         if levels is not None and len(unseen := column.cat.categories.difference(levels)):
-            console.warn(
-                f"{name} has levels that training lacked, whose rows get {fate}: {listed(unseen)}."
-            )
+            taken = "taken as missing" if fills else "whose rows get no prediction"
+            console.warn(f"{name} has levels that training lacked, {taken}: {listed(unseen)}.")
         unknown |= (column.isna() if levels is None else ~column.isin(levels)).to_numpy()
     return unknown

@@ -65,9 +65,9 @@ def test_slices_of_one_spread_get_no_errors(run, tmp_path, capsys):
     fit = run(save(generated(0, 100, 20, 0, 1), tmp_path), f"{FIT}3")
     assert fit.coefficients[BLANKS].isna().all(axis=None)
     assert pd.read_csv(fit.folder / "covariance.csv", index_col="term").isna().all(axis=None)
-    assert "shade into each other" in " ".join(capsys.readouterr().out.split())
+    assert "slices of one spread" in " ".join(capsys.readouterr().out.split())
     assert main(["report", str(fit.folder)]) == 0
-    assert "shade into each other" in (fit.folder / "report.html").read_text()
+    assert "slices of one spread" in (fit.folder / "report.html").read_text()
 
 
 def test_what_rests_on_one_client_gets_no_error(run, tmp_path):

@@ -184,7 +184,7 @@ def test_refusals(run, tmp_path, family, words, message):
 
 
 def covered(family, seed, folder):
-    """Whether each coefficient's interval holds the truth. docs/fedem.md has seeds 0–199."""
+    """Whether each coefficient's interval holds the truth, or NaN. docs/fedem.md has 200 seeds."""
     data = save(generated(family, seed, clients=200), folder)
     method = connected(data, TWO, f"strategy.family={family} seed={seed}")
     state = method.initial_state()
@@ -193,10 +193,12 @@ def covered(family, seed, folder):
     found = method.report(state).files["coefficients.csv"]
     orders = TRUTH.ravel(), TRUTH[::-1].ravel()
     truth = min(orders, key=lambda order: np.linalg.norm(found["estimate"] - order))
-    return ((found["low"] <= truth) & (truth <= found["high"])).to_numpy()
+    holds = (found["low"] <= truth) & (truth <= found["high"])
+    return np.where(found["low"].isna(), np.nan, holds)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_intervals_cover_the_truth(tmp_path, family):
-    assert 0.85 < np.mean([covered(family, seed, tmp_path) for seed in range(15)]) < 1
+    found = np.array([covered(family, seed, tmp_path) for seed in range(15)])
+    assert 0.85 < np.nan_to_num(found).mean() < 1
