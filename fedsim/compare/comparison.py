@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
-from fedsim.compare import folds, spelling
+from fedsim.compare import folds, same_rows, spelling
 from fedsim.compare.design import Design, design
 from fedsim.compare.publishing import publish
 from fedsim.compare.running import Job, Outcome, Runner, runner
@@ -52,9 +52,11 @@ def compare(texts: Sequence[str]) -> Path:
 
 
 def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
+    plan = same_rows.with_formulas_method(same_rows.holding_out(plan))
     if not plan.methods:
         plan = with_suitable_methods(plan)
     plan.check_size()
+    plan = same_rows.on_same_rows(plan)
     contests, configs = _contests(plan)
     is_usual = plan.metric is None or spelling.check_metric(plan.metric, configs)
     if plan.metric is not None:

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import overrides, own_files
+from fedsim.config import implied, overrides, own_files
 from fedsim.config.overrides import Settings, as_words
 
 Choices = dict[str, list[str]]
@@ -86,9 +86,6 @@ def design(words: Sequence[str]) -> Design:
         if in_file.get(key) is not None:
             value = overrides.quoted(str(in_file[key])) if key == "out" else str(in_file[key])
             stored.setdefault(("", key), [value])
-    # A formula alone would hold no rows out.
-    if "data.formula" in {*in_file, *(key for _, key in given | stored)}:
-        stored.setdefault(("", "data.test_fraction"), [str(in_file.get("data.test_fraction", 0.2))])
     if ("", "metric") in given:  # the experiment's direction was that of its own metric
         stored.pop(("", "direction"), None)
     if ("", "strategy") in given and ("", "method") not in given:
@@ -107,7 +104,7 @@ def design(words: Sequence[str]) -> Design:
     for key in ("metric", "direction", "out", "jobs"):
         if len(values := shared.pop(key, [])) > 1:
             raise InputError(f"{key} takes one value.")
-        single[key] = str(overrides.parse(f"{key}={values[0]}").value()) if values else None
+        single[key] = overrides.text_of(f"{key}={values[0]}") if values else None
     if not re.fullmatch("[1-9][0-9]{0,2}", jobs := single["jobs"] or "1"):
         raise InputError(f"jobs={jobs} must be a whole number from 1 to 999, such as jobs=2.")
     if (direction := single["direction"]) not in (None, "higher", "lower"):
@@ -118,10 +115,11 @@ def design(words: Sequence[str]) -> Design:
     found = Design(shared, methods, seeds, single["metric"], single["out"], int(jobs), direction)
     own = {pair: values for pair, values in parsed.items() if pair[0]}
     found = _with_own(found, own, typed=[label for label, _ in given])
+    has_formula = "data.formula" in shared or in_file.get("data.formula")
     for label, choices in found.methods.items():
-        if label in overrides.options()["strategy"]:
+        if label in overrides.options()["strategy"] and label != implied.AUTO:
             choices.setdefault("strategy", [label])
-        elif "strategy" not in choices | shared and not chosen:
+        elif "strategy" not in choices | shared and not (chosen or has_formula):
             raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
     return found
 
@@ -150,7 +148,7 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         overrides.refuse_unparsable([word], "compare")
         override = overrides.parse(word)
         several = override.is_sweep_override()
-        values = list(override.sweep_string_iterator()) if several else [word.partition("=")[2]]
+        values = overrides.choices(word)
         key = override.key_or_group
         if key != "hydra.searchpath":
             own_files.refuse_idle_hydra(key, sweep=False)
@@ -183,7 +181,8 @@ def _points(choices: Choices) -> Iterator[Settings]:
 
 def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
     groups = overrides.options()
-    blocks = overrides.compose(as_words({k: v for k, v in (shared | own).items() if k in groups}))
+    choosing = {k: v for k, v in (shared | own).items() if k in groups or k == "data.formula"}
+    blocks = overrides.compose(as_words(choosing))
 
     def fits(key: str) -> bool:
         group, _, rest = key.partition(".")

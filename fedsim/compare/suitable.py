@@ -8,7 +8,7 @@ from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.compare import folds
 from fedsim.compare.design import Choices, Design
-from fedsim.config import declared, overrides
+from fedsim.config import declared, formula_words, implied, overrides
 from fedsim.config.about import Problem
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import as_words
@@ -30,13 +30,22 @@ def with_suitable_methods(design: Design) -> Design:
     if "privacy" in design.shared:
         private = design.shared["privacy"] != ["none"]
     methods = {}
-    for name, choices in _candidates(_problems(federation, private)).items():
-        strategy = load_config(as_words(settings | {"strategy": name})).strategy
+    candidates = _candidates(_problems(federation, private))
+    if config.data.parsed_formula and not private:
+        candidates.setdefault(formula_words.method_for(config.data.parsed_formula), {})
+    for name, choices in candidates.items():
+        own = load_config(as_words(settings | {"strategy": name}))
+        strategy = own.strategy
         if federation.deployed and _moves_rows(strategy, federation):
             continue
         strategy.federation = federation
         try:
             strategy.check()
+            implied.refuse_imputing(own.tree)
+            if federation.imputed and implied.needs_complete_rows(own.tree):
+                raise InputError(
+                    "it needs complete rows. To compare on those, add data.missing=drop."
+                )
         except InputError as error:
             console.say(f"Left out {name}: {error}")
             continue
