@@ -19,7 +19,8 @@ ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
 
 class PlainSender(Sender):
     def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        totals = {n: rows.sum(0, summing_type(rows.dtype)) for n, rows in reply.terms.items()}
+        terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
+        totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}
         return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:

@@ -20,6 +20,7 @@ from fedsim.protocol import narrow
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import (
     GROUPED,
+    OCCASION,
     SHARED,
     Reply,
     Request,
@@ -43,7 +44,7 @@ def is_built_in(client: "Client") -> bool:
 def _keyed(client: "Client", request: Request, chunk: Cohort) -> AbstractContextManager[None]:
     if is_built_in(client):  # its draws are keyed by client
         return nullcontext()
-    occasion = request.options.get(own_draws.OCCASION, 0)
+    occasion = request.options.get(OCCASION, 0)
     # Where the units are rows, two chunks may begin with the same client.
     first = int(chunk.ids[0]), int(chunk.starts[0])
     return own_draws.of_client(client.site, request.phase, chunk.round, occasion, *first)
@@ -168,7 +169,7 @@ class Client(NumPyClient):
             with _keyed(self, request, chunk):
                 reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
             if not sender.clips(request.phase):
-                self.site.term_types |= {name: rows.dtype for name, rows in reply.terms.items()}
+                self.site.term_types |= {n: np.asarray(t).dtype for n, t in reply.terms.items()}
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
             yield sender.reduce(request.phase, reply, chunk)

@@ -13,13 +13,12 @@ from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
 from fedsim.method.census import Census
-from fedsim.method.own_draws import OCCASION
 from fedsim.method.sizes import Sizes
 from fedsim.models.linear import LinearModel
 from fedsim.models.model import Model
 from fedsim.participation import All, Participation, Schedule
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import Reply, Request
+from fedsim.protocol.messages import OCCASION, Reply, Request
 
 
 @dataclass(kw_only=True)

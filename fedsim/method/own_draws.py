@@ -2,24 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedsim.aggregation.plain import PlainSender
 from fedsim.aggregation.private_sender import PrivateSender
 from fedsim.base import randomness
+from fedsim.method.federation import Federation
 from fedsim.method.node_data import NodeData
 
-if TYPE_CHECKING:
-    from fedsim.method.federation import Federation
-
-OCCASION = "draws.occasion"  # an option that tells a strategy's questions apart
 # All that the engine calls. Flower's hooks are given the round, and call the rest.
 FLOWERS_HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 OTHER_HOOKS = ("initial_state", "finished", "fitted", "probe", "report")
 
 
 def of_client(site: NodeData, purpose: str, *keys: int) -> AbstractContextManager[None]:
-    """Not where the draws may be meant as secret noise, since the server knows the seed."""
+    """Not at a real site or under secret noise: the draws may be noise that the seed would tell."""
     is_simulated = isinstance(site.sender, PlainSender | PrivateSender)
     if site.sender.protects or not is_simulated:
         return nullcontext()
@@ -29,7 +26,7 @@ def of_client(site: NodeData, purpose: str, *keys: int) -> AbstractContextManage
 class StrategyDraws:
     """Keys each call of a hook by its name and the round, so that a resume draws the same."""
 
-    def __init__(self, federation: "Federation", round_: int) -> None:
+    def __init__(self, federation: Federation, round_: int) -> None:
         self._federation, self._round = federation, round_
 
     def follow(self, strategy: Any) -> None:

@@ -1,6 +1,6 @@
 """The clients' numbers of rows."""
 
-from collections.abc import ItemsView, KeysView, ValuesView
+from collections.abc import ItemsView
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ class Sizes(np.ndarray):
     @classmethod
     def of(cls, parts: Any) -> "Sizes":
         sizes = parts["train"].view(cls)
-        sizes._parts = dict(parts)
+        sizes._parts = dict(parts.items())
         return sizes
 
     def __getitem__(self, key: Any) -> Any:
@@ -26,11 +26,6 @@ class Sizes(np.ndarray):
         """What is computed from it is a plain array."""
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
-    def keys(self) -> KeysView[str]:
-        return self._parts.keys()
-
-    def values(self) -> ValuesView[np.ndarray]:
-        return self._parts.values()
-
     def items(self) -> ItemsView[str, np.ndarray]:
+        """There is no `keys`, for which pandas would take it as a dict."""
         return self._parts.items()

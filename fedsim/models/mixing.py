@@ -57,7 +57,7 @@ class Mixing:
                 mixes = not _adds_up(name, values, pieces)
                 # A mean over all labels weighs rows by their padding, which a row may do without.
                 self.in_loss |= mixes and name == "loss" and not (y == NO_LABEL).any()
-                if mixes or (values.dim() == 0 and not _adds_up(name, values, slices)):
+                if mixes or (values.dim() == 0 and not _are_alike(name, slices, pieces)):
                     self.batched.add(name)
                     if not _is_weighted_mean(name, values.mean(), pieces, twice):
                         self.sized.add(name)
@@ -74,7 +74,7 @@ def _targets(task: Task) -> Iterator[Tensor]:
         if task.shape:
             y = y.where(torch.rand(shape) < 0.5, torch.randint(count, shape))
         yield y
-    if task.shape and count > 2:
+    if task.shape:
         padded = y.clone()
         padded.view(ROWS, -1)[::2, 1:] = NO_LABEL
         yield padded
@@ -100,6 +100,12 @@ def _adds_up(name: str, values: Tensor, pieces: tuple[Scores, ...]) -> bool:
     if values.dim():
         return found.shape == values.shape and _close(found, values)
     return _close(found.mean(), values) or _close(found.sum(), values)
+
+
+def _are_alike(name: str, first: tuple[Scores, ...], second: tuple[Scores, ...]) -> bool:
+    if len(first) != len(second) or not all(first):
+        return False
+    return _close(*(torch.stack([piece[name] for piece in each]) for each in (first, second)))
 
 
 def _is_weighted_mean(name: str, value: Tensor, pieces: tuple[Scores, ...], twice: Scores) -> bool:

@@ -213,7 +213,7 @@ def test_what_is_refused_before_any_run(compare, capsys, words, message):
 
 
 def test_a_name_that_own_code_might_give_costs_one_run_of_each_method(compare, capsys):
-    compare("data.target=y", SKILLS, "metric=virtue", status=2)
+    compare("data.target=y", SKILLS, "metric=virtue direction=higher", status=2)
     assert "No method gives metric=virtue" in capsys.readouterr().err
     assert len(list(Path().glob("out/runs/*"))) == 2
 

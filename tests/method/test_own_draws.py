@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -50,7 +51,7 @@ class Rolling(fedsim.Client):
         return fedsim.Reply({"roll": draws()})
 
     def train(self, request, cohort):
-        return fedsim.Reply(updates=np.tile(np.r_[draws(), 0], (len(cohort), 1)))
+        return fedsim.Reply(updates=torch.tensor([*draws(), 0]).repeat(len(cohort), 1))
 
 
 @dataclass
@@ -141,4 +142,5 @@ def test_the_federations_sizes_are_those_of_its_clients(tmp_path):
     assert len(sizes) == 12 and list(sizes) == sizes["train"].tolist()
     assert (sizes + sizes["test"]).tolist() == rows.tolist()
     assert type(sizes / sizes.sum()) is type(sizes[:2]) is np.ndarray
+    assert pd.DataFrame(index=federation.names).assign(n=sizes)["n"].tolist() == list(sizes)
     assert isinstance(sizes.sum(), np.integer)
