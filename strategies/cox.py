@@ -22,7 +22,7 @@ from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
 
 from .glm_newton import NOT_CONVERGED, TOLERANCE, half_step_back
-from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, modelled
+from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table
 
 MOST_COLUMNS = 2000
 CODINGS = (["0", "1"], ["1", "2"], ["false", "true"], ["no", "yes"])  # censored, and an event
@@ -85,12 +85,11 @@ class Cox(Strategy):
             for part, sizes in federation.sizes.items()
             if sizes.any()
         }
-        title = f"Hazard that {schema.target} is {modelled(schema)['modelled_class']}, within "
+        title = f"Hazard that {schema.target} is {(schema.classes or [])[-1]}, within "
         title += f"clients: {events:,} events in {rows:,} rows"
         title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
         return Report(
             result={
-                **modelled(schema),
                 **by_term(table),
                 "log_likelihood": reply["log_likelihood"],
                 "null_log_likelihood": float(state["null"]),

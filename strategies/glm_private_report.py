@@ -12,7 +12,6 @@ from .inference import (
     by_term,
     coefficient_table,
     covariance_table,
-    modelled,
     rows_used,
     to_terms,
 )
@@ -55,7 +54,6 @@ def private_report(
         result={
             "family": response.family.name,
             "errors": "model",
-            **modelled(schema),
             **by_term(table),
             "converged": converged,
             "intervals_withheld": bool(warnings),

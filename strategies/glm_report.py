@@ -21,7 +21,6 @@ from .inference import (
     by_term,
     coefficient_table,
     covariance_table,
-    modelled,
     rows_used,
 )
 
@@ -62,7 +61,6 @@ class Fit:
             result={
                 "family": self.family.name,
                 "errors": self.errors,
-                **modelled(self.response.schema),
                 **by_term(table),
                 "deviance": self.deviance,
                 "log_likelihood": self._log_likelihood(),

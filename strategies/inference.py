@@ -13,8 +13,8 @@ from fedsim.stats.wald import printed_p_values, with_ratio
 
 UPPER = 0.975
 IMPUTED = (
-    "Missing cells were filled with means, which the standard errors don't allow for. "
-    "Compare with data.missing=drop."
+    "This run began by filling missing cells with means, which the standard errors don't allow "
+    "for. Start a new run, which uses the complete rows."
 )
 
 
@@ -64,13 +64,6 @@ def as_shown(table: pd.DataFrame) -> pd.DataFrame:
     """For the terminal. It has one interval, which is the ratio's where there is a ratio."""
     shown = table.drop(columns=["low", "high"]) if "ratio_low" in table else table
     return shown.assign(p_value=printed_p_values(table["p_value"]))
-
-
-def modelled(schema: Schema) -> dict[str, str]:
-    """For summary.json: which of two classes the coefficients are about."""
-    if len(classes := schema.classes or []) != 2:
-        return {}
-    return {"modelled_class": classes[1], "reference_class": classes[0]}
 
 
 def by_term(table: pd.DataFrame) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from fedsim.base.errors import InputError
 from fedsim.config import overrides
 from fedsim.config.checking import check
 from fedsim.config.config import Config
-from fedsim.data.dataset import partition_and_split
 from fedsim.engine.audit import Finding, attack_runs
+from fedsim.runtimes.simulation import simulated_data
 
 DEFAULTS = {"privacy": "bisr", "privacy.epsilon": 1, "participation": "cyclic", "rounds": 12}
 RATE = 1 / 4  # of taking part, unless participation.per_round is given
@@ -40,7 +40,7 @@ def _rate(config: Config) -> float:
         raise InputError("There is no claim to audit. Use, for example, privacy=bisr.")
     if getattr(config.participation, "per_round", None) is None:
         return RATE
-    dataset = partition_and_split(config.data.load(), config.data, config.partition, config.seed)
+    dataset = simulated_data(config)[0]
     units = (
         len(dataset.rows["train"][0]) if config.strategy.unit == "example" else dataset.population
     )

@@ -47,7 +47,7 @@ class SiteData:
             if (entry := public.entry_for(config.data, config.data.target_name)) is not None:
                 kind = kinds.CATEGORIES if isinstance(entry, list) else kinds.NUMBERS
                 source = kinds.with_target(source, classes, kind)
-        self._missing = getattr(config.data, "missing", None)
+        self._missing = config.unlisted_levels
         # The clients' sizes have no noise, so a run could count the rows of any level for free.
         self._is_imputing = site.budget is not None and site.data.get("public") is None
         if site.budget is not None:

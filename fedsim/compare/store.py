@@ -64,7 +64,8 @@ class Store:
         files.write_text(path, command)
 
     def _digest(self, config: Config) -> str:
-        tree = {key: value for key, value in config.tree.items() if key not in ("out", "workdir")}
+        idle = ("out", "workdir", "edition")
+        tree = {key: value for key, value in config.tree.items() if key not in idle}
         if tree["runtime"].get("min_nodes") is None:  # then waiting longer changes no result
             tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
         parts = [tree, self._fingerprint(config), code.digests(config)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import declared, example, formula_words, implied, overrides
+from fedsim.config import declared, example, formula_words, implied, migrations, overrides
 from fedsim.config.config import Config, RunSettings
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
@@ -70,7 +70,9 @@ def check(tree: dict[str, Any]) -> Config:
         privacy=privacy,
         runtime=runtime,
         tree=tree,
+        unlisted_levels=getattr(data, "missing", None),
     )
+    migrations.restore_defaults(config)
     if config.score_share:
         if chosen_every:
             raise InputError(

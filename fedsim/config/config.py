@@ -16,6 +16,7 @@ from fedsim.data.partition import Partition
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings
+from fedsim.data.statistics import Description
 from fedsim.method.census import Census
 from fedsim.method.client import Client
 from fedsim.method.node import Node
@@ -40,6 +41,7 @@ class RunSettings:
     # Where the user's own modules are, so that a run can be opened from elsewhere.
     workdir: Path
     init: Path | None = None
+    edition: Count = 1  # see migrations.py
 
 
 @dataclass(kw_only=True)
@@ -60,6 +62,12 @@ class Runtime(ABC):
 
     def recall(self, vault: Path) -> None:  # noqa: B027
         """Before a resume: `vault` is the run's checkpoint folder."""
+
+    def compare_sites(
+        self, config: "Config", told: list[Description], whole: list[Description], target: str
+    ) -> list[str]:
+        """Warnings of real sites that disagree, from their descriptions and the pooled one."""
+        return []
 
     def session(self) -> AbstractContextManager[None]:
         """All that the runtime starts ends with this."""
@@ -86,6 +94,7 @@ class Config(RunSettings):
     runtime: Runtime
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
+    unlisted_levels: str | None  # what becomes of those that data.public lacks, as `data.missing`
     _model: Model | None = None
 
     @property

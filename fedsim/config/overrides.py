@@ -25,6 +25,7 @@ from fedsim.config.written_words import quoted
 
 Settings = dict[str, str]  # values as they are typed, by key
 
+EDITION = 2  # of the defaults; see migrations.py
 PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
 # Hydra's own config groups, which only a sweep uses.
 SWEEP_GROUPS = (
@@ -86,6 +87,8 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
     client = tree["strategy"].get("client") if isinstance(tree.get("strategy"), dict) else None
     for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
+    if tree.setdefault("edition", EDITION) != EDITION:
+        raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree
 
 

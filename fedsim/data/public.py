@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
+from fedsim.data import level_order
 from fedsim.data.readers.column import level
 from fedsim.data.readers.spelling import name_key, tidy
 from fedsim.data.rows import Rows
@@ -46,7 +47,7 @@ def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     if not isinstance(source.y, pd.Categorical):
         return source
     classes = list(_column(settings, settings.target_name, source.y)["levels"])
-    y = source.y.set_categories(classes).copy()
+    y = source.y.set_categories(pd.Index(classes, name=source.y.categories.name)).copy()
     unlisted = y.isna() & ~source.y.isna()
     y[unlisted] = classes[0]
     warning = f"{unlisted.sum():,} rows' class isn't in data.public, and is taken as {classes[0]}."
@@ -114,7 +115,9 @@ def _column(settings: DataSettings, name: str, values: Any) -> Description:
             raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")
         spelled = tidy if settings.keeps_as_written(name) else level
         # A blank stays as it is: in a text, it can be the next character.
-        return {"levels": {spelled(value) or value: 1 for value in entry}}
+        order = level_order.order_of(values)
+        described = {"levels": {spelled(value) or value: 1 for value in entry}}
+        return described | ({"order": order} if order else {})
     if entry is None or isinstance(entry, list):
         raise InputError(
             f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' or "

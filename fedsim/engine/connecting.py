@@ -29,8 +29,7 @@ def connect(config: Config) -> Federation:
         descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
         census.imputed = column_sums.has_gaps(descriptions[0], int(described["train"].sum()))
     schema = pooled_schema(config, descriptions, census.target)
-    if (compare := getattr(config.runtime, "compare_sites", None)) is not None:
-        census.warnings += compare(config, told, descriptions, census.target)
+    census.warnings += config.runtime.compare_sites(config, told, descriptions, census.target)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     if config.score_share:  # they have no noise, and all else about the rows now has

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.errors import Diverged
-from fedsim.engine import trail
 from fedsim.engine.folder import Progress, RunFolder
 from fedsim.method.federation import Federation
 
@@ -22,8 +21,6 @@ def check_divergence(
     folder: RunFolder,
 ) -> None:
     schema = federation.schema
-    if federation.linear:
-        trail.extend(progress, parameters)
     if answered := line.get("clients", 0):
         fruitless = line.get("non_finite") == answered
         progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0

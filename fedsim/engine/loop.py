@@ -13,12 +13,12 @@ from flwr.app import ConfigRecord
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
-from fedsim.engine import private_scales
+from fedsim.config.migrations import refuse_miscoded
+from fedsim.engine import private_scales, trail
 from fedsim.engine.beginning import begin
 from fedsim.engine.divergence import check_divergence
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder
 from fedsim.engine.history import History
-from fedsim.engine.migrations import refuse_miscoded
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request, from_record, to_record
 
@@ -115,6 +115,8 @@ class Loop:
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
         parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
+        if federation.linear:
+            trail.extend(progress, parameters)
         check_divergence(parameters, line, progress, self.federation, self.folder)
         return line
 

@@ -112,7 +112,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
 
 def _modelled(schema: Schema) -> dict[str, str]:
     """Which of two classes the coefficients and the scores of chances are about."""
-    if len(classes := schema.classes or []) != 2 or schema.is_survival:
+    if len(classes := schema.classes or []) != 2:
         return {}
     return {"modelled_class": classes[1], "reference_class": classes[0]}
 

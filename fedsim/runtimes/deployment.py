@@ -20,6 +20,7 @@ from fedsim.cluster.folder import Cluster, in_order
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
 from fedsim.config.config import Config, Runtime
+from fedsim.data import level_order
 from fedsim.data.partition import Auto, Natural
 from fedsim.data.statistics import Description
 from fedsim.method.census import Census
@@ -108,14 +109,17 @@ class FlowerRuntime(Runtime):
         self, config: Config, told: list[Description], whole: list[Description], target: str
     ) -> list[str]:
         """As `comparison.findings`. A rehearsal has compared its clients already."""
-        if self.cluster is None or "columns" not in told[0]:
+        if self.cluster is None:
             return []
+        orders = level_order.site_warnings(dict(zip(self._grid.sites, told, strict=True)), target)
+        if "columns" not in told[0]:
+            return orders
         if not config.data.public:
             comparison.refuse_other_codes(self._grid.sites, told, self._settled)
         if config.privacy is not None or len(told) < 2:  # a verdict has no noise
             return []
         whole = [] if config.data.public else whole
-        return comparison.findings(self._grid, told, whole, target, self._resuming)
+        return orders + comparison.findings(self._grid, told, whole, target, self._resuming)
 
     def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)

@@ -68,7 +68,7 @@ def findings(dataset: Dataset, config: Config, resuming: bool) -> list[str]:
 def simulated_data(config: Config) -> tuple[Dataset, Census]:
     source = config.data.load()
     if config.data.public:
-        source = with_listed_levels(source, config.data, getattr(config.data, "missing", None))
+        source = with_listed_levels(source, config.data, config.unlisted_levels)
     stratify = site_stratifies(config.strategy.unit if config.score_share else None)
     dataset = partition_and_split(source, config.data, config.partition, config.seed, 0, stratify)
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)

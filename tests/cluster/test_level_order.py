@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedsim.base.errors import InputError
 from fedsim.cluster import server
 from fedsim.cluster.folder import initialise
 from tests.support.secure import SITES, pin
@@ -29,3 +30,19 @@ def fit(request, run, tmp_path, monkeypatch):
 def test_sites_that_share_no_level(fit, tmp_path):
     fit([trial(["high"]), trial(["medium"]), trial(["low"])])
     assert_odds_of_trial(tmp_path / "run0")
+
+
+def turned(name):
+    table = trial()
+    return table.assign(**{name: table[name].cat.set_categories(table[name].cat.categories[::-1])})
+
+
+def test_sites_that_order_the_classes_differently_are_named(fit):
+    with pytest.raises(InputError, match="site b has sick before well"):
+        fit([trial(), turned("y"), trial()])
+
+
+def test_sites_that_order_a_feature_differently_are_named(fit, capsys):
+    fit([trial(), trial(), turned("dose")])
+    said = " ".join(capsys.readouterr().err.split())
+    assert "levels of dose are stored in different orders" in said and "site c has" in said

@@ -9,7 +9,7 @@ from statsmodels.api import OLS, Logit
 
 import fedsim
 from fedsim.cli import main
-from fedsim.engine.migrations import refuse_miscoded
+from fedsim.config.migrations import refuse_miscoded
 from tests.support.helpers import connected
 
 RNG = np.random.default_rng(3)

@@ -86,7 +86,7 @@ class Derived:
     def equal(self, name: str, level: str) -> np.ndarray:
         column = self._column(name, "categories")
         values = column.categories(limited=False)
-        matches = values.isin(column.levels_for(level))
+        matches = values.isin(column.levels_for(level)) & ~column.coded_otherwise([level], values)
         if self._whole and not matches.any() and level not in CONDITION_LEVELS:
             raise refusal(f"{name} has no level {level}. It has {listed(values.categories, 20)}.")
         self._warn(case_warnings({name: values}))

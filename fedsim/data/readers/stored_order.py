@@ -20,7 +20,7 @@ class StoredOrder:
     spelled: Callable[[str], str]  # a stored value, as the column's levels are
     is_labelled: bool
     is_target: bool
-    is_public: bool  # whether data.public lists the levels
+    public: list[str] | None  # the levels as data.public lists them
     whole: bool  # false at a site
 
     def arrange(self, values: pd.Categorical) -> tuple[pd.Categorical, list[str]]:
@@ -32,13 +32,13 @@ class StoredOrder:
                 present = {level: stored[level] for level in values.categories if level in stored}
                 (doubtful if self._is_in_doubt(sheet) else certain)[sheet.file] = present
         if certain:
-            is_needed = self.is_target and not self.is_public
+            is_needed = self.is_target and self.public is None
             order, warnings = level_order.agreed(self.name, certain, is_needed)
         else:
             order, warnings = self._despite_doubt(doubtful)
         warnings = warnings or self._label_warnings(values)
-        if self.is_public:
-            return values, self._public_warnings(values, order)
+        if self.public is not None:
+            return self._as_listed(values, order, self.public) if certain else (values, [])
         return (level_order.arranged(values, order) if order else values), warnings
 
     def _order(self, sheet: Sheet) -> Order:
@@ -97,12 +97,16 @@ class StoredOrder:
                 return [f"{said} Each file's own labels are taken. {fix}"]
         return []
 
-    def _public_warnings(self, values: pd.Categorical, order: Order) -> list[str]:
-        stored, used = (level_order.in_order(values.categories, each) for each in (order, {}))
-        if stored[:1] == used[:1]:
-            return []
-        fix = "data.positive names the class" if self.is_target else "relevel() names another"
-        return [
-            f"With data.public, the first level of {self.name} is {used[0]}, by spelling, and not "
-            f"the file's {stored[0]}. {fix}."
+    def _as_listed(
+        self, values: pd.Categorical, order: Order, public: list[str]
+    ) -> tuple[pd.Categorical, list[str]]:
+        """A file's own list may have been made from its rows, so the public one stands for it."""
+        places: Order = {self.spelled(level): place for place, level in enumerate(public)}
+        stored, used = (level_order.in_order(values.categories, each) for each in (order, places))
+        warnings = [
+            f"The first level of {self.name} is {first}, as in data.public, and not the file's "
+            f"{stored[0]}. List the levels in the file's order to keep that."
+            for first in used[:1]
+            if first != stored[0]
         ]
+        return level_order.arranged(values, places), warnings

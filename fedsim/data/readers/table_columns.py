@@ -17,7 +17,7 @@ from fedsim.data.readers.table_settings import TableSettings, without
 
 @dataclass(kw_only=True)
 class TableColumns(TableSettings):
-    level_order: Literal["stored", "sorted"] = "sorted"  # as in a stored config that lacks the key
+    level_order: Literal["stored", "sorted"] = "stored"
 
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
         roles = {"target": self.target, "client": self.client, "split": self.time_column}
@@ -77,9 +77,13 @@ class TableColumns(TableSettings):
             spelled=tidy if column is None or column.as_written else level,
             is_labelled=column is None or column.is_labelled,
             is_target=name_key(name) == name_key(self.target),
-            is_public=bool(self.public),
+            public=self._public_levels(name),
             whole=self.whole,
         )
+
+    def _public_levels(self, name: str) -> list[str] | None:
+        entry = next((v for n, v in self.public.items() if name_key(n) == name_key(name)), [])
+        return (entry if isinstance(entry, list) else []) if self.public else None
 
     def _check_missing(self, column: Column) -> None:
         if self.missing == "error" and column.is_missing.any():

@@ -151,10 +151,17 @@ def test_orders_that_conflict_only_together():
     assert level_order.in_order("pqr", level_order.merged(orders)) == ["q", "r", "p"]
 
 
-def test_public_levels_go_by_spelling_and_say_so():
-    source = reader(trial(), client="site", public={"dose": DOSES, "y": ["well", "sick"]}).load()
-    assert levels(source.y) == ["sick", "well"]
-    assert any("not the file's well" in warning for warning in source.warnings)
+def test_public_levels_keep_their_order_where_the_file_stores_one(tmp_path):
+    def fit(classes):
+        public = f"data.public={{dose:[{','.join(DOSES)}],y:[{classes}]}}"
+        words = ["data.client=site", "data.formula=y ~ dose", public, f"out='{tmp_path}/{classes}'"]
+        return fedsim.run(words, trial()).summary
+
+    kept, turned = fit("well,sick"), fit("sick,well")
+    assert kept["result"]["modelled_class"] == "sick" and not kept["warnings"]
+    assert list(kept["result"]["coefficients"]) == ["intercept", *(f"dose={d}" for d in DOSES[1:])]
+    assert turned["result"]["modelled_class"] == "well"
+    assert "not the file's well" in str(turned["warnings"])
 
 
 def test_a_resume_never_changes_the_order(run, tmp_path):
@@ -163,7 +170,7 @@ def test_a_resume_never_changes_the_order(run, tmp_path):
     whole = run(words, "data.level_order=sorted rounds=2")
     run(words, "data.level_order=sorted rounds=1")
     stored = yaml.safe_load((tmp_path / "run1/config.yaml").read_text())
-    del stored["data"]["level_order"]  # as an earlier release wrote it
+    del stored["data"]["level_order"], stored["edition"]  # as an earlier release wrote it
     (tmp_path / "run1/config.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))
     assert resume(tmp_path / "run1", ["rounds=2"]).summary["metrics"] == whole.summary["metrics"]
 

@@ -1,8 +1,23 @@
-"""All that is known of what earlier releases stored."""
+"""All that is known of what earlier releases stored.
+
+A stored config is never rewritten, as sites hash it. Its `edition` says under which defaults the
+run began, so that it can go on under them. Version 0.2 and those before it stored none.
+"""
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.config.config import Config
+from fedsim.data.readers.table_columns import TableColumns
 from fedsim.data.schema import Schema
+
+
+def restore_defaults(config: Config) -> None:
+    """Those that decide which rows a run has, and how they are encoded."""
+    if config.edition > 1:
+        return
+    config.unlisted_levels = "impute"
+    if isinstance(config.data, TableColumns):
+        config.data.level_order = "sorted"
 
 
 def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) -> None:
