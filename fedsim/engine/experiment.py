@@ -73,12 +73,12 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
 
 
 @explained()
-def resume(path: str | Path, overrides: Sequence[str] = ()) -> Run:
+def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str] = ()) -> Run:
     """Continue a run from its last checkpoint, perhaps to another round or on another device."""
     started = time.perf_counter()
     folder = RunFolder.open(path)
-    with folder.locked():
-        tree, progress = resuming.changed(folder, overrides), resuming.checked_progress(folder)
+    with resuming.opened(folder, overrides, trust) as tree:
+        progress = resuming.checked_progress(folder)
         if tree.get("rounds") == 0 and progress.round:  # too few, like any other such number
             resuming.refuse_fewer(folder, progress)
         config = check(tree)

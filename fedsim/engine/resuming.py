@@ -13,6 +13,15 @@ from fedsim.engine.history import History
 from fedsim.engine.plan_storage import PATH_KEYS, PATIENCE_KEYS
 
 
+@contextmanager
+def opened(
+    folder: RunFolder, overrides: Sequence[str], trust: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """Lock the folder, and give the config to go on with."""
+    with folder.locked():
+        yield changed(folder, overrides)
+
+
 def changed(folder: RunFolder, overrides: Sequence[str]) -> dict[str, Any]:
     """The config that the run is working towards, with the command's words."""
     tree = folder.read_goal()
