@@ -62,7 +62,8 @@ class PrivateEm(EmSettings):
         # The audit asks for the form before there is a federation, too.
         rounds = self.federation.rounds if hasattr(self, "federation") else self.default_rounds
         return PrivateForm(
-            statistics=(MAGNITUDES, POOLED, replace(ROUNDS, releases=rounds), MEMBERS)
+            statistics=(MAGNITUDES, POOLED, replace(ROUNDS, releases=rounds), MEMBERS),
+            not_covered=("the clients' numbers of rows, which set the length of its steps",),
         )
 
     def initial_state(self) -> Arrays:

@@ -6,6 +6,6 @@ trust: central  # who adds the noise: central (the server), distributed (each si
 colluders: 1  # how many sites may side with the server under distributed trust
 bands: auto  # how many rounds' noise is mixed; auto takes the lowest error that fits in memory
 memory_mb: 1024  # the most megabytes that the stored noise may take
-noise_source: seed  # seed gives noise that repeats and protects nobody; entropy gives secret noise
+noise_source: auto  # entropy makes a release, with secret noise, and seed a rehearsal, which protects nobody; auto releases only a run on your own data
 scale_share: auto  # the share of the budget for scaling columns that have public bounds; auto is 0.1
-score_share: auto  # the share for the final scores; 0 leaves them exact, and auto is 0.1 where there are bounds
+score_share: auto  # the share for noisy final scores; with 0 a release has none, and auto is 0.1 for a release or where there are bounds

@@ -100,7 +100,7 @@ class Private(Aggregator):
                 "Under privacy, a round's request must have the phase `train`, or one with a "
                 f"declared Statistic, and not '{phase}'."
             )
-        if is_for_node(phase) or phase in (SCORE, EXPORT):  # every statement lists what these give
+        if is_for_node(phase) or (phase in (SCORE, EXPORT) and not self.uncovered.refuses):
             return
         if any(each.phase not in (SCALES, SCORES) for each in self.plan.statistics):
             raise RunError(

@@ -1,17 +1,17 @@
-"""What a private run let through without noise, in the words of its statement."""
+"""What a private run lets through without noise. A rehearsal lists it, and a release refuses."""
 
 import json
 from pathlib import Path
 
 from fedsim.base import files
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, RunError
 
 
 class Uncovered:
     """Each item is on disk before it is used, so that no kill or resume shortens the list."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, refuses: bool = False) -> None:
+        self._path, self.refuses = path, refuses
         self.items: list[str] = []
         if path.exists():
             try:
@@ -25,7 +25,7 @@ class Uncovered:
         """`unrecorded` says that, without the file, the strategy may have asked anything so far."""
         if self._path.exists():
             return
-        if unrecorded:
+        if unrecorded and not self.refuses:
             self.items.append("whatever the strategy asked outside the rounds before this resume")
         self._store()
 
@@ -42,6 +42,11 @@ class Uncovered:
         )
 
     def _add(self, item: str) -> None:
+        if self.refuses:
+            raise RunError(
+                f"A private release can't use {item}. Declare a Statistic for that in the "
+                "PrivateForm, or rehearse with privacy.noise_source=seed."
+            )
         if item not in self.items:
             self.items.append(item)
             self._store()

@@ -85,10 +85,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def read_marked_yaml(path: Path) -> dict[str, Any]:
     """For `written.settled`, where some of its values are names."""
+    stored = marked_yaml(path)
+    check_format(stored, path)
+    return cast(dict[str, Any], stored)
+
+
+def marked_yaml(path: Path) -> Any:
+    """As `read_marked_yaml`, of a file with no format number."""
     try:
         raw = path.read_bytes()
         text = written.marked_yaml(raw.decode(json.detect_encoding(raw)))
-        stored = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (UnicodeError, yaml.reader.ReaderError):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except PermissionError:
@@ -100,8 +107,6 @@ def read_marked_yaml(path: Path) -> dict[str, Any]:
             f"{getattr(error, 'problem', error)}. In YAML, indent with spaces, put a space after "
             "each colon, and put text with backslashes in single quotes."
         ) from None
-    check_format(stored, path)
-    return cast(dict[str, Any], stored)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,13 +10,12 @@ from pathlib import Path
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, RunError
 from fedsim.compare import folds, same_rows, spelling
-from fedsim.compare.design import Design, design
+from fedsim.compare.design import Design, config_of, design
 from fedsim.compare.publishing import publish
 from fedsim.compare.running import Job, Outcome, Runner, runner
 from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.compare.workers import workers
-from fedsim.config.checking import load_config
 from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
@@ -99,13 +98,13 @@ def _contests(plan: Design) -> tuple[list[Contest], list[Config]]:
                 configs += [_checked(plan, label, settings) for settings in candidates]
                 contests.append(contest)
     for seed in plan.seeds[1:]:
-        load_config(as_words(contests[0].candidates[0] | {"seed": seed}))
+        config_of(contests[0].candidates[0] | {"seed": seed})
     return contests, configs
 
 
 def _checked(plan: Design, label: str, settings: Settings) -> Config:
     try:
-        config = load_config(as_words(settings | {"seed": plan.seeds[0]}))
+        config = config_of(settings | {"seed": plan.seeds[0]})
     except InputError as error:
         raise InputError(f"For {label}: {error}") from None
     if plan.jobs > 1 and not isinstance(config.runtime, LocalRuntime):
@@ -169,7 +168,7 @@ def _grouped(work: Runner, groups: list[list[Job]]) -> list[list[Outcome]]:
 
 
 def _pinned(plan: Design, candidates: list[Settings]) -> list[Settings]:
-    if isinstance(partition := load_config(as_words(candidates[0])).partition, Artificial):
+    if isinstance(partition := config_of(candidates[0]).partition, Artificial):
         # The split is by client, so all seeds need the same clients.
         pinned = {"partition.seed": plan.seeds[0]} if partition.seed is None else {}
         candidates = [settings | pinned for settings in candidates]
@@ -209,7 +208,7 @@ def _row(plan: Design, contest: Contest, winner: int | Exception, outcomes: list
 
 def _validated(settings: Settings) -> Settings:
     """With some of the training rows held out."""
-    if load_config(as_words(settings)).data.validation_fraction:
+    if config_of(settings).data.validation_fraction:
         return settings
     return settings | {"data.validation_fraction": VALIDATION_FRACTION}
 

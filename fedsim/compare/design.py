@@ -10,6 +10,8 @@ from typing import Any
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.config import implied, overrides, own_files
+from fedsim.config.checking import load_config
+from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 
 Choices = dict[str, list[str]]
@@ -70,6 +72,10 @@ class Design:
         first = self.fixed() | next(self.cases())
         known = (_fitting(first | option, own, set()) for option in options for own in firsts)
         return set(self.shared).difference(*known)
+
+
+def config_of(settings: Settings) -> Config:
+    return load_config(as_words(settings), is_measuring=True)
 
 
 def design(words: Sequence[str]) -> Design:

@@ -2,9 +2,9 @@
 
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster import secure_checks
+from fedsim.compare.design import config_of
 from fedsim.config import overrides
-from fedsim.config.checking import load_config
-from fedsim.config.overrides import Settings, as_words
+from fedsim.config.overrides import Settings
 from fedsim.data.split import EACH_CLIENT
 from fedsim.engine.results import Run
 from fedsim.report.row import Row
@@ -20,7 +20,7 @@ class Folds:
 
     def of(self, settings: Settings) -> list[Settings]:
         """What each fold adds to the settings. Any other split is one fold that adds nothing."""
-        config = load_config(as_words(settings))
+        config = config_of(settings)
         if config.data.split != EACH_CLIENT:
             return [{}]
         if config.runtime.masks_sums():
@@ -33,7 +33,7 @@ class Folds:
 
 def openable(settings: Settings) -> Settings:
     """For a look at the data before there are folds."""
-    is_folded = load_config(as_words(settings)).data.split == EACH_CLIENT
+    is_folded = config_of(settings).data.split == EACH_CLIENT
     return settings | UNSPLIT if is_folded else settings
 
 
@@ -57,7 +57,7 @@ def joined(rows: list[Row]) -> Row:
 
 
 def _clients(settings: Settings) -> list[str]:
-    config = load_config(as_words(settings | UNSPLIT))
+    config = config_of(settings | UNSPLIT)
     with config.runtime.session():
         census = config.runtime.open(config)[1]
     names = census.names.tolist()

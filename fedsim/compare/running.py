@@ -19,8 +19,9 @@ from fedsim.base import console
 from fedsim.base.errors import Diverged, InputError, RunError
 from fedsim.base.failures import explanation
 from fedsim.compare import starts
+from fedsim.compare.design import config_of
 from fedsim.compare.store import Store
-from fedsim.config.checking import check, load_config
+from fedsim.config.checking import check
 from fedsim.config.overrides import Settings, as_words
 from fedsim.engine import experiment
 from fedsim.engine.folder import RunFolder
@@ -68,14 +69,14 @@ class Runner:
         return [path if isinstance(path, Exception) else found[path] for path in paths]
 
     def _path(self, settings: Settings) -> Path | Exception:
-        config = load_config(as_words(settings))
+        config = config_of(settings)
         try:
             return self._store.path(config)
         except Exception as error:  # its data can't be read, or its module built
             return _explained(error)
 
     def _results(self, waiting: dict[Path, Job]) -> Iterator[tuple[Path, float | Exception]]:
-        trees = {path: load_config(as_words(job[0])).tree for path, job in waiting.items()}
+        trees = {path: config_of(job[0]).tree for path, job in waiting.items()}
         if self._pool is None:
             yield from map(_attempt, trees.values(), trees)
             return

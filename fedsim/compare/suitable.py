@@ -7,10 +7,9 @@ from typing import Any
 from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.compare import folds
-from fedsim.compare.design import Choices, Design
+from fedsim.compare.design import Choices, Design, config_of
 from fedsim.config import declared, formula_words, implied, overrides
 from fedsim.config.about import Problem
-from fedsim.config.checking import load_config
 from fedsim.config.overrides import as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
@@ -22,7 +21,7 @@ def with_suitable_methods(design: Design) -> Design:
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
     others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
-    config = load_config(as_words(folds.openable(settings | {"strategy": _most_general()})))
+    config = config_of(folds.openable(settings | {"strategy": _most_general()}))
     with config.runtime.session():
         federation = connect(config)
     given = design.shared.keys() | overrides.set_in_own_files(as_words(design.fixed())).keys()
@@ -34,7 +33,7 @@ def with_suitable_methods(design: Design) -> Design:
     if config.data.parsed_formula and not private:
         candidates.setdefault(formula_words.method_for(config.data.parsed_formula), {})
     for name, choices in candidates.items():
-        own = load_config(as_words(settings | {"strategy": name}))
+        own = config_of(settings | {"strategy": name})
         strategy = own.strategy
         if federation.deployed and _moves_rows(strategy, federation):
             continue

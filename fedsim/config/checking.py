@@ -9,8 +9,9 @@ from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import declared, example, formula_words, implied, migrations, overrides
+from fedsim.config import declared, example, formula_words, implied, migrations, overrides, release
 from fedsim.config.config import Config, RunSettings
+from fedsim.data.split import site_stratifies
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
 from fedsim.models.settings import ModelSettings
@@ -20,11 +21,12 @@ from fedsim.training.settings import Local, local_settings
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 
 
-def load_config(words: Sequence[str]) -> Config:
-    return check(example.with_stated_groups(overrides.compose(words), words))
+def load_config(words: Sequence[str], is_measuring: bool = False) -> Config:
+    return check(example.with_stated_groups(overrides.compose(words), words), is_measuring)
 
 
-def check(tree: dict[str, Any]) -> Config:
+def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
+    """A run that `is_measuring` is one of many, so by default it only rehearses any privacy."""
     tree = {"workdir": str(Path.cwd())} | tree
     tree.pop("compare", None)  # an experiment's words for `fedsim compare`
     known = [*GROUPS, *RunSettings.__annotations__, "experiment"]
@@ -39,6 +41,7 @@ def check(tree: dict[str, Any]) -> Config:
 
     runtime = build("runtime", tree["runtime"])
     runtime.adapt(tree)
+    release.decide_noise(tree, runtime, is_measuring)
     privacy = _privacy(tree["privacy"])
     name, strategy, make_client = _method(tree["strategy"], privacy)
     if privacy is not None and hasattr(make_client(), "after_noise"):
@@ -72,13 +75,13 @@ def check(tree: dict[str, Any]) -> Config:
         tree=tree,
         unlisted_levels=getattr(data, "missing", None),
     )
+    config.must_cover = config.is_release
+    is_covered = config.is_release or config.score_share
+    config.stratifies = site_stratifies(strategy.unit if is_covered else None)
     migrations.restore_defaults(config)
-    if config.score_share:
-        if chosen_every:
-            raise InputError(
-                "A run with private scores is scored once, at its end. Leave evaluate_every out, "
-                "or use privacy.score_share=0, which leaves all scores without noise."
-            )
+    if config.must_cover:
+        release.refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
+    if config.is_release:
         config.evaluate_every = tree["evaluate_every"] = 0
     return config
 

@@ -95,15 +95,26 @@ class Config(RunSettings):
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
     unlisted_levels: str | None  # what becomes of those that data.public lacks, as `data.missing`
+    must_cover: bool = False  # whether all that its ε wouldn't cover is refused
+    stratifies: bool = True  # whether a simulation splits the rows by class
     _model: Model | None = None
 
     @property
+    def is_release(self) -> bool:
+        """A private run is a release, with secret noise, or else a rehearsal, with the seed's."""
+        return self.privacy is not None and self.privacy.noise_source == "entropy"
+
+    @property
+    def hides_clients(self) -> bool:
+        return self.is_release and self.strategy.unit == "client"
+
+    @property
     def score_share(self) -> float:
-        """Of the budget. With 0 the scores have no noise."""
+        """Of the budget, for scores with noise."""
         if self.privacy is None:
             return 0.0
         if self.privacy.score_share == "auto":
-            return USUAL_SCORE_SHARE if self.data.has_bounds else 0.0
+            return USUAL_SCORE_SHARE if self.data.has_bounds or self.is_release else 0.0
         return self.privacy.score_share
 
     def build_model(self, schema: Schema) -> Model:

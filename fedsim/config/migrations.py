@@ -4,6 +4,8 @@ A stored config is never rewritten, as sites hash it. Its `edition` says under w
 run began, so that it can go on under them. Version 0.2 and those before it stored none.
 """
 
+from dataclasses import replace
+
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
@@ -18,6 +20,16 @@ def restore_defaults(config: Config) -> None:
     config.unlisted_levels = "impute"
     if isinstance(config.data, TableColumns):
         config.data.level_order = "sorted"
+    if (privacy := config.privacy) is not None:
+        if privacy.score_share == "auto" and not config.data.has_bounds:
+            config.privacy = replace(privacy, score_share=0)
+        config.must_cover = False
+        config.stratifies |= not config.score_share
+
+
+def not_covered(config: Config) -> list[str]:
+    """What a release may have given away before it was resumed."""
+    return ["any scores that an earlier version of fedsim has logged"] * (config.edition == 1)
 
 
 def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) -> None:

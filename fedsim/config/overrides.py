@@ -87,6 +87,10 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
     client = tree["strategy"].get("client") if isinstance(tree.get("strategy"), dict) else None
     for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
+    if isinstance(tree.get("data"), dict) and isinstance(file := tree["data"].get("public"), str):
+        from fedsim.data import public_file  # it loads pandas
+
+        tree["data"]["public"] = public_file.read(file)  # so that it is stored, and reaches sites
     if tree.setdefault("edition", EDITION) != EDITION:
         raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree

@@ -92,6 +92,7 @@ class DataSettings(ABC):
     public: dict[Name, Public]
     transform: Name | None = None
 
+    is_published = False  # true of generated data and public benchmarks, which hold no secret
     whole = True  # false at a site, whose rows may lack a class that others have
 
     @abstractmethod

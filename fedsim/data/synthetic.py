@@ -25,6 +25,8 @@ Drawn = tuple[np.ndarray, np.ndarray, dict[str, Any]]
 class Generated(DataSettings):
     clients: Count
 
+    is_published = True
+
     def check_size(self, numbers_each: int) -> None:
         if self.clients * numbers_each > limits.CELLS:
             raise InputError(

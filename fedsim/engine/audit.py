@@ -25,6 +25,7 @@ from fedsim.engine.protection import noise_for, plan_for
 from fedsim.engine.wiretap import TappedSender, Wiretap
 from fedsim.privacy import attack, statement
 from fedsim.privacy.bounds import lower_bounds
+from fedsim.privacy.form import SCORES
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import from_record, to_record
 from fedsim.runtimes.local import LocalRuntime
@@ -101,7 +102,7 @@ def _tapped_run(config: Config) -> Wiretap:
             arrays, _ = strategy.aggregate_train(round_, tap.send(messages))
         if plan.statistics:  # the report may ask for some
             strategy.report(from_record(arrays))
-        if config.score_share:
+        if plan.bounds(SCORES):
             private_scores.metrics(federation, plan, strategy.fitted(from_record(arrays)))
     return tap
 

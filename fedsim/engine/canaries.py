@@ -28,6 +28,8 @@ class Canaries(DataSettings):
     height: float
     owners: np.ndarray  # the client of each
 
+    is_published = True
+
     def load(self) -> Source:
         count, owners = len(self.signs), self.owners
         client = pd.Categorical.from_codes(owners, [str(i) for i in range(owners[-1] + 1)])
@@ -39,7 +41,7 @@ class Canaries(DataSettings):
 
 def canary_config(tree: dict[str, Any], rate: float) -> Config:
     """The user's method, mechanism, rounds and rate of taking part, on canaries."""
-    config = check(tree)
+    config = check(tree, is_measuring=True)
     assert config.privacy is not None
     # Scales and scores pass the same door, and canaries have no columns, so scores stand for both.
     scales = config.privacy.scale_share

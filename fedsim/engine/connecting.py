@@ -11,6 +11,7 @@ from fedsim.aggregation.secure import Secure
 from fedsim.config.config import Config
 from fedsim.data import pooling
 from fedsim.data.contrasts import with_formula
+from fedsim.data.partition import DEALT_AT_RANDOM
 from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
@@ -32,8 +33,9 @@ def connect(config: Config) -> Federation:
     census.warnings += config.runtime.compare_sites(config, told, descriptions, census.target)
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
-    if config.score_share:  # they have no noise, and all else about the rows now has
-        census.warnings, census.missing = [], None
+    if config.is_release:  # all the others tell of the rows
+        census.warnings = [DEALT_AT_RANDOM] * (DEALT_AT_RANDOM in census.warnings)
+        census.missing = None
     if config.start is not None:
         schema = config.start.encoding_for(schema)
         census.fingerprint += f" from {config.start.checksum}"
@@ -57,6 +59,7 @@ def connect(config: Config) -> Federation:
         seed=config.seed,
         rounds=config.rounds,
         deployed=config.runtime.deployed,
+        must_cover=config.must_cover,
         secure=config.runtime.masks_sums(),
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),

@@ -13,7 +13,7 @@ from fedsim.data import left_out
 from fedsim.method.federation import Federation
 
 
-def show_data(federation: Federation) -> None:
+def show_data(federation: Federation, hides_clients: bool) -> None:
     """What was understood of the data, before any training."""
     schema, sizes = federation.schema, federation.sizes
     say(f"Task     {schema.task.describe()}")
@@ -23,10 +23,11 @@ def show_data(federation: Federation) -> None:
     trained = sizes["train"][: federation.population]
     unseen = len(federation.names) - federation.population
     others = f"; {unseen:,} more never train" if unseen else ""
-    say(
-        f"Clients  {federation.population:,}, with {trained.min():,} to {trained.max():,} training "
-        f"rows each (median {np.median(trained):,.0f}){others}"
+    each = (
+        f", with {trained.min():,} to {trained.max():,} training rows each "
+        f"(median {np.median(trained):,.0f})"
     )
+    say(f"Clients  {federation.population:,}{'' if hides_clients else each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if federation.missing is not None:
         cells = federation.missing.drop(columns=left_out.COLUMN, errors="ignore")
@@ -56,8 +57,11 @@ def show_summary(
     for title, frame in (tables | {"Scores": _score_table(summary["metrics"])}).items():
         if len(frame):
             show_table(title, frame)
-    if privacy := summary["privacy"]:
-        say("Privacy", "bold", stderr=False)
+    if (privacy := summary["privacy"]) and privacy["kind"] == "rehearsal":
+        say("Rehearsal of privacy", "bold", stderr=False)
+        say(f"{privacy['guarantee']}\n", stderr=False)
+    elif privacy:
+        say("Private release", "bold", stderr=False)
         say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
         say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
     if secure := summary.get("secure"):

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.base import console
-from fedsim.base.errors import NodeLost, RunError
+from fedsim.base.errors import InputError, NodeLost, RunError
 from fedsim.base.failures import explained, explanation
 from fedsim.config import implied, written_words
 from fedsim.config.checking import check, load_config
@@ -85,8 +85,14 @@ def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str]
         if resuming.nothing_to_do(config, folder):
             folder.read_model()
             folder.drop_goal()
-            console.say(f"{folder.path} has already finished. To go on, give a larger rounds=.")
+            more = "" if config.privacy else " To go on, give a larger rounds=."
+            console.say(f"{folder.path} has already finished.{more}")
             return Run(folder.path)
+        if folder.is_sealed:
+            raise InputError(
+                f"{folder.path} is a finished release, whose key and checkpoint are gone, so it "
+                "can't be extended or changed. A new run on the same data would spend a new budget."
+            )
         resuming.check_rounds(config, folder, progress)
         frames.require_file(config, folder, overrides)
         config.runtime.recall(folder.secrets)
@@ -103,7 +109,7 @@ def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
         require_tensorboard()
     strategy = config.strategy
     federation = strategy.federation = connect(config)
-    show_data(federation)
+    show_data(federation, config.hides_clients)
     config.participation.size(federation.units)
     if config.privacy is not None:
         from fedsim.engine import protection  # it needs SciPy, which is slow to load
@@ -164,13 +170,13 @@ def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
     if made >= planned or loop.strategy.finished(loop.checkpoint.server):
         return
     ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
-    if plan is not None and plan.own_releases:
+    if plan is not None and plan.own_releases and not plan.protects:
         yield (
-            f"{ended} The guarantee is that of the whole plan. A client's own ε in clients.csv "
-            "leaves out any later rounds that were sent before the run stopped."
+            f"{ended} The noise is that of the whole plan. A client's own ε in clients.csv leaves "
+            "out any later rounds that were sent before the run stopped."
         )
     elif plan is not None:
-        yield f"{ended} The noise and the guarantee are those of the whole plan."
+        yield f"{ended} The noise and its ε are those of the whole plan."
     elif not loop.strategy.extendable:
         yield f"{ended} The method made its choices for all of them."
 

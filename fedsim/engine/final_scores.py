@@ -41,11 +41,23 @@ class FinalScores:
 
 def final_scores(loop: Loop, fitted: Arrays, **options: Any) -> FinalScores:
     """On validation and test rows; where there are no test rows, on training rows instead."""
+    noisy: dict[str, Any] = {}
+    # The budget has no part for a report's other models.
+    if loop.private is not None and loop.private.plan.bounds(SCORES) and not options:
+        noisy = private_scores.metrics(loop.federation, loop.private.plan, fitted)
+    if loop.config.is_release:
+        return FinalScores(noisy)
+    found = _exact_scores(loop, fitted, options)
+    for name, value in noisy.items():  # what a release would have shown
+        if name.endswith("_noise"):
+            found.metrics[name] = value
+        elif isinstance(value, float):
+            found.metrics[f"noisy_{name}"] = value
+    return found
+
+
+def _exact_scores(loop: Loop, fitted: Arrays, options: dict[str, Any]) -> FinalScores:
     federation = loop.federation
-    if loop.private is not None and loop.private.plan.bounds(SCORES):
-        if options:  # the budget has no part for a report's other models
-            return FinalScores()
-        return FinalScores(private_scores.metrics(federation, loop.private.plan, fitted))
     if federation.schema.is_survival:  # the event is no class to be scored
         return FinalScores()
     response = Response.marked(federation.schema, fitted)

@@ -134,10 +134,27 @@ class RunFolder:
 
     def _move_newest(self) -> None:
         if (newest := self.path / NEWEST).exists():
+            if self.read_config()["privacy"].get("noise_source") == "entropy":
+                self._discard_secrets()
             for file in sorted(newest.iterdir(), key=lambda file: file.name == self.summary.name):
                 file.replace(self.path / file.name)
             files.sync_folder(self.path)
             newest.rmdir()
+
+    def _discard_secrets(self) -> None:
+        """Before a release's results appear, as its key and its clients' state tell of the rows."""
+        for path in self.secrets.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != "lock":
+                path.unlink()
+        files.sync_folder(self.secrets)
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether it is a finished release, which keeps nothing to go on from."""
+        kind = (self.read_summary()["privacy"] or {}).get("kind") if self.finished else None
+        return kind == "release"
 
     def write_config(self, tree: dict[str, Any]) -> None:
         _write_yaml(self.config, tree)
@@ -180,6 +197,8 @@ class RunFolder:
             ways.append(f"To finish it with the rounds that it has:\n  {self.command(rounds)}")
         elif rounds == 0 and resumable:
             ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
+        if any(self.secrets.glob("*/key")):
+            ways.append(f"Until it has finished, keep {self.secrets} secret: it holds the key.")
         return "\n".join(ways)
 
     def read_summary(self) -> dict[str, Any]:

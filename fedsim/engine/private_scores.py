@@ -20,19 +20,12 @@ CAP = 9  # on a row's squared error, in variances of the target
 
 def declared(config: Config) -> tuple[Statistic, ...]:
     federation, share = config.strategy.federation, config.score_share
-    if not share:
+    if not share or config.privacy is None:
         return ()
-    if federation.schema.target_shape or not federation.model.predicts:
-        raise InputError(
-            "Private scores need a model that predicts one number or class for each row. "
-            "Use privacy.score_share=0, which leaves the scores without noise."
-        )
-    if config.privacy and config.privacy.trust == "central" and not federation.scored.all():
-        raise InputError(
-            "Under central trust the server would see each site's scores before their noise, and "
-            "some site doesn't set allow_scores. Use privacy.trust=local or distributed, or "
-            "privacy.score_share=0."
-        )
+    if obstacle := why_none(config):
+        if config.privacy.score_share == "auto":
+            return ()
+        raise InputError(f"privacy.score_share can't take effect, as {obstacle}. Leave it out.")
     releases, classes = len(_parts(federation)), federation.schema.classes
     if classes is None:
         return (Statistic(SCORES, "error", 0.5, share, releases),)
@@ -40,6 +33,19 @@ def declared(config: Config) -> tuple[Statistic, ...]:
         return (Statistic(SCORES, "right", 0.5, share, releases),)
     right = Statistic(SCORES, "right", 0.5, share / 2, releases)
     return right, Statistic(SCORES, "odds", 1.0, share / 2, releases)
+
+
+def why_none(config: Config) -> str | None:
+    """Why the run can't have scores with noise, if it can't."""
+    federation = config.strategy.federation
+    if federation.schema.target_shape or not federation.model.predicts:
+        return "noisy scores need a model that predicts one number or class for each row"
+    if config.privacy and config.privacy.trust == "central" and not federation.scored.all():
+        return (
+            "under central trust the server would see each site's scores before their noise, and "
+            "some site doesn't set allow_scores"
+        )
+    return None if config.score_share else "it spends none of its budget on them"
 
 
 def metrics(federation: Federation, plan: Plan, fitted: Arrays) -> dict[str, Any]:

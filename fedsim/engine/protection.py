@@ -11,12 +11,13 @@ from fedsim.aggregation.uncovered import Uncovered
 from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.config import migrations
 from fedsim.config.config import Config
 from fedsim.engine import private_scales, private_scores
 from fedsim.method.client import is_built_in
 from fedsim.method.strategy import Strategy
 from fedsim.privacy import advice, statement
-from fedsim.privacy.form import PrivateForm
+from fedsim.privacy.form import SCORES, PrivateForm
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.planning import RunFacts, make_plan, unit_noise
@@ -44,7 +45,12 @@ def noise_for(config: Config) -> float:
 
 
 def announce(plan: Plan, config: Config) -> None:
-    console.say(f"Privacy  {statement.headline(plan)}")
+    kind = "a release at" if plan.protects else "none: a rehearsal, which protects nobody, of"
+    console.say(f"Privacy  {kind} {statement.headline(plan)}")
+    if plan.protects:
+        console.say("         It gives no warnings about the data, so check those beforehand.")
+    if plan.protects and not plan.bounds(SCORES):
+        console.say(f"         It has no scores, as {private_scores.why_none(config)}.")
     if plan.guarantee.choice:
         console.say(f"         {plan.guarantee.choice}")
     if hasattr(config.make_client(), "after_noise"):
@@ -62,7 +68,7 @@ def enforce(plan: Plan, strategy: Strategy, vault: Path, fresh: bool) -> Private
     federation = strategy.federation
     plain, mechanism = federation.aggregator, Mechanism(plan, federation.seed, vault, fresh)
     assert isinstance(plain, Plain)
-    uncovered = Uncovered(vault / "uncovered.json")
+    uncovered = Uncovered(vault / "uncovered.json", federation.must_cover)
     uncovered.begin(unrecorded=not fresh and not type(strategy).__module__.startswith("fedsim."))
     sizes = federation.sizes["train"][: federation.population]
     private = Private(plain, mechanism, uncovered, federation.model, sizes, federation.cohort)
@@ -78,7 +84,13 @@ def enforce(plan: Plan, strategy: Strategy, vault: Path, fresh: bool) -> Private
 def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
     """The statement, and under local trust each client's own spend."""
     plan, federation = private.plan, config.strategy.federation
-    items = statement.never_covered(plan, federation.schema, federation.public, federation.deployed)
+    items = [statement.NOTHING_COVERED]
+    if plan.protects:
+        items = statement.never_covered(plan, federation.deployed) + migrations.not_covered(config)
+        if not federation.public:
+            items.append("the columns' scales and levels, which come from the rows without noise")
+        if config.stratifies and federation.unit == "example" and not federation.deployed:
+            items.append("the choice of any held-out rows, which depends on their classes")
     if not (
         is_built_in(config.make_client()) and federation.model.vetted and not config.data.transform
     ):

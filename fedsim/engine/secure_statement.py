@@ -25,7 +25,7 @@ def statement(federation: Federation, config: Config) -> dict[str, Any]:
         f"Without masks, it learns each site's timings, {bare}, and any results for each client "
         "that a site with allow_rows sends.",
         "The sites learn the config, the pooled scales, and all that the server sends in a round.",
-        f"The totals have the sites' own noise{'' if config.score_share else ', but for scores'}."
+        "The totals have the sites' own noise."
         if noisy
         else "The totals have no noise when the server sees them, and can still reveal a site or "
         "a row, for example through a level or a group that only one site has.",

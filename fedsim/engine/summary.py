@@ -57,6 +57,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
             [pd.DataFrame(report.clients | spent).convert_dtypes(), *scores.by_client]
         )
     }
+    if loop.config.hides_clients:
+        tables["clients.csv"] = tables["clients.csv"][:0]
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
@@ -131,10 +133,10 @@ def _check_model(name: str, parameters: np.ndarray, federation: Federation) -> N
 
 
 def _personal(loop: Loop, fitted: Arrays) -> tuple[Arrays, pd.Index]:
-    """Own models, and whose they are. A site keeps those of a private run, which have no noise."""
+    """Own models, and whose they are. They have no noise, so a private release has none."""
     federation = loop.federation
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
-    if not own or (loop.private is not None and (federation.deployed or loop.config.score_share)):
+    if not own or loop.config.is_release:
         return {}, federation.names[:0]
     asked = np.arange(federation.population)
     if federation.kept_back is not None and (kept := federation.kept_back[asked]).any():

@@ -49,6 +49,7 @@ class Federation(Census):
     seed: int
     rounds: int
     deployed: bool
+    must_cover: bool  # whether a question outside the privacy plan is refused, and not just listed
     secure: bool  # whether the server sees only the total of the nodes' sums
     state_bytes: int  # that all clients remember between rounds
     state_on_disk: bool

@@ -20,6 +20,7 @@ from fedsim.data.formula.design import EXTRA
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings
+from fedsim.method import own_draws
 from fedsim.method.batches import RowBatches
 from fedsim.method.client import Client
 from fedsim.method.node_data import NodeData
@@ -111,7 +112,9 @@ class Node:
 
     def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         """Get ready for rounds, from the start or from a checkpoint's rows."""
-        initial, clients = self.client.initial_state(), len(self._parts["train"].sizes)
+        with own_draws.of_client(self.client.site, "initial state"):
+            initial = self.client.initial_state()
+        clients = len(self._parts["train"].sizes)
         vault = Path(options["vault"]) / f"node{self._first}"
         states = ClientStates if not options["on_disk"] else partial(DiskStates, folder=vault)
         private = None

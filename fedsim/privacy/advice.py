@@ -8,13 +8,10 @@ import numpy as np
 from fedsim.privacy.factorisations import factorise
 from fedsim.privacy.plan import Plan, UpdateNoise
 from fedsim.privacy.planning import RunFacts
-from fedsim.privacy.statement import SEEDED
 
 
 def warnings(plan: Plan, run: RunFacts) -> Iterator[str]:
     guarantee, units = plan.guarantee, run.units
-    if not plan.protects:
-        yield f"{SEEDED} Use privacy.noise_source=entropy."
     if guarantee.obstacle:
         yield f"The sampling is accounted without amplification, as {guarantee.obstacle}."
     if guarantee.delta * units >= 1:

@@ -22,7 +22,7 @@ class Privacy:
     trust: Literal["central", "distributed", "local"]
     bands: Count | Literal["auto"]
     memory_mb: Count
-    noise_source: Literal["seed", "entropy"]
+    noise_source: Literal["auto", "seed", "entropy"]
     colluders: Whole = 1
     scale_share: Fraction | Literal["auto"] = "auto"
     score_share: Fraction | Literal["auto"] = "auto"

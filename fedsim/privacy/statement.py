@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.schema import Schema
 from fedsim.privacy import gaussian
 from fedsim.privacy.clipping import rounding_allowance
-from fedsim.privacy.form import SCORES
 from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan
 from fedsim.privacy.planning import RunFacts
 
-SEEDED = "The noise comes from the seed, so this is simulation only: no protection."
+REHEARSAL = (
+    "No guarantee. This run is a rehearsal: its noise comes from the seed and can be taken off "
+    "again, and its scores are exact, so it gives no protection."
+)
+NOTHING_COVERED = "anything at all, in a rehearsal"
 ADAPTIVE = (
     "The clip norm adapts, within this ε: `clip` is its start, and in every round bounds one "
     "vector, which holds a unit's rescaled update and its vote on the next norm."
@@ -54,12 +56,13 @@ def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, An
     replacement = replacement_epsilon(plan)
     if not plan.own_releases:
         sentences.append(_about_replacement(plan, replacement))
+    if not plan.protects:
+        sentences = [REHEARSAL, f"It measures what a release would cost at {headline(plan)}."]
     if guarantee.choice:
         sentences.append(guarantee.choice)
-    if not plan.protects:
-        sentences.append(SEEDED)
     unstated = ("obstacle", "choice", *(() if guarantee.distributed else SHARING_KEYS))
     return {
+        "kind": "release" if plan.protects else "rehearsal",
         "guarantee": " ".join(sentences),
         **{key: value for key, value in asdict(guarantee).items() if key not in unstated},
         "adjacency": adjacency,
@@ -102,35 +105,20 @@ def spent_by_client(plan: Plan, releases: np.ndarray) -> np.ndarray:
     return np.array([epsilons[count] for count in releases.tolist()])
 
 
-def never_covered(plan: Plan, schema: Schema, public: bool, deployed: bool) -> list[str]:
-    """What any method's run gives away. `public` says whether the schema was given, not learnt."""
-    items = []
-    if not public:
-        if schema.columns or any(schema.center):
-            items.append("column scales and means, which come from the training rows without noise")
-        if any(schema.columns.values()):
-            items.append("category levels")
-        target = (
-            "the classes and their shares" if schema.classes else "the target's mean and variance"
-        )
-        items += [target, "each node's smallest and largest values, which the server sees"]
-    if plan.bounds(SCORES):
-        items.append("client sizes and names")
+def never_covered(plan: Plan, deployed: bool) -> list[str]:
+    """What any method's release gives away."""
+    items = ["the settings, and the columns' names"]
+    if plan.guarantee.unit == "example":
+        items.append("the clients' names, and how many rows each trains on and holds out")
     else:
-        if plan.guarantee.unit == "example" and schema.classes and not deployed:
-            items.append("the choice of any held-out rows, which depends on their classes")
-        items += [
-            "evaluation scores",
-            "client sizes and names, counts of missing cells, and warnings about the data",
-        ]
-    items += [
-        "the checkpoint folder, which holds secrets",
+        items.append("how many clients and rows train, and how many are held out")
+    if deployed:
+        items.append("what the server sees of a site: its clients' names and sizes, and its turns")
+    return [
+        *items,
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",
     ]
-    if not plan.secret_cohorts:
-        items.append("who took part in each round")
-    return items
 
 
 def _about_sites(guarantee: Guarantee, run: RunFacts) -> list[str]:

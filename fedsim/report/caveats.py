@@ -11,6 +11,7 @@ from fedsim.data.split import site_stratifies
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 from fedsim.report.configs import option
+from fedsim.report.facts import is_rehearsal
 from fedsim.report.row import Row
 from fedsim.report.standings import Ranking
 
@@ -31,6 +32,8 @@ def caveats(rows: list[Row], metric: scoring.Metric) -> Iterator[str]:
         yield "These were not all split alike, so their test rows differ."
     if "participation" not in varied:
         yield from _about_participation(rows)
+    if any(is_rehearsal(row.runs[0]) for row in rows):
+        yield "Runs with an ε are rehearsals: they show what it would cost, and protect nobody."
     if any(row.privacy for row in rows):
         clipping = [row.name for row in rows if not row.privacy and _clips(row.runs[0])]
         if clipping:

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from fedsim.base.errors import counted, listed
+from fedsim.engine.results import Run
 from fedsim.report import configs
 from fedsim.report.study import Experiment, Study, capped
 
@@ -30,24 +31,33 @@ def heading(study: Study) -> dict[str, str]:
         up_to + counted(seeds, "seed") + each,
         f"fedsim {listed(dict.fromkeys(run.summary['versions']['fedsim'] for run in runs))}",
     ]
+    if any(map(is_rehearsal, runs)):
+        parts.append("a rehearsal of privacy, with no guarantee")
     subject = listed(methods) if len(methods) <= 3 else f"{len(methods)} methods"
     return {"title": f"{subject} on {listed(data, 2)}", "subtitle": " · ".join(parts)}
+
+
+def is_rehearsal(run: Run) -> bool:
+    return (run.summary["privacy"] or {}).get("noise_source") == "seed"
 
 
 def privacy(study: Study) -> dict[str, Any]:
     private = [each for each in study.experiments if each.first.summary["privacy"]]
     unprotected = [each for each in study.experiments if not each.first.summary["privacy"]]
     guarantees = _by_message(private, lambda summary: [summary["privacy"]["guarantee"]])
-    gaps = _by_message(private, lambda summary: summary["privacy"]["not_covered"])
+    releases = [each for each in private if not is_rehearsal(each.first)]
+    gaps = _by_message(releases, lambda summary: summary["privacy"]["not_covered"])
     secure = _by_message(study.experiments, lambda s: s.get("secure", {}).get("statement", []))
     notes: list[str] = []
     shown = capped(guarantees.items(), MOST_STATEMENTS, "statements", notes)
     return {
         "guarantees": [(_named(some, study.experiments), words) for words, some in shown],
-        "not_covered": [_about(gap, some, private) for gap, some in gaps.items()],
+        "not_covered": [_about(gap, some, releases) for gap, some in gaps.items()],
         "secure": [_about(words, some, study.experiments) for words, some in secure.items()],
         "unprotected": _named(unprotected, study.experiments) if unprotected else "",
         "notes": notes,
+        "is_covered": len(releases) == len(study.experiments)
+        and all(each.first.summary["privacy"].get("kind") == "release" for each in releases),
     }
 
 

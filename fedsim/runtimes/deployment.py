@@ -20,7 +20,7 @@ from fedsim.cluster.folder import Cluster, in_order
 from fedsim.cluster.grid import SiteGrid
 from fedsim.cluster.site import PATHS
 from fedsim.config.config import Config, Runtime
-from fedsim.data import level_order
+from fedsim.data import level_order, public_file
 from fedsim.data.partition import Auto, Natural
 from fedsim.data.statistics import Description
 from fedsim.method.census import Census
@@ -51,8 +51,6 @@ class FlowerRuntime(Runtime):
         return self.secure
 
     def adapt(self, tree: dict[str, Any]) -> None:
-        if "mechanism" in tree["privacy"]:
-            tree["privacy"] = tree["privacy"] | {"noise_source": "entropy"}
         if self.cluster is not None:
             tree["runtime"] = tree["runtime"] | {"cluster": str(self.cluster)}
             if tree["data"].get("path") == REQUIRED:  # it stands for the sites' files, one each
@@ -67,6 +65,12 @@ class FlowerRuntime(Runtime):
 
     def open(self, config: Config) -> tuple[Grid, Census]:
         if config.privacy is not None and not config.data.public:
+            if self.cluster is None:
+                simulated_data(config)  # it writes the form for a user's own data
+            elif (features := getattr(config.data, "features", None)) is not None:
+                formula = config.data.parsed_formula
+                names = [n for v in formula.variables for n in v.names] if formula else features
+                public_file.require(dict.fromkeys([*names, config.data.target_name]), config.data)
             raise InputError(
                 "On a cluster, a private run can't learn its columns' scales and levels from the "
                 "data. Give each as a public value, the target too, as in "

@@ -12,12 +12,12 @@ from flwr.serverapp import Grid
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Whole
 from fedsim.config.config import Config, Runtime
-from fedsim.data import comparing, copies
+from fedsim.config.release import REHEARSE
+from fedsim.data import comparing, copies, public_file
 from fedsim.data.dataset import Dataset, partition_and_split
 from fedsim.data.partition import Natural
 from fedsim.data.public import with_listed_levels
 from fedsim.data.rows import Rows
-from fedsim.data.split import site_stratifies
 from fedsim.method.census import Census
 
 NodeRows = tuple[int, dict[str, Rows]]  # a node's first client, and its rows by part
@@ -67,10 +67,13 @@ def findings(dataset: Dataset, config: Config, resuming: bool) -> list[str]:
 
 def simulated_data(config: Config) -> tuple[Dataset, Census]:
     source = config.data.load()
+    if config.must_cover and not config.data.is_published:
+        public_file.require(public_file.blanks_for(source, config.data), config.data, REHEARSE)
     if config.data.public:
         source = with_listed_levels(source, config.data, config.unlisted_levels)
-    stratify = site_stratifies(config.strategy.unit if config.score_share else None)
-    dataset = partition_and_split(source, config.data, config.partition, config.seed, 0, stratify)
+    dataset = partition_and_split(
+        source, config.data, config.partition, config.seed, 0, config.stratifies
+    )
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)
     if count > dataset.population:
         raise InputError(

@@ -11,6 +11,8 @@ from fedsim.data.readers.table import TableReader
 class Gapminder(TableReader):
     path: Path | None  # stays None, so that a saved config doesn't depend on the installation
 
+    is_published = True
+
     def __post_init__(self) -> None:
         if self.path is not None:
             raise InputError("data.path needs a reader, such as data=csv. Add one to the command.")

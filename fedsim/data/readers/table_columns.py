@@ -63,7 +63,8 @@ class TableColumns(TableSettings):
         """By a key, or by its type in a file."""
         listings = [sheet.listing(name) for sheet in sheets if self.level_order == "stored"]
         is_factor = any(listing and listing.is_declared for listing in listings)
-        return is_factor or name_key(name) in map(name_key, self.categorical)
+        is_listed = bool(self._public_levels(name))
+        return is_factor or is_listed or name_key(name) in map(name_key, self.categorical)
 
     def _stored_order(
         self, sheets: list[Sheet], name: str, column: Column | None = None

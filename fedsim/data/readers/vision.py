@@ -28,6 +28,7 @@ class ImageSet(DataSettings):
     client_file: Path | None
     keys: dict[str, Name | None]
 
+    is_published = True
     option: ClassVar[str]
     torchvision_name: ClassVar[str]
     image_shape: ClassVar[tuple[int, ...]]
