@@ -70,14 +70,17 @@ def take_census(
     silent = [site for site, outline in outlines.items() if not outline["scores"]]
     if silent and secure:
         scored[:] = False
+    if "mechanism" in tree["privacy"]:  # it has no exact scores in any case
+        silent = []
+    if silent and secure:
         warnings.append(
             f"The run has no scores, as a secure sum needs every site, and these keep theirs: "
-            f"{listed(silent)}. Their operators can set allow_scores for private runs."
+            f"{listed(silent)}. A site does so if it has fewer training rows than min_cell."
         )
     elif silent:
         warnings.append(
             f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
-            "set allow_scores for private runs, and allow_rows if a site has several clients. "
+            "set allow_rows if a site has several clients. "
             "A site also keeps them if it has a client with fewer rows than min_cell."
         )
     census = Census(

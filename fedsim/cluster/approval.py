@@ -57,8 +57,9 @@ class Request:
         if "sites" in opening:
             shown.append(f"Sites: {opening['sites']}")
         tree = {key: value for key, value in tree.items() if key not in INCIDENTAL}
-        # The last line follows from the tree, and stored approvals were hashed without it.
-        return cls(_hashed(tree, shown), shown + terms.verdicts(config), asked)
+        # The last lines follow from the tree, and stored approvals were hashed without them.
+        more = terms.verdicts(config) + terms.changes(tree)
+        return cls(_hashed(tree, shown), shown + more, asked)
 
 
 class Gate:

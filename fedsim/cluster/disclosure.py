@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError
-from fedsim.cluster import cells, methods
+from fedsim.cluster import batch_rules, cells, methods
 from fedsim.config.config import Config
 from fedsim.data import public
 from fedsim.data.formula.design import EXTRA, check_size
@@ -19,9 +19,11 @@ from fedsim.data.source import NO_LABEL
 from fedsim.method.node_data import NodeData
 from fedsim.models.linear import LINEAR
 from fedsim.participation import All
-from fedsim.privacy.form import SCORES
+from fedsim.privacy.form import SCORES, TRAIN
+from fedsim.privacy.plan import Plan
 from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import SCORE, Reply, Request
+from fedsim.training.settings import check_batch_size
 
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
 
@@ -35,6 +37,7 @@ class Disclosure:
     def check_rows(self, parts: dict[str, Rows]) -> None:
         """Before anything about them leaves."""
         train, config = parts["train"], self.config
+        check_batch_size(getattr(config.make_client(), "batch_size", None), self.least)
         if config.data.test_client is not None:
             # Its sums are the difference between this run's and those of a run that it trains in.
             self._check_clients(parts["test"].sizes)
@@ -86,10 +89,21 @@ class Disclosure:
             self._check_design(terms, columns, train)
 
     def check_batches(self, rows: int, total_rows: int) -> None:
-        if self.config.strategy.unit == "example" and rows:
-            batch = self.config.participation.mean_size(total_rows) * rows / total_rows
-            if batch < self.least:
-                raise self._refusal("Its share of a batch is", "Raise participation.per_round")
+        by_row = self.config.strategy.unit == "example"
+        if by_row and rows and self._mean_batch(rows, total_rows) < self.least:
+            raise batch_rules.short_batch(self.least)
+
+    def check_schedule(self, site: NodeData, plan: Plan | None, total_rows: int) -> None:
+        """Once it is known how the batches are drawn."""
+        if site.batches is None or not (rows := len(site.train.y)):
+            return
+        if plan is not None and plan.secret_cohorts:
+            batch_rules.check_secret_schedule(self._mean_batch(rows, total_rows), plan, self.least)
+        else:
+            batch_rules.check_schedule(site.batches, site.rounds, self.least)
+
+    def _mean_batch(self, rows: int, total_rows: int) -> float:
+        return self.config.participation.mean_size(total_rows) * rows / total_rows
 
     def check_reply(self, site: NodeData, request: Request, reply: Reply, cohort: Cohort) -> None:
         """The server chooses whom it asks, and for a table of the cohort also the levels."""
@@ -100,6 +114,9 @@ class Disclosure:
             self._check_clients(sizes)
         if cells.are_few(sizes.sum(), self.least):
             raise self._refusal("The clients that are asked have", "Use participation=all")
+        batches = site.batches if phase == TRAIN else None
+        if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least):
+            raise batch_rules.short_batch(self.least)
         if phase == "tabulate" and site.cells is not None:
             for name, levels, _ in json.loads(request.options["columns"]):
                 column = site.cells.y if name == site.schema.target else site.cells.x[name].values
@@ -137,7 +154,7 @@ class Disclosure:
             raise self._refusal(
                 f"The target {formula.target if formula else self.config.data.target_name} "
                 "singles out",
-                "Merge rare classes, as data.positive does, or hold out fewer rows",
+                "Have rare classes merged by data.positive in site.yaml, or hold out fewer rows",
             )
 
     def _has_rare_label(self, y: np.ndarray) -> bool:

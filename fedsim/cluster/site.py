@@ -10,7 +10,7 @@ from pydantic import StrictBool
 
 from fedsim.base import files, settings, written
 from fedsim.base.errors import InputError, listed
-from fedsim.cluster import methods
+from fedsim.cluster import methods, run_keys
 from fedsim.cluster.budget import Budget
 from fedsim.cluster.folder import parse_address
 from fedsim.cluster.roster import Roster
@@ -29,6 +29,9 @@ CODE = ("factory", "transform")
 # Only the operator may set these: they name code to run, a folder to load, or the values that
 # become clients' names and so leave the site.
 RESERVED = (*CODE, "encoder", "client", "keys")
+# Nor these, which say how cells are read or which rows count: two runs that differed in one could
+# differ by a chosen row, and many seeds' sums could be solved for each row.
+READING = ("na_values", "as_written", "level_order", "max_rows", "split_seed")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
 USUAL_CELL, LEAST_CELL = 5, 3
@@ -46,7 +49,7 @@ class Site:
     allow_scores: StrictBool
     budget: Any
     modules: settings.Names
-    min_cell: settings.Count | None = None
+    min_cell: settings.Count | None = USUAL_CELL
     methods: settings.Names | None = None
     approval: Literal["auto", "manual"] = "auto"
     roster: Any = None
@@ -94,15 +97,20 @@ class Site:
         config.data.whole = self.rehearsal is not None
         return config
 
+    @property
+    def least_rows(self) -> int:
+        """The fewest that a run may single out. A budget admits only runs with the site's noise."""
+        return 1 if self.budget is not None else self.min_cell or 1
+
     def advice(self) -> list[str]:
-        """What an older or lax site.yaml should add."""
+        """What a lax site.yaml should change."""
         if self.rehearsal is not None:
             return []
         said = []
         if self.min_cell is None and self.budget is None:
             said.append(
-                f"Add `min_cell: {USUAL_CELL}` to site.yaml. Without it, a run can single out one "
-                "row, and gets each column's minimum and maximum."
+                "With `min_cell: null`, a run can single out one row, and gets each column's "
+                f"minimum and maximum. Set `min_cell: {USUAL_CELL}` in site.yaml."
             )
         elif self.min_cell is not None and self.min_cell < LEAST_CELL:
             said.append(
@@ -159,7 +167,10 @@ class Site:
         return tree["data"]
 
     def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
-        usual = _readers().get(asked["_target_"]) or dict.fromkeys(asked)
+        usual = _readers().get(asked["_target_"])
+        if usual is None:  # a reader from `modules`, which may have a table's keys too
+            table = _defaults("data=csv")
+            usual = {key: table.get(key) if key in READING else None for key in asked}
         if not _reads_own_rows(usual):
             raise InputError(
                 "It trains only on its own file. Name the file's kind, as in data=csv."
@@ -173,22 +184,30 @@ class Site:
         if "path" not in usual and "factory" not in own:
             raise InputError("Its operator sets no data.factory. Have site.yaml changed.")
         own |= {key: str(self._path(key)) for key in PATHS if key in own}
+        run_keys.refuse_split(asked, own, self.least_rows > 1)
+        run_keys.refuse_excluded(asked, own)
         block = {"_target_": asked["_target_"]}
         for key in usual.keys() - block.keys():
             default = usual[key]
             wish, fixed = asked.get(key, default), own.get(key, default)
             if key in PATHS or key in FORMS:
                 block[key] = fixed
-            elif key in (*own, *RESERVED) or (self.budget and key not in FREE_UNDER_BUDGET):
+            elif key in own or self._is_operators(key):
                 if _spelled(wish) not in (_spelled(default), _spelled(fixed)):
                     raise InputError(
                         f"The run has data.{key}={wish}, but its operator sets that key, and "
-                        f"site.yaml has {own.get(key, 'none')}. Make them agree."
+                        f"site.yaml has {own.get(key, 'none')}. Make them agree: leave it out of "
+                        "the run, and have the operator set it under `data` if it is needed."
                     )
                 block[key] = fixed
             else:
                 block[key] = wish
         return block
+
+    def _is_operators(self, key: str) -> bool:
+        if self.budget is not None:
+            return key not in FREE_UNDER_BUDGET
+        return key in (*RESERVED, *READING)
 
     def _refuse_foreign_code(self, tree: dict[str, Any]) -> None:
         built_in = {
@@ -209,6 +228,10 @@ class Site:
 @cache
 def _defaults(choice: str) -> dict[str, Any]:
     return overrides.compose([choice])[choice.partition("=")[0]]
+
+
+def reader_defaults(target: str) -> dict[str, Any]:
+    return _readers().get(target, {})
 
 
 def _reads_own_rows(block: dict[str, Any]) -> bool:

@@ -12,10 +12,11 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
-from fedsim.cluster import kinds
+from fedsim.cluster import kinds, run_keys
 from fedsim.cluster.cells import are_few
 from fedsim.cluster.disclosure import Disclosure
 from fedsim.cluster.site import Site
+from fedsim.config import implied
 from fedsim.config.config import Config
 from fedsim.data import comparing, copies, public
 from fedsim.data.dataset import Dataset, partition_and_split
@@ -37,6 +38,8 @@ class SiteData:
         self._site, self._config = site, config
         with _unquoted():
             source = config.data.load()
+        if site.least_rows > 1:
+            self._refuse_chosen_rows(source)
         # A table's files would each be a client, and their names would leave the site.
         unnamed = getattr(config.data, "client", "") is None
         if site.rehearsal is None and (source.client is None or unnamed):
@@ -62,6 +65,32 @@ class SiteData:
         self.names = dataset.names[slice(*self._range)]
         self._trained = min(dataset.population, self._range[1]) - self._range[0]
         self._sizes = np.diff(dataset.rows["train"][1])[slice(*self._range)]
+
+    def _refuse_chosen_rows(self, source: Source) -> None:
+        """What the operator has set is the same in every run, and so can't tell two apart."""
+        config, own, least = self._config, self._site.data, self._site.least_rows
+        if config.data.public and config.unlisted_levels == "drop" and not own.get("public"):
+            run_keys.refuse_filter(source, config.data)
+        with _unquoted():
+            is_rare = own.get("positive") is None and run_keys.names_rare_value(
+                source, config.data, least
+            )
+        if is_rare:
+            raise InputError(
+                f"data.positive names a value of the target {config.data.target_name} that has "
+                f"fewer than {least} rows, which min_cell in site.yaml forbids. Leave rare values "
+                "out of it, or have its operator set data.positive in site.yaml."
+            )
+        # A regression can't do without complete rows.
+        must_drop = config.data.parsed_formula or implied.needs_complete_rows(config.tree)
+        is_dropping = getattr(config.data, "missing", None) == "drop" and not own.get("missing")
+        if is_dropping and not must_drop and isinstance(source.x, pd.DataFrame):
+            lost = source.x.isna().any(axis=1).to_numpy() & ~pd.isna(source.y)
+            if are_few(lost.sum(), least):
+                raise InputError(
+                    f"data.missing=drop would single out fewer than {least} rows, which min_cell "
+                    "in site.yaml forbids. Leave that out, or have its operator set it there."
+                )
 
     def _with_listed_levels(self, source: Source) -> Source:
         data, missing = self._config.data, None if self._is_imputing else self._missing
@@ -150,6 +179,7 @@ class SiteData:
             "missing": missing,
             "imputed": bool(dataset.imputed),
         }
+        remarks |= {"withheld": self._undrawn} if self._undrawn else {}
         if (lost := len(self._source.y) - len(dataset.source.y)) >= (self._site.min_cell or 1):
             remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the server tells of that one
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
@@ -169,7 +199,7 @@ class SiteData:
         The real split may differ by a row or two, as it follows the clients' numbers.
         """
         site, config, parts = self._site, self._config, self.split(0)[0]
-        if site.min_cell and (config.privacy is None or config.privacy.trust == "central"):
+        if site.min_cell and site.budget is None:
             try:
                 Disclosure(site.min_cell, config, site.roster is not None).check_rows(parts)
             except InputError as error:
@@ -179,11 +209,23 @@ class SiteData:
         return parts["train"].sizes
 
     def _dataset(self, first: int) -> Dataset:
+        """Rows too few to hold out train, or the run would differ by them from one with no split."""
+        settings, self._undrawn = copy(self._settings), list[str]()
+        dataset = self._split_by(settings, first)
+        is_given = self._source.is_test is not None or settings.test_client is not None
+        for part in ("validation",) if is_given else ("test", "validation"):
+            if are_few(len(dataset.rows[part][0]), self._site.least_rows):
+                setattr(settings, f"{part}_fraction", 0.0)
+                self._undrawn.append(part)
+                dataset = self._split_by(settings, first)
+        return dataset
+
+    def _split_by(self, settings: DataSettings, first: int) -> Dataset:
         config = self._config
         stratify = site_stratifies(None if config.privacy is None else config.strategy.unit)
         with _unquoted(is_private=config.privacy is not None):
             return partition_and_split(
-                self._source, self._settings, config.partition, config.seed, first, stratify
+                self._source, settings, config.partition, config.seed, first, stratify
             )
 
 

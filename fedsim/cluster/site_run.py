@@ -108,6 +108,8 @@ class SiteRun:
             self._scores = self._scores_by_client = False
         self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
         self._rules = Disclosure(site.min_cell, config, self.secure) if site.min_cell else None
+        # Any noise is chosen by the run, so only the operator's budget says that it is enough.
+        self._is_lifted = self._adds_noise and site.budget is not None
         allowed = {"scores": self._scores, "rows": site.allow_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
 
@@ -120,13 +122,13 @@ class SiteRun:
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
-            if not self._adds_noise:  # or the refusal would itself tell of the rows
+            if not self._is_lifted:  # or the refusal would itself tell of the rows
                 rules.check_rows(parts)
             parts, withheld = without_small_parts(parts, rules.least, self._scores_by_client)
             for part in withheld:
                 console.warn(f"Some {part} rows aren't scored, as they are fewer than min_cell.")
             if withheld:
-                remarks["withheld"] = withheld
+                remarks["withheld"] = [*remarks.get("withheld", ()), *withheld]
         if not self._private:  # nothing without noise may leave a private run, as a verdict would
             remarks["kept"] = sum(len(rows.y) for rows in parts.values())
             if isinstance(source.x, pd.DataFrame) and self._site.budget is None:
@@ -159,8 +161,9 @@ class SiteRun:
         # Training would fail on just those rows, and so tell of them.
         if self._classes - set(json.loads(step["schema"])["classes"] or []):
             raise InputError("The run's encoding lacks some of the classes.")
-        if self._rules is not None and not self._adds_noise:
-            self._rules.check_batches(self._train_rows, step["total_rows"])
+        self._total_rows = step["total_rows"]
+        if self._rules is not None and not self._is_lifted:
+            self._rules.check_batches(self._train_rows, self._total_rows)
         return self._node.encode({}, step)
 
     def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
@@ -191,14 +194,21 @@ class SiteRun:
             spend = LastingSpend.of_clients(plan, self._clients)
             spend.keep_in(folder / "spend.safetensors")
             private = self._node.private_sender(self._mechanism, spend)
+        # A run from before batches were filled up goes on to the numbers that it would have had.
+        if new or "fills_batches" in _read_terms(folder):
+            client.site.least_rows = self._site.least_rows
         self._node.start(self._states, private, step)
+        if self._rules is not None and not self._is_lifted:
+            self._rules.check_schedule(client.site, plan, self._total_rows)
         client.site.sender = SiteSender(
             client.site.sender, self._site, self._charge, self._check_reply
         )
         if self._private or not self._site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
-            files.write_text(folder / "run.json", json.dumps(self._terms()))
+            files.write_text(
+                folder / "run.json", json.dumps(self._terms() | {"fills_batches": True})
+            )
         self.run = run
         kind = ", private" if self._private else ""
         console.say(f"Run {run}: {self.config.strategy_name}{kind}")
@@ -251,13 +261,13 @@ class SiteRun:
             self._ledger.charge(str(self.run), self.plan, self.secure)
 
     def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:
-        if self._rules is not None and (request.phase == SCORE or not self._adds_noise):
+        if self._rules is not None and not self._is_lifted:
             self._rules.check_reply(self._node.client.site, request, reply, cohort)
 
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
         if phase == SCORE:
-            allowed = self._scores
+            allowed = self._scores and not self._private
         elif self.plan is not None and phase in (SCALES, SCORES):
             # Without its own noise, the site's scores would reach the server as they are.
             exact_scores = phase == SCORES and not self._adds_noise
@@ -288,6 +298,6 @@ def _read_terms(folder: Path) -> dict[str, Any]:
     try:
         stored = json.loads((folder / "run.json").read_bytes())
         files.check_format(stored, shown)
-        return {"terms": stored["terms"], "data": stored["data"]}
+        return stored | {"terms": stored["terms"], "data": stored["data"]}
     except (json.JSONDecodeError, UnicodeError, KeyError):
         raise InputError(f"Its {shown} is damaged. Restore it, or start a new run.") from None

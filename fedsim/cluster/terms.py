@@ -1,10 +1,13 @@
 """What a run asks of a site, and what it would get, in words for the site's operator."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fedsim.cluster.site import Site
+from fedsim.cluster.site import Site, reader_defaults
+from fedsim.config import overrides
 from fedsim.config.config import Config
 from fedsim.data.readers.table import TableReader
 
@@ -61,6 +64,23 @@ def spelled(terms: dict[str, Any]) -> list[str]:
     return lines
 
 
+def changes(tree: dict[str, Any]) -> list[str]:
+    """A line for each key of a run's config that differs from its default."""
+    usual = overrides.compose([])
+    usual["data"] = reader_defaults(tree["data"]["_target_"])
+    # The method's settings are shown in full, and its client's class with its name.
+    tree = {"edition": 1} | tree | {"strategy": {"_target_": tree["strategy"]["_target_"]}}
+    return [f"Not the default: {word}" for word in _differing(tree, usual, "")]
+
+
+def _differing(asked: dict[str, Any], usual: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in asked.items():
+        if not prefix and isinstance(value, dict):
+            yield from _differing(value, usual.get(key) or {}, f"{key}.")
+        elif value != usual.get(key):
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False)}"
+
+
 def leaving(site: Site, config: Config) -> list[str]:
     """What the server would get."""
     items = ["the names of the columns and of the clients, and the clients' numbers of rows"]
@@ -75,7 +95,7 @@ def leaving(site: Site, config: Config) -> list[str]:
     items.append("the method's sums over the rows, in each round")
     if config.score_share:
         items.append("scores, as a part of the privacy plan")
-    elif config.privacy is None or site.allow_scores:
+    elif config.privacy is None:
         items.append("scores")
     if site.allow_rows:
         items.append("any results for each client that the method asks for, such as own models")
@@ -105,8 +125,6 @@ def exposure(site: Site, config: Config) -> list[str]:
     elif privacy.trust == "central":
         seen = "this site's own sums" if site.roster is None else "the total of the sums"
         warnings.append(f"The server sees {seen} before it adds the noise, and must be trusted.")
-    if privacy is not None and site.allow_scores and not config.score_share:
-        warnings.append("Scores leave without noise, and the guarantee does not cover them.")
     if site.allow_rows and privacy is None:
         warnings.append(
             "With allow_rows, the method can send results for each client, without masks. From "
@@ -117,7 +135,7 @@ def exposure(site: Site, config: Config) -> list[str]:
 
 def few_rows(site: Site, config: Config, sizes: np.ndarray, columns: int) -> list[str]:
     """Warnings, from the clients' numbers of training rows."""
-    if config.privacy is not None and config.privacy.trust == "local":
+    if site.budget is not None and config.privacy is not None and config.privacy.trust == "local":
         return []
     enough = ROWS_A_COLUMN * (columns + 1)
     if sizes.sum() < enough:

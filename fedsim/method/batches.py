@@ -41,9 +41,9 @@ class RowBatches:
     def _rows(self, round_: int) -> np.ndarray:
         """Under privacy, rounds that were missed or came before a resume are charged too."""
         while self._spend is not None and self._charged < round_:
-            self._spend.charge(self._scheduled(self._charged + 1), self._charged + 1)
+            self._spend.charge(self.scheduled(self._charged + 1), self._charged + 1)
             self._charged += 1
-        return self._scheduled(round_)
+        return self.scheduled(round_)
 
-    def _scheduled(self, round_: int) -> np.ndarray:
+    def scheduled(self, round_: int) -> np.ndarray:
         return np.concatenate([s(round_) + self._offsets[i] for i, s in enumerate(self._schedules)])

@@ -41,6 +41,7 @@ class NodeData:
     cells: Rows | None = None  # the training rows as read, for a client that has `reads_cells`
     rounds: int = 1  # that the run was planned for
     private: bool = False
+    least_rows: int = 1  # in a batch of local training, where a site's rules ask for more
     batches: RowBatches | None = None  # for a method whose unit is the row
     term_types: "dict[str, np.dtype]" = field(default_factory=dict)  # in the open request
     # At a site that sends no rows. It takes a file's name, each row's client, and the table.
@@ -53,4 +54,5 @@ class NodeData:
     def trainer_for(self, rows: Rows) -> "Trainer":
         from fedsim.training.trainer import Trainer
 
-        return Trainer(self.model.network, rows, self.sender.protects, self.rounds, self.transform)
+        network, protects = self.model.network, self.sender.protects
+        return Trainer(network, rows, protects, self.rounds, self.transform, self.least_rows)

@@ -47,24 +47,40 @@ def draws(cohort: Cohort, batch_size: int | None, epoch: int, shuffle: bool) -> 
 
 def local_draws(cohort: Cohort, recipe: Recipe) -> Iterator[Draw]:
     if recipe.steps is not None:
-        yield from _so_many(cohort, recipe.batch_size, recipe.steps, recipe.shuffle)
+        yield from _so_many(cohort, recipe, recipe.steps)
         return
     for epoch in range(recipe.epochs):
-        yield from draws(cohort, recipe.batch_size, epoch, recipe.shuffle)
+        yield from _epoch(cohort, recipe, epoch)
 
 
-def _so_many(cohort: Cohort, batch_size: int | None, steps: int, shuffle: bool) -> Iterator[Draw]:
+def _epoch(cohort: Cohort, recipe: Recipe, epoch: int) -> Iterator[Draw]:
+    batches = draws(cohort, recipe.batch_size, epoch, recipe.shuffle)
+    yield (first := next(batches))
+    for draw in batches:
+        is_short = recipe.least_rows > 1 and draw.counts.min() < recipe.least_rows
+        yield _filled_up(draw, first, recipe.least_rows) if is_short else draw
+
+
+def _filled_up(draw: Draw, first: Draw, least: int) -> Draw:
+    """With rows of the epoch's first batch, so that no step shows just the few left over."""
+    places = np.arange(max(least, draw.rows.shape[1]))
+    own = np.pad(draw.rows, ((0, 0), (0, len(places) - draw.rows.shape[1])))
+    rows = np.where(places < draw.counts[:, None], own, first.rows[: len(own), : len(places)])
+    counts = np.maximum(draw.counts, least)
+    weights = ((places < counts[:, None]) / counts[:, None]).astype(np.float32)
+    return Draw(rows, weights, counts, draw.seeds)
+
+
+def _so_many(cohort: Cohort, recipe: Recipe, steps: int) -> Iterator[Draw]:
     """Each client takes the first batches of its own epochs, so a small one needs more epochs."""
-    width = int(min(batch_size or cohort.sizes[0], cohort.sizes[0]))
+    width = int(min(recipe.batch_size or cohort.sizes[0], cohort.sizes[0]))
     in_an_epoch, shape = -(-cohort.sizes // width), (steps, len(cohort))
     rows = np.tile(cohort.starts[:, None], (steps, 1, width))
     weights = np.zeros(rows.shape, np.float32)
     counts, seeds = np.zeros(shape, np.int64), np.zeros(shape, np.uint64)
     for epoch in range(-(-steps // in_an_epoch[-1])):
         needy = np.flatnonzero(epoch * in_an_epoch < steps)
-        for number, draw in enumerate(
-            islice(draws(cohort[needy], batch_size, epoch, shuffle), steps)
-        ):
+        for number, draw in enumerate(islice(_epoch(cohort[needy], recipe, epoch), steps)):
             clients = needy[: len(draw.rows)]
             step = epoch * in_an_epoch[clients] + number
             kept, filled = step < steps, slice(draw.rows.shape[1])

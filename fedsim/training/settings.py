@@ -43,9 +43,10 @@ class Recipe:
     steps: int | None
     batch_size: int | None
     shuffle: bool
+    least_rows: int = 1  # to which an epoch's last batch is filled up
 
     @classmethod
-    def of(cls, how: Sgd, round_: int, rounds: int) -> "Recipe":
+    def of(cls, how: Sgd, round_: int, rounds: int, least_rows: int = 1) -> "Recipe":
         local = local_settings(how)
         done = min(max(round_ - 1, 0) / rounds, 1)
         rates = {"constant": 1, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
@@ -60,11 +61,20 @@ class Recipe:
             steps=local.steps,
             batch_size=how.batch_size,
             shuffle=how.shuffle,
+            least_rows=least_rows,
         )
 
     @property
     def is_plain_sgd(self) -> bool:
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay)
+
+
+def check_batch_size(batch_size: int | None, least_rows: int) -> None:
+    if batch_size is not None and batch_size < least_rows:
+        raise InputError(
+            f"A batch would have fewer than {least_rows} rows, which min_cell in site.yaml "
+            f"forbids. Raise strategy.batch_size to {least_rows} or more."
+        )
 
 
 def local_settings(how: object) -> Local:

@@ -18,7 +18,7 @@ from fedsim.training.examples import PerExample, per_example
 from fedsim.training.factored import Factored
 from fedsim.training.feed import Feed, Transform
 from fedsim.training.plain import PlainLoop
-from fedsim.training.settings import Recipe, Sgd
+from fedsim.training.settings import Recipe, Sgd, check_batch_size
 from fedsim.training.trial import choose_path
 
 
@@ -32,8 +32,13 @@ class Trainer:
         protects: bool = False,
         rounds: int = 1,
         transform: Transform | None = None,
+        least_rows: int = 1,
     ) -> None:
-        """`protects` says that the noise is real, and a schedule runs its course over `rounds`."""
+        """`protects` says that the noise is real, and a schedule runs its course over `rounds`.
+
+        No step rests on fewer than `least_rows`, unless they are all of a client's rows.
+        """
+        self._least_rows = least_rows
         self.network, self._rows, self._rounds = network, rows, rounds
         self._feed = Feed(network, rows, transform)
         self._kernel = choose_path(network, protects).kernel
@@ -63,7 +68,7 @@ class Trainer:
         Example:
             changes, losses = self.trainer.sgd(request["parameters"], cohort, how=self)
         """
-        recipe = Recipe.of(how, cohort.round, self._rounds)
+        recipe = self._recipe(how, cohort)
         extra = None if correction is None else self._each(correction, cohort)
         starts = self._each(start, cohort)
         if self._buffers is not None:
@@ -93,7 +98,7 @@ class Trainer:
         Example:
             mean_gradients = -changes / (self.lr * self.trainer.steps(cohort, self)[:, None])
         """
-        recipe = Recipe.of(how, cohort.round, self._rounds)
+        recipe = self._recipe(how, cohort)
         if recipe.steps is not None:
             return np.full(len(cohort), recipe.steps)
         return recipe.epochs * -(-cohort.sizes // (recipe.batch_size or cohort.sizes))
@@ -105,7 +110,7 @@ class Trainer:
         if isinstance(self._loop, PlainLoop):
             changes, losses = self.sgd(start, cohort, how)
             return np.einsum("c,cp->p", cohort.sizes.astype(changes.dtype), changes), losses
-        recipe = Recipe.of(how, cohort.round, self._rounds)
+        recipe = self._recipe(how, cohort)
         total, losses = self._loop.summed_sgd(self._each(start, cohort)[0], cohort, recipe)
         return total.cpu().numpy(), losses
 
@@ -127,6 +132,7 @@ class Trainer:
                 gradients, _ = self.trainer.gradients(x, cohort, batch_size=32, step=k)
                 x = x - 0.1 * gradients
         """
+        check_batch_size(batch_size, self._least_rows)
         at = at if self._buffers is None else self._buffers.applied(at, cohort)
         both, losses = self._loop.gradients(self._each(at, cohort), cohort, batch_size, step)
         gradients, trainable = both.cpu().numpy(), self.network.trainable
@@ -187,6 +193,10 @@ class Trainer:
             yield self._buffers
         finally:
             self._buffers = None
+
+    def _recipe(self, how: Sgd, cohort: Cohort) -> Recipe:
+        check_batch_size(how.batch_size, self._least_rows)
+        return Recipe.of(how, cohort.round, self._rounds, self._least_rows)
 
     def _each(self, vectors: np.ndarray, cohort: Cohort) -> Tensor:
         if np.any(np.diff(cohort.sizes) > 0):

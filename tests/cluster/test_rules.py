@@ -121,7 +121,7 @@ def test_what_singles_out_a_row_is_refused_before_anything_leaves(sites):
     assert {phase for phase, _ in sites.sent} == {"site.open"}
 
 
-def test_no_extreme_leaves_and_an_older_site_is_as_it_was(sites):
+def test_no_extreme_leaves_unless_min_cell_is_switched_off(sites):
     ruled = sites.run("y ~ age + sex * ill")
     assert not any(b"97.125" in data for _, data in sites.sent)
     for site in sites.cluster.sites:
@@ -129,6 +129,9 @@ def test_no_extreme_leaves_and_an_older_site_is_as_it_was(sites):
         lines = path.read_text().splitlines(keepends=True)
         path.write_text("".join(x for x in lines if not x.startswith(("min_cell", "methods"))))
         sites.restart(site)
+    with pytest.raises(fedsim.InputError, match="Column rare"):
+        sites.run("age ~ rare")
+    sites.set(min_cell=None)
     pd.testing.assert_frame_equal(sites.run("y ~ age + sex * ill").coefficients, ruled.coefficients)
     assert any(b"97.125" in data for _, data in sites.sent)
     assert sites.run("age ~ rare").coefficients["estimate"].sum() == pytest.approx(97.125)
@@ -159,14 +162,14 @@ def test_a_small_client_is_never_shown_by_itself(sites):
             sites.run("y ~ age", words)
 
 
-def test_only_the_sites_own_noise_lifts_the_rules(sites):
+def test_noise_without_a_budget_lifts_no_rule(sites):
     words = f"data.public={{{SCALES},rare:{{center:0,scale:1}}}} strategy=dp_sgd privacy=bisr "
     words += "rounds=2 participation.per_round=4 privacy.trust="
-    assert sites.run("y ~ age + rare", words + "local").summary["privacy"]
-    with pytest.raises(fedsim.InputError, match="Column rare"):
-        sites.run("y ~ age + rare", words + "central")
-    with pytest.raises((fedsim.InputError, fedsim.RunError), match="share of a batch"):
-        sites.run("y ~ age", words.replace(",rare:{center:0,scale:1}", "") + "central")
+    for trust in ("local", "central"):
+        with pytest.raises(fedsim.InputError, match="Column rare"):
+            sites.run("y ~ age + rare", words + trust)
+        with pytest.raises((fedsim.InputError, fedsim.RunError), match="share of a batch"):
+            sites.run("y ~ age", words.replace(",rare:{center:0,scale:1}", "") + trust)
 
 
 def test_describe_gets_no_small_count(sites, tmp_path, capsys):

@@ -4,6 +4,7 @@ name: '$name'
 server: '$address'
 
 # Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
+# Only you can set how cells are read, as with na_values, and split_seed or split: last:COLUMN.
 data:
   path: null  # this site's file, or folder of files; relative to this folder
   factory: null  # in place of path, for data=torch: module.function, installed or in this folder
@@ -11,9 +12,10 @@ data:
   client: null  # the column that says whose row it is; null makes the whole site one client
   exclude: null  # columns that no run may train on, such as [name, address]
 
-# Unless it adds noise, the node refuses a run in which a level, a class, a column, an interaction
-# or a split singles out fewer rows than this, or that has too many coefficients for its rows. It
-# sends no minimum or maximum. That stops accidents; only a budget stops a determined analyst.
+# Unless it has a budget, the node refuses a run in which a level, a class, a column, an interaction,
+# a batch or a split singles out fewer rows than this, or that has too many coefficients for its
+# rows. It sends no minimum or maximum. That stops accidents; only a budget stops a determined
+# analyst. null switches these rules off.
 min_cell: 5
 
 # The methods that may run, such as [describe, glm, cox]. null allows all.
@@ -23,7 +25,7 @@ methods: null
 # and the levels of a column that looks as if it names rows.
 allow_rows: false
 
-# true lets the node send scores in a private run. They have no noise, and no budget covers them.
+# true lets the node send the sums for a private run's scores where the server adds the noise.
 allow_scores: false
 
 # For all runs together, such as {epsilon: 8, delta: 1.0e-5, unit: example}; unit may be client.
