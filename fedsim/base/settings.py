@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,10 +28,25 @@ Names = Annotated[list[Name], BeforeValidator(lambda v: v if isinstance(v, list)
 
 REQUIRED = "???"
 
+located: set[str] = set()  # the targets that this process has imported
+# While a stored config is being built: the values that the user decides in its place.
+_decided: ContextVar[dict[str, Any]] = ContextVar("decided")
+
+
+@contextmanager
+def from_storage(download: bool) -> Iterator[None]:
+    """A stored config chooses neither where modules are looked for, nor whether to download."""
+    token = _decided.set({"data.download": download})
+    try:
+        yield
+    finally:
+        _decided.reset(token)
+
 
 def allow_imports(workdir: str) -> None:
     """Let a `_target_` name a module in the folder where the run began, or in the present one."""
-    sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
+    if _decided.get(None) is None:
+        sys.path += [folder for folder in (workdir, str(Path.cwd())) if folder not in sys.path]
 
 
 def locate(target: object, key: str) -> Any:
@@ -47,6 +64,7 @@ def locate(target: object, key: str) -> Any:
     if not hasattr(found, name):
         public = [n for n, entry in vars(found).items() if callable(entry) and n[0] != "_"]
         raise InputError(f"{key}: {module} has no {name}. {suggest(name, public)}")
+    located.add(str(target))
     return getattr(found, name)
 
 
@@ -107,6 +125,7 @@ def _parameters(target: Callable[..., Any], keys: Iterable[str]) -> list[inspect
 
 def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
     key = _full(group, parameter.name)
+    value = _decided.get({}).get(key, value)
     if value == REQUIRED:
         raise InputError(f"{key} has no value. Add {key}=... to the command.")
     if parameter.annotation is parameter.empty:

@@ -28,19 +28,31 @@ def run(arguments: argparse.Namespace) -> None:
 def resume(arguments: argparse.Namespace) -> None:
     from fedsim.engine import experiment
 
-    experiment.resume(arguments.run, arguments.overrides)
+    experiment.resume(arguments.run, arguments.overrides, arguments.trust)
 
 
 def predict(arguments: argparse.Namespace) -> None:
     from fedsim.base.files import to_csv
+    from fedsim.config.trust import Untrusted
     from fedsim.engine.results import load
 
-    device = "auto"
+    device, download = "auto", False
     for word in arguments.overrides:
-        key, _, device = word.partition("=")
-        if key != "device":
-            raise InputError(f"{word} can't be set here. Only device can, as in device=cpu.")
-    terminal.write_data(to_csv(load(arguments.run).predict(arguments.file, device)))
+        if word.startswith("device="):
+            device = word.removeprefix("device=")
+        elif word in ("data.download=true", "data.download=false"):
+            download = word.endswith("true")
+        else:
+            raise InputError(
+                f"{word} can't be set here. Only device can, as in device=cpu, and "
+                "data.download=true."
+            )
+    try:
+        table = load(arguments.run, arguments.trust).predict(arguments.file, device, download)
+    except Untrusted as error:
+        words = (arguments.run, arguments.file, *arguments.overrides)
+        raise error.in_command("predict", *words) from None
+    terminal.write_data(to_csv(table))
 
 
 def describe(arguments: argparse.Namespace) -> None:

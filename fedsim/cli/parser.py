@@ -64,12 +64,16 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="rounds, device, or a new data.path"
     )
+    _add_trust(resume)
     resume.set_defaults(command=commands.resume)
 
     predict = subcommands.add_parser("predict", help="print a prediction for each row of a file")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("file", metavar="FILE")
-    predict.add_argument("overrides", nargs="*", metavar="device=NAME", help="auto, cpu or cuda")
+    predict.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="device, or data.download=true"
+    )
+    _add_trust(predict)
     predict.set_defaults(command=commands.predict)
 
     describe = subcommands.add_parser("describe", help="tabulate the cohort, overall and by site")
@@ -158,6 +162,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     listing.set_defaults(command=commands.list_options)
     return parser
+
+
+def _add_trust(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="let the run use a module that isn't in the current folder; may be repeated",
+    )
 
 
 def _add_flower(flower: argparse.ArgumentParser) -> None:

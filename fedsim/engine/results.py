@@ -1,6 +1,7 @@
 """A finished run, read back."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,7 @@ import pandas as pd
 from fedsim.base import files
 from fedsim.base.errors import InputError
 from fedsim.base.settings import build
-from fedsim.config.checking import allow_imports
+from fedsim.config.trust import OTHER_KEYS, Untrusted, all_of, vetted
 from fedsim.data.readers.image_folder import ImageFolder
 from fedsim.data.schema import Schema
 from fedsim.engine import frames
@@ -35,11 +36,14 @@ class Run:
         fedsim.load("runs/alone").summary["metrics"]["test_mse"]
     """
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, trust: Sequence[str] | None = None) -> None:
         self._folder = RunFolder.open(folder)
         self.folder: Path = self._folder.path
         self.config: dict[str, Any] = self._folder.read_config()
         self.summary: dict[str, Any] = self._folder.read_summary()
+        if trust is None:  # it has just run
+            trust = all_of(self.config)
+        self._trust = [trust] if isinstance(trust, str) else list(trust)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -81,7 +85,9 @@ class Run:
             na_values=[""],
         )
 
-    def predict(self, path: str | Path | pd.DataFrame, device: str = "auto") -> pd.DataFrame:
+    def predict(
+        self, path: str | Path | pd.DataFrame, device: str = "auto", download: bool = False
+    ) -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model.
 
         Args:
@@ -89,16 +95,31 @@ class Run:
                 that the run trained on, but not the target. After `data=torch` it is an npz
                 file with `x`, and after `data=image_folder` an image or a folder of them.
             device: Where a torch model computes: auto, cpu or cuda.
+            download: Whether to fetch a text run's encoder, if this machine lacks it.
 
         Example:
             run.predict("new_pupils.csv")["prediction"]
         """
         if device not in ("auto", "cpu", "cuda"):
             raise InputError(f"device={device} must be auto, cpu or cuda.")
+        # A prediction builds no method, and calls no factory and no transform.
+        built = {key: self.config.get(key) for key in ("workdir", "model", "partition")}
+        built["data"] = {
+            key: value
+            for key, value in self.config["data"].items()
+            if f"data.{key}" not in OTHER_KEYS
+        }
+        try:
+            with vetted(self.folder, built, self._trust, download):
+                return self._predict(path, device)
+        except Untrusted as error:
+            error.way = f"fedsim.load({str(self.folder)!r}, trust={error.modules!r})"
+            raise
+
+    def _predict(self, path: str | Path | pd.DataFrame, device: str) -> pd.DataFrame:
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
         response = Response(schema, notes.get(FAMILY, "auto"))
-        allow_imports(self.config["workdir"])
         columns = {name: levels is not None for name, levels in schema.columns.items()}
         data = self.config["data"]
         reader = build("data", data | {"device": device} if "device" in data else data)
@@ -112,13 +133,14 @@ class Run:
         return table
 
 
-def load(folder: str | Path) -> Run:
+def load(folder: str | Path, trust: Sequence[str] = ()) -> Run:
     """Open a finished run.
 
     Args:
-        folder: Its run folder. Opening it may import the modules that its config names.
+        folder: Its run folder. Reading its results imports nothing that it names.
+        trust: The modules that `predict` may import, besides those of the current folder.
 
     Example:
         history = fedsim.load("runs/alone").history
     """
-    return Run(folder)
+    return Run(folder, trust or ())

@@ -2,32 +2,66 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError
+from fedsim.config import trust
 from fedsim.config.config import Config
 from fedsim.config.overrides import parse_values
 from fedsim.engine.folder import Progress, RunFolder
 from fedsim.engine.history import History
 from fedsim.engine.plan_storage import PATH_KEYS, PATIENCE_KEYS
 
+# The user's to give at each resume, as they reach other machines.
+DOWNLOAD, ADDRESS = "data.download", "runtime.address"
+
 
 @contextmanager
 def opened(
-    folder: RunFolder, overrides: Sequence[str], trust: Sequence[str]
+    folder: RunFolder, overrides: Sequence[str], trusted: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """Lock the folder, and give the config to go on with."""
-    with folder.locked():
-        yield changed(folder, overrides)
+    """Lock the folder, and give the config to go on with, if it asks for nothing untrusted."""
+    trust.refuse_links(folder.path)
+    command = ["resume", str(folder.path), *overrides]
+    download = f"{DOWNLOAD}=true" in map(str.lower, overrides)
+    with folder.locked(), ExitStack() as stack:
+        tree = folder.read_goal()
+        try:
+            workdir = stack.enter_context(trust.vetted(folder.path, tree, trusted, download))
+        except trust.Untrusted as error:
+            raise error.in_command(*command) from None
+        _refuse_unknown_nodes(folder, tree, [*command, *(f"--trust={name}" for name in trusted)])
+        if not str(tree.get("runtime", {}).get("_target_")).endswith(".LocalRuntime"):
+            tree["workdir"] = str(workdir)  # the nodes' own processes import from it
+        yield _changed(folder, tree, overrides)
 
 
-def changed(folder: RunFolder, overrides: Sequence[str]) -> dict[str, Any]:
+def _refuse_unknown_nodes(folder: RunFolder, tree: dict[str, Any], command: list[str]) -> None:
+    runtime = tree.get("runtime", {})
+    is_given = any(word.startswith(f"{ADDRESS}=") for word in command)
+    if runtime.get("address") not in (None, "auto") and not is_given:
+        raise InputError(
+            "This run would send its rows to a Ray cluster, which can run code here. If that "
+            "cluster is yours, name it:\n  "
+            + shlex.join(["fedsim", *command, f"{ADDRESS}={runtime['address']}"])
+        )
+    cluster = runtime.get("cluster")
+    if cluster and Path(str(cluster)).expanduser().resolve().is_relative_to(folder.path.resolve()):
+        raise InputError(
+            f"runtime.cluster={cluster} lies in the run's folder, and could lead to any server. "
+            f"Name your own cluster's folder in {folder.config}."
+        )
+
+
+def _changed(folder: RunFolder, tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """The config that the run is working towards, with the command's words."""
-    tree = folder.read_goal()
-    patience = [f"runtime.{key}" for key in PATIENCE_KEYS if key in tree.get("runtime", ())]
-    allowed = ("rounds", "device", *_data_paths(tree), *patience)
+    keys = [f"runtime.{key}" for key in PATIENCE_KEYS] + [DOWNLOAD, ADDRESS]
+    others = [key for key in keys if key.partition(".")[2] in tree.get(key.partition(".")[0], ())]
+    allowed = ("rounds", "device", *_data_paths(tree), *others)
     values = parse_values(overrides, allowed, ["resume", str(folder.path)], tree)
+    values.pop(DOWNLOAD, None)  # it holds for this command alone
     if "device" in values and "device" in tree.get("data", ()):  # where text is encoded
         values["data.device"] = values["device"]
     for word, value in values.items():

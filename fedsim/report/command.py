@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
+from fedsim.config import trust
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.report import configs, destination, page, scoring
@@ -25,6 +26,9 @@ def report(paths: list[Path], out: Path | None) -> Path:
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out names the page, so it must end in .html, unlike {out}.")
     destination.refuse_foreign(out)
+    figures = destination.figures_folder(out)
+    for path in (figures, *figures.glob(".*"), *out.parent.glob(".*.part")):
+        trust.refuse_link(path)
 
     runs, notes = _read(folders)
     rows = _rows(runs)
