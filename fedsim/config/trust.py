@@ -70,9 +70,11 @@ def named(block: Any, path: str = "") -> Iterator[Named]:
 
 def all_of(tree: dict[str, Any]) -> list[str]:
     """The trust for a config that came from the user's own words, which have been imported."""
-    used = (each for each in named(tree) if each.target in settings.located)
     return [
-        name for each in used if each.module in sys.modules for name in (each.module, each.target)
+        name
+        for each in named(tree)
+        if each.target in settings.located and each.module in sys.modules and not _is_built_in(each)
+        for name in (each.module, each.target)
     ]
 
 

@@ -139,7 +139,8 @@ def test_a_users_own_module_and_method_from_their_folder(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    printed = fedsim_command("predict", tmp_path / "run", tmp_path / "table.csv", cwd="/").stdout
+    words = ["predict", tmp_path / "run", tmp_path / "table.csv", "--trust", "mine"]
+    printed = fedsim_command(*words, cwd="/").stdout
     accuracy = (pd.read_csv(io.StringIO(printed))["prediction"] == table["y"]).mean()
     assert accuracy == pytest.approx(fedsim.load("run").summary["metrics"]["train_accuracy"])
     assert accuracy > 0.55
