@@ -144,7 +144,7 @@ def test_one_data_set_runs_resumes_and_predicts(give, run, tmp_path):
     give(Made(lambda i: (X[i] / 30 + torch.rand(2, 3), int(Y[i])), 40))
     whole, part = run(*TORCH, "rounds=2"), run(*TORCH, "rounds=1")
     assert len(whole.clients) == 10
-    part = resume(part.folder, ["rounds=2"])
+    part = resume(part.folder, ["rounds=2"], trust=["own_rows"])
     del sys.modules["own_rows"].make
     np.savez(tmp_path / "new.npz", x=X[:3].numpy())
     assert whole.predict(tmp_path / "new.npz").equals(part.predict(tmp_path / "new.npz"))
