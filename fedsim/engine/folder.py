@@ -198,7 +198,7 @@ class RunFolder:
         elif rounds == 0 and resumable:
             ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
         if any(self.secrets.glob("*/key")):
-            ways.append(f"Until it has finished, keep {self.secrets} secret: it holds the key.")
+            ways.insert(0, f"Until it has finished, keep {self.secrets} secret: it holds the key.")
         return "\n".join(ways)
 
     def read_summary(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from fedsim.privacy.form import UPDATE
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.protocol.grid import LocalGrid
 from fedsim.runtimes.local import LocalRuntime
-from tests.aggregation.test_statistics import OWN, SIGMA, Moments, own_method  # noqa: F401
+from tests.aggregation.test_statistics import ALL, OWN, SIGMA, Moments, own_method  # noqa: F401
 from tests.support.helpers import assert_same_bits, scale_noise
 from tests.support.rounds import crashed
 
@@ -76,15 +76,13 @@ def test_the_hospitals_noise_matches_the_formula(run, real_data, added, bands, c
         assert_white(whitened(noise, bands, 10, 0.5), variance)
 
 
-@pytest.mark.parametrize(("nodes", "sites", "source"), [(1, 12, "seed"), (4, 4, "entropy")])
-def test_a_site_adds_its_share_when_none_of_its_clients_takes_part(
-    run, added, nodes, sites, source
-):
+@pytest.mark.parametrize(("nodes", "sites"), [(1, 12), (4, 4)])
+def test_a_site_adds_its_share_when_none_of_its_clients_takes_part(run, added, nodes, sites):
     result = run(
         SMALL,
-        f"privacy=bisr privacy.bands=3 privacy.noise_source={source} runtime.nodes={nodes}",
+        f"privacy=bisr privacy.bands=3 privacy.noise_source=entropy runtime.nodes={nodes}",
         "privacy.epsilon=1 privacy.colluders=2 participation.per_round=2 data.dimensions=400",
-        "strategy=clip_sgd strategy.clip=0.5",
+        "strategy=clip_sgd strategy.clip=0.5 privacy.score_share=0",
     )
     totals, parts = added
     assert len(parts) == 8 * nodes
@@ -96,7 +94,7 @@ def test_a_site_adds_its_share_when_none_of_its_clients_takes_part(
 
 @pytest.mark.parametrize("words", ["strategy=clients", "strategy=rows runtime.nodes=4"])
 def test_the_noise_on_a_statistic(run, words):
-    result = run(OWN, words, "privacy=gaussian privacy.trust=distributed strategy.width=5000")
+    result = run(OWN, words, "privacy=gaussian privacy.trust=distributed strategy.width=5000", ALL)
     mean = np.array(result.summary["result"]["mean"])[1:]
     assert mean.std() == pytest.approx(2 * SIGMA / 0.25**0.5 * (4 / 3) ** 0.5, rel=0.04)
 

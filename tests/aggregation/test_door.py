@@ -93,7 +93,7 @@ def test_a_run_without_a_record_of_its_questions_says_so(run):
     folder = run(SMALL).folder
     for name in ("summary.json", "checkpoint/server/uncovered.json"):
         (folder / name).unlink()
-    assert main(["resume", str(folder)]) == 0
+    assert main(["resume", str(folder), "--trust", __name__]) == 0
     assert "before this resume" in " ".join(fedsim.load(folder).summary["privacy"]["not_covered"])
 
 
@@ -101,6 +101,6 @@ def test_statistics_that_were_finished_early_do_not_go_on(monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(Server, "metrics", lambda *_: signal.raise_signal(signal.SIGINT) or {})
         assert main(["run", *SMALL.split(), "out=run"]) == 130
-    assert main(["resume", "run", "rounds=1"]) == 0
-    assert main(["resume", "run", "rounds=3"]) == 2
+    assert main(["resume", "run", "rounds=1", "--trust", __name__]) == 0
+    assert main(["resume", "run", "rounds=3", "--trust", __name__]) == 2
     assert "last releases of its statistics" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import numpy as np
 import pandas as pd
@@ -105,6 +106,7 @@ def test_dp_sgd_clips_each_row_as_a_plain_loop_does(run, tmp_path, silent, model
     table = unequal_table(clients=4, classes=3)
     settings = save(table, tmp_path), f"strategy=dp_sgd privacy=gaussian rounds=3 model={model}"
     settings += ("strategy.clip=0.8 strategy.momentum=0.5 strategy.weight_decay=0.1",)
+    settings += ("privacy.noise_source=seed",)
     network = connected(*settings).federation.model.network
     assert (per_example(network) is None) == ("Mixes" in model)
 
@@ -159,6 +161,7 @@ def test_a_training_reply_holds_only_the_clipped_sum(run, monkeypatch, tmp_path)
     result = run(
         save(table, tmp_path),
         "data.scale=none privacy=gaussian rounds=2 runtime.nodes=12 strategy.clip=0.01",
+        "data.public={a:{low:0,high:1},b:{low:0,high:1},c:{low:0,high:1},y:{low:0,high:1}}",
     )
     assert {(*c["arrays"], *c["metrics"].items()) for c in contents} == {
         ("update", ("num-examples", 1))
@@ -198,25 +201,18 @@ def test_entropy_makes_noise_and_secret_bins_differ_between_runs(run, monkeypatc
     assert not np.allclose(tensors(first)["weight"], tensors(second)["weight"])
     assert cohorts[:8] != cohorts[8:]
     assert "no protection" not in json.dumps(first.summary)
-    assert (first.folder / "checkpoint/server/key").stat().st_mode & 0o777 == 0o600
 
 
 def test_the_statement(run, capsys):
-    privacy = run("data.features=[year,continent] privacy=bisr rounds=22").summary["privacy"]
+    words = "privacy=bisr rounds=22 privacy.noise_source=entropy privacy.score_share=0"
+    privacy = run("data.features=[year,continent]", words).summary["privacy"]
     assert privacy["noise_multiplier"] == pytest.approx(privacy["sensitivity"] * 1.081162, rel=1e-6)
     outside = " ".join(privacy["not_covered"])
-    for item in (
-        "column scales",
-        "category levels",
-        "evaluation",
-        "client sizes",
-        "checkpoint",
-        "tuning",
-    ):
+    for item in ("scales and levels", "how many clients and rows", "tuning", "timings"):
         assert item in outside
     printed = capsys.readouterr().out
     assert "ε=4, δ=1e-05 for each client, with central trust and no amplification" in printed
-    assert "simulation only: no protection" in printed
+    assert "This holds against anyone who sees the model" in printed
 
 
 def test_each_client_is_charged_for_its_own_releases(run):
@@ -267,11 +263,13 @@ def test_an_unseeded_run_never_releases_two_values(
 def test_an_old_checkpoint_refunds_nothing(tmp_path, monkeypatch, eager_checkpoints, setting):
     words = f"{SMALL} {PRIVATE[setting]} privacy.noise_source=entropy"
     folder = crashed(tmp_path / "run", words, monkeypatch, saved_after=1)
+    assert {key.stat().st_mode & 0o777 for key in folder.glob("checkpoint/*/key")} == {0o600}
     shutil.copy(folder / "checkpoint/state.safetensors", tmp_path)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    resume(folder)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # after its last round
+        patch.setattr(FedAvg, "report", lambda *_: signal.raise_signal(signal.SIGINT))
+        resume(folder)
     shutil.copy(tmp_path / "state.safetensors", folder / "checkpoint")
-    (folder / "summary.json").unlink()
     with pytest.raises(fedsim.RunError, match="was released before"):
         resume(folder)
 
@@ -378,10 +376,10 @@ def test_a_really_private_run_sends_no_diagnostics(run, monkeypatch):
         return reply
 
     monkeypatch.setattr(Node, "handle", watched)
-    settings = "strategy=clip21_sgd2m privacy=gaussian privacy.trust=local evaluate_every=1"
+    settings = "strategy=clip21_sgd2m privacy=gaussian privacy.trust=local"
     assert "gradient_norm" not in run(SMALL, settings, "privacy.noise_source=entropy").history
     assert not sent & {"full_gradient", "clipped"}
-    assert "gradient_norm" in run(SMALL, settings).history
+    assert "gradient_norm" in run(SMALL, settings, "evaluate_every=1").history
 
 
 def test_rows_turns_are_enforced_also_across_a_resume(tmp_path, monkeypatch):

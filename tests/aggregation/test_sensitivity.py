@@ -44,7 +44,8 @@ def movement(run, sums, path, tables, client, words):
         privacy = run(
             f"data=npz data.path={path} data.scale=none data.test_fraction=0 data.task=regression",
             "partition=natural privacy=gaussian privacy.noise_source=entropy participation=all",
-            f"rounds=2 evaluate_every=1 strategy.clip={CLIP} {words}",
+            "data.public={y:{center:0,scale:1}} privacy.score_share=0",
+            f"rounds=2 strategy.clip={CLIP} {words}",
         ).summary["privacy"]
     before, after = np.split(np.array(sums, np.float64), 2)
     return np.linalg.norm(before - after, axis=1).max(), privacy["sum_bound"]

@@ -93,7 +93,9 @@ class RowMomentsClient(MomentsClient):
 
 Y = np.array([0.5, 1.0, -1.5, 40.0, 1.0, -0.25, 7.0, 0.0])  # four clients of two rows
 TABLE = "data=csv data.target=y data.test_fraction=0 data.scale=none evaluate_every=0 rounds=3"
-OWN = f"{TABLE} data.path=table.csv data.client=site participation=all"
+PUBLIC = "data.public={x:{center:0,scale:1},y:{center:0,scale:1}}"
+OWN = f"{TABLE} data.path=table.csv data.client=site participation=all {PUBLIC}"
+ALL = "privacy.score_share=0"  # of the budget goes to the method
 
 
 @pytest.fixture(autouse=True)
@@ -139,7 +141,7 @@ def test_each_units_term_is_clipped(run, monkeypatch, unit, y):
 @pytest.mark.slow
 def test_the_noise_that_is_added_spends_the_whole_budget(run, source, words, reach, adders):
     summary = run(
-        OWN, words, f"strategy.width={WIDTH} privacy=gaussian privacy.noise_source={source}"
+        OWN, words, f"strategy.width={WIDTH} privacy=gaussian privacy.noise_source={source}", ALL
     ).summary
     noise = np.array([summary["result"]["mean"], *summary["result"]["squares"]])[:, 1:]
     np.testing.assert_allclose(np.corrcoef(noise), np.eye(4), atol=0.04)
@@ -156,7 +158,7 @@ def test_the_noise_that_is_added_spends_the_whole_budget(run, source, words, rea
 
 def test_the_updates_get_the_share_that_is_left_and_no_amplification(run):
     words = "strategy=clients strategy.clip=1 privacy=gaussian participation=poisson"
-    summary = run(OWN, words, "participation.per_round=3").summary
+    summary = run(OWN, words, "participation.per_round=3", ALL).summary
     privacy = summary["privacy"]
     assert privacy["amplification"] == "none"
     assert "without amplification, as the method declares" in " ".join(summary["warnings"])
@@ -220,7 +222,7 @@ def test_a_resume_gets_the_stored_releases_and_counts_on(monkeypatch, trust):
         fedsim.run(f"{OWN} {words} out=run")
     # As on another machine, where the same request would compute another sum.
     monkeypatch.setattr("fedsim.privacy.clipping.factors", lambda lengths, bound: 0 * lengths)
-    assert main(["resume", "run"]) == 0
+    assert main(["resume", "run", "--trust", __name__]) == 0
     np.testing.assert_array_equal(seen[:2], seen[2:4])
     assert len({sums.tobytes() for sums in seen}) == 3
 
@@ -236,7 +238,7 @@ def test_a_resume_refunds_no_release(monkeypatch, capsys):
     monkeypatch.setattr(LocalGrid, "send_and_receive", interrupted)
     words = "strategy=clients strategy.releases=2 privacy=gaussian out=run"
     assert main(["run", *OWN.split(), *words.split()]) == 130
-    assert main(["resume", "run"]) == 1
+    assert main(["resume", "run", "--trust", __name__]) == 1
     assert "refuses release 3" in capsys.readouterr().err
 
 
@@ -247,9 +249,13 @@ def test_what_was_asked_without_noise_is_still_listed_after_a_resume(monkeypatch
 
     monkeypatch.setattr(FedAvg, "initial_state", asking)
     monkeypatch.setattr(FedAvgClient, "largest", MomentsClient.largest, raising=False)
-    fedsim.run(f"{OWN} privacy=gaussian out=run")
+    with pytest.raises(
+        fedsim.RunError, match="release can't use the clients' answers to"
+    ):
+        fedsim.run(f"{OWN} privacy=gaussian out=release")
+    fedsim.run(f"{OWN} privacy=gaussian privacy.noise_source=seed out=run")
     Path("run/summary.json").unlink()
-    assert main(["resume", "run"]) == 0
+    assert main(["resume", "run", "--trust", __name__]) == 0
     assert "'largest'" in " ".join(fedsim.load("run").summary["privacy"]["not_covered"])
 
 
@@ -268,7 +274,7 @@ def sites(tmp_path, monkeypatch):
     wire.words = (
         f"{TABLE} runtime=flower runtime.cluster={cluster.folder} strategy=rows participation=all",
         "privacy=gaussian privacy.trust=local",
-        "data.public={x:{center:0,scale:1},y:{center:0,scale:1}}",
+        PUBLIC,
     )
     return wire
 
@@ -321,7 +327,7 @@ def test_a_method_may_have_a_field_of_any_new_name(run, monkeypatch, name):
     for key, base in (("Server", FedAvg), ("Client", FedAvgClient)):
         half = make_dataclass(key, [(name, str)], bases=(base,), kw_only=True)
         monkeypatch.setitem(globals(), key, half)
-    words = f"{OWN} strategy=fedavg privacy=gaussian"
+    words = f"{OWN} strategy=fedavg privacy=gaussian privacy.noise_source=seed"
     own = f"strategy._target_={__name__}.Server strategy.client._target_={__name__}.Client"
     found, expected = run(words, own, f"strategy.{name}=mine"), run(words)
     assert found.summary["metrics"] == expected.summary["metrics"]

@@ -16,10 +16,10 @@ from fedsim.base import files
 from fedsim.cli import main
 from fedsim.engine.experiment import resume
 from fedsim.protocol.grid import LocalGrid
-from tests.support.helpers import assert_same_model, save, unequal_table, zero
+from tests.support.helpers import PUBLIC, assert_same_model, save, unequal_table, zero
 
 SMALL = "data=mixture data.clients=6 data.rows=10 evaluate_every=2"
-PRIVATE = "privacy=gaussian privacy.noise_source=entropy participation=all"
+PRIVATE = "privacy=gaussian privacy.noise_source=entropy participation=all evaluate_every=0"
 RUN = Path("run")
 
 
@@ -116,7 +116,10 @@ def test_any_stopped_run_can_be_finished_by_the_command_in_the_error(method):
     if "privacy" in method or "finetune" in method:
         assert "3 of its 8 planned rounds" in " ".join(result.summary["warnings"])
         assert main(["resume", "run", "rounds=9"]) == 2
-        assert resume(RUN, ["rounds=8"]).summary["privacy"] == result.summary["privacy"]
+    if "privacy" in method:  # a finished release has no key to go on with
+        assert main(["resume", "run", "rounds=8"]) == 2
+    if "finetune" in method:
+        assert resume(RUN, ["rounds=8"]).summary["rounds"] == 8
 
 
 def test_a_diverged_run_can_be_finished(capsys):
@@ -186,7 +189,7 @@ def test_results_follow_the_umask_and_a_refusal_is_named(monkeypatch):
         files.read_arrays(RUN / "model.safetensors")
 
 
-@pytest.mark.parametrize("privacy", ["", PRIVATE])
+@pytest.mark.parametrize("privacy", ["", f"{PRIVATE} {PUBLIC}"])
 def test_moved_data_are_followed_if_they_are_the_same(tmp_path, privacy):
     stop(f"{save(unequal_table(), tmp_path)} strategy=fedavg {privacy}")
     Path("table.csv").rename("moved.csv")
@@ -197,6 +200,8 @@ def test_moved_data_are_followed_if_they_are_the_same(tmp_path, privacy):
         resume(RUN, ["data.path=other.csv"])
     result = resume(RUN, ["data.path=moved.csv"])
     assert result.config["data"]["path"] == str(tmp_path / "moved.csv")
+    if privacy:  # a finished release can't be changed
+        return
     Path("moved.csv").rename("table.csv")
     again = resume(RUN, ["data.path=table.csv"])
     assert again.config["data"]["path"] == str(tmp_path / "table.csv")

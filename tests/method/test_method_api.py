@@ -102,7 +102,7 @@ def test_columns_of_private_updates_are_never_cut_off(run, own, monkeypatch, wid
 
     monkeypatch.setattr(Client, "train", train)
     with pytest.raises(fedsim.RunError, match="a column for each of the model's 4 numbers"):
-        run(own, "privacy=gaussian")
+        run(own, "privacy=gaussian privacy.noise_source=seed")
 
 
 def test_a_client_without_training_rows_never_reaches_the_method(run, own, monkeypatch):

@@ -13,7 +13,7 @@ import fedsim
 from fedsim.cluster.site_sender import SiteSender
 from fedsim.engine.experiment import resume
 from fedsim.method import own_draws
-from tests.support.helpers import assert_same_model, connected, save, tensors, unequal_table
+from tests.support.helpers import PUBLIC, assert_same_model, connected, save, tensors, unequal_table
 
 
 def draws():
@@ -87,7 +87,7 @@ def test_the_seed_fixes_every_draw_and_no_two_are_alike(run, method):
 
 def test_a_resume_draws_the_same(run, method):
     words = method("Wandering", "Rolling")
-    resumed, whole = resume(run(words, "rounds=1").folder, ["rounds=3"]), run(words)
+    resumed, whole = resume(run(words, "rounds=1").folder, ["rounds=3"], [__name__]), run(words)
     assert_same_model(resumed, whole, 0)
     assert resumed.summary["result"] == whole.summary["result"]
 
@@ -113,7 +113,7 @@ def test_draws_that_may_be_secret_noise_do_not_follow_the_seed():
 
 def test_secret_noise_stays_secret(run, method):
     words = method("Plain", "Constant", "kind: float32\nvalue: 0")
-    words += " privacy=gaussian privacy.noise_source=entropy"
+    words += " privacy=gaussian privacy.noise_source=entropy " + PUBLIC
     assert not np.array_equal(*(tensors(run(words))["weight"] for _ in range(2)))
 
 

@@ -137,7 +137,8 @@ def test_a_loss_across_rows_is_scored_in_batches_and_refused_by_row(run, tmp_pat
         result = run(given, f"runtime.nodes={nodes}")
         expected = mean_over_batches(result, LOSSES[own], size)
         assert result.summary["metrics"]["train_loss"] == pytest.approx(expected, rel=1e-5)
-    for method in ("", "strategy=clip_sgd privacy=gaussian privacy.unit=example"):
+    private = "strategy=clip_sgd privacy=gaussian privacy.unit=example privacy.noise_source=seed"
+    for method in ("", private):
         with pytest.raises(fedsim.InputError, match="reduction='none'"):
             run(by_row(given), method)
 

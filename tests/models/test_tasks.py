@@ -219,7 +219,7 @@ def test_a_run_starts_from_an_earlier_one_and_trains_only_its_head(run, tmp_path
     still = run(*later, "strategy.lr=1e-12")
     pd.testing.assert_frame_equal(*(r.predict(tmp_path / "table.csv") for r in (first, still)))
 
-    tuned = run(*later, "privacy=gaussian strategy=fedavgm")
+    tuned = run(*later, "privacy=gaussian privacy.noise_source=seed strategy=fedavgm")
     before, after = tensors(first), tensors(tuned)
     assert [np.array_equal(before[n], after[n]) for n in ("0.weight", "2.weight")] == [True, False]
     saved = load_file(tuned.folder / "checkpoint/state.safetensors")

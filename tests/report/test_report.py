@@ -79,7 +79,8 @@ def personal(root, table):
 @pytest.fixture(scope="module")
 def sweep(root, table):
     """Two seeds at ε = 8, at ε = 1, and without privacy."""
-    budgets = ["privacy=gaussian privacy.epsilon=8", "privacy=gaussian privacy.epsilon=1", ""]
+    budgets = [f"privacy=gaussian privacy.noise_source=seed privacy.epsilon={e}" for e in (8, 1)]
+    budgets.append("")
     jobs = [f"{budget} seed={seed}" for budget in budgets for seed in (0, 1)]
     return [
         start(root / "sweep" / str(number), table, "strategy=clip_sgd rounds=4", job)
@@ -226,7 +227,7 @@ def test_each_guarantee_names_its_runs(sweep):
         (f"clip_sgd + gaussian with privacy.epsilon={e}", run.summary["privacy"]["guarantee"])
         for e, run in ((8, sweep[0]), (1, sweep[2]))
     ]
-    assert found["not_covered"] == sweep[0].summary["privacy"]["not_covered"]
+    assert found["not_covered"] == []  # these are rehearsals
     assert found["unprotected"] == "clip_sgd"
 
 
@@ -276,7 +277,7 @@ def test_a_folder_of_runs_without_checkpoints_and_with_a_failed_job(sweep, tmp_p
     scores = [run.summary["metrics"]["test_mse"] for run in sweep[:2]]
     assert out == tmp_path / "report.html"
     assert f"{statistics.mean(scores):.4g} ± {statistics.stdev(scores):.2g}" in text
-    for words in ("1 of 3 runs are left out", "simulation only", statement["not_covered"][0]):
+    for words in ("1 of 3 runs are left out", "This run is a rehearsal", statement["not_covered"][0]):
         assert words in text
     assert len(list(tmp_path.glob("report_figures/*.svg"))) == text.count("<img") > 0
 

@@ -87,6 +87,7 @@ def test_state_on_disk_gives_the_same_bits_across_a_crash(
     run, tmp_path, monkeypatch, capsys, privacy
 ):
     words = f"{save(unequal_table(), tmp_path)} {PARTIAL} {privacy} participation.per_round=11"
+    words += " privacy.noise_source=seed" * bool(privacy)
     folder = crashed(tmp_path / "run", f"{words} runtime.state_mb=0", monkeypatch, saved_after=2)
     assert "the clients keep 384 bytes, on disk" in capsys.readouterr().err
     assert_same_bits(run(words).folder, resume(folder).folder)

@@ -60,6 +60,10 @@ def traced_connections(overrides, folder):
     return {(host, int(port)) for port, host in found}
 
 
+# What a private release needs for an `unequal_table` whose target is a number.
+PUBLIC = "data.public={" + ",".join(f"{name}:{{center:0,scale:1}}" for name in "abcy") + "}"
+
+
 def unequal_table(seed=0, clients=12, classes=None):
     """Clients of 1 to 40 rows, whose slopes differ."""
     rng = np.random.default_rng(seed)

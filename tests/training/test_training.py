@@ -10,7 +10,7 @@ from torch import nn
 from fedsim.training import batched, dense, kernels, mapped
 from fedsim.training.examples import per_example
 from fedsim.training.trial import choose_path
-from tests.support.helpers import assert_same_model, connected, save, tensors, unequal_table
+from tests.support.helpers import PUBLIC, assert_same_model, connected, save, tensors, unequal_table
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
 def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch, method):
     monkeypatch.setattr("fedsim.privacy.noise.NoiseStream.at", lambda self, step: 0.0)
     words = f"strategy={method} privacy=gaussian privacy.noise_source=entropy rounds=1"
-    words += " strategy.lr=1 strategy.clip=1 data.scale=none"
+    words += f" strategy.lr=1 strategy.clip=1 data.scale=none {PUBLIC}"
     words += " model._target_=tests.support.modules.MixesLargeRows"
     table, ends = unequal_table(), []
     for value in (0, 1e9):
