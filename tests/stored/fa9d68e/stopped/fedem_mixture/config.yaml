@@ -1,0 +1,54 @@
+format: 1
+workdir: HERE
+seed: 0
+rounds: 2000
+evaluate_every: 100
+out: stopped/fedem_mixture
+init: null
+device: auto
+tensorboard: false
+strategy:
+  name: fedem
+  _target_: fedsim.strategies.fedem.FedEm
+  client:
+    _target_: fedsim.clients.fedem.FedEmClient
+  family: auto
+  components: 2
+  max_components: 8
+  starts: 3
+  patience: 2
+  tolerance: 1.0e-09
+  learn_weights: true
+  sigma: null
+  start_radius: null
+  exchange: rounds
+partition:
+  _target_: fedsim.data.partition.Natural
+model:
+  _target_: fedsim.models.zoo.Linear
+participation:
+  _target_: fedsim.participation.All
+  dropout: 0.0
+runtime:
+  _target_: fedsim.runtimes.local.LocalRuntime
+  nodes: 1
+  state_mb: 256
+data:
+  split: rows
+  split_seed: 0
+  test_fraction: 0.0
+  validation_fraction: 0.0
+  scale: standard
+  public: {}
+  transform: null
+  _target_: fedsim.data.synthetic.Mixture
+  seed: 0
+  clients: 20
+  rows: 5
+  dimensions: 2
+  components: 2
+  snr: 5.0
+  sigma: 1.0
+  span: null
+privacy:
+  _target_: fedsim.privacy.settings.no_privacy

@@ -1,0 +1,97 @@
+format: 1
+workdir: HERE
+seed: 0
+rounds: 4
+evaluate_every: 0
+out: stopped/private_fedavg_bounds
+init: null
+device: auto
+tensorboard: false
+strategy:
+  lr: 0.05
+  epochs: 1
+  batch_size: 10
+  shuffle: true
+  local:
+    optimizer: sgd
+    momentum: null
+    weight_decay: 0.0
+    steps: null
+    schedule: constant
+  name: fedavg
+  _target_: fedsim.strategies.fedavg.FedAvg
+  client:
+    _target_: fedsim.clients.sgd.FedAvgClient
+  clip: auto
+  server_lr: 1.0
+  weight_decay: 0.0
+partition:
+  _target_: fedsim.data.partition.Natural
+model:
+  _target_: fedsim.models.zoo.Linear
+participation:
+  _target_: fedsim.participation.All
+  dropout: 0.0
+runtime:
+  _target_: fedsim.runtimes.local.LocalRuntime
+  nodes: 1
+  state_mb: 256
+data:
+  split: rows
+  split_seed: 0
+  test_fraction: 0.2
+  validation_fraction: 0.0
+  scale: standard
+  public:
+    x:
+      low: 20
+      high: 80
+    z:
+      low: -3
+      high: 3
+    arm:
+    - high
+    - low
+    - none
+    y:
+      low: -8
+      high: 8
+  transform: null
+  _target_: fedsim.data.readers.table.Csv
+  path: HERE/tables/table.csv
+  client: site
+  target: y
+  formula: null
+  features:
+  - x
+  - z
+  - arm
+  exclude: []
+  categorical: []
+  as_written: []
+  columns: null
+  task: auto
+  positive: null
+  na_values: {}
+  missing: impute
+  test_path: null
+  delimiter: null
+  decimal: null
+  thousands: null
+  encoding: null
+  header_line: null
+  sheet: null
+  date_format: null
+privacy:
+  _target_: fedsim.privacy.settings.Privacy
+  epsilon: 8
+  delta: 1.0e-05
+  unit: auto
+  trust: central
+  colluders: 1
+  bands: auto
+  memory_mb: 1024
+  noise_source: seed
+  scale_share: auto
+  score_share: auto
+  mechanism: gaussian
