@@ -21,6 +21,7 @@ from fedsim.base.failures import explanation
 from fedsim.compare import starts
 from fedsim.compare.design import config_of
 from fedsim.compare.store import Store
+from fedsim.config import trust
 from fedsim.config.checking import check
 from fedsim.config.overrides import Settings, as_words
 from fedsim.engine import experiment
@@ -144,8 +145,11 @@ def _finish(tree: dict[str, Any], path: Path) -> None:
     config = check(tree | {"out": str(path)})
     if path.exists() and config.strategy.resumable:
         runtime = tree["runtime"]
-        patience = {f"runtime.{k}": json.dumps(runtime[k]) for k in PATIENCE_KEYS if k in runtime}
-        experiment.resume(path, as_words(patience))
+        keys = [key for key in (*PATIENCE_KEYS, "address") if key in runtime]
+        words = as_words({f"runtime.{key}": json.dumps(runtime[key]) for key in keys})
+        # The command has just named this code itself.
+        own = [name for each in trust.named(tree) for name in (each.module, each.target)]
+        experiment.resume(path, words, own)
         return
     if path.exists():
         shutil.rmtree(path)

@@ -11,6 +11,7 @@ from pathlib import Path
 from fedsim.base import console, files
 from fedsim.base.errors import InputError
 from fedsim.compare import code, starts
+from fedsim.config import trust
 from fedsim.config.config import Config
 from fedsim.engine.plan_storage import PATIENCE_KEYS
 from fedsim.runtimes.simulation import simulated_data
@@ -29,6 +30,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder, mark = folder, folder / "compare.yaml"
         if mark.is_file():
+            trust.refuse_links(folder)
             files.read_yaml(mark)
         elif folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
             raise InputError(f"{folder} exists, and holds no comparison. Give another out=.")

@@ -277,7 +277,7 @@ def test_a_folder_of_runs_without_checkpoints_and_with_a_failed_job(sweep, tmp_p
     scores = [run.summary["metrics"]["test_mse"] for run in sweep[:2]]
     assert out == tmp_path / "report.html"
     assert f"{statistics.mean(scores):.4g} ± {statistics.stdev(scores):.2g}" in text
-    for words in ("1 of 3 runs are left out", "This run is a rehearsal", statement["not_covered"][0]):
+    for words in ("1 of 3 runs are left out", statement["guarantee"]):
         assert words in text
     assert len(list(tmp_path.glob("report_figures/*.svg"))) == text.count("<img") > 0
 
