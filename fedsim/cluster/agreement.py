@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster import kinds
 from fedsim.cluster.grid import SiteGrid
@@ -49,7 +50,7 @@ def take_census(
     remarks = grid.set_up("site.split", [{"first": int(first)} | shared for first in bounds[:-1]])
     warnings += _left_out(dict(zip(sites, remarks, strict=True)), outlines)
     if imputing := [site for site, outline in outlines.items() if outline.get("imputes_unlisted")]:
-        warnings.append(
+        console.warn(  # at once, as a private run keeps no warnings about the data
             f"At {listed(imputing)}, any level that data.public doesn't list is imputed, whatever "
             "data.missing says, as a budget doesn't let a run choose which rows count. List every "
             "level, or have data.public set in site.yaml."

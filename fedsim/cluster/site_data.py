@@ -34,8 +34,9 @@ MOST_RARE = 5  # levels; a column with more looks as if it names rows
 
 
 class SiteData:
-    def __init__(self, site: Site, config: Config) -> None:
+    def __init__(self, site: Site, config: Config, least_held_out: int | None = None) -> None:
         self._site, self._config = site, config
+        self._least_held_out = least_held_out or site.least_rows
         with _unquoted():
             source = config.data.load()
         if site.least_rows > 1:
@@ -209,12 +210,12 @@ class SiteData:
         return parts["train"].sizes
 
     def _dataset(self, first: int) -> Dataset:
-        """Rows too few to hold out train, or the run would differ by them from one with no split."""
+        """Rows too few to hold out train, or they would be its difference from an unsplit run."""
         settings, self._undrawn = copy(self._settings), list[str]()
         dataset = self._split_by(settings, first)
         is_given = self._source.is_test is not None or settings.test_client is not None
         for part in ("validation",) if is_given else ("test", "validation"):
-            if are_few(len(dataset.rows[part][0]), self._site.least_rows):
+            if are_few(len(dataset.rows[part][0]), self._least_held_out):
                 setattr(settings, f"{part}_fraction", 0.0)
                 self._undrawn.append(part)
                 dataset = self._split_by(settings, first)

@@ -22,6 +22,7 @@ from fedsim.cluster.site_comparison import COMPARE, MATCH, SiteComparison
 from fedsim.cluster.site_data import SiteData, without_small_parts
 from fedsim.cluster.site_sender import ROWS_REFUSED, SiteSender
 from fedsim.cluster.versions import versions
+from fedsim.config.overrides import EDITION
 from fedsim.data.statistics import without_extremes
 from fedsim.method.client import Client
 from fedsim.privacy.form import SCALES, SCORES
@@ -44,6 +45,7 @@ from fedsim.protocol.messages import (
 )
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+RUN_ID = re.compile("[0-9a-f]{32}")
 MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
 NO_ROSTER = (
     "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
@@ -99,7 +101,7 @@ class SiteRun:
             raise InputError(ROWS_REFUSED)
         if self._private and not config.data.public:
             raise InputError("A private run must give its columns' scales in data.public.")
-        self._data = SiteData(site, config)
+        self._data = SiteData(site, config, 1 if self._is_older(step.get("resumes")) else None)
         only_totals = self.secure or len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         self._scores_by_client = self._scores and not only_totals
@@ -168,7 +170,8 @@ class SiteRun:
 
     def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
         client, run = self._node.client, step["run"]
-        if not re.fullmatch("[0-9a-f]{32}", run):
+        resumed = self._steps[0].get("resumes")
+        if not RUN_ID.fullmatch(run) or (run != resumed and self._is_older(resumed)):
             raise RunError("The run has no valid id.")
         plan = self.plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
         if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
@@ -194,8 +197,7 @@ class SiteRun:
             spend = LastingSpend.of_clients(plan, self._clients)
             spend.keep_in(folder / "spend.safetensors")
             private = self._node.private_sender(self._mechanism, spend)
-        # A run from before batches were filled up goes on to the numbers that it would have had.
-        if new or "fills_batches" in _read_terms(folder):
+        if not self._is_older(run):
             client.site.least_rows = self._site.least_rows
         self._node.start(self._states, private, step)
         if self._rules is not None and not self._is_lifted:
@@ -206,9 +208,7 @@ class SiteRun:
         if self._private or not self._site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
-            files.write_text(
-                folder / "run.json", json.dumps(self._terms() | {"fills_batches": True})
-            )
+            files.write_text(folder / "run.json", json.dumps(self._terms() | {"edition": EDITION}))
         self.run = run
         kind = ", private" if self._private else ""
         console.say(f"Run {run}: {self.config.strategy_name}{kind}")
@@ -218,6 +218,16 @@ class SiteRun:
         if self.plan is None or not self.plan.bounds(SCALES):
             raise RunError("Only a run with private scales can change its encoding.")
         return self._node.rescale({}, step)
+
+    def _is_older(self, run: object) -> bool:
+        """Whether an earlier release began it here. It then keeps its split and its last batches.
+
+        The site's own file decides, as a config could claim any edition.
+        """
+        if not RUN_ID.fullmatch(str(run)):
+            return False
+        folder = self._site.folder / "runs" / str(run)
+        return (folder / "run.json").exists() and "edition" not in _read_terms(folder)
 
     def _claim(self, folder: Path, fresh: bool) -> bool:
         """Whether the run is new here. If it isn't, it must be as it was."""

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 BUDGET = {"epsilon": 3, "delta": 1e-5, "unit": "example"}
 WORDS = f"{CLASS} {PUBLIC} strategy=clip21_sgd2m rounds=4 participation.per_round=240"
-WORDS += " privacy=bisr privacy.unit=example privacy.epsilon=2"
+WORDS += " privacy=bisr privacy.unit=example privacy.epsilon=2 privacy.score_share=0"
 
 
 def set_budgets(federation, **more):

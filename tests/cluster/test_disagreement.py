@@ -185,6 +185,9 @@ def test_levels_that_are_all_numbers_at_a_site(sites):
 def test_unlisted_levels_are_dropped_or_refused_at_sites(sites):
     sites.change("a", smoker=lambda t: t["smoker"].mask(t.index < 9, "Secret"))
     listed = sites.tables | {"a": sites.tables["a"][9:]}
+    with pytest.raises(fedsim.InputError, match="lacks a level of smoker"):
+        sites.run(GLM, PUBLIC)
+    sites.set(min_cell=None)
     result = sites.run(GLM, PUBLIC)
     np.testing.assert_allclose(estimates(result), by_likelihood(listed, expit), atol=1e-6)
     with pytest.raises(fedsim.InputError, match="Site a refuses") as caught:
@@ -192,14 +195,14 @@ def test_unlisted_levels_are_dropped_or_refused_at_sites(sites):
     assert "Secret" not in str(caught.value)
 
 
-def test_under_a_budget_a_run_cannot_count_a_level_by_leaving_it_out(sites):
+def test_under_a_budget_a_run_cannot_count_a_level_by_leaving_it_out(sites, capsys):
     sites.change("a", smoker=lambda t: t["smoker"].mask(t.index < 9, "former"))
     budget = {"epsilon": 8, "delta": 1e-5, "unit": "example"}
     sites.set(budget=budget, data={"target": "y", "missing": "drop"})
     words = f"data=csv data.target=y data.test_fraction=0 {PUBLIC} {PRIVATE}"
     result = sites.run(words)
     assert list(result.clients["train_rows"]) == [80, 80, 80]
-    assert "doesn't list is imputed" in " ".join(result.summary["warnings"])
+    assert "doesn't list is imputed" in " ".join(capsys.readouterr().err.split())
     public = {"age": {"center": 55, "scale": 10}, "smoker": ["no", "yes"], "y": [0, 1]}
     sites.set(data={"public": public})
     assert list(sites.run(words).clients["train_rows"]) == [71, 80, 80]

@@ -30,7 +30,7 @@ from tests.support.secure import (
     make_cluster,
     pin,
 )
-from tests.support.sites import Wire, configure
+from tests.support.sites import Wire, configure, unscored_if_private
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +74,7 @@ class Sites(Wire):
 
     def run(self, *words, secure=True):
         cluster = f"runtime=flower runtime.cluster={self.cluster.folder} runtime.secure={secure}"
-        return self._run(cluster, *words)
+        return self._run(cluster, *unscored_if_private(*words))
 
     def simulate(self, *words):
         return self._run(f"data.path={self.folder}/files", *words)
@@ -259,6 +259,7 @@ def test_distributed_noise_is_added_under_the_masks_and_charged(sites, colluders
     words = [
         f"{CLASS} {PUBLIC} strategy=dp_sgd model=mlp model.hidden=[600] rounds=1",
         "privacy=gaussian privacy.epsilon=0.01 privacy.trust=distributed participation=all",
+        "privacy.score_share=0",
     ]
     result = sites.run(*words)
     assert_only_masks([reply for _, _, reply in sites.heard], public=True)

@@ -21,7 +21,7 @@ from fedsim.config import overrides
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
-from tests.support.sites import Wire, assert_g_is_the_mean, configure, ledger
+from tests.support.sites import Wire, assert_g_is_the_mean, configure, ledger, unscored_if_private
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +31,7 @@ CLIP21 = "strategy=clip21_sgd2m strategy.diagnostics=false"
 SCALES = "a:{center:0,scale:1},b:{center:50,scale:10},c:{center:-3,scale:0.1},ward:[p,q,r]"
 PUBLIC = f"data.public={{{SCALES},y:{{center:-10,scale:5}}}}"
 PRIVATE = f"{PUBLIC} strategy=dp_sgd privacy=bisr privacy.trust=local participation.per_round=30"
+PRIVATE += " privacy.score_share=0"
 BUDGET = {"epsilon": 5, "delta": 1e-5, "unit": "example"}
 
 
@@ -58,7 +59,8 @@ class Federation(Wire):
             self.restart(site)
 
     def run(self, *words):
-        return self._run(TABLE, f"runtime=flower runtime.cluster={self.cluster.folder}", *words)
+        cluster = f"runtime=flower runtime.cluster={self.cluster.folder}"
+        return self._run(*unscored_if_private(TABLE, cluster, *words))
 
     def simulate(self, *words):
         return self._run(TABLE, f"data.path={self.folder}/files", *words)
@@ -540,13 +542,14 @@ def test_a_private_run_sends_only_noisy_sums_that_no_seed_gives(sites):
     sites.tamper = tamper
     first, second = sites.run(PRIVATE), sites.run(PRIVATE)
     assert first.summary["privacy"]["noise_source"] == "entropy"
-    assert first.summary["metrics"]["test_mse"] is None
+    assert "test_mse" not in first.summary["metrics"]
     assert not np.allclose(*(coefficients(each)["estimate"] for each in (first, second)))
     assert {(phase, *arrays) for phase, arrays in sent if "." not in phase} == {("train", "update")}
     descriptions = {arrays["description"].tobytes() for p, arrays in sent if p == "node.describe"}
     assert len(descriptions) == 1  # the same at every site, so it isn't from their rows
     sites.set(allow_scores=True)
-    assert sites.run(PRIVATE).summary["metrics"]["test_mse"] > 0
+    sites.run(PRIVATE)
+    assert "score" not in {phase for phase, _ in sent}
 
 
 @pytest.mark.parametrize("phase", ["score", "export", "full_gradient", "node.snapshot"])
@@ -643,7 +646,7 @@ def test_a_request_cannot_name_a_client_twice(budgeted, ids):
 def test_one_run_may_take_the_whole_budget(budgeted):
     budgeted.set(budget=BUDGET | {"unit": "client"})
     words = f"{PUBLIC} {CLIP21} privacy=bisr privacy.trust=local privacy.bands=3 participation=all"
-    privacy = budgeted.run(words, "privacy.epsilon=5").summary["privacy"]
+    privacy = budgeted.run(words, "privacy.epsilon=5 privacy.score_share=0").summary["privacy"]
     strategy = np.linalg.inv(np.tril(toeplitz([1, -0.5, -0.125, 0, 0, 0])))
     mu = 2 * np.linalg.norm(strategy.sum(axis=1)) / privacy["noise_multiplier"]
     assert [run["mu"] for run in ledger(budgeted.bundles[2]).values()] == pytest.approx([mu])
@@ -660,7 +663,7 @@ def test_one_run_may_take_the_whole_budget(budgeted):
         (f"{PRIVATE} privacy.trust=central", "must add the noise itself"),
         (f"{PRIVATE} privacy=gaussian participation=poisson", "counts no amplification"),
         (f"{PRIVATE} data.missing=drop", "its operator sets that key"),
-        (f"{PRIVATE} data.split=last:a", "its operator sets that key"),
+        (f"{PRIVATE} data.split=client:north", "its operator sets that key"),
         (f"{PRIVATE} data.target=a", "its operator sets that key"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,6 +19,13 @@ def configure(bundle, **changes):
     stored = yaml.safe_load((bundle / "site.yaml").read_text())
     stored["data"] |= changes.pop("data", {})
     (bundle / "site.yaml").write_text(yaml.safe_dump(stored | changes))
+
+
+def unscored_if_private(*texts):
+    """The words of a run, without `evaluate_every` if it is private, as that is then refused."""
+    if not any("privacy=" in text for text in texts):
+        return texts
+    return [re.sub(r"\bevaluate_every=\d+", "", text) for text in texts]
 
 
 def ledger(bundle):
