@@ -29,7 +29,7 @@ def audit(words: Sequence[str], trials: int = 2000) -> Finding:
     if uses_defaults:
         values = {key: value for key, value in DEFAULTS.items() if key not in given} | values
     tree = overrides.compose([*overrides.as_words(values), *words])
-    rate = _rate(check(tree))
+    rate = _rate(check(tree, is_measuring=True))
     if uses_defaults and "rounds" not in given:
         tree["rounds"] = max(tree["rounds"], round(1 / rate))  # so that every canary has a turn
     return attack_runs(tree, rate, trials)

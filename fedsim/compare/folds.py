@@ -65,7 +65,7 @@ def _clients(settings: Settings) -> list[str]:
         raise InputError(
             f"data.split={EACH_CLIENT} needs every client's scores, and these stay at their sites: "
             f"{listed(census.names[~census.scored])}. Their operators can set allow_rows if a "
-            "site has several clients, and allow_scores for private runs."
+            "site has several clients."
         )
     if len(names) < 2:
         raise InputError(f"data.split={EACH_CLIENT} needs two clients or more. Set data.client.")

@@ -5,10 +5,12 @@ run began, so that it can go on under them. Version 0.2 and those before it stor
 """
 
 from dataclasses import replace
+from typing import Any
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
+from fedsim.data.readers.table import TableReader
 from fedsim.data.readers.table_columns import TableColumns
 from fedsim.data.schema import Schema
 
@@ -20,11 +22,20 @@ def restore_defaults(config: Config) -> None:
     config.unlisted_levels = "impute"
     if isinstance(config.data, TableColumns):
         config.data.level_order = "sorted"
+    if isinstance(config.data, TableReader):
+        formula = config.data.parsed_formula
+        if formula is not None and formula.response.is_computed and not formula.time:
+            config.data.task = "regression"
     if (privacy := config.privacy) is not None:
         if privacy.score_share == "auto" and not config.data.has_bounds:
             config.privacy = replace(privacy, score_share=0)
         config.must_cover = False
         config.stratifies |= not config.score_share
+
+
+def imputed_unlisted(tree: dict[str, Any]) -> bool:
+    """Whether the run filled in levels that data.public lacks, whatever data.missing said."""
+    return "edition" not in tree and bool(tree["data"].get("public"))
 
 
 def not_covered(config: Config) -> list[str]:

@@ -7,7 +7,7 @@ from fedsim.base.settings import locate
 from fedsim.config.config import Config, Runtime
 from fedsim.data.partition import Iid, Natural
 
-REHEARSE = "To measure what privacy would cost, with no guarantee, use privacy.noise_source=seed."
+REHEARSE = "To measure the cost of privacy, with no guarantee, simulate with privacy.noise_source=seed."
 
 
 def decide_noise(tree: dict[str, Any], runtime: Runtime, is_measuring: bool) -> None:

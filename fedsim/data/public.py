@@ -116,8 +116,8 @@ def _column(settings: DataSettings, name: str, values: Any) -> Description:
         spelled = tidy if settings.keeps_as_written(name) else level
         # A blank stays as it is: in a text, it can be the next character.
         order = level_order.order_of(values)
-        described = {"levels": {spelled(value) or value: 1 for value in entry}}
-        return described | ({"order": order} if order else {})
+        listing: Description = {"levels": {spelled(value) or value: 1 for value in entry}}
+        return listing | ({"order": order} if order else {})
     if entry is None or isinstance(entry, list):
         raise InputError(
             f"{name} holds numbers. Give 'data.public.{name}={{center:0,scale:1}}' or "

@@ -9,6 +9,7 @@ from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import listed
 from fedsim.base.settings import build
+from fedsim.config.migrations import imputed_unlisted
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema
 from fedsim.data.source import Source
@@ -31,7 +32,7 @@ def predictions(
     for message in source.warnings:
         console.warn(message)
     # Only a model that was fitted to filled-in cells can be given them.
-    fills = config["data"].get("missing", "impute") == "impute"
+    fills = config["data"].get("missing", "impute") == "impute" or imputed_unlisted(config)
     unknown = _unknown_rows(source, schema, fills)
     model = ModelSettings.check(config["model"]).build(schema, config["seed"], device)
     if config.get("init"):  # its frozen parameters are not those of a new module

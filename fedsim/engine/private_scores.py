@@ -54,7 +54,10 @@ def metrics(federation: Federation, plan: Plan, fitted: Arrays) -> dict[str, Any
     cap, everyone = _cap(federation), federation.channel.everyone
     for part in _parts(federation):
         options = {"part": part, "cap": cap, "statistics": " ".join(plan.bounds(SCORES))}
-        reply = federation.ask(federation.about_model(SCORES, fitted, **options), everyone)
+        reply = federation.poll(federation.about_model(SCORES, fitted, **options), everyone)
+        if len(reply.clients) < len(everyone):
+            federation.warnings.append(f"There are no {part} scores, as some site is absent.")
+            continue
         sizes = federation.sizes[part]
         units = sizes.sum() if federation.unit == "example" else np.count_nonzero(sizes)
         name, key, size = (

@@ -113,7 +113,10 @@ def never_covered(plan: Plan, deployed: bool) -> list[str]:
     else:
         items.append("how many clients and rows train, and how many are held out")
     if deployed:
-        items.append("what the server sees of a site: its clients' names and sizes, and its turns")
+        items.append(
+            "what the server sees of a site: its clients' names and sizes, its turns, and whether "
+            "its rules let the run pass"
+        )
     return [
         *items,
         "tuning: any other run on the same data spends more",
