@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic_core import to_json
+import pydantic_core
 
 FORMULA = re.compile(r"(?![+-](\d+\.?\d*)?$)[=+\-@\t\r]")
 NEEDS_QUOTES = re.compile(r'[,"\n\r]')
@@ -55,7 +55,7 @@ def _cells(values: Any) -> list[str]:
     missing = values.isna()
     numbers = values.to_numpy(float if values.dtype.kind == "f" else np.int64, na_value=0)
     # JSON has the same shortest digits as Python, but other ways with some exponents.
-    cells = to_json(numbers.tolist())[1:-1].decode().split(",")
+    cells = pydantic_core.to_json(numbers.tolist())[1:-1].decode().split(",")
     sizes = np.abs(numbers)
     for row in np.flatnonzero(((sizes >= 1e-9) & (sizes < 1e-4)) | ~(sizes < 1e15)).tolist():
         cells[row] = str(numbers[row].item())
