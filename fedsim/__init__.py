@@ -15,11 +15,10 @@ if TYPE_CHECKING:
     from fedsim.engine.experiment import run
     from fedsim.engine.results import Run, load
     from fedsim.method.client import Client
-    from fedsim.method.report import Report
-    from fedsim.method.strategy import Strategy
-    from fedsim.privacy.form import PrivateForm, Statistic
-    from fedsim.protocol.cohort import Cohort
+    from fedsim.method.strategy import Report, Strategy
+    from fedsim.privacy.settings import PrivateForm, Statistic
     from fedsim.protocol.messages import Reply, Request
+    from fedsim.protocol.state import Cohort
 
 __all__ = [
     "Client",
@@ -40,12 +39,12 @@ __all__ = [
 # Imported on first use, so that `fedsim --help` loads nothing heavy.
 _MODULES = {
     "Client": "method.client",
-    "Cohort": "protocol.cohort",
+    "Cohort": "protocol.state",
     "InputError": "base.errors",
-    "PrivateForm": "privacy.form",
-    "Statistic": "privacy.form",
+    "PrivateForm": "privacy.settings",
+    "Statistic": "privacy.settings",
     "Reply": "protocol.messages",
-    "Report": "method.report",
+    "Report": "method.strategy",
     "Request": "protocol.messages",
     "Run": "engine.results",
     "RunError": "base.errors",

@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import mode
 
 from fedsim.cli.parser import _parser
-from fedsim.config import catalogue, overrides, own_files
+from fedsim.config import catalogue
 from fedsim.config.catalogue import keys_of
+from fedsim.config.options import BUILT_IN, option_files
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """\
@@ -24,7 +25,7 @@ GROUPS = ("data", "partition", "model", "strategy", "participation", "privacy", 
 
 
 def page() -> str:
-    run_keys = keys_of(own_files.BUILT_IN / "config.yaml")
+    run_keys = keys_of(BUILT_IN / "config.yaml")
     parts = [INTRODUCTION, "## Commands", "\n".join(commands(_parser())), "## Keys of a run"]
     parts.append("\n".join(item(f"{name}={k.default}", k.meaning) for name, k in run_keys.items()))
     for group in GROUPS:
@@ -63,7 +64,7 @@ def usage(action: argparse.Action) -> str:
 
 def section(group: str) -> Iterator[str]:
     """The options, each with its own keys, and then the keys that several share."""
-    files = overrides.options(own=False)[group]
+    files = option_files(own=False)[group]
     defaults: dict[tuple[str, str], dict[str, str]] = {}
     for option, file in files.items():
         for name, key in keys_of(file).items():

@@ -3,7 +3,7 @@ defaults:
   - _common
   - _self_
 
-_target_: fedsim.data.readers.table.Csv
+_target_: fedsim.data.tables.reader.Csv
 path: ???  # a file, or a folder or glob with a file for each client
 client: null  # the column that says whose row it is
 target: ???  # the column to predict

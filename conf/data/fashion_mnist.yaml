@@ -9,7 +9,7 @@ defaults:
   - override /participation: uniform
 
 data:
-  _target_: fedsim.data.readers.vision.FashionMnist
+  _target_: fedsim.data.arrays.images.FashionMnist
   path: data  # torchvision's root folder
   download: false  # true fetches the data set if it isn't there
   client_file: null  # a file (npz, npy or text) with each row's client id, in the rows' order

@@ -3,7 +3,7 @@ defaults:
   - csv
   - _self_
 
-_target_: fedsim.data.readers.gapminder.Gapminder
+_target_: fedsim.data.tables.reader.Gapminder
 path: null  # stays null: the file is in the package
 client: country  # or continent
 target: lifeExp  # the column to predict

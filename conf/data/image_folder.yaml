@@ -8,7 +8,7 @@ defaults:
   - override /model: cnn
 
 data:
-  _target_: fedsim.data.readers.image_folder.ImageFolder
+  _target_: fedsim.data.arrays.images.ImageFolder
   path: ???  # a folder with a folder for each class, or one with train/ and either test/ or val/
   size: null  # the side of the square to which images are resized and cropped; null keeps them
   client_file: null  # a file (npz, npy or text) with each image's client id, in sorted order

@@ -6,7 +6,7 @@ defaults:
   - override /strategy: fedavg
 
 data:
-  _target_: fedsim.data.readers.leaf.Leaf
+  _target_: fedsim.data.arrays.leaf.Leaf
   path: ???  # a folder with train/ and test/, or else a file, a folder of files or a glob
   test_path: null  # separate test rows, in the same form as path
   shape: null  # the shape of one row, such as [1,28,28]

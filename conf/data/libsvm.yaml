@@ -7,7 +7,7 @@ defaults:
   - override /partition: iid
 
 data:
-  _target_: fedsim.data.readers.libsvm.Libsvm
+  _target_: fedsim.data.arrays.libsvm.Libsvm
   path: ???  # the file
   test_path: null  # separate test rows, in the same form as path
   task: auto  # regression or classification; auto takes whole numbers as classes

@@ -3,7 +3,7 @@ defaults:
   - _common
   - _self_
 
-_target_: fedsim.data.readers.npz.Npz
+_target_: fedsim.data.arrays.npz.Npz
 path: ???  # the npz file
 keys:  # for arrays with other names; x_train, y_test and the like can be set too
   x: null  # the name of the array of inputs

@@ -6,7 +6,7 @@ defaults:
   - override /strategy: fedavg
 
 data:
-  _target_: fedsim.data.readers.text.Text
+  _target_: fedsim.data.tables.text.Text
   path: ???  # a file, or a folder or glob with a file for each client
   text: text  # the column with the text
   target: ???  # the column to predict

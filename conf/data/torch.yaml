@@ -7,7 +7,7 @@ defaults:
   - override /partition: auto
 
 data:
-  _target_: fedsim.data.readers.factory.TorchData
+  _target_: fedsim.data.arrays.factory.TorchData
   factory: ???  # a module.function that takes no arguments and returns the data
   task: auto  # regression or classification; auto takes integers and text as classes
   scale: none  # the model gets the values as the data set gives them

@@ -1,9 +1,9 @@
 # Baseline: a blend of each client's local model and the global one, chosen on validation rows
 defaults: [_local_sgd, _self_]
 name: blend
-_target_: fedsim.strategies.personal.Personal
+_target_: fedsim.strategies.personal.weighted.Personal
 client:
-  _target_: fedsim.clients.personal.PersonalClient
+  _target_: fedsim.clients.personal.weighted.PersonalClient
 targets: null  # the clients that get a model of their own; null is all
 blend: true  # whether weights may be blended with the local and the global ones
 folds: 5  # the folds of the training rows for validation; a model trained by rounds holds out one

@@ -1,9 +1,9 @@
 # Clipping with error feedback and two momenta: it converges however the clients differ
 defaults: [clip_sgd, _self_]
 name: clip21_sgd2m
-_target_: fedsim.strategies.clip21.Clip21
+_target_: fedsim.strategies.sgd.clip21.Clip21
 client:
-  _target_: fedsim.clients.clip21.Clip21Client
+  _target_: fedsim.clients.sgd.clip21.Clip21Client
 beta: 0.5  # the weight of the new gradient in a client's momentum
 beta_hat: 1.0  # the weight of an update in the estimates of the gradient
 

@@ -1,8 +1,8 @@
 # Cox regression, stratified by client, for 'data.formula=Surv(time, event) ~ x'
 name: cox
-_target_: fedsim.strategies.cox.Cox
+_target_: fedsim.strategies.regression.cox.Cox
 client:
-  _target_: fedsim.clients.cox.CoxClient
+  _target_: fedsim.clients.regression.cox.CoxClient
 ties: efron  # efron or breslow: the rule for events at the same time
 
 _about_:

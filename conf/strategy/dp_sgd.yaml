@@ -1,8 +1,8 @@
 # SGD on clipped gradients of single rows; participation picks the rows of each batch
 name: dp_sgd
-_target_: fedsim.strategies.dp_sgd.DpSgd
+_target_: fedsim.strategies.sgd.dp_sgd.DpSgd
 client:
-  _target_: fedsim.clients.dp_sgd.DpSgdClient
+  _target_: fedsim.clients.sgd.dp_sgd.DpSgdClient
 lr: 0.1  # the server's step size
 clip: 1.0  # the bound on the norm of a row's gradient, or adaptive, which begins at strategy.clip_start
 momentum: 0.0  # the server's momentum

@@ -1,7 +1,7 @@
 # Federated averaging
 defaults: [_local_sgd, _self_]
 name: fedavg
-_target_: fedsim.strategies.fedavg.FedAvg
+_target_: fedsim.strategies.sgd.fedavg.FedAvg
 client:
   _target_: fedsim.clients.sgd.FedAvgClient
 clip: auto  # the bound on the norm of a client's change, or adaptive, which begins at strategy.clip_start; auto clips only under privacy, to 0.1

@@ -1,8 +1,8 @@
 # Federated EM: finds groups of clients that share a regression
 name: fedem
-_target_: fedsim.strategies.fedem.FedEm
+_target_: fedsim.strategies.em.fedem.FedEm
 client:
-  _target_: fedsim.clients.fedem.FedEmClient
+  _target_: fedsim.clients.em.fedem.FedEmClient
 family: auto  # gaussian, binomial or poisson; auto takes gaussian for a number, binomial for classes
 components: auto  # a number, or auto to choose by BIC; left out, the gapminder example takes 4
 max_components: 8  # the most that auto tries

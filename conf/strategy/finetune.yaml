@@ -1,7 +1,7 @@
 # Baseline: FedAvg, and then each client trains on alone
 defaults: [blend, _self_]
 name: finetune
-_target_: fedsim.strategies.personal.FineTune
+_target_: fedsim.strategies.personal.weighted.FineTune
 blend: false
 
 _about_:

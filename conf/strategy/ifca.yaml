@@ -1,9 +1,9 @@
 # IFCA: a few models of any kind, of which each client trains the one that fits it best
 defaults: [_local_sgd, _self_]
 name: ifca
-_target_: fedsim.strategies.ifca.Ifca
+_target_: fedsim.strategies.personal.ifca.Ifca
 client:
-  _target_: fedsim.clients.ifca.IfcaClient
+  _target_: fedsim.clients.personal.ifca.IfcaClient
 components: 3  # the number of models
 restarts: 4  # the number of starts, which run side by side; each costs as much as a run
 

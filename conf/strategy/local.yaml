@@ -1,9 +1,9 @@
 # Baseline: each client trains alone
 defaults: [_local_sgd, _self_]
 name: local
-_target_: fedsim.strategies.baselines.Local
+_target_: fedsim.strategies.personal.baselines.Local
 client:
-  _target_: fedsim.clients.baselines.LocalClient
+  _target_: fedsim.clients.personal.baselines.LocalClient
 ridge: auto  # the penalty of a linear regression; auto picks it by leave-one-out error
 
 _about_:

@@ -1,8 +1,8 @@
 # A linear mixed model: shared effects with intervals, and each client's own intercept and slopes
 name: mixed
-_target_: fedsim.strategies.mixed.Mixed
+_target_: fedsim.strategies.regression.mixed.Mixed
 client:
-  _target_: fedsim.clients.mixed.MixedClient
+  _target_: fedsim.clients.regression.mixed.MixedClient
 reml: true  # false fits by maximum likelihood, which can compare models with other fixed effects
 
 _about_:

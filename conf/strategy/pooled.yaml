@@ -1,9 +1,9 @@
 # Baseline: one model on all the rows brought together
 defaults: [_local_sgd, _self_]
 name: pooled
-_target_: fedsim.strategies.baselines.Pooled
+_target_: fedsim.strategies.personal.baselines.Pooled
 client:
-  _target_: fedsim.clients.baselines.PooledClient
+  _target_: fedsim.clients.personal.baselines.PooledClient
 batch_size: 32
 ridge: 0.0  # the penalty of a linear regression; auto picks it by leave-one-out error
 

@@ -1,9 +1,9 @@
 # Q-aggregation: each client learns whom to learn from, and gets a model of its own
 defaults: [blend, _self_]
 name: qagg
-_target_: fedsim.strategies.qagg.Qagg
+_target_: fedsim.strategies.personal.qagg.Qagg
 client:
-  _target_: fedsim.clients.qagg.QaggClient
+  _target_: fedsim.clients.personal.qagg.QaggClient
 D: 500  # the number of random Fourier features, for each class if there are classes
 kernel: gaussian  # gaussian, or quadratic, which is exact and ignores D
 embed: xy  # xy compares clients by inputs and target, and x by inputs alone

@@ -1,9 +1,9 @@
 # SCAFFOLD: federated averaging, with control variates that undo the clients' drift
 defaults: [_local_sgd, _self_]
 name: scaffold
-_target_: fedsim.strategies.scaffold.Scaffold
+_target_: fedsim.strategies.sgd.scaffold.Scaffold
 client:
-  _target_: fedsim.clients.scaffold.ScaffoldClient
+  _target_: fedsim.clients.sgd.scaffold.ScaffoldClient
 server_lr: 1.0  # the server's learning rate
 
 _about_:

@@ -1,17 +1,85 @@
-"""Sums as they are. No other code sees one node's reply."""
+"""The two sides of the door, and sums that pass it as they are."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from flwr.app import Message
 
-from fedsim.aggregation.aggregator import Aggregator, Query
-from fedsim.aggregation.sender import Sender
 from fedsim.base.errors import RunError
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.cohort import Cohort
-from fedsim.protocol.messages import Reply, Request, merge
-from fedsim.protocol.narrow import summing_type
+from fedsim.protocol.messages import Reply, Request, merge, summing_type
+from fedsim.protocol.state import Cohort
+
+# -- The server's side of the door. Aggregators wrap each other, as in Private(Plain(channel)).
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request, and whom it is put to."""
+
+    request: Request
+    clients: np.ndarray  # in ascending order
+    round: int = 0
+    is_round: bool = False  # one of the run's rounds, and not a question beside them
+    needs_all: bool = False  # absent clients are asked again, and then the run stops
+    to_all_nodes: bool = False  # a node that hosts none of the clients is asked too
+    # Those of some clients that a simulation lets through, at an attempt counted from 0.
+    reachable: Callable[[np.ndarray, int], np.ndarray] = lambda clients, attempt: clients
+
+    @cached_property
+    def first_asked(self) -> np.ndarray:
+        return self.reachable(self.clients, 0)
+
+
+class Aggregator(ABC):
+    """It has one query open at a time: `messages`, `send` and `combine` follow each other."""
+
+    protects = False  # whether its noise is secret, so that nothing without noise should be asked
+
+    @abstractmethod
+    def messages(self, query: Query) -> list[Message]: ...
+
+    @abstractmethod
+    def send(self, messages: Iterable[Message]) -> Iterable[Message]: ...
+
+    @abstractmethod
+    def combine(self, replies: Iterable[Message]) -> Reply:
+        """One reply for all the clients that answered."""
+
+    @abstractmethod
+    def attendance(self, reply: Reply) -> dict[str, int]:
+        """What may be logged of who gave the latest reply."""
+
+    def ask(self, query: Query) -> Reply:
+        return self.combine(self.send(self.messages(query)))
+
+
+# -- A node's side of the door. Senders wrap each other, as their aggregators do.
+
+
+class Sender(ABC):
+    protects = False  # whether its sums get secret noise
+
+    def open(self, request: Request) -> None:  # noqa: B027
+        """Told of each request before its chunks. A sender around another passes it on."""
+
+    @abstractmethod
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        """A chunk's reply with its terms summed. The chunk's members are clients, or rows."""
+
+    @abstractmethod
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        """What leaves the node, given the total of its chunks. `cohort` is the clients asked."""
+
+    @abstractmethod
+    def clips(self, phase: str) -> bool:
+        """Whether it bounds each unit's part of that phase's sums."""
+
+
+# -- Sums as they are. No other code sees one node's reply.
 
 ATTEMPTS = 3
 ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance

@@ -1,23 +1,181 @@
-"""The server's part in a privacy plan. All that passes is released under it, refused, or listed."""
+"""Both sides' parts in a privacy plan. All that passes is released under it, refused, or listed."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
 
-from fedsim.aggregation.aggregator import Aggregator, Query
-from fedsim.aggregation.private_sender import DIAGNOSTICS, SHARES
-from fedsim.aggregation.uncovered import Uncovered
+from fedsim.aggregation.plain import Aggregator, Query, Sender
+from fedsim.base import files
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import RunError
+from fedsim.base.errors import InputError, RunError
 from fedsim.models.model import Model
 from fedsim.participation import Schedule
+from fedsim.privacy import adaptive, clipping
 from fedsim.privacy.adaptive import AdaptiveNorm
-from fedsim.privacy.form import NORM, RELEASED, SCALES, SCORES, UPDATE
-from fedsim.privacy.ledger import Spend
-from fedsim.privacy.mechanism import SERVER, Mechanism
-from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, is_for_node
+from fedsim.privacy.mechanism import SERVER, Mechanism, Spend
+from fedsim.privacy.settings import NORM, RELEASED, SCALES, SCORES, TRAIN, UPDATE
+from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, Request, is_for_node
+from fedsim.protocol.state import Cohort
+
+# -- What a private run lets through without noise. A rehearsal lists it, and a release refuses.
+
+
+class Uncovered:
+    """Each item is on disk before it is used, so that no kill or resume shortens the list."""
+
+    def __init__(self, path: Path, refuses: bool = False) -> None:
+        self._path, self.refuses = path, refuses
+        self.items: list[str] = []
+        if path.exists():
+            try:
+                stored = json.loads(path.read_bytes())
+                files.check_format(stored, path)
+                self.items = list(stored["items"])
+            except (json.JSONDecodeError, UnicodeError, KeyError):
+                raise InputError(f"{path} is damaged. {files.RESTORE}") from None
+
+    def begin(self, unrecorded: bool) -> None:
+        """`unrecorded` says that, without the file, the strategy may have asked anything so far."""
+        if self._path.exists():
+            return
+        if unrecorded and not self.refuses:
+            self.items.append("whatever the strategy asked outside the rounds before this resume")
+        self._store()
+
+    def add_phase(self, phase: str) -> None:
+        self._add(f"the clients' answers to '{phase}', which the strategy asks for without noise")
+
+    def add_sum(self, phase: str, name: str) -> None:
+        self._add(f"the sum '{name}' in the clients' answers to '{phase}', which has no noise")
+
+    def add_own_models(self) -> None:
+        self._add(
+            "the clients' own models, which have no noise: under personal/ in model.safetensors, "
+            "and in any coefficients.csv"
+        )
+
+    def _add(self, item: str) -> None:
+        if self.refuses:
+            raise RunError(
+                f"A private release can't use {item}. Declare a Statistic for that in the "
+                "PrivateForm, or rehearse with privacy.noise_source=seed."
+            )
+        if item not in self.items:
+            self.items.append(item)
+            self._store()
+
+    def _store(self) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.write_text(self._path, json.dumps({"format": files.FORMAT, "items": self.items}))
+
+
+# -- A node's part in a privacy plan.
+#
+# A method only hands over its terms. They are clipped here, and all else is withheld, so that no
+# mistake in a method can send more than the plan accounts for.
+
+DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise protects nobody anyway
+SHARES = "noise-shares"  # under distributed trust: how many sites' noise a sum holds
+
+
+class PrivateSender(Sender):
+    def __init__(
+        self, inner: Sender, mechanism: Mechanism, spend: Spend, model: Model, first: int
+    ) -> None:
+        """`first` is the number of the node's first client."""
+        self._inner, self._plan, self._first = inner, mechanism.plan, first
+        self._trainable, self._size = model.trainable, model.size
+        self.mechanism, self.spend = mechanism, spend
+        self.protects = self._plan.protects
+        self._adapts = self._plan.update is not None and self._plan.update.adaptive
+        self._named: Any = None  # the open request's norm
+
+    def open(self, request: Request) -> None:
+        self._named = request.arrays.get(NORM)
+        self._inner.open(request)
+
+    def clips(self, phase: str) -> bool:
+        return bool(self._plan.bounds(phase))
+
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        bounds = self._plan.bounds(phase)
+        # Outside the plan's phases `updates` is a sum like any other, which the server lists.
+        for name in sorted(reply.terms.keys() - (bounds or {UPDATE})):
+            raise RunError(
+                f"The clients' '{phase}' gives the term '{name}', which the privacy plan doesn't "
+                f"cover. Declare it in the PrivateForm, as Statistic('{phase}', '{name}', ...)."
+            )
+        if not bounds:
+            return self._inner.reduce(phase, reply, chunk)
+        sums = {name: self._bounded(phase, name, reply, len(chunk)) for name in bounds}
+        if not (self.protects or self._plan.secret_cohorts):
+            sums |= {name: reply[name] for name in DIAGNOSTICS if name in reply.sums.keys() - sums}
+        return self._inner.reduce(phase, Reply(sums), chunk)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        plan, phase, sums = self._plan, request.phase, dict(reply.sums)
+        adds_noise, owners = plan.guarantee.trust != "central", cohort.ids.tolist()
+        if plan.guarantee.distributed and self.clips(phase):
+            self._require_units(phase, reply, cohort)
+            owners, sums[SHARES] = [self._first], self.mechanism.shares
+        if plan.has_update(phase):
+            self.spend.charge(cohort.index, cohort.round)
+            if UPDATE not in sums:
+                sums[UPDATE] = np.zeros(self._trainable + self._adapts)
+            if adds_noise:
+                sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
+        if adds_noise:
+            number = request.options.get(RELEASE)
+            sums |= self.mechanism.statistics(phase, sums, number, cohort.ids, owners)
+        return self._inner.seal(request, Reply(sums, reply.rows), cohort)
+
+    def _require_units(self, phase: str, reply: Reply, cohort: Cohort) -> None:
+        """Only a unit's term tells a site the shape of a statistic, and so of its noise."""
+        all_sites = np.count_nonzero(cohort.sizes) >= self.mechanism.shares
+        for each in self._plan.statistics:
+            if each.phase == phase and not (all_sites and each.name in reply.sums):
+                raise RunError(
+                    f"A site has no unit in '{phase}', so it can't add its share of the noise to "
+                    f"'{each.name}'. Under privacy.trust=distributed, ask every site for a "
+                    "statistic, with participation=all in a round."
+                )
+
+    def _bounded(self, phase: str, name: str, reply: Reply, units: int) -> Any:
+        terms = reply.terms.get(name)
+        if terms is None or np.shape(terms)[:1] != (units,):
+            what = "`updates`" if name == UPDATE else f"the term '{name}'"
+            raise RunError(f"Under privacy, a client's `{phase}` must give {what}, a row for each.")
+        if (phase, name) == (TRAIN, UPDATE) and self._plan.update is not None:
+            if terms.shape[1:] not in ((self._trainable,), (self._size,)):
+                raise RunError(
+                    f"Under privacy, `updates` must have a column for each of the model's "
+                    f"{self._size:,} numbers, but it has the shape {terms.shape}. Give anything "
+                    "else in `terms`, and declare it in the PrivateForm as a Statistic."
+                )
+            if terms.shape[1] > self._trainable:  # buffers are never sent
+                terms = np.asarray(terms)[:, : self._trainable]
+            if self._adapts:
+                norm = adaptive.checked_norm(self._named)
+                return adaptive.bounded_sum(terms, norm, self._plan.update.clip)
+        flat = terms if len(terms.shape) == 2 else terms.reshape(units, -1)
+        return clipping.bounded_sum(flat, self._plan.bounds(phase)[name]).reshape(terms.shape[1:])
+
+    def _noisy_update(self, total: np.ndarray, cohort: Cohort) -> np.ndarray:
+        steps = np.full(len(cohort), cohort.round)
+        if self._plan.own_releases:
+            steps = self.spend.counts[cohort.index]
+        by_owner = dict(zip(cohort.ids.tolist(), (steps - 1).tolist(), strict=True))
+        if self._plan.guarantee.distributed:  # one stream, whoever takes part
+            by_owner = {self._first: cohort.round - 1}
+        return self.mechanism.update(total, cohort.round, cohort.ids, by_owner)
+
+
+# -- The server's part in a privacy plan. All that passes is released under it, refused, or listed.
 
 RELEASES = "releases."  # in a checkpoint, before the name of a phase
 
@@ -167,3 +325,77 @@ class Private(Aggregator):
             return self.plan.turns.divisor
         trained = query.clients[query.clients < len(self._sizes)]  # others are only scored
         return float(self._sizes[trained].sum() if by_row else len(query.clients))
+
+
+# -- A node's part in a plan that protects rows, for a method that works on each client's gradient.
+#
+# Each client's clipped row gradients are summed, and get that client's own noise. Only then does
+# the
+# method see them, so its state and all that it sends are post-processing of the noisy sums.
+
+
+class RowSender(PrivateSender):
+    def __init__(
+        self,
+        inner: Sender,
+        mechanism: Mechanism,
+        spend: Spend,
+        model: Model,
+        first: int,
+        after_noise: Callable[[np.ndarray, Cohort], Reply],
+        total_rows: int,
+    ) -> None:
+        """`after_noise` is given the clients' noisy mean gradients, a row each."""
+        super().__init__(inner, mechanism, spend, model, first)
+        plan = mechanism.plan
+        # A site gets the plan from the server, so it is checked here too.
+        fixed_clip = plan.update is not None and not plan.update.adaptive
+        local = (plan.guarantee.unit, plan.guarantee.trust) == ("example", "local")
+        if not (fixed_clip and local and plan.bounds(TRAIN).keys() == {UPDATE}):
+            raise RunError(
+                "This method's clients work on their noisy gradients, so its privacy plan must "
+                "protect rows under local trust, with a fixed clip and no statistic in `train`."
+            )
+        self.after_noise, self._rate = after_noise, plan.turns.divisor / total_rows
+
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        if phase != TRAIN:
+            return super().reduce(phase, reply, chunk)
+        if reply.state or reply.terms.keys() != {UPDATE} or len(reply.terms[UPDATE]) != len(chunk):
+            raise RunError("Before the noise, `train` must give each row's `updates`, and no more.")
+        # A row's id begins with its client's, and a client's rows are neighbours.
+        owners = chunk.ids >> 32
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        sums: dict[str, np.ndarray] = {}
+        for owner, start, end in zip(owners[starts], starts, [*starts[1:], None], strict=True):
+            rows = reply.terms[UPDATE][start:end]
+            total = self._bounded(phase, UPDATE, Reply(updates=rows), len(rows))
+            sums[_name(owner)] = sums.get(_name(owner), 0) + total
+        return Reply(sums)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        if request.phase != TRAIN:
+            return super().seal(request, reply, cohort)
+        self.spend.charge(cohort.index, cohort.round)
+        sums = {UPDATE: np.zeros(self._trainable)}
+        if len(cohort):
+            stepped = self.after_noise(self._noisy_means(reply, cohort), cohort)
+            if stepped.state:
+                cohort.states.stage(cohort.index, stepped.state)
+            sums[UPDATE] = stepped.terms[UPDATE].sum(axis=0, dtype=np.float64)
+            if not (self.protects or self._plan.secret_cohorts):
+                sums |= {name: stepped[name] for name in DIAGNOSTICS if name in stepped.sums}
+        return self._inner.seal(request, Reply(sums), cohort)
+
+    def _noisy_means(self, reply: Reply, cohort: Cohort) -> np.ndarray:
+        """A client with no row in the batch adds its noise all the same."""
+        nothing = np.zeros(self._trainable)
+        totals = [reply.sums.get(_name(client), nothing) for client in cohort.ids]
+        noisy = self.mechanism.own_updates(totals, cohort.round, cohort.ids)
+        # The true batch size would tell of the sampling.
+        expected = self._rate * np.maximum(cohort.sizes, 1)
+        return noisy / expected.astype(noisy.dtype)[:, None]
+
+
+def _name(client: int) -> str:
+    return f"{UPDATE} of {client}"

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from fedsim.base import written
+from fedsim.base import renames, written
 from fedsim.base.errors import InputError, suggest
 
 Count = Annotated[int, Field(ge=1, strict=True)]
@@ -51,7 +51,7 @@ def allow_imports(workdir: str) -> None:
 
 def locate(target: object, key: str) -> Any:
     """Import the class or function that `target` names."""
-    module, _, name = str(target).rpartition(".")
+    module, _, name = renames.current(str(target)).rpartition(".")
     if not module:
         raise InputError(f"{key}={target} must have the form module.Name.")
     try:

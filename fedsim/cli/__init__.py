@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from fedsim.base import terminal
-from fedsim.base.errors import InputError, RunError
-from fedsim.base.failures import explained
+from fedsim.base.errors import InputError, RunError, explained
 from fedsim.cli.parser import parse
 
 

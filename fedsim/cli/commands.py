@@ -16,7 +16,7 @@ def version(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun:
-        from fedsim.engine.sweep import sweep
+        from fedsim.engine.experiment import sweep
 
         sweep(arguments.overrides)
     else:
@@ -68,14 +68,14 @@ def compare(arguments: argparse.Namespace) -> None:
 
 
 def report(arguments: argparse.Namespace) -> None:
-    from fedsim.report import command
+    from fedsim.report import page
 
-    print(f"Saved {command.report(arguments.runs, arguments.out)}")
+    print(f"Saved {page.report(arguments.runs, arguments.out)}")
 
 
 def privacy(arguments: argparse.Namespace) -> None:
     from fedsim.base import settings
-    from fedsim.privacy.table import Planning
+    from fedsim.privacy.calibration import Planning
 
     values = {name: getattr(arguments, name) for name in Planning.__annotations__}
     table = Planning(**settings.arguments("", values, Planning)[0]).table()
@@ -93,9 +93,9 @@ def privacy(arguments: argparse.Namespace) -> None:
 
 
 def audit(arguments: argparse.Namespace) -> None:
-    from fedsim.cli import auditing
+    from fedsim.audit import attack
 
-    finding = auditing.audit(arguments.overrides, arguments.trials)
+    finding = attack.audit(arguments.overrides, arguments.trials)
     print(json.dumps(vars(finding), indent=2) if arguments.json else finding)
     if not finding.passed:
         raise RunError("The audit failed: more leaks than is claimed. Don't rely on this method.")
@@ -129,19 +129,19 @@ def cluster_node(arguments: argparse.Namespace) -> None:
 
 
 def cluster_check(arguments: argparse.Namespace) -> None:
-    from fedsim.cluster.checkup import check
+    from fedsim.cluster.node import check
 
     check(_bundle(arguments.folder), arguments.overrides)
 
 
 def cluster_log(arguments: argparse.Namespace) -> None:
-    from fedsim.cluster.record_view import show
+    from fedsim.site.record import show
 
     show(_bundle(arguments.folder))
 
 
 def cluster_approve(arguments: argparse.Namespace) -> None:
-    from fedsim.cluster import approval
+    from fedsim.site import approval
 
     if arguments.id is not None:
         approval.decide(_bundle(arguments.folder), arguments.id, not arguments.decline)

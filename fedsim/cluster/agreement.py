@@ -1,8 +1,9 @@
-"""Before round 1: the sites' columns must agree, and their clients are numbered."""
+"""Before round 1: the server checks that the sites agree, and numbers their clients."""
 
 import hashlib
 import json
 from collections import Counter
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,22 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
-from fedsim.cluster import kinds
 from fedsim.cluster.grid import SiteGrid
-from fedsim.cluster.versions import versions
-from fedsim.data import left_out
-from fedsim.method.census import Census
+from fedsim.config.config import Config
+from fedsim.data import dataset, disagreement
+from fedsim.data.dataset import EACH_CLIENT
+from fedsim.data.disagreement import Verdict, copy_message
+from fedsim.data.spelling import to_number
+from fedsim.data.statistics import Description, pool_moments
+from fedsim.method.federation import Census
+from fedsim.method.strategy import Strategy
+from fedsim.participation import All
+from fedsim.site.comparison import COMPARE, MATCH
+from fedsim.site.data import COLUMN, TARGET, settled_kinds
+from fedsim.site.keys import FEWEST_SITES
+from fedsim.site.run import versions
+
+# -- Before round 1: the sites' columns must agree, and their clients are numbered.
 
 FIXES = {
     "the target": "Set data.task.",
@@ -31,7 +43,7 @@ def take_census(
     opening |= {"secure": True, "sites": json.dumps(sites)} if secure else {}
     opening |= {"resumes": resumes} if resumes else {}
     outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
-    settled = kinds.settled(list(outlines.values()))
+    settled = settled_kinds(list(outlines.values()))
     _check_layouts({site: outline["layout"] | settled for site, outline in outlines.items()})
     # Clients that never train have the last numbers.
     sites = sorted(sites, key=lambda site: bool(_untrained(outlines[site])))
@@ -109,8 +121,8 @@ def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
         whose = f" at {listed(losing, 10)}. Under secure sums, only they know how many"
     else:
         lost = pd.Series({site: remarks[site]["lost"] for site in losing})
-        whose = f": {left_out.by_owner(lost, kept)}"
-    warnings = [f"Rows with a missing cell are left out{whose}.{left_out.main_owner(kept)}"]
+        whose = f": {dataset.by_owner(lost, kept)}"
+    warnings = [f"Rows with a missing cell are left out{whose}.{dataset.main_owner(kept)}"]
     for site in losing:
         if gone := sorted({*(remarks[site].get("missing") or ())} - {*outlines[site]["names"]}):
             warnings.append(f"No row is left of these clients of site {site}: {listed(gone)}.")
@@ -144,3 +156,130 @@ def _names(outlines: dict[str, Any]) -> tuple[pd.Index, list[str]]:
 
 def _table(missing: dict[str, dict[str, int]]) -> pd.DataFrame:
     return pd.DataFrame.from_dict(missing, "index").fillna(0).astype(int).rename_axis("client")
+
+
+# -- The server's part in comparing the sites. It sees verdicts, and none of a site's statistics.
+
+
+def compare_sites(
+    grid: SiteGrid, told: list[Description], whole: list[Description], target: str, resuming: bool
+) -> list[str]:
+    """Warnings, unless a site is a copy.
+
+    Args:
+        grid: The sites.
+        told: Each site's description, which under secure sums has only its levels' names.
+        whole: The descriptions to pool. There are none if the run has public values.
+        target: Its name.
+        resuming: A run that has begun isn't refused.
+    """
+    sites, columns = grid.sites, list(told[0]["columns"])
+    question = {
+        "sites": len(sites),
+        "columns": {name: _pooled([each["columns"][name] for each in whole]) for name in columns},
+        "target": _pooled([each["target"] for each in whole]),
+    }
+    replies = grid.ask(COMPARE, json.dumps(question))
+    verdicts = np.zeros((len(columns) + 1, len(sites)), int)
+    for site, reply in replies.items():
+        verdicts[:, sites.index(site)] = reply["verdicts"]
+    parts = [[each["columns"][name] for each in told] for name in columns]
+    parts.append([each["target"] for each in told])
+    warnings = []
+    for name, judged, described in zip([*columns, target], verdicts, parts, strict=True):
+        alone = _own_levels(described)
+        details = [
+            f" ({listed(levels)})" if verdict == Verdict.OWN_LEVELS else ""
+            for verdict, levels in zip(judged, alone, strict=True)
+        ]
+        warnings += disagreement.verdict_warnings(name, judged, sites, details.__getitem__)
+    for pair in _copies(grid, {site: bytes(reply["blinded"]) for site, reply in replies.items()}):
+        warnings.append(f"Sites {copy_message(pair)}")
+        if not resuming:
+            raise InputError(
+                f"{warnings[-1]} Have their operators check data.path, or leave one out with "
+                "runtime.sites."
+            )
+    return warnings
+
+
+def refuse_other_codes(sites: list[str], told: list[Description], settled: list[str]) -> None:
+    """Numbers may pass for levels that other sites have too, as 2 does beside 3+."""
+    for part in (part for part in settled if part != TARGET):
+        columns = [each["columns"][part.removeprefix(COLUMN)] for each in told]
+        has_words = [any(to_number(v) is None for v in each["levels"]) for each in columns]
+        worded = [site for site, has in zip(sites, has_words, strict=True) if has]
+        known = {v for c, has in zip(columns, has_words, strict=True) if has for v in c["levels"]}
+        for site, column in zip(sites, columns, strict=True):
+            if worded and column["levels"] and known.isdisjoint(column["levels"]):
+                raise InputError(
+                    f"Site {site} differs: {part} is numbers there, but words at {listed(worded)}. "
+                    "Code them alike, or name the column in data.categorical."
+                )
+
+
+def _pooled(parts: list[Description]) -> Description | None:
+    if not parts:
+        return None
+    if "levels" in parts[0]:
+        return {"levels": sum((Counter(part["levels"]) for part in parts), Counter[str]())}
+    if not (moments := pool_moments(parts))["count"]:
+        return None
+    return {name: moments[name].tolist() for name in ("count", "mean", "variance")}
+
+
+def _own_levels(columns: list[Description]) -> list[list[str]]:
+    holders = Counter(level for column in columns for level in column.get("levels", ()))
+    return [[v for v in column.get("levels", ()) if holders[v] == 1] for column in columns]
+
+
+def _copies(grid: SiteGrid, points: dict[str, bytes]) -> list[list[str]]:
+    if len(points) < 2:
+        return []
+    replies = grid.ask(MATCH, json.dumps([point.hex() for point in points.values()]))
+    twice = {
+        site: dict(zip(points, map(bytes, reply["blinded"]), strict=True))
+        for site, reply in replies.items()
+        if site in points
+    }
+    return [[a, b] for a, b in combinations(twice, 2) if twice[a][b] == twice[b][a]]
+
+
+# -- What the server refuses of a secure run, before any site is asked.
+
+
+def check_secure_run(config: Config) -> None:
+    strategy, privacy = config.strategy, config.privacy
+    for hook in ("configure_train", "aggregate_train"):
+        if getattr(type(strategy), hook) is not getattr(Strategy, hook):
+            raise InputError(
+                f"strategy={config.strategy_name} reads each site's reply itself, which secure "
+                "sums hide. Use a method written with `request` and `update`, such as fedavg."
+            )
+    if config.participation.dropout:
+        raise InputError("A secure sum needs every site. Use participation.dropout=0.")
+    if config.data.test_client is not None or config.data.split == EACH_CLIENT:
+        raise InputError(
+            "Secure sums can't leave a client out, as the sums with it and without it would show "
+            "its own. Use data.split=rows."
+        )
+    asks_everyone = privacy is not None and strategy.unit == "example"
+    adds_noise = privacy is not None and privacy.trust != "central"
+    if not (isinstance(config.participation, All) or asks_everyone or adds_noise):
+        raise InputError(
+            "Secure sums over changing clients would show the difference between them. Use "
+            "participation=all, or have the sites add noise with privacy.trust=distributed."
+        )
+
+
+def check_secure_sites(sites: list[str], min_nodes: int | None) -> None:
+    if len(sites) < FEWEST_SITES:
+        raise InputError(
+            f"Secure sums need {FEWEST_SITES} sites or more, as each of two could subtract its own "
+            "sum from the total. Add a site, or use runtime.secure=false."
+        )
+    if min_nodes not in (None, len(sites)):
+        raise InputError(
+            "A secure sum needs every site, as two sums that differ by one site would show that "
+            "site's. Leave runtime.min_nodes out."
+        )

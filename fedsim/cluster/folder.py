@@ -4,22 +4,97 @@ import ipaddress
 import re
 import secrets
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from importlib import resources
 from pathlib import Path
 from string import Template
-from urllib.parse import urlsplit
 
 import numpy as np
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+)
 
 from fedsim.base import files, settings
 from fedsim.base.errors import InputError, listed
-from fedsim.cluster import keys
-from fedsim.cluster.budget import Ledger
-from fedsim.data.readers.spelling import natural_categories
+from fedsim.data.spelling import natural_categories
+from fedsim.site.budget import Ledger
+from fedsim.site.keys import MOST_SITES
+from fedsim.site.settings import parse_address
+
+# -- The server's certificate and the sites' keys.
+
+LIFETIME = timedelta(days=5 * 365)
+KEY_USES = (
+    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment"),
+    *("key_agreement", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
+)
+
+
+def certificates(host: str) -> tuple[bytes, bytes, bytes]:
+    """An authority's certificate, and the server's certificate and key.
+
+    The authority's key is thrown away, so that it can never vouch for anyone else.
+    """
+    authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    may_sign = x509.KeyUsage(**{use: use == "key_cert_sign" for use in KEY_USES})
+    authority = _draft("fedsim authority", authority_key, authority_key)
+    authority = authority.add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
+    hosts = x509.SubjectAlternativeName(map(_host_name, dict.fromkeys([host, "127.0.0.1"])))
+    drafts = (
+        authority.add_extension(may_sign, True),
+        _draft("fedsim server", key, authority_key).add_extension(hosts, False),
+    )
+    first, second = (
+        d.sign(authority_key, hashes.SHA256()).public_bytes(Encoding.PEM) for d in drafts
+    )
+    return first, second, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+
+
+def node_keys() -> tuple[bytes, bytes]:
+    """Private and public, in the form that Flower takes."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    return (
+        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()),
+        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
+    )
+
+
+def _draft(
+    name: str, key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    draft = x509.CertificateBuilder(
+        issuer_name=x509.Name.from_rfc4514_string("CN=fedsim authority"),
+        subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+    )
+    return (
+        draft.not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + LIFETIME)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
+        )
+    )
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+# -- A cluster's folder, on the server's host, and the bundles that it hands to the sites.
 
 SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
-HOST = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-MOST_SITES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,20 +148,6 @@ def initialise(folder: Path, address: str, sites: list[str], link_port: int) -> 
     return cluster
 
 
-def parse_address(address: str, key: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(f"//{address}")
-        host, port = parts.hostname or "", parts.port
-    except ValueError:
-        host, port = "", None
-    if port and HOST.fullmatch(host) and f"{host}:{port}" == address.lower():
-        return host, port
-    raise InputError(
-        f"{key} {address} is not HOST:PORT. Give the name or IPv4 address by which the sites "
-        "reach the server, such as fed.example.org:8443."
-    )
-
-
 def _check_names(new: list[str], old: list[str]) -> None:
     if bad := [name for name in new if not SITE_NAME.fullmatch(name)]:
         raise InputError(
@@ -105,7 +166,7 @@ def _check_names(new: list[str], old: list[str]) -> None:
 def _create(folder: Path, host: str, port: int, link_port: int) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is no cluster. Give a new folder.")
-    authority, certificate, key = keys.certificates(host)
+    authority, certificate, key = certificates(host)
     listen = f"{host}:{port}" if _is_loopback(host) else port
     described = f"format: {files.FORMAT}\naddress: {host}:{port}\nlink_port: {link_port}\n"
     _write(
@@ -127,7 +188,7 @@ def _add_site(cluster: Cluster, name: str) -> None:
             f"{cluster.bundle(name)} is left from an earlier site of that name. Move it away. "
             "A site that comes back must keep its own ledger.json."
         )
-    private, public = keys.node_keys()
+    private, public = node_keys()
     bundle = {
         "site.yaml": _filled("site.yaml", format=files.FORMAT, name=name, address=cluster.address),
         "ca.crt": (cluster.folder / "ca.crt").read_bytes(),

@@ -25,9 +25,9 @@ from flwr.supernode.cli import flower_supernode
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.start_client_internal import _init_connection, _push_messages
 
+from fedsim.base.processes import pause
 from fedsim.cluster.connection import HEARTBEAT_SECONDS, News, tell
 from fedsim.cluster.flower import hasten_pulls
-from fedsim.cluster.processes import pause
 
 IDLE_SECONDS = 3  # its other sleeps wait for a reply
 RETRY_SECONDS = 3  # at most, between tries

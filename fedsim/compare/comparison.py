@@ -1,30 +1,151 @@
 """`fedsim compare`: search each method's grid, run its seeds, and write the table and the page."""
 
 import re
-from collections.abc import Sequence
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
 
+import pandas as pd
+
 from fedsim.base import console, files
-from fedsim.base.errors import InputError, RunError
-from fedsim.compare import folds, same_rows, spelling
-from fedsim.compare.design import Design, config_of, design
-from fedsim.compare.publishing import publish
+from fedsim.base.errors import InputError, RunError, suggest
+from fedsim.compare import folds
+from fedsim.compare.design import (
+    Design,
+    config_of,
+    design,
+    holding_out,
+    on_same_rows,
+    with_formulas_method,
+)
 from fedsim.compare.running import Job, Outcome, Runner, runner
-from fedsim.compare.store import Store
+from fedsim.compare.store import Store, fedsim_files, own_files
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.compare.workers import workers
 from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
-from fedsim.engine import batched_scores
+from fedsim.data.rows import PARTS
 from fedsim.engine.results import Run
+from fedsim.engine.training_checks import require_equal_batches
+from fedsim.metrics.scores import SHARES
 from fedsim.report import scoring
-from fedsim.report.row import Row
+from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 from fedsim.runtimes.local import LocalRuntime
+
+# -- A comparison's results: on the terminal, as tables and as a page.
+
+MOST_PRINTED = 12  # clients
+ASIDES = ("Brier", "worst tenth", "sent", "time", "chosen")
+
+
+def publish(table: ComparisonTable, folder: Path) -> None:
+    from fedsim.report import (
+        drawing,  # they need Matplotlib, which is slow to load
+        page,  # they need Matplotlib, which is slow to load
+    )
+
+    saved = {
+        "table.csv": files.to_csv(table.numbers()),
+        "table.tex": drawing.tabular(table.shown().drop(columns=["time", "sent"], errors="ignore")),
+    }
+    if by_site := [each.numbers().assign(case=each.case) for each in table.by_site]:
+        saved["by_client.csv"] = files.to_csv(pd.concat(by_site))
+    for name, text in saved.items():
+        files.write_text(folder / name, text)
+    _print(table)
+    page.write(table, folder / "report.html")
+    console.say(f"\nSaved {folder / 'report.html'}, with {', '.join(saved)}", stderr=False)
+
+
+def _print(table: ComparisonTable) -> None:
+    console.say("")
+    for verdict in table.verdicts():
+        console.say(f"{verdict}\n", "bold", stderr=False)
+    shown = table.shown()
+    width = sum(max(len(name), shown[name].astype(str).str.len().max()) + 2 for name in shown)
+    if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:  # it would break words
+        keys, asides = (
+            shown.columns[: shown.columns.get_loc(table.metric.name)],
+            shown.filter(ASIDES),
+        )
+        console.show_table(table.title, shown.drop(columns=asides.columns), most_rows=None)
+        console.show_table("More about each", shown[keys].join(asides), most_rows=None)
+    else:
+        console.show_table(table.title, shown, most_rows=None)
+    if len(table.by_site) == 1 and len((sites := table.by_site[0]).rows) <= MOST_PRINTED:
+        _print_upright(
+            f"{table.metric.name} by client, where a small lead may be luck", sites.shown()
+        )
+        if (shares := sites.shown_shares()) is not None:
+            _print_upright(f"The share of {sites.outcome}, observed and predicted", shares)
+    for note in table.notes():
+        console.say(note, stderr=False)
+    for message in table.warnings():
+        console.warn(message)
+
+
+def _print_upright(title: str, by_client: pd.DataFrame) -> None:
+    """The longer side goes down, as a terminal is narrow."""
+    if len(by_client.columns) > len(by_client) + 1:
+        by_client = by_client.iloc[:, 1:].set_axis(by_client.iloc[:, 0]).T.astype(str)
+        by_client = by_client.reset_index(names="", allow_duplicates=True)
+    console.show_table(title, by_client)
+
+
+# -- Refusing a misspelt metric before any run: a run reports only names that its code spells.
+
+SCORES = ("mse", "accuracy", "log_loss", "auc", "brier", "loss", "rows", "concordance", *SHARES)
+LOGGED = ("train_loss", "gradient_norm", "log_likelihood", "deviance", "error", "rounds")
+USUAL = (*(f"{part}_{score}" for part in reversed(PARTS) for score in SCORES), *LOGGED)
+# These are put together while a run goes on, as in unseen_test_mse_spread.
+SCORE = re.compile(rf"(\w+_)?({'|'.join(PARTS)})_(?P<name>\w+?)(_spread|_noise)?")
+
+
+def check_metric(metric: str, configs: Iterable[Config]) -> bool:
+    """Whether it is a usual name. Of any other that passes, only a run can tell."""
+    ours = _words(fedsim_files())
+
+    def is_ours(name: str) -> bool:
+        score = SCORE.fullmatch(name)
+        is_word = name in ours and (name != metric or name not in SCORES)
+        return is_word or bool(score and score["name"] in SCORES)
+
+    # Under result, a method can key its figures by the data's own names.
+    names = metric.split(".")[: 2 if metric.startswith("result.") else None]
+    if (unknown := next((name for name in names if not is_ours(name)), None)) is None:
+        return metric in USUAL
+    own = {file for config in configs for files in own_files(config) for file in files}
+    if not own:
+        nearest = get_close_matches(unknown, USUAL if unknown == metric else ours, 1)
+        hint = suggest(metric, [metric.replace(unknown, nearest[0])] if nearest else USUAL[:5])
+        raise InputError(f"No method gives metric={metric}. {hint}")
+    # The user's code may put its names together too, so only a slip of the hand is refused.
+    name, theirs = (score["name"] if (score := SCORE.fullmatch(unknown)) else unknown), _words(own)
+    if name not in theirs and (meant := _slip_for(name, theirs | {*SCORES, *USUAL})):
+        hint = suggest(metric, [meant.join(metric.rsplit(name, 1))])
+        raise InputError(f"No method gives metric={metric}. {hint}")
+    return False
+
+
+def _slip_for(name: str, words: set[str]) -> str | None:
+    digits = re.sub(r"\D", "", name)  # top3 is no slip for top5
+    alike = [w for w in words if abs(len(w) - len(name)) < 2 and re.sub(r"\D", "", w) == digits]
+    return next(iter(get_close_matches(name, alike, 1, cutoff=0.85)), None)
+
+
+def _words(files: Iterable[Path]) -> set[str]:
+    texts = (file.read_text("utf-8", "replace") for file in files)
+    return {word for text in texts for word in re.findall(r"\w+", text)}
+
+
+# -- `fedsim compare`: search each method's grid, run its seeds, and write the table and the page.
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
 
@@ -51,13 +172,13 @@ def compare(texts: Sequence[str]) -> Path:
 
 
 def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
-    plan = same_rows.with_formulas_method(same_rows.holding_out(plan))
+    plan = with_formulas_method(holding_out(plan))
     if not plan.methods:
         plan = with_suitable_methods(plan)
     plan.check_size()
-    plan = same_rows.on_same_rows(plan)
+    plan = on_same_rows(plan)
     contests, configs = _contests(plan)
-    is_usual = plan.metric is None or spelling.check_metric(plan.metric, configs)
+    is_usual = plan.metric is None or check_metric(plan.metric, configs)
     if plan.metric is not None:
         scoring.Metric(plan.metric, plan.direction).require_direction()
     of_data = folds.Folds()
@@ -159,7 +280,7 @@ def _require_metric(outcomes: list[Outcome], plan: Design) -> None:
 def _require_same_batches(outcomes: list[Outcome], plan: Design) -> None:
     if runs := [outcome for outcome in outcomes if isinstance(outcome, Run)]:
         warnings = (message for run in runs for message in run.summary["warnings"])
-        batched_scores.require_alike(plan.metric or scoring.usual_metric(runs[0]), warnings)
+        require_equal_batches(plan.metric or scoring.usual_metric(runs[0]), warnings)
 
 
 def _grouped(work: Runner, groups: list[list[Job]]) -> list[list[Outcome]]:

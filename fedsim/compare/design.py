@@ -9,10 +9,12 @@ from math import prod
 from typing import Any
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import implied, overrides, own_files
+from fedsim.config import implied, overrides
 from fedsim.config.checking import load_config
 from fedsim.config.config import Config
+from fedsim.config.options import option_files, refuse_idle_hydra
 from fedsim.config.overrides import Settings, as_words
+from fedsim.data.formula.terms import parse
 
 Choices = dict[str, list[str]]
 
@@ -66,7 +68,7 @@ class Design:
     @cached_property
     def _unknown_to_all(self) -> set[str]:
         """These stay in, and so are refused by name."""
-        groups = overrides.options()
+        groups = option_files()
         options = _points({key: values for key, values in self.shared.items() if key in groups})
         firsts = [{key: values[0] for key, values in own.items()} for own in self.methods.values()]
         first = self.fixed() | next(self.cases())
@@ -99,7 +101,7 @@ def design(words: Sequence[str]) -> Design:
     # A key typed for all methods replaces their own values. Not so an option, such as `privacy`,
     # or an exception to the experiment's shared value: those are what make the method.
     typed = {key for label, key in given.keys() - stored.keys() if not label}
-    replaced = typed.difference(overrides.options())
+    replaced = typed.difference(option_files())
     parsed = {pair: values for pair, values in stored.items() if pair[1] not in replaced} | given
     shared = {key: values for (label, key), values in parsed.items() if not label}
     labels = shared.pop("method", None)
@@ -123,7 +125,7 @@ def design(words: Sequence[str]) -> Design:
     found = _with_own(found, own, typed=[label for label, _ in given])
     has_formula = "data.formula" in shared or in_file.get("data.formula")
     for label, choices in found.methods.items():
-        if label in overrides.options()["strategy"] and label != implied.AUTO:
+        if label in option_files()["strategy"] and label != implied.AUTO:
             choices.setdefault("strategy", [label])
         elif "strategy" not in choices | shared and not (chosen or has_formula):
             raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
@@ -157,7 +159,7 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         values = overrides.choices(word)
         key = override.key_or_group
         if key != "hydra.searchpath":
-            own_files.refuse_idle_hydra(key, sweep=False)
+            refuse_idle_hydra(key, sweep=False)
         if several and LISTS.fullmatch(key) and not all(v[0] == "[" or v == "null" for v in values):
             raise InputError(
                 f"{key} takes a list: write '{key}=[{','.join(values)}]'. "
@@ -186,7 +188,7 @@ def _points(choices: Choices) -> Iterator[Settings]:
 
 
 def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
-    groups = overrides.options()
+    groups = option_files()
     choosing = {k: v for k, v in (shared | own).items() if k in groups or k == "data.formula"}
     blocks = overrides.compose(as_words(choosing))
 
@@ -195,3 +197,44 @@ def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
         return group not in OPTIONAL or not rest or rest.partition(".")[0] in blocks[group]
 
     return {key: value for key, value in shared.items() if key in kept or fits(key)}
+
+
+# -- A formula and the methods of inference choose rows for themselves. In a comparison they can't.
+
+
+def holding_out(design: Design) -> Design:
+    """A split that is named holds rows out for any method."""
+    first = design.fixed() | next(design.cases())
+    if "data.split" in overrides.keys_given(as_words(first)):
+        return design
+    return replace(design, shared=design.shared | {"data.split": ["rows"]})
+
+
+def with_formulas_method(design: Design) -> Design:
+    """Where no method is named, and a formula has parts that only its own method can fit."""
+    if design.methods:
+        return design
+    trees = [overrides.compose(as_words(design.fixed() | case)) for case in design.cases()]
+    formulas = [tree["data"].get("formula") for tree in trees]
+    if not any(isinstance(text, str) and parse(text).parts for text in formulas):
+        return design
+    names = {tree["strategy"].get("name") for tree in trees}
+    label = names.pop() if len(names) == 1 else implied.AUTO
+    return replace(design, methods={label: {"strategy": [label]}})
+
+
+def on_same_rows(design: Design) -> Design:
+    """If one method takes only the complete rows, all do."""
+    treatments = set()
+    for tree in _trees(design):
+        implied.refuse_imputing(tree)
+        treatments.add(tree["data"].get("missing"))
+    if "data.missing" in design.shared or not treatments >= {"drop", "impute"}:
+        return design
+    return replace(design, shared=design.shared | {"data.missing": ["drop"]})
+
+
+def _trees(design: Design) -> Iterator[dict[str, Any]]:
+    for case in design.cases():
+        for label in design.methods:
+            yield overrides.compose(as_words(design.candidates(label, case)[0]))

@@ -1,13 +1,13 @@
 """`data.split=each_client`: a fold for each client, which is tuned and trained without it."""
 
 from fedsim.base.errors import InputError, listed
-from fedsim.cluster import secure_checks
+from fedsim.cluster.agreement import check_secure_run
 from fedsim.compare.design import config_of
 from fedsim.config import overrides
 from fedsim.config.overrides import Settings
-from fedsim.data.split import EACH_CLIENT
+from fedsim.data.dataset import EACH_CLIENT
 from fedsim.engine.results import Run
-from fedsim.report.row import Row
+from fedsim.report.standings import Row
 
 UNSPLIT = {"data.split": "rows", "data.test_fraction": "0", "data.validation_fraction": "0"}
 
@@ -24,7 +24,7 @@ class Folds:
         if config.data.split != EACH_CLIENT:
             return [{}]
         if config.runtime.masks_sums():
-            secure_checks.check_run(config)
+            check_secure_run(config)
         key = str([config.tree[part] for part in ("data", "partition", "runtime")])
         if key not in self._found:
             self._found[key] = [_leaving_out(name) for name in _clients(settings)]

@@ -16,18 +16,16 @@ from rich import progress
 from rich.console import Console
 
 from fedsim.base import console
-from fedsim.base.errors import Diverged, InputError, RunError
-from fedsim.base.failures import explanation
-from fedsim.compare import starts
+from fedsim.base.errors import Diverged, InputError, RunError, explanation
 from fedsim.compare.design import config_of
-from fedsim.compare.store import Store
+from fedsim.compare.store import Store, forget_starts, note_start
 from fedsim.config import trust
 from fedsim.config.checking import check
 from fedsim.config.overrides import Settings, as_words
 from fedsim.engine import experiment
 from fedsim.engine.folder import RunFolder
-from fedsim.engine.plan_storage import PATIENCE_KEYS
 from fedsim.engine.results import Run
+from fedsim.engine.resuming import PATIENCE_KEYS
 
 Job = tuple[Settings, str]  # a run's settings, and its title
 Outcome = Run | Exception
@@ -153,7 +151,7 @@ def _finish(tree: dict[str, Any], path: Path) -> None:
         return
     if path.exists():
         shutil.rmtree(path)
-    starts.forget(path)
+    forget_starts(path)
     # Noted after a round, so that a run that is killed can go on; or at the end, if it has none.
-    experiment.start(config, lambda line: starts.note(config, path))
-    starts.note(config, path)
+    experiment.start(config, lambda line: note_start(config, path))
+    note_start(config, path)

@@ -1,20 +1,162 @@
 """A comparison's runs. Each is named by a digest of its config, data and code, and is run once."""
 
+import ast
 import hashlib
 import json
 import re
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib import resources
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from fedsim.base import console, files
 from fedsim.base.errors import InputError
-from fedsim.compare import code, starts
 from fedsim.config import trust
+from fedsim.config.checking import targets
 from fedsim.config.config import Config
-from fedsim.engine.plan_storage import PATIENCE_KEYS
-from fedsim.runtimes.simulation import simulated_data
+from fedsim.data.schema import Schema
+from fedsim.engine.resuming import PATIENCE_KEYS
+from fedsim.runtimes.local import simulated_data
+
+# -- Digests of a run's code and starting model, so that a change makes its result stale.
+
+ONLY_SHOW_RESULTS = ("compare", "report")
+CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitioner"))
+
+
+def code_digests(config: Config) -> list[str]:
+    found = [_of_fedsim(), *map(_digest, own_files(config))]
+    if config.init is not None:  # if it has no model, the run will say so
+        found.append(_digest(config.init.glob("model.safetensors")))
+    return found
+
+
+def own_files(config: Config) -> list[set[Path]]:
+    """For each module that the config names and that isn't fedsim's."""
+    named = [config.tree[group].get(key) for group, key in CODE_KEYS]
+    code = [*targets(config.tree), *(name for name in named if "." in str(name))]
+    modules = sorted({name.rpartition(".")[0] for name in code})
+    return [_files(name, config.workdir) for name in modules if name.partition(".")[0] != "fedsim"]
+
+
+def fedsim_files() -> set[Path]:
+    """Those that a run's results depend on."""
+    files = set()
+    for package in ("fedsim", "fedsim.strategies", "fedsim.clients"):
+        root = Path(str(resources.files(package)))
+        inside = (path.relative_to(root) for path in root.rglob("*.py"))
+        files |= {root / path for path in inside if path.parts[0] not in ONLY_SHOW_RESULTS}
+    return files
+
+
+@cache
+def _of_fedsim() -> str:
+    return _digest(fedsim_files())
+
+
+def _files(module: str, workdir: Path) -> set[Path]:
+    """The module, wherever it is, and all that it imports from the working folder."""
+    installed = _origin(module)
+    found: set[Path] = set()
+    waiting = [module.split(".")]
+    while waiting:
+        parts = waiting.pop()
+        stems = [workdir.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)]
+        for file in (f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py")):
+            if parts[0] != "fedsim" and file not in found and file.is_file():
+                found.add(file)
+                waiting += _imports(file, file.relative_to(workdir).parts)
+    return found | ({Path(installed)} if installed else set())
+
+
+def _origin(module: str) -> str | None:
+    """The same before and after it is imported, which a transform is only when a run starts."""
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__file__", None)
+    try:
+        spec = find_spec(module)
+    except (ImportError, SyntaxError, ValueError):  # the run will say so, or its sites have it
+        return None
+    return spec.origin if spec and spec.has_location else None
+
+
+def _imports(file: Path, place: tuple[str, ...]) -> Iterator[list[str]]:
+    """Dotted names, in parts. The last may be a module or something in one."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError:  # the run will say so
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = [*place[: -node.level], *filter(None, (node.module or "").split("."))]
+            yield from ([*package, alias.name] for alias in node.names)
+
+
+def _digest(files: Iterable[Path]) -> str:
+    each = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
+    return hashlib.sha256(b"".join(each)).hexdigest()
+
+
+# -- The weights that a run of a user's module starts from. Its constructor may load them anywhere.
+
+
+def has_own_module(config: Config) -> bool:
+    """A built-in model's weights follow from its config and fedsim's code."""
+    return not config.model.target.startswith("fedsim.")
+
+
+def note_start(config: Config, run: Path) -> None:
+    """Once the run has begun, as only then is the encoding of its rows known."""
+    if has_own_module(config) and not (path := _record(run)).exists():
+        schema = config.strategy.federation.schema
+        path.parent.mkdir(exist_ok=True)
+        record = {"schema": schema.stored(), "checksum": _checksum(config, schema)}
+        files.write_text(path, json.dumps(record))
+
+
+def forget_starts(run: Path) -> None:
+    _record(run).unlink(missing_ok=True)
+
+
+def starts_alike(config: Config, run: Path) -> bool:
+    """Whether the constructor still gives the weights that the run began with."""
+    try:
+        record = json.loads(_record(run).read_text())
+    except (FileNotFoundError, ValueError):  # it was stopped in its first round
+        return False
+    return bool(record["checksum"] == _checksum(config, Schema(**record["schema"])))
+
+
+def _record(run: Path) -> Path:
+    return run.parents[1] / "starts" / f"{run.name}.json"
+
+
+def _checksum(config: Config, schema: Schema) -> int:
+    """Of all that the module holds, whether it trains or not, and of which numbers train."""
+    import torch
+
+    from fedsim.models.isolation import tensors_of
+
+    model = config.model.build(schema, config.seed, "cpu")
+    module = model.network.module
+    tensors = [each.detach().to_dense() for each in tensors_of(module) if each.is_leaf]
+    # NumPy lacks some of torch's types.
+    held = [each.contiguous().reshape(-1).view(torch.uint8).numpy() for each in tensors]
+    plain = (value for layer in module.modules() for value in vars(layer).values())
+    held += [each for each in plain if isinstance(each, np.ndarray) and not each.dtype.hasobject]
+    arrays = {str(place): np.ascontiguousarray(each) for place, each in enumerate(held)}
+    return files.checksum({"trained": list(model.layout)}, arrays)
+
+
+# -- A comparison's runs.
 
 RESULTS = (
     "command.txt",
@@ -47,7 +189,7 @@ class Store:
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
         first = self.folder / "runs" / f"{name}_{self._digest(config)}"
         path, numbers = first, count(2)
-        while starts.is_own(config) and path.exists() and not starts.is_same(config, path):
+        while has_own_module(config) and path.exists() and not starts_alike(config, path):
             path = first.with_name(f"{first.name}_{next(numbers)}")
         return path
 
@@ -70,7 +212,7 @@ class Store:
         tree = {key: value for key, value in config.tree.items() if key not in idle}
         if tree["runtime"].get("min_nodes") is None:  # then waiting longer changes no result
             tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
-        parts = [tree, self._fingerprint(config), code.digests(config)]
+        parts = [tree, self._fingerprint(config), code_digests(config)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
     def _fingerprint(self, config: Config) -> str:

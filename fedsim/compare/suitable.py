@@ -8,8 +8,9 @@ from fedsim.base import console
 from fedsim.base.errors import InputError
 from fedsim.compare import folds
 from fedsim.compare.design import Choices, Design, config_of
-from fedsim.config import declared, formula_words, implied, overrides
-from fedsim.config.about import Problem
+from fedsim.config import implied, overrides
+from fedsim.config.implied import method_for
+from fedsim.config.options import Problem, declared_strategies
 from fedsim.config.overrides import as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
@@ -31,7 +32,7 @@ def with_suitable_methods(design: Design) -> Design:
     methods = {}
     candidates = _candidates(_problems(federation, private))
     if config.data.parsed_formula and not private:
-        candidates.setdefault(formula_words.method_for(config.data.parsed_formula), {})
+        candidates.setdefault(method_for(config.data.parsed_formula), {})
     for name, choices in candidates.items():
         own = config_of(settings | {"strategy": name})
         strategy = own.strategy
@@ -55,7 +56,7 @@ def with_suitable_methods(design: Design) -> Design:
 
 def _most_general() -> str:
     """The data can be opened only under some strategy, so take one that accepts any."""
-    built_in = declared.strategies(own=False)
+    built_in = declared_strategies(own=False)
     return max(built_in, key=lambda name: len(built_in[name].suits))
 
 
@@ -72,7 +73,7 @@ def _problems(federation: Federation, private: bool) -> list[Problem]:
 
 def _candidates(problems: list[Problem]) -> dict[str, Choices]:
     found = {}
-    for name, about in declared.strategies().items():
+    for name, about in declared_strategies().items():
         if grids := [about.suits[problem] for problem in problems if problem in about.suits]:
             found[name] = {f"strategy.{key}": _typed(values) for key, values in grids[0].items()}
     return found

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import yaml
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, overrides, own_files
+from fedsim.config import overrides
+from fedsim.config.options import ABOUT, BUILT_IN, option_files
 
-ABOUT = re.compile(rf"^( *){about.KEY}:.*(\n\1 .*)*", re.MULTILINE)
+ABOUT_BLOCK = re.compile(rf"^( *){ABOUT}:.*(\n\1 .*)*", re.MULTILINE)
 LINE = re.compile(r"^( *)(\w+):(?: (\S.*?))?(?:  # (.*))?$", re.MULTILINE)
 NOT_SETTINGS = ("defaults", "_target_", "name", "mechanism")
 
@@ -21,7 +22,7 @@ class Key(NamedTuple):
 
 def describe(which: str) -> str:
     """`which` is empty, a group, or GROUP=OPTION."""
-    groups = overrides.options()
+    groups = option_files()
     group, _, option = which.partition("=")
     if group and group not in groups:
         raise InputError(f"There is no group {group}. {suggest(group, groups)}")
@@ -60,11 +61,11 @@ def _description(file: Path) -> str:
 
 def keys_of(file: Path) -> dict[str, Key]:
     """With those that it inherits, which keep the meaning that they have in the parent."""
-    text = ABOUT.sub("", _text(file))
+    text = ABOUT_BLOCK.sub("", _text(file))
     found: dict[str, Key] = {}
     for parent in (yaml.safe_load(text) or {}).get("defaults", []):
         if isinstance(parent, str) and (name := parent.partition("@")[0]) != "_self_":
-            places = (file.parent, own_files.BUILT_IN / file.parent.name)
+            places = (file.parent, BUILT_IN / file.parent.name)
             sources = (place / f"{name}.yaml" for place in places)
             found |= next((keys_of(f) for f in sources if f.is_file() and f != file), {})
     path: list[str] = []

@@ -8,21 +8,70 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError
+from fedsim.base.renames import current
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import declared, example, formula_words, implied, migrations, overrides, release
-from fedsim.config.config import Config, RunSettings
-from fedsim.data.split import site_stratifies
+from fedsim.config import implied, migrations, options, overrides
+from fedsim.config.config import Config, RunSettings, Runtime
+from fedsim.config.implied import refuse_unfit
+from fedsim.config.overrides import with_stated_groups
+from fedsim.data.dataset import site_stratifies
+from fedsim.data.partition import Iid, Natural
 from fedsim.method.client import Client
 from fedsim.method.strategy import Strategy
 from fedsim.models.settings import ModelSettings
 from fedsim.privacy.settings import Privacy
 from fedsim.training.settings import Local, local_settings
 
+# -- Whether a private run is a release or a rehearsal, and the settings that a release refuses.
+
+REHEARSE = (
+    "To measure the cost of privacy, with no guarantee, simulate with privacy.noise_source=seed."
+)
+
+
+def decide_noise(tree: dict[str, Any], runtime: Runtime, is_measuring: bool) -> None:
+    """Puts what `privacy.noise_source=auto` stands for in its place."""
+    source = tree["privacy"].get("noise_source") if "mechanism" in tree["privacy"] else None
+    if source == "seed" and runtime.deployed:
+        raise InputError(
+            "Sites take no noise from a seed. Leave privacy.noise_source out, or rehearse with "
+            "runtime=local."
+        )
+    if source == "auto":
+        reader = locate(tree["data"].get("_target_"), "data._target_")
+        has_no_secret = is_measuring or getattr(reader, "is_published", False)
+        source = "seed" if has_no_secret and not runtime.deployed else "entropy"
+        tree["privacy"] = tree["privacy"] | {"noise_source": source}
+
+
+def refuse_uncovered(config: Config, scores_in_rounds: bool) -> None:
+    """With these settings, the rows would show in a release by a way that has no noise."""
+    if scores_in_rounds:
+        raise InputError(
+            "A private release is scored once, with noise, at its end. Leave evaluate_every out. "
+            + REHEARSE
+        )
+    if config.data.is_published:
+        return
+    if not isinstance(config.partition, Natural | Iid):
+        raise InputError(
+            "This partition deals the rows by their values, which a private release can't cover. "
+            f"Use the data's own clients, or partition=iid. {REHEARSE}"
+        )
+    if config.data.time_column is not None and config.strategy.unit == "example":
+        raise InputError(
+            f"With data.split={config.data.split}, one row decides which others train, which a "
+            f"release that protects rows can't cover. Use data.split=rows. {REHEARSE}"
+        )
+
+
+# -- From a config tree to a checked Config.
+
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 
 
 def load_config(words: Sequence[str], is_measuring: bool = False) -> Config:
-    return check(example.with_stated_groups(overrides.compose(words), words), is_measuring)
+    return check(with_stated_groups(overrides.compose(words), words), is_measuring)
 
 
 def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
@@ -41,7 +90,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
 
     runtime = build("runtime", tree["runtime"])
     runtime.adapt(tree)
-    release.decide_noise(tree, runtime, is_measuring)
+    decide_noise(tree, runtime, is_measuring)
     privacy = _privacy(tree["privacy"])
     name, strategy, make_client = _method(tree["strategy"], privacy)
     if privacy is not None and hasattr(make_client(), "after_noise"):
@@ -57,7 +106,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     if top.get("init") is not None:
         tree["init"] = str(top["init"])
     data = build("data", tree["data"])
-    formula_words.refuse_unfit(data.parsed_formula, name, strategy)
+    refuse_unfit(data.parsed_formula, name, strategy)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)
@@ -80,7 +129,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     config.stratifies = site_stratifies(strategy.unit if is_covered else None)
     migrations.restore_defaults(config)
     if config.must_cover:
-        release.refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
+        refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
     if config.is_release:
         config.evaluate_every = tree["evaluate_every"] = 0
     return config
@@ -100,7 +149,9 @@ def _model(tree: dict[str, Any], strategy: Strategy) -> dict[str, Any]:
     if block.get("norm") == "auto":  # in any model: a batch's statistics would mix its rows
         by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
         block["norm"] = "group" if by_row else "batch"
-    return block | {key: tree["data"].get(key) for key in declared.from_data(block.get("_target_"))}
+    return block | {
+        key: tree["data"].get(key) for key in options.from_data(current(str(block.get("_target_"))))
+    }
 
 
 def _privacy(block: dict[str, Any]) -> Privacy | None:

@@ -17,13 +17,12 @@ from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings
 from fedsim.data.statistics import Description
-from fedsim.method.census import Census
 from fedsim.method.client import Client
+from fedsim.method.federation import Census
 from fedsim.method.node import Node
 from fedsim.method.strategy import Strategy
 from fedsim.models.model import Model
-from fedsim.models.settings import ModelSettings
-from fedsim.models.starting import Start
+from fedsim.models.settings import ModelSettings, Start
 from fedsim.participation import Participation
 from fedsim.privacy.settings import Privacy
 

@@ -1,13 +1,44 @@
 """The defaults that follow from a formula, and from a method of inference."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base.errors import InputError
-from fedsim.config import declared, formula_words, own_files
+from fedsim.config.options import BUILT_IN, group_keys, is_inference
 from fedsim.data.formula.terms import ANY_CLIENT, Formula, parse
+
+# -- `data.formula` as a word of a command, and the strategies that can fit it.
+
+UNQUOTED = re.compile(r"(\+*data\.formula)=(?!null$|[\"'])(.*)", re.DOTALL)
+# Each special part in words, with a strategy that fits it.
+PARTS = {
+    "no intercept": ("a model with no intercept", "glm"),
+    "offset": ("offset()", "glm"),
+    "random": ("random terms", "mixed"),
+    "Surv": ("Surv()", "cox"),
+    "strata": ("strata()", "cox"),
+}
+
+
+def refuse_unfit(formula: Formula | None, name: str, strategy: object) -> None:
+    """A strategy lists the special parts that it fits in `formula_parts`."""
+    for part in formula.parts if formula else ():
+        if part not in getattr(strategy, "formula_parts", ()):
+            words, other = PARTS[part]
+            raise InputError(
+                f"strategy={name} can't fit {words}. Change data.formula, or use strategy={other}."
+            )
+
+
+def method_for(formula: Formula) -> str:
+    needed = {PARTS[part][1] for part in formula.parts}
+    return next((name for name in ("cox", "mixed") if name in needed), "glm")
+
+
+# -- The defaults that follow from a formula, and from a method of inference.
 
 AUTO = "auto"
 CHOICES = {"strategy", "strategy._target_", "strategy.client"}  # each of them chooses a method
@@ -25,7 +56,7 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
         values = {"target": formula.target, "features": None, "missing": "drop"}
         if formula.group not in (None, ANY_CLIENT):
             values["client"] = formula.group
-    elif not declared.is_inference(config.strategy):
+    elif not is_inference(config.strategy):
         return
     elif needs_complete_rows(config):
         values["missing"] = "drop"
@@ -44,8 +75,8 @@ def _choose_method(config: DictConfig, formula: Formula, given: Collection[str])
         own = {key: value for key, value in block.items() if f"strategy.{key}" in given}
     else:
         return
-    file = own_files.BUILT_IN / "strategy" / f"{formula_words.method_for(formula)}.yaml"
-    config.strategy = own_files.group_keys(file) | own
+    file = BUILT_IN / "strategy" / f"{method_for(formula)}.yaml"
+    config.strategy = group_keys(file) | own
 
 
 def refuse_undecided(strategy: Mapping[str, Any]) -> None:
@@ -71,4 +102,4 @@ def needs_complete_rows(tree: Mapping[Any, Any]) -> bool:
     """A private fit skips incomplete rows itself, and under `impute` their number stays secret."""
     is_private = isinstance(tree.get("privacy"), Mapping) and "mechanism" in tree["privacy"]
     has_cells = "features" in tree["data"]
-    return has_cells and not is_private and declared.is_inference(tree["strategy"])
+    return has_cells and not is_private and is_inference(tree["strategy"])

@@ -10,9 +10,9 @@ from typing import Any
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
-from fedsim.data.readers.table import TableReader
-from fedsim.data.readers.table_columns import TableColumns
 from fedsim.data.schema import Schema
+from fedsim.data.tables.reader import TableReader
+from fedsim.data.tables.settings import TableColumns
 
 
 def restore_defaults(config: Config) -> None:

@@ -19,8 +19,9 @@ from yaml import YAMLError
 
 from fedsim.base import written
 from fedsim.base.errors import InputError, suggest
-from fedsim.config import about, formula_words, implied, own_files, written_words
-from fedsim.config.own_files import options
+from fedsim.config import implied, options, written_words
+from fedsim.config.implied import UNQUOTED
+from fedsim.config.options import ABOUT, ABOUT_KINDS, misplaced_about, option_files
 from fedsim.config.written_words import quoted
 
 Settings = dict[str, str]  # values as they are typed, by key
@@ -51,7 +52,7 @@ def compose(words: Sequence[str]) -> dict[str, Any]:
     # Hydra takes a tenth of a second over the files, and then sets values just as is done here.
     in_order = any(word.startswith("~") for word in prepared)
     values = [] if in_order else [word for word in prepared if PLAIN_VALUE.match(word)]
-    texts = tuple((f, f.read_bytes()) for f in own_files.FOLDER.rglob("*.yaml") if f.is_file())
+    texts = tuple((f, f.read_bytes()) for f in options.FOLDER.rglob("*.yaml") if f.is_file())
     with own_hydra():
         config = deepcopy(_from_files(tuple(w for w in prepared if w not in values), texts))
         for override in map(parse, values):
@@ -76,9 +77,9 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
         config = OmegaConf.create(written_words.settled(cast(dict[str, Any], raw)))
     implied.fill_in(config, keys_given(words))
     tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-    for group in about.KINDS:
+    for group in ABOUT_KINDS:
         if isinstance(tree.get(group), dict):
-            tree[group].pop(about.KEY, None)  # it is no setting, so it is never stored
+            tree[group].pop(ABOUT, None)  # it is no setting, so it is never stored
     if tree.get("experiment"):
         raise InputError(
             "Settings under `experiment` have no effect. Put an experiment's keys at the top "
@@ -88,9 +89,9 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
     for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
     if isinstance(tree.get("data"), dict) and isinstance(file := tree["data"].get("public"), str):
-        from fedsim.data import public_file  # it loads pandas
+        from fedsim.data.public import read_public_file  # it loads pandas
 
-        tree["data"]["public"] = public_file.read(file)  # so that it is stored, and reaches sites
+        tree["data"]["public"] = read_public_file(file)  # so that it is stored, and reaches sites
     if tree.setdefault("edition", EDITION) != EDITION:
         raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree
@@ -98,7 +99,7 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
 
 def keys_given(words: Sequence[str]) -> set[str]:
     """Those that the words set, themselves or through an experiment or a file of the user's."""
-    return own_files.keys_given({parse(word).key_or_group: _as_typed(word) for word in words})
+    return options.keys_given({parse(word).key_or_group: _as_typed(word) for word in words})
 
 
 def text_of(word: str) -> str:
@@ -131,8 +132,8 @@ def own_hydra() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        hint = suggest(name, options().get(group, error.options or []))
-        if (file := own_files.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
+        hint = suggest(name, option_files().get(group, error.options or []))
+        if (file := options.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
             hint = f"Rename {file} to {file.stem}.yaml, and give {group}={file.stem}."
         elif group == "model" and "." in name:
             hint = f"For a module of your own, use model._target_={name}."
@@ -150,8 +151,8 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     against the typed settings, which can name the nearest valid one.
     """
     refuse_unparsable(words, "run")
-    own_files.refuse_unread(callers_config=GlobalHydra.instance().is_initialized())
-    groups = options()
+    options.refuse_unread(callers_config=GlobalHydra.instance().is_initialized())
+    groups = option_files()
     prepared = []
     places: Any = []
     for word in map(_with_quoted_formula, words):
@@ -159,9 +160,9 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
         if key == "hydra.searchpath":
             places = parse(word).value()
             continue
-        own_files.refuse_idle_hydra(key, sweep)
-        if about.KEY in key.split("."):
-            raise about.misplaced(word)
+        options.refuse_idle_hydra(key, sweep)
+        if ABOUT in key.split("."):
+            raise misplaced_about(word)
         if key.partition(".")[0] == "compare" and not word.startswith("~"):
             raise InputError(f"{key} has no effect as a word. Use `fedsim compare KEY=VALUE`.")
         if key in groups:
@@ -172,17 +173,17 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
             prepared.append("++" + _marked(word).lstrip("+"))
     if not isinstance(places, list):
         raise InputError("hydra.searchpath takes a list, as in 'hydra.searchpath=[file://PATH]'.")
-    if own_files.FOLDER.is_dir():
-        places = [own_files.FOLDER, *places]
+    if options.FOLDER.is_dir():
+        places = [options.FOLDER, *places]
     if places:
-        places = [own_files.search_path(str(place), sweep) for place in places]
+        places = [options.search_path(str(place), sweep) for place in places]
         prepared.append(f"hydra.searchpath=[{','.join(map(quoted, places))}]")
     return prepared
 
 
 def _with_quoted_formula(word: str) -> str:
     """Hydra would take its commas and brackets for its own."""
-    match = formula_words.UNQUOTED.fullmatch(word)
+    match = UNQUOTED.fullmatch(word)
     return f"{match[1]}={quoted(match[2])}" if match else word
 
 
@@ -218,7 +219,7 @@ def set_in_own_files(words: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for word in words:
         if not parse(word).is_sweep_override():
-            found |= own_files.set_by(parse(word).key_or_group, text_of(word))
+            found |= options.set_by(parse(word).key_or_group, text_of(word))
     return written.as_typed(found)
 
 
@@ -259,3 +260,36 @@ def _mended(word: str) -> str:
 
 def as_words(settings: Mapping[str, object]) -> list[str]:
     return [f"{key}={value}" for key, value in settings.items()]
+
+
+# -- The example that `fedsim run` gives with no words: countries' life expectancy by year.
+#
+# Countries lie on a continuum, so BIC takes as many groups as it is offered. The example therefore
+# states a number. Any other question, even of the same table, leaves the choice to BIC.
+
+GROUPS = 4
+QUESTION: dict[str, dict[str, Any]] = {
+    "data": {
+        "_target_": "fedsim.data.tables.reader.Gapminder",
+        "client": "country",
+        "target": "lifeExp",
+        "features": ["year"],
+    },
+    "partition": {"_target_": "fedsim.data.partition.Natural"},
+    "strategy": {"_target_": "fedsim.strategies.em.fedem.FedEm", "components": "auto"},
+}
+
+
+def with_stated_groups(tree: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
+    """The tree that those words gave, with the example's groups unless the words choose any."""
+    is_example = all(
+        isinstance(tree.get(group), dict) and values.items() <= tree[group].items()
+        for group, values in QUESTION.items()
+    )
+    if not is_example:
+        return tree
+    given = {parse(word).key_or_group for word in words}
+    given |= set_in_own_files(words).keys()
+    if given & {"strategy.components", "strategy.max_components"}:
+        return tree
+    return tree | {"strategy": tree["strategy"] | {"components": GROUPS}}

@@ -14,16 +14,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from fedsim.base import settings
+from fedsim.base import renames, settings
 from fedsim.base.errors import InputError
-from fedsim.config import own_files
+from fedsim.config.options import BUILT_IN
 
 # The keys that name code, besides each `_target_`.
 OTHER_KEYS = ("data.factory", "data.transform", "strategy.stock", "partition.partitioner")
 # Whatever these keys name is called only if it is a subclass of the proper base.
 SUBCLASSES = {
-    "strategy._target_": r"fedsim(\.strategies\.\w+)?",
-    "strategy.client._target_": r"fedsim(\.clients\.\w+)?",
+    "strategy._target_": r"fedsim(\.strategies(\.\w+)+)?",
+    "strategy.client._target_": r"fedsim(\.clients(\.\w+)+)?",
     "strategy.stock": r"flwr\.serverapp\.strategy(\.\w+)?",
     "partition.partitioner": r"flwr_datasets\.partitioner(\.\w+)?",
 }
@@ -62,7 +62,7 @@ def named(block: Any, path: str = "") -> Iterator[Named]:
     entries = enumerate(block) if isinstance(block, list) else ()
     for key, value in block.items() if isinstance(block, dict) else entries:
         if (key == "_target_" or f"{path}{key}" in OTHER_KEYS) and "." in str(value):
-            module, _, name = str(value).rpartition(".")
+            module, _, name = renames.current(str(value)).rpartition(".")
             yield Named(f"{path}{key}", module, name, block)
         else:
             yield from named(value, f"{path}{key}.")
@@ -135,7 +135,7 @@ def _is_built_in(each: Named) -> bool:
 
 @cache
 def _targets_of(group: str) -> set[str]:
-    files = (file for file in own_files.BUILT_IN.glob("*/*.yaml") if file.parent.name == group)
+    files = (file for file in BUILT_IN.glob("*/*.yaml") if file.parent.name == group)
     return {
         name for file in files for name in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
     }

@@ -5,14 +5,12 @@ from dataclasses import asdict, replace
 from math import prod, sqrt
 
 from fedsim.base.errors import listed
-from fedsim.data.formula.arithmetic import subtracted_in
 from fedsim.data.formula.design import Design, Product, check_size, term_name
-from fedsim.data.formula.syntax import refusal
-from fedsim.data.formula.terms import Formula, Terms
-from fedsim.data.formula.variables import Variable
-from fedsim.data.readers.column import level
-from fedsim.data.readers.spelling import name_key
+from fedsim.data.formula.syntax import refusal, subtracted_in
+from fedsim.data.formula.terms import Formula, Terms, Variable
 from fedsim.data.schema import Schema
+from fedsim.data.spelling import name_key
+from fedsim.data.tables.column import level
 
 
 def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:

@@ -4,17 +4,15 @@ import json
 
 import pandas as pd
 
-from fedsim.aggregation import column_sums, masks
-from fedsim.aggregation.aggregator import Query
-from fedsim.aggregation.plain import Plain
+from fedsim.aggregation import masks, secure
+from fedsim.aggregation.plain import Plain, Query
 from fedsim.aggregation.secure import Secure
 from fedsim.config.config import Config
-from fedsim.data import pooling
 from fedsim.data.contrasts import with_formula
 from fedsim.data.partition import DEALT_AT_RANDOM
-from fedsim.data.readers.checks import case_warnings
 from fedsim.data.schema import Schema
-from fedsim.data.statistics import Description
+from fedsim.data.statistics import Description, pool_schema
+from fedsim.data.tables.sheet import case_warnings
 from fedsim.method.federation import Federation
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.messages import DESCRIPTION, Request
@@ -28,7 +26,7 @@ def connect(config: Config) -> Federation:
     descriptions = told = described[DESCRIPTION]
     if config.runtime.masks_sums() and not config.data.public:
         descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
-        census.imputed = column_sums.has_gaps(descriptions[0], int(described["train"].sum()))
+        census.imputed = secure.has_gaps(descriptions[0], int(described["train"].sum()))
     schema = pooled_schema(config, descriptions, census.target)
     census.warnings += config.runtime.compare_sites(config, told, descriptions, census.target)
     if config.runtime.deployed:
@@ -67,7 +65,7 @@ def connect(config: Config) -> Federation:
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
-    schema = pooling.pool(descriptions, target, config.data.scale)
+    schema = pool_schema(descriptions, target, config.data.scale)
     if formula := config.data.parsed_formula:
         return with_formula(schema, formula, config.data.scale == "standard")
     return schema
@@ -76,10 +74,10 @@ def pooled_schema(config: Config, descriptions: list[Description], target: str) 
 def _pooled_under_masks(
     outlines: list[Description], aggregator: Plain, channel: Channel
 ) -> Description:
-    levels = column_sums.all_levels(outlines)
+    levels = secure.all_levels(outlines)
     request = Request(masks.COLUMNS, options={"levels": json.dumps(levels)})
     totals = aggregator.ask(Query(request, channel.everyone, needs_all=True))
-    return column_sums.pooled(outlines, levels, totals.sums)
+    return secure.pooled_columns(outlines, levels, totals.sums)
 
 
 def _spelling_warnings(schema: Schema) -> list[str]:

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.arrays import Arrays
-from fedsim.engine import trail
+from fedsim.engine import folder
 from fedsim.engine.loop import Loop
 from fedsim.method.client import is_built_in
 from fedsim.method.federation import Federation
-from fedsim.method.report import Report
+from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
 from fedsim.stats.optimum import NEWTON_SUMS, NewtonStep
 from fedsim.training.settings import local_settings
@@ -45,7 +45,7 @@ def judge(loop: Loop, fitted: Arrays, personal: np.ndarray | None) -> Report:
     if loop.progress.trail is None:
         return Report()
     slopes = np.arange(len(parameters)) < federation.model.layout["bias"][0].start
-    if trail.drifting(loop.progress, parameters, slopes).any():
+    if folder.drifting(loop.progress, parameters, slopes).any():
         return Report(result={"converged": False}, warnings=[DRIFTING])
     return Report(result={"converged": None})
 
@@ -66,7 +66,7 @@ def _groups(
     work = int(federation.sizes["train"].sum()) * len(parameters) ** 2
     if loop.private is not None or federation.deployed or work > MOST_WORK:
         return []
-    if len(parameters) > trail.MOST_PARAMETERS or not hasattr(client, NEWTON_SUMS):
+    if len(parameters) > folder.MOST_IN_TRAIL or not hasattr(client, NEWTON_SUMS):
         return []
     is_ours = is_built_in(client) and type(strategy).__module__.startswith("fedsim.")
     # Each of these moves the optimum.

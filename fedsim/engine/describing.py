@@ -5,23 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedsim.base import console, files
-from fedsim.base.errors import InputError, listed
-from fedsim.base.failures import explained
+from fedsim.base.errors import InputError, explained, listed
 from fedsim.base.settings import REQUIRED
 from fedsim.config import overrides
 from fedsim.config.checking import check
 from fedsim.config.config import Config
-from fedsim.data.readers.table_settings import NO_TARGET
-from fedsim.engine import secure_statement
-from fedsim.engine.beginning import begin
+from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine.connecting import connect
 from fedsim.engine.display import show_secure
 from fedsim.engine.folder import Checkpoint, Progress, new_path, refuse_used
+from fedsim.engine.loop import begin
+from fedsim.engine.summary import secure_statement
 
 METHOD = {
     "name": "describe",
-    "_target_": "fedsim.strategies.describe.Describe",
-    "client": {"_target_": "fedsim.clients.describe.DescribeClient"},
+    "_target_": "fedsim.strategies.regression.describe.Describe",
+    "client": {"_target_": "fedsim.clients.regression.describe.DescribeClient"},
 }
 FOR_TRAINING = "strategy model privacy experiment rounds evaluate_every init device tensorboard"
 OWN_KEY = "strategy.min_cell"
@@ -45,7 +44,7 @@ def describe(words: Sequence[str]) -> None:
     for title, table in report.shown.items():
         console.show_table(title, table, most_rows=None)
     if federation.secure:
-        show_secure(secure_statement.statement(federation, config))
+        show_secure(secure_statement(federation, config))
     folder = folder or new_path("describe")
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in report.files.items():

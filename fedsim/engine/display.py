@@ -1,5 +1,10 @@
-"""What a run prints before its first round and after its last."""
+"""What a run shows of itself: before its first round, after its last, and in TensorBoard."""
 
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +13,12 @@ import pandas as pd
 from rich import filesize
 
 from fedsim.base.console import say, show_table, warn
-from fedsim.base.errors import counted, listed
-from fedsim.data import left_out
+from fedsim.base.errors import InputError, counted, listed
+from fedsim.data.dataset import LEFT_OUT
+from fedsim.engine.folder import RunFolder
 from fedsim.method.federation import Federation
+
+# -- What a run prints before its first round and after its last.
 
 
 def show_data(federation: Federation, hides_clients: bool) -> None:
@@ -30,7 +38,7 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
     say(f"Clients  {federation.population:,}{'' if hides_clients else each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if federation.missing is not None:
-        cells = federation.missing.drop(columns=left_out.COLUMN, errors="ignore")
+        cells = federation.missing.drop(columns=LEFT_OUT, errors="ignore")
         counts = [f"{name} {count:,}" for name, count in cells.sum().items()]
         say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
     if federation.state_bytes:
@@ -92,3 +100,33 @@ def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
+
+
+# -- A copy of metrics.jsonl for TensorBoard.
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise InputError(
+            'tensorboard=true needs the extra. In the clone: pip install ".[tensorboard]"'
+        )
+
+
+@contextmanager
+def tensorboard_writer(
+    folder: RunFolder, kept_bytes: int
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function to call with each line. A resume starts again from the lines it keeps."""
+    from tensorboard.summary import Writer
+
+    shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+    with closing(Writer(str(folder.path / "tensorboard"))) as writer:
+
+        def write(line: dict[str, Any]) -> None:
+            for name, value in line.items():
+                if name != "round" and isinstance(value, int | float):
+                    writer.add_scalar(name, value, line["round"])
+
+        for text in folder.metrics.read_bytes()[:kept_bytes].splitlines() if kept_bytes else ():
+            write(json.loads(text))
+        yield write

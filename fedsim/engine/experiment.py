@@ -1,32 +1,39 @@
-"""One experiment, from its config to its finished run folder."""
+"""An experiment, from its config to its finished run folder, alone or in a sweep."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import hydra
 import pandas as pd
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base import console
-from fedsim.base.errors import InputError, NodeLost, RunError
-from fedsim.base.failures import explained, explanation
-from fedsim.config import implied, written_words
+from fedsim.base.errors import InputError, NodeLost, RunError, explained, explanation
+from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check, load_config
 from fedsim.config.config import Config
+from fedsim.config.overrides import with_stated_groups
 from fedsim.engine import frames, resuming
 from fedsim.engine.connecting import connect
-from fedsim.engine.display import show_data, show_summary
-from fedsim.engine.folder import RunFolder, refuse_used
+from fedsim.engine.display import require_tensorboard, show_data, show_summary, tensorboard_writer
+from fedsim.engine.folder import RunFolder, new_path, refuse_used
 from fedsim.engine.loop import Loop
-from fedsim.engine.plan_storage import store_plan, stored_plan
 from fedsim.engine.results import Run
+from fedsim.engine.resuming import store_plan, stored_plan
 from fedsim.engine.summary import write_results
-from fedsim.engine.tensorboard import require_tensorboard, tensorboard_writer
 from fedsim.engine.training_checks import check_training
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.state import refuse_without_room
+
+# -- One experiment, from its config to its finished run folder.
 
 OnRound = Callable[[dict[str, Any]], object]
 RECOVERIES = 3  # from the death of a node, before the run gives up
@@ -197,3 +204,68 @@ def _saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
                 "with `fedsim resume` and its new path."
             ) from error
         raise RunError(f"{cause}\n{folder.ways_on(config.strategy.resumable)}") from error
+
+
+# -- `fedsim run -m`: a sweep, by Hydra's sweeper and launchers.
+
+NO_OUT = "++out=null"  # the command's `out` replaces that of a file
+
+
+def sweep(words: Sequence[str]) -> None:
+    """Each job's run folder is a numbered folder inside `out`."""
+    outs = [word for word in words if word.lstrip("+").startswith("out=")]
+    prepared = overrides.prepare([word for word in words if word not in outs], sweep=True)
+    out = overrides.parse_values(outs, ["out"], ["run", "-m"], {}).get("out")
+    if out is not None:
+        prepared.append(NO_OUT)
+    root = new_path("sweep") if out is None else Path(str(out)).expanduser().absolute()
+    refuse_used(root)
+    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]
+    argv = ["fedsim", "--multirun", f"hydra.sweep.dir={overrides.quoted(str(root))}", *quiet]
+    # Hydra reads its arguments from sys.argv, and hides errors unless told not to.
+    with (
+        overrides.own_hydra(),
+        mock.patch.object(sys, "argv", argv + prepared),
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+    ):
+        hydra.main("pkg://fedsim.conf", "config", version_base="1.3")(_job)()
+
+
+def _job(composed: DictConfig) -> float | None:
+    """Gives its score, for a sweeper that searches."""
+    job = HydraConfig.get()
+    typed: Any = OmegaConf.to_container(job.overrides)
+    words = [word.lstrip("+") for word in typed["task"] if word != NO_OUT]
+    console.say(f"\nJob {job.job.num}: {' '.join(map(written_words.unmarked, words))}", "bold")
+    try:
+        places = [word for word in typed["hydra"] if word.startswith("hydra.searchpath=")]
+        tree = with_stated_groups(overrides.resolve(composed, [*words, *places]), words)
+        if tree.get("out") is not None:
+            raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
+        config = check(tree | {"out": job.runtime.output_dir})
+        direction = _direction(job.sweeper)
+        if direction and not config.data.validation_fraction:
+            raise InputError(
+                "This sweeper picks settings by their score, which must not be that of the test "
+                "rows. Add data.validation_fraction=0.2."
+            )
+        metrics = start(config).summary["metrics"]
+        return _score(metrics, config.strategy.federation.model.metric, direction)
+    except (InputError, RunError) as error:
+        # Hydra goes on with the other jobs, and at the end raises only the first error.
+        console.say(f"Job {job.job.num} failed: {error}", "red")
+        raise
+
+
+def _direction(sweeper: DictConfig) -> str | None:
+    """`minimize` or `maximize`, as Optuna's sweeper has it. One that doesn't search has none."""
+    direction = sweeper.get("direction")
+    return None if direction is None else str(getattr(direction, "name", direction))
+
+
+def _score(metrics: dict[str, Any], metric: str, direction: str | None) -> float | None:
+    wanted = "maximize" if metric == "accuracy" else "minimize"
+    if direction not in (None, wanted):
+        raise InputError(f"A job's score is its {metric}. Set hydra.sweeper.direction={wanted}.")
+    scores = (metrics.get(f"{part}_{metric}") for part in ("validation", "test", "train"))
+    return next((score for score in scores if score is not None), None)

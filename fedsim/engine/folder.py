@@ -5,6 +5,7 @@ import os
 import secrets
 import shlex
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -276,3 +277,91 @@ def refuse_used(path: Path) -> None:
         raise InputError(
             f"{path} already exists, and is never overwritten. Give another out=.{resume}"
         )
+
+
+# -- metrics.jsonl, whose length and checksum are part of each checkpoint.
+
+
+class History:
+    """The lines that `progress` accounts for. A kill may have left more, which are dropped."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self._path, self._progress = path, progress
+        kept = self._kept()
+        checksum = zlib.crc32(kept)
+        if (
+            len(kept) < progress.metrics_bytes
+            or progress.metrics_checksum not in (None, checksum)
+            or b"\0" in kept  # all that can be told without a checksum
+        ):
+            raise InputError(
+                f"{path} is missing, cut short or damaged: it differs from what the checkpoint "
+                "recorded. Restore it from a copy, or start a new run."
+            )
+        progress.metrics_checksum = checksum
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._path.open("ab") as self._file:
+            yield
+
+    def trim(self) -> None:
+        self._file.truncate(self._progress.metrics_bytes)
+
+    def append(self, line: dict[str, Any]) -> None:
+        text, progress = files.to_json(line).encode() + b"\n", self._progress
+        self._file.write(text)
+        self._file.flush()
+        progress.metrics_bytes += len(text)
+        progress.metrics_checksum = zlib.crc32(text, progress.metrics_checksum or 0)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def take_back(self) -> dict[str, Any]:
+        """The last line, which no longer counts as written."""
+        kept = self._kept()
+        start = kept.rfind(b"\n", 0, -1) + 1
+        self._progress.metrics_bytes = start
+        self._progress.metrics_checksum = zlib.crc32(kept[:start])
+        return json.loads(kept[start:])
+
+    def _kept(self) -> bytes:
+        written = self._path.read_bytes() if self._path.exists() else b""
+        return written[: self._progress.metrics_bytes]
+
+
+# -- A linear model's parameters over the later half of the rounds, and which of them still drift.
+
+MOST_IN_TRAIL = 1000
+SPACING = 1.1  # between the numbers of two rounds that are kept, so that there are about eight
+# If the gap to the limit shrinks at a steady rate, 5% of it is left when the later half of the
+# rounds makes this share of the way.
+DRIFT = 0.2
+SLIGHT = 0.05  # as a share of the largest slope
+STRAIGHT = 0.8  # of the way gone; noise goes to and fro
+SLOWED = 1 / 3  # of its mean speed: a parameter that ends slower than this has arrived
+
+
+def extend_trail(progress: Progress, parameters: np.ndarray) -> None:
+    number, trail = progress.round, progress.trail
+    if number == 1:
+        progress.trail = [(1, parameters.tolist())] if len(parameters) <= MOST_IN_TRAIL else []
+    elif trail and number >= SPACING * trail[-1][0]:
+        later = [(round_, values) for round_, values in trail if round_ >= number / 2 - 1]
+        progress.trail = [*later, (number, parameters.tolist())]
+
+
+def drifting(progress: Progress, parameters: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """For each parameter. `slopes` marks those that aren't intercepts."""
+    number, trail = progress.round, progress.trail or []
+    earlier = {round_: values for round_, values in trail if number / 2 - 1 <= round_ < number}
+    if len(earlier) < 2:
+        return np.zeros(len(parameters), bool)
+    steps = np.diff([*earlier.values(), parameters], axis=0)
+    spans, moved, sizes = np.diff([*earlier, number]), steps.sum(axis=0), np.abs(parameters)
+    far = np.abs(moved) > np.maximum(DRIFT * sizes, SLIGHT * sizes[slopes].max(initial=0))
+    straight = np.abs(moved) > STRAIGHT * np.abs(steps).sum(axis=0)
+    steady = np.count_nonzero(steps * moved <= 0, axis=0) <= len(steps) // 5
+    lately = np.abs(steps[-2:].sum(axis=0)) / spans[-2:].sum()
+    return far & straight & steady & (lately > SLOWED * np.abs(moved) / spans.sum())

@@ -11,10 +11,9 @@ from fedsim.base.settings import REQUIRED, allow_imports, locate
 from fedsim.config import overrides
 from fedsim.config.checking import check
 from fedsim.config.config import Config
-from fedsim.data.readers.frame import read_frame
-from fedsim.data.readers.sheet import Layout
-from fedsim.data.readers.table import Csv, TableReader
 from fedsim.data.source import DataSettings, Source
+from fedsim.data.tables.reader import Csv, TableReader
+from fedsim.data.tables.sheet import Layout, read_frame
 from fedsim.engine.folder import RunFolder
 
 FILE_FORMS = ("columns", "delimiter", "encoding", "header_line", "sheet")

@@ -1,26 +1,109 @@
 """The round loop."""
 
+import json
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flwr.app import ConfigRecord
 
+from fedsim.aggregation.private import Private
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError
+from fedsim.base.errors import Diverged, InputError
 from fedsim.config.config import Config
 from fedsim.config.migrations import refuse_miscoded
-from fedsim.engine import private_scales, trail
-from fedsim.engine.beginning import begin
-from fedsim.engine.divergence import check_divergence
-from fedsim.engine.folder import Checkpoint, Progress, RunFolder
-from fedsim.engine.history import History
+from fedsim.engine.folder import Checkpoint, History, Progress, RunFolder, extend_trail
+from fedsim.engine.private_evaluation import learn_scales
+from fedsim.method.federation import Federation
+from fedsim.method.own_draws import StrategyDraws
+from fedsim.method.strategy import Strategy
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request, from_record, to_record
+
+# -- Stopping a run that has blown up, before it overwrites its last good checkpoint.
+
+DIVERGED_LOSS = 1e6  # times a constant model's
+DIVERGED_PARAMETER = 1e15  # times the target's scale
+FRUITLESS_ROUNDS = 5
+
+
+def check_divergence(
+    parameters: np.ndarray,
+    line: dict[str, Any],
+    progress: Progress,
+    federation: Federation,
+    folder: RunFolder,
+) -> None:
+    schema = federation.schema
+    if answered := line.get("clients", 0):
+        fruitless = line.get("non_finite") == answered
+        progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
+    offset = schema.target_mean - schema.target_center
+    usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2 or 1
+    largest = np.abs(parameters).max()
+    if not largest <= DIVERGED_PARAMETER * usual_loss**0.5:
+        sign = f"a parameter reached {largest:.3g}"
+    elif not line.get("train_loss", 0) <= DIVERGED_LOSS * usual_loss:
+        sign = f"the training loss reached {line['train_loss']:.3g}"
+    elif progress.fruitless_rounds >= min(FRUITLESS_ROUNDS, federation.rounds) or (
+        line.get("non_finite") == federation.population
+    ):
+        sign = "no client's update is finite"
+    else:
+        return
+    scale = " or data.scale=standard" if federation.scale == "none" else ""
+    message = (
+        f"Training diverged in round {progress.round}: {sign}. Start a new run with a lower "
+        f"strategy.lr{scale}. The last good checkpoint is kept in {folder.secrets}."
+    )
+    if (rounds := folder.saved_round() or 1) < progress.round:
+        message += f" To finish the run from there:\n  {folder.command(rounds)}"
+    raise Diverged(message)
+
+
+# -- Getting the server and the nodes ready for rounds, from the start or from a checkpoint.
+
+
+def begin(
+    strategy: Strategy, plan: Plan | None, saved: Checkpoint, vault: Path, fresh: bool
+) -> Private | None:
+    """Puts the plan into force and the clients' state in place. A `fresh` run makes its keys."""
+    federation, private = strategy.federation, None
+    if not type(strategy).__module__.startswith("fedsim."):
+        StrategyDraws(federation, saved.progress.round).follow(strategy)
+    if plan is not None:
+        from fedsim.engine import protection  # it needs SciPy, which is slow to load
+
+        private = protection.enforce(plan, strategy, vault / "server", fresh)
+        if saved.spend:
+            private.restore(saved.spend)
+    # With or without privacy, a declared statistic has a term for each unit.
+    form = strategy.private_form() if strategy.unit == "example" else None
+    options = {
+        "run": saved.progress.run,
+        "plan": json.dumps(plan and plan.stored()),
+        "declared": " ".join(each.phase for each in form.statistics) if form else "",
+        "rounds": saved.progress.planned or federation.rounds,
+        "vault": str(vault),
+        "fresh": fresh,
+        "on_disk": federation.state_on_disk,
+    }
+    if plan is not None and plan.guarantee.distributed and not federation.deployed:
+        options["shares"] = plan.guarantee.sites // (len(federation.bounds) - 1)
+    request = Request("node.begin", rows=saved.clients, options=options)
+    federation.ask(request, federation.channel.everyone)
+    if federation.deployed:
+        federation.channel.accepted.update(enumerate(saved.progress.accepted, 1))
+    return private
+
+
+# -- The round loop.
 
 CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
 CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
@@ -49,7 +132,7 @@ class Loop:
         self.private = begin(self.strategy, plan, self.checkpoint, folder.secrets, fresh)
         self.checkpoint.clients = {}
         if plan is not None:
-            private_scales.learn(config, plan, folder.secrets)
+            learn_scales(config, plan, folder.secrets)
         if saved is None:
             self._take_initial_state()
         self._saved_round = self.progress.round
@@ -116,7 +199,7 @@ class Loop:
         progress.non_finite += line.get("non_finite", 0)
         parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
         if federation.linear:
-            trail.extend(progress, parameters)
+            extend_trail(progress, parameters)
         check_divergence(parameters, line, progress, self.federation, self.folder)
         return line
 

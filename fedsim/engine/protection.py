@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from fedsim.aggregation.plain import Plain
-from fedsim.aggregation.private import Private
-from fedsim.aggregation.uncovered import Uncovered
+from fedsim.aggregation.private import Private, Uncovered
 from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config import migrations
 from fedsim.config.config import Config
-from fedsim.engine import private_scales, private_scores
+from fedsim.engine.private_evaluation import scale_statistics, score_statistics, why_no_scores
 from fedsim.method.client import is_built_in
 from fedsim.method.strategy import Strategy
-from fedsim.privacy import advice, statement
-from fedsim.privacy.form import SCORES, PrivateForm
+from fedsim.privacy import statement
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.planning import RunFacts, make_plan, unit_noise
+from fedsim.privacy.settings import SCORES, PrivateForm
+from fedsim.privacy.statement import plan_warnings
 
 OWN_CODE = (
     "your own code for the client, the model or the rows, if it reads another unit's rows, or "
@@ -50,7 +50,7 @@ def announce(plan: Plan, config: Config) -> None:
     if plan.protects:
         console.say("         It gives no warnings about the data, so check those beforehand.")
     if plan.protects and not plan.bounds(SCORES):
-        console.say(f"         It has no scores, as {private_scores.why_none(config)}.")
+        console.say(f"         It has no scores, as {why_no_scores(config)}.")
     if plan.guarantee.choice:
         console.say(f"         {plan.guarantee.choice}")
     if hasattr(config.make_client(), "after_noise"):
@@ -58,7 +58,7 @@ def announce(plan: Plan, config: Config) -> None:
             f"         strategy={config.strategy_name} needs the noise at each client, so its "
             "trust is always local, which is stronger than central."
         )
-    for message in advice.warnings(plan, _facts(config)):
+    for message in plan_warnings(plan, _facts(config)):
         config.strategy.federation.warnings.append(message)
         console.warn(message)
 
@@ -150,5 +150,5 @@ def _facts(config: Config) -> RunFacts:
         cohort=strategy.cohort,
         deployed=federation.deployed,
         nodes=len(federation.bounds) - 1,
-        survey=(*private_scales.declared(config), *private_scores.declared(config)),
+        survey=(*scale_statistics(config), *score_statistics(config)),
     )

@@ -4,6 +4,7 @@ import platform
 import re
 import shutil
 import sys
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -15,18 +16,174 @@ import pandas as pd
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
+from fedsim.config.config import Config
 from fedsim.data import threads
 from fedsim.data.schema import Schema
-from fedsim.engine import convergence, secure_statement
-from fedsim.engine.final_scores import final_scores
+from fedsim.engine import convergence
 from fedsim.engine.loop import Loop
-from fedsim.engine.predicting import CLIENT_NAMES, PERSONAL
+from fedsim.engine.private_evaluation import noisy_scores
+from fedsim.engine.results import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
-from fedsim.method.report import Report
-from fedsim.protocol.messages import EXPORT, SHARED, to_json_array
-from fedsim.stats.mixture_mean import MIXTURE
-from fedsim.stats.response import FAMILY, Response
+from fedsim.method.strategy import Report
+from fedsim.metrics import ranking, scores
+from fedsim.metrics.scores import GROUPS_FILE, RANDOM_GROUPS, groups_of
+from fedsim.privacy.settings import SCORES
+from fedsim.protocol.messages import EXPORT, GROUPED, INFLUENCE, SCORE, SHARED, Reply, to_json_array
+from fedsim.stats.families import FAMILY, MIXTURE, Response
+
+# -- A finished model's scores: over all rows, by client, by random group, and its calibration.
+
+
+@dataclass
+class FinalScores:
+    metrics: dict[str, Any] = field(default_factory=dict)  # of summary.json
+    by_client: list[pd.DataFrame] = field(default_factory=list)  # columns of clients.csv
+    by_group: Arrays = field(default_factory=dict)
+    calibration: pd.DataFrame | None = None
+
+    def add(self, name: str, other: "FinalScores") -> None:
+        """Those of another model of the same run, under its name."""
+        self.metrics |= {f"{name}_{k}": v for k, v in other.metrics.items() if _is_score(k)}
+        self.by_group |= {f"{name}_{k}": v for k, v in other.by_group.items() if _is_score(k)}
+        self.by_client += [
+            each.filter(filter(_is_score, each)).add_prefix(f"{name}_") for each in other.by_client
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        tables = {GROUPS_FILE: pd.DataFrame(self.by_group)} if self.by_group else {}
+        if self.calibration is not None:
+            tables[ranking.CALIBRATION_FILE] = self.calibration
+        return tables
+
+
+def final_scores(loop: Loop, fitted: Arrays, **options: Any) -> FinalScores:
+    """On validation and test rows; where there are no test rows, on training rows instead."""
+    noisy: dict[str, Any] = {}
+    # The budget has no part for a report's other models.
+    if loop.private is not None and loop.private.plan.bounds(SCORES) and not options:
+        noisy = noisy_scores(loop.federation, loop.private.plan, fitted)
+    if loop.config.is_release:
+        return FinalScores(noisy)
+    found = _exact_scores(loop, fitted, options)
+    for name, value in noisy.items():  # what a release would have shown
+        if name.endswith("_noise"):
+            found.metrics[name] = value
+        elif isinstance(value, float):
+            found.metrics[f"noisy_{name}"] = value
+    return found
+
+
+def _exact_scores(loop: Loop, fitted: Arrays, options: dict[str, Any]) -> FinalScores:
+    federation = loop.federation
+    if federation.schema.is_survival:  # the event is no class to be scored
+        return FinalScores()
+    response = Response.marked(federation.schema, fitted)
+    metric = federation.model.metric if response.is_usual else response.task.metric
+    found = FinalScores({f"test_{metric}": None})
+    for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
+        asked = options | {"part": part, "detailed": True} | _grouping(loop, part)
+        reply = _poll(federation, fitted, asked)
+        if not len(reply.clients):
+            continue
+        found.metrics |= scores.pool(reply, part, federation.population)
+        found.by_client.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
+        groups = groups_of(reply.sums)
+        if "calibration" in reply.sums and part != "validation":
+            found.calibration = ranking.calibration(reply["calibration"])
+        if groups and found.metrics.get(f"{part}_auc") is not None:
+            groups |= _auc_by_group(federation, fitted, asked, reply)
+        found.by_group |= {f"{part}_{name}": totals for name, totals in groups.items()}
+    return found
+
+
+def _grouping(loop: Loop, part: str) -> dict[str, str | int]:
+    federation = loop.federation
+    if part == "train":
+        return {}
+    if not federation.secure:
+        return {GROUPED: "clients" if loop.config.data.split == "clients" else "rows"}
+    # Every site must fill every group, or a group's total would be that of fewer sites.
+    by_site = np.diff(np.r_[0, np.cumsum(federation.sizes[part])][federation.bounds])
+    count = min(RANDOM_GROUPS, int(by_site.min()) // federation.least_scored)
+    return {GROUPED: count} if count > 1 else {}
+
+
+def _poll(federation: Federation, fitted: Arrays, options: dict[str, Any]) -> Reply:
+    """With warnings of what the scores lack."""
+    part, warnings = options["part"], federation.warnings
+    clients = federation.scorable(part)
+    reply = federation.poll(federation.about_model(SCORE, fitted, **options), clients)
+    if (
+        federation.secure
+        and not len(clients)
+        and (federation.sizes[part] * federation.scored).any()
+    ):
+        warnings.append(
+            f"There are no {part} scores, as a secure sum needs {part} rows at every site."
+        )
+    if len(absent := np.setdiff1d(clients, reply.clients, assume_unique=True)):
+        names = listed(federation.names[absent])
+        warnings.append(f"The {part} scores lack these absent clients: {names}.")
+    if reply.sums.get("coarse"):
+        warnings.append(
+            f"{part}_auc is approximate: a site with min_cell or without allow_rows sends "
+            "only coarse bins, and leaves out a class with very few rows."
+        )
+    return reply
+
+
+def _auc_by_group(
+    federation: Federation, fitted: Arrays, options: dict[str, Any], first: Reply
+) -> Arrays:
+    """A row's part in the AUC depends on all the others, so it takes a second request."""
+    if first["coarse"] or len(first["histograms"]) > 1:
+        return {}
+    influence = {INFLUENCE: ranking.auc_influence(first["histograms"][0])}
+    request = federation.about_model(SCORE, fitted | influence, **options)
+    reply = federation.poll(request, first.clients)
+    is_whole = np.array_equal(reply.clients, first.clients)
+    return {"auc": groups_of(reply.sums)["auc"]} if is_whole else {}
+
+
+def _is_score(key: str) -> bool:
+    """Whether it is about the model, and not only about the rows."""
+    return not (key.startswith("constant_") or key.endswith(("_rows", "_observed_share")))
+
+
+# -- Who learns what in a run with secure sums, in plain words.
+
+
+def secure_statement(federation: Federation, config: Config) -> dict[str, Any]:
+    """The `secure` block of summary.json."""
+    sites, privacy = len(federation.bounds) - 1, config.privacy
+    bare = "its clients' names and sizes, its columns' names"
+    if not federation.public:
+        bare += " and levels, any number of token ids"
+    if privacy is None:
+        bare += (
+            ", its number of warnings, whether it left out rows, the values of a target that has "
+            "only one or two, which of its columns disagree with the other sites', whether "
+            "another site holds the same rows"
+        )
+    noisy = privacy is not None and privacy.trust != "central"
+    sentences = [
+        f"A server that follows the protocol learns only the total of each sum over all {sites} "
+        "sites. Together with some of the sites, it learns the total of the others.",
+        f"Without masks, it learns each site's timings, {bare}, and any results for each client "
+        "that a site with allow_rows sends.",
+        "The sites learn the config, the pooled scales, and all that the server sends in a round.",
+        "The totals have the sites' own noise."
+        if noisy
+        else "The totals have no noise when the server sees them, and can still reveal a site or "
+        "a row, for example through a level or a group that only one site has.",
+        "A server that cheats can choose a model that isolates one site, and a site can send "
+        "wrong numbers unnoticed. The protocol has had no outside review.",
+    ]
+    return {"sites": sites, "statement": sentences}
+
+
+# -- The files that a finished run leaves: the model, the clients' table and the summary.
 
 MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
@@ -107,7 +264,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "privacy": privacy,
     }
     if federation.secure:
-        summary["secure"] = secure_statement.statement(federation, loop.config)
+        summary["secure"] = secure_statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown | verdict.shown
 

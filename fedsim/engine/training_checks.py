@@ -1,10 +1,37 @@
 """Before round 1: the settings for training must take effect, and the user is told the path."""
 
+import re
+from collections.abc import Iterable
+
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.config.config import Config
-from fedsim.engine import batched_scores
 from fedsim.training.settings import Local, local_settings
+
+# -- A module's scores that depend on the size of the batch, as a contrastive loss does.
+
+SAID = re.compile(r"The module's (\w+) depends on its batch, and is scored on (.+?)\. ")
+
+
+def batch_warning(name: str, size: int | None) -> str:
+    batches = f"batches of {size:,} rows" if size else "all of a client's rows at once"
+    return (
+        f"The module's {name} depends on its batch, and is scored on {batches}. Compare it only "
+        "between runs with the same batch size."
+    )
+
+
+def require_equal_batches(metric: str, warnings: Iterable[str]) -> None:
+    """`warnings` are those of runs that are to be ranked. The smallest batches would win."""
+    found = filter(None, map(SAID.match, warnings))
+    if len(ways := sorted({each[2] for each in found if metric.endswith(f"_{each[1]}")})) > 1:
+        raise InputError(
+            f"These runs can't be ranked by {metric}, which depends on the batch, as they take it "
+            f"on {listed(ways)}. Give them all one strategy.batch_size, or choose another metric=."
+        )
+
+
+# -- Before round 1: the settings for training must take effect, and the user is told the path.
 
 
 def check_training(config: Config) -> None:
@@ -36,7 +63,7 @@ def _check_own_scores(config: Config) -> None:
             "reduction='none') does. Or train on batches, with strategy=fedavg."
         )
     for name in sorted(network.mixing.sized):
-        warning = batched_scores.warning(name, getattr(config.make_client(), "batch_size", None))
+        warning = batch_warning(name, getattr(config.make_client(), "batch_size", None))
         federation.warnings.append(warning)
         console.warn(warning)
 

@@ -1,24 +1,73 @@
 """What the server knows of the federation, and how a strategy asks it questions."""
 
-from dataclasses import dataclass, replace
+from collections.abc import ItemsView
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from fedsim.aggregation.aggregator import Aggregator, Query
+from fedsim.aggregation.plain import Aggregator, Query
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
-from fedsim.method.census import Census
-from fedsim.method.sizes import Sizes
-from fedsim.models.linear import LinearModel
 from fedsim.models.model import Model
+from fedsim.models.settings import LinearModel
 from fedsim.participation import All, Participation, Schedule
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.messages import OCCASION, Reply, Request
+
+# -- What a runtime finds out about the clients, before any of their rows are described.
+
+
+@dataclass(kw_only=True)
+class Census:
+    """Who the clients are, and where."""
+
+    names: pd.Index  # of all clients
+    population: int  # the first so many clients have training rows
+    bounds: np.ndarray  # the i-th node hosts the clients from bounds[i] up to bounds[i + 1]
+    target: str
+    fingerprint: str  # a resume needs the same
+    warnings: list[str]
+    missing: pd.DataFrame | None  # empty cells by client and column, and the rows left out
+    imputed: bool  # whether any of them are filled in
+    scored: np.ndarray  # whether each client gives its scores
+    least_scored: int = 1  # under secure sums: the rows that a site needs in a group of scores
+    kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
+    truth: Arrays = field(default_factory=dict)  # of generated data
+
+
+# -- The clients' numbers of rows.
+
+
+class Sizes(np.ndarray):
+    """An array of each client's training rows, in which a part's name gives that part's."""
+
+    _parts: Arrays
+
+    @classmethod
+    def of(cls, parts: Any) -> "Sizes":
+        sizes = parts["train"].view(cls)
+        sizes._parts = dict(parts.items())
+        return sizes
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._parts[key] if isinstance(key, str) else np.asarray(self)[key]
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array."""
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def items(self) -> ItemsView[str, np.ndarray]:
+        """There is no `keys`, for which pandas would take it as a dict."""
+        return self._parts.items()
+
+
+# -- What the server knows of the federation, and how a strategy asks it questions.
 
 
 @dataclass(kw_only=True)

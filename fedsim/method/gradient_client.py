@@ -9,12 +9,11 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Positive
-from fedsim.method import replies
-from fedsim.method.client import Client
+from fedsim.method.client import Client, numbers_per_row
 from fedsim.privacy import clipping
-from fedsim.protocol.cohort import Cohort
 from fedsim.protocol.messages import Reply, Request
-from fedsim.training import vectors
+from fedsim.protocol.state import Cohort
+from fedsim.training import optimisers
 
 
 @dataclass(kw_only=True)
@@ -35,11 +34,11 @@ class GradientClient(Client):
         """Each row, shortened to a norm of at most `clip`. Any array but the state is used up."""
         is_state = any(np.may_share_memory(rows, each) for each in self._state_memory)
         result = np.array(rows, copy=is_state or None)
-        self._lengths = vectors.norms(result, clipping.BLOCK)
+        self._lengths = optimisers.row_norms(result, clipping.BLOCK)
         scales = clipping.factors(self._lengths, self.clip)
         # Rows at the edges of float32's range need the careful way, which has only one core.
         usual = (scales > 1e-30) & (self._lengths > 1e-10)
-        vectors.scale(result, np.where(usual, scales, 1))
+        optimisers.scale_rows(result, np.where(usual, scales, 1))
         for row in np.flatnonzero(~usual):
             self._lengths[row] = clipping.clip(result[row : row + 1], self.clip)[0]
         return result
@@ -54,7 +53,9 @@ class GradientClient(Client):
     def _stepped(self, gradients: np.ndarray, losses: np.ndarray, cohort: Cohort) -> Reply:
         old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
         self._state_memory = [*old.values(), *room.values()]
-        updates, state = self.step(gradients, {n: vectors.remembered(old[n], room[n]) for n in old})
+        updates, state = self.step(
+            gradients, {n: optimisers.remembered(old[n], room[n]) for n in old}
+        )
         self._state_memory, finite = [], np.isfinite(self._lengths)
         for name, rows in state.items():
             rows[~finite] = old[name][~finite]
@@ -67,7 +68,7 @@ class GradientClient(Client):
             sums["clipped"] = (self._lengths[finite] > self.clip).sum()
         if self.site.private:  # the sender clips each again
             return Reply(sums, updates=updates, state=state)
-        return Reply(sums | {"update": vectors.total(updates)}, state=state)
+        return Reply(sums | {"update": optimisers.sum_of_rows(updates)}, state=state)
 
     def full_gradient(self, request: Request, cohort: Cohort) -> Reply:
         gradients, _ = self.trainer.gradients(request["parameters"], cohort)
@@ -93,7 +94,7 @@ class RowGradientClient(GradientClient):
         return Reply(updates=self.trainer.row_terms(request["parameters"], cohort)[0])
 
     def numbers_per_client(self, request: Request) -> int:
-        return replies.numbers_per_row(self, request)
+        return numbers_per_row(self, request)
 
     def after_noise(self, gradients: np.ndarray, cohort: Cohort) -> Reply:
         return self._stepped(gradients, np.zeros(len(cohort)), cohort)

@@ -1,7 +1,7 @@
 """A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,38 +11,134 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.private_sender import PrivateSender
-from fedsim.aggregation.row_sender import RowSender
+from fedsim.aggregation.private import PrivateSender, RowSender
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
 from fedsim.data.formula.design import EXTRA
-from fedsim.data.rows import Rows
-from fedsim.data.schema import Schema
+from fedsim.data.rows import Rows, spans
+from fedsim.data.schema import Schema, log_probabilities
 from fedsim.data.source import DataSettings
 from fedsim.method import own_draws
-from fedsim.method.batches import RowBatches
-from fedsim.method.client import Client
-from fedsim.method.node_data import NodeData
-from fedsim.method.survey import Survey
+from fedsim.method.client import Client, is_built_in
+from fedsim.method.node_data import NodeData, RowBatches
 from fedsim.models.model import Model
 from fedsim.participation import Participation
-from fedsim.privacy.form import SCALES, SCORES
-from fedsim.privacy.ledger import Spend
-from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.mechanism import Mechanism, Spend
 from fedsim.privacy.plan import Plan
+from fedsim.privacy.settings import SCALES, SCORES
 from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
     NODE,
+    Reply,
+    Request,
+    from_json_array,
     from_record,
     is_for_node,
     join_rows,
+    merge,
     pack_reply,
     split_rows,
     to_json_array,
 )
-from fedsim.protocol.state import ClientStates, DiskStates
+from fedsim.protocol.state import ClientStates, Cohort, DiskStates
+from fedsim.stats.families import Response
+
+# -- The node's half of the statistics that fedsim itself asks for in a private run.
+#
+#     scales   for each bounded column, with u in [−1, 1]: (1, u, 2u² − 1), or zeros if it is
+# missing
+#     scores   whether a row's class is right, and the bin of its odds; or its capped squared error
+#
+# Where clients are the units, each gives the mean over its rows.
+
+ODDS_BINS = 10  # for each class
+
+
+class PrivateEvaluation(Client):
+    """It answers beside the method's client, for the same rows and through the same sender."""
+
+    def __init__(self, client: Client, cells: Rows | None) -> None:
+        """`cells` are the training rows as they were read."""
+        self._client, self._cells = client, cells
+        self.site, self.states = client.site, client.states
+
+    def answer(self, request: Request, cohort: Cohort) -> Reply:
+        with np.errstate(over="ignore", invalid="ignore"):  # the sender zeroes what isn't finite
+            return merge(self._chunks(request, cohort))
+
+    def _chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
+        site = self.site
+        # As in training, code that isn't fedsim's own sees one unit at a time.
+        apart = site.sender.protects and not (site.model.vetted and is_built_in(self._client))
+        measure = self._scales if request.phase == SCALES else self._scores
+        step = 1 if apart else len(cohort)
+        for part in (slice(first, first + step) for first in range(0, len(cohort), step)):
+            own = replace(request, rows={name: rows[part] for name, rows in request.rows.items()})
+            terms, sizes = measure(own, cohort[part], apart)
+            units = cohort[part]
+            if self._client.unit == "client" or not sizes.any():
+                terms = {name: _means(values, sizes) for name, values in terms.items()}
+            else:
+                owners = units[np.repeat(np.arange(len(units)), sizes)]
+                units = replace(owners, starts=spans(units.starts, sizes))
+            yield site.sender.reduce(request.phase, Reply(terms=terms), units)
+
+    def _scales(self, request: Request, cohort: Cohort, apart: bool) -> tuple[Arrays, np.ndarray]:
+        assert self._cells is not None
+        cells, low, high = self._cells, request["low"], request["high"]
+        chosen = np.isin(cells.owners, cohort.index)
+        names = from_json_array(request["names"])
+        values = np.column_stack([cells.y if name is None else cells.x[name] for name in names])
+        present = ~np.isnan(values[chosen])
+        u = np.clip((2 * values[chosen] - low - high) / (high - low), -1, 1)
+        moments = np.stack([np.ones_like(u), u, 2 * u**2 - 1], axis=1)
+        return {"moments": np.where(present[:, None], moments, 0)}, cohort.sizes
+
+    def _scores(self, request: Request, cohort: Cohort, apart: bool) -> tuple[Arrays, np.ndarray]:
+        rows = self.site.parts[request.options["part"]].of(cohort.index)
+        response = Response.marked(self.site.schema, request.arrays)
+        linear = self._outputs(request, cohort, rows, apart)
+        outputs, y = response.outputs(linear, response.offset(rows)), response.target(rows.y)
+        scores = response.task.scores(outputs, y)
+        if "mse" in scores:
+            capped = np.fmin(scores["mse"] / request.options["cap"], 1)
+            return {"error": capped[:, None] - 0.5}, rows.sizes
+        terms = {"right": np.nan_to_num(scores["accuracy"])[:, None] - 0.5}
+        if "odds" in request.options["statistics"].split():
+            chance = np.nan_to_num(np.exp(log_probabilities(outputs)[:, 1]))
+            bins = np.minimum((chance * ODDS_BINS).astype(int), ODDS_BINS - 1) + ODDS_BINS * y
+            terms["odds"] = np.eye(2 * ODDS_BINS)[bins]
+        return terms, rows.sizes
+
+    def _outputs(self, request: Request, cohort: Cohort, rows: Rows, apart: bool) -> np.ndarray:
+        model, shared = self.site.model, request["parameters"]
+        if not len(rows.y):
+            return np.zeros((0, model.schema.outputs))
+        by_row = self._client.unit == "example"
+        # A client's own model comes from all its rows, so one row could move the others' scores.
+        own = None if by_row else self._client._own_parameters(request, cohort)
+        if not apart:
+            if own is None:
+                return model.outputs(shared, rows.x)
+            return model.own_outputs(own, rows.x, rows.sizes)
+        outputs = []
+        for x in np.split(rows.x, len(rows.x) if by_row else 1):
+            if not model.vetted:
+                model.network.forget(strict=True)
+            outputs.append(model.outputs(shared if own is None else own[0], x))
+        return np.concatenate(outputs)
+
+
+def _means(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Of each client's rows; zero for one that has none."""
+    totals = np.zeros((len(sizes), *values.shape[1:]))
+    np.add.at(totals, np.repeat(np.arange(len(sizes)), sizes), values)
+    return (totals.T / np.maximum(sizes, 1)).T
+
+
+# -- A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient.
 
 
 class Node:
@@ -75,7 +171,11 @@ class Node:
         else:
             config["names"] = " ".join(arrays)
             is_survey = config["phase"] in (SCALES, SCORES)
-            client = Survey(self.client, self._unencoded.get("train")) if is_survey else self.client
+            client = (
+                PrivateEvaluation(self.client, self._unencoded.get("train"))
+                if is_survey
+                else self.client
+            )
             results, count, numbers = client.fit(list(arrays.values()), config)
             arrays = dict(zip(str(numbers.pop("names")).split(), results, strict=True))
             numbers["num-examples"] = count

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.private_sender import PrivateSender
+from fedsim.aggregation.private import PrivateSender
 from fedsim.base import randomness
 from fedsim.method.federation import Federation
 from fedsim.method.node_data import NodeData

@@ -5,21 +5,53 @@ A new member here would ban a user's field of that name, so new hooks go on the 
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.aggregation.aggregator import Query
+from fedsim.aggregation.plain import Query
 from fedsim.base.arrays import Arrays
-from fedsim.data import scores
 from fedsim.method import buffers
 from fedsim.method.federation import Federation
-from fedsim.method.report import Report
-from fedsim.privacy.form import NORM, TRAIN, PrivateForm
+from fedsim.metrics import scores
+from fedsim.privacy.settings import NORM, TRAIN, PrivateForm
 from fedsim.protocol.messages import SCORE, Reply, Request, from_record, to_record
+
+# -- What a method adds to the run folder.
+
+
+@dataclass
+class Report:
+    """A method's own results, as `Strategy.report` gives them.
+
+    Args:
+        result: Plain values, which become `result` in summary.json.
+        clients: Columns of clients.csv, each with a value for every client that trains.
+        files: Tables to write as CSV files, by their file names.
+        shown: Tables to print at the end, by their titles.
+        warnings: Sentences to print, and to keep in the summary.
+        models: More models than the fitted one, each a vector. Each is saved as
+            model_NAME.safetensors, and scored on every client as NAME_test_mse and so on.
+
+    Example:
+        >>> Report(result={"converged": True}).result
+        {'converged': True}
+    """
+
+    result: dict[str, Any] = field(default_factory=dict)
+    clients: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, pd.DataFrame] = field(default_factory=dict)
+    shown: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    models: Arrays = field(default_factory=dict)
+
+
+# -- The base class of a method's server half.
 
 
 class Strategy(FlowerStrategy):

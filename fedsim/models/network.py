@@ -1,8 +1,12 @@
 """Any torch module as a Model."""
 
+import ctypes
+import inspect
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +17,106 @@ from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.devices import CPU, chunk_size, pick_device, seeded
 from fedsim.base.errors import InputError
+from fedsim.base.settings import locate
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
-from fedsim.models import ownership, probing
-from fedsim.models.allocator import keep_freed_memory
-from fedsim.models.construction import construct, fitted_schema
-from fedsim.models.effects import Effects, ModuleState, refuse_lost_changes
+from fedsim.models import isolation, probing
 from fedsim.models.isolation import Snapshot, is_built_in
-from fedsim.models.meaning import Scale
-from fedsim.models.mixing import ROWS, Mixing
-from fedsim.models.model import Model
-from fedsim.models.objective import Head, Objective
-from fedsim.models.trials import Trials
+from fedsim.models.model import SUPPLIED, SUPPLIED_IF_NEEDED, Model
+from fedsim.models.objective import Head, Objective, Scale
+from fedsim.models.probing import Effects, Inputs, ModuleState, refuse_lost_changes
+from fedsim.models.trials import TRIAL_ROWS, Mixing, Trials
+
+# -- Keeping freed memory for the next step, where the C library would hand it back at once.
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Each step frees and takes the same few large arrays, and fresh pages can double its time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        libc.mallopt(M_TRIM_THRESHOLD, 2**28)
+
+
+# -- Building a user's module, and fitting the encoding of the rows to it.
+
+
+def construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Module:
+    known = {
+        "input_shape": tuple(schema.shape),
+        "inputs": schema.inputs,
+        "outputs": schema.given_outputs or schema.outputs,
+        "target_shape": schema.task.shape,
+        "classes": schema.classes and len(schema.classes),
+        "vocabulary": schema.vocabulary,
+    }
+    given = {name: known[name] for name in _supplied(target, arguments)}
+    if given.get("vocabulary", 1) is None:
+        raise InputError(
+            f"{target} takes token ids, but the inputs aren't whole numbers from 0, or "
+            "data.public or a site's min_cell hides how many ids there are. Give token data, or "
+            "set model.vocabulary."
+        )
+    module = locate(target, "model._target_")(**given, **arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model._target_={target} must give a torch.nn.Module.")
+    return module
+
+
+def fitted_schema(
+    schema: Schema, target: str, arguments: dict[str, Any], inputs: Inputs, head: Head | None
+) -> Schema:
+    if inputs.are_tokens:
+        schema = _unscaled(schema, target, inputs)
+    if "vocabulary" not in _supplied(target, arguments):
+        schema = replace(schema, vocabulary=None)
+    if head and schema.classes and head.width > len(schema.classes):
+        schema = _widened(schema, head.width)
+    return schema
+
+
+def _supplied(target: str, arguments: dict[str, Any]) -> list[str]:
+    declared = inspect.signature(locate(target, "model._target_")).parameters
+    needed = [n for n, p in declared.items() if p.default is p.empty and n not in arguments]
+    return [n for n in SUPPLIED if n in declared] + [n for n in SUPPLIED_IF_NEEDED if n in needed]
+
+
+def _unscaled(schema: Schema, target: str, inputs: Inputs) -> Schema:
+    if schema.vocabulary is None:
+        if schema.is_scaled:
+            raise InputError(
+                f"{target} takes its inputs as token ids, which scaling would change. "
+                "Use data.scale=none."
+            )
+        return schema
+    if inputs.tables and schema.vocabulary > max(inputs.tables):
+        raise InputError(
+            f"The inputs have ids up to {schema.vocabulary - 1:,}, but the embedding of {target} "
+            f"has {max(inputs.tables):,} rows. A constructor that declares `vocabulary` is given "
+            "the number that it needs."
+        )
+    return replace(schema, center=[0.0], scale=[1.0], unit_rows=False)
+
+
+def _widened(schema: Schema, width: int) -> Schema:
+    """A class for each output. Labels that number the outputs do so, as they would in torch."""
+    assert schema.classes is not None and schema.class_shares is not None
+    shares = dict(zip(schema.classes, schema.class_shares, strict=True))
+    classes = [str(number) for number in range(width)]
+    if not shares.keys() <= set(classes):
+        classes = [*shares, *(f"unseen {number + 1}" for number in range(width - len(shares)))]
+    return replace(
+        schema,
+        classes=classes,
+        class_shares=[shares.get(name, 0.0) for name in classes],
+        given_outputs=schema.given_outputs or schema.outputs,
+    )
+
+
+# -- Any torch module as a Model.
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 
@@ -43,11 +135,11 @@ class Network(Model):
         seed = int(randomness.generator(seed, "model").integers(2**63))
         make = partial(construct, target, arguments, schema)
         with seeded(seed, CPU), randomness.global_seed(seed):
-            parts = [] if self.vetted else ownership.watched(make())
+            parts = [] if self.vetted else isolation.watched(make())
         with seeded(seed, CPU), randomness.global_seed(seed):
-            module, originals = ownership.unshared(make, parts, target) if parts else (make(), [])
+            module, originals = isolation.unshared(make, parts, target) if parts else (make(), [])
             self.module = module.float().cpu()
-            with ownership.leaving_alone(originals, target):
+            with isolation.leaving_alone(originals, target):
                 self._inspect(arguments, schema)
         self.module.to(self.device)
 
@@ -228,7 +320,9 @@ class Network(Model):
         """What the module gives for the rows, as it is evaluated."""
         self.load(self.tensor(parameters))
         self.module.eval()
-        step = rows or max(ROWS if self.batched_scores else 1, self.chunk // self.numbers_per_row)
+        step = rows or max(
+            TRIAL_ROWS if self.batched_scores else 1, self.chunk // self.numbers_per_row
+        )
         with seeded(0, self.device), torch.no_grad():
             for first in range(0, len(x), step):
                 block = slice(first, first + step)

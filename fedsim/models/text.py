@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from fedsim.base.errors import InputError
-from fedsim.data.encoder import Encoder, find
+from fedsim.data.tables.encoder import Encoder, find
 
 
 class Bert(nn.Module):

@@ -5,20 +5,32 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from platformdirs import user_cache_path
+from pydantic import Field
 
 from fedsim.base import console, files
-from fedsim.privacy import bins, gaussian, groups, poisson
+from fedsim.base.errors import InputError
+from fedsim.base.settings import Count, Fraction, Share
+from fedsim.privacy.accounting import (
+    Bins,
+    bins_obstacle,
+    cyclic_poisson_estimate,
+    gaussian_sigma,
+    poisson_multiplier,
+)
 from fedsim.privacy.factorisations import (
+    MECHANISMS,
+    MOST_STEPS,
     Factorisation,
     Workload,
     best_bands,
     factorise,
     lowest_error,
 )
+from fedsim.privacy.settings import Delta, Epsilon
 
 METHOD = 1  # raise it with any change that should make cached answers stale
 
@@ -89,13 +101,13 @@ def _unamplified(question: Question, obstacle: str | None = None) -> Calibration
         factors = lowest_error(question.mechanism, question.workload, question.most_bands)
     else:
         factors = factorise(question.mechanism, question.workload, question.bands)
-    noise = factors.sensitivity * gaussian.sigma(question.epsilon, question.delta)
+    noise = factors.sensitivity * gaussian_sigma(question.epsilon, question.delta)
     return _answer(factors, noise / np.sqrt(1 - question.survey_share), "none", obstacle=obstacle)
 
 
 def _poisson(question: Question, tick: Callable[[float], None]) -> Calibration:
     workload = question.workload
-    noise = poisson.noise_multiplier(
+    noise = poisson_multiplier(
         question.epsilon, question.delta, question.rate, workload.steps, tick, question.survey_share
     )
     if noise is None:
@@ -118,13 +130,13 @@ def _cyclic(question: Question, tick: Callable[[float], None]) -> Calibration:
         return question.epsilon, question.delta, rate, -(-workload.steps // bands)
 
     def error(bands: int) -> float:
-        noise = groups.estimate(*sampling(bands), share)
+        noise = cyclic_poisson_estimate(*sampling(bands), share)
         return noise * factorise(question.mechanism, alone, bands).rmse
 
     bands = question.bands or best_bands(error, min(most, question.most_bands))
     factors = factorise(question.mechanism, alone, bands)
     bands, norm = len(factors.band), factors.sensitivity
-    noise = poisson.noise_multiplier(*sampling(bands), tick, share)
+    noise = poisson_multiplier(*sampling(bands), tick, share)
     if noise is None:
         return _unamplified(question, "the accountant could not certify a gain")
     if noise * factors.rmse >= _error(_unamplified(question), workload):
@@ -144,18 +156,56 @@ def _balls_in_bins(question: Question, tick: Callable[[float], None]) -> Calibra
         # Amplification favours narrow bands, so the best is at most as wide as without it.
         widths = np.unique(np.geomspace(1, widths[0], 8).round().astype(int)).tolist()
     candidates = [factorise(question.mechanism, workload, bands) for bands in widths]
-    usable = [factors for factors in candidates if not bins.obstacle(factors, question.delta)]
+    usable = [factors for factors in candidates if not bins_obstacle(factors, question.delta)]
     if not usable:
-        return _unamplified(question, bins.obstacle(candidates[-1], question.delta))
+        return _unamplified(question, bins_obstacle(candidates[-1], question.delta))
 
     def error(factors: Factorisation) -> float:
-        noise = bins.Bins(factors, question.epsilon, question.delta, share).estimate()
+        noise = Bins(factors, question.epsilon, question.delta, share).estimate()
         return noise * workload.error(factors.noise)
 
     factors = min(usable, key=error) if len(usable) > 1 else usable[0]
-    noise = bins.Bins(factors, question.epsilon, question.delta, share).certified(tick)
+    noise = Bins(factors, question.epsilon, question.delta, share).certified(tick)
     if noise is None:
         return _unamplified(question, "its Monte Carlo certificate failed")
     if noise * workload.error(factors.noise) >= _error(plain, workload):
         return _unamplified(question, "it would not lower the noise")
     return _answer(factors, noise, "balls_in_bins")
+
+
+# -- `fedsim privacy`: what each mechanism would cost, without training.
+
+
+@dataclass(kw_only=True)
+class Planning:
+    rounds: Annotated[int, Field(ge=1, le=MOST_STEPS)]
+    participations: Count
+    min_separation: Count
+    bands: Count | Literal["auto"]
+    momentum: Fraction
+    decay: Share
+    epsilon: Epsilon
+    delta: Delta
+
+    def table(self) -> dict[str, dict[str, float]]:
+        if (self.participations - 1) * self.min_separation >= self.rounds:
+            raise InputError(
+                f"{self.participations} participations at least {self.min_separation} rounds apart "
+                f"don't fit in {self.rounds} rounds. Lower --participations or --min-separation."
+            )
+        workload = Workload(
+            self.rounds, self.participations, self.min_separation, self.decay, self.momentum
+        )
+        sigma = gaussian_sigma(self.epsilon, self.delta)
+        table = {}
+        for name in MECHANISMS:
+            if self.bands == "auto":
+                factors = lowest_error(name, workload, self.rounds)
+            else:
+                factors = factorise(name, workload, self.bands)
+            table[name] = {
+                "sensitivity": factors.sensitivity,
+                "rmse": factors.rmse,
+                "noise_multiplier": factors.sensitivity * sigma,
+            } | ({"bands": len(factors.band)} if self.bands == "auto" else {})
+        return table

@@ -1,17 +1,178 @@
 """Adding a plan's noise to clipped sums, once for each release."""
 
+import hmac
 import math
+import secrets
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fedsim.base.errors import RunError
-from fedsim.privacy.ledger import Releases
-from fedsim.privacy.noise import NoiseStream, secret_randomness
-from fedsim.privacy.plan import Plan
+from fedsim.base import files, randomness
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.randomness import Keyed
+from fedsim.privacy.plan import Plan, UpdateNoise
+
+# -- Streams of correlated noise, and the randomness behind them.
+
+KEY_BYTES = 32
+
+
+def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
+    """From the seed, or from AES under a key that the operating system made for this run."""
+    if not plan.protects:
+        return partial(randomness.generator, seed)
+    from randomgen import AESCounter
+
+    path = vault / "key"
+    if fresh and not path.exists():
+        vault.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.replacing(path) as scratch:
+            scratch.touch(mode=0o600)
+            scratch.write_bytes(_with_checksum(secrets.token_bytes(KEY_BYTES)))
+    stored = path.read_bytes() if path.is_file() else b""
+    key = stored[:KEY_BYTES]
+    # Earlier releases stored the key alone.
+    if len(key) < KEY_BYTES or stored not in (key, _with_checksum(key)) or bytes(8) in key:
+        raise InputError(f"The run's secret key, {path}, is missing or damaged. It can't go on.")
+
+    def generator(purpose: str, *keys: int) -> np.random.Generator:
+        derived = hmac.digest(key, "/".join(map(str, (purpose, *keys))).encode(), "sha256")
+        return np.random.Generator(AESCounter(key=int.from_bytes(derived[:16])))
+
+    return generator
+
+
+def _with_checksum(key: bytes) -> bytes:
+    return key + zlib.crc32(key).to_bytes(4)
+
+
+class NoiseStream:
+    """clip · multiplier · Σ_j q_j z_(t−j), for steps t from 0, holding bands − 1 vectors.
+
+    Each z is keyed by its step, so a stream can be rebuilt after a resume and needs no storing.
+    """
+
+    def __init__(self, noise: UpdateNoise, size: int, keyed: Keyed, owner: int) -> None:
+        self._noise, self._size, self._keyed, self._owner = noise, size, keyed, owner
+        self._band = np.array(noise.band)
+        # Step t is in row t mod len. A BLT has a row for each buffer.
+        self._past = np.zeros((len(noise.buffers) or len(self._band) - 1, size))
+        self._next = 0
+
+    def at(self, step: int) -> np.ndarray:
+        if step < self._next:
+            self._past[:], self._next = 0, 0
+        if not (self._noise.recursive or self._noise.buffers) or not len(self._past):
+            self._next = max(self._next, step - len(self._past))
+        while self._next < step:
+            self._advance(wanted=False)
+        return self._noise.clip * self._noise.noise_multiplier * self._advance(wanted=True)
+
+    def _advance(self, wanted: bool) -> np.ndarray:
+        step, depth, recursive = self._next, len(self._past), self._noise.recursive
+        noise = z = self._keyed("noise", self._owner, step).standard_normal(self._size)
+        self._next += 1
+        if self._noise.buffers:
+            return self._through_buffers(z)
+        if depth and (wanted or recursive):
+            ages = (step - 1 - np.arange(depth)) % depth + 1
+            # Not BLAS, whose threads would go on spinning while torch wants the cores.
+            echo = np.einsum("j,jp->p", self._band[ages], self._past)
+            noise = z - echo if recursive else z + echo
+        if depth:
+            self._past[step % depth] = noise if recursive else z
+        return noise
+
+    def _through_buffers(self, noise: np.ndarray) -> np.ndarray:
+        """Each stage is the filter (1 − θz) / (1 − φz)."""
+        for buffer, (theta, phi) in zip(self._past, self._noise.buffers, strict=True):
+            echo = (phi - theta) * buffer
+            buffer *= phi
+            buffer += noise
+            noise = noise + echo
+        return noise
+
+
+# -- What has been spent, and what has been released.
+
+
+class Spend:
+    """Each unit's participations so far. Asking counts, whether or not a reply arrives."""
+
+    def __init__(self, plan: Plan, clients: int, limited: bool = True) -> None:
+        """Not `limited` are sites whose rows are the units: they answer once in every round."""
+        turns = plan.turns
+        self._name = plan.guarantee.unit if limited else "site"
+        self._most, self._gap = (
+            (turns.participations, turns.separation) if limited else (turns.rounds, 1)
+        )
+        self._rounds = turns.rounds
+        self.counts = np.zeros(clients, np.int64)
+        self.last = np.full(clients, -self._gap)
+
+    @classmethod
+    def of_clients(cls, plan: Plan, clients: int) -> Self:
+        return cls(plan, clients, limited=plan.guarantee.unit == "client")
+
+    def charge(self, clients: np.ndarray, round_: int) -> None:
+        if not 1 <= round_ <= self._rounds:
+            problem = f"round {round_} is outside its {self._rounds} rounds"
+        elif np.any(clients[1:] <= clients[:-1]):
+            problem = "a cohort must name each member once, in order"
+        elif np.any(self.counts[clients] >= self._most):
+            problem = f"one {self._name} would take part more than {self._most} times"
+        elif np.any(round_ - self.last[clients] < self._gap):
+            problem = f"one {self._name} would return within {self._gap} rounds"
+        else:
+            self.counts[clients] += 1
+            self.last[clients] = round_
+            return
+        raise RunError(f"The privacy plan refuses round {round_}: {problem}.")
+
+    def snapshot(self) -> Arrays:
+        return {"spend.counts": self.counts, "spend.last": self.last}
+
+    def restore(self, snapshot: Arrays) -> None:
+        self.counts, self.last = snapshot["spend.counts"].copy(), snapshot["spend.last"].copy()
+
+
+class Releases:
+    """Noisy sums, each put on disk before it is used, so that no step ever has two values."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._stored = sorted(int(path.stem) for path in folder.glob("*.safetensors"))
+
+    def once(self, number: int, clients: np.ndarray, make: Callable[[], np.ndarray]) -> np.ndarray:
+        if self._stored and number <= self._stored[-1]:
+            stored = files.read_arrays(self._path(number))[0] if number in self._stored else None
+            if stored is None or not np.array_equal(stored["clients"], clients):
+                raise RunError(
+                    f"Sum {number} was released before, and can't be given again in the same "
+                    "form. A second value would break the privacy guarantee, so the run ends here."
+                )
+            return stored["value"]
+        value = make()
+        files.write_arrays(self._path(number), {"clients": clients, "value": value}, {})
+        self._stored.append(number)
+        return value
+
+    def forget(self, up_to: int) -> None:
+        """Free what no resume can ask for. The latest stays, to mark how far releases have come."""
+        while len(self._stored) > 1 and self._stored[0] <= up_to:
+            self._path(self._stored.pop(0)).unlink()
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:08}.safetensors"
+
+
+# -- Adding a plan's noise to clipped sums, once for each release.
 
 # As the owner of noise. A client's number is its own, and a site has its first client's.
 SERVER = -1

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsim.participation import Partial, Participation, PlannedPoisson, Poisson
 from fedsim.privacy.clipping import rounding_allowance
-from fedsim.privacy.form import TRAIN, UPDATE
+from fedsim.privacy.settings import TRAIN, UPDATE
 
 if TYPE_CHECKING:
     from fedsim.privacy.factorisations import Factorisation
@@ -65,7 +65,7 @@ class Guarantee:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turns:
+class PlannedSchedule:
     rounds: int
     # Each stream of noise has so many steps: a round each, or for a client that protects
     # all its data, one for each of its own releases.
@@ -105,7 +105,7 @@ class StatisticNoise:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     guarantee: Guarantee
-    turns: Turns
+    turns: PlannedSchedule
     update: UpdateNoise | None
     statistics: tuple[StatisticNoise, ...] = ()
 
@@ -195,7 +195,7 @@ class Plan:
 
         return cls(
             guarantee=part(Guarantee),
-            turns=part(Turns),
+            turns=part(PlannedSchedule),
             update=part(UpdateNoise) if "clip" in stored else None,
             statistics=tuple(StatisticNoise(**each) for each in stored.get("statistics", ())),
         )

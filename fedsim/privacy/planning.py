@@ -1,7 +1,8 @@
 """Making the plan from a method's private form and the public facts of a run."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,18 +13,140 @@ from fedsim.participation import (
     BallsInBins,
     Cyclic,
     CyclicPoisson,
+    Participation,
     Poisson,
+    Schedule,
     Uniform,
 )
-from fedsim.privacy import gaussian
+from fedsim.privacy.accounting import gaussian_sigma
 from fedsim.privacy.calibration import Calibration, Question, calibrate
-from fedsim.privacy.choice import chosen_plan
 from fedsim.privacy.factorisations import BANDED, MOST_BUFFERS, MOST_STEPS, Workload
-from fedsim.privacy.facts import RunFacts as RunFacts
-from fedsim.privacy.facts import why_public
-from fedsim.privacy.form import TRAIN, UPDATE, PrivateForm, Statistic
-from fedsim.privacy.plan import Guarantee, Plan, StatisticNoise, Turns, UpdateNoise
-from fedsim.privacy.settings import Privacy
+from fedsim.privacy.plan import Guarantee, Plan, PlannedSchedule, StatisticNoise, UpdateNoise
+from fedsim.privacy.settings import TRAIN, UPDATE, Privacy, PrivateForm, Statistic
+
+# -- The public facts of a run, from which its plan is made.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    method: str  # its name
+    unit: str
+    units: int
+    clients: int
+    trainable: int  # parameters
+    rounds: int
+    participation: Participation
+    cohort: Schedule  # the public one
+    deployed: bool
+    nodes: int
+    survey: tuple[Statistic, ...]  # what fedsim itself asks of every unit: scales and scores
+
+    @property
+    def sites(self) -> int:
+        """A simulation on one node takes each client for a site."""
+        return self.clients if self.nodes == 1 and not self.deployed else self.nodes
+
+    @property
+    def method_share(self) -> float:
+        """Of the budget. The shares in the method's form are shares of this."""
+        return 1 - sum(each.share for each in self.survey)
+
+    @property
+    def per_round(self) -> float:
+        return self.participation.mean_size(self.units)
+
+
+def why_public(settings: Privacy, form: PrivateForm, run: RunFacts) -> str | None:
+    """Why no kind of sampling can amplify the run's privacy, if none can."""
+    if run.participation.size(run.units) == run.units:
+        return f"every {run.unit} takes part in every round"
+    # Rows are sampled at their own site, each apart from all others.
+    if run.unit == "client" and settings.trust != "central":
+        return "the server picks the clients, and isn't trusted"
+    if run.unit == "client" and run.deployed:
+        return "whoever watches the network sees which sites are asked"
+    return "the method declares statistics" if form.statistics else None
+
+
+# -- `privacy=auto`: of the plans that a run allows, the one with the least noise in the iterates.
+
+Planner = Callable[[Privacy, PrivateForm, RunFacts], Plan]  # for a mechanism that is named
+
+UNAMPLIFIED = ("gaussian", "band_mf", "blt", "band_inv_mf")  # BSR and BISR are special cases
+LEAST_GAIN = 0.005  # for which a later candidate is preferred
+BUDGETS = "a site's budget would count no amplification"
+
+
+def chosen_plan(settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: Planner) -> Plan:
+    """It reads only the settings and the public facts of the run, so choosing costs no privacy."""
+    if form.clip is None:
+        plan = plan_with(replace(settings, mechanism="gaussian"), form, run)
+        return _saying(plan, "gaussian, as the method sends only statistics, and no updates.")
+    public = why_public(settings, form, run)
+    if isinstance(run.participation, Auto) and run.deployed and settings.trust != "central":
+        public = public or BUDGETS
+    first, *others = _candidates(settings, form, run, plan_with, secret=not public)
+    best = first
+    for plan in others:
+        if _error(plan) < (1 - LEAST_GAIN) * _error(best):
+            best = plan
+    assert best.update is not None
+    bands = len(best.update.band)
+    if bands == 1:
+        best = replace(best, guarantee=replace(best.guarantee, mechanism="gaussian"))
+    words = "gaussian" if bands == 1 else f"{best.guarantee.mechanism} with {bands:,} bands"
+    if isinstance(run.participation, Auto):
+        sampling = best.guarantee.amplification if best.secret_cohorts else "cyclic"
+        words += f" and {sampling} sampling"
+    if best is first:
+        words += ", as nothing that the participation and privacy.memory_mb allow has less noise."
+    else:
+        words += (
+            f", which leaves {1 - _error(best) / _error(first):.0%} less noise in the model than "
+            "unamplified independent noise: the least that the participation and "
+            "privacy.memory_mb allow."
+        )
+    return _saying(best, words + (f" Sampling amplifies nothing, as {public}." if public else ""))
+
+
+def _candidates(
+    settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: Planner, secret: bool
+) -> Iterator[Plan]:
+    def plan(mechanism: str, kind: type | None = None) -> Plan:
+        # A stand-in has the same keys. Its plan must hold for the draws that the run will make.
+        chosen = run.participation
+        facts = replace(run, participation=kind(**vars(chosen)) if kind else chosen)
+        return plan_with(replace(settings, mechanism=mechanism), form, facts)  # type: ignore[arg-type]
+
+    kind = type(run.participation)
+    # Whatever the method declares, the plan takes a unit to be in any round that it could be in.
+    if kind is Poisson and not why_public(settings, PrivateForm(), run):
+        yield plan("gaussian")
+        return
+    if secret and kind is CyclicPoisson:
+        # `bisr` can't be amplified so, and with one band it is independent noise.
+        yield plan_with(replace(settings, mechanism="bisr", bands=1), form, run)
+        yield from map(plan, UNAMPLIFIED[1:])
+        return
+    for mechanism in UNAMPLIFIED:
+        yield plan(mechanism, Cyclic if kind is BallsInBins else None)
+    if secret and kind in (Auto, BallsInBins):
+        amplified = plan("band_mf", CyclicPoisson) if kind is Auto else plan("bisr")
+        if amplified.secret_cohorts:
+            yield amplified
+
+
+def _error(plan: Plan) -> float:
+    assert plan.update is not None
+    factors = plan.factorisation()
+    return plan.update.noise_multiplier * factors.workload.error(factors.noise) / plan.turns.divisor
+
+
+def _saying(plan: Plan, words: str) -> Plan:
+    return replace(plan, guarantee=replace(plan.guarantee, choice=f"privacy=auto chose {words}"))
+
+
+# -- Making the plan from a method's private form and the public facts of a run.
 
 SEVERAL_STATISTICS = "the method declares statistics, which compose exactly only without it"
 ACCOUNTABLE = (All, Uniform, Poisson, Cyclic, CyclicPoisson, BallsInBins, Auto)
@@ -43,7 +166,7 @@ def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         _check_sites(settings.colluders, form, run)
     amplification = _amplification(settings, run)
     participations, separation = _limits(run, secret=amplification != "none")
-    turns = Turns(
+    turns = PlannedSchedule(
         rounds=run.rounds,
         steps=participations if guarantee.own_releases else run.rounds,
         participations=participations,
@@ -106,7 +229,7 @@ def _guarantee(settings: Privacy, run: RunFacts) -> Guarantee:
 
 
 def _noise_for(statistic: Statistic, guarantee: Guarantee, units: int) -> StatisticNoise:
-    sigma = gaussian.sigma(guarantee.epsilon, guarantee.delta)
+    sigma = gaussian_sigma(guarantee.epsilon, guarantee.delta)
     spread = math.sqrt(statistic.releases / statistic.share)
     return StatisticNoise(
         phase=statistic.phase,

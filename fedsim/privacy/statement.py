@@ -1,13 +1,15 @@
 """What a plan guarantees, in plain words, and what users should know before they rely on it."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from fedsim.privacy import gaussian
+from fedsim.privacy.accounting import gaussian_epsilon
 from fedsim.privacy.clipping import rounding_allowance
-from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan
+from fedsim.privacy.factorisations import factorise
+from fedsim.privacy.plan import SHARING_KEYS, Guarantee, Plan, UpdateNoise
 from fedsim.privacy.planning import RunFacts
 
 REHEARSAL = (
@@ -88,7 +90,7 @@ def replacement_epsilon(plan: Plan) -> float:
     if plan.own_releases:
         return plan.guarantee.epsilon
     # Two values can pull in opposite directions, and so lie twice as far apart as one from zero.
-    return gaussian.epsilon(1 / (2 * plan.mu()), plan.guarantee.delta)
+    return gaussian_epsilon(1 / (2 * plan.mu()), plan.guarantee.delta)
 
 
 def spent_by_client(plan: Plan, releases: np.ndarray) -> np.ndarray:
@@ -100,7 +102,7 @@ def spent_by_client(plan: Plan, releases: np.ndarray) -> np.ndarray:
             turns = replace(plan.turns, steps=count, participations=count)
             update = replace(plan.update, band=plan.update.band[:count])
             so_far = replace(plan, turns=turns, update=update)
-        spent = gaussian.epsilon(1 / mu, guarantee.delta) if (mu := so_far.mu()) else 0.0
+        spent = gaussian_epsilon(1 / mu, guarantee.delta) if (mu := so_far.mu()) else 0.0
         epsilons[count] = min(guarantee.epsilon, spent)
     return np.array([epsilons[count] for count in releases.tolist()])
 
@@ -170,3 +172,57 @@ def _about_replacement(plan: Plan, epsilon: float) -> str:
     delta = guarantee.delta * (1 + np.exp(min(guarantee.epsilon, 100)))
     chained = f", and {2 * guarantee.epsilon:g} at δ={1.01 * delta:.3g} with it"
     return f"{words} without amplification{chained if delta < 0.1 else ''}."
+
+
+# -- Warnings about a plan that is sound, but unlikely to be what the user wants.
+
+
+def plan_warnings(plan: Plan, run: RunFacts) -> Iterator[str]:
+    guarantee, units = plan.guarantee, run.units
+    if guarantee.obstacle:
+        yield f"The sampling is accounted without amplification, as {guarantee.obstacle}."
+    if guarantee.delta * units >= 1:
+        smaller = 10 ** np.floor(np.log10(0.1 / units))
+        yield (
+            f"δ={guarantee.delta:g} is large for {units:,} {guarantee.unit}s: publishing one of "
+            f"them whole would meet it. Use privacy.delta={smaller:g} or less."
+        )
+    if plan.update is not None:
+        yield from _update_warnings(plan, plan.update, run)
+    elif guarantee.mechanism != "gaussian":
+        yield (
+            f"strategy={run.method} sends no updates, and its statistics get independent noise, "
+            "just as with privacy=gaussian."
+        )
+
+
+def _update_warnings(plan: Plan, update: UpdateNoise, run: RunFacts) -> Iterator[str]:
+    factors = plan.factorisation()
+    workload = factors.workload
+    independent = factorise("gaussian", workload, 1).rmse
+    named = plan.guarantee.mechanism != "gaussian" and not plan.guarantee.choice
+    if named and (workload.participations == workload.steps or factors.rmse > 0.99 * independent):
+        yield (
+            "Correlation can't help much here: it needs rounds between a unit's turns. Use "
+            "participation=cyclic with a small per_round and central or distributed trust, or "
+            "privacy=gaussian."
+        )
+    if (ratio := _noise_to_signal(plan, update, run)) > (0.05 if run.units < 20 else 1):
+        by_row = ", or protect rows with strategy=dp_sgd" if run.unit == "client" else ""
+        yield (
+            f"The noise will swamp the signal: it is {ratio:.2g} times the most that the "
+            f"{run.units:,} {run.unit}s could move the model, if they all agreed. Use more of them "
+            f"a round or a larger privacy.epsilon{by_row}."
+        )
+
+
+def _noise_to_signal(plan: Plan, update: UpdateNoise, run: RunFacts) -> float:
+    """The noise in the iterates, against their movement if all updates were equal and clipped."""
+    factors, turns = plan.factorisation(), plan.turns
+    adders = turns.divisor if plan.own_releases else run.clients
+    streams = adders * turns.rounds / turns.steps if plan.guarantee.trust == "local" else 1
+    if plan.guarantee.distributed:
+        streams = plan.guarantee.sites / plan.guarantee.honest_sites
+    noise = update.noise_multiplier * factors.workload.error(factors.noise)
+    path = replace(factors.workload, steps=turns.rounds).apply(np.full(turns.rounds, turns.divisor))
+    return float(noise * np.sqrt(streams * run.trainable / np.mean(path**2)))

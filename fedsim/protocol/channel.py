@@ -1,5 +1,6 @@
-"""The server's line to the clients: a Request goes out as Messages, and Replies come back."""
+"""The server's line to the clients, and the Grid that carries it to nodes in this process."""
 
+import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,8 +9,9 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
 
-from fedsim.protocol import narrow
 from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
@@ -21,7 +23,10 @@ from fedsim.protocol.messages import (
     join_rows,
     split_rows,
     to_record,
+    unpack_narrow,
 )
+
+# -- The server's line to the clients: a Request goes out as Messages, and Replies come back.
 
 TIMEOUT = 3600.0  # seconds
 
@@ -94,8 +99,62 @@ class Channel:
                     self.accepted[node] = self._serial
                 # `array_records` makes a reference cycle, which would keep the arrays alive.
                 sums, rows = split_rows(from_record(cast(ArrayRecord, answered[node]["arrays"])))
-                own = narrow.unpack(sums, numbers)
+                own = unpack_narrow(sums, numbers)
                 self.bytes_sent += own * len(clients) + sum(a.nbytes for a in rows.values())
                 if self._describing:
                     sums[DESCRIPTION] = [from_json_array(sums[DESCRIPTION])]
                 yield Reply(sums | numbers, rows, clients=clients)
+
+
+# -- A Grid over nodes in this process. An experiment uses no other private part of Flower.
+
+RUN_ID = 1
+
+
+class LocalGrid(Grid):
+    """Node i of the list has the id i + 1. A message is answered when its reply is pulled."""
+
+    def __init__(self, nodes: list[Any]) -> None:
+        # No Message can be made until these are set.
+        TaskIdentity.run_id = TaskIdentity.task_id = RUN_ID
+        TaskIdentity.node_id = 0
+        self._nodes = nodes
+        self._run = Run.create_empty(RUN_ID)
+        self._waiting: dict[str, Message] = {}
+        self._serial = itertools.count(1)
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(range(1, len(self._nodes) + 1))
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        pushed = {str(next(self._serial)): message for message in messages}
+        self._waiting.update(pushed)
+        return list(pushed)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self.deliver([self._waiting.pop(message_id) for message_id in message_ids])
+
+    def deliver(self, messages: list[Message]) -> list[Message]:
+        return [self._nodes[m.metadata.dst_node_id - 1].handle(m) for m in messages]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))

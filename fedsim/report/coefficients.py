@@ -12,9 +12,9 @@ from fedsim.base import files
 from fedsim.base.errors import listed
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
-from fedsim.report import drawing, reading
+from fedsim.report import drawing, runs
 from fedsim.report.drawing import Chart
-from fedsim.report.study import MOST_PANELS, Study, capped
+from fedsim.report.runs import MOST_PANELS, RunSet, capped
 from fedsim.stats.wald import printed_p_values, with_ratio
 
 MOST_ROWS = 500  # of the table
@@ -28,7 +28,7 @@ CAPTION = (
 AT_ZERO = "These intercepts are where every column is 0. Groups has those at the columns' means."
 
 
-def charts(study: Study) -> Iterator[Chart]:
+def charts(study: RunSet) -> Iterator[Chart]:
     fitted = [each for each in study.experiments if _has_errors(each.first)]
     left_out: list[str] = []
     for experiment in capped(fitted, MOST_PANELS, "experiments with standard errors", left_out):
@@ -40,7 +40,7 @@ def charts(study: Study) -> Iterator[Chart]:
 
 def _has_errors(run: Run) -> bool:
     path = RunFolder(run.folder).result("coefficients.csv")
-    with reading.checked(path):
+    with runs.reading(path):
         return path.is_file() and {"term", "estimate", "std_error"} <= {*pd.read_csv(path, nrows=0)}
 
 
@@ -92,7 +92,7 @@ def _model(run: Run, table: pd.DataFrame) -> str:
 
 
 def _read(run: Run) -> pd.DataFrame:
-    with reading.checked(path := RunFolder(run.folder).result("coefficients.csv")):
+    with runs.reading(path := RunFolder(run.folder).result("coefficients.csv")):
         names = dict.fromkeys(("term", *GROUPINGS), files.from_csv_cell)
         table = pd.read_csv(path, converters=names, keep_default_na=False, na_values=[""])
         numbers = table.columns.intersection(["estimate", "std_error", "p_value", "low", "high"])

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,58 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedsim.report.destination import MARK
+from fedsim.base import files
+from fedsim.base.errors import InputError
+
+# -- Where a page and its figures go. Only files that carry our mark are replaced.
+
+MARK = "Written by fedsim report"
+MARK_WITHIN = 2048  # bytes of a file's start
+
+
+def figures_folder(out: Path) -> Path:
+    return out.with_name(f"{out.stem}_figures")
+
+
+def refuse_foreign(path: Path) -> None:
+    if path.exists() and not _is_ours(path):
+        raise InputError(
+            f"{path} exists and is not part of a fedsim report, so it is never overwritten. "
+            "Move it, or name another page with `fedsim report --out FILE.html`."
+        )
+
+
+def save_page(out: Path, page: str, figures: dict[str, str]) -> None:
+    """`figures` are SVG texts by file name. Those of an earlier report are removed."""
+    folder = figures_folder(out)
+    for path in (out, *(folder / name for name in figures)):
+        refuse_foreign(path)
+    try:
+        (folder if figures else out.parent).mkdir(parents=True, exist_ok=True)
+        for old in folder.glob("*.svg"):
+            if _is_ours(old):
+                old.unlink()
+        for name, svg in figures.items():
+            files.write_text(folder / name, svg)
+        files.write_text(out, page)
+    except OSError as error:
+        raise InputError(
+            f"The report can't be saved: {error}. "
+            "Name another page with `fedsim report --out FILE.html`."
+        ) from None
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return MARK.encode() in file.read(MARK_WITHIN)
+    except OSError:
+        return False
+
+
+# -- What all figures share: their look, their axes and their form as SVG.
 
 WIDTH = 4.6  # inches: two panels fit across a page, and one is legible on a phone
 MOST_NAMED = 40  # clients whose names fit along an axis
@@ -170,3 +222,36 @@ def to_svg(axes: Axes) -> str:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata={"Creator": MARK, "Date": None})
     return text.getvalue()
+
+
+# -- A table for a paper. It needs the booktabs package, and users' text stays text.
+
+MINUS = re.compile(r"(?<!\S)-(?=\d)")
+SPELLED = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # \\ would take them as its own
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "\n": " ",
+        "±": r"$\pm$",
+        "−": "$-$",
+        "ε": r"$\varepsilon$",
+        "δ": r"$\delta$",
+    }
+)
+
+
+def tabular(table: pd.DataFrame) -> str:
+    header, *rows = (
+        " & ".join(MINUS.sub("−", printable(str(cell))).translate(SPELLED) for cell in row) + r" \\"
+        for row in (table.columns, *table.itertuples(index=False))
+    )
+    numeric = (table[name].astype(str).str.match(r"[+-]?\d").any() for name in table.columns[1:])
+    begin = rf"\begin{{tabular}}{{l{''.join('r' if each else 'l' for each in numeric)}}}"
+    lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, ""])

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.data.scores import MAIN
 from fedsim.engine.results import Run
+from fedsim.metrics.scores import MAIN
 
 RISING = "accuracy|auc|auroc|likelihood|concordance|f1|r2|precision|recall|specificity|dice|iou|mcc"
 FALLING = "r?mse|mae|loss|error|gradient_norm|deviance|[ab]ic|brier|rounds|seconds|bytes_sent"

@@ -1,18 +1,73 @@
 """Each row's difference from the best of its rivals, and that in words."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.config.overrides import as_words
-from fedsim.data import random_groups
+from fedsim.base.errors import Diverged
+from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.results import Run
-from fedsim.report import configs, reading, scoring
-from fedsim.report.row import Row
+from fedsim.metrics import paired
+from fedsim.metrics.scores import GROUPS_FILE
+from fedsim.report import scoring
+from fedsim.report.runs import read_optional, shared_settings
 from fedsim.report.scoring import Metric
-from fedsim.stats import paired
+
+# -- One method in one case, over its seeds.
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    case: Settings
+    runs: list[Run] = field(default_factory=list)  # for each seed that finished, one a fold
+    failures: list[Exception] = field(default_factory=list)
+    chosen: Settings = field(default_factory=dict)  # from its grid
+    at_edge: list[str] = field(default_factory=list)  # those keys of `chosen`
+    folds: int = 1  # more where each client is left out in turn
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.method, *as_words(self.case)])
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        return (self.runs[0].summary["privacy"] or {}) if self.runs else {}
+
+    @property
+    def promise(self) -> str:
+        """What its ε means."""
+        meaning = "for each {unit}, with {trust} trust, at δ={delta:g}"
+        return meaning.format(**self.privacy) if self.privacy else ""
+
+    @property
+    def faults(self) -> list[Exception]:
+        """The failures that are no result of the method's."""
+        return [error for error in self.failures if not isinstance(error, Diverged)]
+
+    def by_seed(self) -> list[list[Run]]:
+        return [self.runs[i : i + self.folds] for i in range(0, len(self.runs), self.folds)]
+
+    def scores(self, metric: str) -> list[float]:
+        """One for each seed."""
+        return [scoring.over_folds(runs, metric) for runs in self.by_seed()]
+
+    def mean(self, metric: str) -> float:
+        return float(np.mean(self.scores(metric) or np.nan))
+
+    def status(self, metric: str) -> str:
+        """Why it has no score, or has it from only some of its seeds."""
+        if self.faults:
+            return "failed"
+        # Such a run has a constant's score, and its own is not a finite number.
+        blew_up = np.isnan(self.mean(metric)) and np.isfinite(self.mean(f"constant_{metric}"))
+        return "diverged" if self.failures or blew_up else ""
+
+
+# -- Each row's difference from the best of its rivals, and that in words.
 
 # Keys of the data that change the model's inputs, and leave the question as it is.
 INPUTS = ("data.features", "data.exclude", "data.categorical", "data.transform", "data.public")
@@ -86,7 +141,7 @@ def _budget(row: Row) -> tuple[float | None, ...]:
 
 
 def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:
-    shared = configs.shared([row.case for row in rows])
+    shared = shared_settings([row.case for row in rows])
     rows = sorted(rows, key=lambda row: metric.loss(row.mean(metric.name)))
     best, its_scores = rows[0], _scores(rows[0], metric.name) if rows[1:] else None
 
@@ -131,7 +186,7 @@ def _scores(row: Row, metric: str) -> paired.Scores | None:
 
 
 def _groups(run: Run) -> pd.DataFrame:
-    return reading.optional(run, random_groups.FILE)
+    return read_optional(run, GROUPS_FILE)
 
 
 def _are(names: list[str]) -> str:

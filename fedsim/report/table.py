@@ -1,7 +1,8 @@
 """A comparison's table: a row for each method in each case."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_lowercase
 from typing import Any
@@ -10,15 +11,193 @@ import numpy as np
 import pandas as pd
 from rich import filesize
 
+from fedsim.base import files
 from fedsim.base.errors import InputError, listed
+from fedsim.config.options import about_strategy
 from fedsim.config.overrides import as_words
+from fedsim.data.dataset import site_stratifies
+from fedsim.data.partition import DEALT_AT_RANDOM
+from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
+from fedsim.metrics.scores import OBSERVED, PREDICTED
 from fedsim.report import scoring
-from fedsim.report.by_site import SiteTables, site_tables
-from fedsim.report.caveats import about_intervals, caveats
-from fedsim.report.entry import Entry
-from fedsim.report.row import Row
-from fedsim.report.standings import rankings
+from fedsim.report.runs import Entry, is_rehearsal, option_name, read_clients
+from fedsim.report.scoring import Metric
+from fedsim.report.standings import Ranking, Row, rankings
+
+# -- Tables of the methods by client: which suits whom, and what each predicts there.
+
+MOST_CLIENTS = 5000
+MOST_SEEDS = 20
+
+
+@dataclass(frozen=True)
+class SiteTables:
+    """Each has a row for each client, in the same order, and a column for each method."""
+
+    case: str
+    outcome: str  # the second of two classes, in words
+    rows: pd.Series  # that were scored
+    scores: pd.DataFrame
+    best: pd.Series
+    observed: pd.Series | None  # for two classes: the share of the second
+    predicted: pd.DataFrame | None
+
+    def numbers(self) -> pd.DataFrame:
+        return self._beside({"rows": self.rows}, self.scores, {"best": self.best})
+
+    def shown(self) -> pd.DataFrame:
+        best = {"best": self.best} if len(self.scores.columns) > 1 else {}
+        scores = self.scores.map("{:.4g}".format, na_action="ignore").fillna("")
+        return self._beside({"rows": self.rows}, scores, best)
+
+    def shown_shares(self) -> pd.DataFrame | None:
+        if self.observed is None or self.predicted is None:
+            return None
+        predicted = self.predicted.map("{:.0%}".format, na_action="ignore").fillna("")
+        before = {"rows": self.rows, "observed": self.observed.map("{:.0%}".format)}
+        return self._beside(before, predicted, {})
+
+    def _beside(self, before: dict, methods: pd.DataFrame, after: dict) -> pd.DataFrame:
+        table = pd.concat([pd.DataFrame(before), methods, pd.DataFrame(after)], axis=1)
+        return table.rename_axis("client").reset_index(allow_duplicates=True)
+
+
+def site_tables(ranking: Ranking, metric: Metric) -> SiteTables | None:
+    """None where the metric isn't known by client, or the clients are one or very many."""
+    first = ranking.standings[0].row
+    part = metric.name.partition("_")[0]
+    if first.runs[0].summary["clients"] > MOST_CLIENTS:
+        return None
+    tables = {each.label: _by_client(each.row, metric.name) for each in ranking.standings}
+    leader = next(iter(tables.values()))
+    if len(leader) < 2 or f"{part}_rows" not in leader:
+        return None
+
+    def column(name: str) -> pd.DataFrame:
+        columns = {label: table[name] for label, table in tables.items() if name in table}
+        return pd.DataFrame(columns).reindex(leader.index)
+
+    scores, observed = column(metric.name), leader.get(f"{part}_{OBSERVED}")
+    losses = metric.loss(scores.round(9))
+    winners = losses.eq(losses.min(axis=1), axis=0)
+    best = winners.apply(lambda won: _leaders(list(won.index[won])), axis=1)
+    predicted = None if observed is None else column(f"{part}_{PREDICTED}")
+    rows = leader[f"{part}_rows"].round().astype(int)
+    return SiteTables(ranking.case, _outcome(first), rows, scores, best, observed, predicted)
+
+
+def _outcome(row: Row) -> str:
+    schema = files.read_notes(RunFolder(row.runs[0].folder).model)["schema"]
+    return f"rows where {schema['target']} is {(schema['classes'] or ['1'])[-1]}"
+
+
+def _leaders(names: list[str]) -> str:
+    return f"{len(names)} tie" if len(names) > 2 else ", ".join(names)
+
+
+def _by_client(row: Row, metric: str) -> pd.DataFrame:
+    """The clients that were scored, even with one class and no AUC, with their means over seeds."""
+    tables = [read_clients(run) for runs in row.by_seed()[:MOST_SEEDS] for run in runs]
+    if not all(metric in table for table in tables):
+        return pd.DataFrame()
+    rows = pd.concat(tables)
+    scored = rows[rows.filter([metric, metric.replace("_auc", "_accuracy")]).notna().any(axis=1)]
+    return scored.groupby("client", sort=False).mean(numeric_only=True)
+
+
+# -- What a reader must know before comparing one row of a table with another.
+
+
+def caveats(rows: list[Row], metric: scoring.Metric) -> Iterator[str]:
+    """For the rows that have a finished run."""
+    varied = {key for row in rows for key in row.case}
+    if any(row.at_edge for row in rows):
+        yield "* At the edge of its grid: a wider grid may do better."
+    yield from _about_scores(rows, metric.name)
+    if any(row.folds > 1 for row in rows):
+        yield (
+            "Each client was scored by a model that was tuned and trained without it, and so by a "
+            "method's shared model. The intervals hold for these clients, and a new one may differ."
+        )
+    splits = {frozenset(map(_split, row.runs)) for row in rows}
+    if len(splits) > 1 and not varied & {"data.split_seed", "partition", "partition.seed"}:
+        yield "These were not all split alike, so their test rows differ."
+    if "participation" not in varied:
+        yield from _about_participation(rows)
+    if any(is_rehearsal(row.runs[0]) for row in rows):
+        yield "Runs with an ε are rehearsals: they show what it would cost, and protect nobody."
+    if any(row.privacy for row in rows):
+        clipping = [row.name for row in rows if not row.privacy and _clips(row.runs[0])]
+        if clipping:
+            yield f"These have no noise, but still clip (strategy.clip): {listed(clipping)}."
+    strategies = map(about_strategy, sorted({row.runs[0].summary["strategy"] for row in rows}))
+    yield from (each.note for each in sorted(strategies, key=lambda s: s.rank) if each.note)
+
+
+def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
+    constants = np.array([row.mean(f"constant_{metric}") for row in rows])
+    if np.allclose(constants, constants[0]):
+        yield f"A constant prediction scores {constants[0]:.4g}."
+    first = rows[0].runs[0]
+    if metric.startswith("train_") and scoring.usual_metric(first).startswith("train_"):
+        yield "There are no test rows, so these scores favour whatever overfits."
+
+
+def about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
+    others = [each for ranking in rankings for each in ranking.standings[1:]]
+    if not others:
+        return
+    about_rows = scoring.is_about_rows(others[0].row.runs[0], metric)
+    if sure := [each for each in others if np.isfinite(each.margin)]:
+        luck = ["the held-out rows"] * about_rows + ["the seeds"] * bool(sure[0].row.by_seed()[1:])
+        yield (
+            "A difference is from the best row. Its interval is paired, and allows for the luck of "
+            f"{' and of '.join(luck)}."
+        )
+    if len(sure) < len(others):
+        yield (
+            "An interval needs exact scores on several groups of held-out rows or clients. AUC "
+            "has one only for two classes, and only where no site has min_cell. A module's score "
+            "that isn't a mean of its rows' own has none."
+            if about_rows
+            else "An interval for this metric needs two seeds or more."
+        )
+
+
+def _about_participation(rows: list[Row]) -> Iterator[str]:
+    schedules: dict[str, list[str]] = {}
+    for row in rows:
+        schedule = option_name(row.runs[0].config["participation"]["_target_"])
+        schedules.setdefault(schedule, []).append(row.name)
+    if len(schedules) > 1:
+        each = "; ".join(f"{name} for {listed(some, 3)}" for name, some in schedules.items())
+        yield f"Participation differs too: {each}. participation= sets one for all."
+
+
+def _split(run: Run) -> tuple[object, ...]:
+    config, privacy = run.config, run.summary["privacy"] or {}
+    made_up = "natural" if _has_own_clients(run) else config["partition"].get("seed", "natural")
+    by_class = "test_accuracy" in run.summary["metrics"]
+    at_sites = "cluster" in config["runtime"]
+    unstratified = by_class and at_sites and not site_stratifies(privacy.get("unit"))
+    partition = config["seed"] if made_up is None else made_up
+    return config["data"]["split_seed"], partition, unstratified
+
+
+def _has_own_clients(run: Run) -> bool:
+    """Whether `partition=auto` found them. Otherwise it has settings, or it has warned."""
+    partition = run.config["partition"]
+    if option_name(partition["_target_"]) != "auto" or DEALT_AT_RANDOM in run.summary["warnings"]:
+        return False
+    return partition["clients"] is None and partition["seed"] is None
+
+
+def _clips(run: Run) -> bool:
+    return isinstance(run.config["strategy"].get("clip"), int | float)
+
+
+# -- A comparison's table: a row for each method in each case.
 
 MOST_VERDICTS = 12
 LEFT_OUT = "left out"  # the key of a fold's case

@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedsim.report import configs, drawing
+from fedsim.report import drawing
 from fedsim.report.drawing import Chart
-from fedsim.report.study import (
-    MOST_SERIES,
-    Experiment,
-    Study,
-    capped,
-    title,
-)
+from fedsim.report.runs import MOST_SERIES, Experiment, RunSet, capped, shared_settings, title
 
 EPSILON = "privacy.epsilon"
 MOST_KEYS = 6
@@ -27,14 +21,14 @@ Place = Callable[[Experiment], tuple[str, str | None]]  # its series, and its x 
 Series = dict[str | None, list[float]]  # the seeds' scores, by x
 
 
-def against_epsilon(study: Study) -> Iterator[Chart]:
+def against_epsilon(study: RunSet) -> Iterator[Chart]:
     statements = [experiment.first.summary["privacy"] for experiment in study.experiments]
     if len({statement and statement["epsilon"] for statement in statements}) < 2:
         return
     promises = {_promise(statement) for statement in statements if statement}
 
     private = [each.case for each in study.experiments if each.first.summary["privacy"]]
-    plain = {EPSILON, *configs.shared(private)}  # keys that don't tell the lines apart
+    plain = {EPSILON, *shared_settings(private)}  # keys that don't tell the lines apart
 
     def place(experiment: Experiment) -> tuple[str, str | None]:
         if not (statement := experiment.first.summary["privacy"]):
@@ -57,7 +51,7 @@ def against_epsilon(study: Study) -> Iterator[Chart]:
         yield Chart("against-epsilon", f"{study.metric} against ε", caption, panels, notes)
 
 
-def against_keys(study: Study) -> Iterator[Chart]:
+def against_keys(study: RunSet) -> Iterator[Chart]:
     varied = [
         key
         for key in study.keys
@@ -69,7 +63,7 @@ def against_keys(study: Study) -> Iterator[Chart]:
             yield chart
 
 
-def _against_key(study: Study, key: str, notes: list[str]) -> Chart | None:
+def _against_key(study: RunSet, key: str, notes: list[str]) -> Chart | None:
     panels = _panels(study, key, key.__eq__, lambda e: (e.method, e.case.get(key)), notes)
     caption = f"How the final score depends on {key}. {study.explained(study.metric)} {BARS}"
     if any(key not in experiment.case for experiment in study.experiments):
@@ -87,7 +81,7 @@ def _promise(statement: dict[str, Any]) -> str:
 
 
 def _panels(
-    study: Study, x: str, across: Callable[[str], bool], place: Place, notes: list[str]
+    study: RunSet, x: str, across: Callable[[str], bool], place: Place, notes: list[str]
 ) -> list[Axes]:
     cases = {}
     for heading, experiments in study.panels(notes, across).items():
@@ -111,7 +105,7 @@ def _panels(
     return panels
 
 
-def _draw(study: Study, axes: Axes, shown: dict[str, Series], notes: list[str]) -> None:
+def _draw(study: RunSet, axes: Axes, shown: dict[str, Series], notes: list[str]) -> None:
     values = dict.fromkeys(v for series in shown.values() for v in series if v is not None)
     numbers = _numeric_axis(axes, list(values))
     places = numbers or _named_axis(axes, capped(values, MOST_NAMED_VALUES, "values", notes))

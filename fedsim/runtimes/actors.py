@@ -16,15 +16,13 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsim.base import console
-from fedsim.base.environment import environment
-from fedsim.base.errors import InputError, NodeLost, RunError, listed
-from fedsim.base.failures import explanation
+from fedsim.base.errors import InputError, NodeLost, RunError, explanation, listed
+from fedsim.base.processes import environment
 from fedsim.base.settings import Name, NonNegative, Positive
 from fedsim.config.checking import check
 from fedsim.config.config import Config
-from fedsim.protocol.channel import TIMEOUT
-from fedsim.protocol.grid import LocalGrid
-from fedsim.runtimes.simulation import NodeRows, Simulation
+from fedsim.protocol.channel import TIMEOUT, LocalGrid
+from fedsim.runtimes.local import NodeRows, Simulation
 
 START_SECONDS = 300
 FEWEST_CPUS = 0.1

@@ -13,18 +13,25 @@ from pydantic import StrictBool
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError, listed, suggest
 from fedsim.base.settings import REQUIRED, Count, Names, Positive
-from fedsim.cluster import comparison, flower, introductions, rehearsal, secure_checks, server
-from fedsim.cluster.agreement import take_census
-from fedsim.cluster.exchange import reaching
+from fedsim.cluster import flower, server
+from fedsim.cluster.agreement import (
+    check_secure_run,
+    check_secure_sites,
+    compare_sites,
+    refuse_other_codes,
+    take_census,
+)
 from fedsim.cluster.folder import Cluster, in_order
-from fedsim.cluster.grid import SiteGrid
-from fedsim.cluster.site import PATHS
+from fedsim.cluster.grid import Introductions, SiteGrid, reaching, recall_introductions, run_of
+from fedsim.cluster.server import throw_away
 from fedsim.config.config import Config, Runtime
-from fedsim.data import level_order, public_file
 from fedsim.data.partition import Auto, Natural
+from fedsim.data.public import require_public
 from fedsim.data.statistics import Description
-from fedsim.method.census import Census
-from fedsim.runtimes.simulation import findings, simulated_data
+from fedsim.data.tables import level_order
+from fedsim.method.federation import Census
+from fedsim.runtimes.local import findings, simulated_data
+from fedsim.site.settings import PATHS
 
 
 @dataclass(kw_only=True)
@@ -40,12 +47,12 @@ class FlowerRuntime(Runtime):
 
     def __post_init__(self) -> None:
         self._resuming = False
-        self._recalled: introductions.Introductions = {}
+        self._recalled: Introductions = {}
         self._run: str | None = None
 
     def recall(self, vault: Path) -> None:
-        self._resuming, self._recalled = True, introductions.recall(vault)
-        self._run = introductions.run_of(vault)
+        self._resuming, self._recalled = True, recall_introductions(vault)
+        self._run = run_of(vault)
 
     def masks_sums(self) -> bool:
         return self.secure
@@ -70,14 +77,14 @@ class FlowerRuntime(Runtime):
             elif (features := getattr(config.data, "features", None)) is not None:
                 formula = config.data.parsed_formula
                 names = [n for v in formula.variables for n in v.names] if formula else features
-                public_file.require(dict.fromkeys([*names, config.data.target_name]), config.data)
+                require_public(dict.fromkeys([*names, config.data.target_name]), config.data)
             raise InputError(
                 "On a cluster, a private run can't learn its columns' scales and levels from the "
                 "data. Give each as a public value, the target too, as in "
                 "'data.public={age:{center:55,scale:10},sex:[f,m],outcome:[no,yes]}'."
             )
         if self.secure:
-            secure_checks.check_run(config)
+            check_secure_run(config)
         tree = {key: value for key, value in config.tree.items() if key not in ("out", "runtime")}
         if self.cluster is None:
             return self._rehearse(config, tree)
@@ -119,17 +126,17 @@ class FlowerRuntime(Runtime):
         if "columns" not in told[0]:
             return orders
         if not config.data.public:
-            comparison.refuse_other_codes(self._grid.sites, told, self._settled)
+            refuse_other_codes(self._grid.sites, told, self._settled)
         if config.privacy is not None or len(told) < 2:  # a verdict has no noise
             return []
         whole = [] if config.data.public else whole
-        return orders + comparison.findings(self._grid, told, whole, target, self._resuming)
+        return orders + compare_sites(self._grid, told, whole, target, self._resuming)
 
     def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)
         known.warnings += findings(dataset, config, self._resuming)
         del dataset
-        cluster = rehearsal.throw_away(len(known.bounds) - 1, self.secure)
+        cluster = throw_away(len(known.bounds) - 1, self.secure)
         console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
         grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
         told = take_census(grid, sites, tree, self.secure)[0]
@@ -150,7 +157,7 @@ class FlowerRuntime(Runtime):
         if (self.min_nodes or 1) > len(wanted):
             raise InputError(f"runtime.min_nodes is more than the {len(wanted)} sites. Lower it.")
         if self.secure:
-            secure_checks.check_sites(wanted, self.min_nodes)
+            check_secure_sites(wanted, self.min_nodes)
         control = self._cleanup.enter_context(closing(server.control(cluster)))
         try:
             link = self._cleanup.enter_context(control.submitted())

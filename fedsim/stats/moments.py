@@ -112,3 +112,104 @@ def _spectrum(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 @lru_cache
 def _triangle(width: int) -> tuple[np.ndarray, ...]:
     return np.triu_indices(width)
+
+
+# -- Symmetric matrices as vectors of the same norm, which take half the room.
+#
+# Noise of deviation s in such a vector is s on the matrix's diagonal, and s/√2 off it.
+
+
+def packed(matrices: np.ndarray) -> np.ndarray:
+    return pack(matrices) * pack(_stretch(matrices.shape[-1]))
+
+
+def packed_squares(rows: np.ndarray) -> np.ndarray:
+    """For each row u, the matrix uuᵀ as a vector. Its norm is ‖u‖²."""
+    columns = np.ascontiguousarray(rows.T)
+    size = len(columns)
+    packed, first = np.empty((size * (size + 1) // 2, len(rows))), 0
+    for place, column in enumerate(columns):
+        packed[first] = column * column
+        last = first + size - place
+        np.multiply(columns[place + 1 :], math.sqrt(2) * column, out=packed[first + 1 : last])
+        first = last
+    return packed.T
+
+
+def unpacked(vector: np.ndarray) -> np.ndarray:
+    matrix = unpack(vector)
+    return matrix / _stretch(len(matrix))
+
+
+def _stretch(width: int) -> np.ndarray:
+    return np.sqrt(2 - np.eye(width))
+
+
+# -- Many small least-squares problems at once, where LAPACK's fixed cost for each would dominate.
+
+FEWEST_PROBLEMS, MOST_WIDTH = 200, 32
+
+
+def elimination_pays(moments: np.ndarray) -> bool:
+    return len(moments) >= FEWEST_PROBLEMS and math.isqrt(2 * moments.shape[1]) <= MOST_WIDTH
+
+
+def solve_by_elimination(moments: np.ndarray, ridge: np.ndarray, stretch: float) -> np.ndarray:
+    """θ for each row of packed moments, with a slope's diagonal entry d as d · stretch + ridge.
+
+    It is Gaussian elimination with the problems along the last axis. A positive definite matrix
+    needs no pivoting.
+    """
+    width = math.isqrt(2 * moments.shape[1])
+    size, first = width - 1, 0
+    upper = np.empty((size, width, len(moments)))
+    pivots = np.empty((size, len(moments)))
+    for i in range(size):
+        row = upper[i, i:]
+        row[:] = moments[:, first : first + width - i].T
+        if i < size - 1:
+            row[0] = row[0] * stretch + ridge
+        row -= np.einsum("kp,kjp->jp", upper[:i, i] / pivots[:i], upper[:i, i:])
+        pivots[i], first = row[0], first + width - i
+    theta = upper[:, -1]
+    for i in reversed(range(size)):
+        theta[i] -= np.einsum("jp,jp->p", upper[i, i + 1 : -1], theta[i + 1 :])
+        theta[i] /= pivots[i]
+    return theta.T
+
+
+# -- Exact ridge regression for many clients at once, each on its own rows.
+
+# The loss is the mean squared error plus a penalty times ‖slopes‖².
+PENALTIES = np.array([0, *np.logspace(-4, 2, 13), 1e6])
+
+
+def ridge(
+    rows: Rows, starts: np.ndarray, sizes: np.ndarray, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each client and penalty: (slopes, intercept), and the leave-one-out squared error."""
+    width = int(np.prod(rows.x.shape[1:]))
+    theta = np.zeros((len(sizes), len(penalties), width + 1))
+    errors = np.zeros((len(sizes), len(penalties)))
+    rounding = 1e-13 if rows.x.dtype == np.float64 else 1e-7
+    for clients, index, real in padded(starts, sizes, 3 * width + len(penalties)):
+        n, mask = sizes[clients, None, None], real[..., None]
+        x = rows.x[index].reshape(*index.shape, width).astype(np.float64) * mask
+        y = rows.y[index][..., None] * mask
+        x_mean, y_mean = x.sum(1, keepdims=True) / n, y.sum(1, keepdims=True) / n
+        y = (y - y_mean) * mask
+        u, s, vt = np.linalg.svd((x - x_mean) * mask, full_matrices=False)
+        s = s[..., None]
+        # Below this a direction is rounding error: a constant or collinear column.
+        kept = s > rounding * np.sqrt(np.square(x).sum((1, 2), keepdims=True))
+        gain = kept * s / np.where(kept, s**2 + n * penalties, 1)
+        projected = gain * (u.mT @ y)
+        slopes = vt.mT @ projected
+        theta[clients] = np.concatenate([slopes, y_mean - x_mean @ slopes], axis=1).mT
+
+        slack = 1 - 1 / n - np.square(u) @ (gain * s)
+        residuals = (y - u @ (s * projected)) / np.maximum(slack, 1e-9)
+        # An exact fit says nothing about a row that is left out, so it must never look best.
+        squares = np.where(slack > 1e-9, np.square(residuals), np.inf)
+        errors[clients] = np.where(mask & (n > 1), squares, 0).sum(1)
+    return theta, errors

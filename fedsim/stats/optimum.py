@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK, Rows
-from fedsim.data.task import log_probabilities
+from fedsim.data.schema import log_probabilities
 from fedsim.stats.moments import inverse
 
 # Sites answer no phase that begins with _, and these sums tell more than SGD's own.

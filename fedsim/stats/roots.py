@@ -11,8 +11,7 @@ import numpy as np
 
 from fedsim.data.rows import Rows, padded
 from fedsim.data.schema import Schema
-
-from .moments import pack
+from fedsim.stats.moments import pack
 
 FAINT = 1e-9  # in moments with a unit diagonal, a smaller eigenvalue has few correct digits
 # Shares of a value's size that may be rounding, in the file or in the encoding.

@@ -1,22 +1,100 @@
 """Local training for many clients at once. The largest come first, so the active are a prefix."""
 
-from collections.abc import Iterator
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.base.devices import chunk_size
 from fedsim.data.rows import CHUNK
-from fedsim.models.network import Stack
-from fedsim.protocol.cohort import Cohort
+from fedsim.models.network import Network, Stack
+from fedsim.protocol.state import Cohort
 from fedsim.training import optimisers
-from fedsim.training.draws import Draw, draws, local_draws
-from fedsim.training.feed import Feed
-from fedsim.training.kernels import Kernel
-from fedsim.training.plain import PlainLoop
-from fedsim.training.settings import Recipe
+from fedsim.training.layers import (
+    BATCHED_LAYERS,
+    BatchedDropout,
+    BatchedSequential,
+    Context,
+    Step,
+    times,
+)
+from fedsim.training.plain import Batch, Feed, PlainLoop
+from fedsim.training.settings import Draw, Hyperparameters, draws, local_draws
+
+# -- One gradient computation for many clients: by the module's own `forward`.
+
+
+class Kernel(ABC):
+    keeps_rows_apart = True  # or only clients, so that a client's rows may act on each other
+    skips_lone_rows = False  # as the plain loop does, where BatchNorm can't take a batch of one
+    chunks = 1  # of activations in one pass
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.module = network, network.module
+
+    @abstractmethod
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
+        """Add `factor` times each client's gradient to its row of `into`, which may be `at`.
+
+        A buffer gets its change, with no factor. Returns each client's weighted loss.
+        """
+
+
+class BatchedKernel(Kernel):
+    """Runs the module's own `forward`, with its layers swapped for their batched forms."""
+
+    def __init__(self, network: Network, channels_last: bool) -> None:
+        super().__init__(network)
+        module = copy.deepcopy(network.module).train()
+        named = module.named_parameters()
+        places = {id(p): place for place, p in enumerate(p for _, p in named if p.requires_grad)}
+        self.context = Context(places, channels_last)
+        self.module = self._swapped(module)
+
+    def _swapped(self, module: nn.Module) -> nn.Module:
+        batched = BATCHED_LAYERS.get(type(module))
+        trains = any(p.requires_grad for p in module.parameters(recurse=False))
+        if batched is not None and (trains or batched is BatchedDropout):
+            return batched(module, self.context)
+        for name, child in list(module._modules.items()):
+            if child is not None:
+                setattr(module, name, self._swapped(child))
+        if type(module) is nn.Sequential:
+            module.__class__ = BatchedSequential
+        return module
+
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
+        step = self.context.step = Step(at, batch.x.shape[1], batch.real_rows, batch.seeds)
+        losses = self.network.objective.losses(
+            self.module(batch.x.flatten(0, 1)), batch.y.flatten(0, 1)
+        )
+        losses = losses.view_as(batch.weights).to(batch.weights.dtype)
+        leaves = [leaf for _, leaf in step.leaves]
+        gradients = torch.autograd.grad(losses, leaves, batch.weights, allow_unused=True)
+        with torch.no_grad():
+            for (place, _), gradient in zip(step.leaves, gradients, strict=True):
+                if place is not None and gradient is not None:
+                    into[place].add_(gradient, alpha=factor)
+            for place, left, right in step.products:
+                add_product(into[place], left, right, factor)
+            step.products.clear()
+            return torch.linalg.vecdot(losses, batch.weights)
+
+
+def add_product(into: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+    """Add factor · leftᵀ right, for each client."""
+    if left.shape[1] == 1:  # an outer product, at which baddbmm is slow
+        into.addcmul_(left.mT, right, value=factor)
+    else:
+        into.baddbmm_(left.mT, right, alpha=factor)
+
+
+# -- Local training for many clients at once.
 
 FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
 FEWEST_CLIENTS = 4
@@ -29,7 +107,7 @@ class BatchedLoop:
         self._plain = PlainLoop(kernel.network, feed)
 
     def sgd(
-        self, starts: Tensor, cohort: Cohort, recipe: Recipe, correction: Tensor | None
+        self, starts: Tensor, cohort: Cohort, recipe: Hyperparameters, correction: Tensor | None
     ) -> tuple[Tensor, np.ndarray]:
         """Each client's change, and its mean loss on the way."""
         network = self._network
@@ -48,7 +126,7 @@ class BatchedLoop:
         return changes, losses
 
     def summed_sgd(
-        self, start: Tensor, cohort: Cohort, recipe: Recipe
+        self, start: Tensor, cohort: Cohort, recipe: Hyperparameters
     ) -> tuple[Tensor, np.ndarray]:
         """As `sgd`, but the changes are only summed, each times its client's rows."""
         network = self._network
@@ -99,7 +177,7 @@ class BatchedLoop:
             tensor[lone] = rows
 
     def _descend(
-        self, anchors: Stack, group: Cohort, recipe: Recipe, correction: Stack
+        self, anchors: Stack, group: Cohort, recipe: Hyperparameters, correction: Stack
     ) -> tuple[Stack, np.ndarray]:
         # Each tensor in a block of its own, as baddbmm is three times slower on views.
         own = [self._network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
@@ -169,3 +247,121 @@ class BatchedLoop:
 
 def _zeros(stack: Stack) -> Stack:
     return [torch.zeros_like(each) for each in stack]
+
+
+# -- Backpropagation by hand through a plain stack of linear layers, BatchNorm and activations.
+#
+# With few rows, autograd and the modules' calls cost more than the arithmetic.
+
+aten = torch.ops.aten
+# Each function, and how it passes a gradient back, given its output.
+ACTIVATIONS: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    nn.ReLU: (torch.relu, lambda gradient, out: aten.threshold_backward.default(gradient, out, 0)),
+    nn.Tanh: (torch.tanh, aten.tanh_backward.default),
+    nn.Sigmoid: (torch.sigmoid, aten.sigmoid_backward.default),
+}
+
+
+class DenseKernel(Kernel):
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        layers = list(_layers(network.module))
+        if type(layers[0]) is nn.Flatten:
+            layers.pop(0)
+        self._layers, self._kinds = layers, [type(layer) for layer in layers]
+        # Then the stack is each layer's weight and bias in turn, and last the running statistics.
+        own = [p for layer in layers for p in layer.parameters() if p.requires_grad]
+        norms = [layer for layer in layers if type(layer) is nn.BatchNorm1d]
+        whole = len(own) == len(set(own)) == 2 * (self._kinds.count(nn.Linear) + len(norms))
+        if (
+            not whole
+            or len(network.layout) != len(own) + 2 * len(norms)
+            or network.objective.own_loss
+            or network.schema.task.shape
+            or self._kinds[0] not in (nn.Linear, nn.BatchNorm1d)
+            or {*self._kinds} - {nn.Linear, nn.BatchNorm1d, *ACTIVATIONS}
+        ):
+            raise NotImplementedError("not a plain stack")
+        self.keeps_rows_apart = not norms
+
+    def add_gradients(self, at: Stack, batch: Batch, into: Stack, factor: float) -> Tensor:
+        values, place = [batch.x.flatten(2)], 0
+        norms: list[_Normalised] = []
+        for layer, kind in zip(self._layers, self._kinds, strict=True):
+            if kind is nn.Linear:
+                values.append(times(values[-1], at[place].mT).add_(at[place + 1].unsqueeze(1)))
+                place += 2
+            elif kind is nn.BatchNorm1d:
+                first = self.network.trainable_tensors + 2 * len(norms)
+                norms.append(norm := _Normalised(layer, values[-1], batch.weights))
+                norm.track(at[first : first + 2], into[first : first + 2])
+                values.append(at[place + 1][:, None].addcmul(norm.x, at[place][:, None]))
+                place += 2
+            else:
+                values.append(ACTIVATIONS[kind][0](values[-1]))
+        losses, gradient = self._losses_and_slopes(values[-1], batch.y)
+        gradient *= batch.weights.unsqueeze(2)
+        for kind in reversed(self._kinds):
+            out = values.pop()
+            if kind is nn.Linear:
+                place -= 2
+                # This comes first, as `into` may be `at`.
+                before = times(gradient, at[place]) if place else gradient
+                add_product(into[place], gradient, values[-1], factor)
+                into[place + 1].add_(gradient.sum(1), alpha=factor)
+                gradient = before
+            elif kind is nn.BatchNorm1d:
+                place -= 2
+                gradient, *slopes = norms.pop().backward(gradient, at[place])
+                for tensor, slope in zip(into[place : place + 2], slopes, strict=True):
+                    tensor.add_(slope, alpha=factor)
+            else:
+                gradient = ACTIVATIONS[kind][1](gradient, out)
+        return torch.linalg.vecdot(losses, batch.weights)
+
+    def _losses_and_slopes(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Objective.losses`, with their gradients in the outputs."""
+        if outputs.shape[2] > 1:
+            # Classes go along the middle axis, where a softmax over a few is several times faster.
+            logs, labels = outputs.mT.contiguous().log_softmax(1), y.unsqueeze(1)
+            losses = logs.gather(1, labels).neg_().squeeze(1)
+            slopes = logs.exp_().scatter_add_(1, labels, logs.new_full(labels.shape, -1))
+            return losses, slopes.mT
+        losses = self.network.objective.losses(outputs.flatten(0, 1), y.flatten()).view_as(y)
+        means = outputs if self.network.schema.classes is None else outputs.sigmoid()
+        return losses, means - y.unsqueeze(2)
+
+
+class _Normalised:
+    """A BatchNorm's input, standardised by the mean and variance of each client's real rows."""
+
+    def __init__(self, layer: Any, x: Tensor, weights: Tensor) -> None:
+        real = (weights > 0).unsqueeze(2).to(x.dtype)
+        self._momentum, self._rows = layer.momentum, real.sum(1, keepdim=True)
+        self._shares = real / self._rows
+        self._mean = self._shares.mT @ x
+        x = (x - self._mean).mul_(real)
+        self._variance = self._shares.mT @ x.square()
+        self._scale = (self._variance + layer.eps).rsqrt_()
+        self.x = x.mul_(self._scale)
+
+    def track(self, at: Stack, into: Stack) -> None:
+        """Adds the changes of the running mean and variance."""
+        unbiased = self._variance * (self._rows / (self._rows - 1))
+        for new, old, tensor in zip((self._mean, unbiased), at, into, strict=True):
+            tensor.add_(new[:, 0] - old, alpha=self._momentum)
+
+    def backward(self, gradient: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the input, the weight and the bias."""
+        of_weight, of_bias = (gradient * self.x).sum(1), gradient.sum(1)
+        common = of_bias[:, None].addcmul(self.x, of_weight[:, None])
+        of_input = gradient.addcmul(common, self._shares, value=-1)
+        return of_input.mul_(self._scale * weight[:, None]), of_weight, of_bias
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for child in module:
+            yield from _layers(child)
+    else:
+        yield module

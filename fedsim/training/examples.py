@@ -55,7 +55,10 @@ class PerExample:
 
     def gradients(self, at: np.ndarray, x: Tensor, y: Tensor) -> tuple[Factored, np.ndarray]:
         """A gradient and a loss for each row."""
-        from fedsim.training.row_formulas import joined, layer_blocks  # Opacus is slow to import
+        from fedsim.training.row_formulas import (
+            joined,  # Opacus is slow to import
+            layer_blocks,  # Opacus is slow to import
+        )
 
         network, self._calls = self._network, []
         values = network.views(network.tensor(at)).values()

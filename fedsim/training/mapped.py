@@ -13,10 +13,10 @@ from torch.func import functional_call, vmap
 
 from fedsim.models.network import Network, Stack
 from fedsim.training import plain
-from fedsim.training.feed import Batch
-from fedsim.training.kernels import Kernel
+from fedsim.training.batched import Kernel
 from fedsim.training.layers import BATCH_NORM
-from fedsim.training.rules import Rules
+from fedsim.training.plain import Batch
+from fedsim.training.vmap_rules import Rules
 
 
 class _Loss(nn.Module):

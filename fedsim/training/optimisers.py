@@ -1,12 +1,15 @@
 """Local optimisers for many clients at once, with the formulas of torch.optim."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from fedsim.models.network import Stack
-from fedsim.training.settings import Recipe
+from fedsim.training.settings import Hyperparameters
 
 BETA2, EPSILON = 0.999, 1e-8  # Adam's
 
@@ -14,7 +17,7 @@ BETA2, EPSILON = 0.999, 1e-8  # Adam's
 class LocalOptimiser(ABC):
     """Its state has a row for each client. Those that still have batches are a prefix."""
 
-    def __init__(self, recipe: Recipe, parameters: Stack) -> None:
+    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
         self.recipe = recipe
 
     def step(self, parameters: Stack, gradients: Stack) -> None:
@@ -34,7 +37,7 @@ class LocalOptimiser(ABC):
 class Momentum(LocalOptimiser):
     """m ← momentum · m + g."""
 
-    def __init__(self, recipe: Recipe, parameters: Stack) -> None:
+    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
         super().__init__(recipe, parameters)
         self._m = [torch.zeros_like(each) for each in parameters] if recipe.momentum else []
 
@@ -50,7 +53,7 @@ class Momentum(LocalOptimiser):
 class Adam(LocalOptimiser):
     """m̂ / (√v̂ + ε), with each client's bias corrected for its own number of steps."""
 
-    def __init__(self, recipe: Recipe, parameters: Stack) -> None:
+    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
         super().__init__(recipe, parameters)
         self._m, self._v = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
         self._steps = parameters[0].new_zeros(len(parameters[0]), dtype=torch.float64)
@@ -71,12 +74,79 @@ class Adam(LocalOptimiser):
         return [*self._m, *self._v, self._steps]
 
 
-def for_many(recipe: Recipe, parameters: Stack) -> LocalOptimiser:
+def for_many(recipe: Hyperparameters, parameters: Stack) -> LocalOptimiser:
     return (Adam if recipe.optimizer == "adam" else Momentum)(recipe, parameters)
 
 
-def for_one(recipe: Recipe, parameters: list[Tensor]) -> torch.optim.Optimizer:
+def for_one(recipe: Hyperparameters, parameters: list[Tensor]) -> torch.optim.Optimizer:
     lr, decay = recipe.lr, recipe.weight_decay
     if recipe.optimizer == "adam":
         return torch.optim.Adam(parameters, lr, (recipe.momentum, BETA2), EPSILON, decay)
     return torch.optim.SGD(parameters, lr, recipe.momentum, weight_decay=decay)
+
+
+# -- Arithmetic on a row of parameters for each client, on all cores. Only `scale_rows` works in
+# place.
+
+
+class Remembered(np.ndarray):
+    """Clients' state, read-only. Its next value is computed where it will be kept, uncopied."""
+
+    rows: np.ndarray | None = None
+    room: np.ndarray | None = None
+
+
+def remembered(rows: np.ndarray, room: np.ndarray) -> np.ndarray:
+    view = rows.view(Remembered)
+    view.rows, view.room, view.flags.writeable = rows, room, False
+    return view
+
+
+def lerp(start: np.ndarray, end: np.ndarray, weight: float) -> np.ndarray:
+    """(1 − weight) · start + weight · end."""
+    return _apply(torch.lerp, start, end, weight=weight)
+
+
+def add(start: np.ndarray, step: np.ndarray, times: float) -> np.ndarray:
+    """start + times · step."""
+    return _apply(torch.add, start, step, alpha=times)
+
+
+def sub(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """first − second."""
+    result = np.empty(first.shape, first.dtype)
+    torch.sub(_tensor(first), _tensor(second), out=torch.from_numpy(result))
+    return result
+
+
+def sum_of_rows(rows: np.ndarray) -> np.ndarray:
+    result, tensor = np.empty(rows.shape[1], rows.dtype), _tensor(rows)
+    torch.mv(tensor.T, tensor.new_ones(len(rows)), out=torch.from_numpy(result))
+    return result
+
+
+def row_norms(rows: np.ndarray, block: int) -> np.ndarray:
+    """Summed in blocks, as one long float32 sum would fall short. Their squares may overflow."""
+    whole, tensor = rows.shape[1] // block * block, _tensor(rows)
+    blocks = vector_norm(tensor[:, :whole].unflatten(1, (whole // block, block)), dim=2)
+    return vector_norm(torch.cat([blocks, tensor[:, whole:]], 1).double(), dim=1).numpy()
+
+
+def scale_rows(rows: np.ndarray, factors: np.ndarray) -> None:
+    """Each row by its own factor, in place."""
+    torch.from_numpy(rows).mul_(torch.from_numpy(factors.astype(rows.dtype))[:, None])
+
+
+def _apply(operation: Any, first: np.ndarray, second: np.ndarray, **options: float) -> np.ndarray:
+    room = None
+    if isinstance(first, Remembered):
+        room, first.room = first.room, None
+    result = np.empty(first.shape, first.dtype) if room is None else room
+    operation(_tensor(first), _tensor(second), out=torch.from_numpy(result), **options)
+    return result
+
+
+def _tensor(rows: np.ndarray) -> Tensor:
+    if isinstance(rows, Remembered) and rows.rows is not None:
+        return torch.from_numpy(rows.rows)  # torch would warn of a read-only array, or need a copy
+    return torch.from_numpy(np.require(rows, requirements="W"))

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from fedsim.data.rows import Rows
 from fedsim.models.network import Network
-from fedsim.protocol.cohort import Cohort
+from fedsim.protocol.state import Cohort
 from fedsim.training.batched import BatchedLoop
-from fedsim.training.buffers import BufferChanges
-from fedsim.training.draws import draws
 from fedsim.training.examples import PerExample, per_example
 from fedsim.training.factored import Factored
-from fedsim.training.feed import Feed, Transform
-from fedsim.training.plain import PlainLoop
-from fedsim.training.settings import Recipe, Sgd, check_batch_size
+from fedsim.training.plain import Feed, PlainLoop, Transform
+from fedsim.training.settings import BufferChanges, Hyperparameters, Sgd, check_batch_size, draws
 from fedsim.training.trial import choose_path
 
 
@@ -194,9 +191,9 @@ class Trainer:
         finally:
             self._buffers = None
 
-    def _recipe(self, how: Sgd, cohort: Cohort) -> Recipe:
+    def _recipe(self, how: Sgd, cohort: Cohort) -> Hyperparameters:
         check_batch_size(how.batch_size, self._least_rows)
-        return Recipe.of(how, cohort.round, self._rounds, self._least_rows)
+        return Hyperparameters.of(how, cohort.round, self._rounds, self._least_rows)
 
     def _each(self, vectors: np.ndarray, cohort: Cohort) -> Tensor:
         if np.any(np.diff(cohort.sizes) > 0):

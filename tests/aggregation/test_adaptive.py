@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from fedsim.aggregation.private import Private
+from fedsim.audit.attack import audit
 from fedsim.base.errors import InputError, RunError
-from fedsim.cli.auditing import audit
-from fedsim.cluster import exchange, server
-from fedsim.cluster.budget import Budget, Ledger
+from fedsim.cluster import grid, server
 from fedsim.engine.experiment import resume
 from fedsim.privacy import adaptive
 from fedsim.privacy.factorisations import MECHANISMS
-from fedsim.privacy.form import NORM, UPDATE
+from fedsim.privacy.settings import NORM, UPDATE
+from fedsim.site.budget import Budget, Ledger
 from tests.support import secure
 from tests.support.helpers import assert_same_bits, scale_noise, tensors
 from tests.support.rounds import crashed
@@ -138,7 +138,7 @@ def test_sites_with_budgets_are_charged_as_for_a_fixed_norm(tmp_path, run, monke
     budget = {"epsilon": 9, "delta": 1e-5, "unit": "example", "colluders": 1}
     sites = Wire(secure.make_cluster(tmp_path))
     monkeypatch.setattr(server, "control", lambda cluster: sites)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     for site in secure.SITES:
         reading = {"target": "event", "features": ["x", "z", "ward"]}
         configure(sites.cluster.bundle(site), budget=budget, data=reading)

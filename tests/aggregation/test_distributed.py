@@ -5,13 +5,12 @@ import pytest
 from scipy import linalg
 
 import fedsim
-from fedsim.aggregation.private import Private
-from fedsim.aggregation.private_sender import PrivateSender
-from fedsim.cli.auditing import audit
+from fedsim.aggregation.private import Private, PrivateSender
+from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
-from fedsim.privacy.form import UPDATE
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.protocol.grid import LocalGrid
+from fedsim.privacy.settings import UPDATE
+from fedsim.protocol.channel import LocalGrid
 from fedsim.runtimes.local import LocalRuntime
 from tests.aggregation.test_statistics import ALL, OWN, SIGMA, Moments, own_method  # noqa: F401
 from tests.support.helpers import assert_same_bits, scale_noise

@@ -5,7 +5,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from fedsim.aggregation import column_sums, masks
+from fedsim.aggregation import masks
+from fedsim.aggregation.secure import column_sums, pooled_columns, unmasked_outline
 from fedsim.base.errors import RunError
 
 
@@ -97,9 +98,9 @@ def test_column_sums_give_the_pooled_mean_and_variance(mean, spread):
         for x in parts
     ]
     described = [{"target": each, "columns": {}} for each in [*described, {"count": 0}]]
-    sums = [column_sums.sums(each, {}, secret(i)) for i, each in enumerate(described)]
-    outlines = list(map(column_sums.outline, described))
-    found = column_sums.pooled(outlines, {}, masks.unmasked(uploads(sums))[0])["target"]
+    sums = [column_sums(each, {}, secret(i)) for i, each in enumerate(described)]
+    outlines = list(map(unmasked_outline, described))
+    found = pooled_columns(outlines, {}, masks.unmasked(uploads(sums))[0])["target"]
     rows = np.concatenate(parts)
     assert found["count"] == len(rows)
     assert found["mean"] == [pytest.approx(rows.mean(), rel=1e-15, abs=0) if spread else mean]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.sgd.fedavg import FedAvg
 from scipy import linalg
 
 import fedsim
@@ -16,7 +16,8 @@ from fedsim.engine import loop
 from fedsim.engine.experiment import resume
 from fedsim.method.node import Node
 from fedsim.participation import Cyclic
-from fedsim.privacy import gaussian, noise
+from fedsim.privacy.accounting import gaussian_sigma
+from fedsim.privacy.mechanism import NoiseStream
 from fedsim.training.examples import per_example
 from tests.support.helpers import (
     assert_same_bits,
@@ -95,7 +96,7 @@ def test_the_noise_that_a_run_adds(
 
 @pytest.fixture
 def silent(monkeypatch):
-    monkeypatch.setattr(noise.NoiseStream, "at", lambda self, step: 0.0)
+    monkeypatch.setattr(NoiseStream, "at", lambda self, step: 0.0)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_secret_cohorts_are_never_published(run, setting):
     result = run(SMALL, setting)
     privacy = result.summary["privacy"]
     assert privacy["amplification"] in ("poisson", "balls_in_bins")
-    assert privacy["noise_multiplier"] < 3 * gaussian.sigma(4, privacy["delta"])
+    assert privacy["noise_multiplier"] < 3 * gaussian_sigma(4, privacy["delta"])
     assert list(result.history.columns) == ["round"]
     assert result.summary["updates"] is None
 
@@ -224,7 +225,7 @@ def test_each_client_is_charged_for_its_own_releases(run):
     assert clients["releases"].sum() == 24
     assert multiplier == pytest.approx(2 * clients["releases"].max() ** 0.5 * 1.081162, rel=1e-6)
     for row in clients.query("releases > 0").itertuples():
-        assert gaussian.sigma(row.epsilon, 1e-5) == pytest.approx(
+        assert gaussian_sigma(row.epsilon, 1e-5) == pytest.approx(
             multiplier / 2 / row.releases**0.5
         )
 

@@ -7,8 +7,7 @@ import pytest
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 import fedsim
-from fedsim.privacy import noise
-from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.mechanism import Mechanism, NoiseStream
 from tests.support.leaky_modules import LOUD
 from tests.support.methods import Stepping
 
@@ -136,7 +135,7 @@ def test_a_strategy_that_reads_the_replies_itself_is_refused(run):
 
 @pytest.mark.slow
 def test_the_statement_gives_epsilon_for_replaced_values(run, monkeypatch):
-    monkeypatch.setattr(noise.NoiseStream, "at", lambda self, step: 0.0)
+    monkeypatch.setattr(NoiseStream, "at", lambda self, step: 0.0)
     words = "data=mixture data.clients=12 rounds=4 privacy=gaussian"
     privacy = run(words, "strategy=dp_sgd").summary["privacy"]
     curve = pld.from_gaussian_mechanism(1.081162, sensitivity=2, value_discretization_interval=1e-3)

@@ -10,15 +10,15 @@ import pandas as pd
 import pytest
 from dp_accounting.pld import privacy_loss_distribution as pld
 from fedsim.clients.sgd import FedAvgClient
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.sgd.fedavg import FedAvg
 
 import fedsim
+from fedsim.audit.attack import audit
 from fedsim.cli import main
-from fedsim.cli.auditing import audit
 from fedsim.cluster import server
 from fedsim.cluster.folder import initialise
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.protocol.grid import LocalGrid
+from fedsim.protocol.channel import LocalGrid
 from tests.support.sites import Wire, configure, ledger
 
 WIDTH, SIGMA = 20_000, 1.081162  # σ(4, 1e-5)
@@ -249,9 +249,7 @@ def test_what_was_asked_without_noise_is_still_listed_after_a_resume(monkeypatch
 
     monkeypatch.setattr(FedAvg, "initial_state", asking)
     monkeypatch.setattr(FedAvgClient, "largest", MomentsClient.largest, raising=False)
-    with pytest.raises(
-        fedsim.RunError, match="release can't use the clients' answers to"
-    ):
+    with pytest.raises(fedsim.RunError, match="release can't use the clients' answers to"):
         fedsim.run(f"{OWN} privacy=gaussian out=release")
     fedsim.run(f"{OWN} privacy=gaussian privacy.noise_source=seed out=run")
     Path("run/summary.json").unlink()

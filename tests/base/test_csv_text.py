@@ -4,12 +4,12 @@ import io
 import numpy as np
 import pandas as pd
 
-from fedsim.base import csv_text
-from fedsim.base.csv_text import from_csv_cell, to_csv
+from fedsim.base import files
+from fedsim.base.files import from_csv_cell, to_csv
 
 
 def test_numbers_are_spelled_as_pandas_spells_them(monkeypatch):
-    monkeypatch.setattr(csv_text, "BLOCK", 1)
+    monkeypatch.setattr(files, "BLOCK", 1)
     rng = np.random.default_rng(0)
     powers = 10.0 ** np.arange(-25, 25)
     edges = [0.0, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308]

@@ -11,8 +11,8 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.config import overrides
 from fedsim.config.checking import load_config
+from fedsim.config.options import option_files
 from tests.support.helpers import fedsim_command, save, unequal_table
 
 REQUIRED = {
@@ -22,7 +22,7 @@ REQUIRED = {
     "strategy=auto": "data.formula=lifeExp~year",
     "partition=flower": "partition.partitioner=IidPartitioner",
 }
-OPTIONS = [(group, name) for group, names in overrides.options().items() for name in names]
+OPTIONS = [(group, name) for group, names in option_files().items() for name in names]
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 """What a plan costs a site."""
 
-from fedsim.cluster.budget import cost
 from fedsim.privacy.factorisations import Workload
 from fedsim.privacy.plan import STORED_KEYS, Plan
+from fedsim.site.budget import cost
 
 
 def test_a_site_can_account_for_a_wide_band():

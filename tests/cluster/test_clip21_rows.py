@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from flwr.app import RecordDict
 
-from fedsim.cluster.budget import Budget, Ledger
 from fedsim.protocol.messages import from_record, to_record
+from fedsim.site.budget import Budget, Ledger
 from tests.cluster.test_secure import PUBLIC, sites  # noqa: F401
 from tests.support.secure import CLASS, SITES, arrays_of
 from tests.support.sites import configure

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim.cluster import server
-from fedsim.cluster.coarsening import coarse_scores, coarsened
 from fedsim.cluster.folder import initialise
-from fedsim.data.ranking import calibration_sums
+from fedsim.metrics.ranking import calibration_sums
 from fedsim.protocol.messages import from_record
+from fedsim.site.rules import coarse_scores, coarsened
 from tests.support.sites import Wire, configure
 
 

@@ -10,10 +10,11 @@ from scipy.optimize import root
 from scipy.special import expit
 
 import fedsim
-from fedsim.cluster import exchange, record, server
-from fedsim.cluster.equality import Blinder
+from fedsim.cluster import grid, server
 from fedsim.cluster.folder import initialise
 from fedsim.protocol.messages import from_json_array
+from fedsim.site import record
+from fedsim.site.comparison import Blinder
 from tests.support.secure import SITES, arrays_of, assert_only_masks, pin
 from tests.support.sites import Wire, configure
 
@@ -68,7 +69,7 @@ class Sites(Wire):
 def sites(request, tmp_path, run, monkeypatch):
     wire = Sites(tmp_path, run, getattr(request, "param", False))
     monkeypatch.setattr(server, "control", lambda cluster: wire)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return wire
 
 
@@ -90,7 +91,7 @@ def test_the_site_and_the_column_are_named_and_recorded(sites):
     said = sites.warnings(GLM)
     assert "age is on another scale at b than at a, c." in said
     assert "smoker has levels at c (N, Y) that no other site has" in said
-    terms = [entry.get("terms", {}) for entry in record.entries(sites.cluster.bundle("b"))]
+    terms = [entry.get("terms", {}) for entry in record.read_entries(sites.cluster.bundle("b"))]
     assert [list(each["verdicts"]) for each in terms if "verdicts" in each] == [["age"]]
     if sites.secure:
         assert_only_masks([reply for *_, reply in sites.heard])

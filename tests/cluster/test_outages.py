@@ -14,8 +14,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from fedsim.base.processes import free_port
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.processes import free_port
 from tests.support.helpers import COMMAND, alive, assert_same_model, unequal_table, wait_for
 from tests.support.rounds import (
     before_each_round,

@@ -9,11 +9,11 @@ import yaml
 from fedsim import InputError
 from fedsim.cluster import server
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
-from fedsim.cluster.site_data import SiteData
-from fedsim.compare.code import digests
+from fedsim.compare.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
+from fedsim.site.data import SiteData
+from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model
 from tests.support.sites import Wire, configure
 
@@ -80,9 +80,9 @@ def test_an_edit_changes_the_digest(tmp_path, monkeypatch, edited):
     for name in ("some_rows", "some_flips"):
         (tmp_path / f"{name}.py").write_text(CODE)
     words = ["data=torch", "data.factory=some_rows.rows", "data.transform=some_flips.flip"]
-    before = digests(load_config(words))
+    before = code_digests(load_config(words))
     (tmp_path / f"{edited}.py").write_text(CODE + "# edited")
-    assert digests(load_config(words)) != before
+    assert code_digests(load_config(words)) != before
     for name in ("some_rows", "some_flips"):
         sys.modules.pop(name, None)
 
@@ -91,7 +91,7 @@ def test_another_model_to_start_from_changes_the_digest(tmp_path):
     config, found = load_config(["strategy=fedavg", f"init='{tmp_path}'"]), []
     for weights in (b"first", b"other", b"first"):
         (tmp_path / "model.safetensors").write_bytes(weights)
-        found.append(digests(config))
+        found.append(code_digests(config))
     assert found[0] == found[2] != found[1]
 
 

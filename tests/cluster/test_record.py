@@ -14,10 +14,12 @@ import pytest
 
 import fedsim
 from fedsim import cli
-from fedsim.cluster import exchange, record, roster, server
+from fedsim.cluster import grid, server
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
 from fedsim.engine.experiment import resume
+from fedsim.site import record
+from fedsim.site.keys import IDENTITY
+from fedsim.site.settings import Site
 from tests.cluster.test_sites import PRIVATE, Federation, crash_after, with_steps
 from tests.support.sites import configure
 
@@ -29,8 +31,8 @@ slow = pytest.mark.slow
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
     monkeypatch.setattr(server, "control", lambda cluster: federation)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.01)
     return federation
 
 
@@ -127,12 +129,14 @@ def test_a_stored_record_opens_and_outlasts_a_torn_line(tmp_path, command):
     whole = command("log", tmp_path)
     assert "Method: glm" in whole and "Held for approval" in whole and "Warning" not in whole
     torn = stored.read_bytes() + b'{"format":1,"ti'
-    (tmp_path / record.FILE).write_bytes(torn)
-    record.append(tmp_path, {"session": "s", "phase": "p", "sent": [["late", "int8", [7], 7]]})
-    assert (tmp_path / record.FILE).read_bytes().startswith(torn)
+    (tmp_path / record.RECORD_FILE).write_bytes(torn)
+    record.append_entry(
+        tmp_path, {"session": "s", "phase": "p", "sent": [["late", "int8", [7], 7]]}
+    )
+    assert (tmp_path / record.RECORD_FILE).read_bytes().startswith(torn)
     shown = command("log", tmp_path)
     assert shown.startswith(whole) and "late" in shown and "can't be read: 1." in shown
-    (tmp_path / record.FILE).write_text('{"format":99}\n')
+    (tmp_path / record.RECORD_FILE).write_text('{"format":99}\n')
     assert "later release" in command("log", tmp_path, status=2)
 
 
@@ -243,9 +247,9 @@ def test_check_gives_the_lines_of_a_roster_and_its_fingerprint(served, command):
     bundle = cluster.bundle("a")
     configure(bundle, data={"path": "rows.csv", "exclude": ["rare"]}, roster=own)
     assert Site.open(bundle).roster.fingerprint in command("check", bundle)
-    (bundle / roster.IDENTITY).unlink()
+    (bundle / IDENTITY).unlink()
     assert "Restore it" in command("check", bundle, status=2)
-    assert not (bundle / roster.IDENTITY).exists()
+    assert not (bundle / IDENTITY).exists()
 
 
 @slow

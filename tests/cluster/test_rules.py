@@ -9,10 +9,11 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster import cells, exchange, server
+from fedsim.cluster import grid, server
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
 from fedsim.config import overrides
+from fedsim.site import cells
+from fedsim.site.settings import Site
 from tests.support.sites import Wire, configure
 
 pytestmark = pytest.mark.slow
@@ -73,7 +74,7 @@ def connect(tmp_path, run, monkeypatch):
     def connect(tables):
         wire = Sites(tmp_path, run, tables)
         monkeypatch.setattr(server, "control", lambda cluster: wire)
-        monkeypatch.setattr(exchange, "pause", lambda *_, **__: None)
+        monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
         return wire
 
     return connect

@@ -14,11 +14,12 @@ from flwr.app import ConfigRecord, RecordDict
 import fedsim
 from fedsim import cli
 from fedsim.aggregation import masks
-from fedsim.cluster import exchange, roster, server
-from fedsim.cluster.budget import Budget, Ledger
-from fedsim.engine import final_scores
+from fedsim.cluster import grid, server
+from fedsim.engine import summary
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import GROUPED, from_record, to_record
+from fedsim.site.budget import Budget, Ledger
+from fedsim.site.keys import spelled_key
 from tests.support.helpers import assert_same_model
 from tests.support.secure import (
     CLASS,
@@ -110,8 +111,8 @@ class Sites(Wire):
 def sites(tmp_path, run, monkeypatch):
     federation = Sites(tmp_path, run)
     monkeypatch.setattr(server, "control", lambda cluster: federation)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.02)
     return federation
 
 
@@ -166,7 +167,7 @@ def test_a_swapped_key_is_refused(sites):
 
 
 def test_another_roster_is_refused(sites):
-    stranger = roster.spelled(Ed25519PrivateKey.generate().public_key())
+    stranger = spelled_key(Ed25519PrivateKey.generate().public_key())
     configure(sites.cluster.bundle("b"), roster=pin(sites.cluster) | {"c": stranger})
     with pytest.raises(fedsim.InputError, match="compare the fingerprints"):
         sites.run(CLIP21)
@@ -352,6 +353,6 @@ def test_every_site_has_rows_in_every_group_of_scores(sites):
 
 @pytest.mark.parametrize("how", ["rows", 7])
 def test_groups_that_a_site_cannot_fill_are_refused(sites, monkeypatch, how):
-    monkeypatch.setattr(final_scores, "_grouping", lambda *_: {GROUPED: how})
+    monkeypatch.setattr(summary, "_grouping", lambda *_: {GROUPED: how})
     with pytest.raises(fedsim.InputError, match="enough rows in each group"):
         sites.run(METHODS["glm"])

@@ -10,12 +10,11 @@ from flwr.app import ConfigRecord, RecordDict
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster import approval
-from fedsim.cluster.site import Site
 from fedsim.config import overrides
-from fedsim.protocol.cohort import Cohort
-from fedsim.training.draws import local_draws
-from fedsim.training.settings import Local, Recipe
+from fedsim.protocol.state import Cohort
+from fedsim.site import approval
+from fedsim.site.settings import Site
+from fedsim.training.settings import Hyperparameters, Local, local_draws
 from tests.cluster.test_rules import connect  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -98,7 +97,9 @@ def test_every_step_has_enough_distinct_rows_of_its_own_client(steps):
     ids, starts = np.arange(len(sizes)), np.cumsum(sizes) - sizes
     how = SimpleNamespace(lr=1, mu=0, epochs=1, batch_size=10, shuffle=True)
     how.local, seen = Local(steps=steps), set()
-    for draw in local_draws(Cohort(ids, ids, starts, sizes, 0, 1, None), Recipe.of(how, 1, 1, 5)):
+    for draw in local_draws(
+        Cohort(ids, ids, starts, sizes, 0, 1, None), Hyperparameters.of(how, 1, 1, 5)
+    ):
         for client, (rows, weights, count) in enumerate(zip(*draw[:3], strict=True)):
             own = set(rows[weights > 0] - starts[client])
             assert len(own) == count >= min(5, sizes[client]) and own <= set(range(sizes[client]))

@@ -14,12 +14,13 @@ from scipy.linalg import toeplitz
 
 import fedsim
 from fedsim import cli
-from fedsim.cluster import exchange, server, site_run
+from fedsim.cluster import grid, server
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
 from fedsim.config import overrides
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
+from fedsim.site import run as site_run
+from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
 from tests.support.sites import Wire, assert_g_is_the_mean, configure, ledger, unscored_if_private
 
@@ -93,7 +94,7 @@ class Federation(Wire):
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
     monkeypatch.setattr(server, "control", lambda cluster: federation)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return federation
 
 
@@ -323,8 +324,8 @@ def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
 
 @pytest.mark.parametrize("lost", ["request", "reply"])
 def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
-    monkeypatch.setattr(exchange, "PING_SECONDS", 0.2, raising=False)
-    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(grid, "PING_SECONDS", 0.2, raising=False)
+    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.05)
     faults = ["train", "site.ping", "train"]
 
     def tamper(site, content, deliver):
@@ -341,8 +342,8 @@ def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
 
 
 def test_a_site_that_is_only_slow_is_not_asked_again(sites, monkeypatch):
-    monkeypatch.setattr(exchange, "PING_SECONDS", 0.05, raising=False)
-    monkeypatch.setattr(exchange, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(grid, "PING_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.02)
     phases, pull = [], sites.pull
 
     def tamper(site, content, deliver):

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import fedsim
 from fedsim.cli import main
-from fedsim.report import latex, page
-from fedsim.report.row import Row
+from fedsim.report import drawing, page
+from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 from tests.support.helpers import save
 
@@ -245,7 +245,7 @@ def test_rivals_share_the_question_and_the_budget(compare):
 
 
 def test_names_stay_text_in_latex():
-    text = latex.tabular(pd.DataFrame({"ε": [r"[1] \input{x} 5% & $a_b$ #~^"]}))
+    text = drawing.tabular(pd.DataFrame({"ε": [r"[1] \input{x} 5% & $a_b$ #~^"]}))
     assert r"$\varepsilon$ \\" in text
     assert (
         r"{[}1{]} \textbackslash{}input\{x\} 5\% \& \$a\_b\$ \#\textasciitilde{}\textasciicircum{}"

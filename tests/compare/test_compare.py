@@ -6,8 +6,8 @@ import pytest
 
 from fedsim.cli import main
 from fedsim.compare.design import design
-from fedsim.config import overrides
 from fedsim.config.checking import load_config
+from fedsim.config.options import option_files
 from fedsim.config.overrides import as_words
 from fedsim.report import page
 from fedsim.report.scoring import score, usual_metric
@@ -262,14 +262,14 @@ class Pictures:
         self.targets = np.arange(len(self.data)) % 10
 
 
-EXPERIMENTS = [name for name in overrides.options()["experiment"] if "imdb" not in name]
+EXPERIMENTS = [name for name in option_files()["experiment"] if "imdb" not in name]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith("_full")])
 def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "fedsim.data.readers.vision.ImageSet._open", lambda r, train: Pictures(r, train)
+        "fedsim.data.arrays.images.ImageSet._open", lambda r, train: Pictures(r, train)
     )
     plan = design([f"experiment={name}"])
     short = {"rounds": "2" if "qagg" in name else "1"} | stand_in(name, tmp_path)

@@ -11,12 +11,11 @@ from fedsim.compare.suitable import with_suitable_methods
 from fedsim.config import catalogue, overrides
 from fedsim.config.checking import check, load_config
 from fedsim.config.overrides import as_words
-from fedsim.report import groups, weights
-from fedsim.report.caveats import caveats
-from fedsim.report.entry import Entry
-from fedsim.report.row import Row
+from fedsim.report.client_charts import group_charts, weight_charts
+from fedsim.report.runs import Entry, RunSet
 from fedsim.report.scoring import Metric
-from fedsim.report.study import Study
+from fedsim.report.standings import Row
+from fedsim.report.table import caveats
 from tests.support.helpers import save, unequal_table
 from tests.support.own_files import write
 
@@ -135,8 +134,8 @@ def test_a_model_takes_its_keys_from_the_data_even_in_a_tree_from_elsewhere():
 )
 def test_a_method_draws_what_it_declares(run, parent, text, drawn):
     write(MINE, f"defaults: [{parent}, _self_]\n{text}")
-    study = Study([Entry(run(data(), "strategy=mine"), "mine", {}, 0.0)], "test_mse")
-    assert bool([*weights.charts(study), *groups.charts(study)]) == drawn
+    study = RunSet([Entry(run(data(), "strategy=mine"), "mine", {}, 0.0)], "test_mse")
+    assert bool([*weight_charts(study), *group_charts(study)]) == drawn
 
 
 def test_notes_follow_the_ranks(run):

@@ -31,7 +31,7 @@ def test_an_edit_to_ones_own_option_is_seen(tmp_path):
 
 def test_a_field_may_not_hide_a_member_of_the_base_class(tmp_path):
     (tmp_path / "hiding.py").write_text(
-        "import dataclasses\nfrom fedsim.strategies.fedavg import FedAvg\n"
+        "import dataclasses\nfrom fedsim.strategies.sgd.fedavg import FedAvg\n"
         "@dataclasses.dataclass\nclass Mine(FedAvg):\n    cohort: int"
     )
     with pytest.raises(fedsim.InputError, match=r"would hide Strategy\.cohort"):

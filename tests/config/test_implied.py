@@ -8,10 +8,10 @@ import statsmodels.formula.api as smf
 import fedsim
 from fedsim.cli import main
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
 from fedsim.config import catalogue, overrides
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
+from fedsim.site.settings import Site
 from tests.support.own_files import write
 from tests.support.sites import configure
 

@@ -10,10 +10,10 @@ import pytest
 import fedsim
 from fedsim.cli import main
 from fedsim.cluster.folder import initialise
-from fedsim.cluster.site import Site
 from fedsim.config import overrides, written_words
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
+from fedsim.site.settings import Site
 from tests.support.own_files import write
 
 NAMES = ["250.10", "1e5", "1_0", "007", "+1", "1.", ".5", "-0", "0x1F", "inf", "NaN"]
@@ -82,7 +82,7 @@ def test_values_stay_values():
 
 def test_ones_own_class_and_option_are_read_by_their_types(tmp_path):
     (tmp_path / "labelled.py").write_text(
-        "import dataclasses\nfrom fedsim.strategies.fedavg import FedAvg\n"
+        "import dataclasses\nfrom fedsim.strategies.sgd.fedavg import FedAvg\n"
         "@dataclasses.dataclass(kw_only=True)\nclass Mine(FedAvg):\n    tag: str\n    size: float"
     )
     write("strategy/1.10.yaml", "defaults: [fedavg, _self_]\n_target_: labelled.Mine")

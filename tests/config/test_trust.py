@@ -15,6 +15,7 @@ import fedsim
 from fedsim.base.settings import build
 from fedsim.cli import main
 from fedsim.config import overrides, trust
+from fedsim.config.options import option_files
 from fedsim.engine import resuming
 from fedsim.engine.folder import RunFolder
 
@@ -143,7 +144,7 @@ def test_no_other_function_is_called(got, group, target):
         {"strategy": {"client": {"_target_": "marking.Mine"}}},
         {"partition": {"partitioner": "marking.Mine"}},
         {"model": {"layers": [{"_target_": "marking.Mine"}]}},
-        {"model": {"_target_": "fedsim.strategies.stock.Stock"}},
+        {"model": {"_target_": "fedsim.strategies.sgd.stock.Stock"}},
         {"model": {"_target_": "fedsim.models.text.find"}},
         {"strategy": {"_target_": "fedsim.__main__.main"}},
     ],
@@ -208,7 +209,7 @@ def test_a_run_that_was_just_made_needs_no_trust(got, monkeypatch):
 
 
 def test_every_built_in_option_opens_anywhere(got):
-    for group, options in overrides.options(own=False).items():
+    for group, options in option_files(own=False).items():
         for file in options.values():
             block = yaml.safe_load(file.read_text()) or {}
             is_global = "@package _global_" in file.read_text()

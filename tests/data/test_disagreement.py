@@ -6,10 +6,10 @@ import pytest
 
 import fedsim
 from fedsim.config.checking import load_config
-from fedsim.data.comparing import scattered_codes
+from fedsim.data.disagreement import scattered_codes
 from fedsim.engine.experiment import resume
-from fedsim.runtimes import simulation
-from fedsim.runtimes.simulation import findings, simulated_data
+from fedsim.runtimes import local
+from fedsim.runtimes.local import findings, simulated_data
 from tests.support.helpers import coefficients
 
 
@@ -149,7 +149,7 @@ def test_a_run_that_began_with_a_copy_still_resumes(run, tmp_path, monkeypatch):
     words, rows = files(tmp_path / "sites", study())
     rows.to_csv(tmp_path / "sites/s3.csv", index=False)
     with monkeypatch.context() as patch:
-        patch.setattr(simulation, "findings", lambda *_: [])
+        patch.setattr(local, "findings", lambda *_: [])
         short, long = (run(words, f"strategy=fedavg rounds={n}") for n in (1, 2))
     resumed = resume(short.folder, ["rounds=2"])
     pd.testing.assert_frame_equal(coefficients(resumed), coefficients(long))

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.data import pooling, statistics
+from fedsim.data import statistics
 from fedsim.data.rows import Rows
+from fedsim.data.statistics import pool_schema
 
 RNG = np.random.default_rng(0)
 
@@ -32,4 +33,4 @@ def test_they_pool_to_the_same_schema(x):
     assert "low" not in json.dumps(told)
     assert "high" not in json.dumps(told)
     for descriptions in (told, [told[0], full[1]]):
-        assert pooling.pool(descriptions, "y", "standard") == pooling.pool(full, "y", "standard")
+        assert pool_schema(descriptions, "y", "standard") == pool_schema(full, "y", "standard")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from fedsim.strategies.baselines import Pooled
+from fedsim.strategies.personal.baselines import Pooled
 from scipy.interpolate import CubicSpline
 
 import fedsim

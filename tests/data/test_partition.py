@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import fedsim
 from fedsim.config.checking import load_config
 from fedsim.data import partition
+from fedsim.data.dataset import TEST, TRAIN, VALIDATION, split
 from fedsim.data.source import Source
-from fedsim.data.split import TEST, TRAIN, VALIDATION, split
 
 QUICK = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 

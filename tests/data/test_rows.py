@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fedsim.config.checking import load_config
-from fedsim.data import split, statistics, threads
+from fedsim.data import dataset as split
+from fedsim.data import statistics, threads
 from fedsim.data.dataset import partition_and_split
 from fedsim.data.rows import Rows
 

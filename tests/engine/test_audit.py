@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from fedsim.audit.attack import audit
 from fedsim.cli import main
-from fedsim.cli.auditing import audit
 from fedsim.privacy import clipping
 from fedsim.privacy.factorisations import MECHANISMS
 from tests.support.helpers import scale_noise

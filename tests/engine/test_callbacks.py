@@ -41,7 +41,7 @@ def test_a_sweeps_jobs_give_their_scores(tmp_path, fraction, part):
     [(0, "Add data.validation_fraction"), (0.2, "hydra.sweeper.direction=minimize")],
 )
 def test_a_search_must_aim_the_right_way(tmp_path, monkeypatch, capsys, fraction, message):
-    monkeypatch.setattr("fedsim.engine.sweep._direction", lambda sweeper: "maximize")
+    monkeypatch.setattr("fedsim.engine.experiment._direction", lambda sweeper: "maximize")
     words = [f"data.validation_fraction={fraction}", f"out={tmp_path}/sweep"]
     assert main(["run", "-m", *SMALL, *words]) != 0
     assert message in " ".join(capsys.readouterr().err.split())

@@ -15,7 +15,7 @@ import fedsim
 from fedsim.base import files
 from fedsim.cli import main
 from fedsim.engine.experiment import resume
-from fedsim.protocol.grid import LocalGrid
+from fedsim.protocol.channel import LocalGrid
 from tests.support.helpers import PUBLIC, assert_same_model, save, unequal_table, zero
 
 SMALL = "data=mixture data.clients=6 data.rows=10 evaluate_every=2"

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import fedsim
 from fedsim.base import files
 from fedsim.engine.experiment import resume
-from fedsim.protocol.grid import LocalGrid
+from fedsim.protocol.channel import LocalGrid
 from tests.support.helpers import (
     COMMAND,
     RESULT_FILES,

@@ -25,8 +25,8 @@ import fedsim
 from fedsim.base.settings import locate
 from fedsim.cli import main
 from fedsim.cluster import server
-from fedsim.cluster.budget import Budget, Ledger
 from fedsim.cluster.folder import Cluster
+from fedsim.site.budget import Budget, Ledger
 from tests.support.sites import Wire, configure, ledger
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.cluster.site_sender import SiteSender
 from fedsim.engine.experiment import resume
 from fedsim.method import own_draws
+from fedsim.site.rules import SiteSender
 from tests.support.helpers import PUBLIC, assert_same_model, connected, save, tensors, unequal_table
 
 

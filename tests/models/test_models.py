@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.models import deep, zoo
+from fedsim.models import zoo
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_cnn_has_the_stated_layers():
     assert shapes == [(16, 1, 5, 5), (32, 16, 5, 5), (10, 512)]
 
 
-@pytest.mark.parametrize(("model", "count"), [(deep.resnet20, 269_722), (deep.vgg16, 14_724_042)])
+@pytest.mark.parametrize(("model", "count"), [(zoo.resnet20, 269_722), (zoo.vgg16, 14_724_042)])
 def test_the_deep_models_have_their_known_sizes(model, count):
     module = model((3, 32, 32), 10, "batch")
     assert sum(p.numel() for p in module.parameters()) == count

@@ -12,8 +12,8 @@ from torch import nn
 import fedsim
 from fedsim.config.checking import load_config
 from fedsim.engine.experiment import resume
-from fedsim.models.sequence import Lstm, Transformer
-from fedsim.runtimes.simulation import simulated_data
+from fedsim.models.zoo import Lstm, Transformer
+from fedsim.runtimes.local import simulated_data
 from tests.support.helpers import assert_same_model, tensors
 from tests.support.plain_loop import CLIENT, ROWS, saved_rows
 

@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 from fedsim.cli import main
-from fedsim.privacy import bins, calibration, gaussian, poisson
+from fedsim.privacy import calibration
+from fedsim.privacy.accounting import (
+    Bins,
+    gaussian_epsilon,
+    gaussian_sigma,
+    highest_passing_mean,
+    poisson_multiplier,
+)
 from fedsim.privacy.factorisations import (
     MECHANISMS,
     Factorisation,
@@ -45,8 +52,8 @@ def planned(capsys, n, k, b, p, decay, momentum):
     ],
 )
 def test_the_gaussian_curve(epsilon, delta, sigma):
-    assert gaussian.sigma(epsilon, delta) == pytest.approx(sigma, abs=1e-6)
-    assert gaussian.epsilon(sigma, delta) == pytest.approx(epsilon, rel=1e-5)
+    assert gaussian_sigma(epsilon, delta) == pytest.approx(sigma, abs=1e-6)
+    assert gaussian_epsilon(sigma, delta) == pytest.approx(epsilon, rel=1e-5)
 
 
 def test_the_sensitivities_of_the_bisr_authors(capsys):
@@ -168,7 +175,7 @@ def assert_true_and_tight(claimed, optimistic, pessimistic):
 def test_gaussian_epsilon_against_dp_accounting(log_epsilon, delta):
     epsilon = np.exp(log_epsilon)
     assert_true_and_tight(
-        epsilon, *oracle_epsilons(gaussian.sigma(epsilon, delta), delta, near=epsilon)
+        epsilon, *oracle_epsilons(gaussian_sigma(epsilon, delta), delta, near=epsilon)
     )
 
 
@@ -176,7 +183,7 @@ def test_gaussian_epsilon_against_dp_accounting(log_epsilon, delta):
 @pytest.mark.parametrize("epsilon", [0.01, 0.1, 1, 9, 60, 500])
 @pytest.mark.parametrize(("rate", "steps", "delta"), [(0.05, 400, 1e-5), (0.3, 12, 1e-3)])
 def test_poisson_epsilon_against_dp_accounting(epsilon, rate, steps, delta):
-    noise = poisson.noise_multiplier(epsilon, delta, rate, steps, lambda share: None)
+    noise = poisson_multiplier(epsilon, delta, rate, steps, lambda share: None)
     assert_true_and_tight(epsilon, *oracle_epsilons(noise, delta, rate, steps, epsilon))
 
 
@@ -184,7 +191,7 @@ def test_poisson_epsilon_against_dp_accounting(epsilon, rate, steps, delta):
 def test_certified_balls_in_bins_noise_is_enough_and_not_wasteful():
     workload, epsilon, delta = Workload(12, 3, 4), 1.0, 1e-3
     factors = factorise("bisr", workload, 3)
-    noise = bins.Bins(factors, epsilon, delta).certified(lambda share: None)
+    noise = Bins(factors, epsilon, delta).certified(lambda share: None)
 
     # In all 12 dimensions, from the densities themselves.
     strategy, rng = lower_toeplitz(factors.strategy), np.random.default_rng(1)
@@ -198,12 +205,12 @@ def test_certified_balls_in_bins_noise_is_enough_and_not_wasteful():
     forward = np.maximum(1 - np.exp(epsilon) / ratio(z + means[rng.integers(4, size=len(z))]), 0)
     backward = np.maximum(1 - np.exp(epsilon) * ratio(z), 0)
     assert delta / 5 < max(forward.mean(), backward.mean()) < delta
-    assert noise < factors.sensitivity * gaussian.sigma(epsilon, delta)
+    assert noise < factors.sensitivity * gaussian_sigma(epsilon, delta)
 
 
 def test_the_pass_mark_is_rarely_met_by_a_bad_mechanism():
     delta, draws = 1e-3, 150_000
-    passing = int(bins.highest_passing_mean(delta, draws) * draws)
+    passing = int(highest_passing_mean(delta, draws) * draws)
     assert stats.binom.cdf(passing, draws, 0.98 * delta) <= 0.01 * delta
 
 
@@ -215,12 +222,12 @@ def question(**changes):
 
 def test_no_amplification_without_a_certificate(monkeypatch):
     too_small = calibration.calibrate(question(delta=1e-12))
-    monkeypatch.setattr(bins.Bins, "_search", lambda self, *_, **__: self.unamplified / 3)
+    monkeypatch.setattr(Bins, "_search", lambda self, *_, **__: self.unamplified / 3)
     too_bold = calibration.calibrate(question(delta=2e-3))
     for answer, delta, reason in ((too_small, 1e-12, "too many draws"), (too_bold, 2e-3, "failed")):
         assert answer.amplification == "none"
         assert reason in answer.obstacle
-        assert answer.noise_multiplier == answer.sensitivity * gaussian.sigma(1, delta)
+        assert answer.noise_multiplier == answer.sensitivity * gaussian_sigma(1, delta)
 
 
 @pytest.mark.slow

@@ -10,21 +10,19 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy import linalg
 
 import fedsim
+from fedsim.audit.attack import audit
 from fedsim.base import randomness
 from fedsim.cli import main
-from fedsim.cli.auditing import audit
-from fedsim.cluster.budget import cost
 from fedsim.engine.experiment import resume
 from fedsim.engine.loop import Loop
 from fedsim.participation import All, Auto, BallsInBins, Cyclic, CyclicPoisson, Poisson
-from fedsim.privacy import bins, gaussian
+from fedsim.privacy.accounting import Bins, gaussian_sigma
 from fedsim.privacy.factorisations import Factorisation, Workload, factorise
-from fedsim.privacy.form import SCALES, PrivateForm, Statistic
-from fedsim.privacy.ledger import Spend
-from fedsim.privacy.noise import NoiseStream
+from fedsim.privacy.mechanism import NoiseStream, Spend
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.planning import RunFacts, make_plan
-from fedsim.privacy.settings import Privacy
+from fedsim.privacy.settings import SCALES, Privacy, PrivateForm, Statistic
+from fedsim.site.budget import cost
 from tests.support.helpers import assert_same_model, scale_noise
 
 SURVEY = (Statistic(SCALES, "moments", 1.0, 0.2, 2),)
@@ -76,7 +74,7 @@ def test_the_stream_is_the_inverse_of_the_matrix_that_a_site_charges_for(mechani
     for step in [*range(45), 7, 30]:
         np.testing.assert_allclose(stream.at(step), expected[step], atol=1e-9)
     mu = np.linalg.norm(matrix[:, ::20].sum(axis=1)) / plan.update.noise_multiplier
-    assert cost(plan) == pytest.approx(1 / gaussian.sigma(4, 1e-5))
+    assert cost(plan) == pytest.approx(1 / gaussian_sigma(4, 1e-5))
     assert 0.99 * cost(plan) < mu <= cost(plan) * (1 + 1e-12)  # a bound, if the column rises
     closer = replace(plan, turns=replace(plan.turns, separation=1))
     assert cost(closer) > 1.2 * mu
@@ -120,15 +118,15 @@ def test_amplified_plans_against_dp_accounting_and_their_real_draws(
     for each in plan.statistics:
         loss = loss.compose(gaussians(each.noise_multiplier).self_compose(each.releases))
     assert 3.96 < loss.get_epsilon_for_delta(1e-5) <= 4
-    assert cost(plan) > 1.5 / gaussian.sigma(4, 1e-5)  # a site counts no amplification
+    assert cost(plan) > 1.5 / gaussian_sigma(4, 1e-5)  # a site counts no amplification
 
 
 @pytest.mark.slow
 def test_balls_in_bins_with_a_survey_against_dp_accounting():
     """With one bin, the run is a Gaussian mechanism."""
-    found = bins.Bins(factorise("gaussian", Workload(4, 4, 1), 1), 1.0, 1e-3, survey_share=0.3)
+    found = Bins(factorise("gaussian", Workload(4, 4, 1), 1), 1.0, 1e-3, survey_share=0.3)
     found.unamplified *= 2  # so that the search is free to pass it
-    survey = pld.from_gaussian_mechanism(gaussian.sigma(1, 1e-3) / 0.3**0.5)
+    survey = pld.from_gaussian_mechanism(gaussian_sigma(1, 1e-3) / 0.3**0.5)
     loss = pld.from_gaussian_mechanism(found.certified(lambda share: None) / 2).compose(survey)
     assert 0.85 < loss.get_epsilon_for_delta(1e-3) <= 1
 

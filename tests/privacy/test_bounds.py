@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsim.privacy.bounds import lower_bounds
+from fedsim.audit.attack import lower_bounds
 
 
 def test_the_bounds_rarely_exceed_the_truth_and_are_not_idle():

@@ -14,8 +14,8 @@ import fedsim
 from fedsim.cli import main
 from fedsim.config.checking import load_config
 from fedsim.engine.folder import RunFolder
-from fedsim.privacy import noise
-from fedsim.privacy.ledger import Releases
+from fedsim.privacy import mechanism
+from fedsim.privacy.mechanism import Releases
 
 PUBLIC = "age: {low: 18, high: 100}\nward: [a, b]\nhiv: [0, 1]\nsbp: {low: 80, high: 220}\n"
 BY_PATIENT = "data.client=patient data.exclude=[hospital]"
@@ -85,7 +85,7 @@ def test_only_the_noisy_sums_tell_two_neighbouring_tables_apart(method, monkeypa
         return sums.setdefault((self._folder, number), exact[-1])
 
     monkeypatch.setattr(Releases, "once", held_equal)
-    monkeypatch.setattr(noise.secrets, "token_bytes", lambda count: bytes(range(1, count + 1)))
+    monkeypatch.setattr(mechanism.secrets, "token_bytes", lambda count: bytes(range(1, count + 1)))
     fedsim.run(command(METHODS[method]))
     first, count = published(capsys), len(exact)
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from scipy.stats import mannwhitneyu
 
 import fedsim
-from fedsim.cli.auditing import audit
+from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.engine.loop import Loop
 from fedsim.privacy.mechanism import Mechanism

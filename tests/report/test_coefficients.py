@@ -8,16 +8,16 @@ import pytest
 from scipy import stats
 
 from fedsim.base.errors import InputError
-from fedsim.report import coefficients, command
-from fedsim.report.entry import Entry
-from fedsim.report.study import Study
+from fedsim.report import coefficients
+from fedsim.report.page import report
+from fedsim.report.runs import Entry, RunSet
 from tests.support.helpers import save, unequal_table
 
 NAMES = {"a": "<script>alert(1)</script>", "b": r"$\nope{$", "c": "=1+1"}
 
 
 def charts(run):
-    return list(coefficients.charts(Study([Entry(run, "glm")], None)))
+    return list(coefficients.charts(RunSet([Entry(run, "glm")], None)))
 
 
 @pytest.mark.parametrize("classes", [None, 2])
@@ -40,7 +40,7 @@ def test_a_file_without_intervals_gets_those_of_its_p_values(run, tmp_path, clas
 
 def test_names_stay_text_and_damage_is_named(run, tmp_path):
     fitted = run(save(unequal_table().rename(columns=NAMES), tmp_path), "strategy=glm")
-    page = command.report([fitted.folder], None).read_text()
+    page = report([fitted.folder], None).read_text()
     assert "<script" not in page
     assert all(f">{html.escape(name)}</td>" in page for name in NAMES.values())
     assert (fitted.folder / "report_figures" / "coefficients.svg").is_file()

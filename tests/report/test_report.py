@@ -13,21 +13,12 @@ import pytest
 import yaml
 
 import fedsim
-from fedsim.report import (
-    command,
-    configs,
-    curves,
-    drawing,
-    facts,
-    groups,
-    page,
-    spread,
-    trends,
-    weights,
-)
-from fedsim.report.entry import Entry
-from fedsim.report.row import Row
-from fedsim.report.study import Study
+from fedsim.report import drawing, page, trends
+from fedsim.report.client_charts import group_charts, weight_charts
+from fedsim.report.page import privacy_facts, report
+from fedsim.report.runs import Entry, RunSet, methods_and_cases
+from fedsim.report.score_charts import curve_charts, spread_charts
+from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 
 HOSTILE = [
@@ -95,8 +86,8 @@ def look():
 
 
 def study(runs, metric=None):
-    named = zip(runs, configs.methods_and_cases(runs), strict=True)
-    return Study([Entry(run, method, case) for run, (method, case) in named], metric)
+    named = zip(runs, methods_and_cases(runs), strict=True)
+    return RunSet([Entry(run, method, case) for run, (method, case) in named], metric)
 
 
 def copied(run, folder, **changes):
@@ -123,16 +114,16 @@ def svg_texts(out):
 @pytest.mark.slow
 def test_methods_and_cases_come_from_how_configs_differ(sweep, mixture, tmp_path):
     private = [("clip_sgd + gaussian", {"privacy.epsilon": e}) for e in ("8", "8", "1", "1")]
-    assert configs.methods_and_cases(sweep) == [*private, ("clip_sgd", {}), ("clip_sgd", {})]
+    assert methods_and_cases(sweep) == [*private, ("clip_sgd", {}), ("clip_sgd", {})]
     faster = copied(sweep[4], tmp_path / "a", strategy={"lr": 7}, seed=5)
-    found = configs.methods_and_cases([sweep[4], faster, mixture])
+    found = methods_and_cases([sweep[4], faster, mixture])
     assert found[1:] == [("clip_sgd", {"strategy.lr": "7"}), ("fedem", {})]
     elsewhere = copied(mixture, tmp_path / "b", data={"path": "/other.csv"})
-    assert configs.methods_and_cases([sweep[4], elsewhere])[1][1] == {"data.path": "/other.csv"}
+    assert methods_and_cases([sweep[4], elsewhere])[1][1] == {"data.path": "/other.csv"}
 
 
 def test_a_curve_is_the_mean_of_its_seeds_in_a_band_of_their_range(sweep):
-    chart = next(curves.charts(study(sweep, "gradient_norm")))
+    chart = next(curve_charts(study(sweep, "gradient_norm")))
     assert [axes.get_title("left") for axes in chart.panels] == [
         "privacy.epsilon=8",
         "privacy.epsilon=1",
@@ -150,7 +141,7 @@ def test_long_and_unequal_curves_are_thinned_on_a_log_scale(sweep, tmp_path):
     for run, rounds in zip(runs, (10, 5000), strict=True):
         lines = [json.dumps({"round": n, "error": 1 / n}) for n in range(1, rounds + 1)]
         (run.folder / "metrics.jsonl").write_text("\n".join(lines))
-    chart = next(curves.charts(study(runs, "error")))
+    chart = next(curve_charts(study(runs, "error")))
     x, y = chart.panels[0].lines[0].get_data()
     assert (len(x), x[-1], chart.panels[0].get_yscale()) == (400, 5000, "log")
     assert y[-1] == pytest.approx((1 / 10 + 1 / 5000) / 2)
@@ -173,7 +164,7 @@ def test_the_score_against_each_other_key(sweep):
         Entry(sweep[4], "m", {"rows": str(rows), "kind": kind}, rows * (1 + (kind == "b")))
         for rows, kind in cases
     ]
-    by_rows, by_kind = trends.against_keys(Study(entries, None))
+    by_rows, by_kind = trends.against_keys(RunSet(entries, None))
     assert by_rows.panels[1].lines[0].get_xydata().tolist() == [[1, 2], [10, 20], [100, 200]]
     assert by_rows.panels[1].get_xscale() == "log"
     assert by_kind.panels[0].lines[0].get_ydata().tolist() == [100, 200]
@@ -181,7 +172,7 @@ def test_the_score_against_each_other_key(sweep):
 
 def test_the_spread_is_over_the_clients_of_all_seeds(sweep):
     scores = [v for run in sweep[:2] for v in pd.read_csv(run.folder / "clients.csv")["test_mse"]]
-    (chart,) = spread.charts(study(sweep[:2]))
+    (chart,) = spread_charts(study(sweep[:2]))
     whiskers, median, dots = chart.panels[0].lines
     low, middle, high = statistics.quantiles(scores, method="inclusive")
     box = chart.panels[0].patches[0].get_bbox()
@@ -191,7 +182,7 @@ def test_the_spread_is_over_the_clients_of_all_seeds(sweep):
 
 
 def test_the_groups_are_those_that_made_the_data(mixture):
-    fitted, members, bic = groups.charts(study([mixture]))
+    fitted, members, bic = group_charts(study([mixture]))
     rising, falling = sorted(fitted.panels[0].lines, key=lambda line: line.get_ydata()[0])
     x = rising.get_xdata()
     np.testing.assert_allclose(x, [7, 13], atol=0.5)
@@ -214,15 +205,15 @@ def test_weights_put_similar_clients_side_by_side(personal, tmp_path):
     pairs += [(name, "", 0.2) for name in names]  # for everyone, whose rows are equally many
     frame = pd.DataFrame(pairs, columns=["target", "source", "weight"])
     (run.folder / "weights.csv").write_text(fedsim.base.files.to_csv(frame))
-    (chart,) = weights.charts(study([run]))
+    (chart,) = weight_charts(study([run]))
     blocks = np.kron(np.eye(2), np.full((4, 4), 0.2)) + 0.2 / 8
     np.testing.assert_allclose(chart.panels[0].images[0].get_array(), blocks)
-    (chart,) = weights.charts(study([personal]))
+    (chart,) = weight_charts(study([personal]))
     np.testing.assert_allclose(chart.panels[0].images[0].get_array().sum(axis=1), 1, atol=1e-5)
 
 
 def test_each_guarantee_names_its_runs(sweep):
-    found = facts.privacy(study(sweep))
+    found = privacy_facts(study(sweep))
     assert found["guarantees"] == [
         (f"clip_sgd + gaussian with privacy.epsilon={e}", run.summary["privacy"]["guarantee"])
         for e, run in ((8, sweep[0]), (1, sweep[2]))
@@ -234,11 +225,11 @@ def test_each_guarantee_names_its_runs(sweep):
 def test_what_is_drawn_is_capped_and_the_page_says_so(mixture, tmp_path):
     run = copied(mixture, tmp_path / "run")
     pd.concat([run.clients] * 100).to_csv(run.folder / "clients.csv", index=False)
-    members = list(groups.charts(study([fedsim.load(run.folder)])))[1]
+    members = list(group_charts(study([fedsim.load(run.folder)])))[1]
     assert members.panels[0].images[0].get_array().shape == (400, 2)
     assert "400 of 800" in members.notes[0]
     notes = []
-    many = Study([Entry(run, "m", {"n": str(n)}) for n in range(2000)], None)
+    many = RunSet([Entry(run, "m", {"n": str(n)}) for n in range(2000)], None)
     assert len(many.panels(notes)) == 12
     assert notes == ["Only the first 12 of 2,000 cases are shown."]
 
@@ -272,7 +263,7 @@ def test_a_folder_of_runs_without_checkpoints_and_with_a_failed_job(sweep, tmp_p
     for number in (0, 1, 2):
         copied(sweep[number], tmp_path / str(number))
     (tmp_path / "2" / "summary.json").unlink()
-    out = command.report([tmp_path], None)
+    out = report([tmp_path], None)
     text, statement = out.read_text(), sweep[0].summary["privacy"]
     scores = [run.summary["metrics"]["test_mse"] for run in sweep[:2]]
     assert out == tmp_path / "report.html"
@@ -285,7 +276,7 @@ def test_a_folder_of_runs_without_checkpoints_and_with_a_failed_job(sweep, tmp_p
 def test_runs_on_other_splits_are_not_passed_off_as_alike(sweep, tmp_path):
     other = copied(sweep[4], tmp_path / "other", data={"split_seed": 1})
     for run, noted in ((sweep[4], False), (other, True)):
-        page = command.report([sweep[0].folder, run.folder], tmp_path / "page.html")
+        page = report([sweep[0].folder, run.folder], tmp_path / "page.html")
         assert ("not all split alike" in page.read_text()) == noted
 
 
@@ -295,22 +286,22 @@ def test_an_automatic_partition_follows_the_seed_only_if_it_makes_clients_up(run
     np.savez(tmp_path / "a.npz", x=x[:, None], y=x / 7, **{"client": x // 20} if own else {})
     words = f"data=npz data.path={tmp_path}/a.npz partition=auto rounds=1"
     runs = run(words, "strategy=local"), run(words, "strategy=pooled seed=1")
-    page = command.report([each.folder for each in runs], tmp_path / "page.html")
+    page = report([each.folder for each in runs], tmp_path / "page.html")
     assert ("not all split alike" in page.read_text()) != own
 
 
 def test_only_our_own_files_are_replaced(personal, sweep, tmp_path):
     out, figures = tmp_path / "page.html", tmp_path / "page_figures"
-    command.report([personal.folder], out)
+    report([personal.folder], out)
     assert (figures / "weights.svg").exists()
     (figures / "mine.svg").write_text("mine")
-    command.report([sweep[0].folder, sweep[2].folder], out)
+    report([sweep[0].folder, sweep[2].folder], out)
     assert (figures / "mine.svg").exists()
     assert not (figures / "weights.svg").exists()
     for taken in (figures / "weights.svg", out):
         taken.write_text("mine")
         with pytest.raises(fedsim.InputError, match=f"{taken.name} exists .* never overwritten"):
-            command.report([personal.folder], out)
+            report([personal.folder], out)
         assert taken.read_text() == "mine"
 
 
@@ -331,7 +322,7 @@ def test_bad_input_names_the_cause(mixture, tmp_path):
         (mixture.folder, tmp_path / "page.pdf", "must end in .html"),
     ]:
         with pytest.raises(fedsim.InputError, match=words):
-            command.report([tmp_path / path], out)
+            report([tmp_path / path], out)
 
 
 @pytest.mark.slow
@@ -339,7 +330,7 @@ def test_in_a_browser(mixture, personal, sweep, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
-    out = command.report([run.folder for run in (mixture, personal, sweep[0])], tmp_path / "a.html")
+    out = report([run.folder for run in (mixture, personal, sweep[0])], tmp_path / "a.html")
     shutil.rmtree(tmp_path / "a_figures")  # the page stands alone
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
     requests, complaints = [], []

@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 import fedsim
-from fedsim.cluster.folder import initialise
-from fedsim.cluster.keys import node_keys
+from fedsim.cluster.folder import initialise, node_keys
 from tests.support.helpers import (
     COMMAND,
     alive,

@@ -15,8 +15,8 @@ import pytest
 import yaml
 
 import fedsim
+from fedsim.base.processes import free_port, running
 from fedsim.cli import main
-from fedsim.cluster.processes import free_port, running
 from tests.support.helpers import COMMAND, coefficients, wait_for
 from tests.support.sites import configure
 

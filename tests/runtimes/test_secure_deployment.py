@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from fedsim.base.processes import free_port, running
 from fedsim.cluster import flower, server
-from fedsim.cluster.processes import free_port, running
 from tests.support.helpers import COMMAND, assert_same_model, tensors
 from tests.support.secure import METHODS, SITES, assert_only_masks, make_cluster
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from fedsim.clients.fedem_rows import Design
+from fedsim.clients.em.fedem import Design
 
 from fedsim.data import threads
 from fedsim.data.rows import Rows

@@ -4,20 +4,20 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedsim.cluster.coarsening import coarse_scores
-from fedsim.data import random_groups
 from fedsim.data.rows import Rows
-from fedsim.stats import paired
+from fedsim.metrics import paired
+from fedsim.metrics.scores import assign_groups, group_totals, groups_of
+from fedsim.site.rules import coarse_scores
 
 
 def scores(values, sizes, least=1, whole_clients=False):
     """From a value for each seed and row, as the clients would send them."""
     rows = Rows(None, None, np.r_[0, np.cumsum(sizes)])
     ids = np.arange(len(sizes))
-    groups = random_groups.assign(rows, ids, ids, "clients" if whole_clients else "rows")
-    sums = [random_groups.totals(groups, {"x": v}) for v in values]
+    groups = assign_groups(rows, ids, ids, "clients" if whole_clients else "rows")
+    sums = [group_totals(groups, {"x": v}) for v in values]
     sums = [coarse_scores(each, least) if least > 1 else each for each in sums]
-    totals, counts = ([random_groups.of(each)[name] for each in sums] for name in ("x", "rows"))
+    totals, counts = ([groups_of(each)[name] for each in sums] for name in ("x", "rows"))
     return paired.Scores(values.mean(axis=1), np.array(totals), np.array(counts))
 
 
@@ -101,8 +101,8 @@ def test_a_lead_of_a_few_rows_is_judged_as_by_the_sign_test(lead):
 def test_merged_groups_have_enough_rows_and_lose_none(rows):
     rng = np.random.default_rng(rows)
     values = rng.normal(size=rows)
-    sums = random_groups.totals(rng.integers(100, size=rows), {"x": values})
-    found = random_groups.of(coarse_scores(sums, 5))
+    sums = group_totals(rng.integers(100, size=rows), {"x": values})
+    found = groups_of(coarse_scores(sums, 5))
     assert found["rows"][found["rows"] > 0].min() >= min(5, rows)
     assert (found["rows"].sum(), found["x"].sum()) == (rows, pytest.approx(values.sum()))
     assert not found["x"][found["rows"] == 0].any()

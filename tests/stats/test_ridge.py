@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedsim.data.rows import Rows
-from fedsim.stats import ridge
+from fedsim.stats import moments
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -14,7 +14,7 @@ def test_ridge_and_its_leave_one_out_error(seed):
     rows = Rows(
         rng.normal(size=(sizes.sum(), 5)), rng.normal(size=sizes.sum()), np.r_[0, sizes.cumsum()]
     )
-    theta, errors = ridge.ridge(rows, rows.offsets[:-1], sizes, penalties)
+    theta, errors = moments.ridge(rows, rows.offsets[:-1], sizes, penalties)
 
     def fit(x, y, penalty):
         return np.linalg.solve(x.T @ x + np.diag([penalty] * 5 + [0]), x.T @ y)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from fedsim.strategies.personal.qagg import minimise_on_simplex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsim.stats import simplex
 from tests.support.oracles import piqp_minimum
 
 
@@ -25,7 +25,7 @@ def test_the_solver_matches_piqp(size, rank, pull, duplicates, seed):
         points, linear = points[copied], np.where(rng.random(size) < 0.5, linear[copied], linear)
     gram = points @ points.T
     for start in (None, rng.dirichlet(np.ones(size))):
-        w = simplex.minimise(gram, linear, start)
+        w = minimise_on_simplex(gram, linear, start)
         assert w.min() >= 0
         assert w.sum() == pytest.approx(1, abs=1e-12)
         assert w @ gram @ w + linear @ w == pytest.approx(piqp_minimum(gram, linear), abs=1e-8)

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from fedsim.config.checking import load_config
-from fedsim.engine.beginning import begin
 from fedsim.engine.experiment import prepare
 from fedsim.engine.folder import Checkpoint, Progress
+from fedsim.engine.loop import begin
 
 
 def resampled_tables(words, count):

@@ -4,12 +4,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedsim
-from fedsim.cli.auditing import audit
+from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.protocol import state
-from fedsim.protocol.grid import LocalGrid
+from fedsim.protocol.channel import LocalGrid
 from fedsim.protocol.messages import Request
-from fedsim.training import kernels
+from fedsim.training.batched import BatchedKernel
 from fedsim.training.trial import choose_path
 from tests.support.helpers import (
     assert_same_bits,
@@ -183,7 +183,7 @@ def test_resnet_has_batch_norm_until_it_is_private(run, tmp_path):
     assert any("'full_gradient'" in item for item in private.summary["privacy"]["not_covered"])
     assert isinstance(
         choose_path(connected(settings, "privacy=gaussian").federation.model).kernel,
-        kernels.BatchedKernel,
+        BatchedKernel,
     )
 
 

@@ -10,13 +10,12 @@ from scipy import special
 
 import fedsim
 from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.row_sender import RowSender
-from fedsim.cli.auditing import audit
+from fedsim.aggregation.private import RowSender
+from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.method import client
 from fedsim.method.gradient_client import RowGradientClient
-from fedsim.privacy.mechanism import Mechanism
-from fedsim.privacy.noise import NoiseStream
+from fedsim.privacy.mechanism import Mechanism, NoiseStream
 from fedsim.privacy.plan import STORED_KEYS, Plan
 from tests.support.helpers import (
     assert_same_bits,

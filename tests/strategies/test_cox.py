@@ -9,7 +9,7 @@ import pytest
 import fedsim
 from fedsim.base.errors import InputError
 from fedsim.engine.experiment import resume
-from fedsim.report import command
+from fedsim.report.page import report
 
 FORMULA = "Surv(time, event) ~ age + ward"
 
@@ -82,7 +82,7 @@ def test_concordance_counts_the_pairs_within_sites_and_replaces_the_usual_scores
 
 @pytest.mark.slow
 def test_the_page_has_the_formula_and_the_concordance(fit):
-    page = command.report([fit(patients()).folder], None).read_text()
+    page = report([fit(patients()).folder], None).read_text()
     assert FORMULA in page and ">result.concordance<" in page and "hazard_ratio" in page
     assert "accuracy" not in page
 

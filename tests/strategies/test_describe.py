@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedsim.cli import main
-from fedsim.cluster import exchange, server
+from fedsim.cluster import grid, server
 from fedsim.cluster.folder import initialise
 from tests.support.sites import Wire, configure
 
@@ -79,7 +79,7 @@ def test_a_site_that_keeps_its_clients_to_itself_is_one_column(describe, tmp_pat
     table = cohort()
     wire = Wire(initialise(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091))
     monkeypatch.setattr(server, "control", lambda cluster: wire)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: None)
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
     for site, rows in (("a", table[:140]), ("b", table[140:])):
         rows.to_csv(tmp_path / f"{site}.csv", index=False)
         configure(

@@ -4,18 +4,18 @@ import dp_accounting
 import numpy as np
 import pandas as pd
 import pytest
-from fedsim.clients.fedem_private import _expected_square
-from fedsim.strategies.fedem_private_groups import Groups
+from fedsim.clients.em.private import _expected_square
+from fedsim.strategies.em.private import Groups
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
 
 import fedsim
-from fedsim.cli.auditing import audit
-from fedsim.engine import canaries
+from fedsim.audit import canaries
+from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.privacy import clipping
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.stats import client_bounds
+from fedsim.stats.mixture import MOST_SQUARE, SQUARE_BOUND
 from tests.support.helpers import assert_same_model
 
 EM = "strategy=fedem privacy=gaussian privacy.epsilon=1 privacy.delta=1e-6"
@@ -150,11 +150,11 @@ def test_refusals(run, words, message):
 
 
 def test_the_capped_square_is_centred_and_within_its_bound():
-    sizes, cap = np.array([1, 2, 10, 300]), client_bounds.MOST_SQUARE
+    sizes, cap = np.array([1, 2, 10, 300]), MOST_SQUARE
     squares = stats.chi2.ppf((np.arange(4000)[:, None] + 0.5) / 4000, sizes) / sizes
     expected = _expected_square(sizes)
     assert expected == pytest.approx(np.minimum(squares, cap).mean(axis=0), abs=1e-3)
-    assert np.maximum(expected, cap - expected).max() <= client_bounds.SQUARE_BOUND
+    assert np.maximum(expected, cap - expected).max() <= SQUARE_BOUND
 
 
 def test_an_empty_component_goes_first_and_then_the_most_alike_are_merged():

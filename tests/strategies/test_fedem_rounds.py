@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from fedsim.clients.fedem import FedEmClient
+from fedsim.clients.em.fedem import FedEmClient
 
 import fedsim
 from fedsim.protocol.messages import Request
@@ -48,7 +48,7 @@ def test_moments_sent_once_give_the_fit_of_the_rounds(run, tmp_path, monkeypatch
     table = unequal_table().assign(twice=lambda t: 2 * t["b"])
     words = save(table, tmp_path), "strategy.max_components=2 strategy.starts=4 evaluate_every=0"
     expected = run(*words)
-    monkeypatch.setattr("fedsim.strategies.fedem_once.COHORT_NUMBERS", 1000)  # several chunks
+    monkeypatch.setattr("fedsim.strategies.em.regressions.COHORT_NUMBERS", 1000)  # several chunks
     once = run(*words, "strategy.exchange=once runtime.nodes=2")
     assert once.summary["rounds"] == 1
     assert once.summary["warnings"] == expected.summary["warnings"]

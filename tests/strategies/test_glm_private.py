@@ -10,14 +10,14 @@ import pytest
 from scipy import optimize, special
 
 import fedsim
-from fedsim.aggregation.private_sender import PrivateSender
-from fedsim.cli.auditing import audit
-from fedsim.cluster import exchange, server
-from fedsim.cluster.budget import Budget, Ledger
-from fedsim.engine import canaries
+from fedsim.aggregation.private import PrivateSender
+from fedsim.audit import canaries
+from fedsim.audit.attack import audit
+from fedsim.cluster import grid, server
 from fedsim.engine.experiment import resume
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.stats.symmetric import packed_squares, unpacked
+from fedsim.site.budget import Budget, Ledger
+from fedsim.stats.moments import packed_squares, unpacked
 from tests.strategies.resampling import coverage, resampled_tables
 from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
@@ -249,7 +249,7 @@ def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model
     cluster = make_cluster(tmp_path)
     wire, formula = Wire(cluster), model.split()[0].removeprefix("data.formula=")
     monkeypatch.setattr(server, "control", lambda cluster: wire)
-    monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.001))
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     budget = {"epsilon": 8, "delta": 1e-5, "unit": "example", "colluders": 1}
     data = {"formula": formula, "target": formula.split("~")[0], "missing": "drop"}
     for site in SITES:
@@ -259,11 +259,12 @@ def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model
     words += " runtime.secure=true"
     summary = run(words).summary
     assert summary["privacy"]["not_covered"] == [
-        "client sizes and names",
-        "the checkpoint folder, which holds secrets",
+        "the settings, and the columns' names",
+        "the clients' names, and how many rows each trains on and holds out",
+        "what the server sees of a site: its clients' names and sizes, its turns, and whether its "
+        "rules let the run pass",
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",
-        "who took part in each round",
     ]
     assert summary["metrics"][score] > 0 and summary["metrics"][f"{score}_noise"] > 0
     spent = Ledger(cluster.bundle("a") / "ledger.json", Budget(**budget)).spent()

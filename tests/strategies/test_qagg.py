@@ -69,7 +69,7 @@ def test_kept_features_give_each_fold_what_fresh_ones_do(tmp_path, monkeypatch):
     strategy = connected(save(unequal_table(), tmp_path), "strategy=qagg strategy.D=8")
     asked = [(0, 1.0), (0, 3.0), (1, 1.0), (-1, 2.0), (1, 3.0)]
     kept = [strategy.terms(*each, np.array([3, 7])) for each in asked]
-    monkeypatch.setattr("fedsim.clients.qagg.MOST_KEPT", 0)
+    monkeypatch.setattr("fedsim.clients.personal.qagg.MOST_KEPT", 0)
     for each, found in zip(asked, kept, strict=True):
         for name, expected in strategy.terms(*each, np.array([3, 7])).items():
             np.testing.assert_allclose(found[name], expected, atol=1e-14)

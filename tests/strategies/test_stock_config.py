@@ -1,7 +1,7 @@
 """Under strategy=flower, the config that a strategy sends takes effect or is refused."""
 
 import pytest
-from fedsim.clients.stock import StockClient
+from fedsim.clients.sgd.stock import StockClient
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg
 

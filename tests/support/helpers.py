@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 from fedsim.config.checking import load_config
 from fedsim.engine.connecting import connect
-from fedsim.privacy.noise import NoiseStream
+from fedsim.privacy.mechanism import NoiseStream
 
 COMMAND = [sys.executable, "-m", "fedsim"]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.sgd.fedavg import FedAvg
 
 import fedsim
 from fedsim.participation import Cyclic

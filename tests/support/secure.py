@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fedsim.cluster import roster
 from fedsim.cluster.folder import initialise
 from fedsim.protocol.messages import from_record
+from fedsim.site.keys import identity, spelled_key
 from tests.support.sites import configure
 
 SITES = ["a", "b", "c"]
@@ -41,8 +41,8 @@ def make_cluster(folder, link_port=9091, **settings):
 
 
 def pin(cluster):
-    keys = {site: roster.identity(cluster.bundle(site), create=True) for site in cluster.sites}
-    return {site: roster.spelled(key.public_key()) for site, key in keys.items()}
+    keys = {site: identity(cluster.bundle(site), create=True) for site in cluster.sites}
+    return {site: spelled_key(key.public_key()) for site, key in keys.items()}
 
 
 def arrays_of(reply):

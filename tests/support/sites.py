@@ -10,9 +10,9 @@ import yaml
 from flwr.app import Message, MessageType
 from safetensors import safe_open
 
-from fedsim.cluster.memory import LastingStates
 from fedsim.cluster.node import Worker
-from fedsim.cluster.site import Site
+from fedsim.site.run import LastingStates
+from fedsim.site.settings import Site
 
 
 def configure(bundle, **changes):

@@ -9,14 +9,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedsim.protocol.cohort import Cohort
-from fedsim.training import recurrent
-from fedsim.training.batched import BatchedLoop
-from fedsim.training.dense import DenseKernel
-from fedsim.training.feed import Feed
+from fedsim.protocol.state import Cohort
+from fedsim.training import vmap_rules
+from fedsim.training.batched import BatchedLoop, DenseKernel
 from fedsim.training.mapped import MappedKernel
-from fedsim.training.plain import PlainLoop
-from fedsim.training.settings import Recipe
+from fedsim.training.plain import Feed, PlainLoop
+from fedsim.training.settings import Hyperparameters
 from fedsim.training.trial import choose_path, trial_batch
 from tests.support.helpers import connected
 
@@ -104,7 +102,7 @@ def own(name):
 @pytest.mark.slow
 def test_a_cohort_trains_as_in_the_plain_loop(tmp_path, monkeypatch, name):
     # Batches of four rows then go to torch's fused LSTM, and shorter ones don't.
-    monkeypatch.setattr(recurrent, "FUSED_FROM", 4 * 3**2 / torch.get_num_threads())
+    monkeypatch.setattr(vmap_rules, "FUSED_FROM", 4 * 3**2 / torch.get_num_threads())
     network, feed = network_and_feed(tmp_path, own(name) if name in MODULES else name)
     path, ids = choose_path(network), np.arange(len(SIZES))
     assert type(path.kernel) is (DenseKernel if name == "stack" else MappedKernel), path
@@ -114,7 +112,9 @@ def test_a_cohort_trains_as_in_the_plain_loop(tmp_path, monkeypatch, name):
     cohort = Cohort(ids, ids, SIZES.cumsum() - SIZES, SIZES, 0, 1, None)
     starts = network.tensor(network.initial).expand(len(ids), -1)
     loops = BatchedLoop(path.kernel, feed), PlainLoop(network, feed)
-    simple = Recipe.of(SimpleNamespace(lr=0.05, mu=0, epochs=1, batch_size=4, shuffle=True), 1, 1)
+    simple = Hyperparameters.of(
+        SimpleNamespace(lr=0.05, mu=0, epochs=1, batch_size=4, shuffle=True), 1, 1
+    )
     for recipe in (simple, replace(simple, lr=0.02, momentum=0.5, weight_decay=0.1, mu=1, steps=4)):
         found, expected = (loop.sgd(starts, cohort, recipe, None) for loop in loops)
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedsim.training import batched, dense, kernels, mapped
+from fedsim.training import batched, mapped
+from fedsim.training.batched import BatchedKernel, DenseKernel
 from fedsim.training.examples import per_example
 from fedsim.training.trial import choose_path
 from tests.support.helpers import PUBLIC, assert_same_model, connected, save, tensors, unequal_table
@@ -26,15 +27,15 @@ def images(tmp_path):
 @pytest.mark.parametrize(
     ("target", "kernel"),
     [
-        ("fedsim.models.zoo.cnn", kernels.BatchedKernel),
-        ("tests.support.modules.plain_stack", dense.DenseKernel),
-        ("tests.support.modules.stack_with_a_layer_twice", kernels.BatchedKernel),
-        ("tests.support.modules.stack_with_a_tied_weight", kernels.BatchedKernel),
+        ("fedsim.models.zoo.cnn", BatchedKernel),
+        ("tests.support.modules.plain_stack", DenseKernel),
+        ("tests.support.modules.stack_with_a_layer_twice", BatchedKernel),
+        ("tests.support.modules.stack_with_a_tied_weight", BatchedKernel),
         ("tests.support.modules.stack_with_a_hook", NoneType),
-        ("tests.support.modules.Tutorial", kernels.BatchedKernel),
-        ("tests.support.modules.frozen_start", kernels.BatchedKernel),
-        ("tests.support.modules.sequence", kernels.BatchedKernel),
-        ("tests.support.modules.stacked", kernels.BatchedKernel),
+        ("tests.support.modules.Tutorial", BatchedKernel),
+        ("tests.support.modules.frozen_start", BatchedKernel),
+        ("tests.support.modules.sequence", BatchedKernel),
+        ("tests.support.modules.stacked", BatchedKernel),
         ("tests.support.modules.over_tokens", mapped.MappedKernel),
         ("tests.support.modules.MixesRows", mapped.MappedKernel),
         ("tests.support.modules.UsesWeightDirectly", mapped.MappedKernel),
@@ -89,7 +90,7 @@ def test_a_plain_stack_needs_no_autograd_for_any_target(tmp_path, classes):
     data = save(unequal_table(classes=classes), tmp_path)
     for model in ("linear", "mlp"):  # it is chosen only if it agrees with autograd
         network = connected(data, f"strategy=fedavg model={model}").federation.model.network
-        assert type(choose_path(network).kernel) is dense.DenseKernel
+        assert type(choose_path(network).kernel) is DenseKernel
 
 
 @pytest.mark.parametrize("batch", ["null", "3"])
@@ -120,7 +121,7 @@ def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["dp_sgd", "clip_sgd"])
 def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch, method):
-    monkeypatch.setattr("fedsim.privacy.noise.NoiseStream.at", lambda self, step: 0.0)
+    monkeypatch.setattr("fedsim.privacy.mechanism.NoiseStream.at", lambda self, step: 0.0)
     words = f"strategy={method} privacy=gaussian privacy.noise_source=entropy rounds=1"
     words += f" strategy.lr=1 strategy.clip=1 data.scale=none {PUBLIC}"
     words += " model._target_=tests.support.modules.MixesLargeRows"
@@ -137,9 +138,7 @@ def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch
 def test_dropout_is_batched_and_keyed_by_client(run, tmp_path):
     data = save(unequal_table(), tmp_path)
     settings = data, "strategy=fedavg rounds=2 model._target_=tests.support.modules.with_dropout"
-    assert isinstance(
-        choose_path(connected(*settings).federation.model).kernel, kernels.BatchedKernel
-    )
+    assert isinstance(choose_path(connected(*settings).federation.model).kernel, BatchedKernel)
     before = torch.get_rng_state()
     assert_same_model(run(*settings), run(*settings, "runtime.nodes=5"), 1e-6)
     assert torch.equal(before, torch.get_rng_state())

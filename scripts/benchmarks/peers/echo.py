@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.processes import last_words, running
 from benchmarks.results import Result
-from fedsim.cluster.keys import certificates, node_keys
-from fedsim.cluster.processes import free_port
+from fedsim.base.processes import free_port
+from fedsim.cluster.folder import certificates, node_keys
 
 CONNECTION = """
 [superlink]

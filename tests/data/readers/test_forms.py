@@ -253,7 +253,7 @@ def test_unreadable_file(tmp_path, content, message):
 
 
 def test_table_readers_do_not_import_torch():
-    code = "import sys, fedsim.data.readers.table; sys.exit('torch' in sys.modules)"
+    code = "import sys, fedsim.data.tables.reader; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

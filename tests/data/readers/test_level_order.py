@@ -10,11 +10,13 @@ import pytest
 import yaml
 
 import fedsim
-from fedsim.aggregation import column_sums
+from fedsim.aggregation.secure import all_levels, column_sums, pooled_columns, unmasked_outline
 from fedsim.base.errors import InputError
 from fedsim.cli import main
-from fedsim.data import level_order, pooling, statistics
+from fedsim.data import statistics
 from fedsim.data.rows import Rows
+from fedsim.data.statistics import pool_schema
+from fedsim.data.tables import level_order
 from fedsim.engine.experiment import resume
 from tests.support.tables import DOSES, assert_odds_of_trial, reader, save, trial
 
@@ -124,12 +126,12 @@ def test_a_dictionary_that_may_only_list_values_as_they_occur(tmp_path):
 def test_sites_that_share_no_level_still_pool_in_order(secure):
     sites = [described(trial([dose])) for dose in ("high", "medium", "low")]
     if secure:
-        outlines = list(map(column_sums.outline, sites))
-        names = column_sums.all_levels(outlines)
-        sums = [column_sums.sums(site, names, b"") for site in sites]
+        outlines = list(map(unmasked_outline, sites))
+        names = all_levels(outlines)
+        sums = [column_sums(site, names, b"") for site in sites]
         totals = {key: sum(each[key] for each in sums) for key in sums[0]}
-        sites = [column_sums.pooled(outlines, names, totals)]
-    schema = pooling.pool(sites, "y", "none")
+        sites = [pooled_columns(outlines, names, totals)]
+    schema = pool_schema(sites, "y", "none")
     assert (schema.columns, schema.classes) == ({"dose": DOSES}, ["well", "sick"])
     assert schema.fill == [1 / 3, 1 / 3]
 

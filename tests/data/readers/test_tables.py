@@ -10,7 +10,7 @@ import pytest
 from fedsim.base.errors import InputError
 from fedsim.config.checking import load_config
 from fedsim.data import limits
-from fedsim.data.readers.sheet import _distinct_bytes
+from fedsim.data.tables.sheet import _distinct_bytes
 
 
 @cache  # composing a config takes far longer than reading these files

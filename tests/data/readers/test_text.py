@@ -16,7 +16,7 @@ from fedsim.base.settings import build
 from fedsim.compare.design import design
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import as_words, compose
-from fedsim.data.encoder import Encoder
+from fedsim.data.tables.encoder import Encoder
 from tests.support.helpers import tensors
 
 transformers = pytest.importorskip("transformers")

@@ -1,0 +1,1 @@
+"""The E-steps of federated EM."""

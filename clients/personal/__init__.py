@@ -1,0 +1,1 @@
+"""The client halves of the personalised methods, and of their baselines."""

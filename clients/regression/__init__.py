@@ -1,0 +1,1 @@
+"""The sums that statistical models and the cohort's table need."""

@@ -1,0 +1,1 @@
+"""`fedsim audit`: an attack on the real code, for a lower bound on ε."""

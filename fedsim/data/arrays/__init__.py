@@ -1,0 +1,1 @@
+"""Reading arrays: npz, LIBSVM, LEAF, images and a user's own data sets."""

@@ -1,0 +1,206 @@
+"""From a torch data set, or an (x, y) pair, to arrays."""
+
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from fedsim.base import randomness
+from fedsim.base.errors import InputError, listed
+from fedsim.data import limits
+from fedsim.data.arrays.common import rows_of
+
+# -- The global generators, from which a user's own data set may draw.
+
+
+def seeded_draws(seed: int) -> AbstractContextManager[None]:
+    """Python's, NumPy's and torch's generators follow the seed for a while, and are put back."""
+    return randomness.all_globals(randomness.generator(seed, "data set"))
+
+
+def draw_state() -> bytes:
+    """It changes with every draw."""
+    others = pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
+    return torch.get_rng_state().numpy().tobytes() + others
+
+
+# -- From a torch data set, or an (x, y) pair, to arrays.
+
+BLOCK = 1_024  # rows that are stacked together, as a small array costs more than its numbers
+Pair = tuple[np.ndarray, np.ndarray]
+ARRAYS = (np.ndarray, torch.Tensor)
+FORMS = "Give a Dataset, an (x, y) pair, or a dict from each client's name to one of those."
+DRAWS = (
+    "The data set draws random numbers as it is read, but each row is read only once, so all "
+    "rounds see one draw. Put augmentation in data.transform, which draws afresh each time."
+)
+PICTURES = (
+    "The data set gives PIL images, which are taken as (channels, height, width) with values "
+    "from 0 to 255. For values from 0 to 1, give the data set the transform ToTensor()."
+)
+
+
+def checked(data: Any, name: str) -> Any:
+    """A tuple if it is an (x, y) pair, and otherwise a data set."""
+    if type(data) is TensorDataset and len(data.tensors) == 2:
+        return data.tensors
+    if isinstance(data, DataLoader):
+        raise InputError(f"{name} is a DataLoader. Give its .dataset, as the run makes batches.")
+    if isinstance(data, list | tuple) and any(isinstance(part, Dataset) for part in data[:2]):
+        raise InputError(
+            f"{name} is a {type(data).__name__} of data sets. For clients, give a dict such as "
+            'dict(enumerate(sets)). For training and test rows, give {"train": ..., "test": ...}.'
+        )
+    if isinstance(data, list) and len(data) == 2 and all(isinstance(p, ARRAYS) for p in data):
+        data = tuple(data)
+    if isinstance(data, tuple):
+        if len(data) != 2:
+            raise InputError(f"{name} is a tuple of {len(data)} parts. {FORMS}")
+        sizes = [len(part) if _has_rows(part) else None for part in data]
+        if None in sizes or sizes[0] != sizes[1]:
+            x, y = ("no" if size is None else f"{size:,}" for size in sizes)
+            raise InputError(f"{name} has {x} rows in x and {y} in y. Give one x and one y a row.")
+        return data
+    is_whole_array = isinstance(data, str | Mapping) or hasattr(data, "__array__")
+    if is_whole_array or not (isinstance(data, Iterable) or _is_indexed(data)):
+        lacking = " with no __len__" if isinstance(data, Dataset) else ""
+        raise InputError(f"{name} is of type {type(data).__name__}{lacking}. {FORMS}")
+    return data
+
+
+def length(data: Any) -> int:
+    """Of what `checked` gives. It is 0 for a stream that doesn't say."""
+    if isinstance(data, tuple):
+        return len(data[0])
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def _has_rows(part: object) -> bool:
+    is_sized = isinstance(part, Sized) and not isinstance(part, str | Mapping)
+    return is_sized and getattr(part, "ndim", 1) > 0
+
+
+def _is_indexed(data: object) -> bool:
+    has_both = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    return has_both and not isinstance(data, IterableDataset)
+
+
+class Reader:
+    """Reads data sets whose rows must all be alike, and must fit in memory together."""
+
+    def __init__(self, name: str, expected_rows: int) -> None:
+        self._name, self._expected, self._rows = name, expected_rows, 0
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.warnings: list[str] = []
+
+    def blocks(self, data: Any, name: str) -> list[Pair]:
+        """The rows of what `checked` gives, some at a time."""
+        if isinstance(data, tuple):
+            if not len(data[0]):
+                return []
+            if all(hasattr(part, "__array__") and not _has_objects(part) for part in data):
+                x, y = (self._array(part, name) for part in data)
+                self._admit((x[0], y[0]), name, len(x))
+                return [(x, y)]
+            data = zip(*data, strict=True)
+        before, blocks = draw_state(), list(self._stacked(data, name))
+        if draw_state() != before or (blocks and self._varies(data, blocks[0], name)):
+            self._warn(DRAWS)
+        return blocks
+
+    def _stacked(self, data: Any, name: str) -> Iterator[Pair]:
+        items = (data[index] for index in range(len(data))) if _is_indexed(data) else data
+        place, rows = rows_of(name), []
+        for index, item in enumerate(items):
+            rows.append(self._row(item, place(index)))
+            self._admit(rows[-1], place(index), 1)
+            if len(rows) == BLOCK:
+                yield _stack(rows)
+                rows = []
+        if rows:
+            yield _stack(rows)
+
+    def _varies(self, data: Any, first: Pair, name: str) -> bool:
+        """A data set may draw from a generator of its own."""
+        if not _is_indexed(data):
+            return False
+        again = self._row(data[0], name)[0]
+        return not np.array_equal(again, first[0][0], equal_nan=again.dtype.kind == "f")
+
+    def _row(self, item: object, place: str) -> Pair:
+        if isinstance(item, list | tuple) and len(item) == 2:
+            # Copies, as a data set may fill the same buffer again.
+            return self._array(item[0], place).copy(), self._array(item[1], place).copy()
+        if isinstance(item, Mapping):
+            found = f"a dict with the keys {listed(item)}"
+        elif isinstance(item, list | tuple):
+            found = f"a {type(item).__name__} of {len(item):,} parts"
+        else:
+            found = f"of type {type(item).__name__}"
+        raise InputError(f"{place} is {found}. Make each item a pair (x, y).")
+
+    def _array(self, value: Any, place: str) -> np.ndarray:
+        if isinstance(value, Image.Image):
+            self._warn(PICTURES)
+            pixels = np.asarray(value.convert("RGB") if value.mode == "P" else value)
+            return np.atleast_3d(pixels).transpose(2, 0, 1)
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu().to_dense()
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        if isinstance(value, Mapping):
+            raise InputError(
+                f"{place} holds a dict with the keys {listed(value)}. Make x and y one tensor "
+                "each, as with torch.stack."
+            )
+        if isinstance(value, list | tuple) and any(getattr(part, "ndim", 0) for part in value):
+            raise InputError(
+                f"{place} holds a {type(value).__name__} of {len(value):,} arrays. Make x and y "
+                "one tensor each, as with torch.stack."
+            )
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise InputError(f"{place} holds lists of unequal length. Pad them to one.") from None
+        if array.dtype.kind not in "fiubUS":
+            raise InputError(
+                f"{place} holds a value of type {type(value).__name__} that is no array of real "
+                "numbers. Give a tensor, an array or a number; a label may be text."
+            )
+        return array
+
+    def _admit(self, row: Pair, place: str, count: int) -> None:
+        """So many more rows like this one."""
+        if row[0].dtype.kind in "US":
+            raise InputError(f"{place}: x is text. Turn it into token ids, or use data=text.")
+        for role, values in zip("xy", row, strict=True):
+            if (shape := np.shape(values)) != (usual := self._shapes.setdefault(role, shape)):
+                padding = "0" if role == "x" else "-100"
+                raise InputError(
+                    f"{place}: {role} has shape {shape}, but earlier rows have {usual}. Give all "
+                    f"rows one shape: resize images, and cut sequences or pad them with {padding}."
+                )
+        self._rows += count
+        size = row[0].size * max(4, row[0].itemsize) + row[1].size * 8
+        limits.check_memory(self._name, max(self._rows, self._expected), size, "Take a Subset.")
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+
+def _has_objects(part: Any) -> bool:
+    """As a pandas column of text or of lists has, whose rows are read one by one."""
+    return getattr(getattr(part, "dtype", None), "kind", "") == "O"
+
+
+def _stack(rows: list[Pair]) -> Pair:
+    return np.stack([x for x, _ in rows]), np.stack([y for _, y in rows])

@@ -1,1 +1,0 @@
-"""One reader a kind of file. Each gives a Source."""

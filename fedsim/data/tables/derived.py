@@ -1,0 +1,238 @@
+"""The columns that a formula makes of a table's."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from fedsim.base.errors import InputError, listed
+from fedsim.data.formula.design import EXTRA
+from fedsim.data.formula.syntax import evaluate, refusal
+from fedsim.data.formula.terms import ANY_CLIENT, CONDITION_LEVELS, Formula, Variable
+from fedsim.data.spelling import name_key
+from fedsim.data.tables.column import DATE, Column, Kind
+from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
+
+# -- Columns of dates, and the column that says which rows are later.
+
+SHORT_YEAR_FORMATS = [
+    s.join(order) for s in "/.-" for order in (["%d", "%m", "%y"], ["%m", "%d", "%y"])
+]
+DAY = 86_400  # seconds
+
+
+def read_times(column: Column, date_format: str | None) -> np.ndarray:
+    """The column's numbers, or its dates as seconds. Only their order counts."""
+    if column.is_missing.any():
+        problem = "the value is missing, so data.split can't place the row. Fill it in."
+        raise column.error(column.is_missing, problem)
+    if not column.is_text and not date_format:
+        return column.numbers().copy()  # the column may be a feature too
+    return _dates(column, date_format, np.argsort)[0]
+
+
+def read_days(column: Column, date_format: str | None) -> np.ndarray:
+    """Since 1970, with NaN for a missing cell."""
+    if column.is_missing.all():
+        return np.full(len(column.is_missing), np.nan)
+    seconds, form = _dates(column, date_format, np.asarray)
+    if "%y" in form and (later := seconds > pd.Timestamp.now("UTC").timestamp()).any():
+        raise column.error(later, "the year's century is unclear. Write years with four digits.")
+    return seconds / DAY
+
+
+def has_dates(column: Column, date_format: str | None) -> bool:
+    """Whether its words look like dates, or its numbers like 20241231."""
+    if column.words:
+        first = column.words[:20]
+        return bool(date_format) or any(DATE.fullmatch(w) or _guesses(w) for w in first)
+    values = column.numbers()[~column.is_missing]
+    if not len(values) or values.min() < 1900_00_00 or values.max() > 2100_00_00:
+        return False
+    return not np.isnan(_seconds(column.categories(limited=False).categories, "%Y%m%d")).any()
+
+
+def _dates(
+    column: Column, date_format: str | None, meaning: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, str]:
+    """As seconds, with their form. All forms that fit must give the same `meaning`."""
+    dates = column.categories(limited=False)
+    texts = dates.categories
+    readings = {f: _seconds(texts, f) for f in ([date_format] if date_format else _forms(texts))}
+    complete = {form: each for form, each in readings.items() if not np.isnan(each).any()}
+    if not complete:
+        unread = np.isnan(min(readings.values(), key=lambda seconds: np.isnan(seconds).sum()))
+        unread = dates.isin(texts[unread])
+        raise column.error(
+            unread,
+            f"{dates[np.argmax(unread)]!r} can't be read as a date. Write dates as 2024-12-31, "
+            "or give their form, such as data.date_format=%d/%m/%Y.",
+        )
+    form, seconds = next(iter(complete.items()))
+    for other in complete.values():
+        if not np.array_equal(meaning(other), meaning(seconds)):
+            differs = dates.isin(texts[other != seconds])
+            raise column.error(
+                differs,
+                f"{dates[np.argmax(differs)]!r} could have the day or the month first. "
+                "Give the form, such as data.date_format=%d/%m/%Y.",
+            )
+    return np.append(seconds, np.nan)[dates.codes], form
+
+
+def _guesses(text: str) -> list[str]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that `dayfirst` doesn't fit
+        forms = [guess_datetime_format(text, dayfirst=dayfirst) for dayfirst in (False, True)]
+    # Nobody writes the year, then the day.
+    return [form for form in forms if form and not re.match(r"%Y\W?%d", form)]
+
+
+def _forms(texts: pd.Index) -> list[str]:
+    usual = _guesses(texts[0]) + _guesses(texts[-1])
+    return list(dict.fromkeys(["ISO8601", *usual, *SHORT_YEAR_FORMATS, "%d-%b-%y", "%d%b%Y"]))
+
+
+def _seconds(texts: pd.Index, form: str) -> np.ndarray:
+    try:
+        dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    except ValueError as error:
+        raise InputError(f"data.date_format={form} is not valid: {error}.") from None
+    return (dates - pd.Timestamp(0, tz="UTC").as_unit("s")).total_seconds().to_numpy()
+
+
+# -- The columns that a formula makes of a table's.
+
+
+class Derived:
+    def __init__(
+        self,
+        formula: Formula,
+        read: Callable[[str, Kind], Column],
+        date_format: str | None,
+        whole: bool,
+    ) -> None:
+        """Rows that aren't the `whole` may lack a level that a condition names."""
+        self._formula, self._read = formula, cache(read)
+        self._date_format, self._whole = date_format, whole
+        self._used: list[Column] = []  # by the variable at hand
+        self.warnings: list[str] = []
+
+    def features(
+        self, plain: Values, client: pd.Categorical | None, with_time: bool, is_complete: bool
+    ) -> Values:
+        """`plain` has the columns that the formula takes as they are, but for the client's.
+
+        `is_complete` says that no row will be left out for a missing cell.
+        """
+        formula, x = self._formula, Values()
+        for variable in formula.variables:
+            if variable.is_computed:
+                x |= self._computed(variable)
+            else:
+                x[variable.name] = plain.get(variable.name, client)
+        if formula.offsets:
+            x[EXTRA["offset"]] = np.sum([self.values(each) for each in formula.offsets], axis=0)
+        if formula.time and with_time:
+            x[EXTRA["time"]] = self.values(formula.time)
+        if is_complete:
+            _refuse_missing_extra(x)
+        return x
+
+    def target(self) -> Column:
+        """A computed target, as if the file held it."""
+        name = self._formula.response.name
+        frame = pd.DataFrame(self._computed(self._formula.response))
+        return Column([read_frame(frame, Layout(expected=[name]))], name, [])
+
+    def values(self, variable: Variable) -> np.ndarray:
+        self._used = []
+        values = evaluate(variable.value, self)
+        is_missing = np.any([column.is_missing for column in self._used], axis=0)
+        if (undefined := ~(np.isfinite(values) | is_missing)).any():
+            problem = f"{variable.value} has no finite value. Correct it, or change data.formula."
+            raise self._used[0].error(undefined, problem)
+        self._warn([warning for column in self._used for warning in column.warnings])
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def numbers(self, name: str) -> np.ndarray:
+        column = self._column(name, "numbers")
+        if column.words and set(column.words) <= set(CONDITION_LEVELS):
+            return self.equal(name, "True")
+        if column.words and has_dates(column, None):
+            raise column.error_at_word(
+                column.words[0],
+                "is a date. A formula takes the days between two columns of dates, as in "
+                "Surv(end - start, event).",
+            )
+        return column.numbers()
+
+    def equal(self, name: str, level: str) -> np.ndarray:
+        column = self._column(name, "categories")
+        values = column.categories(limited=False)
+        matches = values.isin(column.levels_for(level)) & ~column.coded_otherwise([level], values)
+        if self._whole and not matches.any() and level not in CONDITION_LEVELS:
+            raise refusal(f"{name} has no level {level}. It has {listed(values.categories, 20)}.")
+        self._warn(case_warnings({name: values}))
+        return np.where(column.is_missing, np.nan, matches)
+
+    def days(self, first: str, second: str) -> list[np.ndarray] | None:
+        columns = [self._column(name, "numbers") for name in (first, second)]
+        filled = [column for column in columns if not column.is_missing.all()]
+        if not (filled and all(has_dates(column, self._date_format) for column in filled)):
+            return None
+        return [read_days(column, self._date_format) for column in columns]
+
+    def _column(self, name: str, kind: Kind) -> Column:
+        self._used.append(self._read(name, kind))
+        return self._used[-1]
+
+    def _warn(self, warnings: list[str]) -> None:
+        self.warnings = list(dict.fromkeys(self.warnings + warnings))
+
+    def _computed(self, variable: Variable) -> Values:
+        if variable.kind == "condition":
+            codes = np.nan_to_num(self.values(variable), nan=-1).astype(np.int8)
+            levels = pd.Categorical.from_codes(codes, CONDITION_LEVELS)
+            return {variable.name: levels.remove_unused_categories()}
+        if not variable.knots:
+            return {variable.name: self.values(variable)}
+        from fedsim.data.formula.splines import natural_basis  # SciPy is slow to load
+
+        basis = natural_basis(self.values(variable), variable.knots)
+        return dict(zip(variable.names, np.ascontiguousarray(basis.T), strict=True))
+
+
+def check_roles(
+    formula: Formula,
+    target: str,
+    client: str | None,
+    features: Sequence[str] | None,
+    exclude: Sequence[str],
+) -> None:
+    """A site's operator may have set any of these, and a formula can't get round them."""
+    if name_key(target) != name_key(formula.target):
+        raise refusal(f"its target is {formula.target}, but data.target={target}. Drop one.")
+    if name_key(formula.group or ANY_CLIENT) not in (ANY_CLIENT, name_key(client or "")):
+        raise refusal(
+            f"it groups by {formula.group}, but data.client={client}. The groups must be the "
+            f"clients, which the word {ANY_CLIENT} always stands for."
+        )
+    for name in formula.columns:
+        if name_key(name) in map(name_key, exclude):
+            raise refusal(f"it uses {name}, which data.exclude leaves out. Drop one.")
+        if features is not None and name_key(name) not in map(name_key, [*features, client or ""]):
+            raise refusal(f"it uses {name}, which data.features lacks. Drop data.features.")
+
+
+def _refuse_missing_extra(x: Values) -> None:
+    for role, name in EXTRA.items():
+        if name in x and np.isnan(x[name]).any():
+            raise InputError(
+                f"Some rows have no {role}, and it can't be imputed. Fill it in, or leave those "
+                "rows out; in training, data.missing=drop does that."
+            )

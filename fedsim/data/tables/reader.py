@@ -1,0 +1,276 @@
+"""Tables: one file with a client column, or a file a client."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.errors import InputError
+from fedsim.data import limits
+from fedsim.data.files import client_names, find_files
+from fedsim.data.formula.terms import Formula
+from fedsim.data.source import Source
+from fedsim.data.spelling import OTHER_MARK, repeat_ids
+from fedsim.data.tables.column import Column, Kind
+from fedsim.data.tables.derived import Derived, read_times
+from fedsim.data.tables.formats import ORIGINALS, SUFFIXES, read_sheet
+from fedsim.data.tables.settings import NO_TARGET, TableColumns, without
+from fedsim.data.tables.sheet import (
+    FRAME,
+    Layout,
+    Sheet,
+    Values,
+    case_warnings,
+    client_ids,
+    read_frame,
+    refuse_totals,
+    unnamed_warnings,
+)
+from fedsim.data.tables.target import read_target
+
+
+@dataclass(kw_only=True)
+class TableReader(TableColumns):
+    """From files to a Source, for training or for predicting."""
+
+    def header(self) -> list[str]:
+        """The names of the first file's columns."""
+        files = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0]
+        named = [*filter(None, [self.client]), *(self.features or []), *self.exclude]
+        return list(filter(None, _sheet(files[0], self._layout(self.columns or named)).names))
+
+    def load(self) -> Source:
+        named = [self.target, *filter(None, [self.client]), *(self.features or [])]
+        layout = self._layout(self.columns or without(named, [NO_TARGET]))
+        files, test_files, warnings = self._files()
+        sheets = [
+            _with_rows(_sheet(table, layout).without_empty_rows())
+            for table in [*(files if self.frame is None else [self.frame]), *test_files]
+        ]
+        if self.target == NO_TARGET:
+            sheets = list(map(_with_blank_target, sheets))
+        sizes = [len(sheet.cells) for sheet in sheets]
+        features = self._choose_features(sheets, len(files))
+        warnings += self._check_form(self.location, sheets)
+        formula = self.parsed_formula
+        made = formula and self._derived(formula, sheets, self.whole)
+        is_computed = formula is not None and formula.response.is_computed
+        target = made.target() if made and is_computed else self._target(sheets)
+        if target.is_missing.all():
+            raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
+        self._check_missing(target)
+        client = client_ids(sheets, self.client) if self.client else None
+        y, doubts = self._read_target(target, sheets, client)
+        if formula and made:
+            plain = self._read_features(
+                sheets, without(formula.plain, [self.client or ""]), warnings
+            )
+            x = made.features(plain, client, with_time=True, is_complete=self.missing != "drop")
+            warnings += made.warnings
+        else:
+            x = self._read_features(sheets, features, warnings)
+        warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
+        if self.features is None:
+            warnings += unnamed_warnings(sheets[0])
+
+        if self.client:
+            warnings += case_warnings({self.client: client})
+        elif self._has_many_files:
+            names = client_names(files, self.location)
+            names += client_names(test_files, self.test_path or self.location)
+            client = repeat_ids(names, sizes)
+        time = None
+        if self.time_column is not None:
+            time = read_times(self._column(sheets, self.time_column, "numbers"), self.date_format)
+        # Messages speak of the classes 0 and 1, which are not the column's own values.
+        condition = self.positive and f"({self.target_name} in [{','.join(self.positive)}])"
+        return Source(
+            x=_frame(x, sum(sizes)),
+            y=y,
+            target=condition or self.target_name,
+            client=client,
+            is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
+            time=time,
+            warnings=warnings,
+        )
+
+    def read_new(self, path: Path | pd.DataFrame, columns: dict[str, bool]) -> Source:
+        formula = self.parsed_formula
+        needed = list(columns)
+        if formula:
+            needed = [name for v in (*formula.variables, *formula.offsets) for name in v.columns]
+        layout = self._layout_for_new(needed)
+        if isinstance(path, Path):
+            files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
+            sheets = [read_sheet(file, layout) for file in files]
+        else:
+            sheets, warnings = [read_frame(path, layout)], []
+        origin = path if isinstance(path, Path) else Path(FRAME)
+        warnings += self._check_form(origin, [sheet.without_empty_rows() for sheet in sheets])
+        client = None
+        if self.client and any(sheet.has(self.client) for sheet in sheets):
+            for sheet in sheets:
+                sheet.require(self.client, "data.client")
+            # Only a client column tells an empty row from one whose values are all missing.
+            sheets = [_with_rows(sheet.without_empty_rows()) for sheet in sheets]
+            client = client_ids(sheets, self.client)
+        sizes = [len(_with_rows(sheet).cells) for sheet in sheets]
+        if self.client is None and self._has_many_files and isinstance(path, Path):
+            client = repeat_ids(
+                client_names(files, self.location if path.exists() else path), sizes
+            )
+
+        for name in needed:
+            for sheet in sheets:
+                sheet.require(name, "the model was trained on it")
+
+        plain = without(formula.plain, [self.client or ""]) if formula else needed
+        x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
+        if formula:
+            made = self._derived(formula, sheets, whole=False)
+            x = made.features(x, client, with_time=False, is_complete=True)
+            warnings += made.warnings
+        warnings += case_warnings(x | ({self.client: client} if self.client else {}))
+        return Source(
+            x=_frame(x, sum(sizes)),
+            y=self._new_target(sheets, sum(sizes)),
+            target=self.target,
+            client=client,
+            warnings=warnings,
+        )
+
+    def _files(self) -> tuple[list[Path], list[Path], list[str]]:
+        """Of the training rows and of any test rows, and warnings."""
+        if self.frame is None and self.location == Path(FRAME):
+            raise InputError("data.path has no value. Add data.path=... to the command.")
+        files, warnings = [self.location], list[str]()
+        if self.frame is None:
+            files, warnings = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)
+        test_files: list[Path] = []
+        if self.test_path:
+            test_files, more = find_files(self.test_path, "data.test_path", SUFFIXES, ORIGINALS)
+            warnings += more
+        if both := set(files) & set(test_files):
+            raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
+        return files, test_files, warnings
+
+    def _read_target(
+        self, target: Column, sheets: list[Sheet], client: pd.Categorical | None
+    ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
+        groups = {}
+        if self.positive and len(sheets) > 1:
+            sizes = [len(sheet.cells) for sheet in sheets]
+            groups["file"] = repeat_ids([sheet.file for sheet in sheets], sizes)
+        if client is not None:
+            groups["client"] = client
+        y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
+        if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
+            raise InputError(
+                f"{self.location}: column {target.name} has the one class {y.categories[0]}. "
+                "Check data.target."
+            )
+        return y, doubts
+
+    def _derived(self, formula: Formula, sheets: list[Sheet], whole: bool) -> Derived:
+        def read(name: str, kind: Kind) -> Column:
+            column = self._column(sheets, name, kind)
+            self._check_missing(column)
+            return column
+
+        return Derived(formula, read, self.date_format, whole)
+
+    def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
+        """What holds for rows to predict as for training rows. Gives the warnings."""
+        rows = sum(len(sheet.cells) for sheet in sheets)
+        limits.check_size(path, rows, "rows", limits.ROWS, "Take a sample.")
+        for sheet in sheets:
+            refuse_totals(sheet, self.client)
+        return [warning for sheet in sheets for warning in sheet.warnings]
+
+    def _layout(self, expected: list[str]) -> Layout:
+        classes = [self.target] if self.positive or self.task == "classification" else []
+        return Layout(
+            expected=expected,
+            client=self.client,
+            verbatim=[*self.as_written, *self.categorical, *classes],
+            namings=[self.columns] if self.columns else [],
+            delimiter=self.delimiter,
+            decimal=self.decimal or OTHER_MARK.get(self.thousands or ""),
+            encoding=self.encoding,
+            header_line=self.header_line,
+            sheet=self.sheet,
+        )
+
+    def _layout_for_new(self, features: list[str]) -> Layout:
+        trained = self._layout(features or [self.client or self.target])
+        omissions = [[], [self.target], [self.target, self.client or self.target]]
+        return replace(
+            trained,
+            namings=[without(names, left) for names in trained.namings for left in omissions],
+            delimiter=None,
+            decimal=None,
+            usual_decimal=trained.decimal,
+            usual_delimiter=trained.delimiter,
+            header_line=None,
+            sheet=None,
+            usual_sheet=trained.sheet,
+        )
+
+    def _new_target(self, sheets: list[Sheet], rows: int) -> np.ndarray | pd.Categorical:
+        """Rows to predict may hold anything in the target's place."""
+        unknown = np.full(rows, np.nan)
+        if not all(sheet.has(self.target) for sheet in sheets):
+            return unknown
+        try:
+            return read_target(self._target(sheets), self.task, self.positive)[0]
+        except InputError:
+            return unknown
+
+
+@dataclass(kw_only=True)
+class Csv(TableReader):
+    path: Path | None  # None for a run that is given a DataFrame
+
+    @property
+    def location(self) -> Path:
+        return self.path or Path(FRAME)
+
+
+def _sheet(table: Path | pd.DataFrame, layout: Layout) -> Sheet:
+    return read_sheet(table, layout) if isinstance(table, Path) else read_frame(table, layout)
+
+
+def _with_rows(sheet: Sheet) -> Sheet:
+    if sheet.cells.empty:
+        raise InputError(f"{sheet.file} has a header but no rows. Fill it, or leave it out.")
+    return sheet
+
+
+def _with_blank_target(sheet: Sheet) -> Sheet:
+    cells = sheet.cells.copy(deep=False)
+    cells[len(sheet.names)] = 0.0
+    return replace(sheet, names=[*sheet.names, NO_TARGET], cells=cells)
+
+
+def _frame(x: Values, rows: int) -> pd.DataFrame:
+    return pd.DataFrame(x, index=pd.RangeIndex(rows), copy=False)
+
+
+# -- The built-in table.
+
+
+@dataclass(kw_only=True)
+class Gapminder(TableReader):
+    path: Path | None  # stays None, so that a saved config doesn't depend on the installation
+
+    is_published = True
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            raise InputError("data.path needs a reader, such as data=csv. Add one to the command.")
+        super().__post_init__()
+
+    @property
+    def location(self) -> Path:
+        return Path(__file__).parents[1] / "builtin" / "gapminder.csv"

@@ -1,0 +1,353 @@
+"""One file's table, before its columns are given a meaning."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.errors import InputError, suggest
+from fedsim.data import limits
+from fedsim.data.spelling import is_number, loose_key, name_key, natural_categories, spell, tidy
+
+NUMERIC = "fiub"  # NumPy's kinds
+
+
+class MissingColumn(InputError):
+    column: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What is known of a file before it is opened. None is to be detected."""
+
+    expected: list[str]  # names that mark the header
+    client: str | None = None
+    verbatim: list[str] = field(default_factory=list)  # columns to keep as text, like the client's
+    # For a file with no header: lists of names, of which the one that has its width is taken.
+    namings: list[list[str]] = field(default_factory=list)
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_line: int | None = None
+    sheet: str | None = None
+    # What another file needed. These yield to what this file shows.
+    usual_decimal: str | None = None
+    usual_delimiter: str | None = None
+    usual_sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A column's levels, in the order in which its file lists them."""
+
+    levels: list[str]
+    is_declared: bool  # as a factor is; any other list may only be there to save space
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sheet:
+    file: str
+    names: list[str]  # empty for a column with no name
+    cells: pd.DataFrame  # columns and rows go by their position in the file
+    place: Callable[[int], str]  # where a row is, such as "line 12"; may be slow
+    decimal: str | None = None
+    points_in_doubt: bool = False  # whether 1.234 is as unclear here as 1,234 is anywhere
+    may_group: bool = False  # whether files of this form often have points between thousands
+    # The columns whose points may be between thousands, and their text if the cells lost it.
+    unsettled: Collection[int] = ()
+    text: Callable[[], pd.DataFrame] | None = None  # may be slow
+    value_labels: dict[int, dict[str, str]] = field(default_factory=dict)  # by column and code
+    listings: dict[int, Listing] = field(default_factory=dict)  # by column
+    durations: Collection[int] = ()  # the columns that were turned into seconds
+    unreadable: dict[int, str] = field(default_factory=dict)  # why, by column
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(name_key(name), []).append(position)
+        return positions
+
+    def has(self, name: str) -> bool:
+        return name_key(name) in self._positions
+
+    def require(self, name: str, key: str) -> None:
+        if self.has(name):
+            return
+        hint = suggest(name, filter(None, self.names))
+        if any(each.startswith(f"{name},") for each in self.names):
+            hint += """ A name with a comma needs quotes, as in 'KEY="a, b"'."""
+        if any(is_number(name) for name in self.names):
+            hint += " If the file has no header, name its columns with data.columns=[...]."
+        error = MissingColumn(f"{self.file} has no column {name} ({key}). {hint}")
+        error.column = name
+        raise error
+
+    def column(self, name: str) -> pd.Series:
+        positions = self._positions[name_key(name)]
+        if len(positions) > 1:
+            raise InputError(
+                f"{self.file}: columns {positions[0] + 1} and {positions[1] + 1} are both named "
+                f"{name}. Rename one, or leave both out with data.exclude."
+            )
+        if reason := self.unreadable.get(positions[0]):
+            raise InputError(
+                f"{self.file}: column {name} can't be read ({reason}). "
+                "Leave it out with data.exclude, or export it as numbers or text."
+            )
+        return self.cells[positions[0]]
+
+    def labels(self, name: str) -> dict[str, str]:
+        return self.value_labels.get(self._positions[name_key(name)][0], {})
+
+    def listing(self, name: str) -> Listing | None:
+        return self.listings.get(self._positions[name_key(name)][0])
+
+    def holds_durations(self, name: str) -> bool:
+        return self._positions[name_key(name)][0] in self.durations
+
+    def unsettled_text(self, name: str) -> pd.Series | None:
+        position = self._positions[name_key(name)][0]
+        if position not in self.unsettled:
+            return None
+        cells = self.cells[position]
+        if self.text is None or cells.dtype.kind == "S":
+            return cells
+        return self.text()[position].loc[cells.index]
+
+    def error(self, row: int, name: str, problem: str) -> InputError:
+        place = self.place(int(self.cells.index[row]))
+        return InputError(f"{self.file}, {place}, column {name}: {problem}")
+
+    def without_empty_rows(self) -> "Sheet":
+        rows = np.arange(len(self.cells))
+        kinds = [dtype.kind for dtype in self.cells.dtypes]
+        # Numbers are the quickest to check, and usually leave no row in question.
+        for position in sorted(range(len(kinds)), key=lambda p: kinds[p] not in NUMERIC):
+            cells = self.cells[position]
+            rows = rows[is_blank(cells if len(rows) == len(cells) else cells.iloc[rows])]
+            if not len(rows):
+                return self
+        return replace(self, cells=self.cells.drop(self.cells.index[rows]))
+
+
+def plain(cells: pd.Series) -> pd.Series:
+    """Durations become seconds. Dates, decimals and lists become text, as in a CSV file."""
+    if cells.dtype.kind == "m":
+        return cells.dt.total_seconds().astype(np.float64)
+    if cells.dtype.kind in NUMERIC or isinstance(cells.dtype, pd.StringDtype):
+        return cells
+    return cells.astype(object).map(spell, na_action="ignore")
+
+
+def text_positions(types: Iterable[object]) -> list[int]:
+    return [position for position, each in enumerate(types) if isinstance(each, pd.StringDtype)]
+
+
+def is_blank(cells: pd.Series) -> np.ndarray:
+    if cells.dtype.kind in NUMERIC:
+        return cells.isna().to_numpy()
+    codes, values = distinct(cells)
+    return np.array([not spell(value) for value in values] + [True])[codes]
+
+
+def distinct(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
+    """Each cell's index among the column's values, or -1 if it is missing, and those values."""
+    if cells.dtype.kind == "S":
+        return _distinct_bytes(np.ascontiguousarray(cells))
+    codes, values = pd.factorize(cells)
+    return codes, np.asarray(values, dtype=object).tolist()
+
+
+def _distinct_bytes(texts: np.ndarray) -> tuple[np.ndarray, list[object]]:
+    """Integers hash far faster than strings, so each text is first folded into one."""
+    words = texts.view(np.uint64).reshape(len(texts), texts.itemsize // 8)
+    folded = words[:, 0]
+    for part in words.T[1:]:
+        folded = folded * np.uint64(0x9E3779B97F4A7C15) + part
+    codes, seen = pd.factorize(folded, size_hint=1024)  # a table for all rows misses the cache
+    examples = np.empty(len(seen), dtype=np.intp)
+    examples[codes] = np.arange(len(codes))
+    if not np.array_equal(words[examples].take(codes, axis=0), words):  # two folded alike
+        _, examples, codes = np.unique(texts, return_index=True, return_inverse=True)
+    values = b"\0".join(texts[examples].tolist()).decode().split("\0") if len(texts) else []
+    return codes, list(values)
+
+
+# -- A DataFrame, read as the same table in a parquet file is.
+
+FRAME = "The DataFrame"  # in a message, where a file's name would be
+
+
+def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
+    """The index is left out, and the caller's frame is never changed."""
+    if frame.columns.nlevels > 1:
+        raise InputError(f"{FRAME} has columns in several levels. Give each column one name.")
+    limits.check_table(FRAME, *frame.shape)
+    names = [tidy(str(name)) for name in frame.columns]
+    lacking = set(map(name_key, layout.expected)) - set(map(name_key, names))
+    for name in frame.index.names:
+        if name is not None and name_key(str(name)) in lacking:
+            raise InputError(f"{FRAME} has {name} in its index. Give frame.reset_index().")
+    columns = [_usual(cells.reset_index(drop=True)) for _, cells in frame.items()]
+    return Sheet(
+        file=FRAME,
+        names=names,
+        cells=pd.DataFrame(dict(enumerate(map(plain, columns))), copy=True),
+        place=lambda row: f"index {frame.index[row]}",
+        decimal=layout.decimal,
+        unsettled=[] if layout.decimal else text_positions(cells.dtype for cells in columns),
+        listings={
+            position: listing
+            for position, (_, cells) in enumerate(frame.items())
+            if (listing := _listing(cells))
+        },
+        durations=[position for position, cells in enumerate(columns) if cells.dtype.kind == "m"],
+    )
+
+
+def _listing(cells: pd.Series) -> Listing | None:
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return Listing(list(map(spell, cells.cat.categories)), is_declared=True)
+    if not hasattr(getattr(cells.dtype, "pyarrow_dtype", None), "index_type"):
+        return None
+    levels = cells.array.__arrow_array__().to_pandas().cat.categories
+    return Listing(list(map(spell, levels)), is_declared=cells.dtype.pyarrow_dtype.ordered)
+
+
+def _usual(cells: pd.Series) -> pd.Series:
+    """With NumPy's own types in place of those that are nullable, sparse or Arrow's."""
+    if isinstance(cells.dtype, pd.CategoricalDtype | pd.SparseDtype):
+        cells = cells.astype(object)
+    if cells.dtype == object:
+        return cells.infer_objects()
+    if isinstance(cells.dtype, np.dtype) or cells.dtype.kind not in NUMERIC:
+        return cells
+    if cells.dtype.kind == "f" or not cells.hasnans:
+        return cells.astype(cells.dtype.numpy_dtype)
+    return cells.astype(object if cells.dtype.kind == "b" else np.float64)
+
+
+# -- What a column's codes stand for. Each file has labels of its own.
+
+
+def with_borrowed_labels(labels: list[dict[str, str]]) -> list[dict[str, str]]:
+    """A file with no labels takes those that no two files disagree on."""
+    meanings: dict[str, set[str]] = {}
+    for own in labels:
+        for code, text in own.items():
+            meanings.setdefault(code, set()).add(text)
+    agreed = {code: min(texts) for code, texts in meanings.items() if len(texts) == 1}
+    return [own or agreed for own in labels]
+
+
+def label_differences(sheets: list[Sheet], name: str) -> Iterator[tuple[str, set[str], str]]:
+    """Each code that two files label differently: the code, its two labels, and a sentence."""
+    codebooks = {tuple(sheet.labels(name).items()): sheet for sheet in reversed(sheets)}
+    for first, second in combinations(reversed(codebooks.values()), 2):
+        for code, text in first.labels(name).items():
+            if (other := second.labels(name).get(code, text)) != text:
+                said = f"Code {code} of {name} is {text!r} in {first.file}"
+                yield code, {text, other}, f"{said}, but {other!r} in {second.file}."
+
+
+# -- The column that says whose each row is. Its cells are names, even if they look like numbers.
+
+
+def client_ids(sheets: list[Sheet], name: str) -> pd.Categorical:
+    all_codes: list[np.ndarray] = []
+    all_ids: list[str] = []
+    for sheet in sheets:
+        codes, values = distinct(sheet.column(name))
+        ids = _spelled_ids(values)
+        if labels := sheet.labels(name):
+            ids = [labels.get(code, code) for code in ids]
+        if not all(ids) or codes.min() < 0:
+            empty = np.array([not text for text in ids] + [True])[codes]
+            problem = "the client id is empty. Fill it in, or remove the row."
+            raise sheet.error(int(np.argmax(empty)), name, problem)
+        all_codes.append(codes + len(all_ids))
+        all_ids += ids
+    return natural_categories(np.concatenate(all_codes), all_ids)
+
+
+def _spelled_ids(values: list[Any]) -> list[str]:
+    if set(map(type, values)) == {str} and "".join(values).isascii():  # as most are
+        return list(map(str.strip, values))
+    return list(map(spell, values))
+
+
+# -- Checks of a table as a whole.
+
+Values = dict[str, np.ndarray | pd.Categorical]
+TOTAL = re.compile(
+    r"((grand |sub-?)?total[se]?|totaal|sum|summe|(ins)?gesamt)( ?\(.*\))? ?:?", re.I
+)
+
+
+def refuse_overlap(roles: list[tuple[str, str]]) -> None:
+    """Each role is a key and a column that it names."""
+    seen: dict[str, str] = {}
+    for key, name in roles:
+        if earlier := seen.get(name_key(name)):
+            where = f"twice in {key}" if earlier == key else f"in both {earlier} and {key}"
+            raise InputError(f"Column {name} is named {where}. Remove one.")
+        seen[name_key(name)] = key
+
+
+def refuse_totals(sheet: Sheet, client: str | None) -> None:
+    """A spreadsheet's last row may sum up the others, and would pass for a client."""
+    last = len(sheet.cells) - 1
+    for position, name in enumerate(sheet.names if last >= 0 else []):
+        if position >= 3 and not (client and name_key(name) == name_key(client)):
+            continue
+        cells = sheet.cells[position]
+        label = spell(cells.iloc[last])
+        if TOTAL.fullmatch(label) and (cells == cells.iloc[last]).sum() == 1:
+            problem = f"{label!r} looks like a summary of the rows above. Remove or rename it."
+            raise sheet.error(last, name or str(position + 1), problem)
+
+
+def check_encoded_size(path: Path, x: Values) -> None:
+    widths = {
+        name: len(values.categories) - 1 if isinstance(values, pd.Categorical) else 1
+        for name, values in x.items()
+    }
+    if not widths:
+        return
+    widest, width = max(widths, key=widths.__getitem__), sum(widths.values())
+    fix = f"Leave some out with data.exclude or data.features; {widest} takes the most."
+    limits.check_size(path, width, "columns once encoded", limits.COLUMNS, fix)
+    limits.check_size(path, width * len(x[widest]), "cells once encoded", limits.CELLS, fix)
+
+
+def case_warnings(columns: Values) -> list[str]:
+    warnings = []
+    for name, values in columns.items():
+        # Past the limit these are client ids, which machines write and case may tell apart.
+        if not isinstance(values, pd.Categorical) or len(values.categories) > limits.LEVELS:
+            continue
+        seen: dict[str, str] = {}
+        for level in values.categories:
+            if (other := seen.setdefault(loose_key(level), level)) != level:
+                warnings.append(
+                    f"Column {name} has both {other!r} and {level!r}, which are kept apart. "
+                    "If they mean the same, spell them alike."
+                )
+                break
+    return warnings
+
+
+def unnamed_warnings(sheet: Sheet) -> list[str]:
+    return [
+        f"Column {position + 1} of {sheet.file} has no name, and is left out. Name it to use it."
+        for position, name in enumerate(sheet.names)
+        if not name and not is_blank(sheet.cells[position]).all()
+    ]

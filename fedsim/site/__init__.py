@@ -1,0 +1,1 @@
+"""All that decides what leaves a site, and so all that its operator must trust."""

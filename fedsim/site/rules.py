@@ -1,0 +1,334 @@
+"""A site's rules, which all that it sends must pass. A refusal names a column but no value."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.aggregation.plain import Sender
+from fedsim.base.errors import InputError
+from fedsim.config.config import Config
+from fedsim.data import public
+from fedsim.data.formula.design import EXTRA, check_size
+from fedsim.data.rows import Rows, spans
+from fedsim.data.source import NO_LABEL
+from fedsim.method.node_data import NodeData
+from fedsim.metrics import scores
+from fedsim.metrics.ranking import CALIBRATION_BINS
+from fedsim.models.settings import LINEAR
+from fedsim.participation import All
+from fedsim.privacy.plan import Plan
+from fedsim.privacy.settings import SCORES, TRAIN
+from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
+from fedsim.protocol.state import Cohort
+from fedsim.site import cells
+from fedsim.site.cells import check_schedule, check_secret_schedule, short_batch
+from fedsim.site.settings import Site, is_statistical
+from fedsim.training.settings import check_batch_size
+
+# -- What `min_cell` refuses. A refusal reaches the server, so it names a column but no value.
+
+ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    least: int
+    config: Config
+    masked: bool  # whether its clients' scores leave only as their total
+
+    def check_rows(self, parts: dict[str, Rows]) -> None:
+        """Before anything about them leaves."""
+        train, config = parts["train"], self.config
+        check_batch_size(getattr(config.make_client(), "batch_size", None), self.least)
+        if config.data.test_client is not None:
+            # Its sums are the difference between this run's and those of a run that it trains in.
+            self._check_clients(parts["test"].sizes)
+            if not len(train.y):  # then only scores and the classes' names leave
+                return self._check_target(parts | {"train": parts["test"]})
+            self._check_each_client(parts["test"], "a client left out by data.split")
+        if len(train.y) < self.least:
+            fix = "Hold out fewer rows, leave out columns with missing cells, or leave the site out"
+            raise self._refusal("The split leaves it", fix, "training rows")
+        sampled = not isinstance(config.participation, All) or config.participation.dropout
+        if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
+            self._check_clients(train.sizes)
+        self._check_cells(parts)
+        if getattr(config.make_client(), "exchange", None) == "once":
+            self._check_each_client(train, "strategy.exchange=once")
+
+    def _check_each_client(self, train: Rows, setting: str) -> None:
+        """A client's own moments show as much of its rows as a site's sums do of the site's."""
+        for first, end in pairwise(np.unique(train.offsets)):
+            own = Rows(train.x[first:end], train.y[first:end], np.array([0, end - first]))
+            try:
+                self._check_cells({"train": own})
+            except InputError as error:
+                raise InputError(
+                    f"With {setting}, min_cell holds for each client by itself, so "
+                    f"leave that setting out, or mend this. {error}"
+                ) from None
+
+    def _check_cells(self, parts: dict[str, Rows]) -> None:
+        train, config = parts["train"], self.config
+        self._check_target(parts)
+        is_regression = config.model.target == LINEAR and is_statistical(config.tree)
+        if isinstance(train.x, pd.DataFrame):
+            columns = {name: self._as_encoded(name, train.x[name].values) for name in train.x}
+        elif is_regression or (config.model.target == LINEAR and train.x.ndim == 2):
+            flat = train.x.reshape(len(train.y), -1)
+            columns = {f"x{number + 1}": values for number, values in enumerate(flat.T)}
+        else:
+            return
+        for name, values in columns.items():
+            self._check_column(name, values)
+        terms = dict(self._terms(columns))
+        for name, term in terms.items():
+            if len(term) > 1:
+                check_size(cells.width(term), len(train.y))
+                if cells.interaction_singles_out(term, self.least):
+                    raise self._refusal(f"The interaction {name} singles out", "Leave it out")
+        if is_regression or (config.model.target == LINEAR and isinstance(train.x, pd.DataFrame)):
+            self._check_design(terms, columns, train)
+
+    def check_batches(self, rows: int, total_rows: int) -> None:
+        by_row = self.config.strategy.unit == "example"
+        if by_row and rows and self._mean_batch(rows, total_rows) < self.least:
+            raise short_batch(self.least)
+
+    def check_schedule(self, site: NodeData, plan: Plan | None, total_rows: int) -> None:
+        """Once it is known how the batches are drawn."""
+        if site.batches is None or not (rows := len(site.train.y)):
+            return
+        if plan is not None and plan.secret_cohorts:
+            check_secret_schedule(self._mean_batch(rows, total_rows), plan, self.least)
+        else:
+            check_schedule(site.batches, site.rounds, self.least)
+
+    def _mean_batch(self, rows: int, total_rows: int) -> float:
+        return self.config.participation.mean_size(total_rows) * rows / total_rows
+
+    def check_reply(self, site: NodeData, request: Request, reply: Reply, cohort: Cohort) -> None:
+        """The server chooses whom it asks, and for a table of the cohort also the levels."""
+        phase = request.phase
+        scored = phase in (SCORE, SCORES, "concordance")
+        sizes = site.parts[request.options["part"]].sizes[cohort.index] if scored else cohort.sizes
+        if reply.rows and not (phase == SCORE and self.masked):
+            self._check_clients(sizes)
+        if cells.are_few(sizes.sum(), self.least):
+            raise self._refusal("The clients that are asked have", "Use participation=all")
+        batches = site.batches if phase == TRAIN else None
+        if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least):
+            raise short_batch(self.least)
+        if phase == "tabulate" and site.cells is not None:
+            for name, levels, _ in json.loads(request.options["columns"]):
+                column = site.cells.y if name == site.schema.target else site.cells.x[name].values
+                groups = np.arange(len(sizes)) if reply.rows else np.zeros_like(sizes)
+                values = column[spans(cohort.starts, sizes)]
+                for _, rows in pd.Series(np.arange(len(values))).groupby(np.repeat(groups, sizes)):
+                    self._check_counts(name, values[rows.to_numpy()], levels)
+
+    def _check_counts(self, name: str, values: Any, levels: list[Any] | None) -> None:
+        self._check_column(name, values)
+        if levels is not None:
+            known = values if isinstance(values, pd.Categorical) else values[~np.isnan(values)]
+            places = pd.Index(levels).get_indexer(pd.Index(np.asarray(known)))
+            self._check_column(name, pd.Categorical(places))
+
+    def _check_clients(self, sizes: np.ndarray) -> None:
+        if cells.are_few(sizes, self.least):
+            raise self._refusal(
+                "The run would show a client by itself, and some have",
+                "Use a method that asks all clients for one sum",
+            )
+
+    def _check_target(self, parts: dict[str, Rows]) -> None:
+        """Classes that only held-out rows have are named too, so all the rows count as well."""
+        y, every = parts["train"].y, [rows.y for rows in parts.values()]
+        if isinstance(y, pd.Categorical):
+            codes = np.concatenate([each.codes for each in every])
+            few = any(cells.are_few(np.bincount(each), self.least) for each in (y.codes, codes))
+        elif y.dtype.kind == "f":
+            few = any(cells.singles_out(each, self.least) for each in y.reshape(len(y), -1).T)
+        else:
+            few = any(self._has_rare_label(each) for each in (y, np.concatenate(every)))
+        if few:
+            formula = self.config.data.parsed_formula
+            raise self._refusal(
+                f"The target {formula.target if formula else self.config.data.target_name} "
+                "singles out",
+                "Have rare classes merged by data.positive in site.yaml, or hold out fewer rows",
+            )
+
+    def _has_rare_label(self, y: np.ndarray) -> bool:
+        labels = y.reshape(len(y), -1).astype(np.int64)
+        if labels.max() <= 1:  # each place is a class of its own
+            return cells.are_few([(labels == each).sum(axis=0) for each in (0, 1)], self.least)
+        pairs = (labels * len(y) + np.arange(len(y))[:, None])[labels != NO_LABEL]
+        return cells.are_few(np.bincount(np.unique(pairs) // len(y)), self.least)
+
+    def _check_column(self, name: str, values: cells.Column) -> None:
+        if not cells.singles_out(values, self.least):
+            return
+        if isinstance(values, pd.Categorical):
+            raise self._refusal(
+                f"A level of {name}, or its missing cells, would single out",
+                "Leave the column out, merge its rare levels, or use data.missing=drop",
+            )
+        raise self._refusal(f"Column {name} singles out", "Leave it out")
+
+    def _check_design(
+        self, terms: dict[str, cells.Term], columns: dict[str, Any], train: Rows
+    ) -> None:
+        rows = len(train.y)
+        check_size(sum(map(cells.width, terms.values())), rows)
+        blocks = {name: cells.encoded(term) for name, term in terms.items()}
+        if cells.basis(list(blocks.values()), rows).shape[1] * ROWS_PER_COEFFICIENT > rows:
+            raise InputError(
+                "The model has too many coefficients for its rows: with min_cell in site.yaml, "
+                f"each needs {ROWS_PER_COEFFICIENT} training rows. Use fewer terms."
+            )
+        # The sums hold these two beside the terms, so they too can be combined with them.
+        if EXTRA["offset"] in columns:
+            blocks["the offset"] = columns[EXTRA["offset"]]
+        if isinstance(train.y, np.ndarray) and train.y.ndim == 1:
+            blocks["the target"] = train.y
+
+        def isolate(count: int) -> bool:
+            return cells.isolates(cells.basis(list(blocks.values())[:count], rows), self.least)
+
+        if isolate(len(blocks)):
+            name = next(name for count, name in enumerate(blocks, 1) if isolate(count))
+            raise self._refusal(
+                f"Together with the terms before it, {name} singles out",
+                "Use fewer terms, or for a spline fewer knots",
+            )
+
+    def _terms(self, columns: dict[str, Any]) -> Iterator[tuple[str, cells.Term]]:
+        if (formula := self.config.data.parsed_formula) is None:
+            yield from ((name, {name: [values]}) for name, values in columns.items())
+            return
+        for term in formula.terms:
+            parts = {each.name: [columns[name] for name in each.names] for each in term}
+            yield ":".join(parts), parts
+
+    def _as_encoded(self, name: str, values: Any) -> cells.Column:
+        """Levels that data.public doesn't list count as missing."""
+        if self.config.data.public and isinstance(values, pd.Categorical):
+            return values.set_categories(public.levels(self.config.data, name))
+        return values
+
+    def _refusal(self, what: str, fix: str, rows: str = "rows") -> InputError:
+        return InputError(
+            f"{what} fewer than {self.least} {rows}, which min_cell in site.yaml forbids. {fix}."
+        )
+
+
+# -- The sums of scores that have many parts, made too coarse to show any one row.
+
+FEWEST_ROWS = 5  # in a bin
+BINS = 128
+
+
+def least_scored(site: Site) -> int:
+    """The fewest rows behind any part of a score that the site sends."""
+    return max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS)
+
+
+def coarse_scores(sums: dict[str, Any], least: int) -> dict[str, Any]:
+    sums = dict(sums)
+    if groups := scores.groups_of(sums):
+        # Which are joined follows from their sizes alone, and so is the same for every method.
+        starts = _starts(groups["rows"][None], least)
+        for name, totals in groups.items():
+            sums[scores.GROUP_PREFIX + name] = joined = np.zeros_like(totals)
+            joined[starts] = np.add.reduceat(totals, starts)
+    if "histograms" in sums:
+        sums |= {"histograms": coarsened(sums["histograms"], least), "coarse": 1}
+        sums["calibration"] = _coarse_calibration(sums["calibration"], least)
+    return sums
+
+
+def _coarse_calibration(bins: np.ndarray, least: int) -> np.ndarray:
+    """Bins are joined until they have enough of both outcomes, and go where their mean lies."""
+    cases, _, observed = bins
+    joined = np.add.reduceat(bins, _starts(np.array([observed, cases - observed]), least), axis=1)
+    places = np.nan_to_num(joined[1] / np.maximum(joined[0], 1)) * CALIBRATION_BINS
+    places = places.clip(0, CALIBRATION_BINS - 1).astype(np.int64)
+    return np.array([np.bincount(places, each, CALIBRATION_BINS) for each in joined])
+
+
+def _starts(counts: np.ndarray, least: int) -> list[int]:
+    """Of spans of neighbours that each have `least` in every row of `counts`, or else of one."""
+    starts = [0]
+    for cut in range(1, counts.shape[1]):
+        sides = counts[:, starts[-1] : cut], counts[:, cut:]
+        if all((side.sum(axis=1) >= least).all() for side in sides):
+            starts.append(cut)
+    return starts
+
+
+def coarsened(histograms: np.ndarray, least: int = FEWEST_ROWS) -> np.ndarray:
+    """Of the same shape, so that they still add up with other sites' fine ones."""
+    return np.apply_along_axis(_coarsened, -1, histograms, least)
+
+
+def _coarsened(counts: np.ndarray, least: int) -> np.ndarray:
+    """Neighbouring rows go in groups, each counted in the middle of the wide bin of its mean."""
+    cells = np.repeat(np.arange(len(counts)), counts)
+    if len(cells) < least:
+        return np.zeros_like(counts)
+    groups = np.arange(len(cells)) * (len(cells) // least) // len(cells)
+    width = len(counts) / BINS
+    means = np.bincount(groups, cells) / np.bincount(groups)
+    middles = ((means // width + 0.5) * width).astype(np.int64)
+    return np.bincount(middles[groups], minlength=len(counts))
+
+
+# -- A site's own rules, which all that it sends must pass.
+
+ROWS_REFUSED = (
+    "This strategy needs embeddings or other results for each client, which can reveal rows. "
+    "Its operator can allow that with `allow_rows: true` in site.yaml."
+)
+
+
+class SiteSender(Sender):
+    def __init__(
+        self,
+        inner: Sender,
+        site: Site,
+        charge: Callable[[], None],
+        check: Callable[[Request, Reply, Cohort], None],
+    ) -> None:
+        """`charge` is called before each release under the run's plan, and `check` before all."""
+        self._inner, self._allow_rows = inner, site.allow_rows
+        self._charge, self._check = charge, check
+        self._least = least_scored(site)
+        self.protects = inner.protects
+
+    def open(self, request: Request) -> None:
+        self._inner.open(request)
+
+    def clips(self, phase: str) -> bool:
+        return self._inner.clips(phase)
+
+    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
+        return self._inner.reduce(phase, reply, chunk)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        # Without allow_rows, a site gives scores only where just their totals leave.
+        if request.phase != SCORE and reply.rows and not self._allow_rows:
+            raise InputError(ROWS_REFUSED)
+        self._check(request, reply, cohort)
+        if self.clips(request.phase):
+            self._charge()
+        if request.phase == SCORE and self._least > 1:
+            if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
+                raise InputError("It sends only coarse scores, and no AUC by group.")
+            reply = replace(reply, sums=coarse_scores(reply.sums, self._least))
+        return self._inner.seal(request, reply, cohort)

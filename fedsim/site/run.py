@@ -1,0 +1,400 @@
+"""One run at one site: the steps that set it up, and the requests that it answers."""
+
+import hashlib
+import json
+import re
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedsim.base import console, files
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, RunError
+from fedsim.config.overrides import EDITION
+from fedsim.data.statistics import without_extremes
+from fedsim.method.client import Client
+from fedsim.privacy.mechanism import Mechanism, Spend
+from fedsim.privacy.plan import Plan
+from fedsim.privacy.settings import SCALES, SCORES
+from fedsim.protocol.messages import (
+    BEGIN,
+    DESCRIPTION,
+    EXPORT,
+    ROWS,
+    SCORE,
+    SETUP,
+    Reply,
+    Request,
+    from_json_array,
+    from_record,
+    pack_reply,
+    to_json_array,
+)
+from fedsim.protocol.state import Cohort, DiskStates
+from fedsim.site.budget import Ledger
+from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
+from fedsim.site.data import SiteData, without_small_parts
+from fedsim.site.rules import ROWS_REFUSED, Disclosure, SiteSender
+from fedsim.site.settings import Site
+
+# -- Results for each client that may not leave a site, as files that its operator can read.
+
+
+class OwnResults:
+    """A site's `NodeData.keep`. `names` are its clients', and `folder` is the run's."""
+
+    def __init__(self, folder: Path, names: pd.Index) -> None:
+        self._folder, self._names = folder, names
+
+    def __call__(self, file: str, index: np.ndarray, table: pd.DataFrame) -> None:
+        named = table.copy()
+        named.insert(0, "client", self._names[index])
+        files.write_text(self._folder / file, files.to_csv(named))
+        console.say(f"Its clients' own results stay here, in {self._folder / file}")
+
+
+# -- What a site keeps of a run on its disk, so that a restart or a lost reply changes nothing.
+
+INITIAL = -1  # as the name of a state
+
+
+class LastingStates(DiskStates):
+    """A state is named by the request that made it. Each request names the one to start from."""
+
+    slots_each = 2
+
+    def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
+        super().__init__(initial, clients, folder)
+        self._path, self._name = folder / "slots.safetensors", INITIAL
+        self._checked = False
+        files.remove_leftovers(folder)
+        if self._path.exists():
+            arrays, notes = files.read_arrays(self._path)
+            self._pending = [(arrays["pending_clients"], arrays["pending_slots"])]
+            self._check_length(np.r_[arrays["slots"], arrays["pending_slots"]])
+            self._current, self._name = arrays["slots"], notes["accepted"]
+            self._pending_request = notes["pending"]
+            self._sums = arrays.get("checksums", self._sums)
+
+    def begin(self, request: int, accepted: int) -> None:
+        if self._pending and accepted == self._pending_request:
+            self._name = accepted
+        elif accepted != self._name:
+            raise RunError(
+                "It lacks the clients' state that the run has reached. Its `runs` folder, or the "
+                "run's checkpoint, was lost or put back to an older copy. Start a new run."
+            )
+        super().begin(request, accepted)
+        # Only now is it known which state counts. A crash may have half overwritten the other.
+        if not self._checked:
+            self._check_sums(self._current)
+            self._checked = True
+
+    def save(self) -> None:
+        """Before a reply leaves."""
+        if self.changed:
+            self._sync()
+            clients, slots = map(np.concatenate, zip(*self._pending, strict=True))
+            arrays = {"slots": self._current, "pending_clients": clients, "pending_slots": slots}
+            self._fill_sums(np.r_[self._current, slots])
+            arrays["checksums"] = self._sums
+            names = {"accepted": self._name, "pending": self._pending_request}
+            files.write_arrays(self._path, arrays, names)
+
+
+class LastingSpend(Spend):
+    """On disk before the noise is drawn. A repeated round gets its stored release, and is free."""
+
+    def keep_in(self, path: Path) -> None:
+        self._path = path
+        if path.exists():
+            self.restore(files.read_arrays(path)[0])
+
+    def charge(self, clients: np.ndarray, round_: int) -> None:
+        # Even with no client: a stream's noise past its last round would tell of the earlier noise.
+        if not 1 <= round_ <= self._rounds or np.any(self.last[clients] != round_):
+            super().charge(clients, round_)
+            files.write_arrays(self._path, self.snapshot(), {})
+
+
+# -- What the server and the sites must have alike.
+
+
+def versions() -> dict[str, str]:
+    return {"fedsim": version("flwr-fedsim"), "Flower": version("flwr").rpartition(".")[0]}
+
+
+# -- One run at one site: the steps that set it up, and the requests that it answers.
+
+RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+RUN_ID = re.compile("[0-9a-f]{32}")
+MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
+NO_ROSTER = (
+    "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
+    "`fedsim cluster check` shows its operator how to make one."
+)
+
+
+class SiteRun:
+    """Every message repeats the set-up steps, so a restarted node catches up from any of them."""
+
+    secure = False  # whether its sums leave under masks
+
+    def __init__(self, site: Site, ledger: Ledger) -> None:
+        self._site, self._ledger = site, ledger
+        self._steps: list[dict[str, Any]] = []
+        self.run: str | None = None
+        self.plan: Plan | None = None
+        self.comparison: SiteComparison | None = None
+
+    def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
+        if [step["phase"] for step in steps] != list(SETUP[: len(steps)]) or (
+            steps[: len(self._steps)] != self._steps
+        ):
+            raise RunError("The run's set-up is out of order, or has changed.")
+        options = message.content.config_records["config"]
+        begin = partial(self._begin, replayed=options["phase"] != BEGIN)
+        handlers = (self._open, self._split, self._describe, self._encode, begin, self._rescale)
+        for number in range(len(self._steps), len(steps)):
+            self._steps.append(steps[number])
+            self._reply = handlers[number](steps[number])
+        if options["phase"] == steps[-1]["phase"]:
+            return pack_reply(self._reply, {})
+        if options["phase"] in (COMPARE, MATCH):
+            return pack_reply(self._compare(str(options["phase"]), str(options["question"])), {})
+        return self._serve(message, options)
+
+    def _open(self, step: dict[str, Any]) -> dict[str, Any]:
+        site, theirs = self._site, json.loads(step["versions"])
+        for name, own in versions().items():
+            if theirs.get(name) != own:
+                raise InputError(
+                    f"It has {name} {own}, but the server has {theirs.get(name)}. "
+                    "Install the same on both."
+                )
+        if step.get("secure", False) != self.secure:
+            raise InputError(MASKED_ONLY if self.secure else NO_ROSTER)
+        # The run that it starts from is the server's, and comes as the first parameters.
+        config = self.config = site.config(json.loads(step["config"]) | {"init": None})
+        self._private = config.privacy is not None
+        if not self._private:
+            self._ledger.check("", None)
+        if config.make_client().sends_rows and not site.allow_rows:
+            raise InputError(ROWS_REFUSED)
+        if self._private and not config.data.public:
+            raise InputError("A private run must give its columns' scales in data.public.")
+        self._data = SiteData(site, config, 1 if self._is_older(step.get("resumes")) else None)
+        only_totals = self.secure or len(self._data.names) == 1
+        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
+        self._scores_by_client = self._scores and not only_totals
+        if self._scores and self._data.too_few_to_score(self._scores_by_client):
+            console.warn("The run gets no scores: a client has fewer training rows than min_cell.")
+            self._scores = self._scores_by_client = False
+        self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
+        self._rules = Disclosure(site.min_cell, config, self.secure) if site.min_cell else None
+        # Any noise is chosen by the run, so only the operator's budget says that it is enough.
+        self._is_lifted = self._adds_noise and site.budget is not None
+        allowed = {"scores": self._scores, "rows": site.allow_rows}
+        return {"about": to_json_array(self._data.outline() | allowed)}
+
+    def _split(self, step: dict[str, Any]) -> dict[str, Any]:
+        config, self._first = self.config, int(step["first"])
+        if "kinds" in step:
+            self._data.settle(json.loads(step["kinds"]))
+        parts, self._fingerprint, remarks = self._data.split(self._first)
+        self._names, source = self._data.names, self._data.source
+        del self._data
+        remarks = {} if self._private else remarks
+        if (rules := self._rules) is not None:
+            if not self._is_lifted:  # or the refusal would itself tell of the rows
+                rules.check_rows(parts)
+            parts, withheld = without_small_parts(parts, rules.least, self._scores_by_client)
+            for part in withheld:
+                console.warn(f"Some {part} rows aren't scored, as they are fewer than min_cell.")
+            if withheld:
+                remarks["withheld"] = [*remarks.get("withheld", ()), *withheld]
+        if not self._private:  # nothing without noise may leave a private run, as a verdict would
+            remarks["kept"] = sum(len(rows.y) for rows in parts.values())
+            if isinstance(source.x, pd.DataFrame) and self._site.budget is None:
+                self.comparison = SiteComparison(source, parts["train"], self._site.min_cell or 1)
+        self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
+        self._node = config.build_node(self._first, parts)
+        return {"about": to_json_array(remarks)}
+
+    def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
+        reply = self._node.describe({}, step)
+        description = from_json_array(reply[DESCRIPTION])
+        self._classes = set(description["target"].get("levels", []))
+        for column in description.get("columns", {}).values():
+            if "levels" in column:  # the encoding has no use for those that no training row has
+                column["levels"] = {level: n for level, n in column["levels"].items() if n}
+        if self._rules is not None:
+            description = without_extremes(description)
+            if "ids" in description:  # unless the reader fixes it, it tells the greatest value
+                description["ids"] = self._vocabulary
+        self._description = description
+        return reply | {DESCRIPTION: to_json_array(description)}
+
+    def _compare(self, phase: str, question: str) -> dict[str, Any]:
+        if self.comparison is None or not hasattr(self, "_description"):
+            raise InputError(f"It does not answer '{phase}' in this run.")
+        own = None if self.config.data.public else self._description
+        return self.comparison.answer(phase, question, own)
+
+    def _encode(self, step: dict[str, Any]) -> dict[str, Any]:
+        # Training would fail on just those rows, and so tell of them.
+        if self._classes - set(json.loads(step["schema"])["classes"] or []):
+            raise InputError("The run's encoding lacks some of the classes.")
+        self._total_rows = step["total_rows"]
+        if self._rules is not None and not self._is_lifted:
+            self._rules.check_batches(self._train_rows, self._total_rows)
+        return self._node.encode({}, step)
+
+    def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
+        client, run = self._node.client, step["run"]
+        resumed = self._steps[0].get("resumes")
+        if not RUN_ID.fullmatch(run) or (run != resumed and self._is_older(resumed)):
+            raise RunError("The run has no valid id.")
+        plan = self.plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
+        if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
+            raise InputError("The privacy plan has seeded noise, or is not this method's.")
+        if plan is not None and self._adds_noise and plan.guarantee.trust == "central":
+            raise InputError("The run's config has the site add noise, but its plan doesn't.")
+        sharing = len(self._site.roster.members) if self.secure else None
+        if plan is not None and plan.guarantee.distributed and plan.guarantee.sites != sharing:
+            raise InputError("The privacy plan shares its noise among other sites than its roster.")
+        self._ledger.check(run, plan, self.secure)
+        # A throw-away cluster is removed, so its state goes with the run's checkpoint.
+        rehearsing = self._site.rehearsal is not None
+        folder = (
+            Path(step["vault"], self._site.name) if rehearsing else self._site.folder / "runs" / run
+        )
+        # A replayed step still says `fresh`, though the run is under way.
+        new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
+        self._clients = len(client.site.train.sizes)
+        self._states = LastingStates(client.initial_state(), self._clients, folder)
+        private = None
+        if plan is not None:
+            self._mechanism = Mechanism(plan, 0, folder, new)
+            spend = LastingSpend.of_clients(plan, self._clients)
+            spend.keep_in(folder / "spend.safetensors")
+            private = self._node.private_sender(self._mechanism, spend)
+        if not self._is_older(run):
+            client.site.least_rows = self._site.least_rows
+        self._node.start(self._states, private, step)
+        if self._rules is not None and not self._is_lifted:
+            self._rules.check_schedule(client.site, plan, self._total_rows)
+        client.site.sender = SiteSender(
+            client.site.sender, self._site, self._charge, self._check_reply
+        )
+        if self._private or not self._site.allow_rows:  # a private run's have no noise
+            client.site.keep = OwnResults(folder, self._names)
+        if new:
+            files.write_text(folder / "run.json", json.dumps(self._terms() | {"edition": EDITION}))
+        self.run = run
+        kind = ", private" if self._private else ""
+        console.say(f"Run {run}: {self.config.strategy_name}{kind}")
+        return {}
+
+    def _rescale(self, step: dict[str, Any]) -> dict[str, Any]:
+        if self.plan is None or not self.plan.bounds(SCALES):
+            raise RunError("Only a run with private scales can change its encoding.")
+        return self._node.rescale({}, step)
+
+    def _is_older(self, run: object) -> bool:
+        """Whether an earlier release began it here. It then keeps its split and its last batches.
+
+        The site's own file decides, as a config could claim any edition.
+        """
+        if not RUN_ID.fullmatch(str(run)):
+            return False
+        folder = self._site.folder / "runs" / str(run)
+        return (folder / "run.json").exists() and "edition" not in _read_terms(folder)
+
+    def _claim(self, folder: Path, fresh: bool) -> bool:
+        """Whether the run is new here. If it isn't, it must be as it was."""
+        if not (folder / "run.json").exists():
+            if not fresh:
+                raise RunError("It has lost what it kept of this run. Start a new run.")
+            return True
+        stored, now = _read_terms(folder), self._terms()
+        # The terms first: under other terms, whether the split is the same would tell of the rows.
+        if stored["terms"] != now["terms"]:
+            raise InputError(
+                "The run's config or encoding has changed since it began. The encoding is pooled, "
+                "so the cause may be in any site's data. Undo the change, or start anew."
+            )
+        if stored["data"] != now["data"]:
+            raise InputError(
+                "Its data have changed since this run began. Put them back, or start anew."
+            )
+        return False
+
+    def _terms(self) -> dict[str, Any]:
+        opening, _, _, encoding, beginning = self._steps
+        tree = {k: v for k, v in json.loads(opening["config"]).items() if k not in RESUMABLE_KEYS}
+        terms = [tree, self._first, encoding["schema"], encoding["total_rows"], beginning["plan"]]
+        digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+        return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
+
+    def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
+        if self.run is None:
+            raise RunError("The run has not been set up.")
+        phase = str(options["phase"])
+        self._check_request(message, phase, options["server-round"])
+        content = self._node.handle(message).content
+        self._states.save()
+        if self.plan is not None and self.plan.has_update(phase):
+            self._mechanism.forget(int(str(options["server-round"])))
+        return content
+
+    def _charge(self) -> None:
+        if self.plan is not None and self.plan.guarantee.trust != "central":
+            self._ledger.charge(str(self.run), self.plan, self.secure)
+
+    def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:
+        if self._rules is not None and not self._is_lifted:
+            self._rules.check_reply(self._node.client.site, request, reply, cohort)
+
+    def _check_request(self, message: Message, phase: str, round_: object) -> None:
+        methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
+        if phase == SCORE:
+            allowed = self._scores and not self._private
+        elif self.plan is not None and phase in (SCALES, SCORES):
+            # Without its own noise, the site's scores would reach the server as they are.
+            exact_scores = phase == SCORES and not self._adds_noise
+            allowed = bool(self.plan.bounds(phase)) and (self._scores or not exact_scores)
+        elif self.plan is not None:
+            allowed = methods_own and bool(self.plan.bounds(phase))
+        else:
+            allowed = methods_own or phase == EXPORT
+        if not allowed:
+            raise InputError(f"It does not answer '{phase}' in this run.")
+        arrays = from_record(message.content.array_records["arrays"])
+        if any(name.split() != [name] for name in arrays):  # the client would read another name
+            raise RunError("The name of a request's array can't hold white space.")
+        ids = arrays.get(ROWS + "id")
+        if type(round_) is not int or not (ids is None or self._hosts(ids)):
+            raise RunError("A request has no round, or names clients that are not the site's.")
+
+    def _hosts(self, ids: np.ndarray) -> bool:
+        if ids.dtype != np.int64 or ids.ndim != 1 or np.any(ids[1:] <= ids[:-1]):
+            return False
+        if not len(ids):  # it still has a mask to add
+            return self.secure
+        return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
+
+
+def _read_terms(folder: Path) -> dict[str, Any]:
+    shown = Path(folder.name, "run.json")  # the server is told, and needn't know the site's paths
+    try:
+        stored = json.loads((folder / "run.json").read_bytes())
+        files.check_format(stored, shown)
+        return stored | {"terms": stored["terms"], "data": stored["data"]}
+    except (json.JSONDecodeError, UnicodeError, KeyError):
+        raise InputError(f"Its {shown} is damaged. Restore it, or start a new run.") from None

@@ -1,0 +1,411 @@
+"""What a site's operator decides, and how it bounds the config that a server sends."""
+
+import re
+from collections.abc import Collection, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import pandas as pd
+from pydantic import StrictBool
+
+from fedsim.base import files, settings, written
+from fedsim.base.errors import InputError, listed, suggest
+from fedsim.base.renames import in_current_names
+from fedsim.config import implied, overrides, written_words
+from fedsim.config.checking import check, targets
+from fedsim.config.config import Config
+from fedsim.config.options import option_files
+from fedsim.data import public
+from fedsim.data.files import WILDCARD
+from fedsim.data.source import DataSettings, Source
+from fedsim.data.spelling import name_key
+from fedsim.data.tables.formats import SUFFIXES
+from fedsim.data.tables.reader import Csv
+from fedsim.site.budget import Budget
+from fedsim.site.cells import are_few
+from fedsim.site.keys import Roster
+
+# -- Which method a config names. Its classes decide, as the server may give it any name.
+
+Halves = tuple[str, str]  # the classes of the server and of the client
+
+# `fedsim describe` is no option of a run, so no file names its halves.
+DESCRIBE = (
+    "fedsim.strategies.regression.describe.Describe",
+    "fedsim.clients.regression.describe.DescribeClient",
+)
+STATISTICAL = ("regression.glm", "regression.mixed", "regression.cox", "em.fedem")
+
+
+def check_method_names(allowed: Sequence[str], modules: Collection[str]) -> None:
+    names = option_files(own=False)["strategy"]
+    known = ["describe", *(name for name in names if name != implied.AUTO)]
+    for name in allowed:
+        module = name.rpartition(".")[0]
+        if module and module not in modules:
+            raise InputError(f"methods has {name}, but `modules` lacks {module}. Add it there.")
+        if not module and name not in known:
+            raise InputError(f"methods: there is no {name}. {suggest(name, known)}")
+
+
+def refuse_other_methods(tree: dict[str, Any], allowed: Sequence[str]) -> None:
+    """A class of the site's own may take the place of either half of an allowed method."""
+    asked = _halves(tree["strategy"])
+    for pair in [("", ""), *(_built_in(name) for name in allowed if "." not in name)]:
+        both = zip(asked, pair, strict=True)
+        if all(half == usual or ("." in half and half in allowed) for half, usual in both):
+            return
+    raise InputError(
+        f"It doesn't allow the run's method, which is {asked[0]} with {asked[1]}. Its operator "
+        f"can add that to `methods` in site.yaml, which has {listed(allowed, 30) or 'none'}."
+    )
+
+
+def is_statistical(tree: dict[str, Any]) -> bool:
+    modules = [f"fedsim.clients.{name}" for name in STATISTICAL]
+    return _halves(tree["strategy"])[1].rpartition(".")[0] in modules
+
+
+def _halves(block: Any) -> Halves:
+    client = block.get("client") if isinstance(block, dict) else None
+    if not isinstance(client, dict):
+        raise InputError("The run names no method. Choose one, as in strategy=glm.")
+    return str(block.get("_target_") or None), str(client.get("_target_") or None)
+
+
+@cache
+def _built_in(name: str) -> Halves:
+    if name == "describe":
+        return DESCRIBE
+    return _halves(overrides.compose([f"strategy={name}"])["strategy"])
+
+
+# -- The `data` keys that a run may set, with the values by which it could pick out rows refused.
+
+FRACTIONS = ("test_fraction", "validation_fraction")
+USUAL_FRACTION = 0.2
+FRACTION_STEP = 0.05  # two shares that are closer could hold out the same rows but one
+
+
+def refuse_split(asked: dict[str, Any], own: dict[str, Any], is_ruled: bool) -> None:
+    """`own` is what the operator has set, and `is_ruled` says that `min_cell` applies."""
+    if "split" not in own and str(asked.get("split")).startswith("last:"):
+        raise InputError(
+            f"The run has data.split={asked['split']}, which would choose the rows to hold out. "
+            "Leave that out, or have its operator set it under `data` in site.yaml."
+        )
+    for key in FRACTIONS if is_ruled else ():
+        if key in own or not isinstance(share := asked.get(key), float):
+            continue
+        if str(own.get("split")).startswith("last:") and share not in (0, USUAL_FRACTION):
+            raise InputError(
+                f"data.{key}={share} would choose where the last rows begin. Use 0 or "
+                f"{USUAL_FRACTION}, or have its operator set it under `data` in site.yaml."
+            )
+        if round(share / FRACTION_STEP, 9) % 1:
+            raise InputError(
+                f"With min_cell in site.yaml, data.{key} must be a multiple of {FRACTION_STEP}, "
+                "as two close shares could differ by one row. Round it, or have its operator set "
+                "it under `data` in site.yaml."
+            )
+
+
+def refuse_excluded(asked: dict[str, Any], own: dict[str, Any]) -> None:
+    """The reader itself refuses an excluded column as the target, or in a formula."""
+    excluded = {name_key(name) for name in _names(own.get("exclude"))}
+    for key in ("features", "categorical", "public"):
+        for name in _names(None if key in own else asked.get(key)):
+            if name_key(name) in excluded:
+                raise InputError(
+                    f"data.{key} names {name}, which its operator excludes. Leave that column out."
+                )
+
+
+def refuse_filter(source: Source, data: DataSettings) -> None:
+    """Under `missing=drop`, a list of levels that lacks one would choose the rows that are kept."""
+    x = source.x
+    for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
+        if not x[name].dropna().isin(public.levels(data, name)).all():
+            raise InputError(
+                f"data.public lacks a level of {name}, whose rows would be dropped, and with "
+                "min_cell in site.yaml a run can't choose its rows. List every level, leave the "
+                "column out, or have its operator set data.public in site.yaml."
+            )
+
+
+def names_rare_value(source: Source, data: DataSettings, least: int) -> bool:
+    """Whether `positive` does. Runs with and without that value would differ by its rows."""
+    if not isinstance(data, Csv) or not data.positive:
+        return False
+    plain = copy(data)
+    plain.positive, plain.formula, plain.features, plain.public = None, None, [], {}
+    plain.task = "auto"
+    return are_few(pd.Series(plain.load().y[source.y == "1"]).value_counts(), least)
+
+
+def _names(value: Any) -> list[str]:
+    if value is None:
+        return []
+    return [str(name) for name in (value if isinstance(value, list | dict) else [value])]
+
+
+# -- What a site's operator decides, and how it bounds the config that a server sends.
+
+PATHS = ("path", "test_path", "client_file")
+# How a file is written is the site's own affair. With these a run could give a column another's
+# name, or pass a row off as the header.
+FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
+FORMS |= {"date_format", "download", "device"}
+CODE = ("factory", "transform")
+# Only the operator may set these: they name code to run, a folder to load, or the values that
+# become clients' names and so leave the site.
+RESERVED = (*CODE, "encoder", "client", "keys")
+# Nor these, which say how cells are read or which rows count: two runs that differed in one could
+# differ by a chosen row, and many seeds' sums could be solved for each row.
+READING = ("na_values", "as_written", "level_order", "max_rows", "split_seed")
+# With the other keys a run could count rows that match a value of its choice, free of charge.
+FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
+HOST = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+USUAL_CELL, LEAST_CELL = 5, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """The keys are explained in templates/site.yaml."""
+
+    folder: Path
+    name: settings.Name
+    server: str
+    data: dict[str, Any]
+    allow_rows: StrictBool
+    allow_scores: StrictBool
+    budget: Any
+    modules: settings.Names
+    min_cell: settings.Count | None = USUAL_CELL
+    methods: settings.Names | None = None
+    approval: Literal["auto", "manual"] = "auto"
+    roster: Any = None
+    # In a throw-away cluster: which share of the run's own data it takes, and of how many.
+    rehearsal: tuple[int, int] | None = None
+
+    @classmethod
+    def open(cls, folder: Path) -> "Site":
+        path = folder / "site.yaml"
+        if not path.is_file():
+            raise InputError(
+                f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`."
+            )
+        stored = files.read_marked_yaml(path)
+        kinds = {"data": _kinds(stored.get("data")), "roster": dict[str, str]}
+        stored = written.settled(stored, written.fields(cls) | kinds)
+        try:
+            if isinstance(budget := stored.get("budget"), dict):
+                stored["budget"] = Budget(**settings.arguments("budget", budget, Budget)[0])
+            elif budget is not None:
+                raise InputError("budget must be null, or give epsilon, delta and unit.")
+            stored["modules"] = stored.get("modules") or []
+            if stored.get("roster") is not None:
+                stored["roster"] = Roster.read(stored["roster"], str(stored.get("name")), folder)
+            parse_address(str(stored.get("server")), "server")
+            site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
+            check_method_names(site.methods or [], site.modules)
+            if site.rehearsal is None:
+                site._check_data()
+        except InputError as error:
+            raise InputError(f"{path}: {str(error).replace(' to the command', '')}") from None
+        return site
+
+    def config(self, tree: dict[str, Any]) -> Config:
+        """A run's config, with this site's data."""
+        tree = in_current_names(tree) | {"out": None, "runtime": _defaults("runtime=local")}
+        if self.methods is not None:
+            refuse_other_methods(tree, self.methods)
+        if self.rehearsal is None:
+            self._refuse_foreign_code(tree)
+            data = self._own_data(self._with_own_rule_for_gaps(tree))
+            tree |= {"data": data, "workdir": str(self.folder)}
+            tree |= {"partition": _defaults("partition=natural")}
+        config = check(tree)
+        config.data.whole = self.rehearsal is not None
+        return config
+
+    @property
+    def least_rows(self) -> int:
+        """The fewest that a run may single out. A budget admits only runs with the site's noise."""
+        return 1 if self.budget is not None else self.min_cell or 1
+
+    def advice(self) -> list[str]:
+        """What a lax site.yaml should change."""
+        if self.rehearsal is not None:
+            return []
+        said = []
+        if self.min_cell is None and self.budget is None:
+            said.append(
+                "With `min_cell: null`, a run can single out one row, and gets each column's "
+                f"minimum and maximum. Set `min_cell: {USUAL_CELL}` in site.yaml."
+            )
+        elif self.min_cell is not None and self.min_cell < LEAST_CELL:
+            said.append(
+                f"With `min_cell: {self.min_cell}`, a run can single out a row or two. "
+                f"Raise it to {USUAL_CELL} in site.yaml."
+            )
+        if self.methods is None:
+            risk = ", also those that send results for each client" if self.allow_rows else ""
+            said.append(
+                f"Any method may run here{risk}. List those that you allow in site.yaml, as in "
+                "`methods: [describe, glm]`."
+            )
+        return said
+
+    def _check_data(self) -> None:
+        readers = [block for block in _readers().values() if _reads_own_rows(block)]
+        known = list(dict.fromkeys(key for block in readers for key in block if key[0] != "_"))
+        for key in self.data:
+            if key not in known:
+                raise InputError(settings.unknown_key("data", str(key), known))
+        own = {key: value for key, value in self.data.items() if value is not None}
+        if "factory" not in own:
+            self._check_path()
+        fitting = [block for block in readers if own.keys() <= block.keys()]
+        if not fitting:
+            raise InputError(f"No kind of file takes all of these data keys: {listed(own)}.")
+        block = next((block for block in fitting if "target" in block), fitting[0]) | own
+        is_table = "path" in own and self._path("path").suffix.lower() in SUFFIXES
+        if block.get("target") == settings.REQUIRED and not (self.budget and is_table):
+            block["target"] = "(the run's)"
+        settings.build("data", block)
+        for key in own.keys() & CODE:  # now, and not when the first run comes
+            settings.allow_imports(str(self.folder.absolute()))
+            settings.locate(own[key], f"data.{key}")
+
+    def _check_path(self) -> None:
+        if type(self.data.get("path")) not in (str, int, float):
+            raise InputError(
+                "data.path has no value. Set it to this site's file, or set data.factory."
+            )
+        if not self._path("path").exists() and not WILDCARD.search(str(self.data["path"])):
+            raise InputError(f"data.path: there is no {self._path('path')}.")
+
+    def _path(self, key: str) -> Path:
+        return self.folder / Path(str(self.data[key])).expanduser()
+
+    def _with_own_rule_for_gaps(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """A regression asks for complete rows by default, which is no reason to refuse it."""
+        own = self.data.get("missing")
+        # The budget refuses a run without noise, and should be the one to say why.
+        lacks_noise = self.budget is not None and "mechanism" not in tree.get("privacy", ())
+        if tree["data"].get("missing") == "drop" and (own == "error" or lacks_noise):
+            return tree["data"] | {"missing": own or "impute"}
+        return tree["data"]
+
+    def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
+        usual = _readers().get(asked["_target_"])
+        if usual is None:  # a reader from `modules`, which may have a table's keys too
+            table = _defaults("data=csv")
+            usual = {key: table.get(key) if key in READING else None for key in asked}
+        if not _reads_own_rows(usual):
+            raise InputError(
+                "It trains only on its own file. Name the file's kind, as in data=csv."
+            )
+        own = {key: value for key, value in self.data.items() if value is not None}
+        if dropped := [f"data.{key}" for key in own if key not in usual]:
+            raise InputError(
+                f"Its operator sets {listed(dropped)}, which the run's reader doesn't take. "
+                "Name the file's kind, as in data=csv, or have site.yaml changed."
+            )
+        if "path" not in usual and "factory" not in own:
+            raise InputError("Its operator sets no data.factory. Have site.yaml changed.")
+        own |= {key: str(self._path(key)) for key in PATHS if key in own}
+        refuse_split(asked, own, self.least_rows > 1)
+        refuse_excluded(asked, own)
+        block = {"_target_": asked["_target_"]}
+        for key in usual.keys() - block.keys():
+            default = usual[key]
+            wish, fixed = asked.get(key, default), own.get(key, default)
+            if key in PATHS or key in FORMS:
+                block[key] = fixed
+            elif key in own or self._is_operators(key):
+                if _spelled(wish) not in (_spelled(default), _spelled(fixed)):
+                    raise InputError(
+                        f"The run has data.{key}={wish}, but its operator sets that key, and "
+                        f"site.yaml has {own.get(key, 'none')}. Make them agree: leave it out of "
+                        "the run, and have the operator set it under `data` if it is needed."
+                    )
+                block[key] = fixed
+            else:
+                block[key] = wish
+        return block
+
+    def _is_operators(self, key: str) -> bool:
+        if self.budget is not None:
+            return key not in FREE_UNDER_BUDGET
+        return key in (*RESERVED, *READING)
+
+    def _refuse_foreign_code(self, tree: dict[str, Any]) -> None:
+        built_in = {
+            target
+            for group in option_files(own=False).values()
+            for file in group.values()
+            for target in re.findall(r"_target_: (\S+)", file.read_text("utf-8"))
+        } | {"fedsim.privacy.settings.Privacy", *DESCRIBE}
+        for target in targets(tree):
+            module = target.rpartition(".")[0]
+            if target not in built_in and module not in self.modules:
+                raise InputError(
+                    f"The run names {target}. Its operator must install that, and add {module} to "
+                    "`modules` in site.yaml."
+                )
+
+
+@cache
+def _defaults(choice: str) -> dict[str, Any]:
+    return overrides.compose([choice])[choice.partition("=")[0]]
+
+
+def reader_defaults(target: str) -> dict[str, Any]:
+    return _readers().get(target, {})
+
+
+def parse_address(address: str, key: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        host, port = "", None
+    if port and HOST.fullmatch(host) and f"{host}:{port}" == address.lower():
+        return host, port
+    raise InputError(
+        f"{key} {address} is not HOST:PORT. Give the name or IPv4 address by which the sites "
+        "reach the server, such as fed.example.org:8443."
+    )
+
+
+def _reads_own_rows(block: dict[str, Any]) -> bool:
+    return "path" in block or "factory" in block
+
+
+def _readers() -> dict[str, dict[str, Any]]:
+    blocks = (_defaults(f"data={name}") for name in option_files()["data"])
+    return {block["_target_"]: block for block in blocks}
+
+
+def _kinds(data: Any) -> dict[str, Any]:
+    """The types of those keys that need one, from the first reader that has each."""
+    kinds = {}
+    for key in (k for k in data if written.has_marks(data[k])) if isinstance(data, dict) else ():
+        blocks = (_defaults("data=csv"), *_readers().values())
+        if block := next((block for block in blocks if key in block), None):
+            kind = written_words.kind_of({"data": block}, f"data.{key}")
+            kinds[key] = kind | None  # null leaves it to the run
+    return kinds
+
+
+def _spelled(value: Any) -> Any:
+    """As settings read it: a lone name is a list of one, and a number may be a name."""
+    if isinstance(value, dict):
+        return {str(key): _spelled(item) for key, item in value.items() if item is not None}
+    return [str(item) for item in (value if isinstance(value, list) else [value])]

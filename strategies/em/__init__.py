@@ -1,0 +1,1 @@
+"""Federated EM, which finds groups of clients that share a regression."""

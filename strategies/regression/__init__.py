@@ -1,0 +1,1 @@
+"""Statistical models that equal the pooled fit, and the cohort's table."""

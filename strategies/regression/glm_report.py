@@ -1,0 +1,282 @@
+"""A fitted GLM as a statistician expects it: estimates and standard errors in the user's units."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedsim.base.errors import listed
+from fedsim.method.strategy import Report
+from fedsim.protocol.messages import Reply
+from fedsim.stats.families import Response
+from fedsim.stats.roots import BEYOND_PRECISION
+
+from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
+from .newton import NOT_CONVERGED, NewtonSystem
+
+# -- A GLM's covariance H⁻¹ M H⁻¹, with u_i a row's score and m the number of clients.
+#
+#     model  M = φH        robust  M = Σ_i u_i u_iᵀ        cluster  M = m/(m − 1) Σ_j u_j u_jᵀ
+#
+# where u_j sums a client's scores. All is held in coordinates where H is diagonal: γ, for which the
+# slopes are factor · γ, and for each intercept the level α_j at the weighted mean of its rows.
+
+FALSE_ALARMS = 0.01  # about the most that clients who are alike get the warning
+MISLEADING = 1.25  # an error that is too small by this factor makes a 95% interval one of 88%
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """Levels are uncorrelated with each other, as no row and no client has two."""
+
+    slopes: np.ndarray  # of γ
+    cross: np.ndarray  # of each level with γ
+    levels: np.ndarray  # the variance of each
+
+    @classmethod
+    def of(
+        cls, errors: str, system: NewtonSystem, spread: Reply, dispersion: float
+    ) -> "Covariance":
+        weights, rank = system.own_curvature, system.rank
+        if errors == "model":
+            return cls(
+                dispersion * np.eye(rank), np.zeros((len(weights), rank)), dispersion / weights
+            )
+        if errors == "robust":
+            cross = spread["cross"] / weights[:, None]
+            return cls(spread["by_row"], cross, spread["own"] / weights / weights)
+        meat = _by_client(system, spread)
+        if spread.rows:  # a client's residuals sum to zero about its own intercept
+            return cls(meat[:-1, :-1], np.zeros((len(weights), rank)), weights * np.nan)
+        return cls(meat[:-1, :-1], meat[-1:, :-1] / weights, meat[-1, -1] / weights / weights)
+
+    def variances(self, own: float, levers: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Of the intercepts own · α + levers · γ, and then of the slopes factor · γ."""
+        intercepts = own**2 * self.levels + np.vecdot(
+            levers, 2 * own * self.cross + levers @ self.slopes
+        )
+        return np.r_[intercepts, np.vecdot(factor @ self.slopes, factor)]
+
+    def matrix(self, own: float, levers: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Of the same terms as `variances`. With no levers, it is that of the slopes alone."""
+        count, both = len(levers), np.vstack([levers, factor])
+        matrix, mixed = both @ self.slopes @ both.T, own * self.cross[:count] @ both.T
+        matrix[:count] += mixed
+        matrix[:, :count] += mixed.T
+        matrix[:count, :count] += np.diag(own**2 * self.levels[:count])
+        return (matrix + matrix.T) / 2
+
+
+def understated(system: NewtonSystem, spread: Reply) -> tuple[np.ndarray, np.ndarray]:
+    """For each slope and then the level: the cluster error over the robust one, and ν + 1.
+
+    The ratio is given as 1 unless it is large and beyond chance. If rows are independent, its
+    square is about χ²_ν/ν, where ν + 1 = (Σ v_j)²/Σ v_j² counts clients by their shares v_j of
+    the variance.
+    """
+    meat, factor = _by_client(system, spread), system.factor
+    by_client = np.r_[np.vecdot(factor @ meat[:-1, :-1], factor), meat[-1, -1]]
+    by_row = np.r_[np.vecdot(factor @ spread["by_row"], factor), spread["own"].sum()]
+    with np.errstate(all="ignore"):  # a perfect fit has no spread at all
+        ratios = by_client / by_row
+        degrees = np.maximum(by_row**2 / spread["squared_shares"] - 1, 1)
+        beyond_chance = special.chdtrc(degrees, degrees * ratios) < FALSE_ALARMS / len(ratios)
+        return np.sqrt(np.where(beyond_chance & (ratios > MISLEADING**2), ratios, 1)), degrees + 1
+
+
+def _by_client(system: NewtonSystem, spread: Reply) -> np.ndarray:
+    clients = system.federation.population
+    return spread["by_client"] * clients / max(1, clients - 1)
+
+
+# -- A fitted GLM as a statistician expects it: estimates and standard errors in the user's units.
+
+MOST_COVARIANCES = 1000  # terms in covariance.csv, which grows with their square
+FEW_CLUSTERS = 30
+FEW_EFFECTIVE = 10  # clients, counted by their shares of a term's variance
+
+
+@dataclass
+class Fit:
+    response: Response
+    errors: str
+    point: np.ndarray
+    system: NewtonSystem
+    separated: int  # how many rows are fitted with certainty
+
+    def __post_init__(self) -> None:
+        self.federation, self.schema = self.system.federation, self.response.units
+        self.family, self.by_site = self.response.family, bool(self.system.reply.rows)
+        self.intercepts = ["intercept"] if self.schema.has_intercept else []
+        if self.by_site:
+            names = self.federation.names[: self.federation.population]
+            self.intercepts = [f"intercept[{name}]" for name in names]
+        self.used = int(self.federation.sizes["train"].sum())
+        self.freedom = self.used - self.system.rank - len(self.intercepts)
+        self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
+        self.aliased = self.system.aliased.columns
+
+    def report(self, converged: bool) -> Report:
+        files = self._tables()
+        table, count = files["coefficients.csv"], len(self.intercepts)
+        table, rows = as_shown(table), rows_used(self.federation)
+        title = f"{self._title()}. {rows['note']}" if rows["note"] else self._title()
+        warnings = self._warnings_of_fit() + self._warnings_of_errors()
+        if not converged:
+            warnings.append(NOT_CONVERGED)
+        return Report(
+            result={
+                "family": self.family.name,
+                "errors": self.errors,
+                **by_term(table),
+                "deviance": self.deviance,
+                "log_likelihood": self._log_likelihood(),
+                "degrees_of_freedom": self.freedom,
+                "converged": converged,
+                **rows,
+            },
+            files=files,
+            shown={title: pd.concat([table[count:], table[:count]]) if self.by_site else table},
+            warnings=warnings,
+        )
+
+    @cached_property
+    def _spread(self) -> Reply:
+        return self.system.ask_in_basis("spread", self.system.factor)
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        system, schema = self.system, self.schema
+        slopes, intercepts = np.split(self.point, [schema.inputs])
+        to_slopes, to_intercept, shift = schema.to_user_units()
+        from_slopes, from_own = to_intercept[:-1], to_intercept[-1]
+        estimates = np.r_[from_own * intercepts + from_slopes @ slopes + shift, to_slopes * slopes]
+
+        # An intercept errs by its own noise, and by the slopes' errors over the distance to zero.
+        lever = from_slopes - from_own * system.means
+        levers, factor = lever @ system.factor, to_slopes[:, None] * system.factor
+        covariance = Covariance.of(self.errors, system, self._spread, self._dispersion())
+        variances = covariance.variances(from_own, levers, factor)
+        if self.errors != "model":
+            # What only one row or client informs has a score of 0 there, and would seem exact.
+            plain = Covariance.of("model", system, self._spread, self._dispersion())
+            variances[variances < 1e-10 * plain.variances(from_own, levers, factor)] = np.nan
+        aliased = len(levers) + np.flatnonzero(self.aliased)
+        estimates[aliased] = variances[aliased] = np.nan
+
+        terms = [*self.intercepts, *schema.terms]
+        kept = slice(len(estimates) - len(terms), None)
+        table = coefficient_table(
+            terms, estimates[kept], variances[kept], self._degrees(), self.family.ratio
+        )
+        if schema.inputs > MOST_COVARIANCES:
+            return {"coefficients.csv": table}
+        count = len(self.intercepts) if len(terms) <= MOST_COVARIANCES else 0
+        matrix = covariance.matrix(from_own, levers[:count], factor)
+        blank = np.isnan(variances[len(variances) - len(matrix) :])
+        matrix[blank] = matrix[:, blank] = np.nan
+        covariances = covariance_table(terms[len(terms) - len(matrix) :], matrix)
+        return {"coefficients.csv": table, "covariance.csv": covariances}
+
+    def _dispersion(self) -> float:
+        """In the encoded target's units."""
+        if self.family.name != "gaussian":
+            return 1.0
+        return self.system.reply["deviance"] / self.freedom if self.freedom > 0 else np.nan
+
+    def _degrees(self) -> int | None:
+        if self.errors == "cluster":
+            return self.federation.population - 1
+        return self.freedom if self.family.name == "gaussian" else None
+
+    def _log_likelihood(self) -> float:
+        if self.family.name != "gaussian":
+            return float(self._spread["log_density"])
+        with np.errstate(divide="ignore"):  # a perfect fit
+            return float(-self.used / 2 * (1 + np.log(2 * np.pi * self.deviance / self.used)))
+
+    def _title(self) -> str:
+        title = title_of(self.response)
+        return title if self.errors == "model" else f"{title}, with {self.errors} errors"
+
+    def _warnings_of_fit(self) -> list[str]:
+        warnings = []
+        if self.aliased.any():
+            names = listed(np.array(self.schema.terms)[self.aliased], 10)
+            warnings.append(
+                "These columns are constant, or collinear with earlier ones, so they are left out "
+                f"and have no estimate: {names}. {BEYOND_PRECISION}"
+            )
+        if self.separated:
+            rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"
+            what = "has only zeros" if self.family.name == "poisson" else "separates the classes"
+            warnings.append(
+                f"{rows} fitted with certainty: a column or a site {what}. Estimates that are "
+                "huge, or have huge standard errors, are really infinite. Merge rare levels, or "
+                "leave out what sets those rows apart."
+            )
+        if self.federation.imputed:
+            warnings.append(IMPUTED)
+        return warnings
+
+    def _warnings_of_errors(self) -> list[str]:
+        clients = self.federation.population
+        if self.errors == "cluster":
+            few = (
+                f"Cluster errors from only {clients} clients are unreliable, and can be several "
+                "times too small. Report none that is smaller than with strategy.errors=model."
+            )
+            return [few] if clients < FEW_CLUSTERS else []
+        if self.separated or self.freedom <= 0:
+            return []
+        return self._warn_of_clients() + self._warn_of_dispersion()
+
+    def _warn_of_clients(self) -> list[str]:
+        ratios, clients = understated(self.system, self._spread)
+        ratios[np.r_[self.aliased, self.intercepts != ["intercept"]]] = 1
+        exact = self._dispersion() < 1e-20  # what is left is rounding
+        if exact or not (ratios > 1).any():
+            return []
+        worst_first = np.argsort(-ratios)[: np.count_nonzero(ratios > 1)]
+        names = listed(np.array([*self.schema.terms, "intercept"])[worst_first], 5)
+        return [
+            "The clients differ more than chance explains, so these intervals hold only for these "
+            f"clients. For clients in general, errors are up to {ratios.max():.1f} times as large, "
+            f"for: {names}. {self._remedy(ratios > 1, clients)}"
+        ]
+
+    def _remedy(self, differing: np.ndarray, clients: np.ndarray) -> str:
+        """Cluster errors are advised only where every term rests on enough clients."""
+        has_error = np.r_[~self.aliased, self.intercepts == ["intercept"]]
+        enough = self.federation.population >= FEW_CLUSTERS
+        if enough and np.all(clients[has_error] >= FEW_EFFECTIVE):
+            return "Use strategy.errors=cluster."
+        if self.family.name == "gaussian":
+            return (
+                "Use strategy=mixed, with a random slope for each such term that varies within "
+                "clients, as in (1 + age | client)."
+            )
+        within = "strategy.site_intercepts=true compares rows only within each client."
+        return f"There are too few clients to estimate that. {within * bool(differing[-1])}".strip()
+
+    def _warn_of_dispersion(self) -> list[str]:
+        if (self.family.name, self.errors) != ("poisson", "model"):
+            return []
+        pearson = self._spread["pearson"]
+        ratio = pearson / self.freedom
+        if ratio < MISLEADING**2 or special.chdtrc(self.freedom, pearson) > FALSE_ALARMS:
+            return []
+        return [
+            f"The counts vary {ratio:.1f} times as much as Poisson counts do, so these errors may "
+            "be too small. Use strategy.errors=robust."
+        ]
+
+
+def title_of(response: Response) -> str:
+    target, classes = response.schema.target, response.schema.classes
+    if response.family.name == "poisson":
+        return f"Log of the mean count of {target}"
+    if response.family.name == "binomial" and classes:
+        return f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
+    return f"Regression of {target}"
