@@ -19,6 +19,7 @@ from fedsim.base.errors import InputError
 from fedsim.data.rows import Rows, take
 from fedsim.data.schema import Schema
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.method.node_data import NodeData
 from fedsim.metrics.scores import assign_groups, score_clients
 from fedsim.models.settings import LinearModel
@@ -153,6 +154,10 @@ class FedEmClient(Client):
     exchange: Literal["rounds", "once"] = "rounds"
 
     largest_first = False
+
+    @property
+    def declaration(self) -> Declaration:  # type: ignore[override]
+        return Declaration(sends_moments=True, sends_own_moments=self.exchange == "once")
 
     @property
     def sends_rows(self) -> bool:  # type: ignore[override]

@@ -11,6 +11,7 @@ from scipy import special
 
 from fedsim.data.rows import padded
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.families import FamilyName, Response
@@ -25,6 +26,7 @@ class PrivateEmClient(Client):
     family: FamilyName = "auto"
 
     largest_first = False
+    declaration = Declaration(sends_moments=True)
 
     def magnitudes(self, request: Request, cohort: Cohort) -> Reply:
         """Which powers of two are nearest to the root mean squares of its inputs and its target."""

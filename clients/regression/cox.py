@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.metrics.ranking import concordant_pairs
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
@@ -29,6 +30,8 @@ BAND = 200  # of η: within so much of a risk set's highest, w and 1/s keep all 
 @dataclass(kw_only=True)
 class CoxClient(Client):
     ties: Literal["efron", "breslow"]
+
+    declaration = Declaration(sends_moments=True)
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         rows = self.site.train.of(cohort.index)

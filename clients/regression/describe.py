@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedsim.data.rows import spans
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.suppression import CODES
@@ -15,7 +16,8 @@ from fedsim.stats.suppression import CODES
 
 @dataclass(kw_only=True)
 class DescribeClient(Client):
-    reads_cells = True  # once they are encoded, a missing cell looks like any other
+    # Once they are encoded, a missing cell looks like any other.
+    declaration = Declaration(reads_cells=True)
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         """For each column of numbers: its known cells, their sum, and whether any is not a code."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.families import FamilyName, Response
@@ -20,6 +21,8 @@ from fedsim.stats.families import FamilyName, Response
 class GlmClient(Client):
     site_intercepts: bool
     family: FamilyName = "auto"
+
+    declaration = Declaration(sends_moments=True)
 
     @property
     def sends_rows(self) -> bool:  # type: ignore[override]

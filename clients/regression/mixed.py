@@ -17,6 +17,7 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import padded
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.moments import pack
@@ -25,6 +26,7 @@ from fedsim.stats.moments import pack
 @dataclass(kw_only=True)
 class MixedClient(Client):
     largest_first = False
+    declaration = Declaration(sends_moments=True)
 
     def moments(self, request: Request, cohort: Cohort) -> Reply:
         columns = self._columns(cohort)

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import special
 
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.moments import packed_squares
@@ -20,7 +21,8 @@ from fedsim.stats.moments import packed_squares
 class PrivateGlmClient(Client):
     unit = "example"
     largest_first = False
-    reads_cells = True  # a value is clamped before any product is made of it
+    # A value is clamped before any product is made of it.
+    declaration = Declaration(reads_cells=True, sends_moments=True)
 
     def products(self, request: Request, rows: Cohort) -> Reply:
         """For a first linear fit."""

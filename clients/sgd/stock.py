@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count, NonNegative
 from fedsim.method.adapter import STRATEGY_KEYS
-from fedsim.method.client import is_built_in, trained_model
+from fedsim.method.client import trained_model
+from fedsim.method.declaration import is_built_in
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 

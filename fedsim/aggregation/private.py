@@ -322,7 +322,7 @@ class Private(Aggregator):
         """The number of units that were asked, or expected. It never depends on their data."""
         query, by_row = self._query, self.plan.guarantee.unit == "example"
         if self.plan.takes_turns(query.request.phase, query.is_round):
-            return self.plan.turns.divisor
+            return self.plan.schedule.divisor
         trained = query.clients[query.clients < len(self._sizes)]  # others are only scored
         return float(self._sizes[trained].sum() if by_row else len(query.clients))
 
@@ -356,7 +356,7 @@ class RowSender(PrivateSender):
                 "This method's clients work on their noisy gradients, so its privacy plan must "
                 "protect rows under local trust, with a fixed clip and no statistic in `train`."
             )
-        self.after_noise, self._rate = after_noise, plan.turns.divisor / total_rows
+        self.after_noise, self._rate = after_noise, plan.schedule.divisor / total_rows
 
     def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
         if phase != TRAIN:

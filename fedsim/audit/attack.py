@@ -15,6 +15,7 @@ import numpy as np
 from flwr.app import ConfigRecord
 from scipy import signal, special
 
+from fedsim.aggregation.private import RowSender
 from fedsim.audit.canaries import Canaries, TappedSender, Wiretap, canary_config
 from fedsim.base import console, randomness
 from fedsim.base.errors import InputError
@@ -54,8 +55,8 @@ def likelihood_ratio(plan: Plan, seen: np.ndarray, rate: float) -> np.ndarray:
         return np.logaddexp(np.log1p(-rate), np.log(rate) + (y - 0.5) / variance).sum(axis=0)
     if plan.guarantee.amplification == "cyclic_poisson":
         return _in_some_group(plan, y, rate)
-    bins = plan.turns.separation
-    turns = np.arange(plan.turns.rounds)[:, None] % bins == np.arange(bins)
+    bins = plan.schedule.separation
+    turns = np.arange(plan.schedule.rounds)[:, None] % bins == np.arange(bins)
     means = _whitened(plan, turns.astype(float))
     logits = (means.T @ y - np.square(means).sum(axis=0)[:, None] / 2) / variance
     return special.logsumexp(logits, axis=0)
@@ -64,7 +65,7 @@ def likelihood_ratio(plan: Plan, seen: np.ndarray, rate: float) -> np.ndarray:
 def _in_some_group(plan: Plan, y: np.ndarray, rate: float) -> np.ndarray:
     """Within a group, each round's coin shows in rows of its own."""
     assert plan.update is not None
-    groups, band, steps = plan.turns.separation, np.array(plan.update.band), len(y)
+    groups, band, steps = plan.schedule.separation, np.array(plan.update.band), len(y)
     shown = signal.fftconvolve(band[:, None], y[::-1], axes=0)[:steps][::-1]
     squares = np.cumsum(plan.factorisation().strategy ** 2)[::-1, None]
     logits = (shown - squares / 2) / plan.update.noise_multiplier**2
@@ -163,16 +164,16 @@ def _tapped_run(config: Config) -> Wiretap:
     federation = strategy.federation = connect(config)
     federation.unit_noise = noise_for(config)
     plan = plan_for(config)
-    with tempfile.TemporaryDirectory() as vault:
-        begin(strategy, plan, Checkpoint(Progress(""), {}), Path(vault), fresh=True)
+    with tempfile.TemporaryDirectory() as secrets_folder:
+        begin(strategy, plan, Checkpoint(Progress(""), {}), Path(secrets_folder), fresh=True)
         tap = federation.aggregator = Wiretap(federation.aggregator, plan, config.data.signs)
         for node in config.runtime.hosted:
             site = node.client.site
-            if hasattr(site.sender, "after_noise"):
+            if isinstance(site.sender, RowSender):
                 site.sender.after_noise = tap.overhearing(site.sender.after_noise)
             site.sender = TappedSender(site.sender, tap, _rows_before(config, site.first))
         arrays = to_record(strategy.initial_state())
-        for round_ in range(1, plan.turns.rounds + 1):
+        for round_ in range(1, plan.schedule.rounds + 1):
             if plan.statistics and strategy.finished(from_record(arrays)):
                 break
             messages = strategy.configure_train(
@@ -201,14 +202,14 @@ def _scores(tap: Wiretap, config: Config) -> Scores:
         seen = np.nan_to_num(tap.updates * tap.direction / plan.update.clip, posinf=0, neginf=0)
         loud, quiet = np.split(seen, 2, axis=1)
         if plan.secret_cohorts:
-            rate = plan.turns.divisor / len(signs)
+            rate = plan.schedule.divisor / len(signs)
             loud, quiet = (loud * signs)[:, honest], quiet[:, honest]
             return likelihood_ratio(plan, loud, rate), likelihood_ratio(plan, quiet, rate)
         turns = _public_turns(config, plan, len(signs))
         active = active | (turns.any(axis=0) & honest)
         if plan.own_releases:
             # Each client's noise is correlated over its own releases, so bring those to the front.
-            order = np.argsort(~turns, axis=0, kind="stable")[: plan.turns.steps]
+            order = np.argsort(~turns, axis=0, kind="stable")[: plan.schedule.steps]
             loud, quiet, turns = (np.take_along_axis(a, order, 0) for a in (loud, quiet, turns))
         weight = plan.factorisation().sensitivity / plan.update.noise_multiplier**2
         own = own + weight * matched_filter(plan, loud, turns)
@@ -221,7 +222,10 @@ def _scores(tap: Wiretap, config: Config) -> Scores:
 def _public_turns(config: Config, plan: Plan, canaries: int) -> np.ndarray:
     """Who takes part in which round, if the schedule is public."""
     federation, participation = config.strategy.federation, config.participation
-    turns, rounds = np.zeros((plan.turns.rounds, canaries), bool), range(1, plan.turns.rounds + 1)
+    turns, rounds = (
+        np.zeros((plan.schedule.rounds, canaries), bool),
+        range(1, plan.schedule.rounds + 1),
+    )
     if plan.guarantee.unit == "client":
         schedule = participation.schedule(canaries, canaries, federation.rng)
         for round_ in rounds:

@@ -55,8 +55,8 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
     assert config.privacy is not None
     # Scales and scores pass the same door, and canaries have no columns, so scores stand for both.
     scales = config.privacy.scale_share
-    surveyed = config.score_share + (0.0 if scales == "auto" else scales)
-    config.privacy = replace(config.privacy, scale_share=0, score_share=surveyed)
+    evaluated = config.score_share + (0.0 if scales == "auto" else scales)
+    config.privacy = replace(config.privacy, scale_share=0, score_share=evaluated)
     sites, privacy = 1, config.privacy
     if privacy.trust == "distributed":  # real nodes, so that the colluders' shares can be taken off
         sites = config.runtime.nodes if config.runtime.nodes > 1 else 2 * privacy.colluders + 2
@@ -101,7 +101,7 @@ class Wiretap(Aggregator):
     def __init__(self, inner: Aggregator, plan: Plan, signs: np.ndarray) -> None:
         self._inner, self.plan, self.signs = inner, plan, signs
         self.protects = inner.protects
-        self.updates = np.zeros((plan.turns.rounds, 2 * len(signs)))  # each round's release
+        self.updates = np.zeros((plan.schedule.rounds, 2 * len(signs)))  # each round's release
         self.direction = 0.0  # 1 if the method's updates are steps, and −1 if they are gradients
         # Over the statistics' releases that a canary took part in: Σ value / variance, in bounds.
         self.evidence = np.zeros(2 * len(signs))
@@ -110,7 +110,7 @@ class Wiretap(Aggregator):
 
     def overhearing(self, after_noise: AfterNoise) -> AfterNoise:
         """Where clients work on their noisy sums, the attacker is given those, which tell more."""
-        self._overhears, rate = True, self.plan.turns.divisor / len(self.signs)
+        self._overhears, rate = True, self.plan.schedule.divisor / len(self.signs)
 
         def overheard(means: np.ndarray, cohort: Cohort) -> Reply:
             self.updates[cohort.round - 1] += rate * cohort.sizes @ means

@@ -107,11 +107,11 @@ def exchange(
     """
     outcome, deadline, over = Outcome(), time.monotonic() + seconds, threading.Event()
     arrivals: queue.Queue[tuple[str, Arrival]] = queue.Queue()
-    errands: dict[str, PendingRequest] = {}
+    pendings: dict[str, PendingRequest] = {}
 
     def send(site: str, connection: tuple[int, str], left: float) -> None:
         pushed = link.push(connection[0], contents[site], left)
-        errands[site] = PendingRequest(link, connection)
+        pendings[site] = PendingRequest(link, connection)
         _watch(link, pushed, lambda arrival: arrivals.put((site, arrival)), over.is_set)
 
     waiting, next_look = set(contents), 0.0
@@ -122,10 +122,10 @@ def exchange(
                 with reaching():
                     online = link.online()
                     for site in sorted(waiting & online.keys()):
-                        if site not in errands or errands[site].lost(online[site]):
+                        if site not in pendings or pendings[site].lost(online[site]):
                             send(site, online[site], left)
                         else:
-                            errands[site].ping_if_due(over)
+                            pendings[site].ping_if_due(over)
                 next_look = time.monotonic() + LOOK_SECONDS
             absent = len(waiting) + len(outcome.errors)
             if waiting.isdisjoint(online) and absent <= may_miss(online):
@@ -133,7 +133,7 @@ def exchange(
             with suppress(queue.Empty):
                 site, arrival = arrivals.get(timeout=min(left, LOOK_SECONDS))
                 if site in waiting and _is_held(arrival):
-                    errands.pop(site, None)  # so that the next look asks again
+                    pendings.pop(site, None)  # so that the next look asks again
                     if site not in held:
                         console.say(f"Waiting up to {seconds:g} s for the approval of site {site}")
                     held.add(site)
@@ -210,30 +210,30 @@ FILE = "sites.safetensors"  # in the run's checkpoint folder
 Introductions = dict[str, dict[str, RecordDict]]  # by site, and then by phase
 
 
-def store_introductions(vault: Path, introductions: Introductions, run: str) -> None:
+def store_introductions(secrets_folder: Path, introductions: Introductions, run: str) -> None:
     arrays: Arrays = {}
     for site, replies in introductions.items():
         for phase, reply in replies.items():
             named = from_record(reply.array_records["arrays"])
             arrays |= {f"{site}/{phase}/{name}": array for name, array in named.items()}
     phases = {site: list(replies) for site, replies in introductions.items()}
-    files.write_arrays(vault / FILE, arrays, {"phases": phases, "run": run})
+    files.write_arrays(secrets_folder / FILE, arrays, {"phases": phases, "run": run})
 
 
-def run_of(vault: Path) -> str | None:
+def run_of(secrets_folder: Path) -> str | None:
     """Its id at the sites, which may have approved it. Earlier releases stored none."""
     try:
-        return files.read_notes(vault / FILE).get("run")
+        return files.read_notes(secrets_folder / FILE).get("run")
     except InputError:
         return None
 
 
-def recall_introductions(vault: Path) -> Introductions:
+def recall_introductions(secrets_folder: Path) -> Introductions:
     """Empty if there are none to be had. The sites themselves can then give them again."""
-    if not (vault / FILE).exists():
+    if not (secrets_folder / FILE).exists():
         return {}
     try:
-        arrays, notes = files.read_arrays(vault / FILE)
+        arrays, notes = files.read_arrays(secrets_folder / FILE)
     except InputError as error:
         console.warn(f"{error} Without it, all of the run's sites must be there.")
         return {}
@@ -414,8 +414,8 @@ class SiteGrid(LocalGrid):
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
         if phase == BEGIN:
-            vault = Path(str(options["vault"]))
-            store_introductions(vault, self._introductions, str(options["run"]))
+            secrets_folder = Path(str(options["secrets_folder"]))
+            store_introductions(secrets_folder, self._introductions, str(options["run"]))
         return outcome.replies, outcome.errors
 
     def _needs_all(self, phase: str) -> bool:

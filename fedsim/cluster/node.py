@@ -50,7 +50,7 @@ class Worker:
         self.ledger = Ledger(site.folder / "ledger.json", site.budget)
         self._runs: dict[str, SiteRun] = {}  # by session, the latest last
         self._gate = Gate(site) if site.approval == "manual" else None
-        self._witness = AuditLog(site)
+        self._audit_log = AuditLog(site)
 
     def answer(self, message: Message) -> Message:
         """All that leaves the site passes here."""
@@ -62,7 +62,7 @@ class Worker:
         self._asked: dict[str, Any] = {}
         reply = self._reply(message)
         try:
-            self._witness.note(message, reply, self._visit, self._asked)
+            self._audit_log.note(message, reply, self._visit, self._asked)
         except Exception as error:
             console.warn(f"A reply is kept back, as the record can't be written: {error!r}")
             return Message(Error(int(ErrorCode.STOPPED), NO_RECORD), reply_to=message)

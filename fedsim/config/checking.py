@@ -17,6 +17,7 @@ from fedsim.config.overrides import with_stated_groups
 from fedsim.data.dataset import site_stratifies
 from fedsim.data.partition import Iid, Natural
 from fedsim.method.client import Client
+from fedsim.method.declaration import Declaration, is_built_in
 from fedsim.method.strategy import Strategy
 from fedsim.models.settings import ModelSettings
 from fedsim.privacy.settings import Privacy
@@ -93,7 +94,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     decide_noise(tree, runtime, is_measuring)
     privacy = _privacy(tree["privacy"])
     name, strategy, make_client = _method(tree["strategy"], privacy)
-    if privacy is not None and hasattr(make_client(), "after_noise"):
+    if privacy is not None and make_client().declaration.steps_after_noise:
         privacy = _with_local_trust(privacy, name)
         tree["privacy"] = tree["privacy"] | {"trust": privacy.trust}
     chosen_every = tree["evaluate_every"]
@@ -106,7 +107,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     if top.get("init") is not None:
         tree["init"] = str(top["init"])
     data = build("data", tree["data"])
-    refuse_unfit(data.parsed_formula, name, strategy)
+    refuse_unfit(data.parsed_formula, name, strategy.declaration.formula_parts)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)
@@ -205,9 +206,10 @@ def _private_halves(server: Any, client: Any, unit: str) -> tuple[Any, Any]:
 
     A subclass of either half is the user's own method, and is never replaced.
     """
-    halves = vars(server).get("private_halves", {})
+    declared = server.declaration  # a property, where it depends on the settings
+    halves = declared.private_halves if isinstance(declared, Declaration) else {}
     names = halves.get(unit, halves.get("any"))
-    if names is None or not client.__module__.startswith("fedsim.clients."):
+    if names is None or not (is_built_in(server) and is_built_in(client)):
         return server, client
     return locate(names[0], "strategy"), locate(names[1], "strategy.client")
 

@@ -59,8 +59,8 @@ class Runtime(ABC):
         """Whether the server sees only the total of the nodes' sums."""
         return False
 
-    def recall(self, vault: Path) -> None:  # noqa: B027
-        """Before a resume: `vault` is the run's checkpoint folder."""
+    def recall(self, secrets_folder: Path) -> None:  # noqa: B027
+        """Before a resume: `secrets_folder` is the run's checkpoint folder."""
 
     def compare_sites(
         self, config: "Config", told: list[Description], whole: list[Description], target: str

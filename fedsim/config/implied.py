@@ -23,10 +23,9 @@ PARTS = {
 }
 
 
-def refuse_unfit(formula: Formula | None, name: str, strategy: object) -> None:
-    """A strategy lists the special parts that it fits in `formula_parts`."""
+def refuse_unfit(formula: Formula | None, name: str, fitted: Collection[str]) -> None:
     for part in formula.parts if formula else ():
-        if part not in getattr(strategy, "formula_parts", ()):
+        if part not in fitted:
             words, other = PARTS[part]
             raise InputError(
                 f"strategy={name} can't fit {words}. Change data.formula, or use strategy={other}."

@@ -12,7 +12,7 @@ import pandas as pd
 from fedsim.base.arrays import Arrays
 from fedsim.engine import folder
 from fedsim.engine.loop import Loop
-from fedsim.method.client import is_built_in
+from fedsim.method.declaration import is_built_in
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
@@ -68,7 +68,7 @@ def _groups(
         return []
     if len(parameters) > folder.MOST_IN_TRAIL or not hasattr(client, NEWTON_SUMS):
         return []
-    is_ours = is_built_in(client) and type(strategy).__module__.startswith("fedsim.")
+    is_ours = is_built_in(client) and is_built_in(strategy)
     # Each of these moves the optimum.
     penalised = getattr(strategy, "weight_decay", 0) or local_settings(client).weight_decay
     clipped = getattr(client, "clip", None) not in (None, "auto")
@@ -76,7 +76,7 @@ def _groups(
         return []
     if personal is None:
         return [(parameters, np.arange(federation.population))]
-    if not getattr(strategy, "fits_groups", False):
+    if not strategy.declaration.fits_groups:
         return []
     models, picks = np.unique(personal, axis=0, return_inverse=True)
     return [(model, np.flatnonzero(picks == number)) for number, model in enumerate(models)]

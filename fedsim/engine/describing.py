@@ -33,10 +33,16 @@ def describe(words: Sequence[str]) -> None:
     if folder is not None:
         refuse_used(folder)
     strategy = config.strategy
-    with tempfile.TemporaryDirectory() as vault, config.runtime.session():
+    with tempfile.TemporaryDirectory() as secrets_folder, config.runtime.session():
         federation = strategy.federation = connect(config)
         strategy.check()
-        begin(strategy, None, Checkpoint(Progress(federation.fingerprint), {}), Path(vault), True)
+        begin(
+            strategy,
+            None,
+            Checkpoint(Progress(federation.fingerprint), {}),
+            Path(secrets_folder),
+            True,
+        )
         state = strategy.initial_state()
         report = strategy.report(strategy.update(state, federation.ask(strategy.request(state))))
     for message in federation.warnings:

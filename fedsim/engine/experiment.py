@@ -173,7 +173,10 @@ def _attempt(
 
 
 def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
-    planned, made = plan.turns.rounds if plan else loop.progress.planned or 0, loop.progress.round
+    planned, made = (
+        plan.schedule.rounds if plan else loop.progress.planned or 0,
+        loop.progress.round,
+    )
     if made >= planned or loop.strategy.finished(loop.checkpoint.server):
         return
     ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."

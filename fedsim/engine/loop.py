@@ -20,6 +20,7 @@ from fedsim.config.config import Config
 from fedsim.config.migrations import refuse_miscoded
 from fedsim.engine.folder import Checkpoint, History, Progress, RunFolder, extend_trail
 from fedsim.engine.private_evaluation import learn_scales
+from fedsim.method.declaration import is_built_in
 from fedsim.method.federation import Federation
 from fedsim.method.own_draws import StrategyDraws
 from fedsim.method.strategy import Strategy
@@ -71,16 +72,16 @@ def check_divergence(
 
 
 def begin(
-    strategy: Strategy, plan: Plan | None, saved: Checkpoint, vault: Path, fresh: bool
+    strategy: Strategy, plan: Plan | None, saved: Checkpoint, secrets_folder: Path, fresh: bool
 ) -> Private | None:
     """Puts the plan into force and the clients' state in place. A `fresh` run makes its keys."""
     federation, private = strategy.federation, None
-    if not type(strategy).__module__.startswith("fedsim."):
+    if not is_built_in(strategy):
         StrategyDraws(federation, saved.progress.round).follow(strategy)
     if plan is not None:
         from fedsim.engine import protection  # it needs SciPy, which is slow to load
 
-        private = protection.enforce(plan, strategy, vault / "server", fresh)
+        private = protection.enforce(plan, strategy, secrets_folder / "server", fresh)
         if saved.spend:
             private.restore(saved.spend)
     # With or without privacy, a declared statistic has a term for each unit.
@@ -90,7 +91,7 @@ def begin(
         "plan": json.dumps(plan and plan.stored()),
         "declared": " ".join(each.phase for each in form.statistics) if form else "",
         "rounds": saved.progress.planned or federation.rounds,
-        "vault": str(vault),
+        "secrets_folder": str(secrets_folder),
         "fresh": fresh,
         "on_disk": federation.state_on_disk,
     }

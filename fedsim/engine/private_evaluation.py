@@ -46,7 +46,7 @@ def scale_statistics(config: Config) -> tuple[Statistic, ...]:
         obstacle = "no column of a table has bounds, such as 'data.public={age:{low:18,high:90}}'"
     elif config.init is not None or config.data.scale != "standard":
         obstacle = "the run has init, or a data.scale other than standard"
-    elif getattr(config.strategy, "works_from_bounds", False):
+    elif config.strategy.declaration.works_from_bounds:
         obstacle = f"strategy={config.strategy_name} works from the bounds themselves"
     if obstacle and share not in ("auto", 0):
         raise InputError(f"privacy.scale_share would have no effect, as {obstacle}. Leave it out.")
@@ -56,11 +56,11 @@ def scale_statistics(config: Config) -> tuple[Statistic, ...]:
     return (Statistic(SCALES, "moments", bound, USUAL_SHARE if share == "auto" else share, PASSES),)
 
 
-def learn_scales(config: Config, plan: Plan, vault: Path) -> None:
+def learn_scales(config: Config, plan: Plan, secrets_folder: Path) -> None:
     """Has the server and the nodes encode by the private scales. A resume reads them back."""
     if not plan.bounds(SCALES):
         return
-    federation, path = config.strategy.federation, vault / "scales.safetensors"
+    federation, path = config.strategy.federation, secrets_folder / "scales.safetensors"
     if not path.exists():
         mean, variance = _estimated(federation, plan)
         files.write_arrays(path, {"mean": mean, "variance": variance}, {})

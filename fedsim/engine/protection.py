@@ -13,7 +13,7 @@ from fedsim.base.errors import InputError
 from fedsim.config import migrations
 from fedsim.config.config import Config
 from fedsim.engine.private_evaluation import scale_statistics, score_statistics, why_no_scores
-from fedsim.method.client import is_built_in
+from fedsim.method.declaration import is_built_in
 from fedsim.method.strategy import Strategy
 from fedsim.privacy import statement
 from fedsim.privacy.mechanism import Mechanism
@@ -53,7 +53,7 @@ def announce(plan: Plan, config: Config) -> None:
         console.say(f"         It has no scores, as {why_no_scores(config)}.")
     if plan.guarantee.choice:
         console.say(f"         {plan.guarantee.choice}")
-    if hasattr(config.make_client(), "after_noise"):
+    if config.make_client().declaration.steps_after_noise:
         console.say(
             f"         strategy={config.strategy_name} needs the noise at each client, so its "
             "trust is always local, which is stronger than central."
@@ -63,13 +63,16 @@ def announce(plan: Plan, config: Config) -> None:
         console.warn(message)
 
 
-def enforce(plan: Plan, strategy: Strategy, vault: Path, fresh: bool) -> Private:
+def enforce(plan: Plan, strategy: Strategy, secrets_folder: Path, fresh: bool) -> Private:
     """From here on, all that the federation is asked passes the plan."""
     federation = strategy.federation
-    plain, mechanism = federation.aggregator, Mechanism(plan, federation.seed, vault, fresh)
+    plain, mechanism = (
+        federation.aggregator,
+        Mechanism(plan, federation.seed, secrets_folder, fresh),
+    )
     assert isinstance(plain, Plain)
-    uncovered = Uncovered(vault / "uncovered.json", federation.must_cover)
-    uncovered.begin(unrecorded=not fresh and not type(strategy).__module__.startswith("fedsim."))
+    uncovered = Uncovered(secrets_folder / "uncovered.json", federation.must_cover)
+    uncovered.begin(unrecorded=not fresh and not is_built_in(strategy))
     sizes = federation.sizes["train"][: federation.population]
     private = Private(plain, mechanism, uncovered, federation.model, sizes, federation.cohort)
     for phase in sorted(plain.phases):  # as a strategy's `check` may have asked
@@ -127,7 +130,9 @@ def _checked_form(config: Config) -> PrivateForm:
                 "noise. Write the method with `request` and `update`, or use privacy=none."
             )
     # A state that follows from noisy sums alone is post-processing.
-    from_rows = strategy.unit == "example" and not hasattr(config.make_client(), "after_noise")
+    from_rows = (
+        strategy.unit == "example" and not config.make_client().declaration.steps_after_noise
+    )
     if from_rows and strategy.federation.state_bytes:
         raise InputError(
             f"strategy={name} protects rows, but its clients keep a state, through which one row "
@@ -150,5 +155,5 @@ def _facts(config: Config) -> RunFacts:
         cohort=strategy.cohort,
         deployed=federation.deployed,
         nodes=len(federation.bounds) - 1,
-        survey=(*scale_statistics(config), *score_statistics(config)),
+        evaluation=(*scale_statistics(config), *score_statistics(config)),
     )

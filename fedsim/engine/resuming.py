@@ -38,10 +38,10 @@ def stored_plan(config: Config, folder: RunFolder) -> Plan | None:
         return None
     plan, then = _read_plan(folder)
     now = _bound_keys(config.tree)
-    if config.rounds > plan.turns.rounds:
+    if config.rounds > plan.schedule.rounds:
         raise InputError(
-            f"This run's privacy budget was planned for {plan.turns.rounds} rounds, so it can't be "
-            "extended. A new run on the same data would spend a new budget."
+            f"This run's privacy budget was planned for {plan.schedule.rounds} rounds, so it can't "
+            "be extended. A new run on the same data would spend a new budget."
         )
     if plan.statistics and folder.finished and config.rounds > folder.read_config()["rounds"]:
         raise InputError(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.config.config import Config
+from fedsim.method.declaration import is_built_in
 from fedsim.training.settings import Local, local_settings
 
 # -- A module's scores that depend on the size of the batch, as a contrastive loss does.
@@ -36,7 +37,8 @@ def require_equal_batches(metric: str, warnings: Iterable[str]) -> None:
 
 def check_training(config: Config) -> None:
     strategy, federation = config.strategy, config.strategy.federation
-    if strategy.needs_every_client and federation.linear and getattr(strategy, "closed_form", True):
+    is_exact = strategy.needs_every_client and not strategy.declaration.trains_linear_models
+    if is_exact and federation.linear:
         _refuse_idle_settings(config)
         return
     if config.init is not None:
@@ -69,7 +71,7 @@ def _check_own_scores(config: Config) -> None:
 
 
 def _refuse_idle_settings(config: Config) -> None:
-    if not type(config.strategy).__module__.startswith("fedsim."):  # it may train all the same
+    if not is_built_in(config.strategy):  # it may train all the same
         return
     given = {
         "init": config.init is not None,

@@ -1,7 +1,4 @@
-"""The base class of a method's client half.
-
-A new member here would ban a user's field or phase of that name, so new hooks go on `site`.
-"""
+"""The base class of a method's client half."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +12,7 @@ from flwr.client import NumPyClient
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK
 from fedsim.method import buffers, own_draws
+from fedsim.method.declaration import Declaration, is_built_in
 from fedsim.method.node_data import NodeData
 from fedsim.metrics.scores import assign_groups, score_clients
 from fedsim.privacy import clipping
@@ -39,10 +37,6 @@ if TYPE_CHECKING:
 
 
 COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
-
-
-def is_built_in(client: "Client") -> bool:
-    return type(client).__module__.startswith("fedsim.clients.")
 
 
 def _keyed(client: "Client", request: Request, chunk: Cohort) -> AbstractContextManager[None]:
@@ -80,6 +74,7 @@ class Client(NumPyClient):
     # The trainer needs it. Without it a cohort is a run of neighbours, which is faster to read.
     largest_first: ClassVar[bool] = True
     sends_rows: ClassVar[bool] = False
+    declaration = Declaration()
 
     def initial_state(self) -> Arrays:
         """What one client remembers between rounds, as it starts. `cohort.state` has a row each.
@@ -100,6 +95,10 @@ class Client(NumPyClient):
             return request["parameters"] + cohort.state["offset"]
         """
         return request.rows.get("personal")
+
+    def after_noise(self, gradients: np.ndarray, cohort: Cohort) -> Reply:
+        """For a half that declares `steps_after_noise`: its reply, from the noisy gradients."""
+        raise NotImplementedError
 
     def numbers_per_client(self, request: Request) -> int:
         """About how much memory a client takes while it is computed. It sizes the chunks."""

@@ -10,6 +10,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Positive
 from fedsim.method.client import Client, numbers_per_row
+from fedsim.method.declaration import Declaration
 from fedsim.privacy import clipping
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
@@ -79,6 +80,7 @@ class RowGradientClient(GradientClient):
     """Where rows are protected. Its sender makes each client's noisy gradient from the rows'."""
 
     unit = "example"
+    declaration = Declaration(steps_after_noise=True)
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:

@@ -20,7 +20,8 @@ from fedsim.data.rows import Rows, spans
 from fedsim.data.schema import Schema, log_probabilities
 from fedsim.data.source import DataSettings
 from fedsim.method import own_draws
-from fedsim.method.client import Client, is_built_in
+from fedsim.method.client import Client
+from fedsim.method.declaration import is_built_in
 from fedsim.method.node_data import NodeData, RowBatches
 from fedsim.models.model import Model
 from fedsim.participation import Participation
@@ -170,10 +171,10 @@ class Node:
             arrays = getattr(self, config["phase"].removeprefix(NODE))(arrays, config)
         else:
             config["names"] = " ".join(arrays)
-            is_survey = config["phase"] in (SCALES, SCORES)
+            is_evaluation = config["phase"] in (SCALES, SCORES)
             client = (
                 PrivateEvaluation(self.client, self._unencoded.get("train"))
-                if is_survey
+                if is_evaluation
                 else self.client
             )
             results, count, numbers = client.fit(list(arrays.values()), config)
@@ -193,7 +194,7 @@ class Node:
 
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         schema, self._total_rows = Schema(**json.loads(options["schema"])), options["total_rows"]
-        cells = self._parts["train"] if getattr(self.client, "reads_cells", False) else None
+        cells = self._parts["train"] if self.client.declaration.reads_cells else None
         if self._data.has_bounds and schema.columns:
             self._unencoded = self._parts
         self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
@@ -215,13 +216,15 @@ class Node:
         with own_draws.of_client(self.client.site, "initial state"):
             initial = self.client.initial_state()
         clients = len(self._parts["train"].sizes)
-        vault = Path(options["vault"]) / f"node{self._first}"
-        states = ClientStates if not options["on_disk"] else partial(DiskStates, folder=vault)
+        secrets_folder = Path(options["secrets_folder"]) / f"node{self._first}"
+        states = (
+            ClientStates if not options["on_disk"] else partial(DiskStates, folder=secrets_folder)
+        )
         private = None
         if (stored := json.loads(options["plan"])) is not None:
             plan = Plan.from_stored(stored)
             mechanism = Mechanism(
-                plan, self._seed, vault, options["fresh"], options.get("shares", 1)
+                plan, self._seed, secrets_folder, options["fresh"], options.get("shares", 1)
             )
             private = self.private_sender(mechanism, Spend.of_clients(plan, clients))
         self.start(states(initial, clients), private, options)
@@ -248,8 +251,8 @@ class Node:
 
     def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
         usual = PlainSender(), mechanism, spend, self.client.site.model, self._first
-        if (after_noise := getattr(self.client, "after_noise", None)) is not None:
-            return RowSender(*usual, after_noise, self._total_rows)
+        if self.client.declaration.steps_after_noise:
+            return RowSender(*usual, self.client.after_noise, self._total_rows)
         return PrivateSender(*usual)
 
     def start(

@@ -88,7 +88,7 @@ class NodeData:
     seed: int
     sender: Sender
     transform: Callable[..., Any] | None
-    cells: Rows | None = None  # the training rows as read, for a client that has `reads_cells`
+    cells: Rows | None = None  # the training rows as read, if the client `reads_cells`
     rounds: int = 1  # that the run was planned for
     private: bool = False
     least_rows: int = 1  # in a batch of local training, where a site's rules ask for more

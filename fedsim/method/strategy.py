@@ -1,7 +1,4 @@
-"""The base class of a method's server half.
-
-A new member here would ban a user's field of that name, so new hooks go on the federation.
-"""
+"""The base class of a method's server half."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -17,6 +14,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim.aggregation.plain import Query
 from fedsim.base.arrays import Arrays
 from fedsim.method import buffers
+from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.metrics import scores
 from fedsim.privacy.settings import NORM, TRAIN, PrivateForm
@@ -81,6 +79,7 @@ class Strategy(FlowerStrategy):
     resumable: ClassVar[bool] = True
     extendable: ClassVar[bool] = True  # false if early rounds depend on how many there will be
     unit: ClassVar[str] = "client"  # or example: what takes turns, and what privacy protects
+    declaration = Declaration()
 
     def check(self) -> None:
         """Raise InputError, before round 1, if the method doesn't suit the data or the model.

@@ -50,21 +50,21 @@ def poisson_multiplier(
     rate: float,
     steps: int,
     tick: Callable[[float], None],
-    survey_share: float = 0.0,
+    evaluation_share: float = 0.0,
 ) -> float | None:
     """An upper bound on the noise needed, or None if the accountant certifies no gain.
 
-    The survey is one Gaussian mechanism on every unit, with that share of μ(ε, δ)².
+    The private evaluation is one Gaussian mechanism on every unit, with that share of μ(ε, δ)².
     """
     sigma = gaussian_sigma(epsilon, delta)
-    survey = [(sigma / np.sqrt(survey_share), 1.0, 1)] if survey_share else []
-    high = noise = unamplified = np.sqrt(steps / (1 - survey_share)) * sigma
+    evaluation = [(sigma / np.sqrt(evaluation_share), 1.0, 1)] if evaluation_share else []
+    high = noise = unamplified = np.sqrt(steps / (1 - evaluation_share)) * sigma
     low, tries = 0.0, 14
     points: list[tuple[float, float]] = []
     for attempt in range(tries):
         tick(attempt / tries)
         slack = max(0.002 * epsilon, min(0.005, epsilon / 10))
-        spent = _epsilon([(noise, rate, steps), *survey], delta, slack)
+        spent = _epsilon([(noise, rate, steps), *evaluation], delta, slack)
         if spent <= epsilon:
             high = noise
             if spent > 0.998 * epsilon:
@@ -115,12 +115,15 @@ CELLS = 2**14
 
 
 def cyclic_poisson_estimate(
-    epsilon: float, delta: float, rate: float, steps: int, survey_share: float
+    epsilon: float, delta: float, rate: float, steps: int, evaluation_share: float
 ) -> float:
     """A quick guess at the noise for unit sensitivity, which serves only to choose p."""
     delta = max(delta, 1e-10)  # an FFT resolves no less
     sigma = gaussian_sigma(epsilon, delta)
-    unamplified, survey = sigma * np.sqrt(steps / (1 - survey_share)), np.sqrt(survey_share) / sigma
+    unamplified, evaluation = (
+        sigma * np.sqrt(steps / (1 - evaluation_share)),
+        np.sqrt(evaluation_share) / sigma,
+    )
     cells = CELLS * (8 if steps > 10_000 else 1)
     losses = fft.fftfreq(cells) * 8 * (epsilon + 4 / sigma)
     cell, top = losses[1], 2 * epsilon + 4 / sigma
@@ -133,13 +136,13 @@ def cyclic_poisson_estimate(
         places = np.r_[below, below + 1].astype(int) % cells
         return fft.rfft(np.bincount(places, np.r_[chance * (1 - part), chance * part], cells))
 
-    of_survey = transform(survey * POINTS + survey**2 / 2, chances)
+    of_evaluation = transform(evaluation * POINTS + evaluation**2 / 2, chances)
 
     def enough(noise: float) -> bool:
         exponent = (np.r_[POINTS, POINTS + 1 / noise] - 1 / (2 * noise)) / noise
         loss = np.logaddexp(np.log(max(1 - rate, 1e-300)), np.log(rate) + exponent)
         step = transform(loss, np.r_[(1 - rate) * chances, rate * chances])
-        return bool(fft.irfft(step**steps * of_survey) @ excess <= delta)
+        return bool(fft.irfft(step**steps * of_evaluation) @ excess <= delta)
 
     # From above, in short steps: with far too little noise, the losses would wrap around.
     high = unamplified
@@ -153,8 +156,8 @@ def cyclic_poisson_estimate(
 # Each unit is in one of b secret bins, which take turns. With m_i the sum of C's columns i, i + b,
 # ..., the run is no easier to tell from its neighbour than P = mean_i N(m_i, s²I) from N(0, s²I).
 # δ is a mean over the privacy loss, so it is estimated by Monte Carlo: we search for s on one
-# sample, and then certify it, once, on a fresh one. A survey of every unit adds its own Gaussian
-# loss to each draw.
+# sample, and then certify it, once, on a fresh one. A private evaluation of every unit adds
+# its own Gaussian loss to each draw.
 
 DRAWS_PER_DELTA = 150
 FAILURE_SHARE = 0.02  # of δ, set aside for the chance that the certificate is wrong
@@ -176,7 +179,7 @@ def bins_obstacle(factors: Factorisation, delta: float) -> str | None:
 
 class Bins:
     def __init__(
-        self, factors: Factorisation, epsilon: float, delta: float, survey_share: float = 0.0
+        self, factors: Factorisation, epsilon: float, delta: float, evaluation_share: float = 0.0
     ) -> None:
         workload = factors.workload
         self.epsilon, self.delta, self.count = epsilon, delta, workload.separation
@@ -188,15 +191,15 @@ class Bins:
         values, vectors = np.linalg.eigh(self.gram)
         self._root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
         sigma = gaussian_sigma(epsilon, delta)
-        self.unamplified = factors.sensitivity * sigma / np.sqrt(1 - survey_share)
-        self._survey = np.sqrt(survey_share) / sigma  # its μ
+        self.unamplified = factors.sensitivity * sigma / np.sqrt(1 - evaluation_share)
+        self._evaluation = np.sqrt(evaluation_share) / sigma  # its μ
 
     def estimate(self) -> float:
         """A quick guess at s: found for a δ that a small sample resolves, and scaled."""
         draws = max(5000, 2_000_000 // self.count)
         coarse = max(self.delta, 30 / draws)
         scale = gaussian_sigma(self.epsilon, self.delta) / gaussian_sigma(self.epsilon, coarse)
-        sample = np.concatenate(list(self._draws("pilot", draws, self._survey * scale)))
+        sample = np.concatenate(list(self._draws("pilot", draws, self._evaluation * scale)))
         found = self._search(sample, draws, coarse, precision=3e-3)
         return found * scale
 
@@ -205,7 +208,7 @@ class Bins:
         draws = int(np.ceil(DRAWS_PER_DELTA / self.delta))
         passing = highest_passing_mean(self.delta, draws)
         guess, kept, cut = self.estimate(), [np.empty((0, 2 + self.count))], np.full(2, -np.inf)
-        for number, block in enumerate(self._draws("search", draws // 2, self._survey)):
+        for number, block in enumerate(self._draws("search", draws // 2, self._evaluation)):
             tick(number * len(block) / draws / 1.5)
             kept.append(block[(self.losses(block, guess) > cut).any(axis=1)])
             if sum(map(len, kept)) > 4 * KEPT:
@@ -217,7 +220,7 @@ class Bins:
         noise = self._search(np.concatenate(kept), draws // 2, 0.65 * passing, precision=1e-4)
 
         total = np.zeros(2)
-        for number, block in enumerate(self._draws("certificate", draws, self._survey)):
+        for number, block in enumerate(self._draws("certificate", draws, self._evaluation)):
             tick((0.5 + number * len(block) / draws) / 1.5)
             total += self.excess(block, noise)
         return noise if total.max() / draws <= passing else None
@@ -239,14 +242,14 @@ class Bins:
 
         return least(enough, self.unamplified / (4 * self.count), self.unamplified, precision)
 
-    def _draws(self, purpose: str, draws: int, survey: float) -> Iterator[np.ndarray]:
-        """Rows of a bin i, the loss of a survey with that μ, and ⟨m_j, z⟩ for each j."""
+    def _draws(self, purpose: str, draws: int, evaluation: float) -> Iterator[np.ndarray]:
+        """Rows of a bin i, the loss of an evaluation with that μ, and ⟨m_j, z⟩ for each j."""
         rng = randomness.generator(0, f"{purpose} {self.epsilon} {self.delta}", self.count)
         step = max(1, BLOCK // self.count)
         for first in range(0, draws, step):
             size = min(step, draws - first)
             projections = rng.standard_normal((size, self.count)) @ self._root
-            loss = rng.normal(survey**2 / 2, survey, size) if survey else np.zeros(size)
+            loss = rng.normal(evaluation**2 / 2, evaluation, size) if evaluation else np.zeros(size)
             yield np.column_stack([rng.integers(self.count, size=size), loss, projections])
 
 

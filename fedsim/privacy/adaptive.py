@@ -57,11 +57,11 @@ class AdaptiveNorm:
     def __init__(self, plan: Plan, clients: int) -> None:
         assert plan.update is not None
         self.value = self._clip = plan.update.clip
-        self._divisor, self._warm_up = plan.turns.divisor, WARM_UP * plan.turns.rounds
+        self._divisor, self._warm_up = plan.schedule.divisor, WARM_UP * plan.schedule.rounds
         once, summed = _vote_noise(plan, clients)
         self._rate = min(RATE, 1 / summed)  # so that noise alone moves τ by about a factor of e
         # Page's cumulative sum: noise alone seldom takes it this far while all vote for less.
-        self._evidence, self._enough = 0.0, 2 * once + 12 * summed**2 / plan.turns.rounds
+        self._evidence, self._enough = 0.0, 2 * once + 12 * summed**2 / plan.schedule.rounds
 
     def take(self, released: np.ndarray, round_: int) -> np.ndarray:
         """The updates' sum in a round's release. The votes set the next round's norm."""
@@ -88,10 +88,10 @@ class AdaptiveNorm:
 def _vote_noise(plan: Plan, clients: int) -> tuple[float, float]:
     """The deviation of a round's mean vote, and that of their running total, over the run."""
     assert plan.update is not None
-    factors, turns = plan.factorisation(), plan.turns
-    adders = turns.divisor if plan.own_releases else clients
+    factors, schedule = plan.factorisation(), plan.schedule
+    adders = schedule.divisor if plan.own_releases else clients
     scale = plan.update.noise_multiplier * plan.guarantee.excess(math.ceil(adders))
-    scale /= math.sqrt(VOTE_SHARE) * turns.divisor
+    scale /= math.sqrt(VOTE_SHARE) * schedule.divisor
     summed = replace(factors.workload, decay=1.0, momentum=0.0).error(factors.noise)
     once = float(np.linalg.norm(factors.noise))
-    return scale * once, scale * summed * math.sqrt(turns.rounds / turns.steps)
+    return scale * once, scale * summed * math.sqrt(schedule.rounds / schedule.steps)

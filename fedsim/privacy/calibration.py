@@ -45,7 +45,7 @@ class Question:
     delta: float
     amplification: str  # none, poisson, cyclic_poisson or balls_in_bins
     rate: float
-    survey_share: float = 0.0  # of μ², spent on every unit beside the updates
+    evaluation_share: float = 0.0  # of μ², spent on every unit beside the updates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +102,20 @@ def _unamplified(question: Question, obstacle: str | None = None) -> Calibration
     else:
         factors = factorise(question.mechanism, question.workload, question.bands)
     noise = factors.sensitivity * gaussian_sigma(question.epsilon, question.delta)
-    return _answer(factors, noise / np.sqrt(1 - question.survey_share), "none", obstacle=obstacle)
+    return _answer(
+        factors, noise / np.sqrt(1 - question.evaluation_share), "none", obstacle=obstacle
+    )
 
 
 def _poisson(question: Question, tick: Callable[[float], None]) -> Calibration:
     workload = question.workload
     noise = poisson_multiplier(
-        question.epsilon, question.delta, question.rate, workload.steps, tick, question.survey_share
+        question.epsilon,
+        question.delta,
+        question.rate,
+        workload.steps,
+        tick,
+        question.evaluation_share,
     )
     if noise is None:
         return _unamplified(question, "the accountant could not certify a gain")
@@ -117,7 +124,7 @@ def _poisson(question: Question, tick: Callable[[float], None]) -> Calibration:
 
 def _cyclic(question: Question, tick: Callable[[float], None]) -> Calibration:
     """The workload's separation is the most groups that there can be."""
-    workload, share = question.workload, question.survey_share
+    workload, share = question.workload, question.evaluation_share
     most = min(workload.separation, workload.steps)
     if question.bands is not None and min(question.bands, workload.steps) > most:
         return _unamplified(
@@ -150,7 +157,7 @@ def _error(found: Calibration, workload: Workload) -> float:
 
 
 def _balls_in_bins(question: Question, tick: Callable[[float], None]) -> Calibration:
-    workload, plain, share = question.workload, _unamplified(question), question.survey_share
+    workload, plain, share = question.workload, _unamplified(question), question.evaluation_share
     widths = [len(plain.band)]
     if question.bands is None:
         # Amplification favours narrow bands, so the best is at most as wide as without it.

@@ -22,15 +22,15 @@ from fedsim.privacy.plan import Plan, UpdateNoise
 KEY_BYTES = 32
 
 
-def secret_randomness(plan: Plan, seed: int, vault: Path, fresh: bool) -> Keyed:
+def secret_randomness(plan: Plan, seed: int, secrets_folder: Path, fresh: bool) -> Keyed:
     """From the seed, or from AES under a key that the operating system made for this run."""
     if not plan.protects:
         return partial(randomness.generator, seed)
     from randomgen import AESCounter
 
-    path = vault / "key"
+    path = secrets_folder / "key"
     if fresh and not path.exists():
-        vault.mkdir(mode=0o700, parents=True, exist_ok=True)
+        secrets_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with files.replacing(path) as scratch:
             scratch.touch(mode=0o600)
             scratch.write_bytes(_with_checksum(secrets.token_bytes(KEY_BYTES)))
@@ -106,12 +106,12 @@ class Spend:
 
     def __init__(self, plan: Plan, clients: int, limited: bool = True) -> None:
         """Not `limited` are sites whose rows are the units: they answer once in every round."""
-        turns = plan.turns
+        schedule = plan.schedule
         self._name = plan.guarantee.unit if limited else "site"
         self._most, self._gap = (
-            (turns.participations, turns.separation) if limited else (turns.rounds, 1)
+            (schedule.participations, schedule.separation) if limited else (schedule.rounds, 1)
         )
-        self._rounds = turns.rounds
+        self._rounds = schedule.rounds
         self.counts = np.zeros(clients, np.int64)
         self.last = np.full(clients, -self._gap)
 
@@ -181,12 +181,14 @@ SERVER = -1
 class Mechanism:
     """Noise and stored releases are keyed by the statistic and the number of the release."""
 
-    def __init__(self, plan: Plan, seed: int, vault: Path, fresh: bool, shares: int = 1) -> None:
+    def __init__(
+        self, plan: Plan, seed: int, secrets_folder: Path, fresh: bool, shares: int = 1
+    ) -> None:
         """A node that simulates several sites draws the sum of their `shares` at once."""
-        self.plan, self._vault, self.shares = plan, vault, shares
+        self.plan, self._secrets_folder, self.shares = plan, secrets_folder, shares
         guarantee = plan.guarantee
         self._scale = math.sqrt(shares / guarantee.honest_sites) if guarantee.distributed else 1.0
-        self.secret = secret_randomness(plan, seed, vault, fresh)
+        self.secret = secret_randomness(plan, seed, secrets_folder, fresh)
         self._streams: dict[int, NoiseStream] = {}
         self._stored: dict[str, Releases] = {}
 
@@ -255,5 +257,5 @@ class Mechanism:
 
     def _releases(self, folder: str) -> Releases:
         if folder not in self._stored:
-            self._stored[folder] = Releases(self._vault / folder)
+            self._stored[folder] = Releases(self._secrets_folder / folder)
         return self._stored[folder]

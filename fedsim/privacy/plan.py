@@ -105,7 +105,7 @@ class StatisticNoise:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     guarantee: Guarantee
-    turns: PlannedSchedule
+    schedule: PlannedSchedule
     update: UpdateNoise | None
     statistics: tuple[StatisticNoise, ...] = ()
 
@@ -126,7 +126,7 @@ class Plan:
         by_coins = self.guarantee.amplification in ("poisson", "cyclic_poisson")
         if not by_coins or isinstance(chosen, Poisson) or not isinstance(chosen, Partial):
             return chosen
-        groups = self.turns.separation
+        groups = self.schedule.separation
         return PlannedPoisson(dropout=chosen.dropout, per_round=chosen.per_round, groups=groups)
 
     def has_update(self, phase: str) -> bool:
@@ -149,11 +149,11 @@ class Plan:
     def factorisation(self) -> "Factorisation":
         from fedsim.privacy.factorisations import Factorisation, Workload
 
-        turns, update = self.turns, self.update
+        schedule, update = self.schedule, self.update
         assert update is not None
-        separation = 1 if self.own_releases else turns.separation
+        separation = 1 if self.own_releases else schedule.separation
         workload = Workload(
-            turns.steps, turns.participations, separation, update.decay, update.momentum
+            schedule.steps, schedule.participations, separation, update.decay, update.momentum
         )
         return Factorisation(workload, np.array(update.band), update.recursive, update.buffers)
 
@@ -162,13 +162,13 @@ class Plan:
         reach = self.guarantee.reach
         parts = [reach(s.units) * s.releases**0.5 / s.noise_multiplier for s in self.statistics]
         if self.update is not None:
-            sensitivity = reach(self.turns.divisor) * self.factorisation().sensitivity
+            sensitivity = reach(self.schedule.divisor) * self.factorisation().sensitivity
             parts.append(sensitivity / self.update.noise_multiplier)
         return math.hypot(*parts)
 
     def stored(self) -> dict[str, Any]:
         """Plain values, as it travels and is stored."""
-        flat = asdict(self.guarantee) | asdict(self.turns)
+        flat = asdict(self.guarantee) | asdict(self.schedule)
         flat |= asdict(self.update) if self.update else {}
         stored = {key: flat[key] for key in STORED_KEYS if key in flat}
         if self.guarantee.distributed:
@@ -195,7 +195,7 @@ class Plan:
 
         return cls(
             guarantee=part(Guarantee),
-            turns=part(PlannedSchedule),
+            schedule=part(PlannedSchedule),
             update=part(UpdateNoise) if "clip" in stored else None,
             statistics=tuple(StatisticNoise(**each) for each in stored.get("statistics", ())),
         )

@@ -39,7 +39,7 @@ class RunFacts:
     cohort: Schedule  # the public one
     deployed: bool
     nodes: int
-    survey: tuple[Statistic, ...]  # what fedsim itself asks of every unit: scales and scores
+    evaluation: tuple[Statistic, ...]  # what fedsim itself asks of every unit: scales and scores
 
     @property
     def sites(self) -> int:
@@ -49,7 +49,7 @@ class RunFacts:
     @property
     def method_share(self) -> float:
         """Of the budget. The shares in the method's form are shares of this."""
-        return 1 - sum(each.share for each in self.survey)
+        return 1 - sum(each.share for each in self.evaluation)
 
     @property
     def per_round(self) -> float:
@@ -139,7 +139,9 @@ def _candidates(
 def _error(plan: Plan) -> float:
     assert plan.update is not None
     factors = plan.factorisation()
-    return plan.update.noise_multiplier * factors.workload.error(factors.noise) / plan.turns.divisor
+    return (
+        plan.update.noise_multiplier * factors.workload.error(factors.noise) / plan.schedule.divisor
+    )
 
 
 def _saying(plan: Plan, words: str) -> Plan:
@@ -166,7 +168,7 @@ def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
         _check_sites(settings.colluders, form, run)
     amplification = _amplification(settings, run)
     participations, separation = _limits(run, secret=amplification != "none")
-    turns = PlannedSchedule(
+    schedule = PlannedSchedule(
         rounds=run.rounds,
         steps=participations if guarantee.own_releases else run.rounds,
         participations=participations,
@@ -181,14 +183,14 @@ def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
     update = None
     if form.clip is not None:
         separation = 1 if guarantee.own_releases else separation
-        workload = Workload(turns.steps, participations, separation, form.decay, form.momentum)
+        workload = Workload(schedule.steps, participations, separation, form.decay, form.momentum)
         found = _calibrated(settings, run, workload, amplification)
         obstacle = guarantee.obstacle or found.obstacle
         guarantee = replace(guarantee, amplification=found.amplification, obstacle=obstacle)
         if amplification == "cyclic_poisson" and found.amplification != "none":
             groups = len(found.band)
-            turns = replace(turns, participations=-(-run.rounds // groups), separation=groups)
-        reach = guarantee.reach(turns.divisor)
+            schedule = replace(schedule, participations=-(-run.rounds // groups), separation=groups)
+        reach = guarantee.reach(schedule.divisor)
         update = UpdateNoise(
             clip=form.clip,
             decay=form.decay,
@@ -201,8 +203,8 @@ def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
             noise_multiplier=reach * found.noise_multiplier / math.sqrt(form.update_share),
         )
     own = [replace(each, share=each.share * run.method_share) for each in form.statistics]
-    statistics = tuple(_noise_for(each, guarantee, run.units) for each in (*own, *run.survey))
-    return Plan(guarantee=guarantee, turns=turns, update=update, statistics=statistics)
+    statistics = tuple(_noise_for(each, guarantee, run.units) for each in (*own, *run.evaluation))
+    return Plan(guarantee=guarantee, schedule=schedule, update=update, statistics=statistics)
 
 
 def unit_noise(settings: Privacy, run: RunFacts) -> float:
@@ -254,7 +256,7 @@ def _calibrated(
             delta=settings.delta,
             amplification=amplification,
             rate=run.per_round / run.units,
-            survey_share=1 - run.method_share,
+            evaluation_share=1 - run.method_share,
         )
     )
 

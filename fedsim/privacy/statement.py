@@ -69,8 +69,8 @@ def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, An
         **{key: value for key, value in asdict(guarantee).items() if key not in unstated},
         "adjacency": adjacency,
         "replacement_epsilon": replacement,
-        "participations": plan.turns.participations,
-        "separation": plan.turns.separation,
+        "participations": plan.schedule.participations,
+        "separation": plan.schedule.separation,
         **_about_update(plan),
         "statistics": list(map(asdict, plan.statistics)),
         "not_covered": not_covered,
@@ -99,9 +99,9 @@ def spent_by_client(plan: Plan, releases: np.ndarray) -> np.ndarray:
     for count in np.unique(releases).tolist():
         so_far = replace(plan, update=None)
         if count and plan.update is not None:
-            turns = replace(plan.turns, steps=count, participations=count)
+            schedule = replace(plan.schedule, steps=count, participations=count)
             update = replace(plan.update, band=plan.update.band[:count])
-            so_far = replace(plan, turns=turns, update=update)
+            so_far = replace(plan, schedule=schedule, update=update)
         spent = gaussian_epsilon(1 / mu, guarantee.delta) if (mu := so_far.mu()) else 0.0
         epsilons[count] = min(guarantee.epsilon, spent)
     return np.array([epsilons[count] for count in releases.tolist()])
@@ -150,7 +150,7 @@ def _about_update(plan: Plan) -> dict[str, Any]:
         return dict.fromkeys(UPDATE_KEYS)
     return {
         "clip": update.clip,
-        "sum_bound": update.clip * rounding_allowance(plan.turns.divisor),
+        "sum_bound": update.clip * rounding_allowance(plan.schedule.divisor),
         "sensitivity": update.sensitivity,
         "noise_multiplier": update.noise_multiplier,
         "bands": len(update.band),
@@ -218,11 +218,13 @@ def _update_warnings(plan: Plan, update: UpdateNoise, run: RunFacts) -> Iterator
 
 def _noise_to_signal(plan: Plan, update: UpdateNoise, run: RunFacts) -> float:
     """The noise in the iterates, against their movement if all updates were equal and clipped."""
-    factors, turns = plan.factorisation(), plan.turns
-    adders = turns.divisor if plan.own_releases else run.clients
-    streams = adders * turns.rounds / turns.steps if plan.guarantee.trust == "local" else 1
+    factors, schedule = plan.factorisation(), plan.schedule
+    adders = schedule.divisor if plan.own_releases else run.clients
+    streams = adders * schedule.rounds / schedule.steps if plan.guarantee.trust == "local" else 1
     if plan.guarantee.distributed:
         streams = plan.guarantee.sites / plan.guarantee.honest_sites
     noise = update.noise_multiplier * factors.workload.error(factors.noise)
-    path = replace(factors.workload, steps=turns.rounds).apply(np.full(turns.rounds, turns.divisor))
+    path = replace(factors.workload, steps=schedule.rounds).apply(
+        np.full(schedule.rounds, schedule.divisor)
+    )
     return float(noise * np.sqrt(streams * run.trainable / np.mean(path**2)))

@@ -50,9 +50,9 @@ class FlowerRuntime(Runtime):
         self._recalled: Introductions = {}
         self._run: str | None = None
 
-    def recall(self, vault: Path) -> None:
-        self._resuming, self._recalled = True, recall_introductions(vault)
-        self._run = run_of(vault)
+    def recall(self, secrets_folder: Path) -> None:
+        self._resuming, self._recalled = True, recall_introductions(secrets_folder)
+        self._run = run_of(secrets_folder)
 
     def masks_sums(self) -> bool:
         return self.secure

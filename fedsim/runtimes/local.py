@@ -36,7 +36,7 @@ class Simulation(Runtime):
 
     _resuming = False
 
-    def recall(self, vault: Path) -> None:
+    def recall(self, secrets_folder: Path) -> None:
         self._resuming = True
 
     def open(self, config: Config) -> tuple[Grid, Census]:

@@ -34,15 +34,17 @@ class Budget:
 
 def cost(plan: Plan) -> float:
     """An upper bound on μ, from those fields of the plan that the node's sender carries out."""
-    turns, update = plan.turns, plan.update
-    turns = replace(turns, steps=turns.participations if plan.own_releases else turns.rounds)
-    if not _is_sound(replace(plan, turns=turns)):
+    schedule, update = plan.schedule, plan.update
+    schedule = replace(
+        schedule, steps=schedule.participations if plan.own_releases else schedule.rounds
+    )
+    if not _is_sound(replace(plan, schedule=schedule)):
         raise InputError("The run's privacy plan is not one that can be accounted for.")
     if update is not None:
         # The noise takes the first coefficient as exactly 1, however it was rounded in the plan.
         update = replace(update, band=[1.0, *update.band[1:]])
     with np.errstate(all="ignore"):
-        mu = replace(plan, turns=turns, update=update).mu()
+        mu = replace(plan, schedule=schedule, update=update).mu()
     if (guarantee := plan.guarantee).distributed:
         # The plan compares a client with zero, but a budget compares any two data sets of it.
         mu *= math.sqrt(guarantee.honest_sites) * (2 if guarantee.unit == "client" else 1)
@@ -52,8 +54,8 @@ def cost(plan: Plan) -> float:
 def _is_sound(plan: Plan) -> bool:
     from fedsim.privacy.factorisations import MOST_STEPS
 
-    turns, statistics = plan.turns, plan.statistics
-    counts = [turns.rounds, turns.participations, turns.separation]
+    schedule, statistics = plan.schedule, plan.statistics
+    counts = [schedule.rounds, schedule.participations, schedule.separation]
     counts += [each.releases for each in statistics]
     noises = [(each.bound, each.noise_multiplier) for each in statistics]
     names = [(each.phase, each.name) for each in statistics]
@@ -65,7 +67,7 @@ def _is_sound(plan: Plan) -> bool:
         noises.append((plan.update.clip, plan.update.noise_multiplier))
         names.append((TRAIN, UPDATE))
         band = np.array(plan.update.band, float)
-        fits = band.ndim == 1 and 1 <= len(band) <= turns.steps
+        fits = band.ndim == 1 and 1 <= len(band) <= schedule.steps
         if not (fits and abs(band[0] - 1) < 1e-9 and np.isfinite(band).all()):
             return False
         if not _buffers_are_sound(plan.update.buffers):

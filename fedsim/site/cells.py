@@ -143,7 +143,7 @@ def check_secret_schedule(mean: float, plan: Plan, least: int) -> None:
     from scipy.stats import poisson
 
     # Below its mean, a sum of independent coins has a lighter tail than Poisson's.
-    if plan.turns.rounds * poisson.cdf(least - 1, mean) > NEGLIGIBLE * plan.guarantee.delta:
+    if plan.schedule.rounds * poisson.cdf(least - 1, mean) > NEGLIGIBLE * plan.guarantee.delta:
         raise short_batch(least)
 
 

@@ -27,7 +27,7 @@ from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
 from fedsim.site.cells import check_schedule, check_secret_schedule, short_batch
-from fedsim.site.settings import Site, is_statistical
+from fedsim.site.settings import Site
 from fedsim.training.settings import check_batch_size
 
 # -- What `min_cell` refuses. A refusal reaches the server, so it names a column but no value.
@@ -58,7 +58,7 @@ class Disclosure:
         if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
             self._check_clients(train.sizes)
         self._check_cells(parts)
-        if getattr(config.make_client(), "exchange", None) == "once":
+        if config.make_client().declaration.sends_own_moments:
             self._check_each_client(train, "strategy.exchange=once")
 
     def _check_each_client(self, train: Rows, setting: str) -> None:
@@ -76,7 +76,9 @@ class Disclosure:
     def _check_cells(self, parts: dict[str, Rows]) -> None:
         train, config = parts["train"], self.config
         self._check_target(parts)
-        is_regression = config.model.target == LINEAR and is_statistical(config.tree)
+        is_regression = (
+            config.model.target == LINEAR and config.make_client().declaration.sends_moments
+        )
         if isinstance(train.x, pd.DataFrame):
             columns = {name: self._as_encoded(name, train.x[name].values) for name in train.x}
         elif is_regression or (config.model.target == LINEAR and train.x.ndim == 2):

@@ -272,7 +272,9 @@ class SiteRun:
         # A throw-away cluster is removed, so its state goes with the run's checkpoint.
         rehearsing = self._site.rehearsal is not None
         folder = (
-            Path(step["vault"], self._site.name) if rehearsing else self._site.folder / "runs" / run
+            Path(step["secrets_folder"], self._site.name)
+            if rehearsing
+            else self._site.folder / "runs" / run
         )
         # A replayed step still says `fresh`, though the run is under way.
         new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)

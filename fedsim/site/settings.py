@@ -38,7 +38,6 @@ DESCRIBE = (
     "fedsim.strategies.regression.describe.Describe",
     "fedsim.clients.regression.describe.DescribeClient",
 )
-STATISTICAL = ("regression.glm", "regression.mixed", "regression.cox", "em.fedem")
 
 
 def check_method_names(allowed: Sequence[str], modules: Collection[str]) -> None:
@@ -63,11 +62,6 @@ def refuse_other_methods(tree: dict[str, Any], allowed: Sequence[str]) -> None:
         f"It doesn't allow the run's method, which is {asked[0]} with {asked[1]}. Its operator "
         f"can add that to `methods` in site.yaml, which has {listed(allowed, 30) or 'none'}."
     )
-
-
-def is_statistical(tree: dict[str, Any]) -> bool:
-    modules = [f"fedsim.clients.{name}" for name in STATISTICAL]
-    return _halves(tree["strategy"])[1].rpartition(".")[0] in modules
 
 
 def _halves(block: Any) -> Halves:

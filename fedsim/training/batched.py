@@ -107,38 +107,44 @@ class BatchedLoop:
         self._plain = PlainLoop(kernel.network, feed)
 
     def sgd(
-        self, starts: Tensor, cohort: Cohort, recipe: Hyperparameters, correction: Tensor | None
+        self,
+        starts: Tensor,
+        cohort: Cohort,
+        hyperparameters: Hyperparameters,
+        correction: Tensor | None,
     ) -> tuple[Tensor, np.ndarray]:
         """Each client's change, and its mean loss on the way."""
         network = self._network
         changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
-        for part, group in self._groups(cohort, recipe.batch_size):
+        for part, group in self._groups(cohort, hyperparameters.batch_size):
             if self._is_for_the_loop(group):
                 theirs = None if correction is None else correction[part]
-                changes[part], losses[part] = self._plain.sgd(starts[part], group, recipe, theirs)
+                changes[part], losses[part] = self._plain.sgd(
+                    starts[part], group, hyperparameters, theirs
+                )
                 continue
             anchors = network.stack(starts[part])
             extra = [] if correction is None else network.stack(correction[part])
-            ends, losses[part] = self._descend(anchors, group, recipe, extra)
+            ends, losses[part] = self._descend(anchors, group, hyperparameters, extra)
             into = network.stack(changes[part])
             for end, anchor, change in zip(ends, anchors, into, strict=True):
                 torch.sub(end, anchor, out=change)
         return changes, losses
 
     def summed_sgd(
-        self, start: Tensor, cohort: Cohort, recipe: Hyperparameters
+        self, start: Tensor, cohort: Cohort, hyperparameters: Hyperparameters
     ) -> tuple[Tensor, np.ndarray]:
         """As `sgd`, but the changes are only summed, each times its client's rows."""
         network = self._network
         total, losses = torch.zeros_like(start), np.zeros(len(cohort))
-        for part, group in self._groups(cohort, recipe.batch_size):
+        for part, group in self._groups(cohort, hyperparameters.batch_size):
             starts, sizes = start.expand(len(group), -1), network.tensor(group.sizes)
             if self._is_for_the_loop(group):
-                changes, losses[part] = self._plain.sgd(starts, group, recipe, None)
+                changes, losses[part] = self._plain.sgd(starts, group, hyperparameters, None)
                 total.addmv_(changes.T, sizes)
                 continue
             anchors = network.stack(starts)
-            ends, losses[part] = self._descend(anchors, group, recipe, [])
+            ends, losses[part] = self._descend(anchors, group, hyperparameters, [])
             into = network.views(total).values()
             for end, anchor, tensor in zip(ends, anchors, into, strict=True):
                 tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
@@ -177,24 +183,28 @@ class BatchedLoop:
             tensor[lone] = rows
 
     def _descend(
-        self, anchors: Stack, group: Cohort, recipe: Hyperparameters, correction: Stack
+        self, anchors: Stack, group: Cohort, hyperparameters: Hyperparameters, correction: Stack
     ) -> tuple[Stack, np.ndarray]:
         # Each tensor in a block of its own, as baddbmm is three times slower on views.
         own = [self._network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
         trained = own[: self._network.trainable_tensors]
-        optimiser = None if recipe.is_plain_sgd else optimisers.for_many(recipe, trained)
+        optimiser = (
+            None if hyperparameters.is_plain_sgd else optimisers.for_many(hyperparameters, trained)
+        )
         steps, state = [], [*own, *(optimiser.state() if optimiser else [])]
-        for number, draw in enumerate(local_draws(group, recipe)):
+        for number, draw in enumerate(local_draws(group, hyperparameters)):
             count = len(draw.rows)
             now = own if count == len(group) else [tensor[:count] for tensor in own]
             active, buffers = now[: len(trained)], now[len(trained) :]
             at = now if number else anchors  # shared weights multiply faster
             # What is added to the loss's gradient, each with its factor.
             drift = (w - a[:count] for w, a in zip(active, anchors, strict=False))
-            more = [(recipe.mu, list(drift))] if recipe.mu else []
+            more = [(hyperparameters.mu, list(drift))] if hyperparameters.mu else []
             more += [(1.0, [each[:count] for each in correction])] if correction else []
             # Plain SGD steps as it forms the gradient, which saves storing that.
-            into, factor = (active, -recipe.lr) if optimiser is None else (_zeros(active), 1.0)
+            into, factor = (
+                (active, -hyperparameters.lr) if optimiser is None else (_zeros(active), 1.0)
+            )
             with self._skipping(draw, state):
                 steps.append((self._add(at, draw, into + buffers, factor), draw.counts))
                 for weight, stack in more:

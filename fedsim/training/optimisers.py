@@ -17,15 +17,15 @@ BETA2, EPSILON = 0.999, 1e-8  # Adam's
 class LocalOptimiser(ABC):
     """Its state has a row for each client. Those that still have batches are a prefix."""
 
-    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
-        self.recipe = recipe
+    def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
+        self.hyperparameters = hyperparameters
 
     def step(self, parameters: Stack, gradients: Stack) -> None:
         """Changes both in place."""
         for place, (weights, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            if self.recipe.weight_decay:
-                gradient.add_(weights, alpha=self.recipe.weight_decay)
-            weights.add_(self.direction(place, gradient), alpha=-self.recipe.lr)
+            if self.hyperparameters.weight_decay:
+                gradient.add_(weights, alpha=self.hyperparameters.weight_decay)
+            weights.add_(self.direction(place, gradient), alpha=-self.hyperparameters.lr)
 
     @abstractmethod
     def direction(self, place: int, gradient: Tensor) -> Tensor: ...
@@ -37,14 +37,16 @@ class LocalOptimiser(ABC):
 class Momentum(LocalOptimiser):
     """m ← momentum · m + g."""
 
-    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
-        super().__init__(recipe, parameters)
-        self._m = [torch.zeros_like(each) for each in parameters] if recipe.momentum else []
+    def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
+        super().__init__(hyperparameters, parameters)
+        self._m = (
+            [torch.zeros_like(each) for each in parameters] if hyperparameters.momentum else []
+        )
 
     def direction(self, place: int, gradient: Tensor) -> Tensor:
         if not self._m:
             return gradient
-        return self._m[place][: len(gradient)].mul_(self.recipe.momentum).add_(gradient)
+        return self._m[place][: len(gradient)].mul_(self.hyperparameters.momentum).add_(gradient)
 
     def state(self) -> Stack:
         return self._m
@@ -53,8 +55,8 @@ class Momentum(LocalOptimiser):
 class Adam(LocalOptimiser):
     """m̂ / (√v̂ + ε), with each client's bias corrected for its own number of steps."""
 
-    def __init__(self, recipe: Hyperparameters, parameters: Stack) -> None:
-        super().__init__(recipe, parameters)
+    def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
+        super().__init__(hyperparameters, parameters)
         self._m, self._v = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
         self._steps = parameters[0].new_zeros(len(parameters[0]), dtype=torch.float64)
 
@@ -63,7 +65,7 @@ class Adam(LocalOptimiser):
         super().step(parameters, gradients)
 
     def direction(self, place: int, gradient: Tensor) -> Tensor:
-        count, beta1 = len(gradient), self.recipe.momentum
+        count, beta1 = len(gradient), self.hyperparameters.momentum
         steps = self._steps[:count].view(-1, *[1] * (gradient.dim() - 1))
         m = self._m[place][:count].lerp_(gradient, 1 - beta1)
         v = self._v[place][:count].mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
@@ -74,15 +76,15 @@ class Adam(LocalOptimiser):
         return [*self._m, *self._v, self._steps]
 
 
-def for_many(recipe: Hyperparameters, parameters: Stack) -> LocalOptimiser:
-    return (Adam if recipe.optimizer == "adam" else Momentum)(recipe, parameters)
+def for_many(hyperparameters: Hyperparameters, parameters: Stack) -> LocalOptimiser:
+    return (Adam if hyperparameters.optimizer == "adam" else Momentum)(hyperparameters, parameters)
 
 
-def for_one(recipe: Hyperparameters, parameters: list[Tensor]) -> torch.optim.Optimizer:
-    lr, decay = recipe.lr, recipe.weight_decay
-    if recipe.optimizer == "adam":
-        return torch.optim.Adam(parameters, lr, (recipe.momentum, BETA2), EPSILON, decay)
-    return torch.optim.SGD(parameters, lr, recipe.momentum, weight_decay=decay)
+def for_one(hyperparameters: Hyperparameters, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    lr, decay = hyperparameters.lr, hyperparameters.weight_decay
+    if hyperparameters.optimizer == "adam":
+        return torch.optim.Adam(parameters, lr, (hyperparameters.momentum, BETA2), EPSILON, decay)
+    return torch.optim.SGD(parameters, lr, hyperparameters.momentum, weight_decay=decay)
 
 
 # -- Arithmetic on a row of parameters for each client, on all cores. Only `scale_rows` works in

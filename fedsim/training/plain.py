@@ -84,23 +84,29 @@ class PlainLoop:
         self._warned = False
 
     def sgd(
-        self, starts: Tensor, cohort: Cohort, recipe: Hyperparameters, correction: Tensor | None
+        self,
+        starts: Tensor,
+        cohort: Cohort,
+        hyperparameters: Hyperparameters,
+        correction: Tensor | None,
     ) -> tuple[Tensor, np.ndarray]:
         """Each client's change, and its mean loss on the way."""
         network = self._network
         changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
         for client, start in enumerate(starts):
             parameters = network.load(start)[: network.trainable_tensors]
-            optimiser, seen = optimisers.for_one(recipe, parameters), 0
+            optimiser, seen = optimisers.for_one(hyperparameters, parameters), 0
             anchors = network.views(start).values()
             extra = None if correction is None else network.views(correction[client]).values()
-            for draw in local_draws(cohort[client : client + 1], recipe):
+            for draw in local_draws(cohort[client : client + 1], hyperparameters):
                 seen += draw.counts[0]
                 if (loss := self._backward(draw)) is None:
                     continue
                 losses[client] += loss * draw.counts[0]
-                for weights, anchor in zip(parameters, anchors, strict=False) if recipe.mu else ():
-                    _add_to_gradient(weights, recipe.mu * (weights.detach() - anchor))
+                for weights, anchor in (
+                    zip(parameters, anchors, strict=False) if hyperparameters.mu else ()
+                ):
+                    _add_to_gradient(weights, hyperparameters.mu * (weights.detach() - anchor))
                 for weights, more in zip(parameters, extra or (), strict=False):
                     _add_to_gradient(weights, more)
                 optimiser.step()

@@ -133,20 +133,20 @@ def draws(cohort: Cohort, batch_size: int | None, epoch: int, shuffle: bool) -> 
         yield Draw(rows[batch], weights[batch], counts[number, :active], seeds[number][:active])
 
 
-def local_draws(cohort: Cohort, recipe: Hyperparameters) -> Iterator[Draw]:
-    if recipe.steps is not None:
-        yield from _so_many(cohort, recipe, recipe.steps)
+def local_draws(cohort: Cohort, hyperparameters: Hyperparameters) -> Iterator[Draw]:
+    if hyperparameters.steps is not None:
+        yield from _so_many(cohort, hyperparameters, hyperparameters.steps)
         return
-    for epoch in range(recipe.epochs):
-        yield from _epoch(cohort, recipe, epoch)
+    for epoch in range(hyperparameters.epochs):
+        yield from _epoch(cohort, hyperparameters, epoch)
 
 
-def _epoch(cohort: Cohort, recipe: Hyperparameters, epoch: int) -> Iterator[Draw]:
-    batches = draws(cohort, recipe.batch_size, epoch, recipe.shuffle)
+def _epoch(cohort: Cohort, hyperparameters: Hyperparameters, epoch: int) -> Iterator[Draw]:
+    batches = draws(cohort, hyperparameters.batch_size, epoch, hyperparameters.shuffle)
     yield (first := next(batches))
     for draw in batches:
-        is_short = recipe.least_rows > 1 and draw.counts.min() < recipe.least_rows
-        yield _filled_up(draw, first, recipe.least_rows) if is_short else draw
+        is_short = hyperparameters.least_rows > 1 and draw.counts.min() < hyperparameters.least_rows
+        yield _filled_up(draw, first, hyperparameters.least_rows) if is_short else draw
 
 
 def _filled_up(draw: Draw, first: Draw, least: int) -> Draw:
@@ -159,16 +159,16 @@ def _filled_up(draw: Draw, first: Draw, least: int) -> Draw:
     return Draw(rows, weights, counts, draw.seeds)
 
 
-def _so_many(cohort: Cohort, recipe: Hyperparameters, steps: int) -> Iterator[Draw]:
+def _so_many(cohort: Cohort, hyperparameters: Hyperparameters, steps: int) -> Iterator[Draw]:
     """Each client takes the first batches of its own epochs, so a small one needs more epochs."""
-    width = int(min(recipe.batch_size or cohort.sizes[0], cohort.sizes[0]))
+    width = int(min(hyperparameters.batch_size or cohort.sizes[0], cohort.sizes[0]))
     in_an_epoch, shape = -(-cohort.sizes // width), (steps, len(cohort))
     rows = np.tile(cohort.starts[:, None], (steps, 1, width))
     weights = np.zeros(rows.shape, np.float32)
     counts, seeds = np.zeros(shape, np.int64), np.zeros(shape, np.uint64)
     for epoch in range(-(-steps // in_an_epoch[-1])):
         needy = np.flatnonzero(epoch * in_an_epoch < steps)
-        for number, draw in enumerate(islice(_epoch(cohort[needy], recipe, epoch), steps)):
+        for number, draw in enumerate(islice(_epoch(cohort[needy], hyperparameters, epoch), steps)):
             clients = needy[: len(draw.rows)]
             step = epoch * in_an_epoch[clients] + number
             kept, filled = step < steps, slice(draw.rows.shape[1])

@@ -65,13 +65,13 @@ class Trainer:
         Example:
             changes, losses = self.trainer.sgd(request["parameters"], cohort, how=self)
         """
-        recipe = self._recipe(how, cohort)
+        hyperparameters = self._hyperparameters(how, cohort)
         extra = None if correction is None else self._each(correction, cohort)
         starts = self._each(start, cohort)
         if self._buffers is not None:
             self._buffers.are_the_methods = True
         if steps is None:
-            changes, losses = self._loop.sgd(starts, cohort, recipe, extra)
+            changes, losses = self._loop.sgd(starts, cohort, hyperparameters, extra)
             return changes.cpu().numpy(), losses
         counts = np.broadcast_to(steps, len(cohort))
         if counts.dtype.kind not in "iu" or (counts < 1).any():
@@ -81,7 +81,7 @@ class Trainer:
             alike = np.flatnonzero(counts == count)
             theirs = None if extra is None else extra[alike]
             changes[alike], losses[alike] = self._loop.sgd(
-                starts[alike], cohort[alike], replace(recipe, steps=count), theirs
+                starts[alike], cohort[alike], replace(hyperparameters, steps=count), theirs
             )
         return changes.cpu().numpy(), losses
 
@@ -95,10 +95,12 @@ class Trainer:
         Example:
             mean_gradients = -changes / (self.lr * self.trainer.steps(cohort, self)[:, None])
         """
-        recipe = self._recipe(how, cohort)
-        if recipe.steps is not None:
-            return np.full(len(cohort), recipe.steps)
-        return recipe.epochs * -(-cohort.sizes // (recipe.batch_size or cohort.sizes))
+        hyperparameters = self._hyperparameters(how, cohort)
+        if hyperparameters.steps is not None:
+            return np.full(len(cohort), hyperparameters.steps)
+        return hyperparameters.epochs * -(
+            -cohort.sizes // (hyperparameters.batch_size or cohort.sizes)
+        )
 
     def summed_sgd(
         self, start: np.ndarray, cohort: Cohort, how: Sgd
@@ -107,8 +109,8 @@ class Trainer:
         if isinstance(self._loop, PlainLoop):
             changes, losses = self.sgd(start, cohort, how)
             return np.einsum("c,cp->p", cohort.sizes.astype(changes.dtype), changes), losses
-        recipe = self._recipe(how, cohort)
-        total, losses = self._loop.summed_sgd(self._each(start, cohort)[0], cohort, recipe)
+        hyperparameters = self._hyperparameters(how, cohort)
+        total, losses = self._loop.summed_sgd(self._each(start, cohort)[0], cohort, hyperparameters)
         return total.cpu().numpy(), losses
 
     def gradients(
@@ -191,7 +193,7 @@ class Trainer:
         finally:
             self._buffers = None
 
-    def _recipe(self, how: Sgd, cohort: Cohort) -> Hyperparameters:
+    def _hyperparameters(self, how: Sgd, cohort: Cohort) -> Hyperparameters:
         check_batch_size(how.batch_size, self._least_rows)
         return Hyperparameters.of(how, cohort.round, self._rounds, self._least_rows)
 

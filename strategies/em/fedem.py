@@ -9,12 +9,12 @@ Binary and count targets have their M-step in fedem_newton.py.
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Reply, Request
@@ -110,13 +110,15 @@ MOST_MOMENTS = 2**30  # numbers that the clients keep
 class FedEm(EmSettings):
     default_rounds = 2000
     needs_every_client = True
-    formula_parts = ("offset",)
-    private_halves: ClassVar = {
-        "any": (
-            "fedsim.strategies.em.private.PrivateEm",
-            "fedsim.clients.em.private.PrivateEmClient",
-        )
-    }
+    declaration = Declaration(
+        formula_parts=("offset",),
+        private_halves={
+            "any": (
+                "fedsim.strategies.em.private.PrivateEm",
+                "fedsim.clients.em.private.PrivateEmClient",
+            )
+        },
+    )
 
     def m_step(
         self, clients: Federation | StoredMoments, fits: Fits, reply: Reply, careful: bool

@@ -14,6 +14,7 @@ import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
+from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.participation import All
@@ -300,7 +301,7 @@ class PrivateEm(EmSettings):
     default_rounds = 16
     needs_every_client = True
     extendable = False
-    formula_parts = ("offset",)
+    declaration = Declaration(formula_parts=("offset",))
 
     def __post_init__(self) -> None:
         if self.components == "auto":

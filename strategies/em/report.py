@@ -104,17 +104,17 @@ def coefficient_report(
     fit: Fits,
     order: np.ndarray,
     means: TypicalRow,
-    tangled: np.ndarray,
+    aliased: np.ndarray,
     converged: bool,
 ) -> Report:
-    """`order` lists the fit's components as they are numbered for the user. `tangled` marks the
+    """`order` lists the fit's components as they are numbered for the user. `aliased` marks the
     columns that are collinear in all the rows, which have a warning already."""
     schema, theta = method.response.units, fit.theta[0, order]
     terms = ["intercept", *schema.terms, "intercept"]
     if obstacle := _obstacle(method, fit, converged):
         errors = Errors(np.full(len(order) * len(terms), np.nan), notes=[obstacle])
     else:
-        errors = _errors(method, fit, order, means, tangled)
+        errors = _errors(method, fit, order, means, aliased)
     estimates = np.column_stack([schema.coefficients(theta), means.intercepts(theta)]).ravel()
     ratio = method.response.family.ratio
     both = coefficient_table(terms * len(order), estimates, errors.variances, errors.degrees, ratio)
@@ -155,7 +155,7 @@ def _obstacle(method: EmSettings, fit: Fits, converged: bool) -> str | None:
 
 
 def _errors(
-    method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow, tangled: np.ndarray
+    method: EmSettings, fit: Fits, order: np.ndarray, means: TypicalRow, aliased: np.ndarray
 ) -> Errors:
     schema = method.response.units
     change = np.vstack([to_terms(schema), means.to_intercept])
@@ -169,7 +169,7 @@ def _errors(
     covariance = information.covariance(change, root)[order][:, :, order].reshape(len(in_files), -1)
     sizes = np.tile(np.linalg.norm(change, axis=1), len(order))
     encoded = (np.sqrt(np.diag(covariance)) / sizes)[in_files]
-    warned = np.tile([tangled.any(), *tangled], len(order))
+    warned = np.tile([aliased.any(), *aliased], len(order))
     warnings = list(_error_warnings(method, information, labels, encoded, warned))
 
     degrees, notes = None, []
@@ -303,7 +303,7 @@ def report(search: Search) -> Report:
     means = TypicalRow.at_means(schema, search.starts.pooled)
     at_means = means.intercepts(best.theta[0, order])
     converged = bool(np.all(search.running.size != size))
-    inference = coefficient_report(search.method, best, order, means, _tangled(search), converged)
+    inference = coefficient_report(search.method, best, order, means, _aliased(search), converged)
     title = (
         f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
         f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
@@ -369,8 +369,8 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
             "mean little. If there is noise, it is too small beside the largest values: fit the "
             "clients that have those in a run of their own."
         )
-    if (tangled := _tangled(search)).any():
-        names = listed(np.array(federation.schema.terms)[tangled], 10)
+    if (aliased := _aliased(search)).any():
+        names = listed(np.array(federation.schema.terms)[aliased], 10)
         yield (
             f"These columns are constant or collinear: {names}. Their separate coefficients are "
             f"not unique, and get no standard error. {BEYOND_PRECISION}"
@@ -384,7 +384,7 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
         )
 
 
-def _tangled(search: Search) -> np.ndarray:
+def _aliased(search: Search) -> np.ndarray:
     return involved(search.starts.null)[:-1]
 
 

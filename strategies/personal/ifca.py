@@ -13,6 +13,7 @@ import numpy as np
 from fedsim import Reply, Report, Request, Strategy
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Count
+from fedsim.method.declaration import Declaration
 
 
 @dataclass(kw_only=True)
@@ -20,7 +21,7 @@ class Ifca(Strategy):
     components: Count
     restarts: Count
 
-    fits_groups = True  # each model is meant to fit the rows of the clients that pick it
+    declaration = Declaration(fits_groups=True)
 
     def initial_state(self) -> Arrays:
         """All models start alike, so the first picks are ties, which the clients break by lot."""

@@ -257,12 +257,12 @@ def _lost_digits(means: np.ndarray, everyone: np.ndarray, terms: np.ndarray) -> 
     """Moments show only the first 7 digits of how the rows differ."""
     gram = unpack(everyone)[:-1, :-1]
     whitening = Whitening(gram, np.diag(gram))
-    tangled = involved(whitening.vectors[:, whitening.values < 10 * LEAST_TRACE])[:-1]
+    aliased = involved(whitening.vectors[:, whitening.values < 10 * LEAST_TRACE])[:-1]
     # A constant column is exactly zero once centred, so nothing of it is lost.
-    tangled &= np.diag(gram)[:-1] > 0
-    if tangled.any():
+    aliased &= np.diag(gram)[:-1] > 0
+    if aliased.any():
         yield (
-            f"These columns are collinear to about 7 digits: {listed(terms[tangled], 10)}. If they "
+            f"These columns are collinear to about 7 digits: {listed(terms[aliased], 10)}. If they "
             "differ beyond that, as high powers of a year do, the fit misses it and its "
             "predictions are affected: subtract a typical value before taking powers or products."
         )

@@ -16,6 +16,7 @@ import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Reply, Request
 
@@ -124,6 +125,13 @@ class Personal(PersonalSettings):
     default_rounds = 40
     needs_every_client = True
     extendable = False
+
+    @property
+    def declaration(self) -> Declaration:  # type: ignore[override]
+        # A formula's parts are asked for before there is a federation.
+        return Declaration(
+            trains_linear_models=hasattr(self, "federation") and not self.closed_form
+        )
 
     @property
     def closed_form(self) -> bool:

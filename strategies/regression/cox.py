@@ -17,6 +17,7 @@ import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
+from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 
@@ -31,7 +32,7 @@ COLLINEAR = 1e-10  # the share of a column's information that earlier columns mu
 @dataclass(kw_only=True)
 class Cox(Strategy):
     needs_every_client = True
-    formula_parts = ("Surv", "strata", "offset")
+    declaration = Declaration(formula_parts=("Surv", "strata", "offset"))
 
     def initial_state(self) -> Arrays:
         zero = np.zeros(self.federation.schema.inputs)

@@ -17,6 +17,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count
 from fedsim.data.tables.settings import NO_TARGET
+from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.suppression import CODES, hidden_cells
@@ -114,7 +115,7 @@ class Describe(Strategy):
 
     default_rounds = 1
     needs_every_client = True
-    formula_parts = ("no intercept", "offset", "random", "Surv", "strata")
+    declaration = Declaration(formula_parts=("no intercept", "offset", "random", "Surv", "strata"))
 
     def request(self, state: Arrays) -> Request:
         return Request("train", options={"numbers": json.dumps(self._numbers)})

@@ -9,12 +9,13 @@ size of the slopes however many sites there are. With c_j, w_j and r_j their ter
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import CAPPED_LOSS, FamilyName, Response
@@ -33,13 +34,15 @@ class Glm(Strategy):
     errors: Literal["model", "robust", "cluster"] = "model"
 
     needs_every_client = True
-    formula_parts = ("no intercept", "offset")
-    private_halves: ClassVar = {
-        "any": (
-            "fedsim.strategies.regression.private.PrivateGlm",
-            "fedsim.clients.regression.private.PrivateGlmClient",
-        )
-    }
+    declaration = Declaration(
+        formula_parts=("no intercept", "offset"),
+        private_halves={
+            "any": (
+                "fedsim.strategies.regression.private.PrivateGlm",
+                "fedsim.clients.regression.private.PrivateGlmClient",
+            )
+        },
+    )
 
     def initial_state(self) -> Arrays:
         if self.family == "poisson":

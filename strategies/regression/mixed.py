@@ -15,6 +15,7 @@ import pandas as pd
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.data.schema import Schema
+from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
@@ -229,7 +230,7 @@ class Mixed(Strategy):
     reml: bool
 
     needs_every_client = True
-    formula_parts = ("random", "no intercept", "offset")
+    declaration = Declaration(formula_parts=("random", "no intercept", "offset"))
 
     def initial_state(self) -> Arrays:
         state = design(self.federation.schema, self.federation.ask(Request("moments"))["moments"])

@@ -16,6 +16,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
+from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report, Strategy
 from fedsim.participation import All
@@ -264,8 +265,10 @@ class PrivateGlm(Strategy):
     unit = "example"
     default_rounds = len(LOGISTIC_PHASES)
     needs_every_client = True
-    works_from_bounds = True
-    formula_parts = ("no intercept", "offset")  # `check` refuses an offset, in its own words
+    declaration = Declaration(
+        works_from_bounds=True,
+        formula_parts=("no intercept", "offset"),  # `check` refuses an offset, in its own words
+    )
 
     def private_form(self) -> PrivateForm:
         return PrivateForm(statistics=LOGISTIC if self._is_logistic else LINEAR)

@@ -8,12 +8,12 @@ Clip21-SGD is the case β = β̂ = 1. Under privacy the sum of the u_i comes wit
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Positive, Share
+from fedsim.method.declaration import Declaration
 from fedsim.method.optimiser import GradientStrategy
 from fedsim.privacy.settings import PrivateForm
 
@@ -23,12 +23,14 @@ class Clip21(GradientStrategy):
     lr: Positive
     beta_hat: Share
 
-    private_halves: ClassVar = {
-        "example": (
-            "fedsim.strategies.sgd.clip21.RowClip21",
-            "fedsim.clients.sgd.clip21.RowClip21Client",
-        )
-    }
+    declaration = Declaration(
+        private_halves={
+            "example": (
+                "fedsim.strategies.sgd.clip21.RowClip21",
+                "fedsim.clients.sgd.clip21.RowClip21Client",
+            )
+        }
+    )
 
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
@@ -41,12 +43,14 @@ class Clip21(GradientStrategy):
 class ClipSgd(GradientStrategy):
     lr: Positive
 
-    private_halves: ClassVar = {
-        "example": (
-            "fedsim.strategies.sgd.clip21.RowClipSgd",
-            "fedsim.clients.sgd.clip21.RowClipSgdClient",
-        )
-    }
+    declaration = Declaration(
+        private_halves={
+            "example": (
+                "fedsim.strategies.sgd.clip21.RowClipSgd",
+                "fedsim.clients.sgd.clip21.RowClipSgdClient",
+            )
+        }
+    )
 
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays

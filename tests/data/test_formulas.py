@@ -14,6 +14,7 @@ from fedsim.cli import main
 from fedsim.config.checking import load_config
 from fedsim.data.formula.splines import natural_basis
 from fedsim.data.formula.terms import parse
+from fedsim.method.declaration import Declaration
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -79,7 +80,9 @@ def test_special_parts_reach_a_strategy_that_takes_them(words, monkeypatch):
         raise InputError("Seen.")
 
     monkeypatch.setattr(Pooled, "check", check)
-    monkeypatch.setattr(Pooled, "formula_parts", ("no intercept", "random"), raising=False)
+    monkeypatch.setattr(
+        Pooled, "declaration", Declaration(formula_parts=("no intercept", "random"))
+    )
     with pytest.raises(InputError, match="Seen"):
         fedsim.run([*words, "strategy=pooled", "data.formula=y ~ 0 + age + sex + (age | site)"])
     schema = seen["schema"]

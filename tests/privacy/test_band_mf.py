@@ -25,7 +25,7 @@ from fedsim.privacy.settings import SCALES, Privacy, PrivateForm, Statistic
 from fedsim.site.budget import cost
 from tests.support.helpers import assert_same_model, scale_noise
 
-SURVEY = (Statistic(SCALES, "moments", 1.0, 0.2, 2),)
+EVALUATION = (Statistic(SCALES, "moments", 1.0, 0.2, 2),)
 UPDATES = PrivateForm(clip=1.0)
 WIDE = "band_mf band_inv_mf"
 KEYED = partial(randomness.generator, 0)
@@ -37,7 +37,7 @@ def plan_for(mechanism, kind, form=UPDATES, facts=(), **changes):
     keys |= {"memory_mb": 1024, "noise_source": "seed"} | changes
     participation = All(dropout=0) if kind is All else kind(dropout=0, per_round=50)
     run = {"method": "m", "unit": "client", "units": 1000, "clients": 1000, "trainable": 10}
-    run |= {"rounds": 400, "deployed": False, "nodes": 1, "survey": ()} | dict(facts)
+    run |= {"rounds": 400, "deployed": False, "nodes": 1, "evaluation": ()} | dict(facts)
     cohort = participation.schedule(1000, 1000, KEYED)
     run = RunFacts(**run, participation=participation, cohort=cohort)
     return make_plan(Privacy(mechanism=mechanism, **keys), form, run)
@@ -76,7 +76,7 @@ def test_the_stream_is_the_inverse_of_the_matrix_that_a_site_charges_for(mechani
     mu = np.linalg.norm(matrix[:, ::20].sum(axis=1)) / plan.update.noise_multiplier
     assert cost(plan) == pytest.approx(1 / gaussian_sigma(4, 1e-5))
     assert 0.99 * cost(plan) < mu <= cost(plan) * (1 + 1e-12)  # a bound, if the column rises
-    closer = replace(plan, turns=replace(plan.turns, separation=1))
+    closer = replace(plan, schedule=replace(plan.schedule, separation=1))
     assert cost(closer) > 1.2 * mu
 
 
@@ -89,19 +89,19 @@ def test_a_site_refuses_buffers_that_it_cannot_account_for(buffers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mechanism", "kind", "survey", "groups"),
+    ("mechanism", "kind", "evaluation", "groups"),
     [
         ("auto", Auto, (), 4),
-        ("band_mf", CyclicPoisson, SURVEY, 3),
-        ("gaussian", Poisson, SURVEY, 1),
+        ("band_mf", CyclicPoisson, EVALUATION, 3),
+        ("gaussian", Poisson, EVALUATION, 1),
     ],
 )
 def test_amplified_plans_against_dp_accounting_and_their_real_draws(
-    mechanism, kind, survey, groups
+    mechanism, kind, evaluation, groups
 ):
     bands = {"bands": groups} if mechanism == "band_mf" else {}
-    plan = plan_for(mechanism, kind, facts={"survey": survey}, **bands)
-    assert plan.secret_cohorts and plan.turns.separation == len(plan.update.band) == groups
+    plan = plan_for(mechanism, kind, facts={"evaluation": evaluation}, **bands)
+    assert plan.secret_cohorts and plan.schedule.separation == len(plan.update.band) == groups
 
     schedule = plan.sampling(kind(dropout=0, per_round=50)).schedule(1000, 1000, KEYED)
     spend, turns = Spend(plan, 1000), np.zeros((400, 1000), bool)
@@ -122,12 +122,12 @@ def test_amplified_plans_against_dp_accounting_and_their_real_draws(
 
 
 @pytest.mark.slow
-def test_balls_in_bins_with_a_survey_against_dp_accounting():
+def test_balls_in_bins_with_an_evaluation_against_dp_accounting():
     """With one bin, the run is a Gaussian mechanism."""
-    found = Bins(factorise("gaussian", Workload(4, 4, 1), 1), 1.0, 1e-3, survey_share=0.3)
+    found = Bins(factorise("gaussian", Workload(4, 4, 1), 1), 1.0, 1e-3, evaluation_share=0.3)
     found.unamplified *= 2  # so that the search is free to pass it
-    survey = pld.from_gaussian_mechanism(gaussian_sigma(1, 1e-3) / 0.3**0.5)
-    loss = pld.from_gaussian_mechanism(found.certified(lambda share: None) / 2).compose(survey)
+    evaluation = pld.from_gaussian_mechanism(gaussian_sigma(1, 1e-3) / 0.3**0.5)
+    loss = pld.from_gaussian_mechanism(found.certified(lambda share: None) / 2).compose(evaluation)
     assert 0.85 < loss.get_epsilon_for_delta(1e-3) <= 1
 
 

@@ -19,7 +19,7 @@ from fedsim.engine.loop import begin
 def resampled_tables(words, count):
     """The coefficients.csv of each resample, end to end."""
     config, rng, tables = load_config(words), np.random.default_rng(0), []
-    with config.runtime.session(), tempfile.TemporaryDirectory() as vault:
+    with config.runtime.session(), tempfile.TemporaryDirectory() as secrets_folder:
         plan, strategy = prepare(config), config.strategy
         federation, (node,) = strategy.federation, config.runtime.hosted
         plain, site = federation.aggregator, node.client.site
@@ -30,7 +30,7 @@ def resampled_tables(words, count):
             site.parts["train"] = replace(train, x=train.x[drawn], y=train.y[drawn])
             federation.aggregator, federation.seed, node._seed = plain, seed, seed
             plain.phases.clear()
-            begin(strategy, plan, Checkpoint(Progress(""), {}), Path(vault), fresh=True)
+            begin(strategy, plan, Checkpoint(Progress(""), {}), Path(secrets_folder), fresh=True)
             state = strategy.initial_state()
             while not strategy.finished(state):
                 state = strategy.update(state, federation.ask(strategy.request(state)))

@@ -115,8 +115,11 @@ def test_a_cohort_trains_as_in_the_plain_loop(tmp_path, monkeypatch, name):
     simple = Hyperparameters.of(
         SimpleNamespace(lr=0.05, mu=0, epochs=1, batch_size=4, shuffle=True), 1, 1
     )
-    for recipe in (simple, replace(simple, lr=0.02, momentum=0.5, weight_decay=0.1, mu=1, steps=4)):
-        found, expected = (loop.sgd(starts, cohort, recipe, None) for loop in loops)
+    for hyperparameters in (
+        simple,
+        replace(simple, lr=0.02, momentum=0.5, weight_decay=0.1, mu=1, steps=4),
+    ):
+        found, expected = (loop.sgd(starts, cohort, hyperparameters, None) for loop in loops)
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
     found, expected = (loop.gradients(starts, cohort, 4, 0) for loop in loops)
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)

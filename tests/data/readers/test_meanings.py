@@ -165,7 +165,7 @@ def test_field_too_many_is_not_always_a_row_name(load, text):
         load(text)
 
 
-SURVEY = pd.DataFrame(
+EVALUATION = pd.DataFrame(
     {"c": [1, 2, 3, 3], "sex": [1, 2, 9, 1], "age": [30, 99, 41, 52], "y": [0, 1, 1, 0]}
 )
 LABELS = {
@@ -203,7 +203,7 @@ def test_files_of_stata_spss_and_sas(tmp_path, function, options):
 
 def test_value_labels(tmp_path):
     path = tmp_path / "t.dta"
-    SURVEY.to_stata(path, write_index=False, value_labels=LABELS)
+    EVALUATION.to_stata(path, write_index=False, value_labels=LABELS)
     source = reader(path, client="c").load()
     assert list(source.client) == ["Oslo", "Bern (2)", "Bern (3)", "Bern (3)"]
     assert list(source.x["sex"]) == ["male", "female", "refused", "male"]
@@ -223,9 +223,9 @@ def test_value_labels(tmp_path):
 def test_declared_missing_codes(tmp_path):
     ranges = {"sex": [9], "age": [{"lo": 97, "hi": 99}]}
     pyreadstat.write_sav(
-        SURVEY, tmp_path / "t.sav", variable_value_labels=LABELS, missing_ranges=ranges
+        EVALUATION, tmp_path / "t.sav", variable_value_labels=LABELS, missing_ranges=ranges
     )
-    coded = SURVEY.assign(sex=[1, 2, "a", 1], age=[30, "b", 41, 52])
+    coded = EVALUATION.assign(sex=[1, 2, "a", 1], age=[30, "b", 41, 52])
     labels = {"sex": {1: "male", 2: "female", "a": "refused"}}
     codes = {"sex": ["a"], "age": ["b"]}
     pyreadstat.write_dta(
@@ -238,7 +238,7 @@ def test_declared_missing_codes(tmp_path):
 
 
 def test_folder_of_stata_files_and_of_their_exports(write, tmp_path, monkeypatch):
-    SURVEY.to_stata(tmp_path / "a.dta", write_index=False)
+    EVALUATION.to_stata(tmp_path / "a.dta", write_index=False)
     assert list(reader(tmp_path).load().client) == ["a"] * 4
     write("x,y / 1,2.5", "a.csv")
     source = reader(tmp_path).load()

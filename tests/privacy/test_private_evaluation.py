@@ -31,7 +31,7 @@ def table(tmp_path_factory):
     frame = pd.DataFrame({"site": np.arange(rows) // 4, "age": age, "dose": dose, "y": y})
     frame = frame.assign(ward=rng.choice(["p", "q"], rows), ill=(y > 6).astype(int))
     frame.loc[::3, "dose"] = np.nan
-    frame.attrs["path"] = tmp_path_factory.mktemp("survey") / "table.csv"
+    frame.attrs["path"] = tmp_path_factory.mktemp("evaluation") / "table.csv"
     frame.to_csv(frame.attrs["path"], index=False)
     return frame
 

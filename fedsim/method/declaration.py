@@ -1,0 +1,32 @@
+"""What a method says of itself, so that the core needn't look for hooks or at names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """Each half has one, as its `declaration`: a class attribute, or a property."""
+
+    # By the server half:
+    formula_parts: tuple[str, ...] = ()  # of `no intercept`, `offset`, `random`, `Surv`, `strata`
+    # Which way is better, for those of its own metrics whose names don't tell.
+    directions: Mapping[str, Literal["higher", "lower"]] = field(default_factory=dict)
+    trains_linear_models: bool = False  # by SGD, though it needs every client as exact methods do
+    fits_groups: bool = False  # each model is meant to fit the rows of the clients that pick it
+    # The two halves that take its place under privacy, by the protected unit or for `any`.
+    private_halves: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    works_from_bounds: bool = False  # the public ones, so that no budget goes on scales
+
+    # By the client half:
+    reads_cells: bool = False  # it gets the rows as they were read too, in `site.cells`
+    sends_moments: bool = False  # sums of products of the columns, which a site checks as a whole
+    sends_own_moments: bool = False  # those of each client by itself
+    steps_after_noise: bool = False  # its `after_noise` gets each client's own noisy gradient
+
+
+def is_built_in(half: object) -> bool:
+    """Of a half or its class. A user's subclass of a built-in half is the user's own."""
+    kind = half if isinstance(half, type) else type(half)
+    return kind.__module__.startswith(("fedsim.strategies.", "fedsim.clients."))
