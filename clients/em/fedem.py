@@ -143,7 +143,7 @@ def keep_own_results(
     site.keep("coefficients.csv", np.repeat(cohort.index, len(terms)), coefficients)
 
 
-# -- The E-step of federated EM for mixtures of regressions (Tao, Chandak, Kulkarni 2024).
+# -- The client.
 
 DWARFED = 0.01  # a range, in an encoded column
 

@@ -38,7 +38,7 @@ class ClipSgdClient(GradientClient):
         return self.clipped(gradient), {}
 
 
-# -- The client halves of Clip21-SGD2M and Clip-SGD where rows are protected.
+# -- Where rows are protected.
 #
 # The steps are the same, but ∇f_i(x; batch) is the noisy mean of the batch's clipped row gradients.
 

@@ -268,7 +268,7 @@ def refusing_to_wait(nodes: int) -> Iterator[None]:
         yield
 
 
-# -- `fedsim flower`: a ServerApp in this thread, and its nodes one after another.
+# -- Running the app.
 
 LACKS = (
     "The app runs as it is, one node at a time and with no time limits. Unlike `fedsim run`, "

@@ -26,7 +26,7 @@ from fedsim.site.data import COLUMN, TARGET, settled_kinds
 from fedsim.site.keys import FEWEST_SITES
 from fedsim.site.run import versions
 
-# -- Before round 1: the sites' columns must agree, and their clients are numbered.
+# -- The columns and the clients.
 
 FIXES = {
     "the target": "Set data.task.",

@@ -92,7 +92,7 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-# -- A cluster's folder, on the server's host, and the bundles that it hands to the sites.
+# -- The folder and the bundles.
 
 SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
 

@@ -313,7 +313,7 @@ def _form(asked: RecordDict, reply: RecordDict) -> Any:
     return tuple(sorted(shapes.items()))
 
 
-# -- The Grid of a deployment.
+# -- The Grid.
 
 RESULTS = (SCORE, EXPORT)  # phases that change no model, so that no method needs every site
 OPENING = (*SETUP, COMPARE, MATCH)

@@ -37,7 +37,7 @@ def method_for(formula: Formula) -> str:
     return next((name for name in ("cox", "mixed") if name in needed), "glm")
 
 
-# -- The defaults that follow from a formula, and from a method of inference.
+# -- Filling in the defaults.
 
 AUTO = "auto"
 CHOICES = {"strategy", "strategy._target_", "strategy.client"}  # each of them chooses a method

@@ -125,7 +125,7 @@ def _gap(text: str, others: np.ndarray) -> tuple[float, float]:
     return max(low - float(text), float(text) - high), high - low
 
 
-# -- Signs that a table would give a misleading answer.
+# -- The warnings.
 
 # In fewer rows than these, a constant column, or an absent class or flag, is no surprise.
 SMALL_SITE, LARGE_SITE = 15, 50

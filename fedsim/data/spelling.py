@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedsim.base.errors import listed
 
-# -- How names, ids and numbers are written.
+# -- Names, ids and numbers.
 
 MISSING = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
 NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)", re.I)

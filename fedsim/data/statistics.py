@@ -13,7 +13,7 @@ from fedsim.data.schema import Schema
 from fedsim.data.source import NO_LABEL, DataSettings
 from fedsim.data.tables import level_order
 
-# -- Column statistics: how a node describes its training rows to the server.
+# -- At a node.
 
 Description = dict[str, Any]
 
@@ -130,7 +130,7 @@ def outside(moments: Description) -> int:
     return int(min(moments["low"]) < 0 or max(moments["high"]) > 1)
 
 
-# -- From the nodes' descriptions of their columns to the schema that all encode by.
+# -- On the server.
 
 
 def pool_schema(descriptions: list[Description], target: str, scale: str) -> Schema:

@@ -115,7 +115,7 @@ def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
     return unknown
 
 
-# -- A finished run, read back.
+# -- The run.
 
 
 class Run:

@@ -81,7 +81,7 @@ def _bound_keys(tree: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(bound))
 
 
-# -- What a resume may change in a run, and what it checks before any work.
+# -- The command's words, and the checkpoint.
 
 # The user's to give at each resume, as they reach other machines.
 DOWNLOAD, ADDRESS = "data.download", "runtime.address"

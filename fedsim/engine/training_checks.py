@@ -32,7 +32,7 @@ def require_equal_batches(metric: str, warnings: Iterable[str]) -> None:
         )
 
 
-# -- Before round 1: the settings for training must take effect, and the user is told the path.
+# -- The checks.
 
 
 def check_training(config: Config) -> None:

@@ -172,7 +172,7 @@ class Releases:
         return self._folder / f"{number:08}.safetensors"
 
 
-# -- Adding a plan's noise to clipped sums, once for each release.
+# -- The mechanism.
 
 # As the owner of noise. A client's number is its own, and a site has its first client's.
 SERVER = -1

@@ -148,7 +148,7 @@ def _saying(plan: Plan, words: str) -> Plan:
     return replace(plan, guarantee=replace(plan.guarantee, choice=f"privacy=auto chose {words}"))
 
 
-# -- Making the plan from a method's private form and the public facts of a run.
+# -- The plan of a named mechanism.
 
 SEVERAL_STATISTICS = "the method declares statistics, which compose exactly only without it"
 ACCOUNTABLE = (All, Uniform, Poisson, Cyclic, CyclicPoisson, BallsInBins, Auto)

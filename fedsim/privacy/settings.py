@@ -8,7 +8,7 @@ from pydantic import Field
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Fraction, Whole
 
-# -- The `privacy` config group.
+# -- The user's settings.
 
 # Far wider than any use, and inside what double precision can account for.
 Epsilon = Annotated[float, Field(ge=1e-3, le=1000, allow_inf_nan=False, strict=True)]
@@ -46,7 +46,7 @@ def no_privacy() -> None:
     """What `privacy=none` builds."""
 
 
-# -- What a method declares in order to be private.
+# -- The method's private form.
 
 TRAIN, UPDATE = "train", "update"  # the phase and the name of the statistic that `clip` bounds
 SCALES, SCORES = "privacy.scales", "privacy.scores"  # the phases of fedsim's own statistics

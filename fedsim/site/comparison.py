@@ -49,7 +49,7 @@ def _point(digest: bytes) -> bytes:
     return x.to_bytes(32, "little")
 
 
-# -- A site compares itself with the others.
+# -- The verdicts.
 
 COMPARE, MATCH = "site.compare", "site.match"
 FINDINGS = {  # as its operator and its record have them

@@ -83,7 +83,7 @@ def as_categories(numbers: np.ndarray) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, pd.Index([spell(v) for v in values], dtype=str))
 
 
-# -- A site's rows.
+# -- Reading and splitting the rows.
 
 FEW_ROWS = 5  # a level with fewer is rare
 MOST_RARE = 5  # levels; a column with more looks as if it names rows

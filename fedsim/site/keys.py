@@ -14,7 +14,7 @@ from fedsim.aggregation.masks import derive, digest
 from fedsim.base import files
 from fedsim.base.errors import InputError, listed
 
-# -- A site's own identity, and the list of sites with which it masks its sums.
+# -- The identity and the roster.
 
 IDENTITY = "identity.key"  # in a site's folder
 MOST_SITES = 200
@@ -89,7 +89,7 @@ def _public_key(name: object, text: object) -> Ed25519PublicKey:
     return key
 
 
-# -- The keys that a site shares with each other site of its roster.
+# -- Key agreement.
 #
 # Its X25519 key is never stored. A restarted node has another, and so can't use a mask twice.
 

@@ -147,7 +147,7 @@ def _names(value: Any) -> list[str]:
     return [str(name) for name in (value if isinstance(value, list | dict) else [value])]
 
 
-# -- What a site's operator decides, and how it bounds the config that a server sends.
+# -- site.yaml.
 
 PATHS = ("path", "test_path", "client_file")
 # How a file is written is the site's own affair. With these a run could give a column another's

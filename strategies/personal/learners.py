@@ -58,7 +58,7 @@ class PersonalSettings(Strategy):
         return {"parameters": shared, "personal": personal}
 
 
-# -- Weighted training by federated rounds, for any torch model.
+# -- The learner.
 
 POOLED = (0.0, 0.25, 0.5, 0.75)
 OWN, FROM_SCRATCH = -1, -2  # in place of a proposal: the target alone, from the global model or not

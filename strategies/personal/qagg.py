@@ -80,8 +80,7 @@ def _descend(
         weights = np.maximum(weights + shares.min() * (goal - weights), 0)[kept]
 
 
-# -- Q-aggregation of kernel mean embeddings (arXiv 2603.02233): whom should each client learn
-# from?.
+# -- The method.
 
 STRENGTHS = (0.4, 0.15, 0.05, 0.0)  # c in (C_Q, C_P) = c · (√log B, log B); sparsest first
 BANDWIDTHS = (1.0, 3.0)

@@ -73,7 +73,7 @@ def excess(losses: np.ndarray, others: np.ndarray, rows: np.ndarray) -> float:
     return float(gaps.mean() / max(gaps.std(ddof=1), 1e-300) * np.sqrt(len(gaps)))
 
 
-# -- Weighted training in closed form, for linear regression.
+# -- The learner.
 
 POOLED = (0.0, 0.3, 0.7)
 ROWS = (np.inf, 200, 50, 12, 3, 0.7, 0.15, 0.02)

@@ -111,7 +111,7 @@ def _long_form(
     return pd.DataFrame(names | {"weight": weights[rows, columns]})
 
 
-# -- A model for each client, trained on a weighted mix of all the clients' losses.
+# -- The methods.
 
 MOST_CLIENTS = 5000
 # A client's own validation rows are pooled with this many rows of everyone's mean loss.

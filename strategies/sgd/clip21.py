@@ -58,7 +58,7 @@ class ClipSgd(GradientStrategy):
         return x - self.lr * (total / weight), {}
 
 
-# -- The server halves of Clip21-SGD2M and Clip-SGD where rows are protected.
+# -- Where rows are protected.
 #
 # Every client answers in every round, and `participation` picks the rows. `row_clip` bounds a row's
 # gradient. The noise comes before clip_τ, so τ has no part in the guarantee.

@@ -51,7 +51,7 @@ def shaped_target(y: np.ndarray, task: TaskName, name: object) -> tuple[np.ndarr
     return y.astype(np.int64), warnings
 
 
-# -- What the readers of arrays share: inputs, labels and client ids.
+# -- Inputs, labels and client ids.
 
 Shape = Annotated[list[Count], Field(min_length=1)]
 Place = Callable[[int], str]  # names a row in a message

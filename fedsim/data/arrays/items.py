@@ -30,7 +30,7 @@ def draw_state() -> bytes:
     return torch.get_rng_state().numpy().tobytes() + others
 
 
-# -- From a torch data set, or an (x, y) pair, to arrays.
+# -- Gathering the items.
 
 BLOCK = 1_024  # rows that are stacked together, as a small array costs more than its numbers
 Pair = tuple[np.ndarray, np.ndarray]

@@ -96,7 +96,7 @@ CHARACTERS = Coding(len(ALPHABET) + 2, _characters)
 WORDS = Coding(WORD_IDS, _words)
 
 
-# -- LEAF's JSON: {"users": [...], "user_data": {USER: {"x": [...], "y": [...]}}}.
+# -- Reading the files.
 
 FIRST_ROW = re.compile(r'"x"\s*:\s*\[\s*(?=[^\]\s])')
 

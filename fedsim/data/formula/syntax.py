@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim.base.errors import InputError
 
-# -- From a formula's text to its tree, with R's precedence.
+# -- Parsing.
 
 MOST_CHARACTERS = 4_000
 TOKEN = re.compile(

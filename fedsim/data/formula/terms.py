@@ -17,7 +17,7 @@ from fedsim.data.formula.syntax import (
     tree_of,
 )
 
-# -- What a formula's terms are made of: columns, factors, arithmetic, conditions and splines.
+# -- Variables: columns, factors, arithmetic, conditions and splines.
 
 Kind = Literal["column", "factor", "number", "condition"]
 
@@ -108,7 +108,7 @@ def _constants(tree: Tree) -> list[float]:
     return sorted(map(float, values))
 
 
-# -- What a formula asks for: its target, its terms and its special parts.
+# -- The formula.
 
 Term = tuple[Variable, ...]  # their product; the intercept has none
 MOST_TERMS = 1_000

@@ -91,7 +91,7 @@ def _are_far_larger(wholes: list[str], pointed: list[str]) -> bool:
     return any(abs(float(text)) > 10 * smallest for text in wholes)
 
 
-# -- One column across all the files, as numbers or as categories.
+# -- The column.
 
 Kind = Literal["auto", "numbers", "categories", "as_written"]
 

@@ -233,7 +233,7 @@ def _is_title(record: Record) -> bool:
     return alone or record.cells[0].startswith("# ")
 
 
-# -- Text tables.
+# -- Reading the rows.
 
 MANY_ROWS = 10_000
 

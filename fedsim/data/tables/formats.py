@@ -191,7 +191,7 @@ def _with_dictionary(metadata: Any) -> set[str]:
     return {chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page}
 
 
-# -- Opening a table of any format: text, xlsx, parquet, or a statistics program's.
+# -- Telling the format, and workbooks.
 
 # R's files and the old spreadsheet formats are here to be refused, not passed over.
 SUFFIXES = [".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".xlsx", ".xls", ".ods"]

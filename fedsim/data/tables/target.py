@@ -99,7 +99,7 @@ def _strangers(
     )
 
 
-# -- Deciding whether a target is a quantity or a class.
+# -- Quantity or class.
 
 TaskName = Literal["auto", "regression", "classification"]
 FEW_VALUES = 10
