@@ -1,19 +1,30 @@
-"""The two sides of the door, and sums that pass it as they are."""
+"""The one door through which a client's reply leaves its node, and reaches the strategy.
+
+    on a node       a chunk's terms → `each` → their sum → `check` → `seal` →
+    on the server   → the total of the nodes → `open` → the strategy
+
+Each side has a flat list of stages, in the order of `Step`. With none, sums pass as they are.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
+from operator import attrgetter
+from typing import ClassVar, Self
 
 import numpy as np
 from flwr.app import Message
 
 from fedsim.base.errors import RunError
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import Reply, Request, merge, summing_type
+from fedsim.protocol.messages import Reply, Request, merge, pack_narrow, summing_type
 from fedsim.protocol.state import Cohort
 
-# -- The server's side of the door. Aggregators wrap each other, as in Private(Plain(channel)).
+ATTEMPTS = 3
+ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
 
 
 @dataclass(frozen=True)
@@ -34,95 +45,150 @@ class Query:
         return self.reachable(self.clients, 0)
 
 
+class Step(IntEnum):
+    """The order of the stages on a node. The server opens a total in the reverse order."""
+
+    COMPRESS = 1  # or any other change to a unit's part, which then can't undo its bound
+    CLIP = 2
+    NOISE = 3
+    RULES = 4
+    MASK = 5
+
+
+class Stage:
+    """It overrides the hooks that it needs. All of them are called for every phase."""
+
+    step: ClassVar[Step]
+    protects = False  # whether it adds secret noise, so that nothing without noise should be asked
+
+    # On a node:
+
+    def clips(self, phase: str) -> bool:
+        """Whether it bounds each unit's part of that phase's sums."""
+        return False
+
+    def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
+        """Given the terms, with a row for each unit of the chunk: a client, or a row."""
+        return reply
+
+    def check(self, request: Request, total: Reply, cohort: Cohort) -> None:
+        """It may refuse the node's exact total, before any noise is drawn or charged for."""
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        """Given the node's total, as the stages before it left it. `cohort` is those asked."""
+        return reply
+
+    # On the server:
+
+    def prepare(self, query: Query) -> Query:
+        return query
+
+    def open(self, query: Query, reply: Reply) -> Reply:
+        """Given the total of all the nodes."""
+        return reply
+
+    def attendance(self, counts: dict[str, int]) -> dict[str, int]:
+        """Those of the counts of clients that may be logged."""
+        return counts
+
+
+class Door:
+    """A node's side."""
+
+    def __init__(self, *stages: Stage) -> None:
+        self.stages = sorted(stages, key=attrgetter("step"))
+        self.protects = any(stage.protects for stage in stages)
+        self.at_site = any(stage.step == Step.RULES for stage in stages)
+        self._term_types: dict[str, np.dtype] = {}  # since the latest seal
+
+    def clips(self, phase: str) -> bool:
+        return any(stage.clips(phase) for stage in self.stages)
+
+    def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
+        """A chunk's reply, with its terms summed."""
+        for stage in self.stages:
+            reply = stage.each(request, reply, chunk)
+        terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
+        self._term_types |= {name: rows.dtype for name, rows in terms.items()}
+        totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}
+        return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
+
+    def seal(self, request: Request, total: Reply, cohort: Cohort) -> Reply:
+        """All that leaves the node, given the total of its chunks."""
+        types, self._term_types, reply = self._term_types, {}, total
+        for stage in self.stages:
+            stage.check(request, total, cohort)
+        for stage in self.stages:
+            reply = stage.seal(request, reply, cohort)
+        # Noise or a mask makes another array, which is sent as it is.
+        plain = {name for name, value in reply.sums.items() if value is total.sums.get(name)}
+        types = {name: dtype for name, dtype in types.items() if name in plain}
+        return replace(reply, sums=pack_narrow(reply.sums, types))
+
+
 class Aggregator(ABC):
-    """It has one query open at a time: `messages`, `send` and `combine` follow each other."""
+    """The server's side. It has one query open: `messages`, `send` and `combine` follow in turn."""
 
-    protects = False  # whether its noise is secret, so that nothing without noise should be asked
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self.send = channel, channel.send
+        self.stages: list[Stage] = []
+        self.phases: set[str] = set()  # all that were asked
 
-    @abstractmethod
-    def messages(self, query: Query) -> list[Message]: ...
+    @property
+    def protects(self) -> bool:
+        return any(stage.protects for stage in self.stages)
 
-    @abstractmethod
-    def send(self, messages: Iterable[Message]) -> Iterable[Message]: ...
-
-    @abstractmethod
-    def combine(self, replies: Iterable[Message]) -> Reply:
-        """One reply for all the clients that answered."""
-
-    @abstractmethod
-    def attendance(self, reply: Reply) -> dict[str, int]:
-        """What may be logged of who gave the latest reply."""
+    def with_stage(self, stage: Stage) -> Self:
+        other = copy(self)
+        other.stages = sorted([*self.stages, stage], key=attrgetter("step"))
+        return other
 
     def ask(self, query: Query) -> Reply:
         return self.combine(self.send(self.messages(query)))
 
-
-# -- A node's side of the door. Senders wrap each other, as their aggregators do.
-
-
-class Sender(ABC):
-    protects = False  # whether its sums get secret noise
-
-    def open(self, request: Request) -> None:  # noqa: B027
-        """Told of each request before its chunks. A sender around another passes it on."""
-
-    @abstractmethod
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        """A chunk's reply with its terms summed. The chunk's members are clients, or rows."""
-
-    @abstractmethod
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        """What leaves the node, given the total of its chunks. `cohort` is the clients asked."""
-
-    @abstractmethod
-    def clips(self, phase: str) -> bool:
-        """Whether it bounds each unit's part of that phase's sums."""
-
-
-# -- Sums as they are. No other code sees one node's reply.
-
-ATTEMPTS = 3
-ATTEMPTS_IN_A_ROUND = 30  # where clients also drop out by chance
-
-
-class PlainSender(Sender):
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
-        totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}
-        return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
-
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        return reply
-
-    def clips(self, phase: str) -> bool:
-        return False
-
-
-class Plain(Aggregator):
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self.phases: set[str] = set()  # all that were asked
-
     def messages(self, query: Query) -> list[Message]:
+        for stage in self.stages:
+            query = stage.prepare(query)
         self._query = query
         self.phases.add(query.request.phase)
-        return self._channel.messages(
-            query.request, query.first_asked, query.round, query.to_all_nodes
-        )
-
-    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self._channel.send(messages)
+        return self._messages(query)
 
     def combine(self, replies: Iterable[Message]) -> Reply:
-        answers = self._channel.accept(replies)
-        return merge(self._completed(list(answers)) if self._query.needs_all else answers)
+        """One reply for all the clients that answered. No stage sees one node's."""
+        reply = self._total(replies)
+        for stage in reversed(self.stages):
+            reply = stage.open(self._query, reply)
+        return reply
 
     def attendance(self, reply: Reply) -> dict[str, int]:
-        return {
+        """What may be logged of who gave the latest reply."""
+        counts = {
             "clients": len(reply.clients),
             "dropped": len(self._query.clients) - len(reply.clients),
             "non_finite": int(reply.sums.get("non_finite", 0)),
         }
+        for stage in self.stages:
+            counts = stage.attendance(counts)
+        return counts
+
+    @abstractmethod
+    def _messages(self, query: Query) -> list[Message]: ...
+
+    @abstractmethod
+    def _total(self, replies: Iterable[Message]) -> Reply: ...
+
+
+class Plain(Aggregator):
+    """It adds up replies that have no masks."""
+
+    def _messages(self, query: Query) -> list[Message]:
+        return self._channel.messages(
+            query.request, query.first_asked, query.round, query.to_all_nodes
+        )
+
+    def _total(self, replies: Iterable[Message]) -> Reply:
+        answers = self._channel.accept(replies)
+        return merge(self._completed(list(answers)) if self._query.needs_all else answers)
 
     def _completed(self, answers: list[Reply]) -> list[Reply]:
         query, channel = self._query, self._channel

@@ -1,15 +1,18 @@
-"""Both sides' parts in a privacy plan. All that passes is released under it, refused, or listed."""
+"""The stages of a privacy plan. All that passes is released under it, refused, or listed.
+
+A method only hands over its terms. They are clipped here, and all else is withheld, so that no
+mistake in a method can send more than the plan accounts for.
+"""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Message
 
-from fedsim.aggregation.plain import Aggregator, Query, Sender
+from fedsim.aggregation.plain import Query, Stage, Step
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError
@@ -18,15 +21,192 @@ from fedsim.participation import Schedule
 from fedsim.privacy import adaptive, clipping
 from fedsim.privacy.adaptive import AdaptiveNorm
 from fedsim.privacy.mechanism import SERVER, Mechanism, Spend
+from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import NORM, RELEASED, SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, Request, is_for_node
 from fedsim.protocol.state import Cohort
 
-# -- What a private run lets through without noise. A rehearsal lists it, and a release refuses.
+DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise protects nobody anyway
+SHARES = "noise-shares"  # under distributed trust: how many sites' noise a sum holds
+RELEASES = "releases."  # in a checkpoint, before the name of a phase
+
+AfterNoise = Callable[[np.ndarray, Cohort], Reply]  # given the clients' noisy mean gradients
+
+
+class Protection(NamedTuple):
+    """What a node keeps for a plan."""
+
+    mechanism: Mechanism
+    spend: Spend
+
+
+class Clip(Stage):
+    """It sums the plan's terms, each unit's within its bound, and withholds all else."""
+
+    step = Step.CLIP
+
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self._plan, self._trainable, self._size = plan, model.trainable, model.size
+
+    def clips(self, phase: str) -> bool:
+        return bool(self._plan.bounds(phase))
+
+    def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
+        phase, bounds = request.phase, self._plan.bounds(request.phase)
+        # Outside the plan's phases `updates` is a sum like any other, which the server lists.
+        for name in sorted(reply.terms.keys() - (bounds or {UPDATE})):
+            raise RunError(
+                f"The clients' '{phase}' gives the term '{name}', which the privacy plan doesn't "
+                f"cover. Declare it in the PrivateForm, as Statistic('{phase}', '{name}', ...)."
+            )
+        if not bounds:
+            return reply
+        sums = {n: self._bounded(request, n, reply.terms.get(n), len(chunk)) for n in bounds}
+        return Reply(_diagnostics(self._plan, reply) | sums)
+
+    def _bounded(self, request: Request, name: str, terms: Any, units: int) -> Any:
+        phase = request.phase
+        if terms is None or np.shape(terms)[:1] != (units,):
+            what = "`updates`" if name == UPDATE else f"the term '{name}'"
+            raise RunError(f"Under privacy, a client's `{phase}` must give {what}, a row for each.")
+        if (phase, name) == (TRAIN, UPDATE) and self._plan.update is not None:
+            if terms.shape[1:] not in ((self._trainable,), (self._size,)):
+                raise RunError(
+                    f"Under privacy, `updates` must have a column for each of the model's "
+                    f"{self._size:,} numbers, but it has the shape {terms.shape}. Give anything "
+                    "else in `terms`, and declare it in the PrivateForm as a Statistic."
+                )
+            if terms.shape[1] > self._trainable:  # buffers are never sent
+                terms = np.asarray(terms)[:, : self._trainable]
+            if self._plan.update.adaptive:
+                norm = adaptive.checked_norm(request.arrays.get(NORM))
+                return adaptive.bounded_sum(terms, norm, self._plan.update.clip)
+        flat = terms if len(terms.shape) == 2 else terms.reshape(units, -1)
+        return clipping.bounded_sum(flat, self._plan.bounds(phase)[name]).reshape(terms.shape[1:])
+
+
+class Noise(Stage):
+    """It charges the node's clients, and adds their noise unless the server is trusted to."""
+
+    step = Step.NOISE
+
+    def __init__(self, protection: Protection, model: Model, first: int) -> None:
+        """`first` is the number of the node's first client."""
+        self.mechanism, self.spend = protection
+        self._plan, self._trainable, self._first = self.mechanism.plan, model.trainable, first
+        self.protects = self._plan.protects
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        plan, phase, sums = self._plan, request.phase, dict(reply.sums)
+        adds_noise, owners = plan.guarantee.trust != "central", cohort.ids.tolist()
+        if plan.guarantee.distributed and plan.bounds(phase):
+            self._require_units(phase, reply, cohort)
+            owners, sums[SHARES] = [self._first], self.mechanism.shares
+        if plan.has_update(phase):
+            self.spend.charge(cohort.index, cohort.round)
+            if UPDATE not in sums:
+                sums[UPDATE] = np.zeros(self._trainable + _adapts(plan))
+            if adds_noise:
+                sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
+        if adds_noise:
+            number = request.options.get(RELEASE)
+            sums |= self.mechanism.statistics(phase, sums, number, cohort.ids, owners)
+        return Reply(sums, reply.rows)
+
+    def _require_units(self, phase: str, reply: Reply, cohort: Cohort) -> None:
+        """Only a unit's term tells a site the shape of a statistic, and so of its noise."""
+        all_sites = np.count_nonzero(cohort.sizes) >= self.mechanism.shares
+        for each in self._plan.statistics:
+            if each.phase == phase and not (all_sites and each.name in reply.sums):
+                raise RunError(
+                    f"A site has no unit in '{phase}', so it can't add its share of the noise to "
+                    f"'{each.name}'. Under privacy.trust=distributed, ask every site for a "
+                    "statistic, with participation=all in a round."
+                )
+
+    def _noisy_update(self, total: np.ndarray, cohort: Cohort) -> np.ndarray:
+        steps = np.full(len(cohort), cohort.round)
+        if self._plan.own_releases:
+            steps = self.spend.counts[cohort.index]
+        by_owner = dict(zip(cohort.ids.tolist(), (steps - 1).tolist(), strict=True))
+        if self._plan.guarantee.distributed:  # one stream, whoever takes part
+            by_owner = {self._first: cohort.round - 1}
+        return self.mechanism.update(total, cohort.round, cohort.ids, by_owner)
+
+
+class ClipByClient(Clip):
+    """Where rows are protected, and a method works on each client's gradient: a sum for each."""
+
+    def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
+        if request.phase != TRAIN:
+            return super().each(request, reply, chunk)
+        if reply.state or reply.terms.keys() != {UPDATE} or len(reply.terms[UPDATE]) != len(chunk):
+            raise RunError("Before the noise, `train` must give each row's `updates`, and no more.")
+        # A row's id begins with its client's, and a client's rows are neighbours.
+        owners = chunk.ids >> 32
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        sums: dict[str, np.ndarray] = {}
+        for owner, start, end in zip(owners[starts], starts, [*starts[1:], None], strict=True):
+            rows = reply.terms[UPDATE][start:end]
+            total = self._bounded(request, UPDATE, rows, len(rows))
+            sums[_name(owner)] = sums.get(_name(owner), 0) + total
+        return Reply(sums)
+
+
+class NoiseByClient(Noise):
+    """Each of those sums gets its client's own noise, and only then does the method see it.
+
+    So the method's state, and all that it sends, are post-processing of the noisy sums.
+    """
+
+    def __init__(
+        self,
+        protection: Protection,
+        model: Model,
+        first: int,
+        after_noise: AfterNoise,
+        total_rows: int,
+    ) -> None:
+        super().__init__(protection, model, first)
+        plan = self._plan
+        # A site gets the plan from the server, so it is checked here too.
+        fixed_clip = plan.update is not None and not plan.update.adaptive
+        local = (plan.guarantee.unit, plan.guarantee.trust) == ("example", "local")
+        if not (fixed_clip and local and plan.bounds(TRAIN).keys() == {UPDATE}):
+            raise RunError(
+                "This method's clients work on their noisy gradients, so its privacy plan must "
+                "protect rows under local trust, with a fixed clip and no statistic in `train`."
+            )
+        self.after_noise, self._rate = after_noise, plan.schedule.divisor / total_rows
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        if request.phase != TRAIN:
+            return super().seal(request, reply, cohort)
+        self.spend.charge(cohort.index, cohort.round)
+        sums = {UPDATE: np.zeros(self._trainable)}
+        if len(cohort):
+            stepped = self.after_noise(self._noisy_means(reply, cohort), cohort)
+            if stepped.state:
+                cohort.states.stage(cohort.index, stepped.state)
+            sums[UPDATE] = stepped.terms[UPDATE].sum(axis=0, dtype=np.float64)
+            sums |= _diagnostics(self._plan, stepped)
+        return Reply(sums)
+
+    def _noisy_means(self, reply: Reply, cohort: Cohort) -> np.ndarray:
+        """A client with no row in the batch adds its noise all the same."""
+        nothing = np.zeros(self._trainable)
+        totals = [reply.sums.get(_name(client), nothing) for client in cohort.ids]
+        noisy = self.mechanism.own_updates(totals, cohort.round, cohort.ids)
+        # The true batch size would tell of the sampling.
+        expected = self._rate * np.maximum(cohort.sizes, 1)
+        return noisy / expected.astype(noisy.dtype)[:, None]
 
 
 class Uncovered:
-    """Each item is on disk before it is used, so that no kill or resume shortens the list."""
+    """What passes without noise. A rehearsal lists it, and a release refuses it.
+
+    Each item is on disk before it is used, so that no kill or resume shortens the list.
+    """
 
     def __init__(self, path: Path, refuses: bool = False) -> None:
         self._path, self.refuses = path, refuses
@@ -74,116 +254,13 @@ class Uncovered:
         files.write_text(self._path, json.dumps({"format": files.FORMAT, "items": self.items}))
 
 
-# -- A node's part in a privacy plan.
-#
-# A method only hands over its terms. They are clipped here, and all else is withheld, so that no
-# mistake in a method can send more than the plan accounts for.
+class Private(Stage):
+    """On the server. It counts the releases, and adds the noise under central trust."""
 
-DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise protects nobody anyway
-SHARES = "noise-shares"  # under distributed trust: how many sites' noise a sum holds
+    step = Step.NOISE
 
-
-class PrivateSender(Sender):
-    def __init__(
-        self, inner: Sender, mechanism: Mechanism, spend: Spend, model: Model, first: int
-    ) -> None:
-        """`first` is the number of the node's first client."""
-        self._inner, self._plan, self._first = inner, mechanism.plan, first
-        self._trainable, self._size = model.trainable, model.size
-        self.mechanism, self.spend = mechanism, spend
-        self.protects = self._plan.protects
-        self._adapts = self._plan.update is not None and self._plan.update.adaptive
-        self._named: Any = None  # the open request's norm
-
-    def open(self, request: Request) -> None:
-        self._named = request.arrays.get(NORM)
-        self._inner.open(request)
-
-    def clips(self, phase: str) -> bool:
-        return bool(self._plan.bounds(phase))
-
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        bounds = self._plan.bounds(phase)
-        # Outside the plan's phases `updates` is a sum like any other, which the server lists.
-        for name in sorted(reply.terms.keys() - (bounds or {UPDATE})):
-            raise RunError(
-                f"The clients' '{phase}' gives the term '{name}', which the privacy plan doesn't "
-                f"cover. Declare it in the PrivateForm, as Statistic('{phase}', '{name}', ...)."
-            )
-        if not bounds:
-            return self._inner.reduce(phase, reply, chunk)
-        sums = {name: self._bounded(phase, name, reply, len(chunk)) for name in bounds}
-        if not (self.protects or self._plan.secret_cohorts):
-            sums |= {name: reply[name] for name in DIAGNOSTICS if name in reply.sums.keys() - sums}
-        return self._inner.reduce(phase, Reply(sums), chunk)
-
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        plan, phase, sums = self._plan, request.phase, dict(reply.sums)
-        adds_noise, owners = plan.guarantee.trust != "central", cohort.ids.tolist()
-        if plan.guarantee.distributed and self.clips(phase):
-            self._require_units(phase, reply, cohort)
-            owners, sums[SHARES] = [self._first], self.mechanism.shares
-        if plan.has_update(phase):
-            self.spend.charge(cohort.index, cohort.round)
-            if UPDATE not in sums:
-                sums[UPDATE] = np.zeros(self._trainable + self._adapts)
-            if adds_noise:
-                sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
-        if adds_noise:
-            number = request.options.get(RELEASE)
-            sums |= self.mechanism.statistics(phase, sums, number, cohort.ids, owners)
-        return self._inner.seal(request, Reply(sums, reply.rows), cohort)
-
-    def _require_units(self, phase: str, reply: Reply, cohort: Cohort) -> None:
-        """Only a unit's term tells a site the shape of a statistic, and so of its noise."""
-        all_sites = np.count_nonzero(cohort.sizes) >= self.mechanism.shares
-        for each in self._plan.statistics:
-            if each.phase == phase and not (all_sites and each.name in reply.sums):
-                raise RunError(
-                    f"A site has no unit in '{phase}', so it can't add its share of the noise to "
-                    f"'{each.name}'. Under privacy.trust=distributed, ask every site for a "
-                    "statistic, with participation=all in a round."
-                )
-
-    def _bounded(self, phase: str, name: str, reply: Reply, units: int) -> Any:
-        terms = reply.terms.get(name)
-        if terms is None or np.shape(terms)[:1] != (units,):
-            what = "`updates`" if name == UPDATE else f"the term '{name}'"
-            raise RunError(f"Under privacy, a client's `{phase}` must give {what}, a row for each.")
-        if (phase, name) == (TRAIN, UPDATE) and self._plan.update is not None:
-            if terms.shape[1:] not in ((self._trainable,), (self._size,)):
-                raise RunError(
-                    f"Under privacy, `updates` must have a column for each of the model's "
-                    f"{self._size:,} numbers, but it has the shape {terms.shape}. Give anything "
-                    "else in `terms`, and declare it in the PrivateForm as a Statistic."
-                )
-            if terms.shape[1] > self._trainable:  # buffers are never sent
-                terms = np.asarray(terms)[:, : self._trainable]
-            if self._adapts:
-                norm = adaptive.checked_norm(self._named)
-                return adaptive.bounded_sum(terms, norm, self._plan.update.clip)
-        flat = terms if len(terms.shape) == 2 else terms.reshape(units, -1)
-        return clipping.bounded_sum(flat, self._plan.bounds(phase)[name]).reshape(terms.shape[1:])
-
-    def _noisy_update(self, total: np.ndarray, cohort: Cohort) -> np.ndarray:
-        steps = np.full(len(cohort), cohort.round)
-        if self._plan.own_releases:
-            steps = self.spend.counts[cohort.index]
-        by_owner = dict(zip(cohort.ids.tolist(), (steps - 1).tolist(), strict=True))
-        if self._plan.guarantee.distributed:  # one stream, whoever takes part
-            by_owner = {self._first: cohort.round - 1}
-        return self.mechanism.update(total, cohort.round, cohort.ids, by_owner)
-
-
-# -- The server's part in a privacy plan. All that passes is released under it, refused, or listed.
-
-RELEASES = "releases."  # in a checkpoint, before the name of a phase
-
-
-class Private(Aggregator):
     def __init__(
         self,
-        inner: Aggregator,
         mechanism: Mechanism,
         uncovered: Uncovered,
         model: Model,
@@ -191,16 +268,14 @@ class Private(Aggregator):
         cohort: Schedule,
     ) -> None:
         """`sizes` are the training rows of each client that has any; `cohort` follows the plan."""
-        self._inner, self._model, self._sizes = inner, model, sizes
-        self._cohort = cohort
+        self._model, self._sizes, self._cohort = model, sizes, cohort
         self.plan, self.mechanism, self.uncovered = mechanism.plan, mechanism, uncovered
         self.protects = self.plan.protects
         self.spend = Spend.of_clients(self.plan, len(sizes))
         self._released = {statistic.phase: 0 for statistic in self.plan.statistics}
-        adapts = self.plan.update is not None and self.plan.update.adaptive
-        self._norm = AdaptiveNorm(self.plan, len(sizes)) if adapts else None
+        self._norm = AdaptiveNorm(self.plan, len(sizes)) if _adapts(self.plan) else None
 
-    def messages(self, query: Query) -> list[Message]:
+    def prepare(self, query: Query) -> Query:
         request, phase = query.request, query.request.phase
         if not self.plan.bounds(phase):
             self.pass_without_noise(phase, query.is_round)
@@ -227,13 +302,10 @@ class Private(Aggregator):
         if self.plan.guarantee.distributed and self.plan.bounds(phase):
             query = replace(query, to_all_nodes=True)
         self._query = query
-        return self._inner.messages(query)
+        return query
 
-    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self._inner.send(messages)
-
-    def combine(self, replies: Iterable[Message]) -> Reply:
-        reply, request = self._inner.combine(replies), self._query.request
+    def open(self, query: Query, reply: Reply) -> Reply:
+        request = query.request
         if self.plan.bounds(request.phase):
             return self._release(reply)
         if request.phase == EXPORT:
@@ -245,11 +317,8 @@ class Private(Aggregator):
                 self.uncovered.add_own_models()
         return reply
 
-    def attendance(self, reply: Reply) -> dict[str, int]:
-        if self.plan.secret_cohorts:
-            return {}
-        counts = self._inner.attendance(reply)
-        return {name: counts[name] for name in ("clients", "dropped")}
+    def attendance(self, counts: dict[str, int]) -> dict[str, int]:
+        return {} if self.plan.secret_cohorts else {n: counts[n] for n in ("clients", "dropped")}
 
     def pass_without_noise(self, phase: str, is_round: bool = False) -> None:
         """Lists the phase as not covered, or refuses it."""
@@ -327,74 +396,14 @@ class Private(Aggregator):
         return float(self._sizes[trained].sum() if by_row else len(query.clients))
 
 
-# -- A node's part in a plan that protects rows, for a method that works on each client's gradient.
-#
-# Each client's clipped row gradients are summed, and get that client's own noise. Only then does
-# the
-# method see them, so its state and all that it sends are post-processing of the noisy sums.
+def _adapts(plan: Plan) -> bool:
+    return plan.update is not None and plan.update.adaptive
 
 
-class RowSender(PrivateSender):
-    def __init__(
-        self,
-        inner: Sender,
-        mechanism: Mechanism,
-        spend: Spend,
-        model: Model,
-        first: int,
-        after_noise: Callable[[np.ndarray, Cohort], Reply],
-        total_rows: int,
-    ) -> None:
-        """`after_noise` is given the clients' noisy mean gradients, a row each."""
-        super().__init__(inner, mechanism, spend, model, first)
-        plan = mechanism.plan
-        # A site gets the plan from the server, so it is checked here too.
-        fixed_clip = plan.update is not None and not plan.update.adaptive
-        local = (plan.guarantee.unit, plan.guarantee.trust) == ("example", "local")
-        if not (fixed_clip and local and plan.bounds(TRAIN).keys() == {UPDATE}):
-            raise RunError(
-                "This method's clients work on their noisy gradients, so its privacy plan must "
-                "protect rows under local trust, with a fixed clip and no statistic in `train`."
-            )
-        self.after_noise, self._rate = after_noise, plan.schedule.divisor / total_rows
-
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        if phase != TRAIN:
-            return super().reduce(phase, reply, chunk)
-        if reply.state or reply.terms.keys() != {UPDATE} or len(reply.terms[UPDATE]) != len(chunk):
-            raise RunError("Before the noise, `train` must give each row's `updates`, and no more.")
-        # A row's id begins with its client's, and a client's rows are neighbours.
-        owners = chunk.ids >> 32
-        starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        sums: dict[str, np.ndarray] = {}
-        for owner, start, end in zip(owners[starts], starts, [*starts[1:], None], strict=True):
-            rows = reply.terms[UPDATE][start:end]
-            total = self._bounded(phase, UPDATE, Reply(updates=rows), len(rows))
-            sums[_name(owner)] = sums.get(_name(owner), 0) + total
-        return Reply(sums)
-
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        if request.phase != TRAIN:
-            return super().seal(request, reply, cohort)
-        self.spend.charge(cohort.index, cohort.round)
-        sums = {UPDATE: np.zeros(self._trainable)}
-        if len(cohort):
-            stepped = self.after_noise(self._noisy_means(reply, cohort), cohort)
-            if stepped.state:
-                cohort.states.stage(cohort.index, stepped.state)
-            sums[UPDATE] = stepped.terms[UPDATE].sum(axis=0, dtype=np.float64)
-            if not (self.protects or self._plan.secret_cohorts):
-                sums |= {name: stepped[name] for name in DIAGNOSTICS if name in stepped.sums}
-        return self._inner.seal(request, Reply(sums), cohort)
-
-    def _noisy_means(self, reply: Reply, cohort: Cohort) -> np.ndarray:
-        """A client with no row in the batch adds its noise all the same."""
-        nothing = np.zeros(self._trainable)
-        totals = [reply.sums.get(_name(client), nothing) for client in cohort.ids]
-        noisy = self.mechanism.own_updates(totals, cohort.round, cohort.ids)
-        # The true batch size would tell of the sampling.
-        expected = self._rate * np.maximum(cohort.sizes, 1)
-        return noisy / expected.astype(noisy.dtype)[:, None]
+def _diagnostics(plan: Plan, reply: Reply) -> dict[str, Any]:
+    if plan.protects or plan.secret_cohorts:
+        return {}
+    return {name: reply[name] for name in DIAGNOSTICS if name in reply.sums}
 
 
 def _name(client: int) -> str:

@@ -31,24 +31,26 @@ class Secure(Plain):
         self._keys: str | None = None
         self._bits = list(FLOAT32_BITS)  # the first is in use
 
-    def messages(self, query: Query) -> list[Message]:
-        if is_for_node(query.request.phase) or not (len(query.clients) or query.to_all_nodes):
-            return super().messages(query)
+    def _messages(self, query: Query) -> list[Message]:
+        has_nodes = bool(len(query.clients)) or query.to_all_nodes
+        self._is_masked = has_nodes and not is_for_node(query.request.phase)
+        if not self._is_masked:
+            return super()._messages(query)
         self._keys = self._keys or self._signed_keys()
         options = query.request.options | {masks.KEYS: self._keys, masks.BITS: self._bits[0]}
         request, to_all = replace(query.request, options=options), query.to_all_nodes
-        return super().messages(
+        return super()._messages(
             replace(query, request=request, to_all_nodes=to_all or query.is_round)
         )
 
-    def combine(self, replies: Iterable[Message]) -> Reply:
-        if masks.KEYS not in self._query.request.options:
-            return super().combine(replies)
+    def _total(self, replies: Iterable[Message]) -> Reply:
+        if not self._is_masked:
+            return super()._total(replies)
         for attempt in range(ATTEMPTS):
             if attempt:
-                replies = self.send(self.messages(self._query))
+                replies = self.send(self._messages(self._query))
             with self._channel.tentatively() as keep:
-                if (total := self._total(list(replies))) is not None:
+                if (total := self._unmasked(list(replies))) is not None:
                     keep()
                     return total
         raise RunError(
@@ -56,7 +58,7 @@ class Secure(Plain):
             "nodes keep running, continue with `fedsim resume`."
         )
 
-    def _total(self, replies: list[Message]) -> Reply | None:
+    def _unmasked(self, replies: list[Message]) -> Reply | None:
         """None if everyone must be asked again."""
         if any(reply.has_error() for reply in replies):  # a missing site has stopped the run
             self._keys = None

@@ -15,8 +15,9 @@ import numpy as np
 from flwr.app import ConfigRecord
 from scipy import signal, special
 
-from fedsim.aggregation.private import RowSender
-from fedsim.audit.canaries import Canaries, TappedSender, Wiretap, canary_config
+from fedsim.aggregation.plain import Door
+from fedsim.aggregation.private import NoiseByClient
+from fedsim.audit.canaries import Canaries, LoudTerms, Wiretap, canary_config
 from fedsim.base import console, randomness
 from fedsim.base.errors import InputError
 from fedsim.config import overrides
@@ -166,12 +167,13 @@ def _tapped_run(config: Config) -> Wiretap:
     plan = plan_for(config)
     with tempfile.TemporaryDirectory() as secrets_folder:
         begin(strategy, plan, Checkpoint(Progress(""), {}), Path(secrets_folder), fresh=True)
-        tap = federation.aggregator = Wiretap(federation.aggregator, plan, config.data.signs)
+        tap = federation.aggregator = Wiretap(federation, plan, config.data.signs)
         for node in config.runtime.hosted:
             site = node.client.site
-            if isinstance(site.sender, RowSender):
-                site.sender.after_noise = tap.overhearing(site.sender.after_noise)
-            site.sender = TappedSender(site.sender, tap, _rows_before(config, site.first))
+            for stage in site.door.stages:
+                if isinstance(stage, NoiseByClient):
+                    stage.after_noise = tap.overhearing(stage.after_noise)
+            site.door = Door(LoudTerms(tap, _rows_before(config, site.first)), *site.door.stages)
         arrays = to_record(strategy.initial_state())
         for round_ in range(1, plan.schedule.rounds + 1):
             if plan.statistics and strategy.finished(from_record(arrays)):

@@ -1,6 +1,9 @@
-"""The units that an audit attacks, and what its attacker sees of them."""
+"""The units that an audit attacks, and what its attacker sees of them.
 
-from collections.abc import Callable, Iterable
+Each canary is far above the bounds, along a coordinate of its own.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,14 @@ import numpy as np
 import pandas as pd
 from flwr.app import Message
 
-from fedsim.aggregation.plain import Aggregator, Query, Sender
+from fedsim.aggregation.plain import Plain, Query, Stage, Step
+from fedsim.aggregation.private import AfterNoise
 from fedsim.base.errors import InputError
 from fedsim.config.checking import check
 from fedsim.config.config import Config
 from fedsim.data.partition import Natural
 from fedsim.data.source import DataSettings, Source
+from fedsim.method.federation import Federation
 from fedsim.models.settings import ModelSettings
 from fedsim.participation import Partial
 from fedsim.privacy import clipping
@@ -23,8 +28,6 @@ from fedsim.privacy.settings import RELEASED, UPDATE
 from fedsim.protocol.messages import Reply, Request, from_record
 from fedsim.protocol.state import Cohort
 from fedsim.runtimes.local import LocalRuntime
-
-# -- The units that an audit attacks, each far above the bounds along a coordinate of its own.
 
 CANARIES = 200  # in one run, about
 LOUDNESS = 1e6  # a canary's target, in clip norms
@@ -86,21 +89,12 @@ def canary_config(tree: dict[str, Any], rate: float) -> Config:
     return config
 
 
-# -- What an audit's attacker sees, from a sender and an aggregator around the private ones.
-#
-# Canaries' updates come from the method's own client. No table makes an arbitrary statistic loud,
-# so
-# its terms are swapped for loud ones on their way in, and its true sum is put back on the way out.
+class Wiretap(Plain):
+    """The server, as the attacker. Coordinate i is canary i's, and as many again are nobody's."""
 
-AfterNoise = Callable[[np.ndarray, Cohort], Reply]
-
-
-class Wiretap(Aggregator):
-    """Coordinate i is canary i's, and as many again are nobody's."""
-
-    def __init__(self, inner: Aggregator, plan: Plan, signs: np.ndarray) -> None:
-        self._inner, self.plan, self.signs = inner, plan, signs
-        self.protects = inner.protects
+    def __init__(self, federation: Federation, plan: Plan, signs: np.ndarray) -> None:
+        super().__init__(federation.channel)
+        self.stages, self.plan, self.signs = federation.aggregator.stages, plan, signs
         self.updates = np.zeros((plan.schedule.rounds, 2 * len(signs)))  # each round's release
         self.direction = 0.0  # 1 if the method's updates are steps, and −1 if they are gradients
         # Over the statistics' releases that a canary took part in: Σ value / variance, in bounds.
@@ -122,20 +116,13 @@ class Wiretap(Aggregator):
         return [each for each in self.plan.statistics if each.phase == phase]
 
     def messages(self, query: Query) -> list[Message]:
-        self._query = query
         self.true_sums: dict[str, Any] = {}
         self.asked = np.zeros(len(self.signs), bool)
-        return self._inner.messages(query)
-
-    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self._inner.send(messages)
-
-    def attendance(self, reply: Reply) -> dict[str, int]:
-        return self._inner.attendance(reply)
+        return super().messages(query)
 
     def combine(self, replies: Iterable[Message]) -> Reply:
         replies, phase = list(replies), self._query.request.phase
-        reply = self._inner.combine(replies)
+        reply = super().combine(replies)
         if self.plan.has_update(phase) and not self._overhears:
             seen = self._seen(UPDATE, reply, replies)  # under adaptive clipping, a count follows
             self.updates[self._query.round - 1] = seen[: 2 * len(self.signs)]
@@ -162,22 +149,19 @@ def _sent(reply: Message, name: str) -> np.ndarray:
     return from_record(reply.content.array_records["arrays"])[name]
 
 
-class TappedSender(Sender):
-    def __init__(self, inner: Sender, tap: Wiretap, first_row: int) -> None:
-        self._first_row = first_row
-        self._inner, self._tap, self.protects = inner, tap, inner.protects
+class LoudTerms(Stage):
+    """No table makes an arbitrary statistic loud, so its terms are swapped before they are clipped.
 
-    def open(self, request: Request) -> None:
-        self._inner.open(request)
+    The wiretap puts the true sum back. Canaries' updates come from the method's own client.
+    """
 
-    def clips(self, phase: str) -> bool:
-        return self._inner.clips(phase)
+    step = Step.COMPRESS
 
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        return self._inner.seal(request, reply, cohort)
+    def __init__(self, tap: Wiretap, first_row: int) -> None:
+        self._tap, self._first_row = tap, first_row
 
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        tap, terms = self._tap, dict(reply.terms)
+    def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
+        tap, phase, terms = self._tap, request.phase, dict(reply.terms)
         by_row = tap.plan.guarantee.unit == "example"
         canaries = self._first_row + chunk.starts if by_row else chunk.ids
         own, signs = (np.arange(len(chunk)), canaries), tap.signs[canaries]
@@ -191,4 +175,4 @@ class TappedSender(Sender):
                 terms[each.name] = np.zeros((len(chunk), 2 * len(tap.signs)))
                 terms[each.name][own] = signs * LOUDNESS * each.bound
                 tap.asked[canaries] = True
-        return self._inner.reduce(phase, Reply(reply.sums, reply.rows, terms=terms), chunk)
+        return Reply(reply.sums, reply.rows, terms=terms)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.aggregation.plain import Plain
 from fedsim.aggregation.private import Private, Uncovered
 from fedsim.base import console
 from fedsim.base.arrays import Arrays
@@ -66,18 +65,14 @@ def announce(plan: Plan, config: Config) -> None:
 def enforce(plan: Plan, strategy: Strategy, secrets_folder: Path, fresh: bool) -> Private:
     """From here on, all that the federation is asked passes the plan."""
     federation = strategy.federation
-    plain, mechanism = (
-        federation.aggregator,
-        Mechanism(plan, federation.seed, secrets_folder, fresh),
-    )
-    assert isinstance(plain, Plain)
+    mechanism = Mechanism(plan, federation.seed, secrets_folder, fresh)
     uncovered = Uncovered(secrets_folder / "uncovered.json", federation.must_cover)
     uncovered.begin(unrecorded=not fresh and not is_built_in(strategy))
     sizes = federation.sizes["train"][: federation.population]
-    private = Private(plain, mechanism, uncovered, federation.model, sizes, federation.cohort)
-    for phase in sorted(plain.phases):  # as a strategy's `check` may have asked
+    private = Private(mechanism, uncovered, federation.model, sizes, federation.cohort)
+    for phase in sorted(federation.aggregator.phases):  # as a strategy's `check` may have asked
         private.pass_without_noise(phase)
-    federation.aggregator = private
+    federation.aggregator = federation.aggregator.with_stage(private)
     if plan.secret_cohorts:
         units, sampling = federation.units, plan.sampling(federation.participation)
         federation.schedule = sampling.schedule(units, units, mechanism.secret)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from flwr.client import NumPyClient
 
+from fedsim.aggregation.plain import Door, Stage
+from fedsim.aggregation.private import Clip, ClipByClient, Noise, NoiseByClient, Protection
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK
 from fedsim.method import buffers, own_draws
@@ -26,7 +28,6 @@ from fedsim.protocol.messages import (
     Scalar,
     join_rows,
     merge,
-    pack_narrow,
     split_rows,
 )
 from fedsim.protocol.state import ClientStates, Cohort
@@ -134,15 +135,8 @@ class Client(NumPyClient):
         cohort = Cohort(*columns, site.seed, options["server-round"], self.states)
         request = Request(options["phase"], arrays, rows, options)
         units = cohort if site.batches is None else site.batches.of(request.phase, cohort)
-        site.sender.open(request)
-        site.term_types.clear()
-        total = self.answer(request, units)
-        reply = site.sender.seal(request, total, cohort)
-
-        # Noise or a mask makes another array, which is sent as it is.
-        plain = {name for name, value in reply.sums.items() if value is total.sums.get(name)}
-        types = {name: dtype for name, dtype in site.term_types.items() if name in plain}
-        named = join_rows(pack_narrow(reply.sums, types), reply.rows)
+        reply = site.door.seal(request, self.answer(request, units), cohort)
+        named = join_rows(reply.sums, reply.rows)
         numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
         names = [name for name in named if name not in numbers]
         count = int(numbers.pop("num-examples", len(cohort)))
@@ -153,13 +147,13 @@ class Client(NumPyClient):
             return merge(self._answer_chunks(request, cohort))
 
     def _answer_chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
-        phase, model, sender = getattr(self, request.phase), self.site.model, self.site.sender
+        phase, model, door = getattr(self, request.phase), self.site.model, self.site.door
         order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
         step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
         # No trial proves that code keeps units apart, so where it matters it gets them apart.
-        foreign_model = sender.protects and not model.vetted
-        foreign_client = sender.protects and not is_built_in(self)
-        if (foreign_model or foreign_client) and sender.clips(request.phase):
+        foreign_model = door.protects and not model.vetted
+        foreign_client = door.protects and not is_built_in(self)
+        if (foreign_model or foreign_client) and door.clips(request.phase):
             step = 1
         for first in range(0, len(cohort), step):
             if foreign_model:
@@ -171,11 +165,9 @@ class Client(NumPyClient):
             follows_buffers = buffers.WANTED in request.options
             with _keyed(self, request, chunk):
                 reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
-            if not sender.clips(request.phase):
-                self.site.term_types |= {n: np.asarray(t).dtype for n, t in reply.terms.items()}
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
-            yield sender.reduce(request.phase, reply, chunk)
+            yield door.each(request, reply, chunk)
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         """A client with no training rows has the shared model, and the method never sees it."""
@@ -196,6 +188,17 @@ class Client(NumPyClient):
         return buffers.shared_where_unmoved(own, shared, self.site.model)
 
 
+def build_door(client: Client, private: Protection | None, total_rows: int, *stages: Stage) -> Door:
+    """A node's door for one run: the stages of any privacy plan, and those given."""
+    if private is None:
+        return Door(*stages)
+    plan, model, first = private.mechanism.plan, client.site.model, client.site.first
+    if client.declaration.steps_after_noise:
+        noise = NoiseByClient(private, model, first, client.after_noise, total_rows)
+        return Door(ClipByClient(plan, model), noise, *stages)
+    return Door(Clip(plan, model), Noise(private, model, first), *stages)
+
+
 # -- Training replies. An update that isn't finite is left out here, and counted.
 
 
@@ -204,7 +207,7 @@ def mean_change(
 ) -> Reply:
     """Local SGD from one start. Clients weigh as their rows do, or with a clip all the same."""
     trainer, site = client.trainer, client.site
-    if site.private:  # the sender clips
+    if site.private:  # the door clips
         return Reply(updates=trainer.sgd(start, cohort, how)[0])
     if clip is None:
         total, losses = trainer.summed_sgd(start, cohort, how)
@@ -263,7 +266,7 @@ def clipped_gradients(client: Client, at: np.ndarray, rows: Cohort, clip: float 
     """Each row's own gradient, as its update."""
     gradients, losses = client.trainer.row_terms(at, rows)
     sums = {"loss": losses.sum(), "weight": len(rows)}
-    if client.site.private:  # the sender clips
+    if client.site.private:  # the door clips
         return Reply(sums, updates=gradients)
     if isinstance(gradients, np.ndarray):
         if clip is not None:

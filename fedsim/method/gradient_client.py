@@ -67,7 +67,7 @@ class GradientClient(Client):
         }
         if self.diagnostics:
             sums["clipped"] = (self._lengths[finite] > self.clip).sum()
-        if self.site.private:  # the sender clips each again
+        if self.site.private:  # the door clips each again
             return Reply(sums, updates=updates, state=state)
         return Reply(sums | {"update": optimisers.sum_of_rows(updates)}, state=state)
 
@@ -77,7 +77,7 @@ class GradientClient(Client):
 
 
 class RowGradientClient(GradientClient):
-    """Where rows are protected. Its sender makes each client's noisy gradient from the rows'."""
+    """Where rows are protected. The door makes each client's noisy gradient from the rows'."""
 
     unit = "example"
     declaration = Declaration(steps_after_noise=True)
@@ -91,7 +91,7 @@ class RowGradientClient(GradientClient):
             )
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        if not self.site.private:  # no other sender calls `after_noise`
+        if not self.site.private:  # only the noise's stage calls `after_noise`
             raise InputError(f"{type(self).__name__} is for private runs. Add privacy=gaussian.")
         return Reply(updates=self.trainer.row_terms(request["parameters"], cohort)[0])
 

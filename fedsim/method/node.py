@@ -10,8 +10,8 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
-from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.private import PrivateSender, RowSender
+from fedsim.aggregation.plain import Stage
+from fedsim.aggregation.private import Protection
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
@@ -20,7 +20,7 @@ from fedsim.data.rows import Rows, spans
 from fedsim.data.schema import Schema, log_probabilities
 from fedsim.data.source import DataSettings
 from fedsim.method import own_draws
-from fedsim.method.client import Client
+from fedsim.method.client import Client, build_door
 from fedsim.method.declaration import is_built_in
 from fedsim.method.node_data import NodeData, RowBatches
 from fedsim.models.model import Model
@@ -58,7 +58,7 @@ ODDS_BINS = 10  # for each class
 
 
 class PrivateEvaluation(Client):
-    """It answers beside the method's client, for the same rows and through the same sender."""
+    """It answers beside the method's client, for the same rows and through the same door."""
 
     def __init__(self, client: Client, cells: Rows | None) -> None:
         """`cells` are the training rows as they were read."""
@@ -66,13 +66,13 @@ class PrivateEvaluation(Client):
         self.site, self.states = client.site, client.states
 
     def answer(self, request: Request, cohort: Cohort) -> Reply:
-        with np.errstate(over="ignore", invalid="ignore"):  # the sender zeroes what isn't finite
+        with np.errstate(over="ignore", invalid="ignore"):  # the clip zeroes what isn't finite
             return merge(self._chunks(request, cohort))
 
     def _chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
         site = self.site
         # As in training, code that isn't fedsim's own sees one unit at a time.
-        apart = site.sender.protects and not (site.model.vetted and is_built_in(self._client))
+        apart = site.door.protects and not (site.model.vetted and is_built_in(self._client))
         measure = self._scales if request.phase == SCALES else self._scores
         step = 1 if apart else len(cohort)
         for part in (slice(first, first + step) for first in range(0, len(cohort), step)):
@@ -84,7 +84,7 @@ class PrivateEvaluation(Client):
             else:
                 owners = units[np.repeat(np.arange(len(units)), sizes)]
                 units = replace(owners, starts=spans(units.starts, sizes))
-            yield site.sender.reduce(request.phase, Reply(terms=terms), units)
+            yield site.door.each(request, Reply(terms=terms), units)
 
     def _scales(self, request: Request, cohort: Cohort, apart: bool) -> tuple[Arrays, np.ndarray]:
         assert self._cells is not None
@@ -157,7 +157,7 @@ class Node:
         self.client, self._first, self._parts = client, first, parts
         self._data, self._build_model = data, build_model
         self._participation, self._seed = participation, seed
-        self._private: PrivateSender | None = None
+        self._private: Protection | None = None
         self._unencoded: dict[str, Rows] = {}  # kept while the scales may still be learnt
         client.states = ClientStates({}, 0)
 
@@ -205,7 +205,6 @@ class Node:
             schema=schema,
             model=self._build_model(schema),
             seed=self._seed,
-            sender=PlainSender(),
             transform=self._data.find_transform(),
         )
         each = sum(array.nbytes for array in self.client.initial_state().values())
@@ -226,7 +225,7 @@ class Node:
             mechanism = Mechanism(
                 plan, self._seed, secrets_folder, options["fresh"], options.get("shares", 1)
             )
-            private = self.private_sender(mechanism, Spend.of_clients(plan, clients))
+            private = Protection(mechanism, Spend.of_clients(plan, clients))
         self.start(states(initial, clients), private, options)
         snapshot = split_rows(arrays)[1]
         if snapshot.keys() != {"id"}:
@@ -249,19 +248,18 @@ class Node:
             rows |= self._private.spend.snapshot()
         return join_rows({}, rows)
 
-    def private_sender(self, mechanism: Mechanism, spend: Spend) -> PrivateSender:
-        usual = PlainSender(), mechanism, spend, self.client.site.model, self._first
-        if self.client.declaration.steps_after_noise:
-            return RowSender(*usual, self.client.after_noise, self._total_rows)
-        return PrivateSender(*usual)
-
     def start(
-        self, states: ClientStates, private: PrivateSender | None, options: dict[str, Any]
+        self,
+        states: ClientStates,
+        private: Protection | None,
+        options: dict[str, Any],
+        *stages: Stage,
     ) -> None:
-        """`options` are those of the request to begin."""
+        """`options` are those of the request to begin, and `stages` are a site's own."""
         client, site = self.client, self.client.site
         client.states, self._private, site.rounds = states, private, int(options["rounds"])
-        site.sender, site.private = private or PlainSender(), private is not None
+        site.door = build_door(client, private, self._total_rows, *stages)
+        site.private = private is not None
         vars(client).pop("trainer", None)  # one made so far doesn't know of the plan
         if client.unit == "example":
             site.batches = self._batches(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedsim.aggregation.plain import Sender
+from fedsim.aggregation.plain import Door
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.models.model import Model
@@ -16,16 +16,14 @@ from fedsim.privacy.settings import TRAIN
 from fedsim.protocol.state import Cohort
 
 if TYPE_CHECKING:
-    import numpy as np
     import pandas as pd
 
     from fedsim.training.trainer import Trainer
 
 
-# -- For a method whose unit is the row: which of a node's rows answer a request.
-
-
 class RowBatches:
+    """For a method whose unit is the row: which of a node's rows answer a request."""
+
     def __init__(
         self,
         sizes: np.ndarray,
@@ -64,9 +62,6 @@ class RowBatches:
         return np.concatenate([s(round_) + self._offsets[i] for i, s in enumerate(self._schedules)])
 
 
-# -- What a node holds for its clients.
-
-
 @dataclass(kw_only=True)
 class NodeData:
     """A client's `self.site`.
@@ -86,14 +81,13 @@ class NodeData:
     schema: Schema
     model: Model
     seed: int
-    sender: Sender
     transform: Callable[..., Any] | None
     cells: Rows | None = None  # the training rows as read, if the client `reads_cells`
     rounds: int = 1  # that the run was planned for
     private: bool = False
     least_rows: int = 1  # in a batch of local training, where a site's rules ask for more
     batches: RowBatches | None = None  # for a method whose unit is the row
-    term_types: "dict[str, np.dtype]" = field(default_factory=dict)  # in the open request
+    door: Door = field(default_factory=Door)
     # At a site that sends no rows. It takes a file's name, each row's client, and the table.
     keep: "Callable[[str, np.ndarray, pd.DataFrame], None] | None" = None
 
@@ -104,5 +98,5 @@ class NodeData:
     def trainer_for(self, rows: Rows) -> "Trainer":
         from fedsim.training.trainer import Trainer
 
-        network, protects = self.model.network, self.sender.protects
+        network, protects = self.model.network, self.door.protects
         return Trainer(network, rows, protects, self.rounds, self.transform, self.least_rows)

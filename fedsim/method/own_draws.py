@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.private import PrivateSender
 from fedsim.base import randomness
 from fedsim.method.federation import Federation
 from fedsim.method.node_data import NodeData
@@ -17,8 +15,7 @@ OTHER_HOOKS = ("initial_state", "finished", "fitted", "probe", "report")
 
 def of_client(site: NodeData, purpose: str, *keys: int) -> AbstractContextManager[None]:
     """Not at a real site or under secret noise: the draws may be noise that the seed would tell."""
-    is_simulated = isinstance(site.sender, PlainSender | PrivateSender)
-    if site.sender.protects or not is_simulated:
+    if site.door.protects or site.door.at_site:
         return nullcontext()
     return randomness.all_globals(randomness.generator(site.seed, f"client's {purpose}", *keys))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.aggregation.plain import Sender
+from fedsim.aggregation.plain import Stage, Step
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.data import public
@@ -299,38 +299,28 @@ ROWS_REFUSED = (
 )
 
 
-class SiteSender(Sender):
+class Rules(Stage):
+    step = Step.RULES
+
     def __init__(
         self,
-        inner: Sender,
         site: Site,
-        charge: Callable[[], None],
+        charge: Callable[[str], None],
         check: Callable[[Request, Reply, Cohort], None],
     ) -> None:
-        """`charge` is called before each release under the run's plan, and `check` before all."""
-        self._inner, self._allow_rows = inner, site.allow_rows
+        self._allow_rows, self._least = site.allow_rows, least_scored(site)
         self._charge, self._check = charge, check
-        self._least = least_scored(site)
-        self.protects = inner.protects
 
-    def open(self, request: Request) -> None:
-        self._inner.open(request)
-
-    def clips(self, phase: str) -> bool:
-        return self._inner.clips(phase)
-
-    def reduce(self, phase: str, reply: Reply, chunk: Cohort) -> Reply:
-        return self._inner.reduce(phase, reply, chunk)
+    def check(self, request: Request, total: Reply, cohort: Cohort) -> None:
+        # Without allow_rows, a site gives scores only where just their totals leave.
+        if request.phase != SCORE and total.rows and not self._allow_rows:
+            raise InputError(ROWS_REFUSED)
+        self._check(request, total, cohort)
+        self._charge(request.phase)
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        # Without allow_rows, a site gives scores only where just their totals leave.
-        if request.phase != SCORE and reply.rows and not self._allow_rows:
-            raise InputError(ROWS_REFUSED)
-        self._check(request, reply, cohort)
-        if self.clips(request.phase):
-            self._charge()
-        if request.phase == SCORE and self._least > 1:
-            if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
-                raise InputError("It sends only coarse scores, and no AUC by group.")
-            reply = replace(reply, sums=coarse_scores(reply.sums, self._least))
-        return self._inner.seal(request, reply, cohort)
+        if request.phase != SCORE or self._least == 1:
+            return reply
+        if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
+            raise InputError("It sends only coarse scores, and no AUC by group.")
+        return replace(reply, sums=coarse_scores(reply.sums, self._least))

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedsim.aggregation.private import Protection
 from fedsim.base import console, files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError
@@ -39,7 +40,7 @@ from fedsim.protocol.state import Cohort, DiskStates
 from fedsim.site.budget import Ledger
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
 from fedsim.site.data import SiteData, without_small_parts
-from fedsim.site.rules import ROWS_REFUSED, Disclosure, SiteSender
+from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules
 from fedsim.site.settings import Site
 
 # -- Results for each client that may not leave a site, as files that its operator can read.
@@ -285,15 +286,14 @@ class SiteRun:
             self._mechanism = Mechanism(plan, 0, folder, new)
             spend = LastingSpend.of_clients(plan, self._clients)
             spend.keep_in(folder / "spend.safetensors")
-            private = self._node.private_sender(self._mechanism, spend)
+            private = Protection(self._mechanism, spend)
         if not self._is_older(run):
             client.site.least_rows = self._site.least_rows
-        self._node.start(self._states, private, step)
+        self._node.start(
+            self._states, private, step, Rules(self._site, self._charge, self._check_reply)
+        )
         if self._rules is not None and not self._is_lifted:
             self._rules.check_schedule(client.site, plan, self._total_rows)
-        client.site.sender = SiteSender(
-            client.site.sender, self._site, self._charge, self._check_reply
-        )
         if self._private or not self._site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
@@ -355,8 +355,12 @@ class SiteRun:
             self._mechanism.forget(int(str(options["server-round"])))
         return content
 
-    def _charge(self) -> None:
-        if self.plan is not None and self.plan.guarantee.trust != "central":
+    def _charge(self, phase: str) -> None:
+        if (
+            self.plan is not None
+            and self.plan.bounds(phase)
+            and self.plan.guarantee.trust != "central"
+        ):
             self._ledger.charge(str(self.run), self.plan, self.secure)
 
     def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:

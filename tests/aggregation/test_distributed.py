@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg
 
 import fedsim
-from fedsim.aggregation.private import Private, PrivateSender
+from fedsim.aggregation.private import Noise, Private
 from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.privacy.mechanism import Mechanism
@@ -24,10 +24,10 @@ SIGMA_AT_1 = 3.730632  # of the Gaussian mechanism at ε = 1 and δ = 1e-5 (Ball
 def added(monkeypatch):
     """By round: what the strategy was given, less the sites' clipped sums; and each site's part."""
     totals, parts, clean = [], [], []
-    seal, release = PrivateSender.seal, Private._release
+    seal, release = Noise.seal, Private._release
 
-    def sealed(sender, request, reply, cohort):
-        sent = seal(sender, request, reply, cohort)
+    def sealed(stage, request, reply, cohort):
+        sent = seal(stage, request, reply, cohort)
         if request.phase == "train":
             clean.append(reply.sums.get(UPDATE, 0))
             parts.append(sent[UPDATE] - clean[-1])
@@ -39,7 +39,7 @@ def added(monkeypatch):
         clean.clear()
         return reply
 
-    monkeypatch.setattr(PrivateSender, "seal", sealed)
+    monkeypatch.setattr(Noise, "seal", sealed)
     monkeypatch.setattr(Private, "_release", released)
     return totals, parts
 

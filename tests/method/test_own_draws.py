@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import fedsim
+from fedsim.aggregation.plain import Door, Stage, Step
 from fedsim.engine.experiment import resume
 from fedsim.method import own_draws
-from fedsim.site.rules import SiteSender
+from fedsim.site.rules import Rules
 from tests.support.helpers import PUBLIC, assert_same_model, connected, save, tensors, unequal_table
 
 
@@ -102,9 +103,9 @@ def test_the_callers_generators_are_put_back(run, method):
 
 
 def test_draws_that_may_be_secret_noise_do_not_follow_the_seed():
-    for protects, sender in ((True, None), (False, object.__new__(SiteSender))):
-        site = type("Site", (), {"sender": sender or own_draws.PlainSender(), "seed": 0})
-        site.sender.protects, found = protects, set()
+    secret = type("Secret", (Stage,), {"step": Step.NOISE, "protects": True})
+    for stage in (secret(), object.__new__(Rules)):
+        site, found = type("Site", (), {"door": Door(stage), "seed": 0}), set()
         for _ in range(2):
             with own_draws.of_client(site, "train"):
                 found.add(draws()[0])
