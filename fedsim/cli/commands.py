@@ -56,9 +56,9 @@ def predict(arguments: argparse.Namespace) -> None:
 
 
 def describe(arguments: argparse.Namespace) -> None:
-    from fedsim.engine import describing
+    from fedsim.engine import experiment
 
-    describing.describe(arguments.overrides)
+    experiment.describe(arguments.overrides)
 
 
 def compare(arguments: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ from fedsim.base.settings import Count, Name, Whole
 from fedsim.data.partition import Partition
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
-from fedsim.data.source import DataSettings
+from fedsim.data.source import DataSettings, Loader, Source
 from fedsim.data.statistics import Description
 from fedsim.method.client import Client
 from fedsim.method.federation import Census
@@ -72,6 +72,10 @@ class Runtime(ABC):
         """All that the runtime starts ends with this."""
         return nullcontext()
 
+    def hold(self, config: "Config") -> Loader | None:
+        """When a study opens: the rows for all its fits, where this process is to hold them."""
+        return None
+
     @abstractmethod
     def open(self, config: "Config") -> tuple[Grid, Census]: ...
 
@@ -96,6 +100,7 @@ class Config(RunSettings):
     unlisted_levels: str | None  # what becomes of those that data.public lacks, as `data.missing`
     must_cover: bool = False  # whether all that its ε wouldn't cover is refused
     stratifies: bool = True  # whether a simulation splits the rows by class
+    held: Loader | None = None  # an open study's rows
     _model: Model | None = None
 
     @property
@@ -115,6 +120,9 @@ class Config(RunSettings):
         if self.privacy.score_share == "auto":
             return USUAL_SCORE_SHARE if self.data.has_bounds or self.is_release else 0.0
         return self.privacy.score_share
+
+    def load_rows(self) -> Source:
+        return self.data.load() if self.held is None else self.held(self.data)
 
     def build_model(self, schema: Schema) -> Model:
         """A model holds no state, so one serves the server and all the nodes of a process."""

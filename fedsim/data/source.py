@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,6 +57,10 @@ class Source:
         return replace(self, **taken, warnings=[*self.warnings, *warnings])
 
 
+# It gives `load()` of some settings, from rows that are held in memory.
+Loader = Callable[[Any], Source]
+
+
 class Scale(BaseModel, extra="forbid"):
     center: FiniteFloat
     scale: Positive
@@ -102,6 +106,15 @@ class DataSettings(ABC):
     @abstractmethod
     def read_new(self, path: Path, columns: dict[str, bool]) -> Source:
         """Rows to predict. `columns` says of each trained column whether it is categorical."""
+
+    def hold(self) -> Loader:
+        """Read the rows now, for all settings that agree with these in the `reading_keys`."""
+        source = replace(self.load(), disposable=False)
+        return lambda settings: source
+
+    @property
+    def reading_keys(self) -> set[str]:
+        return {each.name for each in fields(self)} - {each.name for each in fields(DataSettings)}
 
     @property
     def target_name(self) -> str:

@@ -1,11 +1,9 @@
-"""An experiment, from its config to its finished run folder, alone or in a sweep."""
+"""The commands that are a study of one fit: run, describe and resume; and a sweep of runs."""
 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,31 +13,26 @@ import pandas as pd
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from fedsim.base import console
-from fedsim.base.errors import InputError, NodeLost, RunError, explained, explanation
-from fedsim.config import implied, overrides, written_words
-from fedsim.config.checking import check, load_config
-from fedsim.config.config import Config
+from fedsim.base import console, files
+from fedsim.base.errors import InputError, RunError, explained
+from fedsim.config import overrides, written_words
+from fedsim.config.checking import check
 from fedsim.config.overrides import with_stated_groups
 from fedsim.engine import frames, resuming
-from fedsim.engine.connecting import connect
-from fedsim.engine.display import require_tensorboard, show_data, show_summary, tensorboard_writer
 from fedsim.engine.folder import RunFolder, new_path, refuse_used
-from fedsim.engine.loop import Loop
 from fedsim.engine.results import Run
-from fedsim.engine.resuming import store_plan, stored_plan
-from fedsim.engine.summary import write_results
-from fedsim.engine.training_checks import check_training
-from fedsim.privacy.plan import Plan
-from fedsim.protocol.state import refuse_without_room
+from fedsim.engine.resuming import stored_plan
+from fedsim.engine.study import (
+    OnRound,
+    Study,
+    finish,
+    prepare,
+    saying_how_to_go_on,
+    start,
+    tabulate,
+)
 
-# -- One experiment, from its config to its finished run folder.
 
-OnRound = Callable[[dict[str, Any]], object]
-RECOVERIES = 3  # from the death of a node, before the run gives up
-
-
-@explained()
 def run(
     overrides: Sequence[str] = (), data: pd.DataFrame | None = None, on_round: OnRound | None = None
 ) -> Run:
@@ -58,25 +51,23 @@ def run(
         run = fedsim.run(["strategy=local", "out=runs/alone"])
         run = fedsim.run("data.client=school data.target=normexam", data=frame)
     """
-    words = written_words.split(overrides) if isinstance(overrides, str) else overrides
-    return start(load_config(words) if data is None else frames.config_with(data, words), on_round)
+    return Study(overrides, data).fit(on_round=on_round)
 
 
 @explained()
-def start(config: Config, on_round: OnRound | None = None) -> Run:
-    started = time.perf_counter()
-    implied.refuse_imputing(config.tree)
-    if config.out is not None:
-        refuse_used(Path(config.out).expanduser())
-    with config.runtime.session():
-        plan = prepare(config)
-        if (federation := config.strategy.federation).state_on_disk:
-            refuse_without_room(
-                federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
-            )
-        folder = RunFolder.create(config.out, config.strategy_name, config.tree)
-        with folder.locked(), _saying_how_to_go_on(config, folder):
-            return _finish(config, folder, plan, started, on_round)
+def describe(words: Sequence[str]) -> None:
+    config = Study(()).config_to_describe(words)
+    folder = None if config.out is None else Path(config.out).expanduser().absolute()
+    if folder is not None:
+        refuse_used(folder)
+    report = tabulate(config)
+    for title, table in report.shown.items():
+        console.show_table(title, table, most_rows=None)
+    folder = folder or new_path("describe")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, table in report.files.items():
+        files.write_csv(folder / name, table)
+        console.say(f"Saved {folder / name}", stderr=False)
 
 
 @explained()
@@ -103,110 +94,11 @@ def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str]
         resuming.check_rounds(config, folder, progress)
         frames.require_file(config, folder, overrides)
         config.runtime.recall(folder.secrets)
-        with config.runtime.session(), _saying_how_to_go_on(config, folder):
+        with config.runtime.session(), saying_how_to_go_on(config, folder):
             plan = stored_plan(config, folder)
             with resuming.finding_data(config, folder):
                 plan = prepare(config, plan)
-            return _finish(config, folder, plan, started)
-
-
-def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
-    """All that comes before round 1, and can refuse the run."""
-    if config.tensorboard:
-        require_tensorboard()
-    strategy = config.strategy
-    federation = strategy.federation = connect(config)
-    show_data(federation, config.hides_clients)
-    config.participation.size(federation.units)
-    if config.privacy is not None:
-        from fedsim.engine import protection  # it needs SciPy, which is slow to load
-
-        federation.unit_noise = protection.noise_for(config)
-    strategy.check()
-    check_training(config)
-    if config.privacy is None:
-        return None
-    plan = plan or protection.plan_for(config)
-    protection.announce(plan, config)
-    return plan
-
-
-def _finish(
-    config: Config,
-    folder: RunFolder,
-    plan: Plan | None,
-    started: float,
-    on_round: OnRound | None = None,
-) -> Run:
-    for _ in range(RECOVERIES if config.strategy.resumable else 0):
-        try:
-            return _attempt(config, folder, plan, started, on_round)
-        except NodeLost as error:
-            console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
-        started = time.perf_counter()
-        earlier, config = config, replace(check(config.tree), runtime=config.runtime)
-        frames.hand_on(earlier, config)
-        prepare(config, plan)
-    return _attempt(config, folder, plan, started, on_round)
-
-
-def _attempt(
-    config: Config, folder: RunFolder, plan: Plan | None, started: float, on_round: OnRound | None
-) -> Run:
-    if plan is not None and not folder.plan.exists():
-        store_plan(plan, config, folder)
-    loop = Loop(config, folder, plan, started)
-    progress = loop.progress
-    progress.planned = progress.planned or folder.read_config()["rounds"]
-    folder.write_goal(config.tree)
-    watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
-    watchers += [tensorboard_writer(folder, progress.metrics_bytes)] if config.tensorboard else []
-    with ExitStack() as stack:
-        callbacks = [stack.enter_context(watcher) for watcher in watchers]
-        loop.run(callbacks if on_round is None else [*callbacks, on_round])
-    warned = list(loop.federation.warnings)
-    loop.federation.warnings.extend(_early_end_warnings(loop, plan))
-    with folder.new_results(config.tree) as loop.folder:
-        summary, shown = write_results(loop)
-    show_summary(summary, shown, folder.path, already_warned=warned)
-    return Run(folder.path)
-
-
-def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
-    planned, made = (
-        plan.schedule.rounds if plan else loop.progress.planned or 0,
-        loop.progress.round,
-    )
-    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
-        return
-    ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
-    if plan is not None and plan.own_releases and not plan.protects:
-        yield (
-            f"{ended} The noise is that of the whole plan. A client's own ε in clients.csv leaves "
-            "out any later rounds that were sent before the run stopped."
-        )
-    elif plan is not None:
-        yield f"{ended} The noise and its ε are those of the whole plan."
-    elif not loop.strategy.extendable:
-        yield f"{ended} The method made its choices for all of them."
-
-
-@contextmanager
-def _saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        console.say(f"Stopped. {folder.ways_on(config.strategy.resumable)}")
-        raise
-    except Exception as error:
-        if (cause := explanation(error)) is None:
-            raise
-        if isinstance(error, FileNotFoundError) and not folder.config.exists():
-            raise RunError(
-                f"{folder.path} was moved or deleted during the run. If it was moved, continue "
-                "with `fedsim resume` and its new path."
-            ) from error
-        raise RunError(f"{cause}\n{folder.ways_on(config.strategy.resumable)}") from error
+            return finish(config, folder, plan, started)
 
 
 # -- `fedsim run -m`: a sweep, by Hydra's sweeper and launchers.

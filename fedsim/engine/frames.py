@@ -3,23 +3,22 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import REQUIRED, allow_imports, locate
 from fedsim.config import overrides
-from fedsim.config.checking import check
 from fedsim.config.config import Config
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.tables.reader import Csv, TableReader
+from fedsim.data.tables.settings import FILE_FORMS
 from fedsim.data.tables.sheet import Layout, read_frame
 from fedsim.engine.folder import RunFolder
 
-FILE_FORMS = ("columns", "delimiter", "encoding", "header_line", "sheet")
 
-
-def config_with(frame: pd.DataFrame, words: Sequence[str]) -> Config:
+def tree_for(frame: pd.DataFrame, words: Sequence[str]) -> dict[str, Any]:
     if not isinstance(frame, pd.DataFrame):
         raise InputError(
             f"data must be a pandas DataFrame, but is of type {type(frame).__name__}. For a file, "
@@ -35,18 +34,20 @@ def config_with(frame: pd.DataFrame, words: Sequence[str]) -> Config:
         raise InputError("A DataFrame is read by data=csv or data=text. Choose one, or drop data=.")
     if tree["data"].get("path") not in (REQUIRED, None):
         raise InputError("Both data.path and a DataFrame are given. Drop one.")
-    config = check(tree | {"data": tree["data"] | {"path": None}})
-    assert isinstance(config.data, Csv)
     idle = [f"data.{key}" for key in FILE_FORMS if tree["data"].get(key) is not None]
-    if idle and config.data.test_path is None:
+    if idle and tree["data"].get("test_path") is None:
         raise InputError(f"A DataFrame has no use for {listed(idle)}. Drop that.")
+    return tree | {"data": tree["data"] | {"path": None}}
+
+
+def attach(frame: pd.DataFrame, config: Config) -> None:
+    assert isinstance(config.data, Csv)
     if config.runtime.deployed:
         raise InputError(
             "The sites of runtime=flower read files, and can't be given a DataFrame. "
             "Save it, and give data=csv data.path=FILE."
         )
     config.data.frame = frame
-    return config
 
 
 def rows_to_predict(
@@ -63,12 +64,6 @@ def rows_to_predict(
         return source, frame.index
     kept = read_frame(frame, Layout(expected=[])).without_empty_rows().cells.index
     return source, frame.index[kept]
-
-
-def hand_on(earlier: Config, later: Config) -> None:
-    """To a config that was built again from the same tree."""
-    if isinstance(earlier.data, Csv) and isinstance(later.data, Csv):
-        later.data.frame = earlier.data.frame
 
 
 def require_file(config: Config, folder: RunFolder, words: Sequence[str]) -> None:

@@ -19,11 +19,10 @@ from fedsim.data.disagreement import client_warnings, copy_message, find_copies
 from fedsim.data.partition import Natural
 from fedsim.data.public import blanks_for, require_public, with_listed_levels
 from fedsim.data.rows import Rows
+from fedsim.data.source import Loader
 from fedsim.method.federation import Census
 from fedsim.method.node import Node
 from fedsim.protocol.channel import LocalGrid
-
-# -- What the runtimes share in which one process reads all the data.
 
 NodeRows = tuple[int, dict[str, Rows]]  # a node's first client, and its rows by part
 
@@ -38,6 +37,9 @@ class Simulation(Runtime):
 
     def recall(self, secrets_folder: Path) -> None:
         self._resuming = True
+
+    def hold(self, config: Config) -> Loader:
+        return config.data.hold()
 
     def open(self, config: Config) -> tuple[Grid, Census]:
         dataset, census = simulated_data(config)
@@ -71,7 +73,7 @@ def findings(dataset: Dataset, config: Config, resuming: bool) -> list[str]:
 
 
 def simulated_data(config: Config) -> tuple[Dataset, Census]:
-    source = config.data.load()
+    source = config.load_rows()
     if config.must_cover and not config.data.is_published:
         require_public(blanks_for(source, config.data), config.data, REHEARSE)
     if config.data.public:
@@ -98,11 +100,10 @@ def simulated_data(config: Config) -> tuple[Dataset, Census]:
     )
 
 
-# -- Nodes in this process.
-
-
 @dataclass(kw_only=True)
 class LocalRuntime(Simulation):
+    """Its nodes are in this process."""
+
     def __post_init__(self) -> None:
         self.hosted: list[Node] = []
 

@@ -123,7 +123,7 @@ def test_imputing_is_refused_but_a_stored_run_goes_on(monkeypatch):
     with pytest.raises(fedsim.InputError, match=r"Use data\.missing=drop"):
         fedsim.run(words)
     with monkeypatch.context() as earlier:
-        earlier.setattr(experiment.implied, "refuse_imputing", lambda tree: None)
+        earlier.setattr("fedsim.config.implied.refuse_imputing", lambda tree: None)
         fedsim.run(words)
     assert experiment.resume("old", ["rounds=9"]).summary["result"]["rows_used"] == 120
 

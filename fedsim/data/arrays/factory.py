@@ -39,6 +39,10 @@ class TorchData(DataSettings):
     def __post_init__(self) -> None:
         common.refuse_time_split(self)
 
+    @property
+    def reading_keys(self) -> set[str]:
+        return super().reading_keys | {"split_seed"}  # it seeds the factory
+
     def load(self) -> Source:
         # Here, so that checking a config doesn't import torch.
         from fedsim.data.arrays import items

@@ -18,7 +18,7 @@ import pandas as pd
 from fedsim.base.errors import InputError, listed
 from fedsim.data import limits
 from fedsim.data.spelling import MISSING, is_ambiguous, is_number, marks_shown, name_key, tidy
-from fedsim.data.tables.sheet import Layout, Sheet, is_blank
+from fedsim.data.tables.sheet import Layout, OpenTable, Sheet, is_blank
 
 # -- Telling a text table's delimiter, header and decimal mark from its first lines.
 
@@ -236,20 +236,36 @@ def _is_title(record: Record) -> bool:
 # -- Reading the rows.
 
 MANY_ROWS = 10_000
+KEPT_SHEETS = 3  # of an open table, as each has all its cells
 
 
-def read_delimited(
-    file: str, data: bytes, layout: Layout, unit: str = "line", on_disk: Path | None = None
-) -> Sheet:
+def open_delimited(
+    file: str, data: bytes, unit: str = "line", on_disk: Path | None = None
+) -> OpenTable:
     """`data` is UTF-8 with Unix line ends. `on_disk` has the same bytes, and reads faster."""
     lines = _count(data, "\n") + (not data.endswith(b"\n"))
     limits.check_size(file, lines, "lines", limits.ROWS, "Take a sample.")
-    dialect = detect(file, data, layout)
-    limits.check_size(file, lines * dialect.width, "cells", limits.CELLS, "Take a sample.")
-    as_written = {name_key(name) for name in (layout.client, *layout.verbatim) if name}
-    ids = [at for at, name in enumerate(dialect.names) if name_key(name) in as_written]
+    sheets: dict[str, Sheet] = {}
 
-    cells = _parse_regular(data, on_disk, dialect, ids, rows=lines - dialect.skipped)
+    def read(layout: Layout) -> Sheet:
+        dialect = detect(file, data, layout)
+        limits.check_size(file, lines * dialect.width, "cells", limits.CELLS, "Take a sample.")
+        as_written = {name_key(name) for name in (layout.client, *layout.verbatim) if name}
+        ids = [at for at, name in enumerate(dialect.names) if name_key(name) in as_written]
+        if (key := repr((dialect, ids))) not in sheets:
+            if len(sheets) == KEPT_SHEETS:
+                sheets.popitem()
+            cells = _parse_regular(data, on_disk, dialect, ids, rows=lines - dialect.skipped)
+            sheets[key] = _sheet(file, data, unit, dialect, ids, cells)
+        return sheets[key]
+
+    return read
+
+
+def _sheet(
+    file: str, data: bytes, unit: str, dialect: Dialect, ids: list[int], cells: pd.DataFrame | None
+) -> Sheet:
+    """`cells` is None for a file that isn't regular."""
     source, form = data, dialect
     if cells is None:
         regular = io.StringIO()

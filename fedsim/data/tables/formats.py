@@ -6,8 +6,10 @@ import io
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,8 @@ from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data import limits
 from fedsim.data.files import PACKED, import_extra, read_bytes, to_utf8
 from fedsim.data.spelling import name_key, spell, tidy
-from fedsim.data.tables.delimited import read_delimited
-from fedsim.data.tables.sheet import Layout, Listing, Sheet, plain, text_positions
+from fedsim.data.tables.delimited import open_delimited
+from fedsim.data.tables.sheet import Layout, Listing, OpenTable, Sheet, plain, text_positions
 
 # -- The files of Stata, SPSS and SAS, whose codes may have labels.
 
@@ -210,43 +212,61 @@ REFUSED = {  # by how they start
 }
 
 
-def read_sheet(path: Path, layout: Layout) -> Sheet:
+def open_table(path: Path, layout: Layout, is_held: bool = False) -> OpenTable:
+    """A table that `is_held` never looks at its file again."""
     data = read_bytes(path)
-    if data.startswith(b"PAR1\x15"):
-        return read_parquet(path, data, layout)
     if data.startswith(b"PK\x03\x04"):
-        return _read_workbook(path, data, layout)
+        return _open_workbook(path, data)
     for start, refusal in REFUSED.items():
         if re.match(start, data):
             raise InputError(f"{path} is {refusal}")
-    if sheet := read_labelled(path, data, layout):
-        return sheet
+    read_typed = read_parquet if data.startswith(b"PAR1\x15") else read_labelled
+    if typed := read_typed(path, data, layout):
+        return lambda layout: typed
     text, doubts = to_utf8(path, data, layout.encoding)
     is_as_stored = text is data and path.stat().st_size == len(data) and path.suffix not in PACKED
-    sheet = read_delimited(str(path), text, layout, on_disk=path if is_as_stored else None)
-    return replace(sheet, warnings=doubts + sheet.warnings)
+    table = open_delimited(str(path), text, on_disk=path if is_as_stored and not is_held else None)
+
+    def read(layout: Layout) -> Sheet:
+        sheet = table(layout)
+        return replace(sheet, warnings=doubts + sheet.warnings)
+
+    return read
 
 
-def _read_workbook(path: Path, data: bytes, layout: Layout) -> Sheet:
+def _open_workbook(path: Path, data: bytes) -> OpenTable:
     openpyxl = import_extra("openpyxl", "xlsx", path)
+    with _parsing_workbook(path):
+        values, formulas = (
+            openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only)
+            for data_only in (True, False)
+        )
+
+    @cache
+    def as_text(title: str) -> tuple[OpenTable, set[int]]:
+        rows = _rows(values[title], formulas[title])
+        durations = _to_seconds(rows)
+        text = _as_csv(path, rows).encode()
+        return open_delimited(f"{path}, sheet {title}", text, unit="row"), durations
+
+    def read(layout: Layout) -> Sheet:
+        with _parsing_workbook(path):
+            table, durations = as_text(_choose_sheet(path, values, layout))
+        return replace(table(replace(layout, delimiter=",", decimal=".")), durations=durations)
+
+    return read
+
+
+@contextmanager
+def _parsing_workbook(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions
-            values, formulas = (
-                openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only)
-                for data_only in (True, False)
-            )
-            title = _choose_sheet(path, values, layout)
-            rows = _rows(values[title], formulas[title])
-            durations = _to_seconds(rows)
-            text = _as_csv(path, rows)
+            yield
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(f"{path} is not a valid workbook: {error}. Save it again.") from None
-    layout = replace(layout, delimiter=",", decimal=".")
-    sheet = read_delimited(f"{path}, sheet {title}", text.encode(), layout, unit="row")
-    return replace(sheet, durations=durations)
 
 
 def _choose_sheet(path: Path, book: Any, layout: Layout) -> str:

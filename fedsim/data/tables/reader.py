@@ -1,6 +1,8 @@
 """Tables: one file with a client column, or a file a client."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,46 +10,67 @@ import pandas as pd
 
 from fedsim.base.errors import InputError
 from fedsim.data import limits
-from fedsim.data.files import client_names, find_files
+from fedsim.data.files import client_names, find_files, is_many
 from fedsim.data.formula.terms import Formula
-from fedsim.data.source import Source
+from fedsim.data.source import Loader, Source
 from fedsim.data.spelling import OTHER_MARK, repeat_ids
 from fedsim.data.tables.column import Column, Kind
 from fedsim.data.tables.derived import Derived, read_times
-from fedsim.data.tables.formats import ORIGINALS, SUFFIXES, read_sheet
-from fedsim.data.tables.settings import NO_TARGET, TableColumns, without
+from fedsim.data.tables.formats import ORIGINALS, SUFFIXES, open_table
+from fedsim.data.tables.settings import FILE_FORMS, NO_TARGET, TableColumns, without
 from fedsim.data.tables.sheet import (
     FRAME,
     Layout,
+    OpenTable,
     Sheet,
     Values,
     case_warnings,
     client_ids,
-    read_frame,
+    open_frame,
     refuse_totals,
     unnamed_warnings,
 )
 from fedsim.data.tables.target import read_target
 
 
+@dataclass(frozen=True)
+class Files:
+    """Those that data.path and data.test_path stand for."""
+
+    training: list[Path]
+    test: list[Path]
+    are_many: bool  # as in a folder, whose files are the clients
+    warnings: list[str]
+    tables: Iterable[OpenTable]  # of them all, in order
+
+
 @dataclass(kw_only=True)
 class TableReader(TableColumns):
     """From files to a Source, for training or for predicting."""
 
+    held: Files | None = field(init=False, default=None, repr=False, compare=False)
+
+    @property
+    def reading_keys(self) -> set[str]:
+        return {"path", "test_path", *FILE_FORMS, "decimal", "thousands"}
+
+    def hold(self) -> Loader:
+        """It holds every column, as each fit takes its own, and so has its own complete rows."""
+        files = self._open(self._layout([]), is_held=True)
+        return partial(_load_from, replace(files, tables=list(files.tables)))
+
     def header(self) -> list[str]:
         """The names of the first file's columns."""
-        files = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0]
+        first = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0][0]
         named = [*filter(None, [self.client]), *(self.features or []), *self.exclude]
-        return list(filter(None, _sheet(files[0], self._layout(self.columns or named)).names))
+        return list(filter(None, _sheet(first, self._layout(self.columns or named)).names))
 
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]
         layout = self._layout(self.columns or without(named, [NO_TARGET]))
-        files, test_files, warnings = self._files()
-        sheets = [
-            _with_rows(_sheet(table, layout).without_empty_rows())
-            for table in [*(files if self.frame is None else [self.frame]), *test_files]
-        ]
+        found = self.held or self._open(layout)
+        files, test_files, warnings = found.training, found.test, list(found.warnings)
+        sheets = [_with_rows(table(layout).without_empty_rows()) for table in found.tables]
         if self.target == NO_TARGET:
             sheets = list(map(_with_blank_target, sheets))
         sizes = [len(sheet.cells) for sheet in sheets]
@@ -76,7 +99,7 @@ class TableReader(TableColumns):
 
         if self.client:
             warnings += case_warnings({self.client: client})
-        elif self._has_many_files:
+        elif found.are_many:
             names = client_names(files, self.location)
             names += client_names(test_files, self.test_path or self.location)
             client = repeat_ids(names, sizes)
@@ -103,9 +126,9 @@ class TableReader(TableColumns):
         layout = self._layout_for_new(needed)
         if isinstance(path, Path):
             files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
-            sheets = [read_sheet(file, layout) for file in files]
+            sheets = [_sheet(file, layout) for file in files]
         else:
-            sheets, warnings = [read_frame(path, layout)], []
+            sheets, warnings = [_sheet(path, layout)], []
         origin = path if isinstance(path, Path) else Path(FRAME)
         warnings += self._check_form(origin, [sheet.without_empty_rows() for sheet in sheets])
         client = None
@@ -140,8 +163,12 @@ class TableReader(TableColumns):
             warnings=warnings,
         )
 
-    def _files(self) -> tuple[list[Path], list[Path], list[str]]:
-        """Of the training rows and of any test rows, and warnings."""
+    @property
+    def _has_many_files(self) -> bool:
+        return self.location != Path(FRAME) and is_many(self.location)
+
+    def _open(self, layout: Layout, is_held: bool = False) -> Files:
+        """Each is read when its table is first taken."""
         if self.frame is None and self.location == Path(FRAME):
             raise InputError("data.path has no value. Add data.path=... to the command.")
         files, warnings = [self.location], list[str]()
@@ -153,7 +180,9 @@ class TableReader(TableColumns):
             warnings += more
         if both := set(files) & set(test_files):
             raise InputError(f"{min(both)} is in data.path and in data.test_path. Keep them apart.")
-        return files, test_files, warnings
+        every = [*(files if self.frame is None else [self.frame]), *test_files]
+        tables = (_opened(each, layout, is_held) for each in every)
+        return Files(files, test_files, self._has_many_files, warnings, tables)
 
     def _read_target(
         self, target: Column, sheets: list[Sheet], client: pd.Categorical | None
@@ -237,8 +266,18 @@ class Csv(TableReader):
         return self.path or Path(FRAME)
 
 
+def _load_from(held: Files, reader: TableReader) -> Source:
+    reader.held = held
+    return reader.load()
+
+
+def _opened(table: Path | pd.DataFrame, layout: Layout, is_held: bool = False) -> OpenTable:
+    is_file = isinstance(table, Path)
+    return open_table(table, layout, is_held) if is_file else open_frame(table, layout)
+
+
 def _sheet(table: Path | pd.DataFrame, layout: Layout) -> Sheet:
-    return read_sheet(table, layout) if isinstance(table, Path) else read_frame(table, layout)
+    return _opened(table, layout)(layout)
 
 
 def _with_rows(sheet: Sheet) -> Sheet:
@@ -257,11 +296,10 @@ def _frame(x: Values, rows: int) -> pd.DataFrame:
     return pd.DataFrame(x, index=pd.RangeIndex(rows), copy=False)
 
 
-# -- The built-in table.
-
-
 @dataclass(kw_only=True)
 class Gapminder(TableReader):
+    """The built-in table."""
+
     path: Path | None  # stays None, so that a saved config doesn't depend on the installation
 
     is_published = True

@@ -11,26 +11,17 @@ from pydantic import BeforeValidator, Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
-from fedsim.data.files import is_many
 from fedsim.data.formula.terms import CONDITION_LEVELS, Formula, parse
 from fedsim.data.source import DataSettings, Public, Scale
 from fedsim.data.spelling import name_key, tidy
 from fedsim.data.tables import derived
 from fedsim.data.tables.column import Column, Kind, level
 from fedsim.data.tables.level_order import StoredOrder
-from fedsim.data.tables.sheet import (
-    FRAME,
-    Sheet,
-    Values,
-    check_encoded_size,
-    client_ids,
-    refuse_overlap,
-)
+from fedsim.data.tables.sheet import Sheet, Values, check_encoded_size, client_ids, refuse_overlap
 from fedsim.data.tables.target import TaskName
 
-# -- A table's keys, and the checks that need no file.
-
 NO_TARGET = "(none)"  # as data.target, where a table is only described
+FILE_FORMS = ("columns", "delimiter", "encoding", "header_line", "sheet")  # no use to a DataFrame
 # These are hard to type in a shell and in an override, so they have names too.
 SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "pipe": "|", "space": " ", "tab": "\t"}
 SIGNS |= {"whitespace": " ", r"\t": "\t"}
@@ -41,7 +32,7 @@ Mark = Annotated[Literal[".", ","], ByName]
 
 @dataclass(kw_only=True)
 class TableSettings(DataSettings):
-    """The keys are explained in conf/data/csv.yaml."""
+    """The keys, which conf/data/csv.yaml explains, and the checks that need no file."""
 
     client: Name | None
     target: Name
@@ -70,10 +61,6 @@ class TableSettings(DataSettings):
     @abstractmethod
     def location(self) -> Path:
         """A file, a folder or a glob."""
-
-    @property
-    def _has_many_files(self) -> bool:
-        return self.location != Path(FRAME) and is_many(self.location)
 
     @property
     def target_name(self) -> str:
@@ -131,11 +118,10 @@ def without(names: list[str], left_out: list[str]) -> list[str]:
     return [name for name in names if name_key(name) not in keys]
 
 
-# -- Which of a table's columns are read, and as what.
-
-
 @dataclass(kw_only=True)
 class TableColumns(TableSettings):
+    """Which of a table's columns are read, and as what."""
+
     level_order: Literal["stored", "sorted"] = "stored"
 
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:

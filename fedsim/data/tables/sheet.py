@@ -138,6 +138,10 @@ class Sheet:
         return replace(self, cells=self.cells.drop(self.cells.index[rows]))
 
 
+# A table that has been read into memory. Which columns a layout names can change its sheet.
+OpenTable = Callable[[Layout], Sheet]
+
+
 def plain(cells: pd.Series) -> pd.Series:
     """Durations become seconds. Dates, decimals and lists become text, as in a CSV file."""
     if cells.dtype.kind == "m":
@@ -187,21 +191,21 @@ FRAME = "The DataFrame"  # in a message, where a file's name would be
 
 
 def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
-    """The index is left out, and the caller's frame is never changed."""
+    return open_frame(frame, layout)(layout)
+
+
+def open_frame(frame: pd.DataFrame, layout: Layout) -> OpenTable:
+    """The cells are copied, and the index is left out."""
     if frame.columns.nlevels > 1:
         raise InputError(f"{FRAME} has columns in several levels. Give each column one name.")
     limits.check_table(FRAME, *frame.shape)
-    names = [tidy(str(name)) for name in frame.columns]
-    lacking = set(map(name_key, layout.expected)) - set(map(name_key, names))
-    for name in frame.index.names:
-        if name is not None and name_key(str(name)) in lacking:
-            raise InputError(f"{FRAME} has {name} in its index. Give frame.reset_index().")
+    index = frame.index.copy()
     columns = [_usual(cells.reset_index(drop=True)) for _, cells in frame.items()]
-    return Sheet(
+    sheet = Sheet(
         file=FRAME,
-        names=names,
+        names=[tidy(str(name)) for name in frame.columns],
         cells=pd.DataFrame(dict(enumerate(map(plain, columns))), copy=True),
-        place=lambda row: f"index {frame.index[row]}",
+        place=lambda row: f"index {index[row]}",
         decimal=layout.decimal,
         unsettled=[] if layout.decimal else text_positions(cells.dtype for cells in columns),
         listings={
@@ -211,6 +215,15 @@ def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
         },
         durations=[position for position, cells in enumerate(columns) if cells.dtype.kind == "m"],
     )
+
+    def read(layout: Layout) -> Sheet:
+        lacking = {name_key(name) for name in layout.expected if not sheet.has(name)}
+        for name in index.names:
+            if name is not None and name_key(str(name)) in lacking:
+                raise InputError(f"{FRAME} has {name} in its index. Give frame.reset_index().")
+        return sheet
+
+    return read
 
 
 def _listing(cells: pd.Series) -> Listing | None:

@@ -1,0 +1,326 @@
+"""A study: the rows, opened once, and each fit of them, from its config to its finished folder."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from fedsim.base import console
+from fedsim.base.errors import InputError, NodeLost, RunError, explained, explanation, listed
+from fedsim.base.settings import REQUIRED
+from fedsim.config import implied, overrides, written_words
+from fedsim.config.checking import check
+from fedsim.config.config import Config
+from fedsim.data.source import Loader
+from fedsim.data.tables.settings import NO_TARGET
+from fedsim.engine import connecting, frames
+from fedsim.engine.display import (
+    require_tensorboard,
+    show_data,
+    show_secure,
+    show_summary,
+    tensorboard_writer,
+)
+from fedsim.engine.folder import Checkpoint, Progress, RunFolder, refuse_used
+from fedsim.engine.loop import Loop, begin
+from fedsim.engine.results import Run
+from fedsim.engine.resuming import store_plan
+from fedsim.engine.summary import secure_statement, write_results
+from fedsim.engine.training_checks import check_training
+from fedsim.method.strategy import Report
+from fedsim.privacy.plan import Plan
+from fedsim.protocol.state import refuse_without_room
+
+Tree = dict[str, Any]
+OnRound = Callable[[dict[str, Any]], object]
+
+RECOVERIES = 3  # from the death of a node, before the run gives up
+CONNECTION_KEYS = {"cluster", "sites", "secure"}  # of the runtime
+DESCRIBE = {
+    "name": "describe",
+    "_target_": "fedsim.strategies.regression.describe.Describe",
+    "client": {"_target_": "fedsim.clients.regression.describe.DescribeClient"},
+}
+MIN_CELL = "strategy.min_cell"
+FOR_TRAINING = {"strategy", "model", "rounds", "evaluate_every", "init", "device", "tensorboard"}
+FOR_NOISE = {"privacy", "experiment"}  # an experiment may choose privacy
+FOR_SAMPLING = {"participation", "data.split", "data.test_fraction", "data.validation_fraction"}
+
+
+@explained()
+def connect(overrides: Sequence[str] = (), data: pd.DataFrame | None = None) -> "Study":
+    """Open a study, which reads the rows once, and then fits any number of models to them.
+
+    Args:
+        overrides: The KEY=VALUE words that all its fits share, as a list or as one string.
+        data: A table, in place of `data=csv data.path=FILE`. The study holds a copy.
+
+    Raises:
+        InputError: For a file that can't be opened, or a bad config.
+
+    Example:
+        with fedsim.connect("data=csv data.path=exam.csv data.client=school") as study:
+            study.fit("normexam ~ standLRT").coefficients
+    """
+    study = Study(overrides, data)
+    study._hold()
+    return study
+
+
+class Study:
+    """An open study, as `fedsim.connect` gives it. Leaving its `with` block closes it.
+
+    Example:
+        fedsim.connect("data=csv data.path=exam.csv data.client=school").describe()
+    """
+
+    def __init__(self, words: Sequence[str], frame: pd.DataFrame | None = None) -> None:
+        """Alone it holds nothing, so that a study of one fit frees the cells once it has begun."""
+        self._words = written_words.split(words) if isinstance(words, str) else list(words)
+        self._frame, self._is_closed = frame, False
+        self._held: Loader | None = None
+        # By group and key, what no fit may change: as it was given, and with absolute paths.
+        self._fixed: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._held, self._frame, self._is_closed = None, None, True
+
+    @explained()
+    def fit(self, formula: str | None = None, *words: str, on_round: OnRound | None = None) -> Run:
+        """Fit a model, and give its finished `Run`, as `fedsim.run` would with all the words.
+
+        Args:
+            formula: As in `data.formula`. With None, the words say what to fit.
+            words: KEY=VALUE words for this fit alone. They follow the study's, and so win.
+            on_round: As for `fedsim.run`.
+
+        Example:
+            study.fit("normexam ~ standLRT + (1 | school)", "out=runs/mixed")
+        """
+        if not isinstance(formula, str | None) or not all(isinstance(w, str) for w in words):
+            raise InputError('Give a fit each word as text, as in fit("y ~ age", "seed=1").')
+        every = [*self._words, *([] if formula is None else [f"data.formula={formula}"]), *words]
+        tree = overrides.with_stated_groups(self._tree(every), every)
+        return start(self._config(tree), on_round)
+
+    @explained()
+    def describe(self, *words: str) -> pd.DataFrame:
+        """The cohort's table, as in the cohort.csv of `fedsim describe`. It writes no file.
+
+        Args:
+            words: KEY=VALUE words for this table alone.
+
+        Example:
+            study.describe("strategy.min_cell=10")
+        """
+        if any(_key(word) == "out" for word in words):
+            raise InputError("describe() writes no file. Drop `out`, and save what it gives.")
+        for_fits = FOR_TRAINING | FOR_SAMPLING
+        shared = [w for w in self._words if _key(w) == MIN_CELL or not _is_among(w, for_fits)]
+        return tabulate(self.config_to_describe([*shared, *words])).files["cohort.csv"]
+
+    def config_to_describe(self, words: Sequence[str]) -> Config:
+        own = [word for word in words if _key(word) == MIN_CELL]
+        idle = [_key(w) for w in words if w not in own and _is_among(w, FOR_TRAINING | FOR_NOISE)]
+        if idle:
+            raise InputError(
+                f"`fedsim describe` trains nothing and adds no noise, so {listed(idle)} would have "
+                "no effect. Leave that out."
+            )
+        all_rows = [] if "data.test_fraction" in map(_key, words) else ["data.test_fraction=0"]
+        tree = self._tree([*words, *all_rows])
+        settings = {key: value for key, value in tree["strategy"].items() if key == "min_cell"}
+        return self._config(_with_any_target(tree) | {"strategy": DESCRIBE | settings})
+
+    def _hold(self) -> None:
+        tree = self._tree(self._words)
+        if tree.get("out") is not None:
+            raise InputError("Each fit has a folder of its own, so give `out` to fit().")
+        # The study's own method may be undecided, or need a formula.
+        config = self._config(_with_any_target(tree) | {"strategy": DESCRIBE})
+        self._held = config.runtime.hold(config)
+        for group, keys in (("data", config.data.reading_keys), ("runtime", CONNECTION_KEYS)):
+            for key in ["_target_", *sorted(keys)]:
+                self._fixed[group, key] = tree[group].get(key), config.tree[group].get(key)
+
+    def _tree(self, words: Sequence[str]) -> Tree:
+        if self._is_closed:
+            raise InputError("This study is closed. Open another with fedsim.connect.")
+        frame = self._frame
+        tree = overrides.compose(words) if frame is None else frames.tree_for(frame, words)
+        for (group, key), (given, checked) in self._fixed.items():
+            if (tree.get(group) or {}).get(key) != given:
+                name = group if key == "_target_" else f"{group}.{key}"
+                raise InputError(
+                    f"{name} can't change in an open study, as it says where the rows are or how "
+                    "they are read. Give it to fedsim.connect, which opens another study."
+                )
+            if key in tree[group]:  # the current folder may have changed
+                tree[group][key] = checked
+        return tree
+
+    def _config(self, tree: Tree) -> Config:
+        config = check(tree)
+        config.held = self._held
+        if self._frame is not None:
+            frames.attach(self._frame, config)
+        return config
+
+
+def _key(word: str) -> str:
+    return word.lstrip("+~").partition("=")[0]
+
+
+def _is_among(word: str, keys: set[str]) -> bool:
+    """Whether it sets one of them, or a key below one."""
+    return any(f"{_key(word)}.".startswith(f"{key}.") for key in keys)
+
+
+def _with_any_target(tree: Tree) -> Tree:
+    if not isinstance(tree.get("data"), dict) or tree["data"].get("target") != REQUIRED:
+        return tree
+    # Only unscaled may a target be constant.
+    return tree | {"data": tree["data"] | {"target": NO_TARGET, "scale": "none"}}
+
+
+# -- One fit. A cohort's table has no run folder, whose other files would hold the hidden counts.
+
+
+def tabulate(config: Config) -> Report:
+    strategy = config.strategy
+    with tempfile.TemporaryDirectory() as secrets_folder, config.runtime.session():
+        federation = strategy.federation = connecting.connect(config)
+        strategy.check()
+        first = Checkpoint(Progress(federation.fingerprint), {})
+        begin(strategy, None, first, Path(secrets_folder), fresh=True)
+        state = strategy.initial_state()
+        report = strategy.report(strategy.update(state, federation.ask(strategy.request(state))))
+    for message in federation.warnings:
+        console.warn(message)
+    if federation.secure:
+        show_secure(secure_statement(federation, config))
+    return report
+
+
+@explained()
+def start(config: Config, on_round: OnRound | None = None) -> Run:
+    started = time.perf_counter()
+    implied.refuse_imputing(config.tree)
+    if config.out is not None:
+        refuse_used(Path(config.out).expanduser())
+    with config.runtime.session():
+        plan = prepare(config)
+        if (federation := config.strategy.federation).state_on_disk:
+            refuse_without_room(
+                federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
+            )
+        folder = RunFolder.create(config.out, config.strategy_name, config.tree)
+        with folder.locked(), saying_how_to_go_on(config, folder):
+            return finish(config, folder, plan, started, on_round)
+
+
+def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
+    """All that comes before round 1, and can refuse the run."""
+    if config.tensorboard:
+        require_tensorboard()
+    strategy = config.strategy
+    federation = strategy.federation = connecting.connect(config)
+    show_data(federation, config.hides_clients)
+    config.participation.size(federation.units)
+    if config.privacy is not None:
+        from fedsim.engine import protection  # it needs SciPy, which is slow to load
+
+        federation.unit_noise = protection.noise_for(config)
+    strategy.check()
+    check_training(config)
+    if config.privacy is None:
+        return None
+    plan = plan or protection.plan_for(config)
+    protection.announce(plan, config)
+    return plan
+
+
+def finish(
+    config: Config,
+    folder: RunFolder,
+    plan: Plan | None,
+    started: float,
+    on_round: OnRound | None = None,
+) -> Run:
+    for _ in range(RECOVERIES if config.strategy.resumable else 0):
+        try:
+            return _attempt(config, folder, plan, started, on_round)
+        except NodeLost as error:
+            console.warn(f"{error} Going on from the last checkpoint, with new nodes.")
+        started = time.perf_counter()
+        kept: Any = {"runtime": config.runtime, "data": config.data, "held": config.held}
+        config = replace(check(config.tree), **kept)
+        prepare(config, plan)
+    return _attempt(config, folder, plan, started, on_round)
+
+
+def _attempt(
+    config: Config, folder: RunFolder, plan: Plan | None, started: float, on_round: OnRound | None
+) -> Run:
+    if plan is not None and not folder.plan.exists():
+        store_plan(plan, config, folder)
+    loop = Loop(config, folder, plan, started)
+    progress = loop.progress
+    progress.planned = progress.planned or folder.read_config()["rounds"]
+    folder.write_goal(config.tree)
+    watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
+    watchers += [tensorboard_writer(folder, progress.metrics_bytes)] if config.tensorboard else []
+    with ExitStack() as stack:
+        callbacks = [stack.enter_context(watcher) for watcher in watchers]
+        loop.run(callbacks if on_round is None else [*callbacks, on_round])
+    warned = list(loop.federation.warnings)
+    loop.federation.warnings.extend(_early_end_warnings(loop, plan))
+    with folder.new_results(config.tree) as loop.folder:
+        summary, shown = write_results(loop)
+    show_summary(summary, shown, folder.path, already_warned=warned)
+    return Run(folder.path)
+
+
+def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
+    planned, made = (
+        plan.schedule.rounds if plan else loop.progress.planned or 0,
+        loop.progress.round,
+    )
+    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
+        return
+    ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
+    if plan is not None and plan.own_releases and not plan.protects:
+        yield (
+            f"{ended} The noise is that of the whole plan. A client's own ε in clients.csv leaves "
+            "out any later rounds that were sent before the run stopped."
+        )
+    elif plan is not None:
+        yield f"{ended} The noise and its ε are those of the whole plan."
+    elif not loop.strategy.extendable:
+        yield f"{ended} The method made its choices for all of them."
+
+
+@contextmanager
+def saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.say(f"Stopped. {folder.ways_on(config.strategy.resumable)}")
+        raise
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        if isinstance(error, FileNotFoundError) and not folder.config.exists():
+            raise RunError(
+                f"{folder.path} was moved or deleted during the run. If it was moved, continue "
+                "with `fedsim resume` and its new path."
+            ) from error
+        raise RunError(f"{cause}\n{folder.ways_on(config.strategy.resumable)}") from error
