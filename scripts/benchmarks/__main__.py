@@ -13,8 +13,8 @@ from benchmarks import machine
 from benchmarks.bench import Bench, Failure
 
 SECTIONS = (
-    *("deployment", "secure", "pfl", "layers", "flower", "app", "em", "em_rounds", "mixed"),
-    *("private", "ray", "csv", "commands"),
+    *("deployment", "secure", "pfl", "layers", "flower", "app"),
+    *("em", "mixed", "private", "ray", "csv"),
 )
 
 

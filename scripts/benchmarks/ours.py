@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,8 @@ from safetensors.numpy import load_file
 
 import fedsim
 from benchmarks.results import Result, Start
-
-with suppress(ModuleNotFoundError):  # the released commit has them elsewhere, and only does runs
-    from fedsim.config.checking import load_config
-    from fedsim.engine.experiment import prepare
+from fedsim.config.checking import load_config
+from fedsim.engine.experiment import prepare
 
 
 def run(words: list[str]) -> Result:
@@ -25,7 +22,6 @@ def run(words: list[str]) -> Result:
 
 
 def timed_run(words: list[str]) -> tuple[float, Result]:
-    assert callable(fedsim.run)  # it loads the engine, as the imports above do only for ours
     began = time.perf_counter()
     result = run(words)
     return time.perf_counter() - began, result

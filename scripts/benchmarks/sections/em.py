@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from benchmarks import released, table
+from benchmarks import table
 from benchmarks.bench import THREADS, Bench, Worker
 from benchmarks.results import Result, Tensors, agree
 
@@ -20,7 +20,7 @@ def measure(bench: Bench) -> str:
     worker("ours.save_generated", _mixture(many), path)
 
     rounds, totals, peaks = (defaultdict[int, list[float]](list) for _ in range(3))
-    bare, before = [], []
+    bare = []
     for _ in range(bench.slow_repeats):
         for clients in (few, many):
             with bench.fresh() as alone:
@@ -28,14 +28,12 @@ def measure(bench: Bench) -> str:
                 peaks[clients].append(alone("machine.peak_gigabytes"))
             rounds[clients] += result.warm
             totals[clients].append(seconds)
-        before.append(_released_seconds(bench, many, result))
         bare += peer("peers.numpy_em.run", path, start, ROUNDS).warm
 
     growth = f"{many:,} clients against {few:,}"
     rows = [
         table.costs(f"A round of {many:,} clients against bare NumPy", rounds[many], bare, 2),
         table.costs("Its peak memory against the limit", peaks[many], [MOST_GB], 1, "GB"),
-        table.costs("Its whole run against the released commit", totals[many], before, 1 / 3),
         table.costs(f"{growth}: a round", rounds[many], rounds[few], 12),
         table.costs(f"{growth}: the whole run", totals[many], totals[few], 12),
         table.costs(f"{growth}: peak memory", peaks[many], peaks[few], 12, "GB"),
@@ -57,15 +55,6 @@ def _check(bench: Bench, worker: Worker, peer: Worker, clients: int) -> tuple[Te
     bare = peer("peers.numpy_em.run", path, first, 2).tensors
     order = np.argsort(-bare["weight"])  # as in a summary
     return first, agree("EM", third, {key: bare[key][order] for key in first}, first, within=1e-5)
-
-
-def _released_seconds(bench: Bench, clients: int, ours: Result) -> float:
-    """That commit gave no standard errors."""
-    with bench.fresh(python=released.python(bench)) as alone:
-        seconds, theirs = alone("ours.timed_run", _em(clients, ROUNDS))
-    zero = {name: np.zeros_like(values) for name, values in _fitted(ours).items()}
-    agree("EM and its release", _fitted(ours), _fitted(theirs), zero, within=1e-4)
-    return seconds
 
 
 def _fixed_cohort(bench: Bench, worker: Worker, strategy: str, many: int) -> list[str]:

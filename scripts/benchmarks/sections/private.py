@@ -9,6 +9,8 @@ from benchmarks.workloads import BETA, CLIP, LR, W2, W3, Workload
 
 BATCH = 128
 ONE_SITE = ["partition=iid", "partition.clients=1", "strategy=dp_sgd"]
+# A release would need public bounds, spend budget on scores, and keep no checkpoint with timings.
+REHEARSAL = "privacy.noise_source=seed"
 STEP = [f"strategy.lr={LR}", f"strategy.clip={CLIP}"]
 
 
@@ -44,7 +46,7 @@ def _bisr(bench: Bench, ours: Worker) -> list[str]:
     workload = W2.cut(bench.small)
     # Past one cycle, as correlated noise is for clients that come back.
     workload = replace(workload, rounds=workload.clients // workload.per_round + 4)
-    words = workload.fedavg(bench.folder, "cyclic")
+    words = [*workload.fedavg(bench.folder, "cyclic"), REHEARSAL]
     bisr, gaussian = [], []
     for _ in range(bench.repeats):
         bisr.append(ours("ours.run", [*words, "privacy=bisr", "privacy.bands=4"]).per_round)
@@ -54,7 +56,7 @@ def _bisr(bench: Bench, ours: Worker) -> list[str]:
 
 def _dp_sgd(bench: Bench, ours: Worker, peer: Worker, workload: Workload) -> list[list[str]]:
     workload = replace(workload, clients=100, rounds=20).cut(bench.small)
-    words = [*workload.words(bench.folder), *ONE_SITE, *STEP, "privacy=gaussian"]
+    words = [*workload.words(bench.folder), *ONE_SITE, *STEP, "privacy=gaussian", REHEARSAL]
     words += ["participation=poisson", f"participation.per_round={BATCH}"]
 
     # Noise and sampling can't be matched, so the check does without them, on a few rows.
