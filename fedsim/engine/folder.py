@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from fedsim.base import files, plain_yaml
+from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 
@@ -242,12 +242,12 @@ class RunFolder:
 
 def _write_yaml(path: Path, tree: dict[str, Any]) -> None:
     stored = {"format": files.FORMAT} | tree
-    files.write_text(path, plain_yaml.dump(stored))
+    files.write_text(path, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        tree = plain_yaml.load(path.read_text(encoding="utf-8"))
+        tree = yaml.safe_load(path.read_text(encoding="utf-8"))
     except PermissionError:
         raise files.unreadable(path) from None
     except (yaml.YAMLError, UnicodeError):

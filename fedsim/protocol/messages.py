@@ -68,7 +68,7 @@ class Request:
         return self.rows[name] if name in self.rows else self.arrays[name]
 
 
-@dataclass
+@dataclass(init=False)
 class Reply:
     """A cohort's answer. On the server, `reply[name]` gives a sum over all clients, or their rows.
 
@@ -86,21 +86,32 @@ class Reply:
         (2, 3)
     """
 
-    sums: dict[str, Any] = field(default_factory=dict)
-    rows: Arrays = field(default_factory=dict)
-    updates: np.ndarray | None = None
-    state: Arrays = field(default_factory=dict)
-    clients: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    terms: Arrays = field(default_factory=dict)
+    sums: dict[str, Any]
+    rows: Arrays
+    state: Arrays
+    clients: np.ndarray
+    terms: Arrays
 
-    def __post_init__(self) -> None:
-        self.updates = self.terms.get("update") if self.updates is None else self.updates
+    def __init__(
+        self,
+        sums: dict[str, Any] | None = None,
+        rows: Arrays | None = None,
+        updates: np.ndarray | None = None,
+        state: Arrays | None = None,
+        clients: np.ndarray | None = None,
+        terms: Arrays | None = None,
+    ) -> None:
+        self.sums, self.rows, self.state = sums or {}, rows or {}, state or {}
+        self.clients = np.empty(0, np.int64) if clients is None else clients
+        self.terms = (terms or {}) | ({} if updates is None else {"update": updates})
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "updates" and "terms" in vars(self):  # one value under two names
-            others = {key: rows for key, rows in self.terms.items() if key != "update"}
-            self.terms = others if value is None else others | {"update": value}
+    @property
+    def updates(self) -> np.ndarray | None:
+        return self.terms.get("update")
+
+    @updates.setter
+    def updates(self, rows: np.ndarray) -> None:
+        self.terms["update"] = rows
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.rows and name not in self.sums:

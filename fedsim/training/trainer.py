@@ -13,7 +13,6 @@ from fedsim.models.network import Network
 from fedsim.protocol.state import Cohort
 from fedsim.training.batched import BatchedLoop
 from fedsim.training.examples import PerExample, per_example
-from fedsim.training.factored import Factored
 from fedsim.training.plain import Feed, PlainLoop, Transform
 from fedsim.training.settings import BufferChanges, Hyperparameters, Sgd, check_batch_size, draws
 from fedsim.training.trial import choose_path
@@ -161,16 +160,8 @@ class Trainer:
             by_row = np.concatenate([self.network.row_losses(*piece) for piece in pieces])
         return np.bincount(rows.owners, by_row, len(cohort)) / np.maximum(cohort.sizes, 1)
 
-    def row_gradients(self, at: np.ndarray, rows: Cohort) -> tuple[np.ndarray, np.ndarray]:
-        """As `gradients`, for a cohort whose members are single rows."""
-        gradients, losses = self.row_terms(at, rows)
-        if isinstance(gradients, Factored):
-            buffers = self.network.size - self.network.trainable
-            gradients = np.pad(np.asarray(gradients), ((0, 0), (0, buffers)))
-        return gradients, losses
-
     def row_terms(self, at: np.ndarray, rows: Cohort) -> tuple[Any, np.ndarray]:
-        """As `row_gradients`, but `Factored` where they can be, with no columns for buffers."""
+        """As `gradients`, of single rows. Where they are `Factored`, buffers have no columns."""
         if self._examples is None:
             return self.gradients(at, rows)
         batch = self._feed.batch(next(draws(rows, None, 0, shuffle=False)))
