@@ -3,17 +3,16 @@
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
 
 from fedsim.base import console, files
-from fedsim.base.errors import InputError, RunError, suggest
+from fedsim.base.errors import InputError, RunError
 from fedsim.compare import folds
 from fedsim.compare.design import (
     Design,
@@ -24,128 +23,17 @@ from fedsim.compare.design import (
     with_formulas_method,
 )
 from fedsim.compare.running import Job, Outcome, Runner, runner
-from fedsim.compare.store import Store, fedsim_files, own_files
+from fedsim.compare.store import Store
 from fedsim.compare.suitable import with_suitable_methods
 from fedsim.compare.workers import workers
-from fedsim.config.config import Config
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
-from fedsim.data.rows import PARTS
 from fedsim.engine.results import Run
 from fedsim.engine.training_checks import require_equal_batches
-from fedsim.metrics.scores import SHARES
 from fedsim.report import scoring
 from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 from fedsim.runtimes.local import LocalRuntime
-
-# -- A comparison's results: on the terminal, as tables and as a page.
-
-MOST_PRINTED = 12  # clients
-ASIDES = ("Brier", "worst tenth", "sent", "time", "chosen")
-
-
-def publish(table: ComparisonTable, folder: Path) -> None:
-    from fedsim.report import (
-        drawing,  # they need Matplotlib, which is slow to load
-        page,  # they need Matplotlib, which is slow to load
-    )
-
-    saved = {
-        "table.csv": files.to_csv(table.numbers()),
-        "table.tex": drawing.tabular(table.shown().drop(columns=["time", "sent"], errors="ignore")),
-    }
-    if by_site := [each.numbers().assign(case=each.case) for each in table.by_site]:
-        saved["by_client.csv"] = files.to_csv(pd.concat(by_site))
-    for name, text in saved.items():
-        files.write_text(folder / name, text)
-    _print(table)
-    page.write(table, folder / "report.html")
-    console.say(f"\nSaved {folder / 'report.html'}, with {', '.join(saved)}", stderr=False)
-
-
-def _print(table: ComparisonTable) -> None:
-    console.say("")
-    for verdict in table.verdicts():
-        console.say(f"{verdict}\n", "bold", stderr=False)
-    shown = table.shown()
-    width = sum(max(len(name), shown[name].astype(str).str.len().max()) + 2 for name in shown)
-    if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:  # it would break words
-        keys, asides = (
-            shown.columns[: shown.columns.get_loc(table.metric.name)],
-            shown.filter(ASIDES),
-        )
-        console.show_table(table.title, shown.drop(columns=asides.columns), most_rows=None)
-        console.show_table("More about each", shown[keys].join(asides), most_rows=None)
-    else:
-        console.show_table(table.title, shown, most_rows=None)
-    if len(table.by_site) == 1 and len((sites := table.by_site[0]).rows) <= MOST_PRINTED:
-        _print_upright(
-            f"{table.metric.name} by client, where a small lead may be luck", sites.shown()
-        )
-        if (shares := sites.shown_shares()) is not None:
-            _print_upright(f"The share of {sites.outcome}, observed and predicted", shares)
-    for note in table.notes():
-        console.say(note, stderr=False)
-    for message in table.warnings():
-        console.warn(message)
-
-
-def _print_upright(title: str, by_client: pd.DataFrame) -> None:
-    """The longer side goes down, as a terminal is narrow."""
-    if len(by_client.columns) > len(by_client) + 1:
-        by_client = by_client.iloc[:, 1:].set_axis(by_client.iloc[:, 0]).T.astype(str)
-        by_client = by_client.reset_index(names="", allow_duplicates=True)
-    console.show_table(title, by_client)
-
-
-# -- Refusing a misspelt metric before any run: a run reports only names that its code spells.
-
-SCORES = ("mse", "accuracy", "log_loss", "auc", "brier", "loss", "rows", "concordance", *SHARES)
-LOGGED = ("train_loss", "gradient_norm", "log_likelihood", "deviance", "error", "rounds")
-USUAL = (*(f"{part}_{score}" for part in reversed(PARTS) for score in SCORES), *LOGGED)
-# These are put together while a run goes on, as in unseen_test_mse_spread.
-SCORE = re.compile(rf"(\w+_)?({'|'.join(PARTS)})_(?P<name>\w+?)(_spread|_noise)?")
-
-
-def check_metric(metric: str, configs: Iterable[Config]) -> bool:
-    """Whether it is a usual name. Of any other that passes, only a run can tell."""
-    ours = _words(fedsim_files())
-
-    def is_ours(name: str) -> bool:
-        score = SCORE.fullmatch(name)
-        is_word = name in ours and (name != metric or name not in SCORES)
-        return is_word or bool(score and score["name"] in SCORES)
-
-    # Under result, a method can key its figures by the data's own names.
-    names = metric.split(".")[: 2 if metric.startswith("result.") else None]
-    if (unknown := next((name for name in names if not is_ours(name)), None)) is None:
-        return metric in USUAL
-    own = {file for config in configs for files in own_files(config) for file in files}
-    if not own:
-        nearest = get_close_matches(unknown, USUAL if unknown == metric else ours, 1)
-        hint = suggest(metric, [metric.replace(unknown, nearest[0])] if nearest else USUAL[:5])
-        raise InputError(f"No method gives metric={metric}. {hint}")
-    # The user's code may put its names together too, so only a slip of the hand is refused.
-    name, theirs = (score["name"] if (score := SCORE.fullmatch(unknown)) else unknown), _words(own)
-    if name not in theirs and (meant := _slip_for(name, theirs | {*SCORES, *USUAL})):
-        hint = suggest(metric, [meant.join(metric.rsplit(name, 1))])
-        raise InputError(f"No method gives metric={metric}. {hint}")
-    return False
-
-
-def _slip_for(name: str, words: set[str]) -> str | None:
-    digits = re.sub(r"\D", "", name)  # top3 is no slip for top5
-    alike = [w for w in words if abs(len(w) - len(name)) < 2 and re.sub(r"\D", "", w) == digits]
-    return next(iter(get_close_matches(name, alike, 1, cutoff=0.85)), None)
-
-
-def _words(files: Iterable[Path]) -> set[str]:
-    texts = (file.read_text("utf-8", "replace") for file in files)
-    return {word for text in texts for word in re.findall(r"\w+", text)}
-
-
-# -- `fedsim compare`: search each method's grid, run its seeds, and write the table and the page.
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
 
@@ -177,17 +65,14 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
         plan = with_suitable_methods(plan)
     plan.check_size()
     plan = on_same_rows(plan)
-    contests, configs = _contests(plan)
-    is_usual = plan.metric is None or check_metric(plan.metric, configs)
-    if plan.metric is not None:
-        scoring.Metric(plan.metric, plan.direction).require_direction()
+    contests = _contests(plan)
     of_data = folds.Folds()
     folded = [_in_folds(plan, contest, of_data) for contest in contests]
     plan.check_size(max(map(len, folded)))
     store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
         try:
-            every = iter(_rows(plan, store, pool, list(chain(*folded)), is_usual))
+            every = iter(_rows(plan, store, pool, list(chain(*folded))))
         except KeyboardInterrupt:
             console.say("Stopped. The same command goes on from here.")
             raise
@@ -204,33 +89,32 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
     return store.folder
 
 
-def _contests(plan: Design) -> tuple[list[Contest], list[Config]]:
-    """Each method in each case that differs for it, and a config of each. All are checked."""
+def _contests(plan: Design) -> list[Contest]:
+    """Each method in each case that differs for it. All their configs are checked."""
     if "result.against" in (plan.metric or "") and any(map(plan.grid, plan.methods)):
         raise InputError(f"metric={plan.metric} is from test rows, so it can't choose in a grid.")
     contests: list[Contest] = []
-    configs = []
     for case in plan.cases():
         for label in plan.methods:
             candidates = plan.candidates(label, case)
             own_keys = candidates[0].keys() - plan.methods[label].keys()
             contest = Contest(label, {k: v for k, v in case.items() if k in own_keys}, candidates)
             if contest not in contests:
-                configs += [_checked(plan, label, settings) for settings in candidates]
+                for settings in candidates:
+                    _check(plan, label, settings)
                 contests.append(contest)
     for seed in plan.seeds[1:]:
         config_of(contests[0].candidates[0] | {"seed": seed})
-    return contests, configs
+    return contests
 
 
-def _checked(plan: Design, label: str, settings: Settings) -> Config:
+def _check(plan: Design, label: str, settings: Settings) -> None:
     try:
         config = config_of(settings | {"seed": plan.seeds[0]})
     except InputError as error:
         raise InputError(f"For {label}: {error}") from None
     if plan.jobs > 1 and not isinstance(config.runtime, LocalRuntime):
         raise InputError("jobs= needs runtime=local, as others have their own nodes.")
-    return config
 
 
 def _in_folds(plan: Design, contest: Contest, of_data: folds.Folds) -> list[Contest]:
@@ -241,24 +125,16 @@ def _in_folds(plan: Design, contest: Contest, of_data: folds.Folds) -> list[Cont
     ]
 
 
-def _rows(
-    plan: Design, store: Store, pool: Executor | None, contests: list[Contest], is_usual: bool
-) -> list[Row]:
+def _rows(plan: Design, store: Store, pool: Executor | None, contests: list[Contest]) -> list[Row]:
     """First all the grids' trials, and then each winner with all the seeds."""
     trials = [_trials(plan, contest) for contest in contests]
-    # Only a run can tell whether the methods give an unusual metric, so one of each method leads.
-    leaders = {
-        contest.label: (own or _finals(plan, contest, 0))[0]
-        for contest, own in zip(contests, trials, strict=True)
-        if not is_usual
-    }
     total = sum(map(len, trials)) + len(contests) * len(plan.seeds)
     with runner(store, pool, plan.jobs, total) as work:
-        _require_metric(work.ahead(list(leaders.values())), plan)
+        direction = _try_metric(plan, plan.metric, work, contests) if plan.metric else None
         tried = _grouped(work, trials)
         for group in tried:
             _require_same_batches(group, plan)
-        winners = [scoring.best(each, plan.metric, plan.direction) if each else 0 for each in tried]
+        winners = [scoring.best(each, plan.metric, direction) if each else 0 for each in tried]
         finals = [
             [] if isinstance(winner, Exception) else _finals(plan, contest, winner)
             for contest, winner in zip(contests, winners, strict=True)
@@ -268,13 +144,22 @@ def _rows(
     return [_row(plan, *parts) for parts in zip(contests, winners, outcomes, strict=True)]
 
 
-def _require_metric(outcomes: list[Outcome], plan: Design) -> None:
-    runs = [outcome for outcome in outcomes if isinstance(outcome, Run)]
-    if plan.metric is None or len(runs) < len(outcomes) or not runs or next(plan.cases()):
-        return  # a run that is still to come may have it
-    if not any(scoring.is_given(run, plan.metric) for run in runs):
-        hint = scoring.hint(runs[0], plan.metric)
-        raise InputError(f"No method gives metric={plan.metric}. {hint}")
+def _try_metric(plan: Design, name: str, work: Runner, contests: list[Contest]) -> str | None:
+    """Its direction. Only a run can tell whether a method gives it, so a few runs go first."""
+    firsts = [(_trials(plan, each) or _finals(plan, each, 0))[0] for each in contests]
+    by_method = {each.label: job for each, job in zip(contests, firsts, strict=True)}
+    outcomes: list[Outcome] = []
+    for jobs in (list(by_method.values()), [j for j in firsts if j not in by_method.values()]):
+        outcomes += work.ahead(jobs)
+        runs = [outcome for outcome in outcomes if isinstance(outcome, Run)]
+        if any(scoring.is_given(run, name) for run in runs):
+            break
+    else:
+        if len(runs) == len(outcomes):  # a method that failed may give it with other settings
+            raise InputError(f"No method gives metric={name}. {scoring.hint(runs[0], name)}")
+    metric = scoring.Metric.of(name, plan.direction, runs)
+    metric.require_direction()
+    return metric.direction
 
 
 def _require_same_batches(outcomes: list[Outcome], plan: Design) -> None:
@@ -347,3 +232,60 @@ def _name(plan: Design) -> str:
     fixed = plan.fixed()
     name = fixed.get("experiment") or Path(fixed.get("data.path", "")).stem or fixed.get("data")
     return re.sub(r"[^\w-]+", "_", name or "gapminder").strip("_")
+
+
+# -- A comparison's results: on the terminal, as tables and as a page.
+
+MOST_PRINTED = 12  # clients
+ASIDES = ("Brier", "worst tenth", "sent", "time", "chosen")
+
+
+def publish(table: ComparisonTable, folder: Path) -> None:
+    from fedsim.report import drawing, page  # they need Matplotlib, which is slow to load
+
+    saved = {
+        "table.csv": files.to_csv(table.numbers()),
+        "table.tex": drawing.tabular(table.shown().drop(columns=["time", "sent"], errors="ignore")),
+    }
+    if by_site := [each.numbers().assign(case=each.case) for each in table.by_site]:
+        saved["by_client.csv"] = files.to_csv(pd.concat(by_site))
+    for name, text in saved.items():
+        files.write_text(folder / name, text)
+    _print(table)
+    page.write(table, folder / "report.html")
+    console.say(f"\nSaved {folder / 'report.html'}, with {', '.join(saved)}", stderr=False)
+
+
+def _print(table: ComparisonTable) -> None:
+    console.say("")
+    for verdict in table.verdicts():
+        console.say(f"{verdict}\n", "bold", stderr=False)
+    shown = table.shown()
+    width = sum(max(len(name), shown[name].astype(str).str.len().max()) + 2 for name in shown)
+    if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:  # it would break words
+        keys, asides = (
+            shown.columns[: shown.columns.get_loc(table.metric.name)],
+            shown.filter(ASIDES),
+        )
+        console.show_table(table.title, shown.drop(columns=asides.columns), most_rows=None)
+        console.show_table("More about each", shown[keys].join(asides), most_rows=None)
+    else:
+        console.show_table(table.title, shown, most_rows=None)
+    if len(table.by_site) == 1 and len((sites := table.by_site[0]).rows) <= MOST_PRINTED:
+        _print_upright(
+            f"{table.metric.name} by client, where a small lead may be luck", sites.shown()
+        )
+        if (shares := sites.shown_shares()) is not None:
+            _print_upright(f"The share of {sites.outcome}, observed and predicted", shares)
+    for note in table.notes():
+        console.say(note, stderr=False)
+    for message in table.warnings():
+        console.warn(message)
+
+
+def _print_upright(title: str, by_client: pd.DataFrame) -> None:
+    """The longer side goes down, as a terminal is narrow."""
+    if len(by_client.columns) > len(by_client) + 1:
+        by_client = by_client.iloc[:, 1:].set_axis(by_client.iloc[:, 0]).T.astype(str)
+        by_client = by_client.reset_index(names="", allow_duplicates=True)
+    console.show_table(title, by_client)

@@ -44,7 +44,7 @@ class Runner:
     def ahead(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Of jobs that will be asked for again, and are then not counted twice."""
         outcomes = self.outcomes(jobs)
-        self._ahead = {each.folder for each in outcomes if isinstance(each, Run)}
+        self._ahead |= {each.folder for each in outcomes if isinstance(each, Run)}
         return outcomes
 
     def outcomes(self, jobs: Sequence[Job]) -> list[Outcome]:

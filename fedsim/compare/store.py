@@ -31,13 +31,13 @@ CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitio
 
 
 def code_digests(config: Config) -> list[str]:
-    found = [_of_fedsim(), *map(_digest, own_files(config))]
+    found = [_of_fedsim(), *map(_digest, _own_files(config))]
     if config.init is not None:  # if it has no model, the run will say so
         found.append(_digest(config.init.glob("model.safetensors")))
     return found
 
 
-def own_files(config: Config) -> list[set[Path]]:
+def _own_files(config: Config) -> list[set[Path]]:
     """For each module that the config names and that isn't fedsim's."""
     named = [config.tree[group].get(key) for group, key in CODE_KEYS]
     code = [*targets(config.tree), *(name for name in named if "." in str(name))]
@@ -45,19 +45,15 @@ def own_files(config: Config) -> list[set[Path]]:
     return [_files(name, config.workdir) for name in modules if name.partition(".")[0] != "fedsim"]
 
 
-def fedsim_files() -> set[Path]:
-    """Those that a run's results depend on."""
-    files = set()
+@cache
+def _of_fedsim() -> str:
+    """Of the files that a run's results depend on."""
+    found = set()
     for package in ("fedsim", "fedsim.strategies", "fedsim.clients"):
         root = Path(str(resources.files(package)))
         inside = (path.relative_to(root) for path in root.rglob("*.py"))
-        files |= {root / path for path in inside if path.parts[0] not in ONLY_SHOW_RESULTS}
-    return files
-
-
-@cache
-def _of_fedsim() -> str:
-    return _digest(fedsim_files())
+        found |= {root / path for path in inside if path.parts[0] not in ONLY_SHOW_RESULTS}
+    return _digest(found)
 
 
 def _files(module: str, workdir: Path) -> set[Path]:
@@ -208,8 +204,7 @@ class Store:
         files.write_text(path, command)
 
     def _digest(self, config: Config) -> str:
-        idle = ("out", "workdir", "edition")
-        tree = {key: value for key, value in config.tree.items() if key not in idle}
+        tree = {key: value for key, value in config.tree.items() if key not in ("out", "workdir")}
         if tree["runtime"].get("min_nodes") is None:  # then waiting longer changes no result
             tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
         parts = [tree, self._fingerprint(config), code_digests(config)]

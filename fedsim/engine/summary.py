@@ -263,6 +263,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "result": result,
         "privacy": privacy,
     }
+    if directions := strategy.declaration.directions:
+        summary["directions"] = dict(directions)
     if federation.secure:
         summary["secure"] = secure_statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")

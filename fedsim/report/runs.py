@@ -90,13 +90,18 @@ class RunSet:
 
     def rises(self, metric: str) -> bool:
         """Whether higher is better."""
-        return scoring.Metric(metric, self._direction if metric == self.metric else None).rises
+        return self._judged(metric).rises
 
     def explained(self, metric: str) -> str:
-        """A sentence on what a metric is, if we know it."""
-        if not (meaning := _meaning(metric)):
-            return ""
-        return f"{metric} is {meaning}; {'higher' if self.rises(metric) else 'lower'} is better."
+        """A sentence on what a metric is and which way is better, as far as we know."""
+        better = f"{'higher' if self.rises(metric) else 'lower'} is better."
+        if meaning := _meaning(metric):
+            return f"{metric} is {meaning}; {better}"
+        return f"For {metric}, {better}" if self._judged(metric).direction else ""
+
+    def _judged(self, metric: str) -> scoring.Metric:
+        direction = self._direction if metric == self.metric else None
+        return scoring.Metric.of(metric, direction, (each.first for each in self.experiments))
 
     @property
     def same_units(self) -> bool:

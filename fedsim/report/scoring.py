@@ -1,6 +1,7 @@
 """The number that a run is judged by."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,14 @@ ABOUT_ROWS = re.compile(r"(?<![a-z])(test|validation)_|concordance")
 @dataclass(frozen=True)
 class Metric:
     name: str
-    direction: str | None = None  # higher or lower, where the user has said which is better
+    direction: str | None = None  # higher or lower, where the user or a method has said so
+
+    @classmethod
+    def of(cls, name: str, direction: str | None, runs: Iterable[Run]) -> "Metric":
+        """The user's direction, or else the one on which the methods that declare any agree."""
+        key = name.removeprefix("result.")
+        declared = {run.summary.get("directions", {}).get(key) for run in runs} - {None}
+        return cls(name, direction or (declared.pop() if len(declared) == 1 else None))
 
     @property
     def rises(self) -> bool:
@@ -118,4 +126,5 @@ def best(runs: list[Run | Exception], metric: str | None, direction: str | None)
 
 def hint(run: Run, metric: str) -> str:
     given = [name for name, value in run.summary["metrics"].items() if value is not None]
-    return suggest(metric, [*given, *run.history])
+    results = [f"result.{name}" for name in run.summary["result"]]
+    return suggest(metric, [*given, *run.history, *results])

@@ -206,7 +206,10 @@ LEFT_OUT = "left out"  # the key of a fold's case
 class ComparisonTable:
     def __init__(self, rows: list[Row], metric: str | None, direction: str | None = None) -> None:
         self._rows, self._first = rows, next(row.runs[0] for row in rows if row.runs)
-        self.metric = scoring.Metric(metric or scoring.usual_metric(self._first), direction)
+        runs = (run for row in rows for run in row.runs)
+        self.metric = scoring.Metric.of(
+            metric or scoring.usual_metric(self._first), direction, runs
+        )
         if metric and np.isnan([row.mean(metric) for row in rows]).all():
             raise InputError(f"No run has metric={metric}. {scoring.hint(self._first, metric)}")
         self.rankings = rankings(rows, self.metric)

@@ -10,20 +10,23 @@ from scipy import special, stats
 import fedsim
 from fedsim.cli import main
 from fedsim.report import drawing, page
+from fedsim.report.runs import Entry, RunSet
 from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 from tests.support.helpers import save
 
 MINE = """
 import dataclasses, fedsim
+from fedsim.method.declaration import Declaration
 
 @dataclasses.dataclass
 class Skilled(fedsim.Strategy):
     skill: float
+    declaration = Declaration(directions={"craft": "higher", "haste_f1": "lower"})
     def update(self, state, reply):
         return state
     def metrics(self, state, reply):
-        return {"macro_f1": self.skill, "merit": self.skill}
+        return dict.fromkeys(["macro_f1", "merit", "craft", "haste_f1"], self.skill)
 
 class Idle(fedsim.Client):
     def train(self, request, cohort):
@@ -176,6 +179,9 @@ def test_a_fold_is_tuned_without_its_client(compare):
         ("metric=merit direction=higher", "good", 0.9),
         ("metric=macro_f1 direction=lower", "poor", 0.5),
         ("metric=merit direction=lower", "poor", 0.5),
+        ("metric=craft", "good", 0.9),
+        ("metric=haste_f1", "poor", 0.5),
+        ("metric=craft direction=lower", "poor", 0.5),
     ],
 )
 def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
@@ -186,17 +192,18 @@ def test_the_direction_picks_the_winner(compare, capsys, words, best, chosen):
     assert "run 1 of 4" in said.err and said.err.count("poor, seed 0") == 1
 
 
+def test_a_report_follows_a_declared_direction(compare):
+    compare("data.target=y strategy=skilled rounds=1 seed=0")
+    (run,) = map(fedsim.load, Path("out/runs").iterdir())
+    assert run.summary["directions"] == {"craft": "higher", "haste_f1": "lower"}
+    runs = RunSet([Entry(run, "skilled")], None)
+    assert runs.explained("craft") == "For craft, higher is better."
+    assert not runs.rises("haste_f1") and runs.rises("macro_f1")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("strategy=glm metric=test_acuracy", "Did you mean test_accuracy?"),
-        ("strategy=glm metric=accuracy", "Did you mean test_accuracy?"),
-        ("strategy=glm metric=test_rmse", "Did you mean test_mse?"),
-        ("strategy=glm metric=result.log_liklihood", "Did you mean result.log_likelihood?"),
-        ("strategy=glm metric=macro_f1", "No method gives metric=macro_f1"),
-        (f"{SKILLS} metric=marco_f1", "Did you mean macro_f1?"),
-        (f"{SKILLS} metric=test_msee", "Did you mean test_mse?"),
-        (f"{SKILLS} metric=merit", "Add direction=higher or direction=lower"),
         ("strategy=glm direction=higher", "Name that with metric="),
         ("strategy=glm metric=test_mse direction=up", "higher or lower"),
         (
@@ -212,10 +219,23 @@ def test_what_is_refused_before_any_run(compare, capsys, words, message):
     assert not list(Path().glob("out/runs/*"))
 
 
-def test_a_name_that_own_code_might_give_costs_one_run_of_each_method(compare, capsys):
-    compare("data.target=y", SKILLS, "metric=virtue direction=higher", status=2)
-    assert "No method gives metric=virtue" in capsys.readouterr().err
-    assert len(list(Path().glob("out/runs/*"))) == 2
+@pytest.mark.parametrize(
+    ("words", "message", "runs"),
+    [
+        ("strategy=glm data.target=ill metric=test_acuracy", "Did you mean test_accuracy?", 1),
+        ("strategy=glm data.target=ill metric=accuracy", "Did you mean test_accuracy?", 1),
+        ("strategy=glm data.target=y metric=test_rmse", "Did you mean test_mse?", 1),
+        ("strategy=glm data.target=y metric=result.log_liklihood", "result.log_likelihood?", 1),
+        ("strategy=glm data.target=y data.features=[a],[b] metric=f1", "No method gives", 2),
+        (f"{SKILLS} data.target=y metric=marco_f1", "Did you mean macro_f1?", 2),
+        (f"{SKILLS} data.target=y metric=virtue direction=higher", "gives metric=virtue", 2),
+        (f"{SKILLS} data.target=y metric=merit", "Add direction=higher or direction=lower", 2),
+    ],
+)
+def test_an_unknown_metric_costs_one_run_of_each_row(compare, capsys, words, message, runs):
+    compare(words, status=2)
+    assert message in capsys.readouterr().err
+    assert len(list(Path().glob("out/runs/*"))) == runs
 
 
 @pytest.mark.parametrize(
