@@ -388,7 +388,8 @@ class SiteGrid(LocalGrid):
     ) -> tuple[dict[str, RecordDict], dict[str, ErrorCode]]:
         options = next(iter(contents.values()))["config"]
         phase = str(options["phase"])
-        may_miss = 0 if self._needs_all(phase) else len(self._nodes) - self._quorum
+        spare = len(self._nodes) - self._quorum
+        may_miss = spare if spare and not self._needs_all(phase) else 0
         sent = {site: self._with_steps(site, content) for site, content in contents.items()}
         unasked = [site for site in self._nodes if site not in contents]
         outcome = exchange(

@@ -83,11 +83,12 @@ def _gains(
         reply = federation.poll(request, tested)
         if not len(reply.clients):
             return pd.DataFrame(), pd.DataFrame()
+        total = np.sum(reply[score]) / np.sum(reply["rows"])
+        line: dict[str, Any] = {"model": name, f"test_{score}": total}
+        lines.append(line)
+        if score not in reply.rows:  # secure sums give only the total
+            continue
         values = pd.Series(reply[score] / reply["rows"], reply.clients)
-        line: dict[str, Any] = {
-            "model": name,
-            f"test_{score}": reply[score].sum() / reply["rows"].sum(),
-        }
         if ours is None:
             ours = values
         else:
@@ -96,7 +97,6 @@ def _gains(
                 "share_that_gain": (gain > 1e-9).mean(),
                 "share_that_lose": (gain < -1e-9).mean(),
             }
-        lines.append(line)
     return gains, pd.DataFrame(lines)
 
 
