@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from fedsim.base.errors import InputError, RunError
     from fedsim.engine.experiment import run
     from fedsim.engine.results import Run, load
+    from fedsim.engine.study import connect
     from fedsim.method.client import Client
     from fedsim.method.strategy import Report, Strategy
     from fedsim.privacy.settings import PrivateForm, Statistic
     from fedsim.protocol.messages import Reply, Request
     from fedsim.protocol.state import Cohort
+    from fedsim.stats.likelihood import Likelihood
 
 __all__ = [
     "Client",
     "Cohort",
     "InputError",
+    "Likelihood",
     "PrivateForm",
     "Reply",
     "Report",
@@ -32,6 +35,7 @@ __all__ = [
     "RunError",
     "Statistic",
     "Strategy",
+    "connect",
     "load",
     "run",
 ]
@@ -41,6 +45,7 @@ _MODULES = {
     "Client": "method.client",
     "Cohort": "protocol.state",
     "InputError": "base.errors",
+    "Likelihood": "stats.likelihood",
     "PrivateForm": "privacy.settings",
     "Statistic": "privacy.settings",
     "Reply": "protocol.messages",
@@ -49,6 +54,7 @@ _MODULES = {
     "Run": "engine.results",
     "RunError": "base.errors",
     "Strategy": "method.strategy",
+    "connect": "engine.study",
     "load": "engine.results",
     "run": "engine.experiment",
 }

@@ -2,7 +2,7 @@
 name: cox
 _target_: fedsim.strategies.regression.cox.Cox
 client:
-  _target_: fedsim.clients.regression.cox.CoxClient
+  _target_: fedsim.clients.regression.newton.CoxClient
 ties: efron  # efron or breslow: the rule for events at the same time
 
 _about_:

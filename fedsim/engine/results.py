@@ -26,7 +26,9 @@ from fedsim.engine.folder import RunFolder
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
-from fedsim.stats.families import FAMILY, GROUPS, POSTERIOR, PRIOR, Response, mixed_outputs
+from fedsim.stats.cox import PartialLikelihood
+from fedsim.stats.families import FAMILY, GROUPS, OWN, POSTERIOR, PRIOR, Response, mixed_outputs
+from fedsim.stats.likelihood import named_likelihood
 
 # -- Predictions for new rows, from a finished run's model file.
 
@@ -57,10 +59,10 @@ def predictions(
         outputs = mixed_outputs(response.family, tensors[GROUPS], weights, x, offset)
     else:
         outputs = _outputs(model, tensors, x, owners)
-    outputs = response.outputs(outputs, offset)
+    outputs = response.outputs(outputs, offset, x)
 
     if schema.is_survival:  # a relative hazard, and no chance of the event
-        columns = pd.DataFrame({"prediction": np.exp(outputs.ravel())})
+        columns = pd.DataFrame({"prediction": outputs.ravel()})
     elif model.predicts:
         columns = response.task.predictions(outputs)
     else:
@@ -206,6 +208,7 @@ class Run:
             for key, value in self.config["data"].items()
             if f"data.{key}" not in OTHER_KEYS
         }
+        built["strategy"] = {"likelihood": self.config["strategy"].get("likelihood")}
         try:
             with vetted(self.folder, built, self._trust, download):
                 return self._predict(path, device)
@@ -213,10 +216,19 @@ class Run:
             error.way = f"fedsim.load({str(self.folder)!r}, trust={error.modules!r})"
             raise
 
+    def _response(self, schema: Schema, family: str, tensors: Arrays) -> Response:
+        if family != OWN and not schema.is_survival:
+            return Response(schema, family)
+        block = self.config["strategy"].get("likelihood")
+        likelihood = named_likelihood(block) if family == OWN else PartialLikelihood()
+        further = [self.summary["result"]["coefficients"][n] for n in likelihood.start(schema)]
+        parameters = np.append(tensors["weight"], tensors["bias"])
+        return Response.predicted_by(likelihood, schema, parameters, further)
+
     def _predict(self, path: str | Path | pd.DataFrame, device: str) -> pd.DataFrame:
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
-        response = Response(schema, notes.get(FAMILY, "auto"))
+        response = self._response(schema, notes.get(FAMILY, "auto"), tensors)
         columns = {name: levels is not None for name, levels in schema.columns.items()}
         data = self.config["data"]
         reader = build("data", data | {"device": device} if "device" in data else data)

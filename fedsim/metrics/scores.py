@@ -148,17 +148,18 @@ def score_clients(
     request: Request,
     groups: np.ndarray | None,
     batch_size: int | None = None,
+    response: Response | None = None,
 ) -> Reply:
     """Each client's totals over its rows. In detail, also a constant's, AUC and random groups'.
 
     `parameters` is one vector, or a row for each client. `batch_size` is that of training.
     """
-    response, detailed = Response.marked(model.schema, request.arrays), request.options["detailed"]
-    task, blocks, kept = response.task, [], []
+    response = response or Response.marked(model.schema, request.arrays)
+    task, detailed, blocks, kept = response.task, request.options["detailed"], [], []
     ranks = detailed and model.predicts and isinstance(task, Classification) and not task.shape
     for outputs, y, own in _evaluated(model, parameters, rows, batch_size):
         # Only a linear model has a family or an offset, and its rows come in one block.
-        outputs, y = response.outputs(outputs, response.offset(rows)), response.target(y)
+        outputs, y = response.outputs(outputs, response.offset(rows), rows.x), response.target(y)
         usual = task.scores(outputs, y) if model.predicts else {}
         constant = task.constant_scores(y) if model.predicts and detailed else {}
         if ranks and isinstance(task, Classification):

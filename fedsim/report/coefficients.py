@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 
 from fedsim.base import files
 from fedsim.base.errors import listed
+from fedsim.config.old_states import with_intervals
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.report import drawing, runs
 from fedsim.report.drawing import Chart
 from fedsim.report.runs import MOST_PANELS, RunSet, capped
-from fedsim.stats.wald import printed_p_values, with_ratio
+from fedsim.stats.fit import printed_p_values, with_ratio
 
 MOST_ROWS = 500  # of the table
 GROUPINGS = ("group", "component", "class", "client")  # columns that tell a term's rows apart
@@ -97,20 +98,7 @@ def _read(run: Run) -> pd.DataFrame:
         table = pd.read_csv(path, converters=names, keep_default_na=False, na_values=[""])
         numbers = table.columns.intersection(["estimate", "std_error", "p_value", "low", "high"])
         table = table.astype(dict.fromkeys(numbers, float))
-    if not {"low", "high"} <= {*table}:
-        half = _quantile(run, table) * table["std_error"]
-        table = table.assign(low=table["estimate"] - half, high=table["estimate"] + half)
-    return table
-
-
-def _quantile(run: Run, table: pd.DataFrame) -> float:
-    """For a file without intervals: from the distribution that its p-values came from."""
-    from scipy import special
-
-    degrees = run.summary["result"].get("degrees_of_freedom")
-    if degrees is None or "odds_ratio" in table:
-        return float(special.ndtri(0.975))
-    return float(special.stdtrit(degrees, 0.975))
+    return with_intervals(table, run.summary["result"])
 
 
 def _forest(table: pd.DataFrame, ratio: str | None) -> Axes:

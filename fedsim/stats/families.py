@@ -1,4 +1,6 @@
-"""Exponential families with their canonical links, under which dμ/dη is the variance V(μ).
+"""Exponential families, and a target as a family or a user's likelihood models and predicts it.
+
+Under their canonical links, dμ/dη is the variance V(μ).
 
 family    μ(η)           V(μ)       log p(y | η)
 gaussian  η              1          −(y − η)² / 2 − log(2π) / 2
@@ -6,10 +8,10 @@ binomial  1 / (1 + e^−η)  μ(1 − μ)   yη − log(1 + e^η)
 poisson   e^η            μ          yη − e^η − log y!
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import scipy  # it loads `special` on first use, which most runs never come to
@@ -19,17 +21,24 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Regression, Schema, Task
 from fedsim.protocol.messages import from_json_array, to_json_array
+from fedsim.stats.likelihood import Derivatives, Likelihood, Sample
 
 # So that a step that overshoots has a huge deviance, but one that a secure sum can still hold.
 LARGEST_LOG_MEAN = 55.0
 CAPPED_LOSS = np.exp(LARGEST_LOG_MEAN) / 2  # a loss above this may be flat only because of that
 
 
-class Family(ABC):
-    """`ratio` names what an exponentiated coefficient is, where it is anything."""
-
+class Family(Likelihood):
     name: str
-    ratio: str | None = None
+    by_row = True
+
+    def derivatives(self, theta: np.ndarray, rows: Sample) -> Derivatives:
+        """The value is relative to a perfect fit, which keeps its digits."""
+        eta = rows.linear(theta)
+        return self.deviance(rows.y, eta) / -2, *self.residuals_and_weights(rows.y, eta)
+
+    def predict(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
+        return self.mean(rows.linear(theta))
 
     @abstractmethod
     def mean(self, eta: np.ndarray) -> np.ndarray: ...
@@ -119,19 +128,32 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-# -- A target as a family models it, and a linear model's outputs as predictions of it.
+# -- The target, and a linear model's outputs as predictions of it.
 #
 # A method that fits counts makes its model's output the log of the mean count, less any offset.
 # Its `fitted` adds `Response.mark`, so that scores and `fedsim predict` take the mean count.
 
 FamilyName = Literal["auto", "gaussian", "binomial", "poisson"]
 FAMILY = "family"  # in a fitted model, and in its file's notes
+OWN = "own"  # in place of a family's name, where the model is a user's likelihood
+FURTHER = "further"  # in a fitted model: such a likelihood's further parameters
 
 
 @dataclass(frozen=True)
 class Response:
     schema: Schema
     name: str = "auto"  # of the family
+    # Where a likelihood makes the predictions: it, and its fitted θ.
+    likelihood: Likelihood | None = None
+    theta: Any = None
+
+    @classmethod
+    def predicted_by(
+        cls, likelihood: Likelihood, schema: Schema, parameters: np.ndarray, further: Any
+    ) -> "Response":
+        """`parameters` are the linear model's."""
+        columns = schema.inputs + likelihood.ones(schema)
+        return cls(schema, OWN, likelihood, np.r_[parameters[:columns], further])
 
     @classmethod
     def marked(cls, schema: Schema, fitted: Arrays) -> "Response":
@@ -149,7 +171,7 @@ class Response:
     @property
     def is_usual(self) -> bool:
         """Whether the family is the one that the schema's task implies."""
-        return self.family is Response(self.schema).family
+        return self.name != OWN and self.family is Response(self.schema).family
 
     @cached_property
     def units(self) -> Schema:
@@ -162,31 +184,34 @@ class Response:
     def task(self) -> Task:
         """What scores and shows the results of `outputs` against those of `target`."""
         schema = self.schema
-        if self.is_usual:
+        if self._keeps_target:
             return schema.task
         mean = schema.target_mean if schema.classes is None else self._values @ self._shares
         return Regression(target=schema.target, shape=(), mean=mean, center=0.0, scale=1.0)
 
     def target(self, y: np.ndarray) -> np.ndarray:
         """From the encoded target. Counts are whole again, and other numbers stay scaled."""
-        if self.is_usual:
+        if self._keeps_target:
             return y
+        if self.name == OWN:  # it may ask whether y is 0
+            values = self._decoded(y)
+            return np.where(self._is_near(y, values, np.rint(values)), np.rint(values), values)
         return np.rint(self._decoded(y)) if self.name == "poisson" else self._decoded(y)
 
     def not_counts(self, y: np.ndarray) -> int:
-        """How many encoded targets are negative, or further from whole than rounding explains."""
-        values, schema = self._decoded(y), self.schema
-        slack = 100 * np.finfo(np.result_type(y, np.float32)).eps
-        slack *= np.abs(values) + abs(schema.target_center) + 1
-        return int(np.count_nonzero(np.abs(values - np.rint(values).clip(0)) > slack))
+        """How many encoded targets are negative, or not whole."""
+        values = self._decoded(y)
+        return int(np.count_nonzero(~self._is_near(y, values, np.rint(values).clip(0))))
 
     def offset(self, rows: Rows) -> np.ndarray | float:
         """What the formula adds to each row's linear predictor."""
         return rows.extra.get("offset", 0.0) / self.units.target_scale
 
-    def outputs(self, linear: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
-        """From the model's outputs, and the rows' `offset`."""
+    def outputs(self, linear: np.ndarray, offset: np.ndarray | float, x: Any = None) -> np.ndarray:
+        """From the model's outputs, and the rows' `offset`. A likelihood needs their `x` too."""
         eta = linear + np.reshape(offset, (-1, 1)) if np.ndim(offset) else linear
+        if self.likelihood is not None:
+            return self._predicted(self.likelihood, x.reshape(len(x), self.schema.inputs), eta)
         return eta if self.is_usual else self.family.mean(eta.astype(np.float64))
 
     def check(self, strategy: str) -> None:
@@ -204,6 +229,25 @@ class Response:
                 f"strategy.family=binomial needs two classes, but {schema.target} is a number. "
                 "Make two with data.positive=[...], or choose another family."
             )
+
+    @property
+    def _keeps_target(self) -> bool:
+        return self.is_usual or (self.name == OWN and self.schema.classes is not None)
+
+    def _predicted(self, likelihood: Likelihood, x: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        if likelihood.ones(self.schema):
+            x = np.column_stack([x, np.ones(len(x))])
+        rest = eta.ravel() - x @ self.theta[: x.shape[1]]  # with any client's own intercept
+        values = np.reshape(likelihood.predict(self.theta, Sample(x, rest)), (len(x), 1))
+        if self.schema.classes is None or self.schema.is_survival:
+            return values
+        return scipy.special.logit(values.clip(1e-300, 1 - 1e-16))
+
+    def _is_near(self, y: np.ndarray, values: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """Whether the encoding of y explains how far its decoded values are from these."""
+        slack = 100 * np.finfo(np.result_type(y, np.float32)).eps
+        slack *= np.abs(values) + abs(self.schema.target_center) + min(1, self.schema.target_scale)
+        return np.abs(values - whole) <= slack
 
     def _decoded(self, y: np.ndarray) -> np.ndarray:
         if self.schema.classes is not None:

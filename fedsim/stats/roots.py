@@ -1,4 +1,4 @@
-"""Least squares from a square root R of the moments, RᵀR = ZᵀZ, which keeps twice the digits.
+"""Least squares and collinear columns, from a square root R of the moments, RᵀR = ZᵀZ.
 
 Sums of squares lose any direction in which the rows vary by less than about 10⁻⁷ of their size.
 Roots can't be summed over nodes, so a `Whitening` finds the root from a second sum: that of the
@@ -11,7 +11,7 @@ import numpy as np
 
 from fedsim.data.rows import Rows, padded
 from fedsim.data.schema import Schema
-from fedsim.stats.moments import pack
+from fedsim.stats.moments import COLLINEAR, pack
 
 FAINT = 1e-9  # in moments with a unit diagonal, a smaller eigenvalue has few correct digits
 # Shares of a value's size that may be rounding, in the file or in the encoding.
@@ -103,9 +103,21 @@ class Aliased:
     """The columns that follow from earlier ones. As in R, a fit does without them."""
 
     columns: np.ndarray  # whether each is one
-    null: (
-        np.ndarray
-    )  # for each of them, the collinear direction that has 1 there, and 0 at the rest
+    # For each of them, the collinear direction that has 1 there, and 0 at the rest.
+    null: np.ndarray
+
+    @staticmethod
+    def among(moments: np.ndarray, noise: float) -> np.ndarray:
+        """`columns`, where there is no root: by the pivots of the moments' LDLᵀ factorisation.
+
+        A sum of squares below `noise` is none.
+        """
+        lower, pivots = np.zeros_like(moments), np.zeros(len(moments))
+        for j in range(len(moments)):
+            rest = moments[j:, j] - lower[j:, :j] @ (lower[j, :j] * pivots[:j])
+            if abs(rest[0]) > COLLINEAR * abs(moments[j, j]) + noise:
+                lower[j:, j], pivots[j] = rest / rest[0], rest[0]
+        return pivots == 0
 
     @classmethod
     def of(cls, null: np.ndarray) -> "Aliased":

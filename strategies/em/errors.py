@@ -15,10 +15,10 @@ from scipy import special
 
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Request
+from fedsim.stats.fit import UPPER
 from fedsim.stats.moments import rank, unpack
 from fedsim.stats.roots import SINGLE, Directions, rounding
 
-from ..regression.inference import UPPER
 from .regressions import EmSettings, ask_roots
 from .starts import EMPTY, Fits
 

@@ -20,10 +20,10 @@ from fedsim.method.strategy import Report
 from fedsim.participation import All
 from fedsim.privacy.settings import TRAIN, PrivateForm, Statistic
 from fedsim.protocol.messages import Reply, Request
+from fedsim.stats.fit import Fit
 from fedsim.stats.mixture import OCTAVES, SQUARE_BOUND, gradient_bound, gram_bound
 from fedsim.stats.moments import unpacked
 
-from ..regression.inference import coefficient_table
 from .regressions import EmSettings
 from .report import TypicalRow, error_of
 
@@ -253,7 +253,7 @@ def report(federation: Federation, fitted: Arrays) -> Report:
     sigmas = np.sqrt(fitted["variance"]) * schema.target_scale
     overview = pd.DataFrame({"weight": weights, "clients": counts, "sigma": sigmas})
     blank = np.full(estimates.size, np.nan)
-    table = coefficient_table(terms * len(numbers), estimates.ravel(), blank)
+    table = Fit(terms * len(numbers), estimates.ravel(), None, variances=blank).table
     table.insert(0, "component", np.repeat(numbers, len(terms)))
     components = [
         row | {"coefficients": dict(zip(terms, own, strict=True))}

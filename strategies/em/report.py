@@ -1,4 +1,4 @@
-"""What federated EM found, in the user's units."""
+"""What federated EM found, in the user's units: each group's coefficients and members."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
+from fedsim.stats.fit import Fit, covariance_table, to_terms
 from fedsim.stats.moments import cancels
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
-from ..regression.inference import as_shown, coefficient_table, covariance_table, to_terms
 from .errors import FEWEST_CLIENTS, MOST_PARAMETERS, Information, slices, widened_root
 from .regressions import EmSettings, Regressions
 from .search import Search
@@ -117,7 +117,10 @@ def coefficient_report(
         errors = _errors(method, fit, order, means, aliased)
     estimates = np.column_stack([schema.coefficients(theta), means.intercepts(theta)]).ravel()
     ratio = method.response.family.ratio
-    both = coefficient_table(terms * len(order), estimates, errors.variances, errors.degrees, ratio)
+    groups = Fit(
+        terms * len(order), estimates, None, errors.degrees, ratio, variances=errors.variances
+    )
+    both = groups.table
     both.insert(0, "component", np.repeat(np.arange(1, len(order) + 1), len(terms)))
     at_means = both.index % len(terms) == len(terms) - 1
 
@@ -126,7 +129,7 @@ def coefficient_report(
         title = f"Each group's log-odds that {schema.target} is {schema.classes[1]}"
     elif not method.gaussian:
         title = f"Each group's log of the mean of {schema.target}"
-    printed = as_shown(both)
+    printed = groups.printed()
     if both["std_error"].isna().all():
         printed = printed.filter(["component", "term", "estimate", ratio])
     note = " ".join(errors.notes)
@@ -258,7 +261,7 @@ class Members:
         return self.names[np.flatnonzero(np.isin(self.groups, groups + 1))[:most]].tolist()
 
 
-# -- What federated EM found, in the user's units.
+# -- The whole report, with its warnings.
 
 
 def progress(search: Search) -> dict[str, float]:

@@ -19,10 +19,12 @@ from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
-from fedsim.stats.moments import COLLINEAR, pack
+from fedsim.stats.fit import Fit
+from fedsim.stats.moments import pack
+from fedsim.stats.roots import Aliased
 
-from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
 from .mixed_search import Profile, Steps, deviance, profile
+from .newton import IMPUTED, rows_used
 
 # -- The columns of a mixed model, as combinations of the encoded ones, a column of ones, and y.
 #
@@ -71,23 +73,19 @@ def design(schema: Schema, moments: np.ndarray) -> Arrays:
 
 def _orthonormal(columns: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """By Gram–Schmidt. Also gives which columns add something to those before them."""
-    basis, kept = np.zeros_like(columns), np.zeros(columns.shape[1], bool)
-    for number, column in enumerate(columns.T):
-        rest = column
+    kept = ~Aliased.among(columns.T @ moments @ columns, 1e-20)
+    basis = np.zeros_like(columns[:, kept])
+    for number, rest in enumerate(columns.T[kept]):
         for _ in range(2):  # the second pass takes out the rounding of the first
             rest = rest - basis @ (moments @ rest @ basis)
-        square = rest @ moments @ rest
-        kept[number] = square > COLLINEAR * max(column @ moments @ column, 1e-9)
-        if kept[number]:
-            basis[:, number] = rest / np.sqrt(square)
-    return basis[:, kept], kept
+        basis[:, number] = rest / np.sqrt(rest @ moments @ rest)
+    return basis, kept
 
 
 # -- A fitted mixed model in the user's units: fixed effects, variances and the log-likelihood.
 #
 # Intervals take Student's t with Satterthwaite's degrees of freedom. For an estimate of variance
-# s²,
-# with g the gradient of log s² and H the deviance's Hessian, both by Λ:
+# s², with g the gradient of log s² and H the deviance's Hessian, both by Λ:
 #
 #     2 / degrees = Var log s² = 2/ν + 2 gᵀH⁻¹g
 
@@ -99,7 +97,7 @@ def report(
     federation: Federation, state: Arrays, parameters: np.ndarray, freedom: int, reml: bool
 ) -> Report:
     schema, steps = federation.schema, Steps(Profile.stored(state))
-    fixed, covariance = _fixed_effects(schema, state, steps, parameters, freedom)
+    fit = _fixed_effects(schema, state, steps, parameters, freedom)
     terms, random = random_terms(schema), _random_covariance(schema, state)
     residual = float(state["variance"]) * schema.target_scale**2
     variances = dict(zip(terms, np.diag(random).tolist(), strict=True)) | {"residual": residual}
@@ -107,26 +105,19 @@ def report(
     for i, j in combinations(range(len(terms)), 2):
         covariances.setdefault(terms[i], {})[terms[j]] = float(random[i, j])
 
-    rows = rows_used(federation)
     title = f"Fixed effects on {schema.target}, by {'REML' if reml else 'maximum likelihood'}"
     spread = pd.DataFrame({"term": list(variances), "variance": list(variances.values())})
-    return Report(
-        result={
-            **by_term(fixed),
-            "variances": variances,
-            "covariances": covariances,
-            "log_likelihood": log_likelihood(schema, state, freedom, reml),
-            "singular": not steps.lengths.all(),
-            "converged": bool(state["gain"] < CONVERGED),
-            **rows,
-        },
-        files={"coefficients.csv": fixed, "covariance.csv": covariance},
-        shown={
-            f"{title}. {rows['note']}" if rows["note"] else title: as_shown(fixed),
-            "Variances between clients, and of rows": spread.eval("std_dev = variance ** 0.5"),
-        },
-        warnings=_warnings(federation, state, steps, fixed, variances),
-    )
+    fit.statistics = {
+        "variances": variances,
+        "covariances": covariances,
+        "log_likelihood": log_likelihood(schema, state, freedom, reml),
+        "singular": not steps.lengths.all(),
+        "converged": bool(state["gain"] < CONVERGED),
+    } | rows_used(federation)
+    fit.warnings = _warnings(federation, state, steps, fit.table, variances)
+    found = Report(**fit.report(title))
+    found.shown["Variances between clients, and of rows"] = spread.eval("std_dev = variance ** 0.5")
+    return found
 
 
 def log_likelihood(schema: Schema, state: Arrays, freedom: int, reml: bool) -> float:
@@ -144,7 +135,7 @@ def _to_user_units(schema: Schema, basis: np.ndarray) -> np.ndarray:
 
 def _fixed_effects(
     schema: Schema, state: Arrays, steps: Steps, parameters: np.ndarray, freedom: int
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+) -> Fit:
     change = _to_user_units(schema, state["to_u"][:, :-1])
     estimates = schema.coefficients(parameters[None])[0]
     change[~state["kept"]] = estimates[~state["kept"]] = np.nan
@@ -156,8 +147,9 @@ def _fixed_effects(
     by_psi = np.vecdot(change @ state["covariance_gradient"], change) / np.diag(covariance)
     gradients = (steps.jacobian @ by_psi).T
     degrees = 1 / (1 / freedom + np.vecdot(gradients, steps.solve(gradients)))
-    table = coefficient_table(terms, estimates, covariance, degrees)
-    return table.assign(degrees_of_freedom=degrees), covariance_table(terms, covariance)
+    fit = Fit(terms, estimates, covariance, degrees)
+    fit.table["degrees_of_freedom"] = degrees
+    return fit
 
 
 def _random_covariance(schema: Schema, state: Arrays) -> np.ndarray:
@@ -217,7 +209,7 @@ def _warnings(
     return warnings
 
 
-# -- A linear mixed model, grouped by client: the fit to the pooled training rows.
+# -- The rounds.
 
 STARTS = (0.03, 0.2, 0.6, 2.0, 10.0, 100.0)  # Λ is at first these multiples of I
 TOLERANCE = 1e-12  # on what the deviance can still fall by

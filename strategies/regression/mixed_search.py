@@ -1,4 +1,4 @@
-"""−2 log L as a function of Ψ = ΛΛᵀ alone, with its exact derivatives, from the clients' sums.
+"""The search for a mixed model's Ψ = ΛΛᵀ, by the exact derivatives of −2 log L in Ψ alone.
 
     β = S_xx⁻¹ S_xy,   r² = S_yy − S_yx β,   σ² = r²/ν,   Var β = σ² S_xx⁻¹
     ML:    D + ν (1 + log 2πσ²),                  ν = n

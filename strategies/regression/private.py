@@ -8,7 +8,7 @@ Every statistic has the bound 1: the clients divide by a radius that the request
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,10 +23,11 @@ from fedsim.participation import All
 from fedsim.privacy.settings import PrivateForm, Statistic
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import FamilyName, Response
+from fedsim.stats.fit import Fit, to_terms
 from fedsim.stats.moments import unpacked
 
-from .glm_report import title_of
-from .inference import as_shown, by_term, coefficient_table, covariance_table, rows_used, to_terms
+from .glm import title_of
+from .newton import rows_used
 
 # -- The ranges of a regression's terms, from the columns' public bounds.
 
@@ -217,25 +218,14 @@ def private_report(
         covariance[:] = np.nan
         warnings.append(f"There are no intervals, as {UNSETTLED if clear else HIDDEN}")
     estimates = schema.coefficients(parameters[None])[0, kept]
-    table = coefficient_table(terms, estimates, covariance, ratio=response.family.ratio)
-    rows = rows_used(federation)
+    statistics = {"family": response.family.name, "errors": "model", "converged": converged}
+    statistics |= {"intervals_withheld": bool(warnings)} | rows_used(federation)
+    fit = Fit(terms, estimates, covariance, None, response.family.ratio, statistics, warnings)
     title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
-    return Report(
-        result={
-            "family": response.family.name,
-            "errors": "model",
-            **by_term(table),
-            "converged": converged,
-            "intervals_withheld": bool(warnings),
-            **rows,
-        },
-        files={"coefficients.csv": table, "covariance.csv": covariance_table(terms, covariance)},
-        shown={f"{title}. {rows['note']}" if rows["note"] else title: as_shown(table)},
-        warnings=warnings,
-    )
+    return Report(**fit.report(title))
 
 
-# -- Linear or logistic regression that protects rows, with intervals that allow for the noise.
+# -- The rounds.
 
 MOST_COLUMNS = 200  # each row's terms have half the square of this many numbers
 PASSES, STEPS = 2, 6
@@ -261,6 +251,7 @@ class PrivateGlm(Strategy):
     site_intercepts: bool
     family: FamilyName = "auto"
     errors: Literal["model", "robust", "cluster"] = "model"
+    likelihood: Any = None
 
     unit = "example"
     default_rounds = len(LOGISTIC_PHASES)
@@ -401,6 +392,11 @@ class PrivateGlm(Strategy):
             raise InputError(
                 "Private glm fits a number as gaussian, and two classes as binomial. "
                 f"Leave strategy.family={self.family} out, or use privacy=none."
+            )
+        if self.likelihood is not None:
+            raise InputError(
+                "Private glm knows no bound on the derivatives of strategy.likelihood. "
+                "Leave that out, or use privacy=none."
             )
         if self.errors != "model":
             raise InputError(

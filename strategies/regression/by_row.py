@@ -1,22 +1,96 @@
-"""A fitted GLM as a statistician expects it: estimates and standard errors in the user's units."""
+"""A likelihood `by_row`, such as a family's: its Newton step, and its three kinds of error.
 
-from dataclasses import dataclass
+The intercepts (one, or one for each site) are eliminated before the solve, so that it stays the
+size of the slopes however many sites there are. With c_j, w_j and r_j their terms:
+
+    S = XᵀWX − Σ_j c_j c_jᵀ / w_j      δβ = S⁻¹ (Xᵀr − Σ_j c_j r_j / w_j)
+    δa_j = (r_j − c_j·δβ) / w_j
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from fedsim.base.errors import listed
-from fedsim.method.strategy import Report
-from fedsim.protocol.messages import Reply
-from fedsim.stats.families import Response
-from fedsim.stats.roots import BEYOND_PRECISION
+from fedsim.data.schema import Schema
+from fedsim.method.federation import Federation
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats import roots
+from fedsim.stats.families import Family, Gaussian, Poisson
+from fedsim.stats.fit import Fit
+from fedsim.stats.likelihood import Likelihood
 
-from .inference import IMPUTED, as_shown, by_term, coefficient_table, covariance_table, rows_used
-from .newton import NOT_CONVERGED, NewtonSystem
 
-# -- A GLM's covariance H⁻¹ M H⁻¹, with u_i a row's score and m the number of clients.
+class RowSystem:
+    """`aliased` gives the columns to do without, and is called only if there may be any.
+
+    That is a matter of the columns alone. Under separation the weights hide directions too.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        request: Request,
+        reply: Reply,
+        aliased: Callable[[], roots.Aliased],
+    ) -> None:
+        self.federation, self.request, self.reply = federation, request, reply
+        self.own_curvature = np.maximum(reply["own_curvature"], 1e-300)
+        if not federation.schema.has_intercept:  # infinitely stiff, it stays 0
+            self.own_curvature = np.full(1, np.inf)
+        # For each intercept, the weighted mean of its rows.
+        self.means = reply["cross"] / self.own_curvature[:, None]
+        curvature = reply["curvature"] - reply["cross"].T @ self.means
+        self.whitening = roots.Whitening(curvature, np.diag(reply["curvature"]))
+
+        clear = self.whitening.values > roots.FAINT
+        self.aliased = roots.Aliased.of(np.zeros((len(clear), 0))) if clear.all() else aliased()
+        self.rank = int(np.count_nonzero(~self.aliased.columns))
+        # The slopes' covariance is factor · factorᵀ, which as one matrix would lose digits.
+        if clear.sum() >= self.rank:
+            self.factor = self.whitening.basis[:, len(clear) - self.rank :]
+            self.known = np.ones(self.rank, bool)
+        else:
+            directions = self.directions()
+            self.factor = (directions.right / np.maximum(directions.lengths, 1))[:, : self.rank]
+            self.known = directions.real[: self.rank]
+        self.factor = self.aliased.removed(self.factor)
+
+    def directions(self) -> roots.Directions:
+        """Of the curvature in full precision, which takes a second question."""
+        reply = self.ask_in_basis("magnified", self.whitening.basis)
+        errors = roots.rounding(
+            self.federation.schema,
+            np.diag(self.reply["curvature"]),
+            self.reply["own_curvature"].sum(),
+            single=bool(reply["single"]),
+        )
+        return roots.Directions.of(self.whitening.root(reply["magnified"]), errors)
+
+    def ask_in_basis(self, phase: str, basis: np.ndarray) -> Reply:
+        """A question at the same point, about the columns less their `means`, times the basis."""
+        request, means = self.request, {"means": self.means}
+        arrays, rows = request.arrays | {"basis": basis}, request.rows
+        arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
+        return self.federation.ask(replace(request, phase=phase, arrays=arrays, rows=rows))
+
+    def without_aliased(self, point: np.ndarray) -> np.ndarray:
+        """The slopes and intercepts that give the same fit with no aliased column."""
+        slopes, intercepts = np.split(point, [len(self.factor)])
+        kept = self.aliased.removed(slopes)
+        return np.r_[kept, intercepts + self.means @ (slopes - kept)]
+
+    def step(self) -> np.ndarray:
+        """For the slopes, and then for the intercepts."""
+        own_gradient, factor = self.reply["own_gradient"], self.factor[:, self.known]
+        slopes = factor @ ((self.reply["gradient"] - own_gradient @ self.means) @ factor)
+        return np.concatenate([slopes, own_gradient / self.own_curvature - self.means @ slopes])
+
+
+# -- The covariance H⁻¹ M H⁻¹, with u_i a row's score and m the number of clients.
 #
 #     model  M = φH        robust  M = Σ_i u_i u_iᵀ        cluster  M = m/(m − 1) Σ_j u_j u_jᵀ
 #
@@ -36,9 +110,7 @@ class Covariance:
     levels: np.ndarray  # the variance of each
 
     @classmethod
-    def of(
-        cls, errors: str, system: NewtonSystem, spread: Reply, dispersion: float
-    ) -> "Covariance":
+    def of(cls, errors: str, system: RowSystem, spread: Reply, dispersion: float) -> "Covariance":
         weights, rank = system.own_curvature, system.rank
         if errors == "model":
             return cls(
@@ -69,7 +141,7 @@ class Covariance:
         return (matrix + matrix.T) / 2
 
 
-def understated(system: NewtonSystem, spread: Reply) -> tuple[np.ndarray, np.ndarray]:
+def understated(system: RowSystem, spread: Reply) -> tuple[np.ndarray, np.ndarray]:
     """For each slope and then the level: the cluster error over the robust one, and ν + 1.
 
     The ratio is given as 1 unless it is large and beyond chance. If rows are independent, its
@@ -86,12 +158,12 @@ def understated(system: NewtonSystem, spread: Reply) -> tuple[np.ndarray, np.nda
         return np.sqrt(np.where(beyond_chance & (ratios > MISLEADING**2), ratios, 1)), degrees + 1
 
 
-def _by_client(system: NewtonSystem, spread: Reply) -> np.ndarray:
+def _by_client(system: RowSystem, spread: Reply) -> np.ndarray:
     clients = system.federation.population
     return spread["by_client"] * clients / max(1, clients - 1)
 
 
-# -- A fitted GLM as a statistician expects it: estimates and standard errors in the user's units.
+# -- The estimates and their errors in the user's units, and what to warn of.
 
 MOST_COVARIANCES = 1000  # terms in covariance.csv, which grows with their square
 FEW_CLUSTERS = 30
@@ -99,16 +171,17 @@ FEW_EFFECTIVE = 10  # clients, counted by their shares of a term's variance
 
 
 @dataclass
-class Fit:
-    response: Response
+class Estimates:
+    likelihood: Likelihood
+    schema: Schema  # in the linear predictor's units
     errors: str
     point: np.ndarray
-    system: NewtonSystem
+    system: RowSystem
     separated: int  # how many rows are fitted with certainty
 
     def __post_init__(self) -> None:
-        self.federation, self.schema = self.system.federation, self.response.units
-        self.family, self.by_site = self.response.family, bool(self.system.reply.rows)
+        self.federation, self.by_site = self.system.federation, bool(self.system.reply.rows)
+        self.is_linear = isinstance(self.likelihood, Gaussian)
         self.intercepts = ["intercept"] if self.schema.has_intercept else []
         if self.by_site:
             names = self.federation.names[: self.federation.population]
@@ -118,35 +191,20 @@ class Fit:
         self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
         self.aliased = self.system.aliased.columns
 
-    def report(self, converged: bool) -> Report:
-        files = self._tables()
-        table, count = files["coefficients.csv"], len(self.intercepts)
-        table, rows = as_shown(table), rows_used(self.federation)
-        title = f"{self._title()}. {rows['note']}" if rows["note"] else self._title()
-        warnings = self._warnings_of_fit() + self._warnings_of_errors()
-        if not converged:
-            warnings.append(NOT_CONVERGED)
-        return Report(
-            result={
-                "family": self.family.name,
-                "errors": self.errors,
-                **by_term(table),
-                "deviance": self.deviance,
-                "log_likelihood": self._log_likelihood(),
-                "degrees_of_freedom": self.freedom,
-                "converged": converged,
-                **rows,
-            },
-            files=files,
-            shown={title: pd.concat([table[count:], table[:count]]) if self.by_site else table},
-            warnings=warnings,
-        )
+    def fit(self) -> Fit:
+        fit = self._coefficients()
+        fit.statistics = {"log_likelihood": self._log_likelihood()}
+        if isinstance(self.likelihood, Family):
+            fit.statistics["deviance"] = self.deviance
+        fit.statistics["degrees_of_freedom"] = self.freedom
+        fit.warnings = self._warnings_of_fit() + self._warnings_of_errors()
+        return fit
 
     @cached_property
     def _spread(self) -> Reply:
         return self.system.ask_in_basis("spread", self.system.factor)
 
-    def _tables(self) -> dict[str, pd.DataFrame]:
+    def _coefficients(self) -> Fit:
         system, schema = self.system, self.schema
         slopes, intercepts = np.split(self.point, [schema.inputs])
         to_slopes, to_intercept, shift = schema.to_user_units()
@@ -167,38 +225,32 @@ class Fit:
 
         terms = [*self.intercepts, *schema.terms]
         kept = slice(len(estimates) - len(terms), None)
-        table = coefficient_table(
-            terms, estimates[kept], variances[kept], self._degrees(), self.family.ratio
+        matrix, ratio = None, self.likelihood.ratio
+        if schema.inputs <= MOST_COVARIANCES:
+            count = len(self.intercepts) if len(terms) <= MOST_COVARIANCES else 0
+            matrix = covariance.matrix(from_own, levers[:count], factor)
+            blank = np.isnan(variances[len(variances) - len(matrix) :])
+            matrix[blank] = matrix[:, blank] = np.nan
+        return Fit(
+            terms, estimates[kept], matrix, self._degrees(), ratio, variances=variances[kept]
         )
-        if schema.inputs > MOST_COVARIANCES:
-            return {"coefficients.csv": table}
-        count = len(self.intercepts) if len(terms) <= MOST_COVARIANCES else 0
-        matrix = covariance.matrix(from_own, levers[:count], factor)
-        blank = np.isnan(variances[len(variances) - len(matrix) :])
-        matrix[blank] = matrix[:, blank] = np.nan
-        covariances = covariance_table(terms[len(terms) - len(matrix) :], matrix)
-        return {"coefficients.csv": table, "covariance.csv": covariances}
 
     def _dispersion(self) -> float:
         """In the encoded target's units."""
-        if self.family.name != "gaussian":
+        if not self.is_linear:
             return 1.0
         return self.system.reply["deviance"] / self.freedom if self.freedom > 0 else np.nan
 
     def _degrees(self) -> int | None:
         if self.errors == "cluster":
             return self.federation.population - 1
-        return self.freedom if self.family.name == "gaussian" else None
+        return self.freedom if self.is_linear else None
 
     def _log_likelihood(self) -> float:
-        if self.family.name != "gaussian":
+        if not self.is_linear:
             return float(self._spread["log_density"])
         with np.errstate(divide="ignore"):  # a perfect fit
             return float(-self.used / 2 * (1 + np.log(2 * np.pi * self.deviance / self.used)))
-
-    def _title(self) -> str:
-        title = title_of(self.response)
-        return title if self.errors == "model" else f"{title}, with {self.errors} errors"
 
     def _warnings_of_fit(self) -> list[str]:
         warnings = []
@@ -206,18 +258,17 @@ class Fit:
             names = listed(np.array(self.schema.terms)[self.aliased], 10)
             warnings.append(
                 "These columns are constant, or collinear with earlier ones, so they are left out "
-                f"and have no estimate: {names}. {BEYOND_PRECISION}"
+                f"and have no estimate: {names}. {roots.BEYOND_PRECISION}"
             )
         if self.separated:
             rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"
-            what = "has only zeros" if self.family.name == "poisson" else "separates the classes"
+            has_classes = self.schema.classes and not isinstance(self.likelihood, Poisson)
+            what = "separates the classes" if has_classes else "has only zeros"
             warnings.append(
                 f"{rows} fitted with certainty: a column or a site {what}. Estimates that are "
                 "huge, or have huge standard errors, are really infinite. Merge rare levels, or "
                 "leave out what sets those rows apart."
             )
-        if self.federation.imputed:
-            warnings.append(IMPUTED)
         return warnings
 
     def _warnings_of_errors(self) -> list[str]:
@@ -252,7 +303,7 @@ class Fit:
         enough = self.federation.population >= FEW_CLUSTERS
         if enough and np.all(clients[has_error] >= FEW_EFFECTIVE):
             return "Use strategy.errors=cluster."
-        if self.family.name == "gaussian":
+        if self.is_linear:
             return (
                 "Use strategy=mixed, with a random slope for each such term that varies within "
                 "clients, as in (1 + age | client)."
@@ -261,7 +312,7 @@ class Fit:
         return f"There are too few clients to estimate that. {within * bool(differing[-1])}".strip()
 
     def _warn_of_dispersion(self) -> list[str]:
-        if (self.family.name, self.errors) != ("poisson", "model"):
+        if not isinstance(self.likelihood, Poisson) or self.errors != "model":
             return []
         pearson = self._spread["pearson"]
         ratio = pearson / self.freedom
@@ -271,12 +322,3 @@ class Fit:
             f"The counts vary {ratio:.1f} times as much as Poisson counts do, so these errors may "
             "be too small. Use strategy.errors=robust."
         ]
-
-
-def title_of(response: Response) -> str:
-    target, classes = response.schema.target, response.schema.classes
-    if response.family.name == "poisson":
-        return f"Log of the mean count of {target}"
-    if response.family.name == "binomial" and classes:
-        return f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
-    return f"Regression of {target}"

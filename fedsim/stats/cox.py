@@ -1,4 +1,4 @@
-"""The client half of Cox regression. Risk sets stay within a client, and so do all times.
+"""Cox's partial likelihood, for the hazard h_j(t) exp η at client j, within which risk sets stay.
 
 With η = Xβ + offset and w = exp η, the k-th of d events at one time (from k = 0) has the share
 f = k/d by Efron's rule, or 0 by Breslow's. Over the rows at risk R, and the d events D:
@@ -17,32 +17,29 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from fedsim.method.client import Client
-from fedsim.method.declaration import Declaration
-from fedsim.metrics.ranking import concordant_pairs
-from fedsim.protocol.messages import Reply, Request
-from fedsim.protocol.state import Cohort
+from fedsim.stats.likelihood import Derivatives, Likelihood, Sample
 
+Ties = Literal["efron", "breslow"]
 TIED = np.sqrt(np.finfo(float).eps)  # closer times, or by this share, differ only by rounding
 BAND = 200  # of η: within so much of a risk set's highest, w and 1/s keep all their digits
 
 
-@dataclass(kw_only=True)
-class CoxClient(Client):
-    ties: Literal["efron", "breslow"]
+@dataclass
+class PartialLikelihood(Likelihood):
+    ties: Ties = "efron"
 
-    declaration = Declaration(sends_moments=True)
+    intercept = False
+    ratio = "hazard_ratio"
 
-    def train(self, request: Request, cohort: Cohort) -> Reply:
-        rows = self.site.train.of(cohort.index)
-        owners, starts = rows.owners, rows.offsets[:-1]
-        order = np.lexsort((-rows.extra["time"], owners))  # so that a risk set is a running sum
-        moment = _moments(rows.extra["time"][order], owners)
+    def derivatives(self, theta: np.ndarray, rows: Sample) -> Derivatives:
+        owners = np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+        order = np.lexsort((-rows.time, owners))  # so that a risk set is a running sum
+        moment = moments(rows.time[order], owners)
         firsts = np.flatnonzero(np.diff(moment, prepend=-1))
-        x, event = rows.x[order].astype(np.float64), rows.y[order] == 1
+        x, event = rows.x[order], rows.y[order] == 1
         # A shift within a client changes nothing in the formulas, and this one saves digits.
-        x -= x[starts][owners]
-        eta = x @ request["slopes"] + (rows.extra["offset"][order] if "offset" in rows.extra else 0)
+        x -= x[np.cumsum(rows.sizes) - rows.sizes][owners]
+        eta = x @ theta + np.broadcast_to(rows.offset, len(x))[order]
         # Each risk set is weighed from about its own highest η, however far another's rows lie.
         highest = pd.Series(np.maximum.reduceat(eta, firsts)).groupby(owners[firsts]).cummax()
         level = BAND * np.round(highest.to_numpy() / BAND)
@@ -60,39 +57,24 @@ class CoxClient(Client):
         hazard, spared = (np.bincount(at, part / s, len(firsts)) for part in (1, f))
         cumulative = _running_sums(hazard[::-1, None], owners[firsts][::-1], -level[::-1])
         expected = w * (cumulative[::-1, 0][moment] - event * spared[moment])
-        return Reply(
-            {
-                "log_likelihood": np.sum(eta[event] - np.log(s)),
-                "gradient": np.sum(x[event] - m, axis=0),
-                "information": x.T @ (expected[:, None] * x) - m.T @ m,
-                "events": np.count_nonzero(event),
-                "total": rows.x.sum(axis=0),
-            }
-        )
 
-    def concordance(self, request: Request, cohort: Cohort) -> Reply:
-        rows = self.site.parts[request.options["part"]].of(cohort.index)
-        if not len(rows.y):
-            return Reply({"concordant": 0, "pairs": 0})
-        # Not a matrix product, whose rounding can tell equal rows apart.
-        eta = (rows.x * request["slopes"]).sum(axis=1) + rows.extra.get("offset", 0)
-        order = np.lexsort((-rows.extra["time"], rows.owners))
-        time = -_moments(rows.extra["time"][order], rows.owners)
-        concordant, pairs = concordant_pairs(eta[order], time, rows.y[order] == 1, rows.owners)
-        return Reply({"concordant": concordant, "pairs": pairs})
+        value = np.sum(eta[event] - np.log(s))
+        gradient = np.sum(x[event] - m, axis=0)
+        return value, gradient, x.T @ (expected[:, None] * x) - m.T @ m
 
-    def numbers_per_client(self, request: Request) -> int:
-        return 4 * (self.site.schema.inputs + 4) * max(1, int(self.site.train.sizes.mean()))
+    def predict(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
+        """The relative hazard."""
+        return np.exp(rows.linear(theta))
 
-    def _shares(self, moments: np.ndarray) -> np.ndarray:
-        """f, for events in the order of their moments."""
+    def _shares(self, at: np.ndarray) -> np.ndarray:
+        """f, for events at these moments, which are in order."""
         if self.ties == "breslow":
-            return np.zeros(len(moments))
-        k = np.arange(len(moments)) - np.searchsorted(moments, moments)
-        return k / np.bincount(moments)[moments]
+            return np.zeros(len(at))
+        k = np.arange(len(at)) - np.searchsorted(at, at)
+        return k / np.bincount(at)[at]
 
 
-def _moments(times: np.ndarray, owners: np.ndarray) -> np.ndarray:
+def moments(times: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """For each client's times in descending order: a number from 0 that tied rows share."""
     gaps, is_next_client = -np.diff(times), np.diff(owners) != 0
     distinct = np.r_[True, is_next_client | (gaps > 0)]
