@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# -- The errors that users see. Each message names the cause and the fix.
-
 
 class InputError(ValueError):
     """Bad input or config, for which the command's exit status is 2.

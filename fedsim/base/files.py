@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, in forms that run no code when they are opened."""
+"""Files that are written whole or not at all, in forms that run no code when they are opened."""
 
 import io
 import json
@@ -95,7 +95,7 @@ def _inert(cell: Any) -> Any:
     return "'" + cell if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
-# -- Writing files whole or not at all, in forms that run no code when they are opened.
+# -- Writing, locking and reading back.
 
 FORMAT = 1  # of the run folder and of everything in it
 LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-# -- Child processes that end with their parent, however it ends.
-
 GRACE_SECONDS = 15
 PR_SET_PDEATHSIG = 1
 
@@ -71,9 +69,6 @@ def stop_on_sigterm() -> None:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, stop)
-
-
-# -- Environment variables for a while, as for a process that is about to start.
 
 
 @contextmanager

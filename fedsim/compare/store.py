@@ -152,7 +152,7 @@ def _checksum(config: Config, schema: Schema) -> int:
     return files.checksum({"trained": list(model.layout)}, arrays)
 
 
-# -- A comparison's runs.
+# -- The folder.
 
 RESULTS = (
     "command.txt",

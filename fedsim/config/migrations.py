@@ -7,6 +7,8 @@ run began, so that it can go on under them. Version 0.2 and those before it stor
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
@@ -41,6 +43,14 @@ def imputed_unlisted(tree: dict[str, Any]) -> bool:
 def not_covered(config: Config) -> list[str]:
     """What a release may have given away before it was resumed."""
     return ["any scores that an earlier version of fedsim has logged"] * (config.edition == 1)
+
+
+def with_sizes(components: list[dict[str, Any]], clients: pd.DataFrame) -> list[dict[str, Any]]:
+    """Version 0.1 didn't count the clients of EM's components in its summary."""
+    return [
+        {"clients": (clients["component"] == number).sum()} | each
+        for number, each in enumerate(components, 1)
+    ]
 
 
 def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""The run folder."""
+"""The run folder: its files, its checkpoint, its log of rounds and the parameters' trail."""
 
 import json
 import os
@@ -41,7 +41,7 @@ class Progress:
     malformed: int = 0
     bytes_sent: int = 0  # by clients, for training
     fruitless_rounds: int = 0  # in a row, in which no update was finite
-    trail: list[tuple[int, list[float]]] | None = None  # see trail.py; older runs have none
+    trail: list[tuple[int, list[float]]] | None = None  # see `extend_trail`
     # For a cluster:
     run: str = field(default_factory=lambda: secrets.token_hex(16))  # as the sites know it
     unanswered: int = 0  # requests to a site

@@ -183,7 +183,7 @@ def secure_statement(federation: Federation, config: Config) -> dict[str, Any]:
     return {"sites": sites, "statement": sentences}
 
 
-# -- The files that a finished run leaves: the model, the clients' table and the summary.
+# -- Writing the files.
 
 MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[a-z0-9_]+")
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file

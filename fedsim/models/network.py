@@ -27,8 +27,6 @@ from fedsim.models.objective import Head, Objective, Scale
 from fedsim.models.probing import Effects, Inputs, ModuleState, refuse_lost_changes
 from fedsim.models.trials import TRIAL_ROWS, Mixing, Trials
 
-# -- Keeping freed memory for the next step, where the C library would hand it back at once.
-
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -116,7 +114,7 @@ def _widened(schema: Schema, width: int) -> Schema:
     )
 
 
-# -- Any torch module as a Model.
+# -- The module as one flat vector.
 
 Stack = list[Tensor]  # the model's tensors in order, each with a leading axis of clients
 

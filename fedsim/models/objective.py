@@ -90,7 +90,7 @@ def _log(values: Tensor) -> Tensor:
     return values.clamp(min=torch.finfo(values.dtype).tiny).log()
 
 
-# -- A module's loss and metrics: its own where it defines them, and otherwise the task's.
+# -- The loss and the metrics.
 
 
 @dataclass(frozen=True)

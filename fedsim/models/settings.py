@@ -67,7 +67,7 @@ class LinearModel(Model):
         return (np.einsum("ni,ni->n", flat, own[:, :-1]) + own[:, -1])[:, None]
 
 
-# -- The `model` config group.
+# -- Building the model that the config names.
 
 
 @dataclass(frozen=True)

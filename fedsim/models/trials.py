@@ -130,7 +130,7 @@ def _close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() <= 2e-4 * second.abs().max() + 1e-6)
 
 
-# -- Trying a user's module at other parameters, as its first ones may hide what it does.
+# -- The trials.
 
 NEAR, FAR = (0.3, 1.0), (0.0, 1.0, -1.0, 10.0, -10.0, 100.0, -100.0)  # times a tensor's own size
 

@@ -26,8 +26,6 @@ from fedsim.protocol.messages import (
     unpack_narrow,
 )
 
-# -- The server's line to the clients: a Request goes out as Messages, and Replies come back.
-
 TIMEOUT = 3600.0  # seconds
 
 

@@ -13,8 +13,6 @@ from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 
-# -- Clients' state on a node: what the server has accepted, and at most one pending change.
-
 UNCHANGED = -1  # as a slot: the client still has the initial state
 UNKNOWN = -1  # as a slot's checksum
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedsim.base import files
 from fedsim.base.errors import listed
+from fedsim.config.migrations import with_sizes
 from fedsim.config.options import about_strategy
 from fedsim.data.schema import Schema
 from fedsim.engine.folder import RunFolder
@@ -95,7 +96,7 @@ def _regressions(run: Run) -> Chart:
     caption += ". Groups describe the data; they don't explain them."
     terms = capped(fits.columns, MOST_LISTED_TERMS, "coefficients", notes)
     coefficients = fits[terms].T.rename_axis("coefficient").reset_index()
-    if "intercept_at_means" in components[0]:  # an older run has none
+    if "intercept_at_means" in components[0]:  # private EM gives none
         at_means = [each["intercept_at_means"] for each in components]
         coefficients.loc[-1] = ["intercept at the columns' means", *at_means]
     tables = [_overview(run, components), coefficients.sort_index()]
@@ -104,10 +105,10 @@ def _regressions(run: Run) -> Chart:
 
 def _overview(run: Run, components: list[dict]) -> pd.DataFrame:
     clients, rows = read_clients(run), []
-    for number, component in enumerate(components, 1):
+    for number, component in enumerate(with_sizes(components, clients), 1):
         members = clients.loc[clients["component"] == number]
         surest = members.nlargest(3, f"posterior_{number}")["client"]
-        count = component.get("clients", len(members))  # an older run has no count
+        count = component["clients"]
         rows.append((number, component["weight"], count, component.get("sigma"), listed(surest)))
     table = pd.DataFrame(rows, columns=["group", "weight", "clients", "σ", "for example"])
     return table.loc[:, (table.notna() & (table != "")).any()]

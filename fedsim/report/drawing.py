@@ -1,4 +1,4 @@
-"""What all figures share: their look, their axes and their form as SVG."""
+"""What a report's files share: where they go, the figures' look, and a table in LaTeX."""
 
 import io
 import re
@@ -67,7 +67,7 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-# -- What all figures share: their look, their axes and their form as SVG.
+# -- Figures: their look, their axes and their form as SVG.
 
 WIDTH = 4.6  # inches: two panels fit across a page, and one is legible on a phone
 MOST_NAMED = 40  # clients whose names fit along an axis

@@ -236,7 +236,7 @@ def _cell(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-# -- `fedsim report`: find the runs, tell their methods and cases apart, and write the page.
+# -- Finding the runs, and telling their methods and cases apart.
 
 MOST_RUNS = 2000
 

@@ -15,21 +15,6 @@ from fedsim.base.errors import InputError
 from fedsim.engine.results import Run
 from fedsim.report import scoring
 
-# -- A run's place in a report.
-
-
-@dataclass(frozen=True)
-class Entry:
-    """Entries with the same method and case are one experiment's seeds."""
-
-    run: Run
-    method: str
-    case: dict[str, str] = field(default_factory=dict)  # the settings that are varied, by key
-    score: float | None = None  # what a comparison judges it by
-
-
-# -- A report's runs, grouped into experiments and laid out in panels.
-
 MOST_PANELS = 12  # of a figure
 MOST_SEEDS = 20
 MOST_SERIES = 10  # in a panel
@@ -50,6 +35,16 @@ MEANINGS = {
 
 Case = dict[str, str]
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Entries with the same method and case are one experiment's seeds."""
+
+    run: Run
+    method: str
+    case: dict[str, str] = field(default_factory=dict)  # the settings that are varied, by key
+    score: float | None = None  # what a comparison judges it by
 
 
 @dataclass

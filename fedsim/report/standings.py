@@ -1,4 +1,4 @@
-"""Each row's difference from the best of its rivals, and that in words."""
+"""A comparison's rows, with each one's difference from its best rival, and that in words."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -67,7 +67,7 @@ class Row:
         return "diverged" if self.failures or blew_up else ""
 
 
-# -- Each row's difference from the best of its rivals, and that in words.
+# -- The rows, ranked.
 
 # Keys of the data that change the model's inputs, and leave the question as it is.
 INPUTS = ("data.features", "data.exclude", "data.categorical", "data.transform", "data.public")

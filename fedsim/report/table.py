@@ -197,7 +197,7 @@ def _clips(run: Run) -> bool:
     return isinstance(run.config["strategy"].get("clip"), int | float)
 
 
-# -- A comparison's table: a row for each method in each case.
+# -- The table itself.
 
 MOST_VERDICTS = 12
 LEFT_OUT = "left out"  # the key of a fold's case

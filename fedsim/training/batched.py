@@ -94,7 +94,7 @@ def add_product(into: Tensor, left: Tensor, right: Tensor, factor: float) -> Non
         into.baddbmm_(left.mT, right, alpha=factor)
 
 
-# -- Local training for many clients at once.
+# -- The loop over steps.
 
 FREE_PADDING = 32  # in a wider batch, at most half of a client's rows may be padding
 FEWEST_CLIENTS = 4

@@ -87,8 +87,8 @@ def for_one(hyperparameters: Hyperparameters, parameters: list[Tensor]) -> torch
     return torch.optim.SGD(parameters, lr, hyperparameters.momentum, weight_decay=decay)
 
 
-# -- Arithmetic on a row of parameters for each client, on all cores. Only `scale_rows` works in
-# place.
+# -- Arithmetic on a row of parameters for each client, on all cores.
+# Only `scale_rows` works in place.
 
 
 class Remembered(np.ndarray):

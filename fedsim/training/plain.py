@@ -72,7 +72,7 @@ def checked(transform: Transform, row: Tensor) -> Tensor:
     return changed
 
 
-# -- The plain PyTorch loop: one client after another, on the real module, with torch.optim.
+# -- The loop and its steps.
 
 MOST_CHUNKS = 64  # of activations in one pass, which is about a gigabyte
 LONE_VALUE = "Expected more than 1 value per channel"  # as BatchNorm says of a batch of one row

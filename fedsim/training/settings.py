@@ -14,8 +14,6 @@ from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Fraction, NonNegative
 from fedsim.protocol.state import Cohort
 
-# -- How a client trains locally. Nothing here needs torch.
-
 
 class Local(BaseModel, extra="forbid", frozen=True):
     """`strategy.local`. The keys are explained in conf/strategy/_local_sgd.yaml."""

@@ -163,7 +163,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-# -- Choosing how a module trains.
+# -- The choice, and its trials.
 
 # The fastest first. A `forward` that calls `view` on an image needs the ordinary layout.
 KERNELS: list[Callable[[Network], Kernel]] = [

@@ -296,7 +296,7 @@ def _weights(
     return drop(weights, dropout) if dropout else weights
 
 
-# -- What runs in place of torch's functions under `vmap`, where its own rules won't do.
+# -- Which rule takes the place of which function.
 
 
 class Rules(TorchFunctionMode):

@@ -22,7 +22,11 @@ def measure(bench: Bench) -> str:
     tiny, few, many = (bench.folder / f"{name}.csv" for name in ("tiny", "few", "many"))
     rows[rows["school"] <= 30].to_csv(tiny, index=False)
     rows.to_csv(few, index=False)
-    copies = [rows.assign(school=rows["school"] + copy * last) for copy in range(10)]
+    # Clients with the very same rows would be refused.
+    copies = [
+        rows.assign(school=rows["school"] + copy * last, score=rows["score"] + copy / 1000)
+        for copy in range(10)
+    ]
     pd.concat(copies).to_csv(many, index=False)
     worker, peer = bench.worker(), bench.worker()
 
