@@ -14,10 +14,15 @@ from fedsim.protocol.state import Cohort
 from fedsim.stats.suppression import CODES
 
 
+def _counts(request: Request) -> dict[str, str]:
+    columns = json.loads(request.options.get("columns", "[]"))
+    return {f"counts{number}": name for number, (name, _, _) in enumerate(columns)}
+
+
 @dataclass(kw_only=True)
 class DescribeClient(Client):
     # Once they are encoded, a missing cell looks like any other.
-    declaration = Declaration(reads_cells=True)
+    declaration = Declaration(reads_cells=True, counts=_counts)
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         """For each column of numbers: its known cells, their sum, and whether any is not a code."""
@@ -30,16 +35,22 @@ class DescribeClient(Client):
         return Reply({"totals": np.reshape(np.array(totals, float), (-1, 3))})
 
     def tabulate(self, request: Request, cohort: Cohort) -> Reply:
-        """For each column: its counts by level with the missing last, and Σ(x − c), Σ(x − c)²."""
+        """For each column: its counts by level with the rest last, and Σ(x − c), Σ(x − c)².
+
+        Missing numbers are counted apart, as min_cell lets a site tell how many they are.
+        """
         owners, sums = np.repeat(np.arange(len(cohort)), cohort.sizes), {}
         for number, (name, levels, center) in enumerate(json.loads(request.options["columns"])):
             values = self._column(name, cohort)
+            missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
             if levels is None:
-                places, width = np.isnan(values).astype(np.int64), 2
+                places, width = np.zeros(len(values), np.int64), 2
             else:
                 places, width = pd.Index(levels).get_indexer(values), len(levels) + 1
-            cells = np.bincount(owners * width + places % width, minlength=len(cohort) * width)
-            sums[f"counts{number}"] = cells.reshape(-1, width)
+            cells = (owners * width + places % width)[~missing]
+            counts = np.bincount(cells, minlength=len(cohort) * width)
+            sums[f"counts{number}"] = counts.reshape(-1, width)
+            sums[f"missing{number}"] = np.bincount(owners[missing], minlength=len(cohort))[:, None]
             if center is not None:
                 away = np.nan_to_num(values - center)
                 moments = [np.bincount(owners, away), np.bincount(owners, away**2)]

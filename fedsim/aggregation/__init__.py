@@ -1,1 +1,1 @@
-"""The one door for all that leaves a client: a sender on each node, and the server's aggregator."""
+"""The one door for all that leaves a client: its stages on each node, and on the server."""

@@ -152,7 +152,7 @@ def _long(code: np.ndarray) -> int:
     return int.from_bytes(code.tobytes(), "little")
 
 
-# -- Pairwise masks over a fixed set of sites.
+# -- The masks, and the keys and labels that they come from.
 
 KEY, COLUMNS = "site.key", "site.columns"  # phases: a site's public key; its columns' sums
 KEYS, BITS = "secure.keys", "secure.bits"  # options: all sites' signed keys; bits for a float32

@@ -98,7 +98,7 @@ class Door:
     def __init__(self, *stages: Stage) -> None:
         self.stages = sorted(stages, key=attrgetter("step"))
         self.protects = any(stage.protects for stage in stages)
-        self.at_site = any(stage.step == Step.RULES for stage in stages)
+        self.steps = {stage.step for stage in stages}
         self._term_types: dict[str, np.dtype] = {}  # since the latest seal
 
     def clips(self, phase: str) -> bool:

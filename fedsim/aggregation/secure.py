@@ -1,4 +1,7 @@
-"""The server's part in secure sums. It has a sum only once every site has answered one request."""
+"""Secure sums on the server, which has one only once every site has answered the same request.
+
+The columns' statistics are pooled as such sums too, before the run begins.
+"""
 
 import json
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The base class of a method's client half."""
+"""The base class of a method's client half, its way to the door, and the usual replies."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from flwr.client import NumPyClient
 
-from fedsim.aggregation.plain import Door, Stage
+from fedsim.aggregation.plain import Door, Stage, Step
 from fedsim.aggregation.private import Clip, ClipByClient, Noise, NoiseByClient, Protection
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK
@@ -38,15 +38,6 @@ if TYPE_CHECKING:
 
 
 COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
-
-
-def _keyed(client: "Client", request: Request, chunk: Cohort) -> AbstractContextManager[None]:
-    if is_built_in(client):  # its draws are keyed by client
-        return nullcontext()
-    occasion = request.options.get(OCCASION, 0)
-    # Where the units are rows, two chunks may begin with the same client.
-    first = int(chunk.ids[0]), int(chunk.starts[0])
-    return own_draws.of_client(client.site, request.phase, chunk.round, occasion, *first)
 
 
 class Client(NumPyClient):
@@ -137,7 +128,9 @@ class Client(NumPyClient):
         units = cohort if site.batches is None else site.batches.of(request.phase, cohort)
         reply = site.door.seal(request, self.answer(request, units), cohort)
         named = join_rows(reply.sums, reply.rows)
-        numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
+        numbers = {}
+        if Step.MASK not in site.door.steps:  # a float would lose the last bits of a masked number
+            numbers = {name: float(value) for name, value in named.items() if np.ndim(value) == 0}
         names = [name for name in named if name not in numbers]
         count = int(numbers.pop("num-examples", len(cohort)))
         return [named[name] for name in names], count, {**numbers, "names": " ".join(names)}
@@ -186,6 +179,15 @@ class Client(NumPyClient):
             return None
         own = np.broadcast_to(own, (len(cohort), len(shared))).astype(np.result_type(shared, own))
         return buffers.shared_where_unmoved(own, shared, self.site.model)
+
+
+def _keyed(client: "Client", request: Request, chunk: Cohort) -> AbstractContextManager[None]:
+    if is_built_in(client):  # its draws are keyed by client
+        return nullcontext()
+    occasion = request.options.get(OCCASION, 0)
+    # Where the units are rows, two chunks may begin with the same client.
+    first = int(chunk.ids[0]), int(chunk.starts[0])
+    return own_draws.of_client(client.site, request.phase, chunk.round, occasion, *first)
 
 
 def build_door(client: Client, private: Protection | None, total_rows: int, *stages: Stage) -> Door:

@@ -1,8 +1,10 @@
 """What a method says of itself, so that the core needn't look for hooks or at names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from fedsim.protocol.messages import Request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,10 @@ class Declaration:
     reads_cells: bool = False  # it gets the rows as they were read too, in `site.cells`
     sends_moments: bool = False  # sums of products of the columns, which a site checks as a whole
     sends_own_moments: bool = False  # those of each client by itself
+    # For a request: the sums that count rows by level, each with its column in `site.cells`.
+    counts: Callable[[Request], Mapping[str, str]] | None = None
+    # Its sums that are no counts of rows. A site takes any other small whole number for one.
+    not_counts: tuple[str, ...] = ()
     steps_after_noise: bool = False  # its `after_noise` gets each client's own noisy gradient
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from fedsim.aggregation.plain import Step
 from fedsim.base import randomness
 from fedsim.method.federation import Federation
 from fedsim.method.node_data import NodeData
@@ -15,7 +16,7 @@ OTHER_HOOKS = ("initial_state", "finished", "fitted", "probe", "report")
 
 def of_client(site: NodeData, purpose: str, *keys: int) -> AbstractContextManager[None]:
     """Not at a real site or under secret noise: the draws may be noise that the seed would tell."""
-    if site.door.protects or site.door.at_site:
+    if site.door.protects or Step.RULES in site.door.steps:
         return nullcontext()
     return randomness.all_globals(randomness.generator(site.seed, f"client's {purpose}", *keys))
 

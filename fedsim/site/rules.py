@@ -1,6 +1,8 @@
-"""A site's rules, which all that it sends must pass. A refusal names a column but no value."""
+"""A site's rules: what `min_cell` asks of a run's rows, and the stage that every reply must pass.
 
-import json
+A refusal reaches the server, so it names a column or a sum, but no value.
+"""
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -16,13 +18,14 @@ from fedsim.data import public
 from fedsim.data.formula.design import EXTRA, check_size
 from fedsim.data.rows import Rows, spans
 from fedsim.data.source import NO_LABEL
+from fedsim.method.client import Client
 from fedsim.method.node_data import NodeData
 from fedsim.metrics import scores
 from fedsim.metrics.ranking import CALIBRATION_BINS
 from fedsim.models.settings import LINEAR
 from fedsim.participation import All
 from fedsim.privacy.plan import Plan
-from fedsim.privacy.settings import SCORES, TRAIN
+from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
@@ -30,9 +33,44 @@ from fedsim.site.cells import check_schedule, check_secret_schedule, short_batch
 from fedsim.site.settings import Site
 from fedsim.training.settings import check_batch_size
 
-# -- What `min_cell` refuses. A refusal reaches the server, so it names a column but no value.
-
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
+FEWEST_ROWS = 5  # in a bin of scores
+BINS = 128
+ROWS_REFUSED = (
+    "This strategy needs embeddings or other results for each client, which can reveal rows. "
+    "Its operator can allow that with `allow_rows: true` in site.yaml."
+)
+
+
+class Rules(Stage):
+    """`disclosure` is None where min_cell doesn't apply. `charge` puts a phase in the ledger."""
+
+    step = Step.RULES
+
+    def __init__(
+        self,
+        site: Site,
+        client: Client,
+        disclosure: "Disclosure | None",
+        charge: Callable[[str], None],
+    ) -> None:
+        self._allow_rows, self._least = site.allow_rows, least_scored(site)
+        self._client, self._disclosure, self._charge = client, disclosure, charge
+
+    def check(self, request: Request, total: Reply, cohort: Cohort) -> None:
+        # Without allow_rows, a site gives scores only where just their totals leave.
+        if request.phase != SCORE and total.rows and not self._allow_rows:
+            raise InputError(ROWS_REFUSED)
+        if self._disclosure is not None:
+            self._disclosure.check_reply(self._client, request, total, cohort)
+        self._charge(request.phase)
+
+    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
+        if request.phase != SCORE or self._least == 1:
+            return reply
+        if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
+            raise InputError("It sends only coarse scores, and no AUC by group.")
+        return replace(reply, sums=coarse_scores(reply.sums, self._least))
 
 
 @dataclass(frozen=True)
@@ -114,32 +152,42 @@ class Disclosure:
     def _mean_batch(self, rows: int, total_rows: int) -> float:
         return self.config.participation.mean_size(total_rows) * rows / total_rows
 
-    def check_reply(self, site: NodeData, request: Request, reply: Reply, cohort: Cohort) -> None:
-        """The server chooses whom it asks, and for a table of the cohort also the levels."""
-        phase = request.phase
-        scored = phase in (SCORE, SCORES, "concordance")
-        sizes = site.parts[request.options["part"]].sizes[cohort.index] if scored else cohort.sizes
-        if reply.rows and not (phase == SCORE and self.masked):
-            self._check_clients(sizes)
-        if cells.are_few(sizes.sum(), self.least):
-            raise self._refusal("The clients that are asked have", "Use participation=all")
+    def check_reply(self, client: Client, request: Request, reply: Reply, cohort: Cohort) -> None:
+        """The server chooses whom it asks, for which part of the rows, and for which levels."""
+        site, phase = client.site, request.phase
+        parts = {request.options.get("part", "train")} & site.parts.keys()
+        # A method may take no notice of the part that is named.
+        for part in parts if phase in (SCORE, SCORES) else parts | {"train"}:
+            sizes = site.parts[part].sizes[cohort.index]
+            if reply.rows and not (phase == SCORE and self.masked):
+                self._check_clients(sizes)
+            if cells.are_few(sizes.sum(), self.least):
+                raise self._refusal("The clients that are asked have", "Use participation=all")
         batches = site.batches if phase == TRAIN else None
         if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least):
             raise short_batch(self.least)
-        if phase == "tabulate" and site.cells is not None:
-            for name, levels, _ in json.loads(request.options["columns"]):
-                column = site.cells.y if name == site.schema.target else site.cells.x[name].values
-                groups = np.arange(len(sizes)) if reply.rows else np.zeros_like(sizes)
-                values = column[spans(cohort.starts, sizes)]
-                for _, rows in pd.Series(np.arange(len(values))).groupby(np.repeat(groups, sizes)):
-                    self._check_counts(name, values[rows.to_numpy()], levels)
+        if (counts := client.declaration.counts) is not None:
+            for name, column in counts(request).items():
+                self._check_counts(site, column, reply, name, cohort)
+        for name, values in _possible_counts(client, request, reply, cohort):
+            if cells.are_few(values[values == np.rint(values)], self.least):
+                raise self._refusal(
+                    f"In the answer to '{phase}', '{name}' may be a count of",
+                    "Count larger groups. If it counts no rows, give the client's class "
+                    f"`declaration = Declaration(not_counts=('{name}',))`",
+                )
 
-    def _check_counts(self, name: str, values: Any, levels: list[Any] | None) -> None:
-        self._check_column(name, values)
-        if levels is not None:
-            known = values if isinstance(values, pd.Categorical) else values[~np.isnan(values)]
-            places = pd.Index(levels).get_indexer(pd.Index(np.asarray(known)))
-            self._check_column(name, pd.Categorical(places))
+    def _check_counts(
+        self, site: NodeData, column: str, reply: Reply, name: str, cohort: Cohort
+    ) -> None:
+        """The column too, among the rows of each total, as its moments may go with the counts."""
+        if site.cells is not None:
+            values = site.cells.y if column == site.schema.target else site.cells.x[column].values
+            rows = spans(cohort.starts, cohort.sizes)
+            for group in np.split(rows, np.cumsum(cohort.sizes)[:-1]) if reply.rows else [rows]:
+                self._check_column(column, values[group])
+        if cells.are_few((reply.sums | reply.rows).get(name, 0), self.least):
+            raise self._rare_level(column)
 
     def _check_clients(self, sizes: np.ndarray) -> None:
         if cells.are_few(sizes, self.least):
@@ -177,11 +225,14 @@ class Disclosure:
         if not cells.singles_out(values, self.least):
             return
         if isinstance(values, pd.Categorical):
-            raise self._refusal(
-                f"A level of {name}, or its missing cells, would single out",
-                "Leave the column out, merge its rare levels, or use data.missing=drop",
-            )
+            raise self._rare_level(name)
         raise self._refusal(f"Column {name} singles out", "Leave it out")
+
+    def _rare_level(self, name: str) -> InputError:
+        return self._refusal(
+            f"A level of {name}, or its missing cells, would single out",
+            "Leave the column out, merge its rare levels, or use data.missing=drop",
+        )
 
     def _check_design(
         self, terms: dict[str, cells.Term], columns: dict[str, Any], train: Rows
@@ -230,10 +281,36 @@ class Disclosure:
         )
 
 
-# -- The sums of scores that have many parts, made too coarse to show any one row.
+def _possible_counts(
+    client: Client, request: Request, reply: Reply, cohort: Cohort
+) -> Iterator[tuple[str, np.ndarray]]:
+    """All that a user's own code gives, but for what is known to count no rows.
 
-FEWEST_ROWS = 5  # in a bin
-BINS = 128
+    What fedsim's own phases give is covered by the rules on the rows, and by their declared counts.
+    """
+    phase, model, named = request.phase, client.site.model, reply.sums | reply.rows
+    code = (client.answer, getattr(client, phase, client.answer))
+    if phase in (SCALES, SCORES) or all(f.__module__.startswith("fedsim.") for f in code):
+        return
+    known = set(client.declaration.not_counts)
+    if phase == SCORE:  # totals over enough rows, and bins that are about to be merged
+        known |= {*reply.rows, "histograms", "calibration", "coarse"}
+        known |= {name for name in named if name.startswith(scores.GROUP_PREFIX)}
+    # These count clients, if their values fit that.
+    asked, lost = len(cohort), named.get("non_finite", 0)
+    known |= {n for n in ("non_finite", "clipped") if np.all(named.get(n, 0) <= asked)}
+    if np.array_equal(named.get("weight"), asked) or np.all(named.get("weight", 0) + lost == asked):
+        known.add("weight")
+    for name in sorted(named.keys() - known):
+        values = np.atleast_1d(named[name])
+        # Among a model's many numbers, some are whole by chance or by rounding.
+        like_model = values.shape[-1] in (model.size, model.trainable)
+        if like_model and (name == UPDATE or (values.dtype == np.float32 and (values % 1).any())):
+            continue
+        yield name, values
+
+
+# -- The sums of scores that have many parts, made too coarse to show any one row.
 
 
 def least_scored(site: Site) -> int:
@@ -289,38 +366,3 @@ def _coarsened(counts: np.ndarray, least: int) -> np.ndarray:
     means = np.bincount(groups, cells) / np.bincount(groups)
     middles = ((means // width + 0.5) * width).astype(np.int64)
     return np.bincount(middles[groups], minlength=len(counts))
-
-
-# -- A site's own rules, which all that it sends must pass.
-
-ROWS_REFUSED = (
-    "This strategy needs embeddings or other results for each client, which can reveal rows. "
-    "Its operator can allow that with `allow_rows: true` in site.yaml."
-)
-
-
-class Rules(Stage):
-    step = Step.RULES
-
-    def __init__(
-        self,
-        site: Site,
-        charge: Callable[[str], None],
-        check: Callable[[Request, Reply, Cohort], None],
-    ) -> None:
-        self._allow_rows, self._least = site.allow_rows, least_scored(site)
-        self._charge, self._check = charge, check
-
-    def check(self, request: Request, total: Reply, cohort: Cohort) -> None:
-        # Without allow_rows, a site gives scores only where just their totals leave.
-        if request.phase != SCORE and total.rows and not self._allow_rows:
-            raise InputError(ROWS_REFUSED)
-        self._check(request, total, cohort)
-        self._charge(request.phase)
-
-    def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
-        if request.phase != SCORE or self._least == 1:
-            return reply
-        if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
-            raise InputError("It sends only coarse scores, and no AUC by group.")
-        return replace(reply, sums=coarse_scores(reply.sums, self._least))

@@ -1,4 +1,4 @@
-"""One run at one site: the steps that set it up, and the requests that it answers."""
+"""One run at one site: the steps that set it up, the requests that it answers, what it keeps."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedsim.aggregation.plain import Stage
 from fedsim.aggregation.private import Protection
 from fedsim.base import console, files
 from fedsim.base.arrays import Arrays
@@ -29,25 +30,30 @@ from fedsim.protocol.messages import (
     ROWS,
     SCORE,
     SETUP,
-    Reply,
-    Request,
     from_json_array,
     from_record,
     pack_reply,
     to_json_array,
 )
-from fedsim.protocol.state import Cohort, DiskStates
+from fedsim.protocol.state import DiskStates
 from fedsim.site.budget import Ledger
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
 from fedsim.site.data import SiteData, without_small_parts
 from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules
 from fedsim.site.settings import Site
 
-# -- Results for each client that may not leave a site, as files that its operator can read.
+RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
+RUN_ID = re.compile("[0-9a-f]{32}")
+MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
+NO_ROSTER = (
+    "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
+    "`fedsim cluster check` shows its operator how to make one."
+)
+INITIAL = -1  # as the name of a state
 
 
 class OwnResults:
-    """A site's `NodeData.keep`. `names` are its clients', and `folder` is the run's."""
+    """A site's `NodeData.keep`: results that may not leave, as files that its operator can read."""
 
     def __init__(self, folder: Path, names: pd.Index) -> None:
         self._folder, self._names = folder, names
@@ -59,13 +65,11 @@ class OwnResults:
         console.say(f"Its clients' own results stay here, in {self._folder / file}")
 
 
-# -- What a site keeps of a run on its disk, so that a restart or a lost reply changes nothing.
-
-INITIAL = -1  # as the name of a state
-
-
 class LastingStates(DiskStates):
-    """A state is named by the request that made it. Each request names the one to start from."""
+    """On disk, so that a restart or a lost reply changes nothing.
+
+    A state is named by the request that made it. Each request names the one to start from.
+    """
 
     slots_each = 2
 
@@ -123,22 +127,9 @@ class LastingSpend(Spend):
             files.write_arrays(self._path, self.snapshot(), {})
 
 
-# -- What the server and the sites must have alike.
-
-
 def versions() -> dict[str, str]:
+    """The server and the sites must have the same."""
     return {"fedsim": version("flwr-fedsim"), "Flower": version("flwr").rpartition(".")[0]}
-
-
-# -- One run at one site: the steps that set it up, and the requests that it answers.
-
-RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
-RUN_ID = re.compile("[0-9a-f]{32}")
-MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
-NO_ROSTER = (
-    "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
-    "`fedsim cluster check` shows its operator how to make one."
-)
 
 
 class SiteRun:
@@ -185,7 +176,13 @@ class SiteRun:
         self._private = config.privacy is not None
         if not self._private:
             self._ledger.check("", None)
-        if config.make_client().sends_rows and not site.allow_rows:
+        client = config.make_client()
+        if type(client).fit is not Client.fit:  # which takes every reply through the door
+            raise InputError(
+                f"{type(client).__name__}.fit could send what its rules never see. Write the "
+                "client with `train` and other phases, and leave `fit` as it is."
+            )
+        if client.sends_rows and not site.allow_rows:
             raise InputError(ROWS_REFUSED)
         if self._private and not config.data.public:
             raise InputError("A private run must give its columns' scales in data.public.")
@@ -289,9 +286,7 @@ class SiteRun:
             private = Protection(self._mechanism, spend)
         if not self._is_older(run):
             client.site.least_rows = self._site.least_rows
-        self._node.start(
-            self._states, private, step, Rules(self._site, self._charge, self._check_reply)
-        )
+        self._node.start(self._states, private, step, *self._stages())
         if self._rules is not None and not self._is_lifted:
             self._rules.check_schedule(client.site, plan, self._total_rows)
         if self._private or not self._site.allow_rows:  # a private run's have no noise
@@ -302,6 +297,11 @@ class SiteRun:
         kind = ", private" if self._private else ""
         console.say(f"Run {run}: {self.config.strategy_name}{kind}")
         return {}
+
+    def _stages(self) -> list[Stage]:
+        """The site's own, which follow those of any privacy plan."""
+        disclosure = None if self._is_lifted else self._rules
+        return [Rules(self._site, self._node.client, disclosure, self._charge)]
 
     def _rescale(self, step: dict[str, Any]) -> dict[str, Any]:
         if self.plan is None or not self.plan.bounds(SCALES):
@@ -362,10 +362,6 @@ class SiteRun:
             and self.plan.guarantee.trust != "central"
         ):
             self._ledger.charge(str(self.run), self.plan, self.secure)
-
-    def _check_reply(self, request: Request, reply: Reply, cohort: Cohort) -> None:
-        if self._rules is not None and not self._is_lifted:
-            self._rules.check_reply(self._node.client.site, request, reply, cohort)
 
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)

@@ -2,6 +2,7 @@
 
 One round finds each column's mean c. Then each site gives its counts by level, and with n known
 cells, s = Σ(x − c) and q = Σ(x − c)², it has the mean c + s/n and the variance (q − s²/n)/(n − 1).
+The table hides whatever would give a small count away. In its arrays, site 0 is the total.
 """
 
 import json
@@ -22,11 +23,11 @@ from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.suppression import CODES, hidden_cells
 
-# -- The rows of a cohort's table, less what would give a small count away. Site 0 is the total.
-
 COLUMNS = ["variable", "level", "site", "count", "share", "mean", "std", "suppressed"]
 OVERALL, MISSING = "(overall)", "(missing)"
 MOST_SHOWN = 7  # columns of sites that fit a terminal, with the total
+MOST_SITES = 500  # the smallest of any more are put together
+MOST_CODES = 5  # a column with more different codes is a quantity
 
 
 def size_rows(sites: list[str], rows: np.ndarray) -> pd.DataFrame:
@@ -103,12 +104,6 @@ def _cell(row: dict[Any, Any]) -> str:
     return f"{row['count']:,.0f} ({row['share']:.1%})" if row["level"] else ""
 
 
-# -- A table of the cohort, overall and by site.
-
-MOST_SITES = 500  # the smallest of any more are put together
-MOST_CODES = 5  # a column with more different codes is a quantity
-
-
 @dataclass(kw_only=True)
 class Describe(Strategy):
     min_cell: Count = 5
@@ -164,6 +159,8 @@ class Describe(Strategy):
     def _by_site(self, columns: str) -> tuple[list[str], Arrays]:
         answers = list(self._answers(columns))
         sums = {name: np.vstack([each[name] for _, each in answers]) for name in answers[0][1]}
+        for name in [name for name in sums if name.startswith("missing")]:
+            sums[name.replace("missing", "counts")][:, -1:] += sums.pop(name)
         return [name for names, _ in answers for name in names], sums
 
     def _answers(self, columns: str) -> Iterator[tuple[list[str], Arrays]]:
