@@ -66,7 +66,7 @@ def refuse_uncovered(config: Config, scores_in_rounds: bool) -> None:
         )
 
 
-# -- From a config tree to a checked Config.
+# -- Building each group.
 
 GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", "runtime")
 

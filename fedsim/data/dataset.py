@@ -139,7 +139,7 @@ def _picks(
     return order, picked & ~(nothing_left[clients] & (place == 0))
 
 
-# -- Saying whose rows were left out for a missing cell, and whose are left.
+# -- The data set, and whose rows it lost for a missing cell.
 
 LEFT_OUT = "(rows left out)"  # among the counts of missing cells
 MOST_NAMED = 10
@@ -162,9 +162,6 @@ def main_owner(kept: pd.Series) -> str:
     if len(kept) < 2 or kept.max() <= (kept.sum() / 2 if len(kept) > 2 else kept.sum() * 0.8):
         return ""
     return f" {kept.max():,} of the {kept.sum():,} rows used are from {kept.idxmax()}."
-
-
-# -- A federation's data, or one site's: dealt to clients and split.
 
 
 @dataclass(frozen=True)

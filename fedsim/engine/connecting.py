@@ -1,6 +1,7 @@
 """Reaching the nodes, and agreeing with them on how rows are encoded."""
 
 import json
+from typing import Any
 
 import pandas as pd
 
@@ -15,17 +16,24 @@ from fedsim.data.statistics import Description, pool_schema
 from fedsim.data.tables.sheet import case_warnings
 from fedsim.method.federation import Federation
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import DESCRIPTION, Request
+from fedsim.protocol.messages import DESCRIPTION, Reply, Request
 
 
 def connect(config: Config) -> Federation:
     grid, census = config.runtime.open(config)
     channel = Channel(grid, census.bounds)
     aggregator = Secure(channel) if config.runtime.masks_sums() else Plain(channel)
-    described = aggregator.ask(Query(Request("node.describe"), channel.everyone, needs_all=True))
+
+    def ask(phase: str, **options: Any) -> Reply:
+        request = Request(phase, options=options)
+        return aggregator.ask(Query(request, channel.everyone, needs_all=True))
+
+    described = ask("node.describe")
     descriptions = told = described[DESCRIPTION]
     if config.runtime.masks_sums() and not config.data.public:
-        descriptions = [_pooled_under_masks(descriptions, aggregator, channel)]
+        levels = secure.all_levels(told)
+        totals = ask(masks.COLUMNS, levels=json.dumps(levels)).sums
+        descriptions = [secure.pooled_columns(told, levels, totals)]
         census.imputed = secure.has_gaps(descriptions[0], int(described["train"].sum()))
     schema = pooled_schema(config, descriptions, census.target)
     census.warnings += config.runtime.compare_sites(config, told, descriptions, census.target)
@@ -39,9 +47,8 @@ def connect(config: Config) -> Federation:
         census.fingerprint += f" from {config.start.checksum}"
     model, total_rows = config.build_model(schema), int(described["train"].sum())
     schema = model.schema
-    options = {"schema": json.dumps(schema.stored()), "total_rows": total_rows}
-    encoding = Query(Request("node.encode", options=options), channel.everyone, needs_all=True)
-    state_bytes = int(aggregator.ask(encoding)["state_bytes"])
+    encoded = ask("node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows)
+    state_bytes = int(encoded["state_bytes"])
     return Federation(
         **vars(census),
         channel=channel,
@@ -69,15 +76,6 @@ def pooled_schema(config: Config, descriptions: list[Description], target: str) 
     if formula := config.data.parsed_formula:
         return with_formula(schema, formula, config.data.scale == "standard")
     return schema
-
-
-def _pooled_under_masks(
-    outlines: list[Description], aggregator: Plain, channel: Channel
-) -> Description:
-    levels = secure.all_levels(outlines)
-    request = Request(masks.COLUMNS, options={"levels": json.dumps(levels)})
-    totals = aggregator.ask(Query(request, channel.everyone, needs_all=True))
-    return secure.pooled_columns(outlines, levels, totals.sums)
 
 
 def _spelling_warnings(schema: Schema) -> list[str]:

@@ -18,8 +18,6 @@ from fedsim.data.dataset import LEFT_OUT
 from fedsim.engine.folder import RunFolder
 from fedsim.method.federation import Federation
 
-# -- What a run prints before its first round and after its last.
-
 
 def show_data(federation: Federation, hides_clients: bool) -> None:
     """What was understood of the data, before any training."""
@@ -100,9 +98,6 @@ def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
-
-
-# -- A copy of metrics.jsonl for TensorBoard.
 
 
 def require_tensorboard() -> None:

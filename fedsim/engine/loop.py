@@ -1,4 +1,4 @@
-"""The round loop."""
+"""The round loop: getting ready for it, each round, its checkpoints, and stopping a blow-up."""
 
 import json
 import signal
@@ -27,8 +27,8 @@ from fedsim.method.strategy import Strategy
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.messages import Request, from_record, to_record
 
-# -- Stopping a run that has blown up, before it overwrites its last good checkpoint.
-
+CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
+CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
 DIVERGED_LOSS = 1e6  # times a constant model's
 DIVERGED_PARAMETER = 1e15  # times the target's scale
 FRUITLESS_ROUNDS = 5
@@ -41,6 +41,7 @@ def check_divergence(
     federation: Federation,
     folder: RunFolder,
 ) -> None:
+    """Stops a run that has blown up, before it overwrites its last good checkpoint."""
     schema = federation.schema
     if answered := line.get("clients", 0):
         fruitless = line.get("non_finite") == answered
@@ -66,9 +67,6 @@ def check_divergence(
     if (rounds := folder.saved_round() or 1) < progress.round:
         message += f" To finish the run from there:\n  {folder.command(rounds)}"
     raise Diverged(message)
-
-
-# -- Getting the server and the nodes ready for rounds, from the start or from a checkpoint.
 
 
 def begin(
@@ -97,17 +95,10 @@ def begin(
     }
     if plan is not None and plan.guarantee.distributed and not federation.deployed:
         options["shares"] = plan.guarantee.sites // (len(federation.bounds) - 1)
-    request = Request("node.begin", rows=saved.clients, options=options)
-    federation.ask(request, federation.channel.everyone)
+    federation.ask(Request("node.begin", rows=saved.clients, options=options))
     if federation.deployed:
         federation.channel.accepted.update(enumerate(saved.progress.accepted, 1))
     return private
-
-
-# -- The round loop.
-
-CHECKPOINT_SECONDS = 2.0  # at least this long between checkpoints,
-CHECKPOINT_SHARE = 0.05  # and long enough that they take no more than this share of the time
 
 
 class Loop:
@@ -244,11 +235,8 @@ class Loop:
         self._history.sync()
         self.progress.seconds = self.seconds
         self._note_channel()
-        federation = self.federation
         request = Request("node.snapshot", options={"saved_round": self._saved_round})
-        rows = (
-            {} if federation.deployed else federation.ask(request, federation.channel.everyone).rows
-        )
+        rows = {} if self.federation.deployed else self.federation.ask(request).rows
         self.folder.write_checkpoint(replace(self.checkpoint, clients=rows, spend=self._spend()))
         self._saved_round = self.progress.round
         if self.private is not None:

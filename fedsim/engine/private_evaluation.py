@@ -22,7 +22,7 @@ from fedsim.privacy.settings import SCALES, SCORES, Statistic
 from fedsim.protocol.messages import RESCALE, Request, to_json_array
 from fedsim.stats.families import Response
 
-# -- Columns' means and deviations from their public bounds, for a share of the budget.
+# -- Columns' means and deviations, from their public bounds.
 
 USUAL_SHARE = 0.1
 PASSES = 2  # the second looks only near the first one's mean, which mends loose bounds
@@ -68,9 +68,7 @@ def learn_scales(config: Config, plan: Plan, secrets_folder: Path) -> None:
         config, [_described(federation, files.read_arrays(path)[0])], federation.target
     )
     learnt = {name: getattr(schema, name) for name in LEARNT}
-    federation.ask(
-        Request(RESCALE, options={"scales": json.dumps(learnt)}), federation.channel.everyone
-    )
+    federation.ask(Request(RESCALE, options={"scales": json.dumps(learnt)}))
     federation.schema = federation.model.schema = replace(federation.schema, **learnt)
 
 
@@ -121,7 +119,7 @@ def _described(federation: Federation, learnt: dict[str, np.ndarray]) -> Descrip
     return {"target": columns.pop(None), "columns": columns}
 
 
-# -- The final scores of a private run, with noise, for a share of the budget.
+# -- The final scores.
 
 CAP = 9  # on a row's squared error, in variances of the target
 

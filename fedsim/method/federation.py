@@ -18,14 +18,12 @@ from fedsim.models.model import Model
 from fedsim.models.settings import LinearModel
 from fedsim.participation import All, Participation, Schedule
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import OCCASION, Reply, Request
-
-# -- What a runtime finds out about the clients, before any of their rows are described.
+from fedsim.protocol.messages import OCCASION, Reply, Request, is_for_node
 
 
 @dataclass(kw_only=True)
 class Census:
-    """Who the clients are, and where."""
+    """Who the clients are, and where, as a runtime finds before any rows are described."""
 
     names: pd.Index  # of all clients
     population: int  # the first so many clients have training rows
@@ -39,9 +37,6 @@ class Census:
     least_scored: int = 1  # under secure sums: the rows that a site needs in a group of scores
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     truth: Arrays = field(default_factory=dict)  # of generated data
-
-
-# -- The clients' numbers of rows.
 
 
 class Sizes(np.ndarray):
@@ -65,9 +60,6 @@ class Sizes(np.ndarray):
     def items(self) -> ItemsView[str, np.ndarray]:
         """There is no `keys`, for which pandas would take it as a dict."""
         return self._parts.items()
-
-
-# -- What the server knows of the federation, and how a strategy asks it questions.
 
 
 @dataclass(kw_only=True)
@@ -122,12 +114,11 @@ class Federation(Census):
         Example:
             total = self.federation.ask(Request("count"))["positives"]
         """
-        query = Query(self._numbered(request), self._chosen(clients), round_, needs_all=True)
-        return self.aggregator.ask(query)
+        return self.aggregator.ask(self._query(request, clients, round_, needs_all=True))
 
     def poll(self, request: Request, clients: np.ndarray | None = None, round_: int = 0) -> Reply:
         """As `ask`, but absent clients are done without."""
-        return self.aggregator.ask(Query(self._numbered(request), self._chosen(clients), round_))
+        return self.aggregator.ask(self._query(request, clients, round_, needs_all=False))
 
     def rng(self, purpose: str, *keys: int) -> np.random.Generator:
         """A generator that depends only on the run's seed and the arguments.
@@ -153,7 +144,7 @@ class Federation(Census):
 
     def cohort(self, round_: int) -> np.ndarray:
         """The clients asked in a round. Where rows take turns, their nodes pick them."""
-        return self._chosen(None) if self.unit == "example" else self.schedule(round_)
+        return self._training if self.unit == "example" else self.schedule(round_)
 
     def round(self, request: Request, cohort: np.ndarray, number: int, needs_all: bool) -> Query:
         def reachable(clients: np.ndarray, attempt: int) -> np.ndarray:
@@ -210,12 +201,16 @@ class Federation(Census):
                 "Its results are in the data's own units all the same."
             )
 
-    def _numbered(self, request: Request) -> Request:
-        """So that a client that is asked the same thing twice doesn't draw the same numbers."""
-        if self.occasions is None:
-            return request
-        occasion = int(self.occasions.integers(2**62))
-        return replace(request, options=request.options | {OCCASION: occasion})
+    def _query(
+        self, request: Request, clients: np.ndarray | None, round_: int, needs_all: bool
+    ) -> Query:
+        if clients is None:
+            clients = self.channel.everyone if is_for_node(request.phase) else self._training
+        if self.occasions is not None:  # or a client that is asked twice would draw the same
+            occasion = int(self.occasions.integers(2**62))
+            request = replace(request, options=request.options | {OCCASION: occasion})
+        return Query(request, clients, round_, needs_all=needs_all)
 
-    def _chosen(self, clients: np.ndarray | None) -> np.ndarray:
-        return self.channel.everyone[: self.population] if clients is None else clients
+    @property
+    def _training(self) -> np.ndarray:
+        return self.channel.everyone[: self.population]

@@ -48,8 +48,7 @@ from fedsim.stats.families import Response
 
 # -- The node's half of the statistics that fedsim itself asks for in a private run.
 #
-#     scales   for each bounded column, with u in [−1, 1]: (1, u, 2u² − 1), or zeros if it is
-# missing
+#     scales   for each bounded column, with u in [−1, 1]: (1, u, 2u² − 1), or zeros if missing
 #     scores   whether a row's class is right, and the bin of its odds; or its capped squared error
 #
 # Where clients are the units, each gives the mean over its rows.
@@ -139,7 +138,7 @@ def _means(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (totals.T / np.maximum(sizes, 1)).T
 
 
-# -- A node: it hosts a range of clients, and adapts Flower's messages to their NumPyClient.
+# -- The node.
 
 
 class Node:

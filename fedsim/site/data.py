@@ -94,7 +94,7 @@ class SiteData:
         self._site, self._config = site, config
         self._least_held_out = least_held_out or site.least_rows
         with _unquoted():
-            source = config.data.load()
+            source = config.load_rows()
         if site.least_rows > 1:
             self._refuse_chosen_rows(source)
         # A table's files would each be a client, and their names would leave the site.
