@@ -89,7 +89,7 @@ class NewtonClient(Client):
         part, how = self.site.parts[request.options["part"]], request.options.get(GROUPED)
         groups = assign_groups(part, cohort.index, cohort.ids, how) if how else None
         shared, own = request["parameters"], self._own_parameters(request, cohort)
-        further = request.arrays.get(FURTHER, [])
+        further = request.arrays.get(FURTHER, np.zeros(0))
         response = Response.predicted_by(self._likelihood, self.site.schema, shared, further)
         parameters, rows = shared if own is None else own, part.of(cohort.index)
         return score_clients(self.site.model, parameters, rows, request, groups, response=response)

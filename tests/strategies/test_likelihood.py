@@ -114,6 +114,7 @@ def fit(tmp_path, monkeypatch):
     files = {"probit": PROBIT, "own_models": OTHERS, "own_cox": Path(cox.__file__).read_text()}
     for name, code in files.items():
         Path(f"{name}.py").write_text(code)
+        sys.modules.pop(name, None)  # the manual's own test imports one of these names
 
     def fit(formula, *words, table=TABLE):
         return fedsim.run([f"data.formula={formula}", "data.client=site", *words], table)
