@@ -110,7 +110,7 @@ R = {
 @pytest.fixture
 def fit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.syspath_prepend(tmp_path)
     files = {"probit": PROBIT, "own_models": OTHERS, "own_cox": Path(cox.__file__).read_text()}
     for name, code in files.items():
         Path(f"{name}.py").write_text(code)
