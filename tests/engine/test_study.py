@@ -10,7 +10,6 @@ import pytest
 import fedsim
 from fedsim.cli import main
 from fedsim.engine.experiment import resume
-from fedsim.engine.study import connect
 from tests.support.helpers import assert_same_model
 
 WORDS = ["data=csv", "data.path=t.csv", "data.client=site"]
@@ -64,14 +63,14 @@ def assert_same(found, wanted):
 
 @pytest.mark.slow
 def test_each_fit_is_that_of_a_fresh_run():
-    with connect(WORDS) as study:
+    with fedsim.connect(WORDS) as study:
         for fit in FITS:
             assert_same(study.fit(*fit), fresh(WORDS, *fit))
 
 
 def test_a_fit_has_its_own_complete_rows_and_the_file_is_parsed_once(table, monkeypatch):
     parse, parsed = pd.read_csv, []
-    with monkeypatch.context() as patch, connect(WORDS) as study:
+    with monkeypatch.context() as patch, fedsim.connect(WORDS) as study:
         patch.setattr(pd, "read_csv", lambda *a, **k: parsed.append(a) or parse(*a, **k))
         runs = study.fit("y ~ dose"), study.fit("y ~ age"), study.fit("age ~ days")
     assert len(parsed) == 1
@@ -94,13 +93,16 @@ def test_the_files_may_go_once_a_study_is_open(table, name):
         writer = {"t.parquet": "to_parquet", "t.xlsx": "to_excel", "t.dta": "to_stata"}[name]
         getattr(table, writer)(path)
     words = ["data=csv", f"data.path={path}", *WORDS[2:] * path.is_file()]
-    wanted, study = fresh(words, "y ~ age + sex"), connect(words)
+    wanted, study = fresh(words, "y ~ age + sex"), fedsim.connect(words)
     shutil.rmtree("data")
     assert_same(study.fit("y ~ age + sex"), wanted)
 
 
 def test_later_edits_to_a_dataframe_change_nothing(table):
-    wanted, study = fresh(WORDS[2:], "y ~ age", data=table), connect("data.client=site", table)
+    wanted, study = (
+        fresh(WORDS[2:], "y ~ age", data=table),
+        fedsim.connect("data.client=site", table),
+    )
     table.loc[:100, "age"] = 0.0
     del table["y"]
     assert_same(study.fit("y ~ age"), wanted)
@@ -108,7 +110,7 @@ def test_later_edits_to_a_dataframe_change_nothing(table):
 
 def test_arrays_are_held_and_stay_as_they_were_read():
     words = ["data=mixture", "data.clients=6", "data.test_fraction=0", "strategy=local"]
-    study, wanted = connect(words), fedsim.run(words)
+    study, wanted = fedsim.connect(words), fedsim.run(words)
     study.fit(None, "data.scale=unit_rows")  # a node encodes its array in place
     assert_same(study.fit(), wanted)
     with pytest.raises(fedsim.InputError, match=r"data\.clients can't change"):
@@ -117,7 +119,7 @@ def test_arrays_are_held_and_stay_as_they_were_read():
 
 def test_a_fit_opens_predicts_and_resumes_from_another_folder(table, tmp_path, monkeypatch):
     words = [*WORDS, "strategy=fedavg"]
-    study, wanted = connect(words), fresh(words, "y ~ age", "rounds=4", "evaluate_every=1")
+    study, wanted = fedsim.connect(words), fresh(words, "y ~ age", "rounds=4", "evaluate_every=1")
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     study.fit("y ~ age", "rounds=2", "evaluate_every=1", "out=short")
@@ -129,7 +131,7 @@ def test_a_refused_or_failed_fit_leaves_the_study_usable():
     def fail(line):
         raise ZeroDivisionError
 
-    with connect(WORDS) as study:
+    with fedsim.connect(WORDS) as study:
         for word in ("data.path=u.csv", "data.decimal=comma", "data.header_line=2", "data=npz"):
             with pytest.raises(fedsim.InputError, match=rf"^{word.split('=')[0]} .*fedsim.connect"):
                 study.fit("y ~ age", word)
@@ -150,12 +152,12 @@ def test_a_refused_or_failed_fit_leaves_the_study_usable():
 )
 def test_bad_words_are_refused_on_connecting(word, message):
     with pytest.raises(fedsim.InputError, match=message):
-        connect([*WORDS, word])
+        fedsim.connect([*WORDS, word])
 
 
 def test_the_cohort_is_that_of_the_command():
     assert main(["describe", *WORDS, "strategy.min_cell=12", "out=cohort"]) == 0
-    study = connect([*WORDS, "strategy=fedavg", "strategy.lr=0.1", "data.test_fraction=0.3"])
+    study = fedsim.connect([*WORDS, "strategy=fedavg", "strategy.lr=0.1", "data.test_fraction=0.3"])
     found = study.describe("strategy.min_cell=12")
     wanted = pd.read_csv("cohort/cohort.csv")
     pd.testing.assert_frame_equal(found[["variable", "site"]], wanted[["variable", "site"]])
@@ -166,4 +168,4 @@ def test_the_cohort_is_that_of_the_command():
 
 def test_a_private_study_gives_no_exact_cohort():
     with pytest.raises(fedsim.InputError, match="adds no noise"):
-        connect([*WORDS, "privacy=gaussian", "privacy.epsilon=1"]).describe()
+        fedsim.connect([*WORDS, "privacy=gaussian", "privacy.epsilon=1"]).describe()
