@@ -109,7 +109,7 @@ def lower_bounds(present: np.ndarray, absent: np.ndarray, delta: float) -> tuple
     return float(epsilon), gaussian_epsilon(1 / mu, delta) if mu > 0 else 0.0
 
 
-# -- An attack on the real strategy, client and noise, for a lower bound on ε.
+# -- The runs that are attacked, and each canary's score.
 
 Scores = tuple[np.ndarray, np.ndarray]  # with the canary present, and with it absent or reversed
 

@@ -1,4 +1,7 @@
-"""A site's record of all that it sent: a line of JSON for each reply, only ever appended."""
+"""A site's record of all that it sent: a line of JSON for each reply, only ever appended.
+
+A node writes it before a reply leaves, and `fedsim cluster log` shows it run by run.
+"""
 
 import json
 import os
@@ -22,6 +25,8 @@ from fedsim.site.settings import Site
 from fedsim.site.terms import one_line, spelled
 
 RECORD_FILE = "record.jsonl"  # in a site's folder
+MOST_SESSIONS = 64  # kept in memory; an older one has its terms written again if it goes on
+LONGEST_NAME = 100  # characters that are kept of a name that the server chose
 
 
 def now() -> str:
@@ -83,13 +88,9 @@ def _items(content: RecordDict) -> Iterator[tuple[str, str, list[int], int]]:
             yield name, "text" if parts and isinstance(parts[0], bytes) else "number", shape, size
 
 
-# -- What a node tells its operator and its record of each reply, before the reply leaves.
-
-MOST_SESSIONS = 64  # kept in memory; an older one has its terms written again if it goes on
-LONGEST_NAME = 100  # characters that are kept of a name that the server chose
-
-
 class AuditLog:
+    """It tells the record of each reply, and the operator of each run."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
         # By session: what the record has of its terms, and whether the operator was told.

@@ -29,11 +29,11 @@ from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
-from fedsim.site.cells import check_schedule, check_secret_schedule, short_batch
 from fedsim.site.settings import Site
 from fedsim.training.settings import check_batch_size
 
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
+NEGLIGIBLE = 0.01  # of a run's δ
 FEWEST_ROWS = 5  # in a bin of scores
 BINS = 128
 ROWS_REFUSED = (
@@ -138,16 +138,24 @@ class Disclosure:
     def check_batches(self, rows: int, total_rows: int) -> None:
         by_row = self.config.strategy.unit == "example"
         if by_row and rows and self._mean_batch(rows, total_rows) < self.least:
-            raise short_batch(self.least)
+            raise self._short_batch()
 
     def check_schedule(self, site: NodeData, plan: Plan | None, total_rows: int) -> None:
         """Once it is known how the batches are drawn."""
         if site.batches is None or not (rows := len(site.train.y)):
             return
         if plan is not None and plan.secret_cohorts:
-            check_secret_schedule(self._mean_batch(rows, total_rows), plan, self.least)
+            from scipy.stats import poisson
+
+            # A refusal that looked at secret batches would tell of them, so this goes by chances.
+            # Below its mean, a sum of independent coins has a lighter tail than Poisson's.
+            chance = poisson.cdf(self.least - 1, self._mean_batch(rows, total_rows))
+            short = plan.schedule.rounds * chance > NEGLIGIBLE * plan.guarantee.delta
         else:
-            check_schedule(site.batches, site.rounds, self.least)
+            sizes = [len(site.batches.scheduled(round_)) for round_ in range(1, site.rounds + 1)]
+            short = cells.are_few(sizes, self.least)
+        if short:
+            raise self._short_batch()
 
     def _mean_batch(self, rows: int, total_rows: int) -> float:
         return self.config.participation.mean_size(total_rows) * rows / total_rows
@@ -165,7 +173,7 @@ class Disclosure:
                 raise self._refusal("The clients that are asked have", "Use participation=all")
         batches = site.batches if phase == TRAIN else None
         if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least):
-            raise short_batch(self.least)
+            raise self._short_batch()
         if (counts := client.declaration.counts) is not None:
             for name, column in counts(request).items():
                 self._check_counts(site, column, reply, name, cohort)
@@ -274,6 +282,13 @@ class Disclosure:
         if self.config.data.public and isinstance(values, pd.Categorical):
             return values.set_categories(public.levels(self.config.data, name))
         return values
+
+    def _short_batch(self) -> InputError:
+        return self._refusal(
+            "Its share of a batch can be",
+            "Raise participation.per_round, or use participation=cyclic, whose batches are even. "
+            "Its own noise lifts this rule only within a budget that its operator sets",
+        )
 
     def _refusal(self, what: str, fix: str, rows: str = "rows") -> InputError:
         return InputError(

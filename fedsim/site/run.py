@@ -196,7 +196,7 @@ class SiteRun:
         self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
         self._rules = Disclosure(site.min_cell, config, self.secure) if site.min_cell else None
         # Any noise is chosen by the run, so only the operator's budget says that it is enough.
-        self._is_lifted = self._adds_noise and site.budget is not None
+        self._in_force = None if self._adds_noise and site.budget is not None else self._rules
         allowed = {"scores": self._scores, "rows": site.allow_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
 
@@ -209,7 +209,7 @@ class SiteRun:
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
-            if not self._is_lifted:  # or the refusal would itself tell of the rows
+            if self._in_force:  # or the refusal would itself tell of the rows
                 rules.check_rows(parts)
             parts, withheld = without_small_parts(parts, rules.least, self._scores_by_client)
             for part in withheld:
@@ -249,8 +249,8 @@ class SiteRun:
         if self._classes - set(json.loads(step["schema"])["classes"] or []):
             raise InputError("The run's encoding lacks some of the classes.")
         self._total_rows = step["total_rows"]
-        if self._rules is not None and not self._is_lifted:
-            self._rules.check_batches(self._train_rows, self._total_rows)
+        if self._in_force:
+            self._in_force.check_batches(self._train_rows, self._total_rows)
         return self._node.encode({}, step)
 
     def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
@@ -287,8 +287,8 @@ class SiteRun:
         if not self._is_older(run):
             client.site.least_rows = self._site.least_rows
         self._node.start(self._states, private, step, *self._stages())
-        if self._rules is not None and not self._is_lifted:
-            self._rules.check_schedule(client.site, plan, self._total_rows)
+        if self._in_force:
+            self._in_force.check_schedule(client.site, plan, self._total_rows)
         if self._private or not self._site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
@@ -300,8 +300,7 @@ class SiteRun:
 
     def _stages(self) -> list[Stage]:
         """The site's own, which follow those of any privacy plan."""
-        disclosure = None if self._is_lifted else self._rules
-        return [Rules(self._site, self._node.client, disclosure, self._charge)]
+        return [Rules(self._site, self._node.client, self._in_force, self._charge)]
 
     def _rescale(self, step: dict[str, Any]) -> dict[str, Any]:
         if self.plan is None or not self.plan.bounds(SCALES):

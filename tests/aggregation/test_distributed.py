@@ -35,8 +35,9 @@ def added(monkeypatch):
 
     def released(private, reply):
         reply = release(private, reply)
-        totals.append(reply[UPDATE] - sum(clean))
-        clean.clear()
+        if UPDATE in reply.sums:  # and not the final scores
+            totals.append(reply[UPDATE] - sum(clean))
+            clean.clear()
         return reply
 
     monkeypatch.setattr(Noise, "seal", sealed)

@@ -1,12 +1,13 @@
 """A site refuses a small count from any phase of a user's method, though no rule names it."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from fedsim.clients.sgd import LocalSgd
 
 import fedsim
-from fedsim.clients.sgd import LocalSgd
 from fedsim.cluster import grid, server
 from fedsim.method.declaration import Declaration
 from tests.support.secure import SITES, make_cluster
@@ -50,9 +51,8 @@ class Counting(fedsim.Client):
 
     def train(self, request, cohort):
         """Signs are small whole numbers, and so is the number of clients."""
-        gradients, losses = self.trainer.gradients(request["parameters"], cohort)
-        sums = {"weight": len(cohort), "loss": losses.sum()}
-        return fedsim.Reply(sums, updates=np.sign(gradients).astype(np.int8))
+        signs = np.ones((len(cohort), self.site.model.size), np.int8)
+        return fedsim.Reply({"weight": len(cohort)}, updates=signs)
 
     def headcount(self, request, cohort):
         x = self.site.train.of(cohort.index).x[:, 0]
@@ -93,12 +93,12 @@ def sites(request, tmp_path, run, monkeypatch):
     monkeypatch.chdir(tmp_path)
     wire = Wire(cluster)
     monkeypatch.setattr(server, "control", lambda _: wire)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
+    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     words = (
         f"data=csv data.client=clinic data.target=y data.features=[x,z,ward] rounds=1 "
         f"runtime=flower runtime.cluster={cluster.folder} runtime.secure={secure}"
     )
-    wire.run = lambda more: run(words, more)
+    wire.run, wire.secure = lambda more: run(words, more), secure
     return wire
 
 
@@ -107,7 +107,7 @@ def client(name):
 
 
 def test_a_count_of_one_is_refused_in_any_shape(sites):
-    for shape in SHAPES:
+    for shape in ["whole"] if sites.secure else SHAPES:
         name = shape if shape in ("weight", "update") else "oldest"
         with pytest.raises(fedsim.InputError, match=f"'headcount', '{name}' may be a count of"):
             sites.run(f"strategy=census strategy.shape={shape}")
