@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.base.errors import NodeLost
 from fedsim.cli import main
 from fedsim.engine.experiment import resume
 from tests.support.helpers import assert_same_model
@@ -125,6 +126,18 @@ def test_a_fit_opens_predicts_and_resumes_from_another_folder(table, tmp_path, m
     study.fit("y ~ age", "rounds=2", "evaluate_every=1", "out=short")
     assert_same_model(resume("short", ["rounds=4"]), wanted, 0)
     pd.testing.assert_frame_equal(fedsim.load("short").predict(table), wanted.predict(table))
+
+
+def test_new_nodes_get_the_held_rows():
+    losses = [NodeLost("A node died.")]
+
+    def lose_a_node(line):
+        if losses:
+            raise losses.pop()
+
+    study, wanted = fedsim.connect(WORDS), fresh(WORDS, "ill ~ age")
+    Path("t.csv").unlink()
+    assert_same_model(study.fit("ill ~ age", on_round=lose_a_node), wanted, 0)
 
 
 def test_a_refused_or_failed_fit_leaves_the_study_usable():
