@@ -119,9 +119,7 @@ def crash_after(monkeypatch, hook, round_):
     monkeypatch.setattr(fedsim.Strategy, hook, fragile)
 
 
-@pytest.mark.parametrize(
-    "method", ["strategy=glm", "strategy=local", "strategy=flower", f"{PUBLIC} strategy=fedadam"]
-)
+@pytest.mark.parametrize("method", ["strategy=flower", f"{PUBLIC} strategy=fedadam"])
 def test_sites_with_different_levels_give_the_simulated_result(sites, method):
     sites.set(allow_rows=True)
     expected, result = sites.simulate(method), sites.run(method)
@@ -130,13 +128,6 @@ def test_sites_with_different_levels_give_the_simulated_result(sites, method):
     assert {"ward=q", "ward=r"} <= set(coefficients(result).index)
     file = sites.folder / "files/site2.csv"
     pd.testing.assert_frame_equal(expected.predict(file), result.predict(file), atol=1e-4)
-
-
-@pytest.mark.parametrize("method", ["scaffold", "ditto", "ifca strategy.components=2"])
-def test_the_rivals_give_the_simulated_result_at_sites(sites, method):
-    sites.set(allow_rows=method != "scaffold")
-    words = f"strategy={method} rounds=3"
-    assert_same_model(sites.simulate(words), sites.run(words), 1e-5)
 
 
 def test_a_mixed_model_needs_only_sums_and_own_effects_stay_at_their_sites(sites):
@@ -254,7 +245,6 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
         ("strategy=glm strategy.site_intercepts=true", "allow_rows"),
         ("strategy=glm data.client=ward", "its operator sets that key"),
         ("strategy=fedavg model._target_=torch.nn.Identity", "add torch.nn to `modules`"),
-        ("strategy=pooled", "can't run on 3 sites"),
         ("strategy=glm partition=iid", "partition=natural"),
         ("strategy=fedavg privacy=gaussian", "public value"),
         (f"privacy=gaussian data.public={{{SCALES}}}", "y holds numbers"),

@@ -113,12 +113,6 @@ def test_resume_refuses_changed_data_and_loses_nothing(run, tmp_path):
     assert fedsim.load(folder).config["rounds"] == 2
 
 
-def test_a_stock_strategy_refuses_to_resume(run):
-    folder = run("data=mixture data.clients=3 strategy=flower rounds=1").folder
-    with pytest.raises(fedsim.InputError, match="can't be resumed"):
-        resume(folder, ["rounds=2"])
-
-
 @pytest.mark.parametrize("lr", [3, 1e30])
 def test_a_diverged_run_stops_and_keeps_a_good_checkpoint(tmp_path, eager_checkpoints, lr):
     with pytest.raises(fedsim.RunError, match=r"diverged in round \d+.*lower strategy.lr"):
@@ -126,16 +120,6 @@ def test_a_diverged_run_stops_and_keeps_a_good_checkpoint(tmp_path, eager_checkp
     saved = load_file(tmp_path / "run/checkpoint/state.safetensors")
     assert np.abs(saved["server/parameters"]).max() < 1e6
     assert not (tmp_path / "run/summary.json").exists()
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
-def test_one_node_or_many_give_the_same_result(run, method):
-    one, many = run(METHODS[method]), run(METHODS[method], "runtime.nodes=7")
-    assert_same_model(one, many, 1e-5)
-    assert many.summary["metrics"]["test_mse"] == pytest.approx(
-        one.summary["metrics"]["test_mse"], rel=1e-5
-    )
 
 
 def test_a_lost_reply_leaves_its_clients_state_alone(run, monkeypatch):

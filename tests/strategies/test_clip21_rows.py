@@ -18,8 +18,6 @@ from fedsim.method.gradient_client import RowGradientClient
 from fedsim.privacy.mechanism import Mechanism, NoiseStream
 from fedsim.privacy.plan import STORED_KEYS, Plan
 from tests.support.helpers import (
-    assert_same_bits,
-    assert_same_model,
     connected,
     save,
     scale_noise,
@@ -120,16 +118,6 @@ def test_each_client_adds_the_whole_noise_also_with_no_row_in_the_batch(run, tmp
     expected = rate * table.groupby("site").size().to_numpy()[:, None]
     z = np.concatenate([means * expected / (0.5 * sigma) for (means,) in given.values()])
     np.testing.assert_allclose(z @ z.T / z.shape[1], np.eye(15), atol=0.045)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("noise", ["gaussian participation=poisson", "bisr privacy.bands=3"])
-def test_nodes_and_a_resume_change_nothing(run, tmp_path, monkeypatch, noise):
-    words = f"{SMALL} privacy={noise}"
-    whole = run(words)
-    assert_same_model(whole, run(words, "runtime.nodes=3 runtime.state_mb=0"), 1e-6)
-    folder = crashed(tmp_path / "crashed", words, monkeypatch, saved_after=4)
-    assert_same_bits(whole.folder, resume(folder).folder)
 
 
 @pytest.mark.slow

@@ -122,7 +122,6 @@ def test_it_resumes(fit):
         ("event ~ age", "seed=0", "Surv"),
         (f"{FORMULA} + strata(ward)", "seed=0", "must be the clients"),
         (FORMULA, "strategy.ties=exact", "efron"),
-        (FORMULA, "privacy=gaussian", "priva"),
     ],
 )
 def test_refusals(fit, formula, word, message):

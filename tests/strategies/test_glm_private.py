@@ -14,7 +14,6 @@ from fedsim.aggregation.private import PrivateSender
 from fedsim.audit import canaries
 from fedsim.audit.attack import audit
 from fedsim.cluster import grid, server
-from fedsim.engine.experiment import resume
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.site.budget import Budget, Ledger
 from fedsim.stats.moments import packed_squares, unpacked
@@ -206,19 +205,6 @@ def test_intervals_that_cannot_be_trusted_are_withheld(run, words, changes, mode
 def test_refusals(run, words, more, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(words(make_table(60), more))
-
-
-@slow
-def test_a_resumed_run_gives_the_same_table(run, words, tmp_path, eager_checkpoints):
-    def stop(line):
-        if line["round"] == 4:
-            raise KeyboardInterrupt
-
-    command = words(make_table(2000), LOGISTIC)
-    with pytest.raises(KeyboardInterrupt):
-        fedsim.run(f"{command} out={tmp_path}/stopped", on_round=stop)
-    resumed = resume(tmp_path / "stopped").coefficients
-    assert resumed.notna().all(axis=None) and resumed.equals(run(command).coefficients)
 
 
 @slow

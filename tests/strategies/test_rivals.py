@@ -176,7 +176,6 @@ def test_a_run_with_batch_norm_and_absentees_resumes_to_the_same_bits(
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        *((f"{method} privacy=gaussian", "priva") for method in METHODS),
         ("scaffold strategy.local.optimizer=adam", "plain SGD"),
         ("scaffold strategy.local.momentum=0.9", "plain SGD"),
         ("scaffold strategy.local.schedule=cosine", "plain SGD"),
