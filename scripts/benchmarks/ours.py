@@ -16,9 +16,12 @@ from fedsim.engine.experiment import prepare
 def run(words: list[str]) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         done = fedsim.run([*words, "evaluate_every=0", f"out={Path(folder, 'run')}"])
-        # The summary has only the median of these.
-        seconds = load_file(done.folder / "checkpoint/state.safetensors")["round_seconds"]
-        return Result(seconds.tolist(), load_file(done.folder / "model.safetensors"), done.summary)
+        # The summary has only the median of the rounds' times, and a release keeps no checkpoint.
+        checkpoint = done.folder / "checkpoint/state.safetensors"
+        seconds = [done.summary["timing"]["seconds_per_round"]]
+        if checkpoint.exists():
+            seconds = load_file(checkpoint)["round_seconds"].tolist()
+        return Result(seconds, load_file(done.folder / "model.safetensors"), done.summary)
 
 
 def timed_run(words: list[str]) -> tuple[float, Result]:
