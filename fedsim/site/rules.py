@@ -312,9 +312,9 @@ def _possible_counts(
         known |= {*reply.rows, "histograms", "calibration", "coarse"}
         known |= {name for name in named if name.startswith(scores.GROUP_PREFIX)}
     # These count clients, if their values fit that.
-    asked, lost = len(cohort), named.get("non_finite", 0)
+    asked, weight = len(cohort), named.get("weight", 0)
     known |= {n for n in ("non_finite", "clipped") if np.all(named.get(n, 0) <= asked)}
-    if np.array_equal(named.get("weight"), asked) or np.all(named.get("weight", 0) + lost == asked):
+    if np.all(weight == asked) or np.all(weight + named.get("non_finite", 0) == asked):
         known.add("weight")
     for name in sorted(named.keys() - known):
         values = np.atleast_1d(named[name])
