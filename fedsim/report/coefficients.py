@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from fedsim.base import files
 from fedsim.base.errors import listed
-from fedsim.config.old_states import with_intervals
+from fedsim.config.migrations import with_intervals
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.report import drawing, runs
