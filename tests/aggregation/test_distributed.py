@@ -68,6 +68,7 @@ def test_the_hospitals_noise_matches_the_formula(run, real_data, added, bands, c
         "privacy=gaussian" if bands == 1 else f"privacy=bisr privacy.bands={bands}",
         f"privacy.trust=distributed privacy.colluders={colluders} runtime.nodes=4 rounds=100",
         "participation=cyclic participation.per_round=65 strategy.clip=0.5 strategy.lr=0.01",
+        "privacy.scale_share=0 privacy.score_share=0",  # the formula is for the whole budget
     )
     totals, parts = added
     assert (result.summary["privacy"]["sites"], result.summary["privacy"]["separation"]) == (4, 10)
