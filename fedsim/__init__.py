@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedsim.engine.results import Run, load
     from fedsim.engine.study import connect
     from fedsim.method.client import Client
+    from fedsim.method.declaration import Declaration
     from fedsim.method.strategy import Report, Strategy
     from fedsim.privacy.settings import PrivateForm, Statistic
     from fedsim.protocol.messages import Reply, Request
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Client",
     "Cohort",
+    "Declaration",
     "InputError",
     "Likelihood",
     "PrivateForm",
@@ -44,6 +46,7 @@ __all__ = [
 _MODULES = {
     "Client": "method.client",
     "Cohort": "protocol.state",
+    "Declaration": "method.declaration",
     "InputError": "base.errors",
     "Likelihood": "stats.likelihood",
     "PrivateForm": "privacy.settings",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsim.aggregation.plain import Query, Stage, Step
+from fedsim.aggregation.door import Query, Stage, Step
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError

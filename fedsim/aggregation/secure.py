@@ -13,8 +13,8 @@ import numpy as np
 from flwr.app import Message
 
 from fedsim.aggregation import masks
+from fedsim.aggregation.door import Plain, Query
 from fedsim.aggregation.masks import FLOAT32_BITS
-from fedsim.aggregation.plain import Plain, Query
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError
 from fedsim.data import statistics

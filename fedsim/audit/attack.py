@@ -15,7 +15,7 @@ import numpy as np
 from flwr.app import ConfigRecord
 from scipy import signal, special
 
-from fedsim.aggregation.plain import Door
+from fedsim.aggregation.door import Door
 from fedsim.aggregation.private import NoiseByClient
 from fedsim.audit.canaries import Canaries, LoudTerms, Wiretap, canary_config
 from fedsim.base import console, randomness

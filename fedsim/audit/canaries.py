@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from flwr.app import Message
 
-from fedsim.aggregation.plain import Plain, Query, Stage, Step
+from fedsim.aggregation.door import Plain, Query, Stage, Step
 from fedsim.aggregation.private import AfterNoise
 from fedsim.base.errors import InputError
 from fedsim.config.checking import check

@@ -17,6 +17,7 @@ from fedsim.data.schema import Schema
 from fedsim.data.tables.reader import TableReader
 from fedsim.data.tables.settings import TableColumns
 from fedsim.stats.fit import Fit
+from fedsim.stats.moments import rank
 
 
 def restore_defaults(config: Config) -> None:
@@ -53,6 +54,28 @@ def with_sizes(components: list[dict[str, Any]], clients: pd.DataFrame) -> list[
         {"clients": (clients["component"] == number).sum()} | each
         for number, each in enumerate(components, 1)
     ]
+
+
+def search_state(state: Arrays) -> Arrays:
+    """Version 0.1 gave EM's search only `pooled`, `directions`, `counters` and two sets of fits."""
+    if "champions.theta" not in state or "null" in state:
+        return state
+    steps = {
+        f"{fits}.step": np.zeros_like(state[f"{fits}.theta"]) for fits in ("running", "champions")
+    }
+    state, gram = steps | state, state["pooled"][:-1, :-1]
+    collapsed = state["champions.collapsed"].any(axis=1)
+    set_aside = {
+        key.replace("champions.", "set_aside."): values[collapsed]
+        for key, values in state.items()
+        if key.startswith("champions.")
+    }
+    later = {
+        "null": np.linalg.eigh(gram).eigenvectors[:, : len(gram) - rank(gram)],
+        "careful": np.array(False),
+        "records": np.full(state["counters"].shape[1], np.inf),
+    }
+    return set_aside | later | state
 
 
 def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) -> None:

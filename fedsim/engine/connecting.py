@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.aggregation import masks, secure
-from fedsim.aggregation.plain import Plain, Query
+from fedsim.aggregation.door import Plain, Query
 from fedsim.aggregation.secure import Secure
 from fedsim.config.config import Config
 from fedsim.data.contrasts import with_formula

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from flwr.client import NumPyClient
 
-from fedsim.aggregation.plain import Door, Stage, Step
+from fedsim.aggregation.door import Door, Stage, Step
 from fedsim.aggregation.private import Clip, ClipByClient, Noise, NoiseByClient, Protection
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK

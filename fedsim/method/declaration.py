@@ -9,7 +9,7 @@ from fedsim.protocol.messages import Request
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
-    """Each half has one, as its `declaration`: a class attribute, or a property."""
+    """A half's attribute, as in `declaration = Declaration(not_counts=("steps",))`."""
 
     # By the server half:
     formula_parts: tuple[str, ...] = ()  # of `no intercept`, `offset`, `random`, `Surv`, `strata`

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.aggregation.plain import Aggregator, Query
+from fedsim.aggregation.door import Aggregator, Query
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
-from fedsim.aggregation.plain import Stage
+from fedsim.aggregation.door import Stage
 from fedsim.aggregation.private import Protection
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays

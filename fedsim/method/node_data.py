@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedsim.aggregation.plain import Door
+from fedsim.aggregation.door import Door
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.models.model import Model

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fedsim.aggregation.plain import Step
+from fedsim.aggregation.door import Step
 from fedsim.base import randomness
 from fedsim.method.federation import Federation
 from fedsim.method.node_data import NodeData

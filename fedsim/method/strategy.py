@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.aggregation.plain import Query
+from fedsim.aggregation.door import Query
 from fedsim.base.arrays import Arrays
 from fedsim.method import buffers
 from fedsim.method.declaration import Declaration

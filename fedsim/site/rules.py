@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.aggregation.plain import Stage, Step
+from fedsim.aggregation.door import Stage, Step
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.data import public

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedsim.aggregation.plain import Stage
+from fedsim.aggregation.door import Stage
 from fedsim.aggregation.private import Protection
 from fedsim.base import console, files
 from fedsim.base.arrays import Arrays

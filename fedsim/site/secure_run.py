@@ -9,7 +9,7 @@ import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedsim.aggregation import masks
-from fedsim.aggregation.plain import Stage, Step
+from fedsim.aggregation.door import Stage, Step
 from fedsim.aggregation.secure import column_sums, unmasked_outline
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError, listed

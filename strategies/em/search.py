@@ -12,7 +12,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.data.synthetic import distances
 from fedsim.stats.families import CAPPED_LOSS
 
-from .regressions import EmSettings, null_directions
+from .regressions import EmSettings
 from .starts import Fits, Mixtures, Starts, beaten_starts, long_steps, tie
 
 YOUNGEST = 3  # rounds that a start runs before it can be dropped for being behind the leader
@@ -49,16 +49,11 @@ class Search:
     @classmethod
     def restore(cls, method: EmSettings, state: Arrays) -> "Search":
         def fits(group: str) -> Fits:
-            known = {f"{group}.step": np.zeros_like(state[f"{group}.theta"])} | dict(state)
-            return Fits(**{name: known[f"{group}.{name}"] for name in Fits.__annotations__})
+            return Fits(**{name: state[f"{group}.{name}"] for name in Fits.__annotations__})
 
-        # An older checkpoint has only `pooled`, `directions`, `counters` and two groups of fits.
-        running, champions, pooled = fits("running"), fits("champions"), state["pooled"]
-        null = state["null"] if "null" in state else null_directions(method.federation, pooled)
-        set_aside = fits("set_aside") if "set_aside.size" in state else champions[~champions.sound]
-        careful, counters = bool(state.get("careful", False)), state["counters"]
-        records = state.get("records", np.full(counters.shape[1], np.inf))
-        starts = Starts(pooled, state["directions"], null)
+        starts = Starts(state["pooled"], state["directions"], state["null"])
+        running, champions, set_aside = map(fits, ("running", "champions", "set_aside"))
+        careful, records, counters = bool(state["careful"]), state["records"], state["counters"]
         return cls(method, starts, running, champions, set_aside, careful, records, *counters)
 
     def state(self) -> Arrays:

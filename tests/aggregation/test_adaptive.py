@@ -147,6 +147,7 @@ def test_sites_with_budgets_are_charged_as_for_a_fixed_norm(tmp_path, run, monke
         f"{secure.CLASS} strategy=dp_sgd strategy.clip=adaptive rounds=12 participation=all",
         "data.public={x:{center:50,scale:10},z:{center:0,scale:1},ward:[p,q,r],event:[0,1]}",
         f"privacy=gaussian privacy.epsilon=4 privacy.trust={trust} strategy.clip_start=0.001",
+        "evaluate_every=0",
     )
     # The noise is secret, and may turn any one step. Their total is six deviations above this.
     assert result.history["clip"].iloc[-1] > 0.001

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fedsim.aggregation.plain import Door, Plain, Query, Stage, Step
+from fedsim.aggregation.door import Door, Plain, Query, Stage, Step
 from fedsim.protocol.messages import Reply, Request
 
 ORDER = ["COMPRESS", "CLIP", "NOISE", "RULES", "MASK"]

@@ -47,7 +47,8 @@ def releases(monkeypatch):
 
     def watched(private, reply):
         reply = release(private, reply)
-        seen.setdefault(private._query.round, []).append(reply["update"])
+        if "update" in reply.sums:  # and not the final scores
+            seen.setdefault(private._query.round, []).append(reply["update"])
         return reply
 
     monkeypatch.setattr(Private, "_release", watched)
@@ -74,6 +75,7 @@ def test_the_noise_that_a_run_adds(
         "model._target_=tests.support.modules.Inert",
         f"privacy={mechanism} privacy.bands=3 privacy.noise_source={source} participation=cyclic",
         "strategy.clip=0.5 strategy.momentum=0.6 strategy.weight_decay=0.1 evaluate_every=0",
+        "privacy.score_share=0",
     ).summary
     shift = np.eye(6, k=-1)
     root = linalg.sqrtm(np.linalg.inv((np.eye(6) - 0.9 * shift) @ (np.eye(6) - 0.6 * shift))).real

@@ -137,6 +137,7 @@ def test_a_strategy_that_reads_the_replies_itself_is_refused(run):
 def test_the_statement_gives_epsilon_for_replaced_values(run, monkeypatch):
     monkeypatch.setattr(NoiseStream, "at", lambda self, step: 0.0)
     words = "data=mixture data.clients=12 rounds=4 privacy=gaussian"
+    words += " privacy.noise_source=entropy privacy.score_share=0"
     privacy = run(words, "strategy=dp_sgd").summary["privacy"]
     curve = pld.from_gaussian_mechanism(1.081162, sensitivity=2, value_discretization_interval=1e-3)
     expected = curve.get_epsilon_for_delta(1e-5)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.aggregation.plain import Door, Stage, Step
+from fedsim.aggregation.door import Door, Stage, Step
 from fedsim.engine.experiment import resume
 from fedsim.method import own_draws
 from fedsim.site.rules import Rules

@@ -88,14 +88,15 @@ def test_all_shares_make_up_the_one_budget_and_nothing_exact_is_saved(run, table
         )
     assert accountant.get_epsilon(1e-5) == pytest.approx(1, rel=2e-3)
     assert len(privacy["statistics"]) == 3
-    kinds = [item.split()[0].rstrip(",:") for item in privacy["not_covered"]]
-    assert kinds == ["client", "the", "tuning", "timings", "who"]
+    kinds = [" ".join(item.split()[:2]) for item in privacy["not_covered"]]
+    assert kinds == ["the settings,", "the clients'", "tuning: any", "timings, and"]
     assert list(result.clients) == ["client", "train_rows", "validation_rows", "test_rows"]
     assert not (result.folder / "missing.csv").exists()
     assert not any("loss" in column or "accuracy" in column for column in result.history)
 
 
 def test_a_resume_keeps_the_scales_and_spends_nothing_more(run, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(1, count + 1)))  # one key
     whole, record = run(words(table), ROWS), Loop._record
 
     def stop(loop, line):
@@ -151,6 +152,7 @@ def test_one_wild_unit_moves_no_sum_by_more_than_twice_its_bound(
         return honest(self, 0 * np.array(total), place, *rest)  # so both runs ask the same next
 
     monkeypatch.setattr(Mechanism, "_noisy_statistic", noted)
+    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(1, count + 1)))  # one key
     frame = pd.DataFrame({"site": np.arange(12) // 3, "age": 40.0, "dose": 1.0, "ward": "p"})
     frame = frame.assign(y=np.arange(12.0))
     for value in (40.0, wild):

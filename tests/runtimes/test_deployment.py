@@ -144,10 +144,9 @@ class TestHospitals:
         "method",
         [
             f"{PULSE} strategy.components=2 strategy.starts=4 rounds=3",
-            f"{PULSE} strategy=qagg strategy.folds=2 strategy.bandwidth=1 strategy.D=50",
             f"{DISEASE} strategy=fedavg model=mlp rounds=2",
         ],
-        ids=["fedem", "qagg", "fedavg"],
+        ids=["fedem", "fedavg"],
     )
     def test_they_get_the_simulated_result(self, hospitals, run, tmp_path, method):
         running = hospitals.submit(tmp_path / "out", method)
@@ -240,6 +239,7 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         after_round_one(out)
         hospitals.kill(running)
         hospitals.kill(hospitals.nodes[site])
+        plan = json.loads((out / "checkpoint/plan.json").read_text())["plan"]
         budget = {"epsilon": 0.06, "delta": 1e-5, "unit": "example"}
         reading["features"] = ["age", "sex", "cp"]
         configure(hospitals.folder / site, budget=budget, data=reading)
@@ -251,7 +251,6 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         # At this ε the model's change is all noise: from each site, Σ_t (q * z)_t.
         model = connected(*words, f"data.path={hospitals.folder}/pooled").federation.model
         change = model.from_tensors(tensors(fedsim.load(out))) - model.initial
-        plan = json.loads((out / "checkpoint/plan.json").read_text())["plan"]
         step = 0.1 * plan["noise_multiplier"] / plan["divisor"]
         bisr = np.linalg.norm(np.cumsum([1, -1 / 2, -1 / 8, -1 / 16]))  # independent noise has 2
         assert change.std() == pytest.approx(step * bisr * 4**0.5, rel=0.05)

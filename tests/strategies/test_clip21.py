@@ -178,11 +178,11 @@ def test_resnet_has_batch_norm_until_it_is_private(run, tmp_path):
     assert tensors(run(settings))["0.1.running_mean"].any()
     assert_same_model(run(settings), run(settings, "runtime.nodes=2"), 1e-5)
 
-    private = run(settings, "privacy=gaussian")
+    private = run(settings, rehearsal := "privacy=gaussian privacy.noise_source=seed")
     assert "0.1.running_mean" not in tensors(private)
     assert any("'full_gradient'" in item for item in private.summary["privacy"]["not_covered"])
     assert isinstance(
-        choose_path(connected(settings, "privacy=gaussian").federation.model).kernel,
+        choose_path(connected(settings, rehearsal).federation.model).kernel,
         BatchedKernel,
     )
 

@@ -9,8 +9,7 @@ import pytest
 from scipy import special
 
 import fedsim
-from fedsim.aggregation.plain import PlainSender
-from fedsim.aggregation.private import RowSender
+from fedsim.aggregation.private import NoiseByClient, Protection
 from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.method import client
@@ -18,6 +17,7 @@ from fedsim.method.gradient_client import RowGradientClient
 from fedsim.privacy.mechanism import Mechanism, NoiseStream
 from fedsim.privacy.plan import STORED_KEYS, Plan
 from tests.support.helpers import (
+    PUBLIC,
     connected,
     save,
     scale_noise,
@@ -64,6 +64,7 @@ def test_the_noise_comes_between_the_rows_and_the_step(
     table = unequal_table(clients=4, classes=3)
     words = save(table, tmp_path), f"strategy={method} privacy=gaussian participation=all {ROWS}"
     words += ("rounds=4 model=linear strategy.lr=0.5 strategy.clip=0.2 strategy.row_clip=0.8",)
+    words += ("privacy.noise_source=seed",)
 
     x = table[["a", "b", "c"]]
     x, y = ((x - x.mean()) / x.std(ddof=0)).to_numpy(), pd.get_dummies(table["y"]).to_numpy()
@@ -89,6 +90,7 @@ def test_one_row_moves_only_its_own_clients_sum_and_by_at_most_the_row_clip(run,
     table = pd.DataFrame({"site": [0, 1, 1], "a": [1.0, -2, 3], "y": [5.0, 1, 2]})
     words = f"strategy=clip21_sgd2m strategy.row_clip=0.5 privacy=gaussian {ROWS} rounds=1"
     words += " participation=all data.public={a:{center:0,scale:1},y:{center:0,scale:1}}"
+    words += " privacy.noise_source=seed"
 
     def sums(row, target):
         run(save(table.assign(y=table["y"].mask(table.index == row, target)), tmp_path), words)
@@ -108,6 +110,7 @@ def test_each_client_adds_the_whole_noise_also_with_no_row_in_the_batch(run, tmp
         f"strategy=clip21_sgd2m strategy.row_clip=0.5 {ROWS} rounds=5",
         "privacy=gaussian privacy.noise_source=entropy participation=poisson",
         "participation.per_round=4 model._target_=tests.support.modules.Inert",
+        f"{PUBLIC} privacy.score_share=0",
     ).summary["privacy"]
     rate, sigma = 4 / len(table), privacy["noise_multiplier"]
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
@@ -156,7 +159,7 @@ def test_a_node_refuses_a_plan_with_only_a_share_of_the_noise(tmp_path):
     )
     model = SimpleNamespace(trainable=1, size=1)
     with pytest.raises(fedsim.RunError, match="under local trust"):
-        RowSender(PlainSender(), mechanism, None, model, 0, None, 1)
+        NoiseByClient(Protection(mechanism, None), model, 0, None, 1)
 
 
 @pytest.mark.slow

@@ -61,7 +61,8 @@ def test_it_finds_the_groups_and_keeps_memberships_from_the_server(run, words):
 )
 def test_unequal_clients_groups_and_scales(tmp_path, scales):
     public = "data.public={{a:{0},b:{0},c:{0},y:{1}}}".format(*scales) if scales else ""
-    groups = fit(unequal(1500, 100), tmp_path / "run", public).summary["result"]["components"]
+    words = public or "privacy.noise_source=seed"  # only a rehearsal learns exact scales
+    groups = fit(unequal(1500, 100), tmp_path / "run", words).summary["result"]["components"]
     slopes = 3000 * np.array([[each["coefficients"][name] for name in "abc"] for each in groups])
     assert np.linalg.norm(slopes - THETA, axis=1).max() < 0.3
     assert [each["weight"] for each in groups] == pytest.approx(WEIGHTS, abs=0.06)

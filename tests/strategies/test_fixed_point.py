@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.aggregation.plain import Plain
+from fedsim.aggregation.door import Plain
 from tests.support.helpers import save, unequal_table
 
 pytestmark = pytest.mark.slow

@@ -123,10 +123,10 @@ def test_an_unidentified_term_is_blank(run, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ORACLES)
 @pytest.mark.parametrize("apart", [0, 1])
-def test_clients_that_differ_get_a_warning_with_the_remedy(run, tmp_path, family, apart):
+def test_clients_that_differ_get_a_warning(run, tmp_path, family, apart):
     words = save(generated(family, apart=apart), tmp_path)
     warnings = run(words, f"strategy=glm strategy.family={family}").summary["warnings"]
-    assert ("strategy.errors=cluster" in str(warnings)) == bool(apart)
+    assert ("differ more than chance" in str(warnings)) == bool(apart)
 
 
 @pytest.mark.parametrize(

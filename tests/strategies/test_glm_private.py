@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize, special
 
 import fedsim
-from fedsim.aggregation.private import PrivateSender
+from fedsim.aggregation.private import Clip
 from fedsim.audit import canaries
 from fedsim.audit.attack import audit
 from fedsim.cluster import grid, server
@@ -42,7 +42,7 @@ def words(tmp_path):
     def of(table, more):
         table.to_csv(tmp_path / "table.csv", index=False)
         data = f"data=csv data.path={tmp_path}/table.csv data.client=clinic"
-        return f"{data} strategy=glm privacy=gaussian {more}"
+        return f"{data} strategy=glm privacy=gaussian privacy.noise_source=seed {more}"
 
     return of
 
@@ -81,7 +81,7 @@ def test_with_little_noise_a_logistic_fit_is_the_pooled_one_in_the_same_layout(r
     table = make_table(3000)
     result = run(words(table, f"{LOGISTIC} privacy.epsilon=1000"))
     assert_agrees(result, *logistic(design(table), table.event.to_numpy()))
-    plain = run(words(table, LOGISTIC).replace("privacy=gaussian", ""))
+    plain = run(words(table, LOGISTIC).replace("privacy=gaussian privacy.noise_source=seed", ""))
     for name in ("coefficients.csv", "covariance.csv"):
         ours, theirs = (pd.read_csv(each.folder / name, index_col=0) for each in (result, plain))
         assert [*ours.columns, *ours.index] == [*theirs.columns, *theirs.index]
@@ -112,15 +112,16 @@ def test_no_row_passes_a_bound_and_the_shares_add_up_to_epsilon(run, words, monk
     corners = itertools.product([0], [-1e9, 10, 90], [-2, 3, 1e9], "pqr", [-1e9, 20], [0, 1])
     table = make_table(500)
     table = pd.concat([table, pd.DataFrame(corners, columns=table.columns)])
-    longest, reduce = {}, PrivateSender.reduce
+    longest, clip = {}, Clip.each
 
-    def watched(sender, phase, reply, chunk):
+    def watched(stage, request, reply, chunk):
+        phase = request.phase
         for name, terms in reply.terms.items():
             norm = np.linalg.norm(terms, axis=1).max()
             longest[phase, name] = max(norm, longest.get((phase, name), 0))
-        return reduce(sender, phase, reply, chunk)
+        return clip(stage, request, reply, chunk)
 
-    monkeypatch.setattr(PrivateSender, "reduce", watched)
+    monkeypatch.setattr(Clip, "each", watched)
     privacy = run(words(table, f"{model} privacy.epsilon=2")).summary["privacy"]
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
     for each in privacy["statistics"]:
@@ -143,7 +144,7 @@ def test_intervals_cover_the_fit_to_chem97(real_data, epsilon, widest):
     bounds = "gcsescore:{low:0,high:8},age:{low:-6,high:6},gender:[F,M],score:{low:0,high:10}"
     words = f"data=csv data.path={path} data.client=lea data.formula=score~gcsescore+gender+age"
     words += f" strategy=glm privacy=gaussian privacy.epsilon={epsilon} data.public={{{bounds}}}"
-    tables = resampled_tables(words.split(), 30)
+    tables = resampled_tables([*words.split(), "privacy.noise_source=seed"], 30)
     assert tables["low"].notna().all()
     assert 0.9 <= coverage(tables, pd.Series(estimates, terms)).mean() <= 0.99
     widths = tables["std_error"] / pd.Series(np.sqrt(np.diag(covariance)), terms)

@@ -18,7 +18,8 @@ METHODS = {
     "mixed": f"{TABLE} data.formula=y~x+ward+(1|client) strategy=mixed",
     "cox": f"{TABLE} data.formula=Surv(time,event)~x+z strategy=cox",
     "fedem": f"{NUMBER} strategy=fedem strategy.components=2 strategy.starts=3 rounds=4",
-    "fedavg": f"{CLASS} strategy=fedavg model=mlp rounds=2",
+    # No last batch is short, which a site would fill up.
+    "fedavg": f"{CLASS} strategy=fedavg model=mlp rounds=2 strategy.batch_size=20",
     "clip21": f"{CLASS} strategy=clip21_sgd2m strategy.diagnostics=false rounds=3",
 }
 

@@ -13,10 +13,11 @@ from safetensors.numpy import load_file, save_file
 import fedsim
 from fedsim import InputError
 from fedsim.base.settings import build
-from fedsim.compare.design import design
+from fedsim.compare.design import config_of, design
 from fedsim.config.checking import load_config
-from fedsim.config.overrides import as_words, compose
+from fedsim.config.overrides import compose
 from fedsim.data.tables.encoder import Encoder
+from fedsim.engine.experiment import start
 from tests.support.helpers import tensors
 
 transformers = pytest.importorskip("transformers")
@@ -141,11 +142,11 @@ def test_a_run_learns_and_predicts_from_another_folder(
 
 @pytest.mark.parametrize("name", ["bisr_imdb", "bisr_imdb_full", "bisr_imdb_finetune"])
 @pytest.mark.slow
-def test_experiments(run, data, bert, name):
+def test_experiments(data, bert, name):
     small = f"data.path=t.csv data.encoder={bert} data.max_tokens=16 participation.per_round=4"
     plan = design([f"experiment={name}", "rounds=2", *small.split()])
     assert len({str(plan.grid(label)) for label in plan.methods}) == 1
-    runs = {label: run(*as_words(plan.candidates(label, {})[0])) for label in plan.methods}
+    runs = {label: start(config_of(plan.candidates(label, {})[0])) for label in plan.methods}
     assert runs["no_privacy"].summary["privacy"] is None
     done = runs["bisr"]
     privacy = done.summary["privacy"]
@@ -251,7 +252,8 @@ def test_with_lora_only_the_adapters_and_the_head_move(run, data, bert, private)
     pytest.importorskip("peft")
     words = f"data.form=tokens data.client=site model._target_={__name__}.Lora model.encoder={bert}"
     adam = "strategy.local.optimizer=adam strategy.lr=0.05 rounds=6"
-    result = run(data, words, "strategy=dp_sgd privacy=gaussian rounds=2" if private else adam)
+    rehearsal = "strategy=dp_sgd privacy=gaussian privacy.noise_source=seed rounds=2"
+    result = run(data, words, rehearsal if private else adam)
 
     trained = 2 * (2 * 16 + 16 * 2) + 16 + 1  # two adapters of rank 2, and the head
     saved = load_file(result.folder / "checkpoint/state.safetensors")
