@@ -1,7 +1,7 @@
 """The subcommands and their arguments."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fedsim.cli import commands
@@ -49,59 +49,44 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
-    parser.set_defaults(command=lambda _: parser.print_help())
-    subcommands = parser.add_subparsers(metavar="COMMAND")
+    add = _subcommands(parser)
 
-    run = subcommands.add_parser(
-        "run", help="run one experiment", epilog=EXAMPLES, formatter_class=parser.formatter_class
-    )
-    run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `fedsim list`")
+    run = add("run", commands.run, "run one experiment", EXAMPLES)
+    _add_words(run, "see `fedsim list`")
     run.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=a,b,...")
-    run.set_defaults(command=commands.run)
 
-    resume = subcommands.add_parser("resume", help="continue, finish or extend a run")
+    resume = add("resume", commands.resume, "continue, finish or extend a run")
     resume.add_argument("run", metavar="RUN")
-    resume.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="rounds, device, or a new data.path"
-    )
+    _add_words(resume, "rounds, device, or a new data.path")
     _add_trust(resume)
-    resume.set_defaults(command=commands.resume)
 
-    predict = subcommands.add_parser("predict", help="print a prediction for each row of a file")
+    predict = add("predict", commands.predict, "print a prediction for each row of a file")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("file", metavar="FILE")
-    predict.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="device, or data.download=true"
-    )
+    _add_words(predict, "device, or data.download=true")
     _add_trust(predict)
-    predict.set_defaults(command=commands.predict)
 
-    describe = subcommands.add_parser("describe", help="tabulate the cohort, overall and by site")
-    describe.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="the data's keys, and strategy.min_cell"
-    )
-    describe.set_defaults(command=commands.describe)
+    describe = add("describe", commands.describe, "tabulate the cohort, overall and by site")
+    _add_words(describe, "the data's keys, and strategy.min_cell")
 
-    compare = subcommands.add_parser(
+    compare = add(
         "compare",
-        help="compare methods or budgets over seeds, in a table and a page",
-        epilog=COMPARISONS,
-        formatter_class=parser.formatter_class,
+        commands.compare,
+        "compare methods or budgets over seeds, in a table and a page",
+        COMPARISONS,
     )
     compare.add_argument(
         "overrides", nargs="*", metavar="[METHOD:]KEY=VALUE[,...]", help="as for `fedsim run`"
     )
-    compare.set_defaults(command=commands.compare)
 
-    report = subcommands.add_parser("report", help="write one offline HTML page about some runs")
+    report = add("report", commands.report, "write one offline HTML page about some runs")
     report.add_argument(
         "runs", nargs="+", metavar="RUN", type=_absolute, help="a run's folder, or a sweep's"
     )
     report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
-    report.set_defaults(command=commands.report)
 
-    privacy = subcommands.add_parser(
-        "privacy", help="compare the noise of the mechanisms, without training"
+    privacy = add(
+        "privacy", commands.privacy, "compare the noise of the mechanisms, without training"
     )
     privacy.add_argument(
         "--rounds", type=int, required=True, metavar="N", help="how long training lasts"
@@ -134,12 +119,9 @@ def _parser() -> argparse.ArgumentParser:
     privacy.add_argument("--epsilon", type=float, required=True, metavar="E", help="the budget's ε")
     privacy.add_argument("--delta", type=float, required=True, metavar="D", help="the budget's δ")
     privacy.add_argument("--json", action="store_true", help="print JSON")
-    privacy.set_defaults(command=commands.privacy)
 
-    audit = subcommands.add_parser(
-        "audit", help="measure a lower bound on ε, beside the claimed one"
-    )
-    audit.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `fedsim run`")
+    audit = add("audit", commands.audit, "measure a lower bound on ε, beside the claimed one")
+    _add_words(audit, "as for `fedsim run`")
     audit.add_argument(
         "--trials",
         type=int,
@@ -147,12 +129,11 @@ def _parser() -> argparse.ArgumentParser:
         help="attacks with the target, and as many without (default: 2000)",
     )
     audit.add_argument("--json", action="store_true", help="print JSON")
-    audit.set_defaults(command=commands.audit)
 
-    _add_flower(subcommands.add_parser("flower", help="run an unchanged Flower app"))
-    _add_cluster(subcommands.add_parser("cluster", help="set up and start a real federation"))
+    _add_flower(add("flower", commands.flower, "run an unchanged Flower app"))
+    _add_cluster(add("cluster", None, "set up and start a real federation"))
 
-    listing = subcommands.add_parser("list", help="show the options of every config group")
+    listing = add("list", commands.list_options, "show the options of every config group")
     listing.add_argument(
         "which",
         nargs="?",
@@ -160,8 +141,25 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GROUP[=OPTION]",
         help="show one group, or one option's keys",
     )
-    listing.set_defaults(command=commands.list_options)
     return parser
+
+
+def _subcommands(parser: argparse.ArgumentParser) -> Callable[..., argparse.ArgumentParser]:
+    """The function that adds one. With none named, the parser shows its help."""
+    parser.set_defaults(command=lambda _: parser.print_help())
+    choices = parser.add_subparsers(metavar="COMMAND")
+
+    def add(name: str, command: object, purpose: str, epilog: str = "") -> argparse.ArgumentParser:
+        form = argparse.RawDescriptionHelpFormatter if epilog else argparse.HelpFormatter
+        added = choices.add_parser(name, help=purpose, epilog=epilog or None, formatter_class=form)
+        added.set_defaults(command=command)
+        return added
+
+    return add
+
+
+def _add_words(command: argparse.ArgumentParser, meaning: str) -> None:
+    command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
 
 
 def _add_trust(command: argparse.ArgumentParser) -> None:
@@ -195,15 +193,11 @@ def _add_flower(flower: argparse.ArgumentParser) -> None:
         metavar="'KEY=VALUE ...'",
         help="the app's settings, or a .toml file of them, as for `flwr run`",
     )
-    flower.set_defaults(command=commands.flower)
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:
-    cluster.set_defaults(command=lambda _: cluster.print_help())
-    subcommands = cluster.add_subparsers(metavar="COMMAND")
-    init = subcommands.add_parser(
-        "init", help="write keys and a bundle for each site, or add sites"
-    )
+    add = _subcommands(cluster)
+    init = add("init", commands.cluster_init, "write keys and a bundle for each site, or add sites")
     init.add_argument("folder", metavar="FOLDER", type=_absolute)
     init.add_argument(
         "--address",
@@ -219,13 +213,11 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
         metavar="PORT",
         help="the SuperLink's own port, on loopback (default: 9091)",
     )
-    init.set_defaults(command=commands.cluster_init)
 
-    server = subcommands.add_parser("server", help="run the SuperLink and its gateway")
+    server = add("server", commands.cluster_server, "run the SuperLink and its gateway")
     server.add_argument("folder", metavar="FOLDER", type=_absolute)
-    server.set_defaults(command=commands.cluster_server)
 
-    node = subcommands.add_parser("node", help="run a site's node")
+    node = add("node", commands.cluster_node, "run a site's node")
     node.add_argument("folder", metavar="BUNDLE", type=_absolute)
     node.add_argument(
         "--patience",
@@ -234,22 +226,19 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to keep asking a server that refuses the node (default: 120)",
     )
-    node.set_defaults(command=commands.cluster_node)
 
-    check = subcommands.add_parser(
-        "check", help="try a site's file and connection, and say what a run would get"
+    check = add(
+        "check",
+        commands.cluster_check,
+        "try a site's file and connection, and say what a run would get",
     )
     check.add_argument("folder", metavar="BUNDLE", type=_absolute)
-    check.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="a run to try, as for `fedsim run`"
-    )
-    check.set_defaults(command=commands.cluster_check)
+    _add_words(check, "a run to try, as for `fedsim run`")
 
-    log = subcommands.add_parser("log", help="show all that a site has sent, run by run")
+    log = add("log", commands.cluster_log, "show all that a site has sent, run by run")
     log.add_argument("folder", metavar="BUNDLE", type=_absolute)
-    log.set_defaults(command=commands.cluster_log)
 
-    approve = subcommands.add_parser("approve", help="show a site's held runs, or let one go on")
+    approve = add("approve", commands.cluster_approve, "show a site's held runs, or let one go on")
     approve.add_argument("folder", metavar="BUNDLE", type=_absolute)
     approve.add_argument(
         "id",
@@ -258,7 +247,6 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
         help="the run to approve; without it, the held runs are shown",
     )
     approve.add_argument("--decline", action="store_true", help="refuse that run")
-    approve.set_defaults(command=commands.cluster_approve)
 
 
 def _absolute(path: str) -> Path:
