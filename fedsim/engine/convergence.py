@@ -63,7 +63,7 @@ def _groups(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each model, with the clients whose rows it is meant to fit. Empty if there is no asking."""
     federation, strategy, client = loop.federation, loop.strategy, loop.config.make_client()
-    work = int(federation.sizes["train"].sum()) * len(parameters) ** 2
+    work = federation.rows * len(parameters) ** 2
     if loop.private is not None or federation.deployed or work > MOST_WORK:
         return []
     if len(parameters) > folder.MOST_IN_TRAIL or not hasattr(client, NEWTON_SUMS):

@@ -133,9 +133,14 @@ class Federation(Census):
         return randomness.generator(self.seed, purpose, *keys)
 
     @property
+    def rows(self) -> int:
+        """How many training rows all the clients have."""
+        return int(self.sizes["train"].sum())
+
+    @property
     def units(self) -> int:
         """How many there are to take turns."""
-        return int(self.sizes["train"].sum()) if self.unit == "example" else self.population
+        return self.rows if self.unit == "example" else self.population
 
     @cached_property
     def schedule(self) -> Schedule:

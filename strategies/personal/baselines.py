@@ -69,7 +69,7 @@ class Local(Baseline):
     """Each client trains alone. One with no training rows gets the mean of the others' models."""
 
     def total_weight(self, reply: Reply) -> float:
-        return float(self.federation.sizes["train"].sum())
+        return float(self.federation.rows)
 
 
 @dataclass(kw_only=True)

@@ -186,7 +186,7 @@ class Estimates:
         if self.by_site:
             names = self.federation.names[: self.federation.population]
             self.intercepts = [f"intercept[{name}]" for name in names]
-        self.used = int(self.federation.sizes["train"].sum())
+        self.used = self.federation.rows
         self.freedom = self.used - self.system.rank - len(self.intercepts)
         self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
         self.aliased = self.system.aliased.columns

@@ -44,9 +44,9 @@ class Cox(Newton):
         else:
             title = f"Hazard that {event}, within clients"
             fit.statistics["null_log_likelihood"] = self._at_start["deviance"] / -2
-        title += f": {events:,} events in {self._rows:,} rows"
+        title += f": {events:,} events in {self.federation.rows:,} rows"
         title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
-        fit.statistics |= {**concordances, "events": events, "rows_used": self._rows}
+        fit.statistics |= {**concordances, "events": events, "rows_used": self.federation.rows}
         return Report(**fit.report(title))
 
     def _built_in(self) -> tuple[Likelihood, Response]:

@@ -203,7 +203,7 @@ class Describe(Strategy):
                 "`fedsim describe` takes all rows, so none can be held out. Leave out "
                 "data.test_fraction, data.validation_fraction and data.test_path."
             )
-        if federation.sizes["train"].sum() < self.min_cell:
+        if federation.rows < self.min_cell:
             raise InputError(
                 f"There are fewer rows than strategy.min_cell={self.min_cell}, so nothing could "
                 "be shown. Lower it."

@@ -226,9 +226,10 @@ class Mixed(Strategy):
 
     def initial_state(self) -> Arrays:
         state = design(self.federation.schema, self.federation.ask(Request("moments"))["moments"])
-        if self._rows <= state["kept"].sum() + 1:
+        rows, effects = self.federation.rows, state["kept"].sum()
+        if rows <= effects + 1:
             raise InputError(
-                f"strategy=mixed has {self._rows:,} rows for {state['kept'].sum():,} fixed effects "
+                f"strategy=mixed has {rows:,} rows for {effects:,} fixed effects "
                 "and two variances or more. Use fewer columns, or strategy=pooled."
             )
         identity = np.eye(state["to_z"].shape[1])
@@ -247,7 +248,7 @@ class Mixed(Strategy):
         return Request("train", arrays | {"factors": state["factors"]})
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
-        freedom, rounding = self._freedom(state), ROUNDING * self._rows
+        freedom, rounding = self._freedom(state), ROUNDING * self.federation.rows
         pairs = zip(reply["S"], reply["D"], strict=True)
         values = np.array([deviance(s, d, freedom, self.reml) for s, d in pairs])
         # Near the end the values differ only by rounding, and Newton's step, the first, is best.
@@ -293,7 +294,7 @@ class Mixed(Strategy):
                 f"strategy=mixed fits a number, but {schema.target} has classes. Use "
                 "strategy=glm strategy.errors=cluster, or data.task=regression if they are amounts."
             )
-        if not 1 < federation.population < self._rows:
+        if not 1 < federation.population < self.federation.rows:
             raise InputError(
                 "strategy=mixed needs two clients or more, and one with several rows, to tell the "
                 "clients' variance from the rows'. Check data.client, or use strategy=glm."
@@ -307,9 +308,5 @@ class Mixed(Strategy):
         if "residual" in random_terms(schema):
             raise InputError("The rows' own variance is named residual. Rename that column.")
 
-    @property
-    def _rows(self) -> int:
-        return int(self.federation.sizes["train"].sum())
-
     def _freedom(self, state: Arrays) -> int:
-        return self._rows - self.reml * len(state["beta"])
+        return self.federation.rows - self.reml * len(state["beta"])

@@ -85,7 +85,7 @@ class Newton(Strategy):
         point, inputs = state["point"], self.federation.schema.inputs
         slopes, intercepts, further = np.split(point, [inputs, len(point) - len(self._further)])
         if not self._model.intercept:
-            intercepts = np.array([-self._at_start["total"] @ slopes / self._rows])
+            intercepts = np.array([-self._at_start["total"] @ slopes / self.federation.rows])
         intercept = np.median(intercepts) if len(intercepts) else 0
         model = {"parameters": np.append(slopes, intercept)} | self._response.mark
         if self._by_site:
@@ -132,10 +132,6 @@ class Newton(Strategy):
     def _by_site(self) -> bool:
         """Whether each client has an intercept of its own."""
         return False
-
-    @property
-    def _rows(self) -> int:
-        return int(self.federation.sizes["train"].sum())
 
     @cached_property
     def _further(self) -> dict[str, float]:
@@ -209,7 +205,7 @@ class Newton(Strategy):
         order = np.r_[inputs : len(left_out) - len(self._further), :inputs]  # any intercept first
         curvature = self._at_start["curvature"][np.ix_(order, order)]
         # A curvature that has no intercept is a difference, and may be all rounding.
-        noise = 0 if self._model.intercept else 1e-14 * self._rows
+        noise = 0 if self._model.intercept else 1e-14 * self.federation.rows
         left_out[order] = Aliased.among(curvature, noise)
         return left_out
 

@@ -29,7 +29,7 @@ class Scaffold(Strategy):
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         if not reply.sums:
             return state
-        model, n = self.federation.model, float(self.federation.sizes["train"].sum())
+        model, n = self.federation.model, float(self.federation.rows)
         step = reply["delta_y"] / float(reply["weight"])
         step[: model.trainable] *= self.server_lr  # a longer step could make a variance negative
         return {"parameters": state["parameters"] + step, "c": state["c"] + reply["delta_c"] / n}

@@ -59,12 +59,13 @@ CHANNELS = (1, 3, 4)
 MANY_CLASSES = 100
 
 
-def refuse_time_split(settings: DataSettings) -> None:
-    if settings.time_column is not None:
-        raise InputError(
-            f"data.split={settings.split} needs a table with named columns. "
-            "Use data.split=rows or data.split=clients."
-        )
+class ArrayReader(DataSettings):
+    def __post_init__(self) -> None:
+        if self.time_column is not None:
+            raise InputError(
+                f"data.split={self.split} needs a table with named columns. "
+                "Use data.split=rows or data.split=clients."
+            )
 
 
 def rows_of(name: str) -> Place:

@@ -13,7 +13,7 @@ from fedsim.base.errors import NO_MEMORY, InputError, listed
 from fedsim.base.settings import Name, locate
 from fedsim.data.arrays import common
 from fedsim.data.arrays.npz import PARTS, new_source, open_new
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import Source
 from fedsim.data.spelling import repeat_ids, spell
 from fedsim.data.tables.target import TaskName
 
@@ -30,14 +30,11 @@ class Piece(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class TorchData(DataSettings):
+class TorchData(common.ArrayReader):
     """The keys are explained in conf/data/torch.yaml."""
 
     factory: Name | None  # None on the server of a cluster
     task: TaskName
-
-    def __post_init__(self) -> None:
-        common.refuse_time_split(self)
 
     @property
     def reading_keys(self) -> set[str]:

@@ -15,7 +15,7 @@ from fedsim.data import limits
 from fedsim.data.arrays import common
 from fedsim.data.arrays.npz import PARTS, check_keys, new_source, open_new, read_client_file
 from fedsim.data.files import is_hidden
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import Source
 
 # -- Images in a folder for each class, as torchvision's ImageFolder finds and loads them.
 
@@ -24,15 +24,12 @@ DEEP_MODES = ("I", "F")  # Pillow's, of over 8 bits, which it would clip on the 
 
 
 @dataclass(kw_only=True)
-class ImageFolder(DataSettings):
+class ImageFolder(common.ArrayReader):
     """The keys are explained in conf/data/image_folder.yaml."""
 
     path: Path
     size: Count | None
     client_file: Path | None
-
-    def __post_init__(self) -> None:
-        common.refuse_time_split(self)
 
     def load(self) -> Source:
         if not self.path.is_dir():
@@ -157,7 +154,7 @@ FAILURES = (RuntimeError, OSError, EOFError, AssertionError, ValueError, struct.
 
 
 @dataclass(kw_only=True)
-class ImageSet(DataSettings):
+class ImageSet(common.ArrayReader):
     """The keys are explained in conf/data/mnist.yaml."""
 
     path: Path
@@ -175,7 +172,7 @@ class ImageSet(DataSettings):
 
     def __post_init__(self) -> None:
         check_keys(self.keys, ["client"])
-        common.refuse_time_split(self)
+        super().__post_init__()
 
     def load(self) -> Source:
         parts = [self._open(train=part == "train") for part in PARTS]

@@ -16,7 +16,7 @@ from fedsim.base.errors import InputError
 from fedsim.data.arrays import common
 from fedsim.data.arrays.common import rows_of
 from fedsim.data.files import find_files, read_text
-from fedsim.data.source import NO_LABEL, DataSettings, Source
+from fedsim.data.source import NO_LABEL, Source
 from fedsim.data.spelling import repeat_ids, spell, tidy
 from fedsim.data.tables.target import TaskName
 
@@ -109,16 +109,13 @@ class User(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Leaf(DataSettings):
+class Leaf(common.ArrayReader):
     """The keys are explained in conf/data/leaf.yaml."""
 
     path: Path
     test_path: Path | None
     shape: common.Shape | None
     task: TaskName
-
-    def __post_init__(self) -> None:
-        common.refuse_time_split(self)
 
     def load(self) -> Source:
         train_path, test_path = self.path, self.test_path

@@ -11,7 +11,7 @@ from fedsim.base.errors import InputError
 from fedsim.data import limits
 from fedsim.data.arrays import common
 from fedsim.data.files import no_such_file, read_text
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import Source
 from fedsim.data.tables.target import TaskName
 
 
@@ -23,15 +23,12 @@ class Row(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Libsvm(DataSettings):
+class Libsvm(common.ArrayReader):
     """The keys are explained in conf/data/libsvm.yaml."""
 
     path: Path
     test_path: Path | None
     task: TaskName
-
-    def __post_init__(self) -> None:
-        common.refuse_time_split(self)
 
     def load(self) -> Source:
         parts = self._parts()

@@ -14,7 +14,7 @@ from fedsim.base.settings import Name, unknown_key
 from fedsim.data import limits
 from fedsim.data.arrays import common
 from fedsim.data.files import UNREADABLE, no_such_file, read_text
-from fedsim.data.source import DataSettings, Source
+from fedsim.data.source import Source
 from fedsim.data.tables.target import TaskName
 
 PARTS = ["train", "test"]
@@ -151,7 +151,7 @@ def open_new(path: Path, keys: Keys) -> Archive:
 
 
 @dataclass(kw_only=True)
-class Npz(DataSettings):
+class Npz(common.ArrayReader):
     """The keys are explained in conf/data/npz.yaml."""
 
     path: Path
@@ -162,7 +162,7 @@ class Npz(DataSettings):
 
     def __post_init__(self) -> None:
         check_keys(self.keys, ["x", "y", "client", "is_test"])
-        common.refuse_time_split(self)
+        super().__post_init__()
 
     def load(self) -> Source:
         archive = Archive(self.path, "data.path", self.keys)
