@@ -138,7 +138,9 @@ def decide(folder: Path, name: str, approved: bool) -> None:
 
 
 def _held(folder: Path) -> list[Path]:
-    paths = sorted((folder / FOLDER).glob("*.held"))
+    # A glob would find nothing in a folder that may not be read.
+    found = (folder / FOLDER).iterdir() if (folder / FOLDER).exists() else ()
+    paths = sorted(path for path in found if path.suffix == ".held")
     return [path for path in paths if not path.with_suffix(".decided").exists()]
 
 

@@ -31,7 +31,7 @@ def identity(folder: Path, create: bool = False) -> Ed25519PrivateKey:
             scratch.write_bytes(Ed25519PrivateKey.generate().private_bytes(*form))
     try:
         key = keys.load_pem_private_key(path.read_bytes(), None)
-    except (OSError, ValueError, TypeError, UnsupportedAlgorithm):
+    except (FileNotFoundError, ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise InputError(

@@ -1,5 +1,6 @@
 """What a site's operator can see and decide: the record, approvals, and the check."""
 
+import errno
 import json
 import os
 import shutil
@@ -267,3 +268,26 @@ def test_check_tries_the_file_and_the_connection(served, command, tmp_path):
     other = initialise(tmp_path / "other", cluster.address, ["a"], 9091)
     shutil.copy(other.folder / "ca.crt", bundle)
     assert "not have this cluster's certificate" in command("check", bundle, status=1)
+
+
+@pytest.mark.parametrize(("verb", "name"), [("check", IDENTITY), ("approve", "approvals")])
+def test_what_may_not_be_read_is_neither_damaged_nor_empty(
+    tmp_path, monkeypatch, capsys, verb, name
+):
+    bundle = initialise(tmp_path / "cluster", "127.0.0.1:1", ["a"], 9091).bundle("a")
+    (bundle / "approvals").mkdir()
+
+    def forbid(owner, function):  # a file's mode would not stop root
+        allowed = getattr(owner, function)
+
+        def guarded(path=".", *more):
+            if str(path) == str(bundle / name):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return allowed(path, *more)
+
+        monkeypatch.setattr(owner, function, guarded)
+
+    for place in ((Path, "read_bytes"), (os, "listdir"), (os, "scandir")):
+        forbid(*place)
+    assert cli.main(["cluster", verb, str(bundle)]) == 1
+    assert f"{bundle / name}: permission denied" in capsys.readouterr().err
