@@ -293,8 +293,8 @@ def _drop_incomplete(source: Source, needs_features: bool) -> tuple[Source, pd.S
         return source, None
     if dropped.all():
         raise NoRowsLeft(
-            f"All {len(dropped):,} rows would be left out: {reason}. "
-            "Check data.target, or leave out the emptiest columns with data.exclude."
+            f"All {len(dropped):,} rows would be left out: {reason}. Check data.target and "
+            "any levels in data.public, or leave out the emptiest columns with data.exclude."
         )
     warning = f"{dropped.sum():,} of {len(dropped):,} rows are left out: {reason}."
     lost = pd.Series({"all": dropped.sum()})

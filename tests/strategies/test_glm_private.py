@@ -199,7 +199,8 @@ def test_intervals_that_cannot_be_trusted_are_withheld(run, words, changes, mode
         (f"{LINEAR} privacy.unit=client", "can't protect whole clients"),
         (f"{LINEAR} participation=cyclic", "privacy=gaussian participation=all"),
         (f"{LOGISTIC} rounds=8", "no result before round 9"),
-        (LINEAR.replace("p,q,r", ",".join(f"w{n}" for n in range(200))), "up to 200 columns"),
+        (LINEAR.replace("q,r", ",".join(f"w{n}" for n in range(200))), "up to 200 columns"),
+        (LINEAR.replace("p,q,r", "s,t"), "All 60 rows .* any levels in data.public"),
     ],
     ids=lambda value: value[-20:],
 )
