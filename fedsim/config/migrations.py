@@ -56,7 +56,13 @@ def with_sizes(components: list[dict[str, Any]], clients: pd.DataFrame) -> list[
     ]
 
 
-def search_state(state: Arrays) -> Arrays:
+def current_state(state: Arrays, schema: Schema, config: Config) -> Arrays:
+    """A checkpoint's state of the server, in today's form."""
+    refuse_miscoded(state, schema, config.tree["strategy"])
+    return _newton_state(_search_state(state), config.tree["strategy"])
+
+
+def _search_state(state: Arrays) -> Arrays:
     """Version 0.1 gave EM's search only `pooled`, `directions`, `counters` and two sets of fits."""
     if "champions.theta" not in state or "null" in state:
         return state
@@ -93,7 +99,7 @@ def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) 
         )
 
 
-def newton_state(state: Arrays, strategy: dict[str, Any]) -> Arrays:
+def _newton_state(state: Arrays, strategy: dict[str, Any]) -> Arrays:
     """Version 0.2 gave Cox's model a state of its own."""
     if not (str(strategy.get("_target_")).endswith(".cox.Cox") and "slopes" in state):
         return state

@@ -17,7 +17,7 @@ from fedsim.aggregation.private import Private
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import Diverged, InputError
 from fedsim.config.config import Config
-from fedsim.config.migrations import newton_state, refuse_miscoded, search_state
+from fedsim.config.migrations import current_state
 from fedsim.engine.folder import Checkpoint, History, Progress, RunFolder, extend_trail
 from fedsim.engine.private_evaluation import learn_scales
 from fedsim.method.declaration import is_built_in
@@ -115,9 +115,7 @@ class Loop:
                 "Put the old files back, or start a new run."
             )
         if saved:
-            refuse_miscoded(saved.server, self.federation.schema, config.tree["strategy"])
-            saved.server = search_state(saved.server)
-            saved.server = newton_state(saved.server, config.tree["strategy"])
+            saved.server = current_state(saved.server, self.federation.schema, config)
         first = Progress(self.federation.fingerprint, planned=config.rounds)
         self.progress = saved.progress if saved else first
         self._history = History(folder.metrics, self.progress)
