@@ -44,8 +44,7 @@ def group_charts(study: RunSet) -> Iterator[Chart]:
             found.append(_bic(result))
         found[0].notes += _kept_at_sites(run) + left_out
         for chart in found:
-            if len(study.entries) > 1:
-                chart.title += f" ({experiment.label}, seed {run.config['seed']})"
+            chart.title += study.which_run(experiment)
             yield chart
 
 
@@ -182,8 +181,7 @@ def weight_charts(study: RunSet) -> Iterator[Chart]:
     left_out: list[str] = []
     for experiment in capped(weighted, MOST_DETAILED, "experiments with weights", left_out):
         chart = _chart(experiment.first, list(left_out))
-        if len(study.entries) > 1:
-            chart.title += f" ({experiment.label}, seed {experiment.first.config['seed']})"
+        chart.title += study.which_run(experiment)
         yield chart
 
 

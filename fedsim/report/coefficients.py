@@ -34,8 +34,7 @@ def charts(study: RunSet) -> Iterator[Chart]:
     left_out: list[str] = []
     for experiment in capped(fitted, MOST_PANELS, "experiments with standard errors", left_out):
         chart = _chart(experiment.first, list(left_out))
-        if len(study.entries) > 1:
-            chart.title += f" ({experiment.label}, seed {experiment.first.config['seed']})"
+        chart.title += study.which_run(experiment)
         yield chart
 
 

@@ -109,6 +109,12 @@ class RunSet:
             for entry in experiment.entries
         ]
 
+    def which_run(self, experiment: Experiment) -> str:
+        """What ends the title of a chart of its first run, where the page has several."""
+        if len(self.entries) > 1:
+            return f" ({experiment.label}, seed {experiment.first.config['seed']})"
+        return ""
+
     def panels(
         self, notes: list[str], across: Callable[[str], bool] = lambda key: False
     ) -> dict[str, list[Experiment]]:
