@@ -1,11 +1,16 @@
 import gc
 import ipaddress
 import os
+import random
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 import fedsim  # noqa: F401  switches off Flower's and Ray's calls home before anything imports them
+from fedsim.privacy import mechanism
 from tests.support.fixtures import eager_checkpoints, own_cache, real_data, run  # noqa: F401
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -55,3 +60,19 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+# A release takes its noise key from the operating system. Here each test and each fixture has
+# a stream of keys of its own, the same in every run, so that none fails by an unlucky draw.
+_keys = random.Random()
+mechanism.secrets = SimpleNamespace(token_bytes=_keys.randbytes)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef, request):
+    _keys.seed(f"{request.node.name} {fixturedef.argname}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    _keys.seed(item.name)

@@ -13,6 +13,7 @@ import fedsim
 from fedsim.audit.attack import audit
 from fedsim.engine.experiment import resume
 from fedsim.engine.loop import Loop
+from fedsim.privacy import mechanism
 from fedsim.privacy.mechanism import Mechanism
 from tests.support.helpers import assert_same_model
 
@@ -96,7 +97,7 @@ def test_all_shares_make_up_the_one_budget_and_nothing_exact_is_saved(run, table
 
 
 def test_a_resume_keeps_the_scales_and_spends_nothing_more(run, table, tmp_path, monkeypatch):
-    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(1, count + 1)))  # one key
+    monkeypatch.setattr(mechanism.secrets, "token_bytes", lambda count: b"k" * count)  # one key
     whole, record = run(words(table), ROWS), Loop._record
 
     def stop(loop, line):
@@ -152,7 +153,7 @@ def test_one_wild_unit_moves_no_sum_by_more_than_twice_its_bound(
         return honest(self, 0 * np.array(total), place, *rest)  # so both runs ask the same next
 
     monkeypatch.setattr(Mechanism, "_noisy_statistic", noted)
-    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(1, count + 1)))  # one key
+    monkeypatch.setattr(mechanism.secrets, "token_bytes", lambda count: b"k" * count)  # one key
     frame = pd.DataFrame({"site": np.arange(12) // 3, "age": 40.0, "dose": 1.0, "ward": "p"})
     frame = frame.assign(y=np.arange(12.0))
     for value in (40.0, wild):

@@ -25,13 +25,14 @@ SIGMAS, WEIGHTS = np.array([1, 0.5, 2]), np.array([0.55, 0.3, 0.15])
 
 
 def unequal(clients, most_rows):
-    """Clients of one row and more, in unequal groups. x is 30 times, and y a 100th of, a unit."""
+    """Clients of one row and more, and their groups' shares. x is 30 units, and y a 100th."""
     rng = np.random.default_rng(0)
     sizes = np.exp(rng.uniform(0, np.log(most_rows), clients)).astype(int)
     client = np.repeat(np.arange(clients), sizes)
-    group, x = rng.choice(3, clients, p=WEIGHTS)[client], rng.normal(size=(len(client), 3))
+    groups, x = rng.choice(3, clients, p=WEIGHTS), rng.normal(size=(len(client), 3))
+    group, shares = groups[client], np.bincount(groups) / clients
     y = np.vecdot(x, THETA[group]) + rng.normal(0, SIGMAS[group])
-    return pd.DataFrame(30 * x, columns=list("abc")).assign(y=y / 100, client=client)
+    return pd.DataFrame(30 * x, columns=list("abc")).assign(y=y / 100, client=client), shares
 
 
 def fit(table, folder, words):
@@ -62,16 +63,17 @@ def test_it_finds_the_groups_and_keeps_memberships_from_the_server(run, words):
 def test_unequal_clients_groups_and_scales(tmp_path, scales):
     public = "data.public={{a:{0},b:{0},c:{0},y:{1}}}".format(*scales) if scales else ""
     words = public or "privacy.noise_source=seed"  # only a rehearsal learns exact scales
-    groups = fit(unequal(1500, 100), tmp_path / "run", words).summary["result"]["components"]
+    table, shares = unequal(1500, 100)
+    groups = fit(table, tmp_path / "run", words).summary["result"]["components"]
     slopes = 3000 * np.array([[each["coefficients"][name] for name in "abc"] for each in groups])
     assert np.linalg.norm(slopes - THETA, axis=1).max() < 0.3
-    assert [each["weight"] for each in groups] == pytest.approx(WEIGHTS, abs=0.06)
+    assert [each["weight"] for each in groups] == pytest.approx(shares, abs=0.06)
     assert [100 * each["sigma"] for each in groups] == pytest.approx(SIGMAS, rel=0.2)
 
 
 @pytest.mark.slow
 def test_no_client_passes_a_bound_and_the_noise_spends_the_budget(tmp_path, monkeypatch):
-    table, norms, deviations = unequal(600, 40), [], []
+    table, norms, deviations = unequal(600, 40)[0], [], []
     wild = table["client"] < 60
     rng = np.random.default_rng(1)
     table.loc[wild, list("abcy")] *= 10 ** rng.uniform(-9, 9, (wild.sum(), 4))
