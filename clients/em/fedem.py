@@ -148,6 +148,10 @@ def keep_own_results(
 DWARFED = 0.01  # a range, in an encoded column
 
 
+PHASES = ["train", "moments", "magnified", "own_moments", "spread", "posterior", "members"]
+PHASES += ["certainty", "information", "not_counts"]
+
+
 @dataclass(kw_only=True)
 class FedEmClient(Client):
     family: FamilyName = "auto"
@@ -157,7 +161,10 @@ class FedEmClient(Client):
 
     @property
     def declaration(self) -> Declaration:  # type: ignore[override]
-        return Declaration(sends_moments=True, sends_own_moments=self.exchange == "once")
+        once = self.exchange == "once"
+        return Declaration(
+            sends_moments=True, sends_own_moments=once, phases=dict.fromkeys(PHASES, "terms")
+        )
 
     @property
     def sends_rows(self) -> bool:  # type: ignore[override]

@@ -26,7 +26,10 @@ class PrivateEmClient(Client):
     family: FamilyName = "auto"
 
     largest_first = False
-    declaration = Declaration(sends_moments=True)
+    declaration = Declaration(
+        sends_moments=True,
+        phases=dict.fromkeys(("magnitudes", "pooled", "train", "members"), "terms"),
+    )
 
     def magnitudes(self, request: Request, cohort: Cohort) -> Reply:
         """Which powers of two are nearest to the root mean squares of its inputs and its target."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.method.client import own_changes
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.moments import PENALTIES, ridge
@@ -15,6 +16,8 @@ from ..sgd import LocalSgd
 
 @dataclass(kw_only=True)
 class BaselineClient(LocalSgd):
+    declaration = Declaration(phases=dict.fromkeys(("train", "leave_one_out", "solve"), "rows"))
+
     def leave_one_out(self, request: Request, cohort: Cohort) -> Reply:
         _, errors = ridge(self.site.train, cohort.starts, cohort.sizes, PENALTIES)
         return Reply(sums={"errors": errors.sum(axis=0)})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim import Cohort, Reply, Request
+from fedsim import Cohort, Declaration, Reply, Request
 
 from ..sgd import LocalSgd
 
@@ -18,6 +18,7 @@ from ..sgd import LocalSgd
 @dataclass(kw_only=True)
 class IfcaClient(LocalSgd):
     sends_rows = True
+    declaration = Declaration(phases=dict.fromkeys(("train", "pick"), "rows"))
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         n, deltas, rows, losses = cohort.sizes.astype(np.float32), [], [], []

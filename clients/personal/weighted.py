@@ -14,6 +14,7 @@ from fedsim.base.settings import Count
 from fedsim.data.rows import Rows, spans
 from fedsim.data.schema import log_probabilities
 from fedsim.method.client import mixed_changes
+from fedsim.method.declaration import Declaration
 from fedsim.method.node_data import NodeData
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
@@ -44,6 +45,11 @@ class PersonalClient(LocalSgd):
 
     largest_first = False
     sends_rows = True
+    declaration = Declaration(
+        phases=dict.fromkeys(
+            ("train", "moments", "validate", "embedding", "penalties", "spread"), "rows"
+        )
+    )
 
     def __post_init__(self) -> None:
         self._fold: Fold | None = None  # the latest one asked for

@@ -22,7 +22,9 @@ def _counts(request: Request) -> dict[str, str]:
 @dataclass(kw_only=True)
 class DescribeClient(Client):
     # Once they are encoded, a missing cell looks like any other.
-    declaration = Declaration(reads_cells=True, counts=_counts)
+    declaration = Declaration(
+        reads_cells=True, counts=_counts, phases={"train": "columns", "tabulate": "columns"}
+    )
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         """For each column of numbers: its known cells, their sum, and whether any is not a code."""
@@ -30,7 +32,8 @@ class DescribeClient(Client):
         for name in json.loads(request.options["numbers"]):
             values = self._column(name, cohort)
             known = values[~np.isnan(values)]
-            others = not np.isin(known, CODES).all()  # their count could be a small one
+            # Only a flag, as their count could be a small one.
+            others = name in self.site.quantities or not np.isin(known, CODES).all()
             totals.append([len(known), known.sum(), others])
         return Reply({"totals": np.reshape(np.array(totals, float), (-1, 3))})
 

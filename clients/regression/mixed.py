@@ -26,7 +26,7 @@ from fedsim.stats.moments import pack
 @dataclass(kw_only=True)
 class MixedClient(Client):
     largest_first = False
-    declaration = Declaration(sends_moments=True)
+    declaration = Declaration(sends_moments=True, phases={"moments": "terms", "train": "terms"})
 
     def moments(self, request: Request, cohort: Cohort) -> Reply:
         columns = self._columns(cohort)

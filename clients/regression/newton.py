@@ -28,7 +28,18 @@ from fedsim.stats.likelihood import Derivatives, Likelihood, Sample, named_likel
 class NewtonClient(Client):
     likelihood: Any = None  # a block that names the user's own
 
-    declaration = Declaration(sends_moments=True)
+    declaration = Declaration(
+        sends_moments=True,
+        phases={
+            "train": "terms",
+            "magnified": "terms",
+            "spread": "terms",
+            "separated": "terms",
+            "not_counts": "target",
+            "concordance": "target",
+        },
+        rows_are_terms=True,
+    )
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         rows = self._sample(request, cohort)

@@ -22,7 +22,11 @@ class PrivateGlmClient(Client):
     unit = "example"
     largest_first = False
     # A value is clamped before any product is made of it.
-    declaration = Declaration(reads_cells=True, sends_moments=True)
+    declaration = Declaration(
+        reads_cells=True,
+        sends_moments=True,
+        phases=dict.fromkeys(("products", "residuals", "whiten", "step", "last_step"), "terms"),
+    )
 
     def products(self, request: Request, rows: Cohort) -> Reply:
         """For a first linear fit."""

@@ -156,6 +156,7 @@ def _long(code: np.ndarray) -> int:
 
 KEY, COLUMNS = "site.key", "site.columns"  # phases: a site's public key; its columns' sums
 KEYS, BITS = "secure.keys", "secure.bits"  # options: all sites' signed keys; bits for a float32
+COUNTS = "site.counts"  # among its columns' sums: its rows by part, its warnings, and its lost rows
 # Two zeros, which show that the masks cancelled. Then, for each sum, 1 if it didn't fit.
 CHECK = "secure.check"
 

@@ -147,6 +147,15 @@ def pooled_columns(outlines: list[Description], levels: Levels, totals: Arrays) 
     return whole | {"ids": None if None in ids else max(ids)}
 
 
+def evened_sizes(has_rows: Arrays, totals: list[int]) -> Arrays:
+    """By part, in place of the clients' own: the total, dealt evenly to those that have any."""
+    sizes = {}
+    for (part, flags), total in zip(has_rows.items(), totals, strict=True):
+        each, rest = divmod(total, max(1, int(flags.sum())))
+        sizes[part] = flags * (each + (np.cumsum(flags) <= rest))
+    return sizes
+
+
 def has_gaps(whole: Description, rows: int) -> bool:
     """Whether any column of a table has fewer values than there are training rows."""
     columns = whole.get("columns", {}).values()

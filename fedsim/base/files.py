@@ -151,21 +151,15 @@ def locked(path: Path, busy: str) -> Iterator[None]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Without its format number. As in the rest of the config, 1e-5 is a number."""
-    return written.settled(read_marked_yaml(path))
-
-
-def read_marked_yaml(path: Path) -> dict[str, Any]:
-    """For `written.settled`, where some of its values are names."""
     stored = marked_yaml(path)
     check_format(stored, path)
-    return cast(dict[str, Any], stored)
+    return cast(dict[str, Any], written.settled(stored))
 
 
 def marked_yaml(path: Path) -> Any:
-    """As `read_marked_yaml`, of a file with no format number."""
+    """For `written.settled`, where some of its values are names."""
     try:
-        raw = path.read_bytes()
-        text = written.marked_yaml(raw.decode(json.detect_encoding(raw)))
+        text = written.marked_yaml(read_text(path))
         return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (UnicodeError, yaml.reader.ReaderError):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -180,9 +174,21 @@ def marked_yaml(path: Path) -> Any:
         ) from None
 
 
+def read_text(path: Path) -> str:
+    raw = path.read_bytes()
+    return raw.decode(json.detect_encoding(raw))
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def write_secret(path: Path, content: bytes) -> None:
+    """Only its owner can read it, at any moment."""
+    with replacing(path) as scratch:
+        scratch.touch(mode=0o600)
+        scratch.write_bytes(content)
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
@@ -254,10 +260,11 @@ def unreadable(path: Path) -> InputError:
     )
 
 
-def check_format(stored: Any, path: Path) -> None:
+def check_format(stored: Any, path: Path, latest: int = FORMAT) -> int:
     """Takes the format number out of `stored`."""
     found = stored.pop("format", None) if isinstance(stored, dict) else None
     if not isinstance(found, int):
         raise InputError(f"{path} was not written by fedsim, or is damaged.")
-    if found > FORMAT:
+    if found > latest:
         raise InputError(f"{path} has format {found}, from a later release. Upgrade fedsim.")
+    return found

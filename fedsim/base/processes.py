@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedsim.base.errors import InputError
+
 GRACE_SECONDS = 15
 PR_SET_PDEATHSIG = 1
 
@@ -46,6 +48,11 @@ def running(
             process.wait()
 
 
+def refuse_windows(what: str, otherwise: str = "") -> None:
+    if sys.platform == "win32":
+        raise InputError(f"{what} doesn't work on Windows. Run it under WSL{otherwise}.")
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -58,7 +65,7 @@ def last_words(log: Path) -> str:
 
 def pause(since: float, most: float) -> None:
     """Between polls: short just after the last event, and longer as things stay quiet."""
-    time.sleep(min(most, max(0.04, (time.monotonic() - since) / 10)))
+    time.sleep(min(most, max(0.01, (time.monotonic() - since) / 10)))
 
 
 def stop_on_sigterm() -> None:

@@ -2,10 +2,18 @@
 
 import argparse
 import json
+import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fedsim.site.charter import Charter
+
+if TYPE_CHECKING:
+    pass
 
 
 def version(arguments: argparse.Namespace) -> None:
@@ -108,12 +116,51 @@ def flower(arguments: argparse.Namespace) -> None:
 
 
 def cluster_init(arguments: argparse.Namespace) -> None:
-    from fedsim.cluster.folder import initialise
+    from fedsim.cluster import network
+    from fedsim.cluster.folder import INVITATION, initialise
 
-    sites = [name for word in arguments.sites for name in word.split(",")]
-    cluster = initialise(arguments.folder, arguments.address, sites, arguments.link_port)
-    print("Move each bundle to its site by a secure way. Its operator then edits site.yaml.")
-    print(*(f"  {cluster.bundle(site)}" for site in sites), sep="\n")
+    if arguments.sites:
+        raise InputError(
+            "Each site makes its own keys, with `fedsim cluster join`. Leave --sites out, and send "
+            "them the invitation that this command then writes."
+        )
+    folder = initialise(arguments.folder, arguments.address, arguments.link_port).folder
+    print(f"The certificate lasts until {network.expiry(folder):%Y-%m-%d}.")
+    print(f"Send {folder / INVITATION} to each site and analyst. It holds no secret.")
+
+
+def cluster_join(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.folder import Invitation
+    from fedsim.cluster.joining import join
+
+    folder = arguments.folder
+    join(folder, Invitation.read(arguments.invitation), arguments.analyst, arguments.data)
+    if not arguments.analyst:
+        print(
+            f"The site's rules are in {folder / 'site.yaml'}. Read them, and see what they publish:"
+        )
+        print(f"  {shlex.join(['fedsim', 'cluster', 'check', str(folder)])}")
+    print(f"Send {folder / 'card.yaml'} to the coordinator. It holds no secret.")
+
+
+def cluster_add(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.folder import add_members
+
+    _show_charter(add_members(arguments.folder, arguments.cards))
+    print(f"Send {arguments.folder / 'charter.yaml'} to every member, for `fedsim cluster trust`.")
+
+
+def cluster_trust(arguments: argparse.Namespace) -> None:
+    from fedsim.cluster.joining import trust
+
+    _show_charter(trust(arguments.folder, arguments.charter))
+    print("Compare it with the other members directly, and not through the coordinator.")
+
+
+def _show_charter(charter: "Charter") -> None:
+    print(f"Sites: {', '.join(charter.sites) or 'none'}")
+    print(f"Analysts: {', '.join(charter.analysts) or 'none'}")
+    print(f"The charter's fingerprint: {charter.fingerprint}")
 
 
 def cluster_server(arguments: argparse.Namespace) -> None:
@@ -129,7 +176,7 @@ def cluster_node(arguments: argparse.Namespace) -> None:
 
 
 def cluster_check(arguments: argparse.Namespace) -> None:
-    from fedsim.cluster.node import check
+    from fedsim.cluster.check import check
 
     check(_bundle(arguments.folder), arguments.overrides)
 
@@ -143,7 +190,13 @@ def cluster_log(arguments: argparse.Namespace) -> None:
 def cluster_approve(arguments: argparse.Namespace) -> None:
     from fedsim.site import approval
 
-    if arguments.id is not None:
+    if arguments.until is not None and arguments.id is not None:
+        names = (arguments.methods, arguments.columns)
+        lists = [each and [name for word in each for name in word.split(",")] for each in names]
+        approval.approve_study(arguments.folder, arguments.id, arguments.until, *lists)
+    elif arguments.until or arguments.methods or arguments.columns:
+        raise InputError("To approve a study, give the analyst's name and --until DATE.")
+    elif arguments.id is not None:
         approval.decide(_bundle(arguments.folder), arguments.id, not arguments.decline)
     elif arguments.decline:
         raise InputError("Give the id of the run to decline. Without --decline, they are shown.")
@@ -153,7 +206,7 @@ def cluster_approve(arguments: argparse.Namespace) -> None:
 
 def _bundle(folder: Path) -> Path:
     if not (folder / "site.yaml").is_file():
-        raise InputError(f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`.")
+        raise InputError(f"{folder} has no site.yaml. `fedsim cluster join` makes a site's folder.")
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from datetime import date
 from pathlib import Path
 
 from fedsim.cli import commands
@@ -197,28 +198,46 @@ def _add_flower(flower: argparse.ArgumentParser) -> None:
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     add = _subcommands(cluster)
-    init = add("init", commands.cluster_init, "write keys and a bundle for each site, or add sites")
+    init = add("init", commands.cluster_init, "make the server's folder, and an invitation")
     init.add_argument("folder", metavar="FOLDER", type=_absolute)
     init.add_argument(
         "--address",
         required=True,
         metavar="HOST:PORT",
-        help="the server's address, as the sites reach it",
+        help="the server's address, as the members reach it",
     )
-    init.add_argument("--sites", required=True, nargs="+", metavar="NAME", help="the sites' names")
     init.add_argument(
         "--link-port",
         type=int,
-        default=9091,
         metavar="PORT",
         help="the SuperLink's own port, on loopback (default: 9091)",
     )
+    init.add_argument("--sites", nargs="+", help=argparse.SUPPRESS)  # so that it can be explained
+
+    join = add(
+        "join", commands.cluster_join, "make a site's or an analyst's own keys, and its card"
+    )
+    join.add_argument("folder", metavar="FOLDER", type=_absolute, help="its name is the member's")
+    join.add_argument(
+        "--invitation", required=True, metavar="FILE", type=_absolute, help="from the coordinator"
+    )
+    role = join.add_mutually_exclusive_group()
+    role.add_argument("--data", metavar="FILE", type=_absolute, help="the site's data")
+    role.add_argument("--analyst", action="store_true", help="join as an analyst")
+
+    members = add("add", commands.cluster_add, "put members' cards in the charter")
+    members.add_argument("folder", metavar="FOLDER", type=_absolute, help="the server's")
+    members.add_argument("cards", nargs="+", metavar="CARD", type=_absolute)
+
+    trust = add("trust", commands.cluster_trust, "pin the charter, and show its fingerprint")
+    trust.add_argument("folder", metavar="FOLDER", type=_absolute, help="the member's")
+    trust.add_argument("charter", metavar="CHARTER", type=_absolute)
 
     server = add("server", commands.cluster_server, "run the SuperLink and its gateway")
     server.add_argument("folder", metavar="FOLDER", type=_absolute)
 
     node = add("node", commands.cluster_node, "run a site's node")
-    node.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    node.add_argument("folder", metavar="FOLDER", type=_absolute)
     node.add_argument(
         "--patience",
         type=float,
@@ -230,23 +249,43 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     check = add(
         "check",
         commands.cluster_check,
-        "try a site's file and connection, and say what a run would get",
+        "show a site's published table, and try its connection",
     )
-    check.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    check.add_argument("folder", metavar="FOLDER", type=_absolute)
     _add_words(check, "a run to try, as for `fedsim run`")
 
     log = add("log", commands.cluster_log, "show all that a site has sent, run by run")
-    log.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    log.add_argument("folder", metavar="FOLDER", type=_absolute)
 
     approve = add("approve", commands.cluster_approve, "show a site's held runs, or let one go on")
-    approve.add_argument("folder", metavar="BUNDLE", type=_absolute)
+    approve.add_argument("folder", metavar="FOLDER", type=_absolute)
     approve.add_argument(
         "id",
         nargs="?",
         metavar="ID",
-        help="the run to approve; without it, the held runs are shown",
+        help="a run's id or an analyst's name; without it, all that waits is shown",
     )
-    approve.add_argument("--decline", action="store_true", help="refuse that run")
+    choice = approve.add_mutually_exclusive_group()
+    choice.add_argument("--decline", action="store_true", help="refuse that run, or end her study")
+    choice.add_argument(
+        "--until", type=_day, metavar="DATE", help="approve her study, to the end of that day"
+    )
+    for key in ("methods", "columns"):
+        approve.add_argument(
+            f"--{key}",
+            nargs="+",
+            metavar="NAME",
+            help=f"the {key} of that study (default: the site's)",
+        )
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"write {text} as year-month-day, as in 2031-12-31"
+        ) from None
 
 
 def _absolute(path: str) -> Path:

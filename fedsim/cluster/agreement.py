@@ -1,4 +1,4 @@
-"""Before round 1: the server checks that the sites agree, and numbers their clients."""
+"""Before round 1: the analyst checks that the sites agree, and numbers their clients."""
 
 import hashlib
 import json
@@ -16,14 +16,15 @@ from fedsim.config.config import Config
 from fedsim.data import dataset, disagreement
 from fedsim.data.dataset import EACH_CLIENT
 from fedsim.data.disagreement import Verdict, copy_message
+from fedsim.data.rows import PARTS
 from fedsim.data.spelling import to_number
 from fedsim.data.statistics import Description, pool_moments
 from fedsim.method.federation import Census
 from fedsim.method.strategy import Strategy
 from fedsim.participation import All
+from fedsim.site.charter import FEWEST_SITES
 from fedsim.site.comparison import COMPARE, MATCH
 from fedsim.site.data import COLUMN, TARGET, settled_kinds
-from fedsim.site.keys import FEWEST_SITES
 from fedsim.site.run import versions
 
 # -- The columns and the clients.
@@ -60,7 +61,7 @@ def take_census(
     bounds = np.cumsum([0, *counts])
     shared = {"kinds": json.dumps(settled)} if settled else {}
     remarks = grid.set_up("site.split", [{"first": int(first)} | shared for first in bounds[:-1]])
-    warnings += _left_out(dict(zip(sites, remarks, strict=True)), outlines)
+    warnings += _blanked(outlines) + _left_out(dict(zip(sites, remarks, strict=True)), outlines)
     if imputing := [site for site, outline in outlines.items() if outline.get("imputes_unlisted")]:
         console.warn(  # at once, as a private run keeps no warnings about the data
             f"At {listed(imputing)}, any level that data.public doesn't list is imputed, whatever "
@@ -106,10 +107,30 @@ def take_census(
         missing=_table(missing) if missing else None,
         imputed=any(remark.get("imputed") for remark in remarks),
         scored=scored,
-        least_scored=max(outline.get("least_scored", 1) for outline in outlines.values()),
+        most_groups={
+            part: min(each["groups"][part] for each in remarks) for part in PARTS[1:] if secure
+        },
+        vouched=_vouched([remark.get("ample", []) for remark in remarks]),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
     return census, list(settled)
+
+
+def _vouched(ample: list[list[str]]) -> list[str]:
+    """The cells that have enough people at some site. No site needs to hear of its own."""
+    counts = Counter(cell for cells in ample for cell in cells)
+    return sorted(cell for cell, count in counts.items() if count < len(ample))
+
+
+def _blanked(outlines: dict[str, Any]) -> list[str]:
+    shares = [
+        f"{each['blanked']}% at {site}" for site, each in outlines.items() if each.get("blanked")
+    ]
+    said = (
+        "So that no small group can be singled out, some cells are blanked in the sites' published "
+        f"tables, and count as missing: up to {listed(shares, 10)}. Rare levels lose most."
+    )
+    return [said] if shares else []
 
 
 def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
@@ -117,12 +138,8 @@ def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
     if not (losing := [site for site, remark in remarks.items() if "lost" in remark]):
         return []
     kept = pd.Series({site: remark["kept"] for site, remark in remarks.items() if "kept" in remark})
-    if any(remarks[site]["lost"] is None for site in losing):
-        whose = f" at {listed(losing, 10)}. Under secure sums, only they know how many"
-    else:
-        lost = pd.Series({site: remarks[site]["lost"] for site in losing})
-        whose = f": {dataset.by_owner(lost, kept)}"
-    warnings = [f"Rows with a missing cell are left out{whose}.{dataset.main_owner(kept)}"]
+    whose = dataset.by_owner(pd.Series({site: remarks[site]["lost"] for site in losing}), kept)
+    warnings = [f"Rows with a missing cell are left out: {whose}.{dataset.main_owner(kept)}"]
     for site in losing:
         if gone := sorted({*(remarks[site].get("missing") or ())} - {*outlines[site]["names"]}):
             warnings.append(f"No row is left of these clients of site {site}: {listed(gone)}.")
@@ -247,6 +264,8 @@ def _copies(grid: SiteGrid, points: dict[str, bytes]) -> list[list[str]]:
 
 # -- What the server refuses of a secure run, before any site is asked.
 
+UNMASKED = "Or use runtime.secure=false, if the sites' operators have set `secure: false`."
+
 
 def check_secure_run(config: Config) -> None:
     strategy, privacy = config.strategy, config.privacy
@@ -254,32 +273,34 @@ def check_secure_run(config: Config) -> None:
         if getattr(type(strategy), hook) is not getattr(Strategy, hook):
             raise InputError(
                 f"strategy={config.strategy_name} reads each site's reply itself, which secure "
-                "sums hide. Use a method written with `request` and `update`, such as fedavg."
+                "sums hide. Use a method written with `request` and `update`, such as fedavg. "
+                + UNMASKED
             )
     if config.participation.dropout:
-        raise InputError("A secure sum needs every site. Use participation.dropout=0.")
+        raise InputError(f"A secure sum needs every site. Use participation.dropout=0. {UNMASKED}")
     if config.data.test_client is not None or config.data.split == EACH_CLIENT:
         raise InputError(
             "Secure sums can't leave a client out, as the sums with it and without it would show "
-            "its own. Use data.split=rows."
+            f"its own. Use data.split=rows. {UNMASKED}"
         )
     asks_everyone = privacy is not None and strategy.unit == "example"
     adds_noise = privacy is not None and privacy.trust != "central"
     if not (isinstance(config.participation, All) or asks_everyone or adds_noise):
         raise InputError(
             "Secure sums over changing clients would show the difference between them. Use "
-            "participation=all, or have the sites add noise with privacy.trust=distributed."
+            "participation=all, or have the sites add noise with privacy.trust=distributed. "
+            + UNMASKED
         )
 
 
-def check_secure_sites(sites: list[str], min_nodes: int | None) -> None:
-    if len(sites) < FEWEST_SITES:
+def check_secure_sites(sites: list[str], known: list[str], min_nodes: int | None) -> None:
+    if len(known) < FEWEST_SITES:
         raise InputError(
             f"Secure sums need {FEWEST_SITES} sites or more, as each of two could subtract its own "
-            "sum from the total. Add a site, or use runtime.secure=false."
+            f"sum from the total. Add a site. {UNMASKED}"
         )
-    if min_nodes not in (None, len(sites)):
+    if set(sites) != set(known) or min_nodes not in (None, len(sites)):
         raise InputError(
             "A secure sum needs every site, as two sums that differ by one site would show that "
-            "site's. Leave runtime.min_nodes out."
+            f"site's. Leave runtime.sites and runtime.min_nodes out. {UNMASKED}"
         )

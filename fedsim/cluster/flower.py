@@ -1,39 +1,46 @@
-"""Flower's Control and Runtime APIs. A deployment uses no other private part of Flower.
+"""Flower's SuperLink as a relay of bytes. A deployment uses no other private part of Flower.
 
-Flower runs with `--isolation process`, and we take the place of the processes that it would start
-for each run and each message. So the app that is submitted is only a stub, and is never loaded.
+Its Control API starts a stub of a run, which is never loaded. An analyst then speaks to its Runtime
+API, and each node to its Fleet API, so nothing ever fetches a bundle of code. A small message
+travels whole. A large one is announced, and follows in pieces, each of which is retried by itself.
 """
 
 import hashlib
-import os
-import ssl
-import threading
+import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives import serialization
-from flwr.app import ConfigRecord, Message, MessageType, Metadata, RecordDict
-from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import SubStatus
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto, run_from_proto
-from flwr.proto import control_pb2, fab_pb2, recorddict_pb2, runtime_pb2
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
+from flwr.common import serde
+from flwr.common.constant import SUPERLINK_NODE_ID, SubStatus
+from flwr.proto import control_pb2, fab_pb2, fleet_pb2, heartbeat_pb2, message_pb2, runtime_pb2
+from flwr.proto.node_pb2 import Node
+from flwr.proto.recorddict_pb2 import ConfigRecordValue
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
-from flwr.supercore.retry import RetryInvoker, exponential
 from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.superlink.grid import HttpGrid
-from flwr.supernode.runtime import run_clientapp
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fedsim.base.errors import InputError
 
 Unreachable = httpx.HTTPError
-HEARTBEAT_SECONDS = 10
-RETRY_SECONDS = 5
-PIECE = 2**22  # bytes
+Retry = Callable[[Callable[[Any], Any], Any], Any]  # makes a call, again while the network fails
+
+HEARTBEAT_SECONDS = 10  # the least that Flower allows
+PIECE = 2**20  # bytes
+MOST_PULLED = 32  # replies in one call
+CLOCK_SECONDS = 300  # by which an analyst's clock may be behind the server's
 STUB = b"""\
 [project]
 name = "fedsim"
@@ -46,168 +53,301 @@ clientapp = "stub:app"
 """
 
 
-def hasten_pulls() -> None:
-    """Flower waits a second if a message is announced but not yet whole. We often look so soon."""
-    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
-        sooner = {"initial_backoff": 0.03, "backoff_cap": 1, "max_tries_per_object": None}
-        pull.__kwdefaults__ = (pull.__kwdefaults__ or {}) | sooner
+class _Over:
+    """For Flower's clients, which would each make a connection of their own, in their own way."""
+
+    def __init__(self, http: httpx.Client, *interceptors: Any) -> None:
+        self._base_url, self._client = str(http.base_url).rstrip("/"), http
+        self._interceptors, self._retry_invoker = interceptors, None
 
 
-class Link:
-    """A run on the SuperLink, seen from its host."""
+_Control, _Runtime, _Fleet = (
+    type(kind.__name__, (_Over, kind), {})
+    for kind in (ControlHttpClient, RuntimeHttpClient, FleetHttpClient)
+)
 
-    def __init__(self, grid: HttpGrid, task: Any) -> None:
-        self._grid, self._task = grid, task
 
-    def online(self) -> dict[str, tuple[int, str]]:
-        """By the name that a node's key is registered under: its id, and since when it is there."""
-        return {n.name: (n.node_id, n.last_activated_at) for n in self._grid.get_nodes()}
+# -- What a message says, as bytes.
 
-    def push(self, node: int, content: RecordDict, seconds: float) -> str:
-        metadata = Metadata(
-            run_id=self._task.run.run_id,
-            message_id="",
-            src_node_id=self._task.context.node_id,
-            dst_node_id=node,
-            reply_to_message_id="",
-            group_id="",
-            created_at=time.time(),
-            ttl=seconds,
-            message_type=MessageType.TRAIN,
-            src_task_id=self._task.task_id,
+
+def to_bytes(said: RecordDict | Error) -> bytes:
+    if isinstance(said, Error):
+        return message_pb2.Message(error=serde.error_to_proto(said)).SerializeToString()
+    return message_pb2.Message(content=serde.recorddict_to_proto(said)).SerializeToString()
+
+
+def from_bytes(data: bytes) -> RecordDict | Error:
+    message = message_pb2.Message.FromString(data)
+    if message.HasField("error"):
+        return serde.error_from_proto(message.error)
+    return serde.recorddict_from_proto(message.content)
+
+
+def as_message(content: RecordDict) -> Message:
+    """At a node, where no Message can be made until the process has an identity."""
+    TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
+    return Message(content, 1, MessageType.TRAIN)
+
+
+# -- Bytes, as a message and its pieces.
+
+
+class Parcel:
+    """On its way out."""
+
+    def __init__(self, data: bytes, **metadata: Any) -> None:
+        self.id, self.size = secrets.token_hex(32), len(data)
+        starts = range(0, len(data), PIECE) if len(data) > PIECE else ()
+        pieces = (ConfigRecord({"piece": data[at : at + PIECE]}).deflate() for at in starts)
+        self.pieces = {hashlib.sha256(piece).hexdigest(): piece for piece in pieces}
+        self.message = message_pb2.Message(
+            metadata=message_pb2.Metadata(
+                message_id=self.id, message_type=MessageType.TRAIN, **metadata
+            )
         )
-        message = Message(content=_packed(content), metadata=metadata)  # type: ignore[call-overload]
-        return next(iter(self._grid.push_messages([message])), "")
+        whole = ConfigRecordValue(bytes=b"" if self.pieces else data)
+        self.message.content.items.add(key="whole").config_record.items.add(key="data", value=whole)
+        children = [message_pb2.ObjectTree(object_id=name) for name in self.pieces]
+        self.tree = message_pb2.ObjectTree(object_id=self.id, children=children)
 
-    def pull(self, message_id: str) -> Message | None:
-        reply = next(iter(self._grid.pull_messages([message_id])), None)
-        if reply is not None and reply.has_content():
-            reply.content = _unpacked(reply.content)
-        return reply
+    def upload(self, client: Any, node: int, session: str, retry: Retry) -> None:
+        whose: dict[str, Any] = {"node": Node(node_id=node), "run_id": self.message.metadata.run_id}
+        for name, piece in self.pieces.items():
+            request = message_pb2.PushObjectRequest(
+                **whose, session_id=session, object_id=name, object_content=piece
+            )
+            retry(client.PushObject, request)
+
+
+class Lost(Exception):
+    """The relay no longer has the rest of a message."""
+
+
+@dataclass
+class Delivery:
+    """On its way in."""
+
+    message: Any
+    tree: Any
+    _pieces: list[bytes] = field(default_factory=list)
+
+    def download(self, client: Any, node: int, retry: Retry) -> bytes | None:
+        """None while the sender is still uploading."""
+        whose = {"node": Node(node_id=node), "run_id": self.message.metadata.run_id}
+        if not self.tree.children:
+            records = (item.config_record for item in self.message.content.items)
+            return b"".join(item.value.bytes for record in records for item in record.items)
+        for child in self.tree.children[len(self._pieces) :]:
+            request = message_pb2.PullObjectRequest(**whose, object_id=child.object_id)
+            found = retry(client.PullObject, request)
+            if not found.object_found:
+                raise Lost
+            if not found.object_available:
+                return None
+            try:
+                self._pieces.append(bytes(ConfigRecord.inflate(found.object_content)["piece"]))  # type: ignore[arg-type]
+            except (ValueError, KeyError, TypeError):
+                raise Lost from None
+        done = message_pb2.ConfirmMessageReceivedRequest(
+            **whose, message_object_id=self.tree.object_id
+        )
+        retry(client.ConfirmMessageReceived, done)
+        return b"".join(self._pieces)
+
+
+# -- The server's side.
 
 
 class Control:
-    """The SuperLink's routes that the gateway keeps from the sites."""
+    """The SuperLink's routes that the gateway keeps from everyone."""
 
-    def __init__(self, port: int, authority: Path, secret: Path) -> None:
-        bypass_proxies()
-        hasten_pulls()
-        self._address, self._authority, self._secret = f"127.0.0.1:{port}", authority, secret
-        self._verify = ssl.create_default_context(cafile=authority)
-        self._client = ControlHttpClient(f"https://{self._address}", verify=self._verify)
-
-    def close(self) -> None:
-        self._client.close()
-
-    def registered(self) -> list[str]:
-        return [
-            node.name for node in self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info
-        ]
-
-    def register(self, name: str, public_key: bytes) -> None:
-        pem = serialization.load_ssh_public_key(public_key).public_bytes(
-            serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    def __init__(self, http: httpx.Client, secret: bytes) -> None:
+        signer = SuperExecAuthHttpInterceptor(
+            master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
         )
-        self._client.RegisterNode(control_pb2.RegisterNodeRequest(public_key=pem, name=name))
+        self._http, self._client, self._executor = http, _Control(http), _Runtime(http, signer)
+        self._registered: dict[tuple[str, str], int] = {}
 
-    @contextmanager
-    def submitted(self) -> Iterator[Link]:
-        """All our runs look alike to Flower, so it is no matter if two take each other's task."""
+    def answers(self) -> bool:
+        try:
+            self._client.ListNodes(control_pb2.ListNodesRequest())
+        except Unreachable:
+            return False
+        return True
+
+    def register(self, logins: dict[str, str]) -> None:
+        """Just these sites, by name."""
+        for gone in self._registered.keys() - logins.items():
+            node = self._registered.pop(gone)
+            self._client.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=node))
+        for name, login in logins.items() - self._registered.keys():
+            key = _pem(serialization.load_ssh_public_key(login.encode()))
+            request = control_pb2.RegisterNodeRequest(public_key=key, name=name)
+            self._registered[name, login] = self._client.RegisterNode(request).node_id
+
+    def start_run(self) -> dict[str, Any]:
+        """A ticket. All our runs look alike, so it is no matter if two take each other's task."""
+        from flwr.cli.build import build_fab_from_files  # it is slow to load
+
         app = build_fab_from_files({"pyproject.toml": STUB, "stub.py": b"app = None\n"})[0]
         fab = fab_pb2.Fab(hash_str=hashlib.sha256(app).hexdigest(), content=app)
         self._client.StartRun(control_pb2.StartRunRequest(fab=fab))
-        url = f"https://{self._address}"
-        with _executor(url, self._secret, self._verify) as executor:
-            token = _acquire(executor, TaskType.SERVER_APP)
-        if not token:
+        wish = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
+        if not (token := self._executor.AcquireTask(wish).token):
             raise Unreachable("Something else took the run. Is a flower-superexec running?")
-        grid = HttpGrid(self._address, False, self._authority.read_bytes(), token=token)
-        # Flower's own would try for ever.
-        grid._retry_invoker = RetryInvoker(exponential, httpx.TransportError, None, RETRY_SECONDS)
-        with grid._runtime_client as client, _task(client):
-            task = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
-            grid.set_run(run_from_proto(task.run))
-            yield Link(grid, task)
+        client = _Runtime(self._http, RuntimeTokenHttpInterceptor(token))
+        task = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
+        return {"token": token, "run": task.run.run_id, "task": task.task_id}
 
 
-class Inbox:
-    """The messages that a SuperNode on this machine has received."""
-
-    def __init__(self, port: int, secret: Path) -> None:
-        bypass_proxies()
-        hasten_pulls()
-        self._url = f"http://127.0.0.1:{port}"
-        # No TLS on loopback, but an empty context saves loading the system's certificates.
-        self._verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._executor = _executor(self._url, secret, self._verify)
-
-    def close(self) -> None:
-        self._executor.close()
-
-    def serve(self, answer: Callable[[Message], Message]) -> bool:
-        """Answer a message, if one is waiting."""
-        try:
-            token = _acquire(self._executor, TaskType.CLIENT_APP)
-        except httpx.TransportError:  # it is still starting
-            return False
-        if token:
-            interceptors = [RuntimeTokenHttpInterceptor(token)]
-            client = RuntimeHttpClient(self._url, interceptors=interceptors, verify=self._verify)
-            with client, _task(client):
-                message, context, _, _ = run_clientapp.pull_task_input(client)
-                message.content = _unpacked(message.content)
-                reply = answer(message)
-                if reply.has_content():
-                    reply.content = _packed(reply.content)
-                run_clientapp.push_message(client, reply, context)
-        return bool(token)
+# -- An analyst's side.
 
 
-def bypass_proxies() -> None:
-    """For loopback, in this process and its children. A site may need its proxy for the rest."""
-    for name in ("no_proxy", "NO_PROXY"):
-        hosts = os.environ.get(name, os.environ.get(name.swapcase(), "")).split(",")
-        os.environ[name] = ",".join(dict.fromkeys(filter(None, [*hosts, "127.0.0.1"])))
+class Relay:
+    def __init__(self, http: httpx.Client, ticket: dict[str, Any], retry: Retry) -> None:
+        self._client = _Runtime(http, RuntimeTokenHttpInterceptor(ticket["token"]))
+        self._ticket, self._retry = ticket, retry
+        self._arriving: dict[str, Delivery] = {}  # by the request's id
 
+    def online(self) -> dict[str, tuple[int, str]]:
+        """By the name that a node's key is registered under: its id, and since when it is there."""
+        nodes = self._retry(self._client.GetNodes, runtime_pb2.GetNodesRequest()).nodes
+        return {node.name: (node.node_id, node.last_activated_at) for node in nodes}
 
-def _packed(content: RecordDict) -> RecordDict:
-    """In as few records as may be: Flower makes an HTTP request for each, and two for an array."""
-    data = recorddict_to_proto(content).SerializeToString()
-    pieces = (data[first : first + PIECE] for first in range(0, len(data), PIECE))
-    return RecordDict({str(i): ConfigRecord({"piece": piece}) for i, piece in enumerate(pieces)})
+    def push(self, requests: dict[int, bytes], seconds: float) -> list[str]:
+        """By node. It gives their ids."""
+        run, task = self._ticket["run"], self._ticket["task"]
+        whose = {"run_id": run, "src_task_id": task, "src_node_id": SUPERLINK_NODE_ID}
+        when = {"created_at": time.time(), "ttl": seconds + CLOCK_SECONDS}
+        parcels = [Parcel(data, dst_node_id=n, **whose, **when) for n, data in requests.items()]
+        for batch in _batches(parcels, max(1, PIECE // max(each.size for each in parcels))):
+            request = runtime_pb2.PushAppMessagesRequest(
+                messages_list=[each.message for each in batch],
+                message_object_trees=[each.tree for each in batch],
+            )
+            pushed = self._retry(self._client.PushMessages, request)
+            for parcel in batch:
+                parcel.upload(self._client, SUPERLINK_NODE_ID, pushed.session_id, self._retry)
+        return [parcel.id for parcel in parcels]
 
+    def pull(self, ids: Collection[str]) -> dict[str, bytes | Lost | None]:
+        """The replies that there are, by their requests' ids. None is one that is on its way."""
+        self._arriving = {name: each for name, each in self._arriving.items() if name in ids}
+        found: dict[str, bytes | Lost | None] = {}
+        for batch in _batches([name for name in ids if name not in self._arriving], MOST_PULLED):
+            request = runtime_pb2.PullAppMessagesRequest(message_ids=batch)
+            pulled = self._retry(self._client.PullMessages, request)
+            for message, tree in zip(
+                pulled.messages_list, pulled.message_object_trees, strict=True
+            ):
+                if (name := message.metadata.reply_to_message_id) not in ids:
+                    continue
+                if message.HasField("error"):  # Flower's own: the node or the message is gone
+                    found[name] = Lost()
+                else:
+                    self._arriving[name] = Delivery(message, tree)
+        for name, delivery in self._arriving.items():
+            try:
+                found[name] = delivery.download(self._client, SUPERLINK_NODE_ID, self._retry)
+            except Lost as lost:
+                found[name] = lost
+        self._arriving = {
+            name: each for name, each in self._arriving.items() if found[name] is None
+        }
+        return found
 
-def _unpacked(content: RecordDict) -> RecordDict:
-    pieces: list[Any] = [content[str(number)]["piece"] for number in range(len(content))]
-    return recorddict_from_proto(recorddict_pb2.RecordDict.FromString(b"".join(pieces)))
+    def beat(self) -> None:
+        self._client.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
 
-
-def _executor(url: str, secret: Path, verify: ssl.SSLContext) -> RuntimeHttpClient:
-    signer = SuperExecAuthHttpInterceptor(
-        master_secret=secret.read_bytes(), protected_methods={"/flwr.proto.Runtime/AcquireTask"}
-    )
-    return RuntimeHttpClient(url, interceptors=[signer], verify=verify)
-
-
-def _acquire(executor: RuntimeHttpClient, kind: TaskType) -> str:
-    return executor.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=[kind])).token
-
-
-@contextmanager
-def _task(client: RuntimeHttpClient) -> Iterator[None]:
-    """Keeps a task alive, and tells Flower how it ended."""
-    done, status = threading.Event(), SubStatus.FAILED
-
-    def beat() -> None:
-        while not done.wait(HEARTBEAT_SECONDS):
-            with suppress(Unreachable, RuntimeError):
-                client.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
-
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-        status = SubStatus.COMPLETED
-    finally:
-        done.set()
+    def end(self) -> None:
         with suppress(Unreachable):
-            client.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status=status))
+            ending = runtime_pb2.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED)
+            self._client.PushTaskOutput(ending)
+
+
+def _batches(items: list[Any], size: int) -> Iterator[list[Any]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+# -- A site's side.
+
+
+def login_keys() -> tuple[bytes, str]:
+    """Private and public, in the form that Flower takes."""
+    key, keys = ec.generate_private_key(ec.SECP384R1()), serialization
+    return (
+        key.private_bytes(keys.Encoding.PEM, keys.PrivateFormat.OpenSSH, keys.NoEncryption()),
+        spelled(key.public_key()),
+    )
+
+
+def spelled(key: ec.EllipticCurvePublicKey) -> str:
+    form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+    return key.public_bytes(*form).decode()
+
+
+def read_login(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_ssh_private_key(path.read_bytes(), None)
+    except (FileNotFoundError, ValueError, TypeError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise InputError(
+            f"{path} is missing or damaged. Restore it; or remove it, run `fedsim cluster join` "
+            "again, and have the new card put in the charter."
+        )
+    return key
+
+
+class Mailbox:
+    def __init__(self, http: httpx.Client, key: ec.EllipticCurvePrivateKey, retry: Retry) -> None:
+        self._client = _Fleet(http, NodeAuthHttpInterceptor(key, key.public_key()))
+        self._key, self._retry, self._node = _pem(key.public_key()), retry, Node()
+
+    def enter(self) -> None:
+        wish = fleet_pb2.ActivateNodeRequest(
+            public_key=self._key, heartbeat_interval=HEARTBEAT_SECONDS
+        )
+        self._node = Node(node_id=self._retry(self._client.ActivateNode, wish).node_id)
+
+    def leave(self) -> None:
+        """Or its place would be kept for two heartbeats."""
+        with suppress(Unreachable):
+            self._client.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=self._node.node_id))
+
+    def beat(self) -> None:
+        self._client.SendNodeHeartbeat(
+            heartbeat_pb2.SendNodeHeartbeatRequest(
+                node=self._node, heartbeat_interval=HEARTBEAT_SECONDS
+            )
+        )
+
+    def serve(self, answer: Callable[[bytes], bytes]) -> bool:
+        """Answer a request, if one is waiting."""
+        client, node, retry = self._client, self._node.node_id, self._retry
+        pulled = retry(client.PullMessages, fleet_pb2.PullMessagesRequest(node=self._node))
+        if not pulled.messages_list:
+            return False
+        delivery = Delivery(pulled.messages_list[0], pulled.message_object_trees[0])
+        while (data := delivery.download(client, node, retry)) is None:
+            time.sleep(0.02)
+        asked = delivery.message.metadata
+        parcel = Parcel(
+            answer(data),
+            src_node_id=node,
+            dst_node_id=SUPERLINK_NODE_ID,
+            reply_to_message_id=asked.message_id,
+            **{key: getattr(asked, key) for key in ("run_id", "created_at", "ttl")},
+        )
+        request = fleet_pb2.PushMessagesRequest(
+            node=self._node, messages_list=[parcel.message], message_object_trees=[parcel.tree]
+        )
+        parcel.upload(client, node, retry(client.PushMessages, request).session_id, retry)
+        return True
+
+
+def _pem(key: Any) -> bytes:
+    form = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    return key.public_bytes(*form)

@@ -1,15 +1,12 @@
-"""A cluster's folder, on the server's host, and the bundles that it hands to the sites."""
+"""The coordinator's folder: the server's certificate, the invitation and the charter."""
 
 import ipaddress
-import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from importlib import resources
 from pathlib import Path
-from string import Template
 
-import numpy as np
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -17,17 +14,104 @@ from cryptography.hazmat.primitives.serialization import (
     Encoding,
     NoEncryption,
     PrivateFormat,
-    PublicFormat,
+    load_ssh_public_key,
 )
 
 from fedsim.base import files, settings
-from fedsim.base.errors import InputError, listed
-from fedsim.data.spelling import natural_categories
-from fedsim.site.budget import Ledger
-from fedsim.site.keys import MOST_SITES
+from fedsim.base.errors import InputError
+from fedsim.cluster import network, templates
+from fedsim.site.charter import CHARTER, Card, Charter, Paper
 from fedsim.site.settings import parse_address
 
-# -- The server's certificate and the sites' keys.
+INVITATION = "invitation.yaml"
+LINK_PORT = 9091
+
+
+class Invitation(Paper, frozen=True):
+    server: str
+    authority: str  # its certificate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    folder: Path
+    address: str  # of the gateway, as the members reach it
+    link_port: settings.Count  # of the SuperLink, on loopback
+
+    @classmethod
+    def open(cls, folder: Path) -> "Cluster":
+        if not (folder / "cluster.yaml").is_file():
+            raise InputError(f"{folder} has no cluster.yaml. `fedsim cluster init` makes one.")
+        stored = files.read_yaml(folder / "cluster.yaml")
+        return cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
+
+    def charter(self) -> Charter:
+        path = self.folder / CHARTER
+        return Charter.read(path) if path.exists() else Charter(members=[])
+
+
+def initialise(folder: Path, address: str, link_port: int | None = None) -> Cluster:
+    """Make a cluster. Of one that exists, it renews a certificate that is about to expire."""
+    host, port = parse_address(address, "--address")
+    if not (folder / "cluster.yaml").exists():
+        _create(folder, host, port, LINK_PORT if link_port is None else link_port)
+    cluster = Cluster.open(folder)
+    if cluster.address != f"{host}:{port}" or link_port not in (None, cluster.link_port):
+        raise InputError(
+            f"{folder} was made for {cluster.address}, with --link-port {cluster.link_port}. Give "
+            "that, or a new folder."
+        )
+    if not _is_certified(folder):
+        authority, certificate, key = certificates(host)
+        files.write_secret(folder / "server.key", key)
+        files.write_secret(folder / "server.crt", certificate)
+        files.write_secret(folder / network.AUTHORITY, authority)
+    if not (folder / "executor.key").exists():
+        files.write_secret(folder / "executor.key", secrets.token_bytes(32))
+    authority_text = (folder / network.AUTHORITY).read_text("ascii")
+    Invitation(server=cluster.address, authority=authority_text).write(folder / INVITATION)
+    templates.write_service("server", folder)
+    return cluster
+
+
+def add_members(folder: Path, paths: list[Path]) -> Charter:
+    """A card takes the place of an earlier one of its name."""
+    earlier, cards = Cluster.open(folder).charter().members, list(map(_read_card, paths))
+    names = {card.name for card in cards}
+    kept = [card for card in earlier if card.name not in names]
+    charter = Charter(members=[*kept, *dict.fromkeys(cards)]).checked()
+    charter.write(folder / CHARTER)
+    return charter
+
+
+def _read_card(path: Path) -> Card:
+    card, key = Card.read(path), None
+    with suppress(ValueError):
+        key = load_ssh_public_key((card.login or "").encode())
+    if card.role == "site" and not isinstance(key, ec.EllipticCurvePublicKey):
+        raise InputError(f"{path} has no valid key to log in with. Ask for the card again.")
+    return card
+
+
+def _create(folder: Path, host: str, port: int, link_port: int) -> None:
+    if not 0 < link_port < 65536 or link_port == port:
+        raise InputError(f"--link-port must be a port from 1 to 65535 other than {port}.")
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty, and is no cluster. Give a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    described = f"format: {files.FORMAT}\naddress: {host}:{port}\nlink_port: {link_port}\n"
+    files.write_text(folder / "cluster.yaml", described)
+
+
+def _is_certified(folder: Path) -> bool:
+    with suppress(InputError):
+        is_whole = all((folder / name).exists() for name in ("server.key", "server.crt"))
+        return is_whole and network.expiry(folder) > datetime.now(UTC) + network.NOTICE
+    return False
+
+
+# -- The server's certificate.
 
 LIFETIME = timedelta(days=5 * 365)
 KEY_USES = (
@@ -56,15 +140,6 @@ def certificates(host: str) -> tuple[bytes, bytes, bytes]:
     return first, second, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
 
-def node_keys() -> tuple[bytes, bytes]:
-    """Private and public, in the form that Flower takes."""
-    key = ec.generate_private_key(ec.SECP384R1())
-    return (
-        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()),
-        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
-    )
-
-
 def _draft(
     name: str, key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey
 ) -> x509.CertificateBuilder:
@@ -90,130 +165,3 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
         return x509.DNSName(host)
-
-
-# -- The folder and the bundles.
-
-SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cluster:
-    folder: Path
-    address: str  # of the gateway, as the sites reach it
-    link_port: settings.Count  # of the SuperLink, on loopback
-
-    @classmethod
-    def open(cls, folder: Path) -> "Cluster":
-        if not (folder / "cluster.yaml").is_file():
-            raise InputError(f"{folder} has no cluster.yaml. `fedsim cluster init` makes one.")
-        stored = files.read_yaml(folder / "cluster.yaml")
-        return cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
-
-    @property
-    def sites(self) -> list[str]:
-        """In natural order, which numbers their clients."""
-        return in_order([path.stem for path in self.folder.glob("keys/*.pub")])
-
-    def public_key(self, site: str) -> Path:
-        return self.folder / "keys" / f"{site}.pub"
-
-    def bundle(self, site: str) -> Path:
-        return self.folder / "sites" / site
-
-
-def in_order(names: list[str]) -> list[str]:
-    return natural_categories(np.arange(len(names)), names).categories.tolist() if names else []
-
-
-def initialise(folder: Path, address: str, sites: list[str], link_port: int) -> Cluster:
-    """Make a cluster, or add sites to one. Nothing is ever overwritten."""
-    host, port = parse_address(address, "--address")
-    if not 0 < link_port < 65536 or link_port == port:
-        raise InputError(f"--link-port must be a port from 1 to 65535 other than {port}.")
-    exists = (folder / "cluster.yaml").exists()
-    _check_names(sites, Cluster.open(folder).sites if exists else [])
-    try:
-        if not exists:
-            _create(folder, host, port, link_port)
-        cluster = Cluster.open(folder)
-        if cluster.address != f"{host}:{port}":
-            raise InputError(
-                f"{folder} was made for {cluster.address}. Give that, or a new folder."
-            )
-        for site in sites:
-            _add_site(cluster, site)
-    except OSError as error:
-        raise InputError(f"The cluster's files can't be written: {error}.") from None
-    return cluster
-
-
-def _check_names(new: list[str], old: list[str]) -> None:
-    if bad := [name for name in new if not SITE_NAME.fullmatch(name)]:
-        raise InputError(
-            f"These can't name a site: {listed(map(repr, bad))}. Use up to 32 letters, digits, "
-            "dots, dashes and underscores, and begin with a letter or digit."
-        )
-    lower = [name.lower() for name in [*old, *new]]
-    if len(lower) > MOST_SITES:
-        raise InputError(
-            f"A cluster can have up to {MOST_SITES} sites. A site can host many clients."
-        )
-    if twice := [name for name in dict.fromkeys(new) if lower.count(name.lower()) > 1]:
-        raise InputError(f"The cluster would have two sites named {listed(twice)}. Name each once.")
-
-
-def _create(folder: Path, host: str, port: int, link_port: int) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty, and is no cluster. Give a new folder.")
-    authority, certificate, key = certificates(host)
-    listen = f"{host}:{port}" if _is_loopback(host) else port
-    described = f"format: {files.FORMAT}\naddress: {host}:{port}\nlink_port: {link_port}\n"
-    _write(
-        folder,
-        {
-            "ca.crt": authority,
-            "server.crt": certificate,
-            "server.key": key,
-            "executor.key": secrets.token_bytes(32),
-            "nginx.conf": _filled("nginx.conf", listen=listen, link_port=link_port),
-            "cluster.yaml": described.encode(),
-        },
-    )
-
-
-def _add_site(cluster: Cluster, name: str) -> None:
-    if cluster.bundle(name).exists():
-        raise InputError(
-            f"{cluster.bundle(name)} is left from an earlier site of that name. Move it away. "
-            "A site that comes back must keep its own ledger.json."
-        )
-    private, public = node_keys()
-    bundle = {
-        "site.yaml": _filled("site.yaml", format=files.FORMAT, name=name, address=cluster.address),
-        "ca.crt": (cluster.folder / "ca.crt").read_bytes(),
-        "node.key": private,
-        "ledger.json": Ledger.EMPTY.encode(),
-    }
-    _write(cluster.bundle(name), bundle)
-    _write(cluster.public_key(name).parent, {cluster.public_key(name).name: public})
-
-
-def _write(folder: Path, contents: dict[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o700)
-    for name, content in contents.items():
-        (folder / name).touch(mode=0o600, exist_ok=False)
-        (folder / name).write_bytes(content)
-
-
-def _filled(template: str, **values: object) -> bytes:
-    text = (resources.files("fedsim.cluster") / "templates" / template).read_text("utf-8")
-    return Template(text).substitute(values).encode()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -2,13 +2,11 @@
 
 import json
 import math
-import queue
 import secrets
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError, listed
 from fedsim.base.processes import pause
 from fedsim.cluster import flower
+from fedsim.cluster.analyst import Arrival, Link, Online
 from fedsim.method.strategy import Strategy
 from fedsim.privacy.settings import TRAIN
 from fedsim.protocol.channel import LocalGrid
@@ -29,6 +28,7 @@ from fedsim.protocol.messages import (
     BEGIN,
     CHANGED,
     EXPORT,
+    PING,
     RELEASE,
     ROWS,
     SCORE,
@@ -42,19 +42,15 @@ from fedsim.protocol.messages import (
 )
 from fedsim.site.comparison import COMPARE, MATCH
 
-# -- The server's side of one exchange with the sites: deadlines, rejoining, and the quorum.
+# -- The analyst's side of one exchange with the sites: deadlines, rejoining, and the quorum.
 
-LOOK_SECONDS = 1.0  # between looks at who is online
-PING = "site.ping"  # a phase that a node answers at once, with nothing
 PING_SECONDS = 5.0  # before the first, and for a reply to follow the answer to one
 LONGEST_PING_SECONDS = 60.0
+AGAIN_SECONDS = 1.0  # before a request is sent again
 PROBLEMS = {
     ErrorCode.FAILED: "failed, for a reason that is in its operator's log",
     ErrorCode.MALFORMED: "sent a malformed reply",
 }
-
-Online = dict[str, tuple[int, str]]  # as `Link.online` gives it
-Arrival = Message | Exception
 
 
 @dataclass
@@ -70,33 +66,45 @@ class PendingRequest:
     A node answers in order: if a later ping comes back and the reply doesn't, one of them is lost.
     """
 
-    def __init__(self, link: flower.Link, connection: tuple[int, str]) -> None:
-        self._link, self._connection = link, connection
+    def __init__(self, id_: str, connection: tuple[int, str]) -> None:
+        self.id, self.ping, self.connection = id_, "", connection
+        self.is_over = self.is_arriving = False
         self._began = time.monotonic()
-        self._next_ping, self._overtaken = self._began + PING_SECONDS, math.inf
+        self._next_ping, self._again = self._began + PING_SECONDS, math.inf
 
-    def lost(self, connection: tuple[int, str]) -> bool:
+    def is_lost(self, connection: tuple[int, str]) -> bool:
         """A site that has connected anew has lost it too."""
-        return connection != self._connection or time.monotonic() > self._overtaken + PING_SECONDS
+        return connection != self.connection or time.monotonic() > self._again
 
-    def ping_if_due(self, over: threading.Event) -> None:
+    def send_again(self, seconds: float) -> None:
+        self._again = min(self._again, time.monotonic() + seconds)
+
+    def wants_ping(self) -> bool:
+        """Ever less often, as a site that is only slow has to answer them all afterwards."""
         now = time.monotonic()
-        if now < self._next_ping or self._overtaken < now:
-            return
-        # Ever less often, as a site that is only slow has to answer them all afterwards.
-        until = self._next_ping = now + min(now - self._began, LONGEST_PING_SECONDS)
-        ping = RecordDict({"config": ConfigRecord({"phase": PING})})
-        pushed = self._link.push(self._connection[0], ping, LONGEST_PING_SECONDS)
-        _watch(self._link, pushed, self._hear, lambda: over.is_set() or time.monotonic() > until)
+        if now < self._next_ping or self._again < math.inf or self.is_arriving:
+            return False
+        self._next_ping = now + min(now - self._began, LONGEST_PING_SECONDS)
+        return True
 
-    def _hear(self, arrival: Arrival) -> None:
-        # Flower itself answers, with an error, for a ping that expired behind a long request.
-        if isinstance(arrival, Message) and not arrival.has_error():
-            self._overtaken = time.monotonic()
+    def hear(self, arrivals: dict[str, Arrival]) -> Arrival:
+        """Gives the reply, once it is whole."""
+        if self.ping in arrivals:
+            if isinstance(arrivals[self.ping], RecordDict) and not self.is_arriving:
+                self.send_again(PING_SECONDS)
+            self.ping = ""
+        if self.id in arrivals:
+            self.is_arriving, self._again = True, math.inf
+            self.is_over = arrivals[self.id] is not None
+        return arrivals.get(self.id)
+
+    @property
+    def awaited(self) -> list[str]:
+        return [] if self.is_over else [self.id, *filter(None, [self.ping])]
 
 
 def exchange(
-    link: flower.Link,
+    link: Link,
     contents: dict[str, RecordDict],
     seconds: float,
     may_miss: Callable[[Online], int],
@@ -105,43 +113,30 @@ def exchange(
 
     A request is sent again if it, or its reply, was lost, and while the site holds it for approval.
     """
-    outcome, deadline, over = Outcome(), time.monotonic() + seconds, threading.Event()
-    arrivals: queue.Queue[tuple[str, Arrival]] = queue.Queue()
-    pendings: dict[str, PendingRequest] = {}
-
-    def send(site: str, connection: tuple[int, str], left: float) -> None:
-        pushed = link.push(connection[0], contents[site], left)
-        pendings[site] = PendingRequest(link, connection)
-        _watch(link, pushed, lambda arrival: arrivals.put((site, arrival)), over.is_set)
-
-    waiting, next_look = set(contents), 0.0
-    held: set[str] = set()
-    try:
-        while waiting and (left := deadline - time.monotonic()) > 0:
-            if time.monotonic() >= next_look and arrivals.empty():
-                with reaching():
-                    online = link.online()
-                    for site in sorted(waiting & online.keys()):
-                        if site not in pendings or pendings[site].lost(online[site]):
-                            send(site, online[site], left)
-                        else:
-                            pendings[site].ping_if_due(over)
-                next_look = time.monotonic() + LOOK_SECONDS
-            absent = len(waiting) + len(outcome.errors)
-            if waiting.isdisjoint(online) and absent <= may_miss(online):
-                break
-            with suppress(queue.Empty):
-                site, arrival = arrivals.get(timeout=min(left, LOOK_SECONDS))
-                if site in waiting and _is_held(arrival):
-                    pendings.pop(site, None)  # so that the next look asks again
-                    if site not in held:
-                        console.say(f"Waiting up to {seconds:g} s for the approval of site {site}")
-                    held.add(site)
-                elif site in waiting and _settles(site, arrival, outcome):
-                    waiting.remove(site)
-    finally:
-        over.set()
-    if time.monotonic() >= deadline and (unapproved := sorted(held & waiting)):
+    outcome, began = Outcome(), time.monotonic()
+    waiting, held, pendings = set(contents), set[str](), dict[str, PendingRequest]()
+    while waiting and (left := began + seconds - time.monotonic()) > 0:
+        with reaching():
+            online = link.online()
+            _send(link, {site: contents[site] for site in sorted(waiting)}, pendings, left)
+            pause(began, most=1)
+            arrivals = link.pull([name for each in pendings.values() for name in each.awaited])
+        for site, pending in list(pendings.items()):
+            if (arrival := pending.hear(arrivals)) is None:
+                continue
+            code = arrival.code if isinstance(arrival, Error) else None
+            if code == ErrorCode.HELD and site not in held:
+                console.say(f"Waiting up to {seconds:g} s for the approval of site {site}")
+                held.add(site)
+            if code in (ErrorCode.HELD, ErrorCode.ABSENT):
+                pending.send_again(AGAIN_SECONDS)
+            else:
+                _settle(site, arrival, outcome)
+                waiting.remove(site)
+                del pendings[site]
+        if waiting.isdisjoint(online) and len(waiting) + len(outcome.errors) <= may_miss(online):
+            return outcome
+    if unapproved := sorted(held & waiting):
         raise RunError(
             f"These sites did not approve the run in {seconds:g} s: {listed(unapproved)}. Their "
             "operators can still do so, with `fedsim cluster approve`; then give the same command "
@@ -150,57 +145,42 @@ def exchange(
     return outcome
 
 
+def _send(
+    link: Link, contents: dict[str, RecordDict], pendings: dict[str, PendingRequest], left: float
+) -> None:
+    """Those of the requests that are new or lost, and any pings that are due."""
+    online = link.online()
+    there = [site for site in contents if site in online]
+    if due := [s for s in there if s not in pendings or pendings[s].is_lost(online[s])]:
+        ids = link.push({site: contents[site] for site in due}, left)
+        pendings |= {site: PendingRequest(ids[site], online[site]) for site in due}
+    if slow := [site for site in there if pendings[site].wants_ping()]:
+        ping = RecordDict({"config": ConfigRecord({"phase": PING})})
+        for site, pushed in link.push(dict.fromkeys(slow, ping), LONGEST_PING_SECONDS).items():
+            pendings[site].ping = pushed
+
+
 @contextmanager
 def reaching() -> Iterator[None]:
     try:
         yield
     except flower.Unreachable as error:
         raise RunError(
-            f"The SuperLink was lost ({str(error).splitlines()[0]}). Start `fedsim cluster server` "
-            "again, and then continue with `fedsim resume`."
+            f"The server was lost ({(str(error).splitlines() or ['no answer'])[0]}). Once `fedsim "
+            "cluster server` can be reached again, continue with `fedsim resume`."
         ) from None
 
 
-def _watch(
-    link: flower.Link, pushed: str, hear: Callable[[Arrival], None], done: Callable[[], bool]
-) -> None:
-    """In a thread, as Flower waits for up to two hours for a reply that was half uploaded."""
-
-    def poll() -> None:
-        began = time.monotonic()
-        while not done():
-            pause(began, most=1)
-            try:
-                if (reply := link.pull(pushed)) is not None:
-                    return hear(reply)
-            except flower.Unreachable:
-                continue
-            except Exception as error:  # what the site sent is no message
-                return hear(error)
-
-    threading.Thread(target=poll, daemon=True).start()
-
-
-def _is_held(arrival: Arrival) -> bool:
-    if isinstance(arrival, Exception) or not arrival.has_error():
-        return False
-    return arrival.error.code == ErrorCode.HELD
-
-
-def _settles(site: str, arrival: Arrival, outcome: Outcome) -> bool:
-    if isinstance(arrival, Exception):
-        outcome.errors[site] = ErrorCode.MALFORMED
-    elif not arrival.has_error():
-        outcome.replies[site] = arrival.content
-    elif arrival.error.code in (ErrorCode.REFUSED, ErrorCode.STOPPED):
-        kind = InputError if arrival.error.code == ErrorCode.REFUSED else RunError
-        reason = "".join(filter(str.isprintable, str(arrival.error.reason)[:1000]))
+def _settle(site: str, arrival: RecordDict | Error, outcome: Outcome) -> None:
+    if not isinstance(arrival, Error):
+        outcome.replies[site] = arrival
+    elif arrival.code in (ErrorCode.REFUSED, ErrorCode.STOPPED):
+        kind = InputError if arrival.code == ErrorCode.REFUSED else RunError
+        reason = "".join(filter(str.isprintable, str(arrival.reason)[:1000]))
         raise kind(f"Site {site} refuses the run. {reason}")
-    elif arrival.error.code in (ErrorCode.FAILED, ErrorCode.NEW_KEY):
-        outcome.errors[site] = ErrorCode(arrival.error.code)
-    else:  # Flower's own: the node is gone, and may yet come back
-        return False
-    return True
+    else:
+        is_known = arrival.code in (ErrorCode.FAILED, ErrorCode.NEW_KEY)
+        outcome.errors[site] = ErrorCode(arrival.code) if is_known else ErrorCode.MALFORMED
 
 
 # -- The sites' replies to a run's set-up, kept so that it can be resumed while some are absent.
@@ -322,7 +302,7 @@ OPENING = (*SETUP, COMPARE, MATCH)
 class SiteGrid(LocalGrid):
     def __init__(
         self,
-        link: flower.Link,
+        link: Link,
         sites: list[str],
         seconds: float,
         quorum: int,
@@ -335,6 +315,7 @@ class SiteGrid(LocalGrid):
         self._session = secrets.token_hex(16)
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
         self._recalled = recalled
+        self._has_keys = False
         self._introductions: Introductions = {site: {} for site in sites}
         self._strategy, self._validator = (
             strategy,
@@ -388,6 +369,10 @@ class SiteGrid(LocalGrid):
     ) -> tuple[dict[str, RecordDict], dict[str, ErrorCode]]:
         options = next(iter(contents.values()))["config"]
         phase = str(options["phase"])
+        # An earlier run of the link has agreed on keys. A site that has lost its own will say so.
+        if phase == KEY and not self._has_keys and self._link.keys:
+            self._has_keys = True
+            return self._link.keys, {}
         spare = len(self._nodes) - self._quorum
         may_miss = spare if spare and not self._needs_all(phase) else 0
         sent = {site: self._with_steps(site, content) for site, content in contents.items()}
@@ -414,6 +399,8 @@ class SiteGrid(LocalGrid):
             }
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
+        if phase == KEY:
+            self._has_keys, self._link.keys = True, outcome.replies
         if phase == BEGIN:
             secrets_folder = Path(str(options["secrets_folder"]))
             store_introductions(secrets_folder, self._introductions, str(options["run"]))
@@ -456,6 +443,7 @@ class SiteGrid(LocalGrid):
         if options["phase"] in SETUP:
             steps.setdefault(str(options["phase"]), options)
             options = {"phase": options["phase"]}
-        setup = {"session": self._session, "steps": json.dumps(list(steps.values()))}
+        setup = {"session": self._session, "connection": self._link.id}
+        setup["steps"] = json.dumps(list(steps.values()))
         records = {"config": ConfigRecord(options), "setup": ConfigRecord(dict(setup))}
         return RecordDict({"arrays": content["arrays"], **records})

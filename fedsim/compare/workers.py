@@ -7,9 +7,8 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from multiprocessing import forkserver
 
-from fedsim.base.processes import environment
+from fedsim.base.processes import environment, refuse_windows
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -20,6 +19,9 @@ def workers(jobs: int) -> Iterator[Executor | None]:
     if jobs == 1:
         yield None
         return
+    refuse_windows(f"jobs={jobs}", ", or use jobs=1")
+    from multiprocessing import forkserver
+
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fedsim.compare.running"])
     share = str(max(1, (os.cpu_count() or 1) // jobs))

@@ -18,6 +18,7 @@ from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings, Loader, Source
 from fedsim.data.statistics import Description
 from fedsim.method.client import Client
+from fedsim.method.declaration import is_built_in
 from fedsim.method.federation import Census
 from fedsim.method.node import Node
 from fedsim.method.strategy import Strategy
@@ -76,6 +77,9 @@ class Runtime(ABC):
         """When a study opens: the rows for all its fits, where this process is to hold them."""
         return None
 
+    def join_study(self, first: "Runtime") -> None:  # noqa: B027
+        """Before a fit of an open study: `first` is in a session for as long as that is open."""
+
     @abstractmethod
     def open(self, config: "Config") -> tuple[Grid, Census]: ...
 
@@ -111,6 +115,12 @@ class Config(RunSettings):
     @property
     def hides_clients(self) -> bool:
         return self.is_release and self.strategy.unit == "client"
+
+    @property
+    def shows_sizes(self) -> bool:
+        """Whether the method may need each client's number of rows, which masks otherwise hide."""
+        strategy, sends_rows = self.strategy, self.make_client().sends_rows
+        return sends_rows or strategy.declaration.reads_sizes or not is_built_in(strategy)
 
     @property
     def score_share(self) -> float:

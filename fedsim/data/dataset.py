@@ -46,7 +46,9 @@ def split(
     for part, fraction in ((TEST, test_fraction), (VALIDATION, settings.validation_fraction)):
         if not fraction or not len(left := np.flatnonzero(parts == TRAIN)):
             continue
-        if settings.split == "clients":
+        if source.folds is not None:
+            held = source.folds[left] == part
+        elif settings.split == "clients":
             rng = randomness.generator(settings.split_seed, PARTS[part])
             held = _whole_clients(owners[left], fraction, rng)
         elif source.time is not None:
@@ -245,7 +247,7 @@ def partition_and_split(
         (TEST, settings.test_fraction),
         (VALIDATION, settings.validation_fraction),
     ):
-        if fraction and not (is_site_of_others or np.any(parts == held)):
+        if fraction and source.folds is None and not (is_site_of_others or np.any(parts == held)):
             warnings.append(
                 f"No row could be held out as a {PARTS[held]} row, as each client must keep one "
                 "to train on. Try data.split=clients."

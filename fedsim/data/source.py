@@ -34,6 +34,9 @@ class Source:
     is_test: np.ndarray | None = None
     # For `split=last:COLUMN`: a number a row, larger for later rows.
     time: np.ndarray | None = None
+    # At a site with a published table: each row's number there, and the part that it is fixed in.
+    origin: np.ndarray | None = None
+    folds: np.ndarray | None = None
     # The number of token ids, where the reader fixes it whatever the rows.
     vocabulary: int | None = None
     # What generated synthetic data.
@@ -45,7 +48,7 @@ class Source:
     def take(self, rows: np.ndarray, *warnings: str) -> "Source":
         """Those rows, with a warning of any client that has none left."""
         taken = {}
-        for name in ("x", "y", "client", "is_test", "time"):
+        for name in ("x", "y", "client", "is_test", "time", "origin", "folds"):
             if (values := getattr(self, name)) is not None:
                 values = values.take(rows, axis=0)
                 is_levels = isinstance(values, pd.Categorical)

@@ -1,6 +1,7 @@
 """Reaching the nodes, and agreeing with them on how rows are encoded."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -8,9 +9,11 @@ import pandas as pd
 from fedsim.aggregation import masks, secure
 from fedsim.aggregation.door import Plain, Query
 from fedsim.aggregation.secure import Secure
+from fedsim.base.errors import counted
 from fedsim.config.config import Config
 from fedsim.data.contrasts import with_formula
 from fedsim.data.partition import DEALT_AT_RANDOM
+from fedsim.data.rows import PARTS
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description, pool_schema
 from fedsim.data.tables.sheet import case_warnings
@@ -30,11 +33,19 @@ def connect(config: Config) -> Federation:
 
     described = ask("node.describe")
     descriptions = told = described[DESCRIPTION]
-    if config.runtime.masks_sums() and not config.data.public:
-        levels = secure.all_levels(told)
+    sizes, has_own_sizes = described.rows, config.shows_sizes or not config.runtime.masks_sums()
+    if config.runtime.masks_sums():
+        levels = {} if config.data.public else secure.all_levels(told)
         totals = ask(masks.COLUMNS, levels=json.dumps(levels)).sums
-        descriptions = [secure.pooled_columns(told, levels, totals)]
-        census.imputed = secure.has_gaps(descriptions[0], int(described["train"].sum()))
+        *rows, warnings, lost = totals[masks.COUNTS].tolist()
+        if not has_own_sizes:
+            sizes = secure.evened_sizes({part: sizes[part] for part in PARTS}, rows)
+        census.warnings += _of_all_sites(warnings, lost, sum(rows))
+        if config.data.public:  # it gave only the numbers of rows, which no guarantee covers
+            aggregator.phases.remove(masks.COLUMNS)
+        else:
+            descriptions = [secure.pooled_columns(told, levels, totals)]
+            census.imputed = secure.has_gaps(descriptions[0], rows[0])
     schema = pooled_schema(config, descriptions, census.target)
     census.warnings += config.runtime.compare_sites(config, told, descriptions, census.target)
     if config.runtime.deployed:
@@ -45,15 +56,19 @@ def connect(config: Config) -> Federation:
     if config.start is not None:
         schema = config.start.encoding_for(schema)
         census.fingerprint += f" from {config.start.checksum}"
-    model, total_rows = config.build_model(schema), int(described["train"].sum())
+    model, total_rows = config.build_model(schema), int(sizes["train"].sum())
     schema = model.schema
-    encoded = ask("node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows)
+    vouched = {"vouched": json.dumps(census.vouched)} if census.vouched else {}
+    encoded = ask(
+        "node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows, **vouched
+    )
     state_bytes = int(encoded["state_bytes"])
     return Federation(
         **vars(census),
         channel=channel,
         aggregator=aggregator,
-        sizes=described.rows,
+        sizes=sizes,
+        has_own_sizes=has_own_sizes,
         scale=config.data.scale,
         public=bool(config.data.public),
         description=descriptions[0] if config.data.public else {},
@@ -69,6 +84,17 @@ def connect(config: Config) -> Federation:
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),
     )
+
+
+def _of_all_sites(warnings: int, lost: int, kept: int) -> Iterator[str]:
+    """Under secure sums, only the sites know whose these are."""
+    if lost:
+        yield f"{lost:,} of {lost + kept:,} rows are left out, as they have a missing cell."
+    if warnings:
+        yield (
+            f"The sites have {counted(warnings, 'warning')} about their data. Ask their operators "
+            "to look at the nodes' output."
+        )
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:

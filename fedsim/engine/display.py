@@ -33,7 +33,8 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
         f", with {trained.min():,} to {trained.max():,} training rows each "
         f"(median {np.median(trained):,.0f})"
     )
-    say(f"Clients  {federation.population:,}{'' if hides_clients else each}{others}")
+    each *= federation.has_own_sizes and not hides_clients
+    say(f"Clients  {federation.population:,}{each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if federation.missing is not None:
         cells = federation.missing.drop(columns=LEFT_OUT, errors="ignore")

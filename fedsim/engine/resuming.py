@@ -19,6 +19,7 @@ from fedsim.privacy.plan import Plan
 
 FREE_KEYS = ("device", "out", "workdir", "evaluate_every")
 PATIENCE_KEYS = ("deadline", "min_nodes", "wait")  # of a cluster
+CLUSTER_KEYS = ("cluster", *PATIENCE_KEYS)  # her folder may move: a fingerprint tells the sites
 PATH_KEYS = ("path", "test_path", "client_file")  # the data may move: a fingerprint tells them
 
 
@@ -76,7 +77,7 @@ def _read_plan(folder: RunFolder) -> tuple[Plan, dict[str, Any]]:
 def _bound_keys(tree: dict[str, Any]) -> dict[str, Any]:
     # The plan has the most rounds itself, and fewer only release less.
     bound = {key: value for key, value in tree.items() if key not in (*FREE_KEYS, "rounds")}
-    bound["runtime"] = {k: v for k, v in bound["runtime"].items() if k not in PATIENCE_KEYS}
+    bound["runtime"] = {k: v for k, v in bound["runtime"].items() if k not in CLUSTER_KEYS}
     bound["data"] = {k: v for k, v in bound["data"].items() if k not in FREE_KEYS + PATH_KEYS}
     return json.loads(json.dumps(bound))
 
@@ -126,10 +127,14 @@ def _refuse_unknown_nodes(folder: RunFolder, tree: dict[str, Any], command: list
 
 def _changed(folder: RunFolder, tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """The config that the run is working towards, with the command's words."""
-    keys = [f"runtime.{key}" for key in PATIENCE_KEYS] + [DOWNLOAD, ADDRESS]
+    keys = [f"runtime.{key}" for key in CLUSTER_KEYS] + [DOWNLOAD, ADDRESS]
     others = [key for key in keys if key.partition(".")[2] in tree.get(key.partition(".")[0], ())]
     allowed = ("rounds", "device", *_data_paths(tree), *others)
     values = parse_values(overrides, allowed, ["resume", str(folder.path)], tree)
+    if "runtime.cluster" in values and not (
+        values["runtime.cluster"] and tree["runtime"]["cluster"]
+    ):
+        raise InputError("A run can't move between real sites and a rehearsal. Start a new run.")
     values.pop(DOWNLOAD, None)  # it holds for this command alone
     if "device" in values and "device" in tree.get("data", ()):  # where text is encoded
         values["data.device"] = values["device"]

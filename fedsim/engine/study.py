@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,7 +16,7 @@ from fedsim.base.errors import InputError, NodeLost, RunError, explained, explan
 from fedsim.base.settings import REQUIRED
 from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check
-from fedsim.config.config import Config
+from fedsim.config.config import Config, Runtime
 from fedsim.data.source import Loader
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine import connecting, frames
@@ -84,6 +85,8 @@ class Study:
         self._words = written_words.split(words) if isinstance(words, str) else list(words)
         self._frame, self._is_closed = frame, False
         self._held: Loader | None = None
+        self._runtime: Runtime | None = None  # whose session lasts until the study is closed
+        self._session = ExitStack()
         # By group and key, what no fit may change: as it was given, and with absolute paths.
         self._fixed: dict[tuple[str, str], tuple[Any, Any]] = {}
 
@@ -92,6 +95,7 @@ class Study:
 
     def __exit__(self, *error: object) -> None:
         self._held, self._frame, self._is_closed = None, None, True
+        self._session.close()
 
     @explained()
     def fit(self, formula: str | None = None, *words: str, on_round: OnRound | None = None) -> Run:
@@ -146,7 +150,11 @@ class Study:
             raise InputError("Each fit has a folder of its own, so give `out` to fit().")
         # The study's own method may be undecided, or need a formula.
         config = self._config(_with_any_target(tree) | {"strategy": DESCRIBE})
-        self._held = config.runtime.hold(config)
+        with ExitStack() as stack:
+            stack.enter_context(config.runtime.session())
+            self._held, self._runtime = config.runtime.hold(config), config.runtime
+            self._session = stack.pop_all()
+        weakref.finalize(self, self._session.close)
         for group, keys in (("data", config.data.reading_keys), ("runtime", CONNECTION_KEYS)):
             for key in ["_target_", *sorted(keys)]:
                 self._fixed[group, key] = tree[group].get(key), config.tree[group].get(key)
@@ -170,6 +178,8 @@ class Study:
     def _config(self, tree: Tree) -> Config:
         config = check(tree)
         config.held = self._held
+        if self._runtime is not None:
+            config.runtime.join_study(self._runtime)
         if self._frame is not None:
             frames.attach(self._frame, config)
         return config

@@ -27,7 +27,7 @@ from fedsim.method.client import Client
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.metrics import ranking, scores
-from fedsim.metrics.scores import GROUPS_FILE, RANDOM_GROUPS, groups_of
+from fedsim.metrics.scores import GROUPS_FILE, groups_of
 from fedsim.privacy.settings import SCORES
 from fedsim.protocol.messages import EXPORT, GROUPED, INFLUENCE, SCORE, SHARED, Reply, to_json_array
 from fedsim.stats.families import FAMILY, MIXTURE, Response
@@ -104,8 +104,7 @@ def _grouping(loop: Loop, part: str) -> dict[str, str | int]:
     if not federation.secure:
         return {GROUPED: "clients" if loop.config.data.split == "clients" else "rows"}
     # Every site must fill every group, or a group's total would be that of fewer sites.
-    by_site = np.diff(np.r_[0, np.cumsum(federation.sizes[part])][federation.bounds])
-    count = min(RANDOM_GROUPS, int(by_site.min()) // federation.least_scored)
+    count = federation.most_groups[part]
     return {GROUPED: count} if count > 1 else {}
 
 
@@ -157,28 +156,27 @@ def _is_score(key: str) -> bool:
 def secure_statement(federation: Federation, config: Config) -> dict[str, Any]:
     """The `secure` block of summary.json."""
     sites, privacy = len(federation.bounds) - 1, config.privacy
-    bare = "its clients' names and sizes, its columns' names"
+    bare = f"its clients' names{' and sizes' * federation.has_own_sizes}, its columns' names"
     if not federation.public:
         bare += " and levels, any number of token ids"
     if privacy is None:
         bare += (
-            ", its number of warnings, whether it left out rows, the values of a target that has "
-            "only one or two, which of its columns disagree with the other sites', whether "
-            "another site holds the same rows"
+            ", which cells of their cross tables have enough people, which of its columns disagree "
+            "with the other sites'"
         )
     noisy = privacy is not None and privacy.trust != "central"
     sentences = [
-        f"A server that follows the protocol learns only the total of each sum over all {sites} "
-        "sites. Together with some of the sites, it learns the total of the others.",
-        f"Without masks, it learns each site's timings, {bare}, and any results for each client "
-        "that a site with allow_rows sends.",
-        "The sites learn the config, the pooled scales, and all that the server sends in a round.",
+        f"The analyst learns only the total of each sum over all {sites} sites. Together with some "
+        "of the sites, she learns the total of the others. The server can read no message.",
+        f"Without masks, she learns each site's timings, {bare}, and any results for each client "
+        "that the method asks for.",
+        "The sites learn the config, the pooled scales, and all that she sends in a round.",
         "The totals have the sites' own noise."
         if noisy
-        else "The totals have no noise when the server sees them, and can still reveal a site or "
-        "a row, for example through a level or a group that only one site has.",
-        "A server that cheats can choose a model that isolates one site, and a site can send "
-        "wrong numbers unnoticed. The protocol has had no outside review.",
+        else "The totals have no noise when she sees them, and can still reveal a site, for "
+        "example through a level that only it has.",
+        "An analyst who rewrites the program can choose a model that isolates one site, and a site "
+        "can send wrong numbers unnoticed. The protocol has had no outside review.",
     ]
     return {"sites": sites, "statement": sentences}
 
@@ -208,7 +206,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     privacy, spent = _privacy(loop)
 
     clients = pd.DataFrame({"client": federation.names})
-    clients = clients.assign(**{f"{part}_rows": sizes for part, sizes in federation.sizes.items()})
+    for part, sizes in federation.sizes.items():
+        clients[f"{part}_rows"] = sizes if federation.has_own_sizes else np.nan
     tables = scores.tables() | {
         "clients.csv": clients.join(
             [pd.DataFrame(report.clients | spent).convert_dtypes(), *scores.by_client]

@@ -21,7 +21,16 @@ class Declaration:
     private_halves: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     works_from_bounds: bool = False  # the public ones, so that no budget goes on scales
 
+    reads_sizes: bool = False  # each client's own, so that they aren't masked under secure sums
+
     # By the client half:
+    # What the sums of each phase are made of, for a site's gate, which refuses any other phase:
+    # its `rows` as a whole, their `target`, each of their `columns`, or a formula's `terms` too.
+    phases: Mapping[str, Literal["rows", "target", "columns", "terms"]] = field(
+        default_factory=lambda: {"train": "rows"}
+    )
+    # Its results for each client are sums that a term for the client would give too.
+    rows_are_terms: bool = False
     reads_cells: bool = False  # it gets the rows as they were read too, in `site.cells`
     sends_moments: bool = False  # sums of products of the columns, which a site checks as a whole
     sends_own_moments: bool = False  # those of each client by itself

@@ -34,7 +34,10 @@ class Census:
     missing: pd.DataFrame | None  # empty cells by client and column, and the rows left out
     imputed: bool  # whether any of them are filled in
     scored: np.ndarray  # whether each client gives its scores
-    least_scored: int = 1  # under secure sums: the rows that a site needs in a group of scores
+    # Under secure sums: by part, how many groups of scores every site can fill; and the cells of
+    # cross tables in which some site has enough people.
+    most_groups: dict[str, int] = field(default_factory=dict)
+    vouched: list[str] = field(default_factory=list)
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     truth: Arrays = field(default_factory=dict)  # of generated data
 
@@ -92,6 +95,7 @@ class Federation(Census):
     deployed: bool
     must_cover: bool  # whether a question outside the privacy plan is refused, and not just listed
     secure: bool  # whether the server sees only the total of the nodes' sums
+    has_own_sizes: bool  # or else masks have hidden them, and `sizes` has only the right totals
     state_bytes: int  # that all clients remember between rounds
     state_on_disk: bool
     description: Description  # with data.public: what it says of each column

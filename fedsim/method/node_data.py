@@ -87,6 +87,7 @@ class NodeData:
     private: bool = False
     least_rows: int = 1  # in a batch of local training, where a site's rules ask for more
     batches: RowBatches | None = None  # for a method whose unit is the row
+    quantities: Collection[str] = ()  # the columns whose values a site won't count one by one
     door: Door = field(default_factory=Door)
     # At a site that sends no rows. It takes a file's name, each row's client, and the table.
     keep: "Callable[[str, np.ndarray, pd.DataFrame], None] | None" = None

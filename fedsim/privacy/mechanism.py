@@ -31,9 +31,7 @@ def secret_randomness(plan: Plan, seed: int, secrets_folder: Path, fresh: bool) 
     path = secrets_folder / "key"
     if fresh and not path.exists():
         secrets_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with files.replacing(path) as scratch:
-            scratch.touch(mode=0o600)
-            scratch.write_bytes(_with_checksum(secrets.token_bytes(KEY_BYTES)))
+        files.write_secret(path, _with_checksum(secrets.token_bytes(KEY_BYTES)))
     stored = path.read_bytes() if path.is_file() else b""
     key = stored[:KEY_BYTES]
     # Earlier releases stored the key alone.

@@ -116,7 +116,7 @@ def never_covered(plan: Plan, deployed: bool) -> list[str]:
         items.append("how many clients and rows train, and how many are held out")
     if deployed:
         items.append(
-            "what the server sees of a site: its clients' names and sizes, its turns, and whether "
+            "what the analyst sees of a site: its clients' names and sizes, its turns, and whether "
             "its rules let the run pass"
         )
     return [

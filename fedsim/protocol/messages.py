@@ -25,6 +25,7 @@ SHARED = "score.shared"  # the option that sets the clients' own models aside
 GROUPED = "score.grouped"  # the option that asks for totals by random groups, and says how
 INFLUENCE = "score.influence"  # the array that asks for those of the AUC alone
 OCCASION = "draws.occasion"  # the option that tells the questions of a user's strategy apart
+PING = "site.ping"  # a phase that a site answers at once, with nothing
 NODE = "node."  # begins a phase that the node answers itself
 BEGIN, RESCALE = "node.begin", "node.rescale"
 # The phases that set a node up, in order. Only a site needs the first two, and only a run with

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from flwr.serverapp import Grid
 from pydantic import StrictBool
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError, listed, suggest
 from fedsim.base.settings import REQUIRED, Count, Names, Positive
-from fedsim.cluster import flower, server
 from fedsim.cluster.agreement import (
     check_secure_run,
     check_secure_sites,
@@ -21,17 +21,21 @@ from fedsim.cluster.agreement import (
     refuse_other_codes,
     take_census,
 )
-from fedsim.cluster.folder import Cluster, in_order
+from fedsim.cluster.analyst import Analyst, Link
 from fedsim.cluster.grid import Introductions, SiteGrid, reaching, recall_introductions, run_of
-from fedsim.cluster.server import throw_away
+from fedsim.cluster.rehearsal import throw_away
 from fedsim.config.config import Config, Runtime
 from fedsim.data.partition import Auto, Natural
 from fedsim.data.public import require_public
+from fedsim.data.spelling import natural_categories
 from fedsim.data.statistics import Description
 from fedsim.data.tables import level_order
 from fedsim.method.federation import Census
 from fedsim.runtimes.local import findings, simulated_data
+from fedsim.site.charter import FEWEST_SITES
 from fedsim.site.settings import PATHS
+
+Reached = tuple[Link, list[str], Callable[[], None]]  # as `throw_away` gives it
 
 
 @dataclass(kw_only=True)
@@ -41,7 +45,7 @@ class FlowerRuntime(Runtime):
     min_nodes: Count | None
     wait: Positive
     deadline: Positive
-    secure: StrictBool = False
+    secure: StrictBool | Literal["auto"] = False
 
     deployed = True
 
@@ -49,15 +53,20 @@ class FlowerRuntime(Runtime):
         self._resuming = False
         self._recalled: Introductions = {}
         self._run: str | None = None
+        self._keeper = self  # of the connection, which in an open study outlasts this run
 
     def recall(self, secrets_folder: Path) -> None:
         self._resuming, self._recalled = True, recall_introductions(secrets_folder)
         self._run = run_of(secrets_folder)
 
     def masks_sums(self) -> bool:
-        return self.secure
+        return self.secure is True
 
     def adapt(self, tree: dict[str, Any]) -> None:
+        if self.secure == "auto":
+            sites = () if self.cluster is None else Analyst.open(self.cluster).charter.sites
+            self.secure = len(sites) >= FEWEST_SITES
+            tree["runtime"] = tree["runtime"] | {"secure": self.secure}
         if self.cluster is not None:
             tree["runtime"] = tree["runtime"] | {"cluster": str(self.cluster)}
             if tree["data"].get("path") == REQUIRED:  # it stands for the sites' files, one each
@@ -67,8 +76,17 @@ class FlowerRuntime(Runtime):
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        self._reached: dict[int | None, Reached] = {}  # by the size of a throw-away cluster
         with ExitStack() as self._cleanup:
             yield
+
+    def hold(self, config: Config) -> None:
+        if self.cluster is not None:
+            self._reach(None)
+
+    def join_study(self, first: Runtime) -> None:
+        assert isinstance(first, FlowerRuntime)
+        self._keeper = first
 
     def open(self, config: Config) -> tuple[Grid, Census]:
         if config.privacy is not None and not config.data.public:
@@ -99,10 +117,10 @@ class FlowerRuntime(Runtime):
         if "factory" in tree["data"] and tree["data"]["factory"] is None:
             del tree["data"]["factory"]
         del tree["workdir"]
-        grid, sites = self._join(config, Cluster.open(self.cluster), lambda: None)
+        grid, sites = self._join(config, *self._keeper._reach(None))
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
-        census, self._settled = take_census(grid, sites, tree, self.secure, self._run)
+        census, self._settled = take_census(grid, sites, tree, self.masks_sums(), self._run)
         self._grid = grid
         if (name := config.data.test_client) is not None and not (
             0 < census.population < len(census.names)
@@ -136,43 +154,46 @@ class FlowerRuntime(Runtime):
         dataset, known = simulated_data(config)
         known.warnings += findings(dataset, config, self._resuming)
         del dataset
-        cluster = throw_away(len(known.bounds) - 1, self.secure)
-        console.say(f"Starting a throw-away cluster of {len(known.bounds) - 1} nodes on loopback")
-        grid, sites = self._join(config, *self._cleanup.enter_context(cluster))
-        told = take_census(grid, sites, tree, self.secure)[0]
-        return grid, replace(known, scored=told.scored, least_scored=told.least_scored)
+        grid, sites = self._join(config, *self._keeper._reach(len(known.bounds) - 1))
+        told = take_census(grid, sites, tree, self.masks_sums())[0]
+        return grid, replace(known, scored=told.scored, most_groups=told.most_groups)
+
+    def _reach(self, count: int | None) -> Reached:
+        """The real sites, or so many throw-away ones."""
+        if count not in self._reached and count is not None:
+            console.say(f"Starting a throw-away cluster of {count} nodes on loopback")
+            self._reached[count] = self._cleanup.enter_context(throw_away(count, self.masks_sums()))
+        elif count not in self._reached:
+            assert self.cluster is not None
+            analyst = Analyst.open(self.cluster)
+            link = self._cleanup.enter_context(analyst.connected())
+            self._reached[count] = link, list(analyst.charter.sites), lambda: None
+        return self._reached[count]
 
     def _join(
-        self, config: Config, cluster: Cluster, check: Callable[[], None]
+        self, config: Config, link: Link, known: list[str], check: Callable[[], None]
     ) -> tuple[SiteGrid, list[str]]:
-        wanted = in_order(self.sites or cluster.sites)
+        if not (names := self.sites or known):
+            raise InputError("The charter has no site. Have their cards added, and pin it again.")
+        # In natural order, which numbers their clients.
+        wanted = natural_categories(np.arange(len(names)), names).categories.tolist()
         if self._recalled.keys() != set(wanted):
             self._recalled = {}
         for site in wanted:
             # A site that is lost for good may have been removed since the run began.
-            if site not in cluster.sites and not self._recalled:
-                raise InputError(
-                    f"runtime.sites: there is no {site}. {suggest(site, cluster.sites)}"
-                )
+            if site not in known and not self._recalled:
+                raise InputError(f"runtime.sites: there is no {site}. {suggest(site, known)}")
         if (self.min_nodes or 1) > len(wanted):
             raise InputError(f"runtime.min_nodes is more than the {len(wanted)} sites. Lower it.")
         if self.secure:
-            check_secure_sites(wanted, self.min_nodes)
-        control = self._cleanup.enter_context(closing(server.control(cluster)))
-        try:
-            link = self._cleanup.enter_context(control.submitted())
-        except flower.Unreachable as error:
-            raise RunError(
-                f"The cluster's server does not answer on this machine ({error}). "
-                f"Start it with: fedsim cluster server {cluster.folder}"
-            ) from None
-        online = self._wait_for(link, set(wanted) & set(cluster.sites), check)
+            check_secure_sites(wanted, known, self.min_nodes)
+        online = self._wait_for(link, set(wanted) & set(known), check)
         sites = self._taking_part(wanted, online)
         quorum = self.min_nodes or len(sites)
         grid = SiteGrid(link, sites, self.deadline, quorum, config.strategy, self._recalled)
         return grid, sites
 
-    def _wait_for(self, link: flower.Link, sites: set[str], check: Callable[[], None]) -> set[str]:
+    def _wait_for(self, link: Link, sites: set[str], check: Callable[[], None]) -> set[str]:
         """Those that are online in time."""
         began, told = time.monotonic(), False
         while True:

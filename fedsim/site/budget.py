@@ -91,9 +91,10 @@ def _shares_are_sound(guarantee: Guarantee) -> bool:
     return type(sites) is type(colluders) is int and 0 <= colluders <= sites - 2 < 2**53
 
 
-def _entry(plan: Plan, masked: bool) -> dict[str, Any]:
+def _entry(plan: Plan, masked: bool, units: dict[str, int]) -> dict[str, Any]:
     """With both prices of a distributed run, as the operator may change the budget later."""
-    guarantee, mu = plan.guarantee, cost(plan)
+    guarantee = plan.guarantee
+    mu = cost(plan) * units.get(guarantee.unit, 1)  # a group of m units has m times the μ of one
     entry: dict[str, Any] = {"unit": guarantee.unit, "mu": mu}
     if guarantee.distributed and masked:
         shared = mu / math.sqrt(guarantee.honest_sites)
@@ -106,8 +107,11 @@ class Ledger:
 
     EMPTY = json.dumps({"format": files.FORMAT, "runs": {}})
 
-    def __init__(self, path: Path, budget: Budget | None) -> None:
-        self._path, self._budget = path, budget
+    def __init__(
+        self, path: Path, budget: Budget | None, units: dict[str, int] | None = None
+    ) -> None:
+        """`units` has the most rows and clients of one person, as it is people whom it protects."""
+        self._path, self._budget, self._units = path, budget, units or {}
         try:
             stored = json.loads(path.read_bytes())
             files.check_format(stored, path)
@@ -142,7 +146,7 @@ class Ledger:
         return gaussian_epsilon(1 / mu, self._budget.delta) if mu else 0.0
 
     def check(self, run: str, plan: Plan | None, masked: bool = False) -> None:
-        """`masked` says that the site's sums are masked among a roster of the plan's size."""
+        """`masked` says that the site's sums are masked among as many as the plan says."""
         budget = self._budget
         if budget is None:
             return
@@ -154,12 +158,16 @@ class Ledger:
         if plan.guarantee.unit == "example" and budget.unit == "client":
             raise InputError("Its budget protects whole clients, which a run on rows does not.")
         # The allowance is for the rounding of two bisections, when one run takes the whole budget.
-        total = self.spent(0.0 if run in self.runs else self._price(_entry(plan, masked)))
+        total = self.spent(
+            0.0 if run in self.runs else self._price(_entry(plan, masked, self._units))
+        )
         if not total <= budget.epsilon * (1 + 1e-9):
+            per_person = " It is charged for a whole person, who can have several rows there."
             amplified = " A site counts no amplification: use participation=cyclic."
             raise InputError(
                 f"The run would take its spending from ε={self.spent():.4g} to ε={total:.4g}, past "
                 f"its budget of ε={budget.epsilon:g} at δ={budget.delta:g}. Lower privacy.epsilon."
+                + (per_person if self._units.get(plan.guarantee.unit, 1) > 1 else "")
                 + (amplified if plan.secret_cohorts else "")
                 + (self._about_shares(plan) if plan.guarantee.distributed else "")
             )
@@ -169,7 +177,7 @@ class Ledger:
             return
         self.check(run, plan, masked)
         when = datetime.now(UTC).isoformat(timespec="seconds")
-        runs = self.runs | {run: _entry(plan, masked) | {"began": when}}
+        runs = self.runs | {run: _entry(plan, masked, self._units) | {"began": when}}
         files.write_text(self._path, json.dumps({"format": files.FORMAT, "runs": runs}, indent=2))
         self.runs = runs
 

@@ -8,11 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from fedsim.base.errors import InputError
+from fedsim.data.formula.terms import Formula
+from fedsim.data.spelling import spell
+
 Column: TypeAlias = np.ndarray | pd.Categorical
 Term: TypeAlias = dict[str, list[Column]]  # by variable; a spline has several columns
 
 CONCENTRATED = 0.99  # of a column's squares, or more, in a few rows
 ISOLATED = 0.999  # a leverage from which a fit all but passes through the row
+
+
+class RowsRefusal(InputError):
+    """A refusal that depends on the rows, and so is an answer too."""
 
 
 def are_few(counts: Any, least: int) -> bool:
@@ -30,11 +38,29 @@ def singles_out(values: Column, least: int) -> bool:
     counts = np.unique(known, return_counts=True)[1]
     if counts.max() > 1 and are_few(np.array([len(known), len(values)]) - counts.max(), least):
         return True
+    return is_concentrated(known, least)
+
+
+def is_concentrated(known: np.ndarray, least: int) -> bool:
     if len(known) < 4 * least:  # of so few, any few hold most of the spread
         return False
     away = np.sort(np.abs(known - np.median(known)))
     squares = np.square(away / (away[-1] or 1))
     return bool(squares[len(known) - least + 1 :].sum() > CONCENTRATED * squares.sum())
+
+
+def as_categories(numbers: np.ndarray) -> pd.Categorical:
+    codes, values = pd.factorize(numbers, sort=True)
+    return pd.Categorical.from_codes(codes, pd.Index([spell(v) for v in values], dtype=str))
+
+
+def terms_of(formula: Formula | None, columns: dict[str, Any]) -> Iterator[tuple[str, Term]]:
+    if formula is None:
+        yield from ((name, {name: [values]}) for name, values in columns.items())
+        return
+    for term in formula.terms:
+        parts = {each.name: [columns[name] for name in each.names] for each in term}
+        yield ":".join(parts), parts
 
 
 def interaction_singles_out(term: Term, least: int) -> bool:
@@ -50,7 +76,7 @@ def interaction_singles_out(term: Term, least: int) -> bool:
 def width(term: Term) -> int:
     """The most columns that `encoded` gives."""
     factors, numbers = _by_kind(term)
-    cells = _crossed([f.codes for f in factors]).max() + 1 if factors else 1
+    cells = _crossed([f.codes for f in factors]).max(initial=0) + 1 if factors else 1
     return int(cells) * prod(map(len, numbers))
 
 
@@ -62,7 +88,10 @@ def encoded(term: Term) -> np.ndarray:
         codes = [factor.codes for factor in factors]
         cells, known = _crossed(codes), np.min(codes, axis=0) >= 0
         blocks.append(np.where(known[:, None], cells[:, None] == np.unique(cells[known]), np.nan))
-    return reduce(lambda a, b: (a[:, :, None] * b[:, None, :]).reshape(len(a), -1), blocks)
+    return reduce(
+        lambda a, b: (a[:, :, None] * b[:, None, :]).reshape(len(a), a.shape[1] * b.shape[1]),
+        blocks,
+    )
 
 
 def basis(blocks: Sequence[np.ndarray], rows: int) -> np.ndarray:
@@ -120,4 +149,7 @@ def _codes(values: Column) -> np.ndarray | None:
 
 
 def _crossed(codes: Sequence[np.ndarray]) -> np.ndarray:
-    return np.unique(np.column_stack(codes), axis=0, return_inverse=True)[1].ravel()
+    cells = np.zeros(len(codes[0]), np.int64)
+    for each in codes:
+        cells = np.unique(cells * (int(each.max(initial=0)) + 2) + each, return_inverse=True)[1]
+    return cells

@@ -17,7 +17,7 @@ from fedsim.data.disagreement import Verdict, are_serial, scattered_codes, table
 from fedsim.data.rows import Rows
 from fedsim.data.source import Source
 from fedsim.data.statistics import Description
-from fedsim.site.keys import MOST_SITES
+from fedsim.site.charter import MOST_SITES
 
 # -- Whether two sites hold the same table, with nothing else told of either.
 #

@@ -1,5 +1,6 @@
 """A site's rows. What the readers say of them can quote a cell, so it stays in the site's log."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -19,11 +20,13 @@ from fedsim.data.dataset import Dataset, NoRowsLeft, partition_and_split, site_s
 from fedsim.data.disagreement import client_warnings, copy_message, find_copies
 from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import DataSettings, Source
-from fedsim.data.spelling import name_key, repeat_ids, spell, to_number
-from fedsim.data.tables.reader import TableReader
+from fedsim.data.spelling import name_key, repeat_ids, to_number
+from fedsim.data.tables.reader import Csv, TableReader
 from fedsim.data.tables.sheet import MissingColumn
 from fedsim.data.tables.target import FEW_VALUES
-from fedsim.site.cells import are_few
+from fedsim.site.cells import RowsRefusal, are_few, as_categories
+from fedsim.site.gate import Asked
+from fedsim.site.published import Published
 from fedsim.site.rules import Disclosure
 from fedsim.site.settings import Site, names_rare_value, refuse_filter
 
@@ -78,11 +81,6 @@ def with_target(source: Source, classes: pd.Categorical, kind: str) -> Source:
     return replace(source, y=numbers[classes.codes])
 
 
-def as_categories(numbers: np.ndarray) -> pd.Categorical:
-    codes, values = pd.factorize(numbers, sort=True)
-    return pd.Categorical.from_codes(codes, pd.Index([spell(v) for v in values], dtype=str))
-
-
 # -- Reading and splitting the rows.
 
 FEW_ROWS = 5  # a level with fewer is rare
@@ -90,11 +88,17 @@ MOST_RARE = 5  # levels; a column with more looks as if it names rows
 
 
 class SiteData:
-    def __init__(self, site: Site, config: Config, least_held_out: int | None = None) -> None:
-        self._site, self._config = site, config
+    def __init__(
+        self,
+        site: Site,
+        config: Config,
+        published: Published | None,
+        least_held_out: int | None = None,
+    ) -> None:
+        self._site, self._config, self._published = site, config, published
         self._least_held_out = least_held_out or site.least_rows
         with _unquoted():
-            source = config.load_rows()
+            source = config.load_rows() if published is None else self._from_table(published)
         if site.least_rows > 1:
             self._refuse_chosen_rows(source)
         # A table's files would each be a client, and their names would leave the site.
@@ -123,6 +127,14 @@ class SiteData:
         self._trained = min(dataset.population, self._range[1]) - self._range[0]
         self._sizes = np.diff(dataset.rows["train"][1])[slice(*self._range)]
 
+    def _from_table(self, published: Published) -> Source:
+        site, data = self._site, self._config.data
+        assert isinstance(data, Csv)
+        table = data.frame = published.table(site.client_column, has_noise=site.budget is not None)
+        origin = table.index.to_numpy()
+        folds = published.folds[origin] if site.least_rows > 1 else None
+        return replace(data.load(), origin=origin, folds=folds)
+
     def _refuse_chosen_rows(self, source: Source) -> None:
         """What the operator has set is the same in every run, and so can't tell two apart."""
         config, own, least = self._config, self._site.data, self._site.least_rows
@@ -131,7 +143,7 @@ class SiteData:
         with _unquoted():
             is_rare = own.get("positive") is None and names_rare_value(source, config.data, least)
         if is_rare:
-            raise InputError(
+            raise RowsRefusal(
                 f"data.positive names a value of the target {config.data.target_name} that has "
                 f"fewer than {least} rows, which min_cell in site.yaml forbids. Leave rare values "
                 "out of it, or have its operator set data.positive in site.yaml."
@@ -142,7 +154,7 @@ class SiteData:
         if is_dropping and not must_drop and isinstance(source.x, pd.DataFrame):
             lost = source.x.isna().any(axis=1).to_numpy() & ~pd.isna(source.y)
             if are_few(lost.sum(), least):
-                raise InputError(
+                raise RowsRefusal(
                     f"data.missing=drop would single out fewer than {least} rows, which min_cell "
                     "in site.yaml forbids. Leave that out, or have its operator set it there."
                 )
@@ -156,7 +168,7 @@ class SiteData:
             return public.with_listed_levels(source, data, missing)
 
     def _adopt(self, source: Source) -> None:
-        if not (self._config.data.public or self._site.allow_rows):
+        if not (self._config.data.public or self._site.allow_rows or self._site.publishes):
             _refuse_naming_columns(source, is_table=isinstance(self._config.data, TableReader))
         self._source = source
 
@@ -217,12 +229,17 @@ class SiteData:
             outline["values"] = [] if is_rare else classes.categories.tolist()
         if self._is_imputing and self._missing in ("drop", "error"):
             outline["imputes_unlisted"] = CATEGORIES in columns.values()
+        if self._published is not None and self._site.budget is None:
+            outline["blanked"] = math.ceil(100 * self._published.blanked_share)
         return outline
 
-    def split(self, first: int) -> tuple[dict[str, Rows], str, dict[str, Any]]:
+    def split(
+        self, first: int, masked: bool = False
+    ) -> tuple[dict[str, Rows], str, dict[str, Any]]:
         """Once its clients have their numbers: their rows, a fingerprint, and remarks on them."""
         dataset = self._dataset(first - self._range[0])
-        self.source, warnings = dataset.source, dataset.warnings + self._own_findings(dataset)
+        self._split, self.source = dataset, dataset.source
+        warnings = dataset.warnings + self._own_findings(dataset)
         for message in warnings:
             console.warn(message)
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
@@ -234,9 +251,17 @@ class SiteData:
             "imputed": bool(dataset.imputed),
         }
         remarks |= {"withheld": self._undrawn} if self._undrawn else {}
-        if (lost := len(self._source.y) - len(dataset.source.y)) >= (self._site.min_cell or 1):
-            remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the server tells of that one
+        lost = len(self._source.y) - len(dataset.source.y)
+        if lost >= (1 if masked else self._site.min_cell or 1):
+            remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the analyst is told so
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
+
+    def asked(self) -> dict[str, Asked]:
+        """For the gate, by part, once the rows are split."""
+        data, known = self._config.data, self._site.vocabulary
+        assert isinstance(data, Csv)
+        parts = self._split.rows.items()
+        return {part: Asked.of(self.source, *rows, data, known) for part, rows in parts}
 
     def _own_findings(self, dataset: Dataset) -> list[str]:
         """Of its own clients. A refusal of a copy would tell of the rows, so it only warns."""
@@ -247,7 +272,7 @@ class SiteData:
         copied = [f"Clients {copy_message(names)} Remove the copy." for names in groups]
         return copied + warnings + client_warnings(dataset)
 
-    def rehearsed_sizes(self, refusing: bool = True) -> np.ndarray:
+    def rehearsed_sizes(self, masked: bool, refusing: bool = True) -> np.ndarray:
         """Its clients' training rows, if `min_cell` lets the run pass. For its operator's eyes.
 
         The real split may differ by a row or two, as it follows the clients' numbers.
@@ -255,7 +280,7 @@ class SiteData:
         site, config, parts = self._site, self._config, self.split(0)[0]
         if site.min_cell and site.budget is None:
             try:
-                Disclosure(site.min_cell, config, site.roster is not None).check_rows(parts)
+                Disclosure(site.min_cell, config, masked).check_rows(parts)
             except InputError as error:
                 if refusing:
                     raise
@@ -267,6 +292,12 @@ class SiteData:
         settings, self._undrawn = copy(self._settings), list[str]()
         dataset = self._split_by(settings, first)
         is_given = self._source.is_test is not None or settings.test_client is not None
+        if self._source.folds is not None:
+            self._undrawn = [
+                part
+                for part in (("validation",) if is_given else PARTS[1:])
+                if getattr(settings, f"{part}_fraction") and not len(dataset.rows[part][0])
+            ]
         for part in ("validation",) if is_given else ("test", "validation"):
             if are_few(len(dataset.rows[part][0]), self._least_held_out):
                 setattr(settings, f"{part}_fraction", 0.0)
@@ -339,6 +370,7 @@ def _unquoted(is_private: bool = True) -> Iterator[None]:
         if isinstance(error, NoRowsLeft) and not is_private:
             raise InputError(
                 "Each of its rows has a missing cell, so none is left. Leave out the emptiest "
-                "columns, or leave the site out with runtime.sites."
+                "columns, which `fedsim describe` shows; or, without secure sums, leave the site "
+                "out with runtime.sites."
             ) from None
-        raise InputError("It can't use its data. The reason is in its operator's log.") from None
+        raise RowsRefusal("It can't use its data. The reason is in its operator's log.") from None

@@ -17,7 +17,7 @@ import pandas as pd
 from flwr.app import Message, RecordDict
 
 from fedsim.base import console, files
-from fedsim.protocol.messages import ROWS, SETUP, ErrorCode, from_json_array, from_record
+from fedsim.protocol.messages import SETUP, ErrorCode, from_json_array, from_record
 from fedsim.site import terms
 from fedsim.site.comparison import COMPARE
 from fedsim.site.run import SiteRun
@@ -26,7 +26,7 @@ from fedsim.site.terms import one_line, spelled
 
 RECORD_FILE = "record.jsonl"  # in a site's folder
 MOST_SESSIONS = 64  # kept in memory; an older one has its terms written again if it goes on
-LONGEST_NAME = 100  # characters that are kept of a name that the server chose
+LONGEST_NAME = 100  # characters that are kept of a name that an analyst chose
 
 
 def now() -> str:
@@ -99,13 +99,13 @@ class AuditLog:
     def note(
         self, message: Message, reply: Message, visit: SiteRun | None, asked: dict[str, Any]
     ) -> None:
-        """`asked` has the terms on which an approval was sought, if one was."""
+        """`asked` has the analyst, and any terms on which an approval was sought."""
         setup = dict(message.content.config_records.get("setup", {}))
         options = dict(message.content.config_records.get("config", {}))
         session, phase = _name(setup.get("session", "")), _name(options.get("phase", ""))
-        known, entry = self._known.get(session, {}), contents(reply)
+        known, entry = self._known.get(session, {}), {"analyst": asked["analyst"]} | contents(reply)
         if entry.get("error") == "held":
-            if known.get("held") == entry["reason"]:  # the server asks every second
+            if known.get("held") == entry["reason"]:  # the analyst asks every second
                 return
             asked = asked | {"held": entry["reason"]}
         found = asked | self._terms(visit, phase, reply)
@@ -120,7 +120,7 @@ class AuditLog:
         self._known = dict(list(self._known.items())[1 - MOST_SESSIONS :])
         self._known[session] = known | found
         if visit is not None and reply.has_content():
-            self._warn(visit, phase, reply, self._known[session])
+            self._warn(visit, phase, self._known[session])
 
     def _terms(self, visit: SiteRun | None, phase: str, reply: Message) -> dict[str, Any]:
         if visit is None or not hasattr(visit, "config"):
@@ -137,18 +137,17 @@ class AuditLog:
             found["verdicts"] = visit.comparison.told
         return found
 
-    def _warn(self, visit: SiteRun, phase: str, reply: Message, known: dict[str, Any]) -> None:
+    def _warn(self, visit: SiteRun, phase: str, known: dict[str, Any]) -> None:
         warnings = []
         if not known.get("told"):  # at any phase, as a node that was restarted skips the first
             known["told"] = True
             console.say("A run is opening:")
             for line in terms.spelled(known):
                 console.say(f"  {terms.one_line(line)}")
-            warnings = terms.exposure(self._site, visit.config)
-        if phase == "node.describe":  # the first reply with statistics of the rows
-            sizes = from_record(reply.content.array_records["arrays"]).get(ROWS + "train")
-            if sizes is not None and "columns" in known:
-                warnings += terms.few_rows(self._site, visit.config, sizes, len(known["columns"]))
+            warnings = terms.exposure(visit.site, visit.config, visit.secure)
+        if phase == "node.describe" and "columns" in known:  # the first with statistics of the rows
+            sizes = visit.sizes["train"]
+            warnings += terms.few_rows(visit.site, visit.config, sizes, len(known["columns"]))
         if phase == COMPARE and "verdicts" in known:
             console.say(terms.one_line(terms.spelled({"verdicts": known["verdicts"]})[0]))
         for warning in warnings:
@@ -178,6 +177,7 @@ EVENTS = {
     "stopped": "Stopped",
     "failed": "Failed, and sent only that",
     "new_key": "Asked for new keys",
+    "turned_away": "Turned away",
 }
 
 
@@ -218,6 +218,7 @@ def show(folder: Path) -> None:
     for name, session in sessions.items():
         run = session.terms.get("run")
         title = f"Run {run}" if run else f"A run that did not begin ({name})"
+        title = title if name else "Requests that were not read"
         runs.setdefault(title, []).append(session)
     for title, parts in runs.items():
         _show_run(title, parts)

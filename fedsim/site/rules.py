@@ -42,20 +42,25 @@ ROWS_REFUSED = (
 )
 
 
+def sends_unallowed_rows(site: Site, client: Client) -> bool:
+    return client.sends_rows and not (site.allow_rows or client.declaration.rows_are_terms)
+
+
 class Rules(Stage):
-    """`disclosure` is None where min_cell doesn't apply. `charge` puts a phase in the ledger."""
+    """`disclosure` is None where min_cell doesn't apply. `admit` asks the gate or the ledger."""
 
     step = Step.RULES
 
     def __init__(
         self,
-        site: Site,
         client: Client,
+        allow_rows: bool,
+        least_scored: int,
         disclosure: "Disclosure | None",
-        charge: Callable[[str], None],
+        admit: Callable[[Request, Reply, Cohort], None],
     ) -> None:
-        self._allow_rows, self._least = site.allow_rows, least_scored(site)
-        self._client, self._disclosure, self._charge = client, disclosure, charge
+        self._allow_rows, self._least = allow_rows, least_scored
+        self._client, self._disclosure, self._admit = client, disclosure, admit
 
     def check(self, request: Request, total: Reply, cohort: Cohort) -> None:
         # Without allow_rows, a site gives scores only where just their totals leave.
@@ -63,7 +68,7 @@ class Rules(Stage):
             raise InputError(ROWS_REFUSED)
         if self._disclosure is not None:
             self._disclosure.check_reply(self._client, request, total, cohort)
-        self._charge(request.phase)
+        self._admit(request, total, cohort)
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
         if request.phase != SCORE or self._least == 1:
@@ -78,11 +83,17 @@ class Disclosure:
     least: int
     config: Config
     masked: bool  # whether its clients' scores leave only as their total
+    rows_each: int = 1  # the most that one person has
+
+    @property
+    def least_batch(self) -> int:
+        """Any so many rows are those of `least` people."""
+        return (self.least - 1) * self.rows_each + 1
 
     def check_rows(self, parts: dict[str, Rows]) -> None:
         """Before anything about them leaves."""
         train, config = parts["train"], self.config
-        check_batch_size(getattr(config.make_client(), "batch_size", None), self.least)
+        check_batch_size(getattr(config.make_client(), "batch_size", None), self.least_batch)
         if config.data.test_client is not None:
             # Its sums are the difference between this run's and those of a run that it trains in.
             self._check_clients(parts["test"].sizes)
@@ -106,7 +117,7 @@ class Disclosure:
             try:
                 self._check_cells({"train": own})
             except InputError as error:
-                raise InputError(
+                raise type(error)(
                     f"With {setting}, min_cell holds for each client by itself, so "
                     f"leave that setting out, or mend this. {error}"
                 ) from None
@@ -126,18 +137,22 @@ class Disclosure:
             return
         for name, values in columns.items():
             self._check_column(name, values)
-        terms = dict(self._terms(columns))
+        terms = dict(cells.terms_of(config.data.parsed_formula, columns))
         for name, term in terms.items():
             if len(term) > 1:
                 check_size(cells.width(term), len(train.y))
                 if cells.interaction_singles_out(term, self.least):
                     raise self._refusal(f"The interaction {name} singles out", "Leave it out")
+        if EXTRA["offset"] in columns:
+            weights = np.exp((offset := columns[EXTRA["offset"]]) / 2 - offset.max() / 2)
+            if cells.is_concentrated(weights, self.least):
+                raise self._refusal("The offset puts nearly all the weight on", "Give its log()")
         if is_regression or (config.model.target == LINEAR and isinstance(train.x, pd.DataFrame)):
             self._check_design(terms, columns, train)
 
     def check_batches(self, rows: int, total_rows: int) -> None:
         by_row = self.config.strategy.unit == "example"
-        if by_row and rows and self._mean_batch(rows, total_rows) < self.least:
+        if by_row and rows and self._mean_batch(rows, total_rows) < self.least_batch:
             raise self._short_batch()
 
     def check_schedule(self, site: NodeData, plan: Plan | None, total_rows: int) -> None:
@@ -149,11 +164,11 @@ class Disclosure:
 
             # A refusal that looked at secret batches would tell of them, so this goes by chances.
             # Below its mean, a sum of independent coins has a lighter tail than Poisson's.
-            chance = poisson.cdf(self.least - 1, self._mean_batch(rows, total_rows))
+            chance = poisson.cdf(self.least_batch - 1, self._mean_batch(rows, total_rows))
             short = plan.schedule.rounds * chance > NEGLIGIBLE * plan.guarantee.delta
         else:
             sizes = [len(site.batches.scheduled(round_)) for round_ in range(1, site.rounds + 1)]
-            short = cells.are_few(sizes, self.least)
+            short = cells.are_few(sizes, self.least_batch)
         if short:
             raise self._short_batch()
 
@@ -172,7 +187,7 @@ class Disclosure:
             if cells.are_few(sizes.sum(), self.least):
                 raise self._refusal("The clients that are asked have", "Use participation=all")
         batches = site.batches if phase == TRAIN else None
-        if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least):
+        if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least_batch):
             raise self._short_batch()
         if (counts := client.declaration.counts) is not None:
             for name, column in counts(request).items():
@@ -269,14 +284,6 @@ class Disclosure:
                 "Use fewer terms, or for a spline fewer knots",
             )
 
-    def _terms(self, columns: dict[str, Any]) -> Iterator[tuple[str, cells.Term]]:
-        if (formula := self.config.data.parsed_formula) is None:
-            yield from ((name, {name: [values]}) for name, values in columns.items())
-            return
-        for term in formula.terms:
-            parts = {each.name: [columns[name] for name in each.names] for each in term}
-            yield ":".join(parts), parts
-
     def _as_encoded(self, name: str, values: Any) -> cells.Column:
         """Levels that data.public doesn't list count as missing."""
         if self.config.data.public and isinstance(values, pd.Categorical):
@@ -291,7 +298,7 @@ class Disclosure:
         )
 
     def _refusal(self, what: str, fix: str, rows: str = "rows") -> InputError:
-        return InputError(
+        return cells.RowsRefusal(
             f"{what} fewer than {self.least} {rows}, which min_cell in site.yaml forbids. {fix}."
         )
 
@@ -328,9 +335,9 @@ def _possible_counts(
 # -- The sums of scores that have many parts, made too coarse to show any one row.
 
 
-def least_scored(site: Site) -> int:
+def least_scored(site: Site, rows_each: int) -> int:
     """The fewest rows behind any part of a score that the site sends."""
-    return max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS)
+    return (max(site.min_cell or 1, 1 if site.allow_rows else FEWEST_ROWS) - 1) * rows_each + 1
 
 
 def coarse_scores(sums: dict[str, Any], least: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -30,25 +31,37 @@ from fedsim.protocol.messages import (
     ROWS,
     SCORE,
     SETUP,
+    Reply,
+    Request,
     from_json_array,
     from_record,
     pack_reply,
     to_json_array,
 )
-from fedsim.protocol.state import DiskStates
+from fedsim.protocol.state import Cohort, DiskStates
 from fedsim.site.budget import Ledger
+from fedsim.site.cells import RowsRefusal
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
 from fedsim.site.data import SiteData, without_small_parts
-from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules
+from fedsim.site.gate import Asked, Gate, Summed
+from fedsim.site.published import Published, publish
+from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules, least_scored, sends_unallowed_rows
 from fedsim.site.settings import Site
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
 RUN_ID = re.compile("[0-9a-f]{32}")
-MASKED_ONLY = "It has pinned a roster, and sends only masked sums. Add runtime.secure=true."
-NO_ROSTER = (
-    "runtime.secure=true needs a roster in every site's site.yaml, and it has none. "
-    "`fedsim cluster check` shows its operator how to make one."
+MASKED_ONLY = (
+    "It sends only masked sums, which takes runtime.secure=true and all the charter's sites, of "
+    "which there must be three or more. Its operator can allow others with `secure: false` in "
+    "site.yaml."
 )
+SUMMED: tuple[Summed, ...] = ("rows", "target", "columns", "terms")
+OWN_PHASES: dict[str, Summed] = {
+    SCORE: "target",
+    SCORES: "target",
+    SCALES: "columns",
+    EXPORT: "rows",
+}
 INITIAL = -1  # as the name of a state
 
 
@@ -128,8 +141,39 @@ class LastingSpend(Spend):
 
 
 def versions() -> dict[str, str]:
-    """The server and the sites must have the same."""
+    """The analyst and the sites must have the same."""
     return {"fedsim": version("flwr-fedsim"), "Flower": version("flwr").rpartition(".")[0]}
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a site's runs share. It is read once, when the node starts."""
+
+    ledger: Ledger
+    published: Published | None
+    gate: Gate | None
+    rows_each: int  # the most that one person has
+
+    @classmethod
+    def of(cls, site: Site) -> "Holdings":
+        published, gate = publish(site), None
+        most = published.most_of_a_person() if published else {}
+        if published is not None and site.min_cell and not site.is_noise_only:
+            gate = Gate(site.folder, published, site.min_cell)
+        ledger = Ledger(site.folder / "ledger.json", site.budget, most)
+        return cls(ledger, published, gate, most.get("example", 1))
+
+
+def check_at_gate(
+    gate: Gate, train: Asked, site: Site, client: Client
+) -> tuple[list[str], dict[str, str]]:
+    """All that a run will ask of its training rows, before any leaves. Gives their cross tables."""
+    summed = max(["columns", *client.declaration.phases.values()], key=SUMMED.index)
+    by_client = client.sends_rows and not site.allow_rows
+    gate.check(*train.sums(summed, np.unique(train.owners), by_client))
+    if summed != "terms":
+        return [], {}
+    return train.cross_tables(by_client, gate.least, gate.table.persons)
 
 
 class SiteRun:
@@ -137,8 +181,10 @@ class SiteRun:
 
     secure = False  # whether its sums leave under masks
 
-    def __init__(self, site: Site, ledger: Ledger) -> None:
-        self._site, self._ledger = site, ledger
+    def __init__(self, site: Site, holdings: Holdings, analyst: str) -> None:
+        self.site, self._holdings, self._analyst = site, holdings, analyst
+        self._ledger = holdings.ledger
+        self._admitted: set[tuple[Any, ...]] = set()  # by the gate
         self._steps: list[dict[str, Any]] = []
         self.run: str | None = None
         self.plan: Plan | None = None
@@ -162,31 +208,34 @@ class SiteRun:
         return self._serve(message, options)
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
-        site, theirs = self._site, json.loads(step["versions"])
+        theirs = json.loads(step["versions"])
         for name, own in versions().items():
             if theirs.get(name) != own:
                 raise InputError(
-                    f"It has {name} {own}, but the server has {theirs.get(name)}. "
+                    f"It has {name} {own}, but the analyst has {theirs.get(name)}. "
                     "Install the same on both."
                 )
-        if step.get("secure", False) != self.secure:
-            raise InputError(MASKED_ONLY if self.secure else NO_ROSTER)
-        # The run that it starts from is the server's, and comes as the first parameters.
-        config = self.config = site.config(json.loads(step["config"]) | {"init": None})
+        if self.site.secure and not self.secure:
+            raise InputError(MASKED_ONLY)
+        # The run that it starts from is the analyst's, and comes as the first parameters.
+        tree = json.loads(step["config"]) | {"init": None}
+        site = self.site = self.site.for_run(tree)
+        config = self.config = site.config(tree)
         self._private = config.privacy is not None
-        if not self._private:
-            self._ledger.check("", None)
         client = config.make_client()
         if type(client).fit is not Client.fit:  # which takes every reply through the door
             raise InputError(
                 f"{type(client).__name__}.fit could send what its rules never see. Write the "
                 "client with `train` and other phases, and leave `fit` as it is."
             )
-        if client.sends_rows and not site.allow_rows:
+        if sends_unallowed_rows(site, client):
             raise InputError(ROWS_REFUSED)
+        self._allows_rows = site.allow_rows or client.sends_rows
+        self._by_client = client.sends_rows and not site.allow_rows
         if self._private and not config.data.public:
             raise InputError("A private run must give its columns' scales in data.public.")
-        self._data = SiteData(site, config, 1 if self._is_older(step.get("resumes")) else None)
+        least_held_out = 1 if self._is_older(step.get("resumes")) else None
+        self._data = SiteData(site, config, self._holdings.published, least_held_out)
         only_totals = self.secure or len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         self._scores_by_client = self._scores and not only_totals
@@ -194,18 +243,28 @@ class SiteRun:
             console.warn("The run gets no scores: a client has fewer training rows than min_cell.")
             self._scores = self._scores_by_client = False
         self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
-        self._rules = Disclosure(site.min_cell, config, self.secure) if site.min_cell else None
+        rows_each, self._rules = self._holdings.rows_each, None
+        if site.min_cell:
+            self._rules = Disclosure(site.min_cell, config, self.secure, rows_each)
+        self._least_scored = least_scored(site, rows_each)
         # Any noise is chosen by the run, so only the operator's budget says that it is enough.
-        self._in_force = None if self._adds_noise and site.budget is not None else self._rules
-        allowed = {"scores": self._scores, "rows": site.allow_rows}
+        is_charged = site.budget is not None
+        if is_charged and not self._adds_noise:
+            raise InputError(
+                "The run's config says both that the site adds noise, and that it doesn't."
+            )
+        self._in_force = None if is_charged else self._rules
+        self._gate = None if is_charged else self._holdings.gate
+        allowed = {"scores": self._scores, "rows": self._allows_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self.config, int(step["first"])
         if "kinds" in step:
             self._data.settle(json.loads(step["kinds"]))
-        parts, self._fingerprint, remarks = self._data.split(self._first)
+        parts, self._fingerprint, remarks = self._data.split(self._first, self.secure)
         self._names, source = self._data.names, self._data.source
+        self._asked = self._data.asked() if self._gate else {}
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
@@ -218,13 +277,32 @@ class SiteRun:
                 remarks["withheld"] = [*remarks.get("withheld", ()), *withheld]
         if not self._private:  # nothing without noise may leave a private run, as a verdict would
             remarks["kept"] = sum(len(rows.y) for rows in parts.values())
-            if isinstance(source.x, pd.DataFrame) and self._site.budget is None:
-                self.comparison = SiteComparison(source, parts["train"], self._site.min_cell or 1)
+            if isinstance(source.x, pd.DataFrame) and self.site.budget is None:
+                self.comparison = SiteComparison(source, parts["train"], self.site.min_cell or 1)
+        self.sizes = {part: rows.sizes for part, rows in parts.items()}
         self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
         self._node = config.build_node(self._first, parts)
+        self._ample, self._thin = list[str](), dict[str, str]()
+        if self._gate is not None:
+            client, train = self._node.client, self._asked["train"]
+            self._ample, self._thin = check_at_gate(self._gate, train, self.site, client)
         return {"about": to_json_array(remarks)}
 
+    def _pass_the_gate(
+        self, part: str, summed: Summed, clients: np.ndarray, by_client: bool = False
+    ) -> None:
+        if (
+            self._gate is not None
+            and (key := (part, summed, clients.tobytes(), by_client)) not in self._admitted
+        ):
+            self._gate.admit(*self._asked[part].sums(summed, clients, by_client), self._analyst)
+            self._admitted.add(key)
+
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
+        for part in self._asked:
+            self._pass_the_gate(
+                part, "columns" if part == "train" else "rows", np.arange(len(self._names))
+            )
         reply = self._node.describe({}, step)
         description = from_json_array(reply[DESCRIPTION])
         self._classes = set(description["target"].get("levels", []))
@@ -248,6 +326,14 @@ class SiteRun:
         # Training would fail on just those rows, and so tell of them.
         if self._classes - set(json.loads(step["schema"])["classes"] or []):
             raise InputError("The run's encoding lacks some of the classes.")
+        # Under masks only a cell's total leaves, so it is enough if some site has many in it.
+        vouched = set(json.loads(step.get("vouched", "[]")) if self.secure else ())
+        if thin := [names for cell, names in self._thin.items() if cell not in vouched]:
+            elsewhere = ", and no other site has that many in it" if self.secure else ""
+            raise RowsRefusal(
+                f"The sums would give the cross table of {thin[0]}, where a cell has fewer than "
+                f"{self.site.min_cell} people{elsewhere}. Leave one out, or use fewer levels."
+            )
         self._total_rows = step["total_rows"]
         if self._in_force:
             self._in_force.check_batches(self._train_rows, self._total_rows)
@@ -263,16 +349,19 @@ class SiteRun:
             raise InputError("The privacy plan has seeded noise, or is not this method's.")
         if plan is not None and self._adds_noise and plan.guarantee.trust == "central":
             raise InputError("The run's config has the site add noise, but its plan doesn't.")
-        sharing = len(self._site.roster.members) if self.secure else None
+        sharing = len(self.site.charter.sites) if self.secure else None
         if plan is not None and plan.guarantee.distributed and plan.guarantee.sites != sharing:
-            raise InputError("The privacy plan shares its noise among other sites than its roster.")
-        self._ledger.check(run, plan, self.secure)
+            raise InputError(
+                "The privacy plan shares its noise among other sites than its charter's."
+            )
+        if self.site.budget is not None:
+            self._ledger.check(run, plan, self.secure)
         # A throw-away cluster is removed, so its state goes with the run's checkpoint.
-        rehearsing = self._site.rehearsal is not None
+        rehearsing = self.site.rehearsal is not None
         folder = (
-            Path(step["secrets_folder"], self._site.name)
+            Path(step["secrets_folder"], self.site.name)
             if rehearsing
-            else self._site.folder / "runs" / run
+            else self.site.folder / "runs" / run
         )
         # A replayed step still says `fresh`, though the run is under way.
         new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
@@ -285,11 +374,14 @@ class SiteRun:
             spend.keep_in(folder / "spend.safetensors")
             private = Protection(self._mechanism, spend)
         if not self._is_older(run):
-            client.site.least_rows = self._site.least_rows
+            client.site.least_rows = self._in_force.least_batch if self._in_force else 1
+        if self._gate is not None:
+            train = self._asked["train"]
+            client.site.quantities = train.variables.keys() - train.coded
         self._node.start(self._states, private, step, *self._stages())
         if self._in_force:
             self._in_force.check_schedule(client.site, plan, self._total_rows)
-        if self._private or not self._site.allow_rows:  # a private run's have no noise
+        if self._private or not self.site.allow_rows:  # a private run's have no noise
             client.site.keep = OwnResults(folder, self._names)
         if new:
             files.write_text(folder / "run.json", json.dumps(self._terms() | {"edition": EDITION}))
@@ -300,7 +392,8 @@ class SiteRun:
 
     def _stages(self) -> list[Stage]:
         """The site's own, which follow those of any privacy plan."""
-        return [Rules(self._site, self._node.client, self._in_force, self._charge)]
+        client, least = self._node.client, self._least_scored
+        return [Rules(client, self._allows_rows, least, self._in_force, self._admit)]
 
     def _rescale(self, step: dict[str, Any]) -> dict[str, Any]:
         if self.plan is None or not self.plan.bounds(SCALES):
@@ -314,7 +407,7 @@ class SiteRun:
         """
         if not RUN_ID.fullmatch(str(run)):
             return False
-        folder = self._site.folder / "runs" / str(run)
+        folder = self.site.folder / "runs" / str(run)
         return (folder / "run.json").exists() and "edition" not in _read_terms(folder)
 
     def _claim(self, folder: Path, fresh: bool) -> bool:
@@ -354,13 +447,24 @@ class SiteRun:
             self._mechanism.forget(int(str(options["server-round"])))
         return content
 
-    def _charge(self, phase: str) -> None:
-        if (
-            self.plan is not None
-            and self.plan.bounds(phase)
-            and self.plan.guarantee.trust != "central"
-        ):
-            self._ledger.charge(str(self.run), self.plan, self.secure)
+    def _admit(self, request: Request, reply: Reply, cohort: Cohort) -> None:
+        """Every reply passes here: an exact one goes to the gate, and a noisy one to the ledger."""
+        phase, plan = request.phase, self.plan
+        if self._gate is not None:
+            declared = OWN_PHASES | dict(self._node.client.declaration.phases)
+            if phase not in declared:
+                raise InputError(
+                    f"The method doesn't declare what its phase '{phase}' sums. Give the client's "
+                    "class `declaration = Declaration(phases={'train': 'rows', "
+                    f"'{phase}': 'rows'}})`."
+                )
+            by_client = self._by_client and bool(reply.rows) and phase != SCORE
+            parts = {request.options.get("part", "train")} & self._asked.keys()
+            # A method may take no notice of the part that is named.
+            for part in parts if phase in (SCORE, SCORES) else parts | {"train"}:
+                self._pass_the_gate(part, declared[phase], cohort.index, by_client)
+        if plan is not None and plan.bounds(phase) and plan.guarantee.trust != "central":
+            self._ledger.charge(str(self.run), plan, self.secure)
 
     def _check_request(self, message: Message, phase: str, round_: object) -> None:
         methods_own = phase.isidentifier() and phase[0] != "_" and not hasattr(Client, phase)
@@ -392,7 +496,7 @@ class SiteRun:
 
 
 def _read_terms(folder: Path) -> dict[str, Any]:
-    shown = Path(folder.name, "run.json")  # the server is told, and needn't know the site's paths
+    shown = Path(folder.name, "run.json")  # the analyst is told, and needn't know the site's paths
     try:
         stored = json.loads((folder / "run.json").read_bytes())
         files.check_format(stored, shown)

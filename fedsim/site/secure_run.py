@@ -1,4 +1,4 @@
-"""A run at a site that has pinned a roster. No sum leaves it without a mask."""
+"""A secure run at a site, from which no sum leaves without a mask, and the keys of those masks."""
 
 import hashlib
 import json
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedsim.aggregation import masks
@@ -18,6 +20,7 @@ from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
     GROUPED,
+    ROWS,
     SCORE,
     Reply,
     Request,
@@ -26,13 +29,74 @@ from fedsim.protocol.messages import (
     to_json_array,
 )
 from fedsim.protocol.state import Cohort
-from fedsim.site import keys
-from fedsim.site.keys import KeyAgreement
-from fedsim.site.rules import least_scored
-from fedsim.site.run import SiteRun
+from fedsim.site.charter import FEWEST_SITES, Charter, Identity
+from fedsim.site.run import Holdings, SiteRun
 from fedsim.site.settings import Site
 
 OWN_OPTIONS = ("accepted", "first")  # they differ between the sites
+
+
+Entry = dict[str, str]  # a site's name, its public key, and its signature of them
+
+
+class KeyLost(Exception):
+    """The request is for a key that went when the node was restarted."""
+
+
+class KeyAgreement:
+    """For one connection of an analyst, and all its runs.
+
+    Its X25519 key is never stored. A restarted node has another, and so can't use a mask twice.
+    """
+
+    def __init__(self, name: str, identity: Identity, charter: Charter, connection: str) -> None:
+        self._name, self._charter, self._connection = name, charter, connection
+        self._private = X25519PrivateKey.generate()
+        public = self._private.public_key().public_bytes_raw().hex()
+        signature = identity.sign(self._signed(name, public)).hex()
+        self.entry = {"site": name, "key": public, "signature": signature}
+        self.secret, self.sites = identity.secret("low bits"), len(charter.sites)
+        self.labels: set[bytes] = set()  # those that its masks have been used for
+        self._agreed: str | None = None
+
+    def agree(self, entries: str) -> None:
+        """On all the sites' entries, as JSON. It sets the keys `earlier` and `later`."""
+        if entries == self._agreed:
+            return
+        keys = self._verified(json.loads(entries))
+        if keys[self._name] != self.entry["key"]:
+            raise KeyLost
+        shared = {site: self._shared(site, keys) for site in sorted(keys) if site != self._name}
+        self.earlier = [key for site, key in shared.items() if site < self._name]
+        self.later = [key for site, key in shared.items() if site > self._name]
+        self._agreed = entries
+
+    def _verified(self, entries: list[Entry]) -> dict[str, str]:
+        sites = self._charter.sites
+        if sorted(entry["site"] for entry in entries) != sorted(sites):
+            raise InputError(f"A secure sum must be over all the charter's sites: {listed(sites)}.")
+        for entry in entries:
+            site = entry["site"]
+            try:
+                sites[site].verify(
+                    bytes.fromhex(entry["signature"]), self._signed(site, entry["key"])
+                )
+            except (InvalidSignature, ValueError):
+                raise InputError(
+                    f"The key that it is given for {site} was not signed by that site under this "
+                    "charter. It was changed on the way, so tell the operators of both."
+                ) from None
+        return {entry["site"]: entry["key"] for entry in entries}
+
+    def _signed(self, site: str, key: str) -> bytes:
+        fingerprint = self._charter.fingerprint
+        return masks.digest("fedsim secure sums", fingerprint, self._connection, site, key)
+
+    def _shared(self, site: str, keys: dict[str, str]) -> bytes:
+        theirs = X25519PublicKey.from_public_bytes(bytes.fromhex(keys[site]))
+        return masks.derive(
+            self._private.exchange(theirs), "pair", keys, sorted([site, self._name])
+        )
 
 
 class Mask(Stage):
@@ -40,18 +104,12 @@ class Mask(Stage):
 
     def __init__(
         self,
-        site: Site,
-        session: str,
+        keys: KeyAgreement,
         steps: list[dict[str, Any]],
         check_clients: Callable[[Request, Cohort], None],
     ) -> None:
         """`steps` are the run's set-up, as it grows. `check_clients` may refuse a sum over them."""
-        identity = keys.identity(site.folder)
-        self.keys = KeyAgreement(site.name, identity, site.roster, session)
-        self.secret = masks.derive(identity.private_bytes_raw(), "low bits")
-        self._sites, self._steps = len(site.roster.members), steps
-        self._check_clients = check_clients
-        self._labels: set[bytes] = set()
+        self.keys, self._steps, self._check_clients = keys, steps, check_clients
         self._latest: tuple[bytes, Arrays] = (b"", {})
 
     def seal(self, request: Request, reply: Reply, cohort: Cohort) -> Reply:
@@ -66,13 +124,13 @@ class Mask(Stage):
 
     def masked(self, sums: Arrays, request: Request) -> Arrays:
         bits = int(request.options[masks.BITS])
-        codes = masks.encoded(sums, bits, self._sites, self.secret)
+        codes = masks.encoded(sums, bits, self.keys.sites, self.keys.secret)
         label = self._label(request, codes)
         if label != self._latest[0]:
             # Two values under one mask would show their difference.
-            if label in self._labels:
+            if label in self.keys.labels:
                 raise RunError("It has answered this request before, and has since moved on.")
-            self._labels.add(label)
+            self.keys.labels.add(label)
             uploads = masks.masked(codes, bits, label, self.keys.later, self.keys.earlier)
             self._latest = label, uploads
         return self._latest[1]
@@ -91,10 +149,11 @@ class Mask(Stage):
 class SecureRun(SiteRun):
     secure = True
 
+    def __init__(self, site: Site, holdings: Holdings, analyst: str, keys: KeyAgreement) -> None:
+        super().__init__(site, holdings, analyst)
+        self._mask = Mask(keys, self._steps, self._refuse_some_clients)
+
     def answer(self, message: Message, steps: list[dict[str, Any]]) -> RecordDict:
-        if not hasattr(self, "_mask"):
-            session = str(message.content["setup"]["session"])
-            self._mask = Mask(self._site, session, self._steps, self._refuse_some_clients)
         if (entries := message.content["config"].get(masks.KEYS)) is not None:
             self._mask.keys.agree(str(entries))
         return super().answer(message, steps)
@@ -103,26 +162,37 @@ class SecureRun(SiteRun):
         return [*super()._stages(), self._mask]
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
-        members = self._site.roster.members
-        if step.get("secure") and sorted(json.loads(step["sites"])) != sorted(members):
+        sites = self.site.charter.sites
+        if sorted(json.loads(step["sites"])) != sorted(sites) or len(sites) < FEWEST_SITES:
             raise InputError(
-                f"A secure run must have just the sites of its roster: {listed(members)}. Change "
-                "runtime.sites, or have every operator pin a new roster."
+                f"A secure run must have all the sites of its charter, and {FEWEST_SITES} or more: "
+                f"{listed(sites)}. Leave runtime.sites out, or have everyone pin a new charter."
             )
         about = super()._open(step)
         if self.config.data.test_client is not None:
             raise InputError("Sums with and without a client would show its own. Split by rows.")
-        outline = from_json_array(about["about"]) | {"least_scored": least_scored(self._site)}
-        return {"about": to_json_array(outline)}
+        return about
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])
-        told = {key: remarks[key] for key in ("warnings", "withheld", "kept") if key in remarks}
-        told |= {"lost": None} if "lost" in remarks else {}  # the number is a statistic of its own
-        return {"about": to_json_array(told)}
+        # The analyst of a rehearsal has the data, and has been told of them already.
+        counts = [
+            0 if self.site.rehearsal else remarks.get(name, 0) for name in ("warnings", "lost")
+        ]
+        self._counts = np.array([*(sizes.sum() for sizes in self.sizes.values()), *counts], int)
+        told = {
+            "withheld": remarks.get("withheld", []),
+            "ample": [] if self._private else self._ample,
+        }
+        # Rounded down to a power of two, as the number of rows follows from it.
+        groups = {part: self._most_groups(part) for part in self.sizes if part != "train"}
+        rounded = {part: 2 ** count.bit_length() // 2 for part, count in groups.items()}
+        return {"about": to_json_array(told | {"groups": rounded})}
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
         reply = super()._describe(step)
+        if not self.config.shows_sizes:
+            reply |= {ROWS + part: np.sign(sizes) for part, sizes in self.sizes.items()}
         if self.config.data.public:
             return reply
         return reply | {DESCRIPTION: to_json_array(unmasked_outline(self._description))}
@@ -134,8 +204,9 @@ class SecureRun(SiteRun):
         if masks.KEYS not in options:
             raise InputError("It sends only masked sums, and the request has no keys for them.")
         if phase == masks.COLUMNS and hasattr(self, "_description") and self.run is None:
-            levels = json.loads(str(options["levels"]))
-            sums = column_sums(self._description, levels, mask.secret)
+            sums, levels = {masks.COUNTS: self._counts}, json.loads(str(options["levels"]))
+            if not self.config.data.public:
+                sums |= column_sums(self._description, levels, mask.keys.secret)
             return pack_reply(mask.masked(sums, Request(masks.COLUMNS, options=dict(options))), {})
         if phase == SCORE and GROUPED in options:
             self._refuse_uneven_groups(options)
@@ -144,10 +215,13 @@ class SecureRun(SiteRun):
         content["metrics"] = MetricRecord({CHANGED: 1} if CHANGED in content["metrics"] else {})
         return content
 
+    def _most_groups(self, part: str) -> int:
+        return min(scores.RANDOM_GROUPS, int(self.sizes[part].sum()) // self._least_scored)
+
     def _refuse_uneven_groups(self, options: ConfigRecord) -> None:
         """A group that some site leaves empty would be a sum over fewer sites."""
-        count, rows = options[GROUPED], len(self._node.client.site.parts[str(options["part"])].y)
-        if type(count) is not int or not 1 <= count <= rows // least_scored(self._site):
+        count = options[GROUPED]
+        if type(count) is not int or not 1 <= count <= self._most_groups(str(options["part"])):
             raise InputError("Under secure sums, it must have enough rows in each group of scores.")
 
     def _refuse_some_clients(self, request: Request, cohort: Cohort) -> None:

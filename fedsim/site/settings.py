@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -24,10 +24,12 @@ from fedsim.data.files import WILDCARD
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.formats import SUFFIXES
-from fedsim.data.tables.reader import Csv
+from fedsim.data.tables.reader import Cells, Csv
+from fedsim.data.tables.settings import NO_TARGET, without
 from fedsim.site.budget import Budget
-from fedsim.site.cells import are_few
-from fedsim.site.keys import Roster
+from fedsim.site.cells import RowsRefusal, are_few
+from fedsim.site.charter import FEWEST_SITES, Charter
+from fedsim.site.columns import WHOLE_FILE, Column, Vocabulary, read_columns
 
 # -- Which method a config names. Its classes decide, as the server may give it any name.
 
@@ -38,30 +40,35 @@ DESCRIBE = (
     "fedsim.strategies.regression.describe.Describe",
     "fedsim.clients.regression.describe.DescribeClient",
 )
+# With the analyst's noise, glm sends exact sums that are clipped at bounds of her choice.
+PRIVATE_GLM = "private_glm"
 
 
-def check_method_names(allowed: Sequence[str], modules: Collection[str]) -> None:
+def check_method_names(key: str, allowed: Sequence[str], modules: Collection[str]) -> None:
     names = option_files(own=False)["strategy"]
-    known = ["describe", *(name for name in names if name != implied.AUTO)]
+    known = ["describe", PRIVATE_GLM, *(name for name in names if name != implied.AUTO)]
     for name in allowed:
         module = name.rpartition(".")[0]
         if module and module not in modules:
-            raise InputError(f"methods has {name}, but `modules` lacks {module}. Add it there.")
+            raise InputError(f"{key} has {name}, but `modules` lacks {module}. Add it there.")
         if not module and name not in known:
-            raise InputError(f"methods: there is no {name}. {suggest(name, known)}")
+            raise InputError(f"{key}: there is no {name}. {suggest(name, known)}")
 
 
-def refuse_other_methods(tree: dict[str, Any], allowed: Sequence[str]) -> None:
+def is_among(tree: dict[str, Any], allowed: Sequence[str] | None) -> bool:
     """A class of the site's own may take the place of either half of an allowed method."""
+    if allowed is None:
+        return True
     asked = _halves(tree["strategy"])
     for pair in [("", ""), *(_built_in(name) for name in allowed if "." not in name)]:
         both = zip(asked, pair, strict=True)
         if all(half == usual or ("." in half and half in allowed) for half, usual in both):
-            return
-    raise InputError(
-        f"It doesn't allow the run's method, which is {asked[0]} with {asked[1]}. Its operator "
-        f"can add that to `methods` in site.yaml, which has {listed(allowed, 30) or 'none'}."
-    )
+            return True
+    return False
+
+
+def _is_private(tree: dict[str, Any]) -> bool:
+    return isinstance(tree.get("privacy"), dict) and "mechanism" in tree["privacy"]
 
 
 def _halves(block: Any) -> Halves:
@@ -75,7 +82,9 @@ def _halves(block: Any) -> Halves:
 def _built_in(name: str) -> Halves:
     if name == "describe":
         return DESCRIBE
-    return _halves(overrides.compose([f"strategy={name}"])["strategy"])
+    return _halves(
+        overrides.compose([f"strategy={'glm' if name == PRIVATE_GLM else name}"])["strategy"]
+    )
 
 
 # -- The `data` keys that a run may set, with the values by which it could pick out rows refused.
@@ -124,7 +133,7 @@ def refuse_filter(source: Source, data: DataSettings) -> None:
     x = source.x
     for name in x.select_dtypes("category") if isinstance(x, pd.DataFrame) else ():
         if not x[name].dropna().isin(public.levels(data, name)).all():
-            raise InputError(
+            raise RowsRefusal(
                 f"data.public lacks a level of {name}, whose rows would be dropped, and with "
                 "min_cell in site.yaml a run can't choose its rows. List every level, leave the "
                 "column out, or have its operator set data.public in site.yaml."
@@ -163,8 +172,14 @@ RESERVED = (*CODE, "encoder", "client", "keys")
 READING = ("na_values", "as_written", "level_order", "max_rows", "split_seed")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
+MODEL = {"target", "formula", "features", "task", "positive", "missing", "scale", "public"}
 HOST = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 USUAL_CELL, LEAST_CELL = 5, 3
+
+
+FILE, FORMAT = "site.yaml", 2
+USUAL_METHODS = ("describe", "glm", "cox", "mixed")
+NEEDS_NOISE = "Use a privacy mechanism with privacy.trust=local or distributed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,45 +194,90 @@ class Site:
     allow_scores: StrictBool
     budget: Any
     modules: settings.Names
+    columns: Any = None
+    person: settings.Name | None = None
     min_cell: settings.Count | None = USUAL_CELL
-    methods: settings.Names | None = None
+    methods: settings.Names | None = field(default_factory=lambda: list(USUAL_METHODS))
+    private_methods: settings.Names | None = None
+    secure: StrictBool = True
     approval: Literal["auto", "manual"] = "auto"
-    roster: Any = None
+    barred: settings.Names = field(default_factory=list)
+    charter: Any = None  # the one that it has pinned
     # In a throw-away cluster: which share of the run's own data it takes, and of how many.
     rehearsal: tuple[int, int] | None = None
 
     @classmethod
-    def open(cls, folder: Path) -> "Site":
-        path = folder / "site.yaml"
+    def open(cls, folder: Path, drafting: bool = False) -> "Site":
+        path = folder / FILE
         if not path.is_file():
             raise InputError(
-                f"{folder} has no site.yaml. Give a bundle from `fedsim cluster init`."
+                f"{folder} has no {FILE}. `fedsim cluster join` makes a site's folder."
             )
-        stored = files.read_marked_yaml(path)
-        kinds = {"data": _kinds(stored.get("data")), "roster": dict[str, str]}
+        stored = files.marked_yaml(path)
+        if files.check_format(stored, path, FORMAT) < FORMAT:
+            raise InputError(
+                f"{folder} is a bundle of an earlier release. Run `fedsim cluster join` on it, "
+                "with the study's invitation. That keeps its rules, ledger, record and runs."
+            )
+        kinds = {"data": _kinds(stored.get("data")), "columns": dict[settings.Name, Column]}
         stored = written.settled(stored, written.fields(cls) | kinds)
+        own: dict[str, Any] = {"folder": folder, "charter": None}
+        if not drafting:
+            own["charter"] = Charter.pinned(folder, str(stored.get("name")))
         try:
             if isinstance(budget := stored.get("budget"), dict):
                 stored["budget"] = Budget(**settings.arguments("budget", budget, Budget)[0])
             elif budget is not None:
                 raise InputError("budget must be null, or give epsilon, delta and unit.")
-            stored["modules"] = stored.get("modules") or []
-            if stored.get("roster") is not None:
-                stored["roster"] = Roster.read(stored["roster"], str(stored.get("name")), folder)
+            stored |= {key: stored.get(key) or [] for key in ("modules", "barred")}
+            if stored.get("columns") not in (None, WHOLE_FILE):
+                stored["columns"] = read_columns(stored["columns"])
             parse_address(str(stored.get("server")), "server")
-            site = cls(**settings.arguments("", stored | {"folder": folder}, cls)[0])
-            check_method_names(site.methods or [], site.modules)
+            site = cls(**settings.arguments("", stored | own, cls)[0])
+            for key in ("methods", "private_methods"):
+                check_method_names(key, getattr(site, key) or [], site.modules)
             if site.rehearsal is None:
                 site._check_data()
+            if site.rehearsal is None and not drafting:
+                site._check_table()
+                site._check_barred()
         except InputError as error:
             raise InputError(f"{path}: {str(error).replace(' to the command', '')}") from None
         return site
 
+    @property
+    def publishes(self) -> bool:
+        return isinstance(self.columns, dict)
+
+    @property
+    def has_table(self) -> bool:
+        if self.data.get("factory") is not None:
+            return False
+        path = self._path("path")
+        found = path.iterdir() if path.is_dir() else [path]
+        return any(each.suffix.lower() in SUFFIXES for each in found)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.columns, self.client_column)
+
+    @property
+    def client_column(self) -> str | None:
+        return None if (name := self.data.get("client")) is None else str(name)
+
+    @property
+    def is_noise_only(self) -> bool:
+        return self.methods == []
+
+    def for_run(self, tree: dict[str, Any]) -> "Site":
+        """As the run meets it. It has its budget only if the run is to be charged to that."""
+        adds_noise = _is_private(tree) and tree["privacy"].get("trust") != "central"
+        return self if adds_noise else replace(self, budget=None)
+
     def config(self, tree: dict[str, Any]) -> Config:
-        """A run's config, with this site's data."""
+        """A run's config, with this site's data. The site is as `for_run` gave it."""
         tree = in_current_names(tree) | {"out": None, "runtime": _defaults("runtime=local")}
-        if self.methods is not None:
-            refuse_other_methods(tree, self.methods)
+        self._refuse_other_methods(tree)
         if self.rehearsal is None:
             self._refuse_foreign_code(tree)
             data = self._own_data(self._with_own_rule_for_gaps(tree))
@@ -225,27 +285,65 @@ class Site:
             tree |= {"partition": _defaults("partition=natural")}
         config = check(tree)
         config.data.whole = self.rehearsal is not None
+        if self.publishes:
+            assert isinstance(config.data, Csv)
+            self.vocabulary.check_names(config.data)
+            if self.min_cell:
+                self.vocabulary.check_uses(config.data)
         return config
 
     @property
     def least_rows(self) -> int:
-        """The fewest that a run may single out. A budget admits only runs with the site's noise."""
+        """The fewest that a run may single out. Within a budget, noise takes the place of that."""
         return 1 if self.budget is not None else self.min_cell or 1
+
+    def held_out_share(self, part: str) -> float:
+        """Of a published table, whose held-out rows are fixed."""
+        share = self.data.get(f"{part}_fraction")
+        return USUAL_FRACTION if share is None else share
+
+    def open_file(self, features: list[str] | None = None, verbatim: Sequence[str] = ()) -> Cells:
+        """With its operator's keys for reading it. `verbatim` are the columns of categories."""
+        own = {
+            key: value for key, value in self.data.items() if key not in MODEL and value is not None
+        }
+        own |= {"path": str(self._path("path")), "target": NO_TARGET}
+        own["categorical"] = [*_names(own.get("categorical")), *verbatim]
+        if features is not None:
+            own["features"] = without([*features, *_names(self.person)], _names(self.client_column))
+            own["as_written"] = [*_names(own.get("as_written")), *_names(self.person)]
+            own["exclude"] = []  # none of them is listed, and the person may be among them
+        reader = settings.build("data", _defaults("data=csv") | own)
+        reader.whole = False
+        return reader.cells()
 
     def advice(self) -> list[str]:
         """What a lax site.yaml should change."""
         if self.rehearsal is not None:
             return []
         said = []
-        if self.min_cell is None and self.budget is None:
+        if self.secure and self.charter is not None and len(self.charter.sites) < FEWEST_SITES:
+            said.append(
+                f"The charter has under {FEWEST_SITES} sites, so sums can't be masked, and every "
+                "run will be refused. To allow unmasked runs, set `secure: false` in site.yaml."
+            )
+        if self.is_noise_only:
+            return said
+        if self.min_cell is None:
             said.append(
                 "With `min_cell: null`, a run can single out one row, and gets each column's "
                 f"minimum and maximum. Set `min_cell: {USUAL_CELL}` in site.yaml."
             )
-        elif self.min_cell is not None and self.min_cell < LEAST_CELL:
+        elif self.min_cell < LEAST_CELL:
             said.append(
                 f"With `min_cell: {self.min_cell}`, a run can single out a row or two. "
                 f"Raise it to {USUAL_CELL} in site.yaml."
+            )
+        if self.columns == WHOLE_FILE:
+            said.append(
+                f"With `columns: {WHOLE_FILE}`, two runs can differ by one row, and a formula can "
+                "pick one out. For a draft of a published table, set `columns: null` in "
+                "site.yaml, and run `fedsim cluster join` again."
             )
         if self.methods is None:
             risk = ", also those that send results for each client" if self.allow_rows else ""
@@ -254,6 +352,57 @@ class Site:
                 "`methods: [describe, glm]`."
             )
         return said
+
+    def _refuse_other_methods(self, tree: dict[str, Any]) -> None:
+        key = "methods" if self.budget is None else "private_methods"
+        allowed = named = getattr(self, key)
+        is_clipped = self.budget is None and _is_private(tree) and self.publishes
+        if allowed is not None and self.budget is None:
+            allowed = [name for name in allowed if name != ("glm" if is_clipped else PRIVATE_GLM)]
+        if is_among(tree, allowed):
+            return
+        if self.budget is None and self.is_noise_only:
+            raise InputError(f"It must add noise to all that it sends. {NEEDS_NOISE}.")
+        halves, can = _halves(tree["strategy"]), "Its operator can"
+        what = PRIVATE_GLM if is_clipped and halves == _built_in("glm") else "that"
+        if self.budget is None:
+            can = f"{NEEDS_NOISE}, if it has a budget. Or its operator can"
+        raise InputError(
+            f"It doesn't allow the run's method, which is {halves[0]} with {halves[1]}. {can} add "
+            f"{what} to `{key}` in site.yaml, which has {listed(named, 30) or 'none'}."
+        )
+
+    def _check_barred(self) -> None:
+        for name in self.barred if self.charter is not None else ():
+            if name not in self.charter.analysts:
+                hint = suggest(name, self.charter.analysts)
+                raise InputError(f"barred: the charter has no analyst {name}. {hint}")
+
+    def _check_table(self) -> None:
+        if self.columns is None and self.has_table:
+            raise InputError(
+                "`columns` is null, so the site publishes nothing. Run `fedsim cluster join` "
+                "again, which writes a draft there."
+            )
+        if not self.publishes:
+            if self.person is not None:
+                raise InputError("`person` needs a published table. List its `columns`.")
+            return
+        unfit = [key for key in ("factory", "test_path") if self.data.get(key) is not None]
+        unfit += ["split"] * (self.data.get("split") not in (None, "rows"))
+        if unfit:
+            raise InputError(
+                f"A published table can't have data.{unfit[0]}. Remove that, or set "
+                f"`columns: {WHOLE_FILE}`."
+            )
+        unpublished = [*_names(self.data.get("exclude")), *_names(self.person)]
+        names = [*self.columns, *self.vocabulary.names]
+        for name in [*unpublished, *_names(self.client_column)]:
+            if name_key(name) in map(name_key, names):
+                raise InputError(
+                    f"columns lists {name}, which is excluded, or is the person or the client. "
+                    "Take it out of one of them."
+                )
 
     def _check_data(self) -> None:
         readers = [block for block in _readers().values() if _reads_own_rows(block)]
@@ -269,7 +418,7 @@ class Site:
             raise InputError(f"No kind of file takes all of these data keys: {listed(own)}.")
         block = next((block for block in fitting if "target" in block), fitting[0]) | own
         is_table = "path" in own and self._path("path").suffix.lower() in SUFFIXES
-        if block.get("target") == settings.REQUIRED and not (self.budget and is_table):
+        if block.get("target") == settings.REQUIRED and not (self.is_noise_only and is_table):
             block["target"] = "(the run's)"
         settings.build("data", block)
         for key in own.keys() & CODE:  # now, and not when the first run comes
@@ -289,11 +438,8 @@ class Site:
 
     def _with_own_rule_for_gaps(self, tree: dict[str, Any]) -> dict[str, Any]:
         """A regression asks for complete rows by default, which is no reason to refuse it."""
-        own = self.data.get("missing")
-        # The budget refuses a run without noise, and should be the one to say why.
-        lacks_noise = self.budget is not None and "mechanism" not in tree.get("privacy", ())
-        if tree["data"].get("missing") == "drop" and (own == "error" or lacks_noise):
-            return tree["data"] | {"missing": own or "impute"}
+        if tree["data"].get("missing") == "drop" and self.data.get("missing") == "error":
+            return tree["data"] | {"missing": "error"}
         return tree["data"]
 
     def _own_data(self, asked: dict[str, Any]) -> dict[str, Any]:
@@ -306,6 +452,11 @@ class Site:
                 "It trains only on its own file. Name the file's kind, as in data=csv."
             )
         own = {key: value for key, value in self.data.items() if value is not None}
+        if self.publishes:
+            self._refuse_reshaping(asked)
+            own = {
+                key: value for key, value in own.items() if key not in ("exclude", "categorical")
+            }
         if dropped := [f"data.{key}" for key in own if key not in usual]:
             raise InputError(
                 f"Its operator sets {listed(dropped)}, which the run's reader doesn't take. "
@@ -332,10 +483,33 @@ class Site:
                 block[key] = fixed
             else:
                 block[key] = wish
-        return block
+        return self._for_published(block) if self.publishes else block
+
+    def _refuse_reshaping(self, asked: dict[str, Any]) -> None:
+        if asked["_target_"] != _defaults("data=csv")["_target_"]:
+            raise InputError("It publishes a table. Use data=csv, whatever kind its file is.")
+        for part in ("test", "validation") if self.least_rows > 1 else ():
+            share = self.held_out_share(part)
+            if asked.get(key := f"{part}_fraction") not in (0, share, _defaults("data=csv")[key]):
+                raise InputError(
+                    f"Its {part} rows are fixed, as two choices could differ by a few people. Use "
+                    f"data.{key}={share:g} or 0, or have its operator set it in site.yaml."
+                )
+
+    def _for_published(self, block: dict[str, Any]) -> dict[str, Any]:
+        """The table has been read already, so its cells are to be taken as they are."""
+        usual, known = _defaults("data=csv"), self.vocabulary
+        block |= {key: usual[key] for key in (*FORMS, "na_values", "level_order") if key in usual}
+        for key in ("exclude", "categorical"):
+            block[key] = [name for name in _names(block[key]) if name in known]
+        as_written = [name for name in known.names if known[name].kind == "category"]
+        return block | {"path": None, "as_written": as_written}
 
     def _is_operators(self, key: str) -> bool:
-        if self.budget is not None:
+        # A published table's vocabulary leaves a run no way to choose rows by their values.
+        if self.budget is not None and (
+            self.is_noise_only or not (self.publishes and self.min_cell)
+        ):
             return key not in FREE_UNDER_BUDGET
         return key in (*RESERVED, *READING)
 

@@ -9,12 +9,13 @@ import numpy as np
 from fedsim.config import overrides
 from fedsim.config.config import Config
 from fedsim.data.tables.reader import TableReader
-from fedsim.site.settings import Site, reader_defaults
+from fedsim.site.budget import Ledger
+from fedsim.site.settings import USUAL_METHODS, Site, is_among, reader_defaults
 
 ROWS_A_COLUMN = 3  # with fewer, a regression's sums come near to fixing the rows
 ADDERS = {
     "local": "this site adds the noise",
-    "central": "the server adds the noise",
+    "central": "the analyst adds the noise",
     "distributed": "each site adds a share of the noise",
 }
 
@@ -41,7 +42,7 @@ def columns_of(outline: dict[str, Any]) -> dict[str, Any]:
 
 def spelled(terms: dict[str, Any]) -> list[str]:
     """A line for each of the terms that is known."""
-    lines = []
+    lines = [f"Analyst: {terms['analyst']}"] if "analyst" in terms else []
     if "code" in terms:
         lines.append(f"Method: {terms['method']} ({terms['code']}), up to {terms['rounds']} rounds")
     elif "method" in terms:
@@ -81,50 +82,62 @@ def _differing(asked: dict[str, Any], usual: dict[str, Any], prefix: str) -> Ite
             yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False)}"
 
 
-def leaving(site: Site, config: Config) -> list[str]:
-    """What the server would get."""
-    items = ["the names of the columns and of the clients, and the clients' numbers of rows"]
+def standing(site: Site, ledger: Ledger) -> list[str]:
+    """What the operator should know before any run."""
+    lines = []
+    if (budget := site.budget) is not None:
+        spent = f"ε={ledger.spent():.4g} of {budget.epsilon:g} is spent"
+        lines.append(f"Budget: {spent}, at δ={budget.delta:g} for each {budget.unit}")
+    if site.charter is not None:
+        lines.append(f"The charter's fingerprint: {site.charter.fingerprint}")
+    if site.approval == "manual":
+        lines.append("Each run waits for `fedsim cluster approve`.")
+    return lines
+
+
+def leaving(site: Site, config: Config, masked: bool) -> list[str]:
+    """What the analyst would get."""
+    sizes = "under masks the" if masked and not config.shows_sizes else "the clients'"
+    items = [f"the names of the columns and of the clients, and {sizes} numbers of rows"]
     if not config.data.public:
         own = "each column's mean and variance, or its levels and their counts"
-        masked = "each column's levels, and under masks its sums or its levels' counts"
-        items.append(own if site.roster is None else masked)
-        if site.min_cell is None and site.roster is None:
+        hidden = "each column's levels, and under masks its sums or its levels' counts"
+        items.append(hidden if masked else own)
+        if site.min_cell is None and not masked:
             items.append("each column's least and greatest value")
-    if config.privacy is None and site.roster is None:
+    if config.privacy is None and not masked:
         items.append("the counts of missing cells")
     items.append("the method's sums over the rows, in each round")
     if config.score_share:
         items.append("scores, as a part of the privacy plan")
     elif config.privacy is None:
         items.append("scores")
-    if site.allow_rows:
+    if site.allow_rows or config.make_client().sends_rows:
         items.append("any results for each client that the method asks for, such as own models")
+    if config.privacy is None and isinstance(config.data, TableReader):
+        items.append(
+            "whether rows are left out, whether each column disagrees with the other sites', and "
+            "whether another site holds the same rows"
+        )
     return [f"Would leave: {item}" for item in items]
 
 
-def verdicts(config: Config) -> list[str]:
-    """What the server would get too, from comparing the sites."""
-    if config.privacy is not None or not isinstance(config.data, TableReader):
-        return []
-    return [
-        "Would leave: whether rows are left out, whether each column disagrees with the other "
-        "sites', and whether another site holds the same rows"
-    ]
-
-
-def exposure(site: Site, config: Config) -> list[str]:
+def exposure(site: Site, config: Config, masked: bool) -> list[str]:
     """Warnings that need no look at the data."""
     warnings, privacy = [], config.privacy
-    if privacy is None and site.roster is None:
-        warnings.append("The server sees this site's own sums without noise. They can reveal rows.")
-    elif privacy is None:
+    is_guarded = site.publishes and site.min_cell and is_among(config.tree, USUAL_METHODS)
+    if privacy is None and not (masked or is_guarded):
+        warnings.append(
+            "The analyst sees this site's own sums without noise. They can reveal rows."
+        )
+    elif privacy is None and not is_guarded:
         warnings.append(
             "The sums are masked, but their total has no noise. It can reveal rows, as of a level "
             "that only this site has."
         )
-    elif privacy.trust == "central":
-        seen = "this site's own sums" if site.roster is None else "the total of the sums"
-        warnings.append(f"The server sees {seen} before it adds the noise, and must be trusted.")
+    elif privacy is not None and privacy.trust == "central":
+        seen = "the total of the sums" if masked else "this site's own sums"
+        warnings.append(f"The analyst sees {seen} before she adds the noise, and must be trusted.")
     if site.allow_rows and privacy is None:
         warnings.append(
             "With allow_rows, the method can send results for each client, without masks. From "
@@ -153,5 +166,5 @@ def few_rows(site: Site, config: Config, sizes: np.ndarray, columns: int) -> lis
 
 
 def one_line(text: object) -> str:
-    """What the server chose can't pass for a line of ours, or reorder the screen."""
+    """What an analyst chose can't pass for a line of ours, or reorder the screen."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))

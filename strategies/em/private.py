@@ -301,7 +301,7 @@ class PrivateEm(EmSettings):
     default_rounds = 16
     needs_every_client = True
     extendable = False
-    declaration = Declaration(formula_parts=("offset",))
+    declaration = Declaration(formula_parts=("offset",), reads_sizes=True)
 
     def __post_init__(self) -> None:
         if self.components == "auto":

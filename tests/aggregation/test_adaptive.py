@@ -9,7 +9,7 @@ import pytest
 from fedsim.aggregation.private import Private
 from fedsim.audit.attack import audit
 from fedsim.base.errors import InputError, RunError
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.engine.experiment import resume
 from fedsim.privacy import adaptive
 from fedsim.privacy.factorisations import MECHANISMS
@@ -137,7 +137,7 @@ def test_the_audit_passes_and_catches_a_quarter_of_the_noise(monkeypatch, words)
 def test_sites_with_budgets_are_charged_as_for_a_fixed_norm(tmp_path, run, monkeypatch, trust):
     budget = {"epsilon": 9, "delta": 1e-5, "unit": "example", "colluders": 1}
     sites = Wire(secure.make_cluster(tmp_path))
-    monkeypatch.setattr(server, "control", lambda cluster: sites)
+    sites.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     for site in secure.SITES:
         reading = {"target": "event", "features": ["x", "z", "ward"]}

@@ -15,11 +15,9 @@ from fedsim.strategies.sgd.fedavg import FedAvg
 import fedsim
 from fedsim.audit.attack import audit
 from fedsim.cli import main
-from fedsim.cluster import server
-from fedsim.cluster.folder import initialise
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.protocol.channel import LocalGrid
-from tests.support.sites import Wire, configure, ledger
+from tests.support.sites import Wire, configure, founded, ledger
 
 WIDTH, SIGMA = 20_000, 1.081162  # σ(4, 1e-5)
 
@@ -259,7 +257,7 @@ def test_what_was_asked_without_noise_is_still_listed_after_a_resume(monkeypatch
 
 @pytest.fixture
 def sites(tmp_path, monkeypatch):
-    cluster = initialise(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091)
+    cluster = founded(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091)
     for site in cluster.sites:
         configure(
             cluster.bundle(site),
@@ -268,7 +266,7 @@ def sites(tmp_path, monkeypatch):
             modules=[__name__],
         )
     wire = Wire(cluster)
-    monkeypatch.setattr(server, "control", lambda _: wire)
+    wire.plug_in(monkeypatch)
     wire.words = (
         f"{TABLE} runtime=flower runtime.cluster={cluster.folder} strategy=rows participation=all",
         "privacy=gaussian privacy.trust=local",

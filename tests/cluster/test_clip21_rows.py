@@ -34,7 +34,7 @@ def with_arrays(content, changes):
 
 
 def test_a_round_has_one_value_and_is_charged_once(sites):  # noqa: F811
-    set_budgets(sites, roster=None)
+    set_budgets(sites, secure=False)
     replies = []
 
     def ask_again(content, deliver):

@@ -6,17 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsim.cluster import server
-from fedsim.cluster.folder import initialise
 from fedsim.metrics.ranking import calibration_sums
 from fedsim.protocol.messages import from_record
 from fedsim.site.rules import coarse_scores, coarsened
-from tests.support.sites import Wire, configure
+from tests.support.sites import Wire, configure, founded
 
 
 def test_the_auc_histogram_shows_no_row(run, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    cluster = initialise(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091)
+    cluster = founded(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091)
     for site in cluster.sites:
         age = rng.uniform(20, 90, 300)
         ill = rng.random(300) < 1 / (1 + np.exp((55 - age) / 15))
@@ -30,7 +28,7 @@ def test_the_auc_histogram_shows_no_row(run, tmp_path, monkeypatch):
         return reply
 
     wire.tamper = listen
-    monkeypatch.setattr(server, "control", lambda _: wire)
+    wire.plug_in(monkeypatch)
     words = f"data=csv data.target=ill strategy=glm runtime=flower runtime.cluster={cluster.folder}"
     words += " data.test_fraction=0.2"
     coarse = run(words).summary

@@ -10,13 +10,12 @@ from scipy.optimize import root
 from scipy.special import expit
 
 import fedsim
-from fedsim.cluster import grid, server
-from fedsim.cluster.folder import initialise
+from fedsim.cluster import grid
 from fedsim.protocol.messages import from_json_array
 from fedsim.site import record
 from fedsim.site.comparison import Blinder
-from tests.support.secure import SITES, arrays_of, assert_only_masks, pin
-from tests.support.sites import Wire, configure
+from tests.support.secure import SITES, arrays_of, assert_only_masks
+from tests.support.sites import Wire, configure, founded
 
 pytestmark = pytest.mark.slow
 
@@ -28,18 +27,17 @@ BOTH = pytest.mark.parametrize("sites", [False, True], ids=["plain", "secure"], 
 
 class Sites(Wire):
     def __init__(self, folder, run, secure):
-        super().__init__(initialise(folder / "cluster", "127.0.0.1:1", SITES, 9091))
+        super().__init__(founded(folder / "cluster", "127.0.0.1:1", SITES, 9091))
         self.folder, self._run, self.secure = folder / "files", run, secure
         self.folder.mkdir()
         self.tables, self.heard, rng = {}, [], np.random.default_rng(0)
-        roster = pin(self.cluster) if secure else None
         for site in SITES:
             age, smoker = rng.integers(35, 80, 80), rng.choice(["no", "yes"], 80)
             y = (rng.random(80) < expit(age / 30 - 2)).astype(int)
             self.tables[site] = pd.DataFrame({"age": age, "smoker": smoker, "y": y})
             self.change(site)
             data = {"path": str(self.folder / f"{site}.csv")}
-            configure(self.cluster.bundle(site), data=data, roster=roster)
+            configure(self.cluster.bundle(site), data=data, secure=secure)
 
     def deliver(self, site, content):
         self.heard.append((site, content["config"]["phase"], super().deliver(site, content)))
@@ -68,7 +66,7 @@ class Sites(Wire):
 @pytest.fixture
 def sites(request, tmp_path, run, monkeypatch):
     wire = Sites(tmp_path, run, getattr(request, "param", False))
-    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    wire.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return wire
 
@@ -148,9 +146,11 @@ def test_the_rows_that_sites_lose_are_told_within_their_rules(sites):
     for site, lost in (("a", 2), ("b", 50), ("c", 48)):
         sites.change(site, age=sites.tables[site]["age"].mask(np.arange(80) < lost))
     said = sites.warnings(GLM)
-    whose = " at b, c. Under secure sums" if sites.secure else ": 50 of 80 at b, 48 of 80 at c."
-    assert f"left out{whose}" in said
-    assert "78 of the 140 rows used are from a." in said
+    if sites.secure:
+        assert "100 of 240 rows are left out" in said and "80" not in said
+    else:
+        assert "left out: 50 of 80 at b, 48 of 80 at c." in said
+        assert "78 of the 140 rows used are from a." in said
 
 
 @BOTH

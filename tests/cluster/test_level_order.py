@@ -3,10 +3,8 @@
 import pytest
 
 from fedsim.base.errors import InputError
-from fedsim.cluster import server
-from fedsim.cluster.folder import initialise
-from tests.support.secure import SITES, pin
-from tests.support.sites import Wire, configure
+from tests.support.secure import SITES
+from tests.support.sites import Wire, configure, founded
 from tests.support.tables import assert_odds_of_trial, save, trial
 
 pytestmark = pytest.mark.slow
@@ -15,12 +13,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(params=[False, True], ids=["plain", "secure"])
 def fit(request, run, tmp_path, monkeypatch):
     def fit(tables):
-        cluster = initialise(tmp_path / "cluster", "127.0.0.1:1", SITES, 9091)
-        roster = {"roster": pin(cluster)} if request.param else {}
+        cluster = founded(tmp_path / "cluster", "127.0.0.1:1", SITES, 9091)
         for site, table, suffix in zip(SITES, tables, ["parquet", "dta", "sav"], strict=True):
             path = save(table, cluster.bundle(site) / f"rows.{suffix}")
-            configure(cluster.bundle(site), data={"path": path.name}, **roster)
-        monkeypatch.setattr(server, "control", Wire)
+            configure(cluster.bundle(site), data={"path": path.name})
+        Wire(cluster).plug_in(monkeypatch)
         runtime = f"runtime=flower runtime.cluster={cluster.folder} runtime.secure={request.param}"
         return run(runtime, "data=csv strategy=glm data.formula=y~dose data.test_fraction=0")
 

@@ -1,5 +1,6 @@
 """Real Flower processes on loopback, with a relay between a node and the gateway that fails."""
 
+import math
 import os
 import select
 import shutil
@@ -9,18 +10,18 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from fedsim.base.processes import free_port
-from fedsim.cluster.folder import initialise
 from tests.support.helpers import COMMAND, alive, assert_same_model, unequal_table, wait_for
 from tests.support.rounds import (
     before_each_round,
 )
-from tests.support.sites import configure
+from tests.support.sites import configure, founded
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("outages")]
 
@@ -35,12 +36,12 @@ OLD_NGINX = """#!/bin/sh
 for word; do [ "$word" = -e ] && echo 'nginx: invalid option: "e"' >&2 && exit 1; done
 exec {command} "$@"
 """
-# Each call may take 2 s in place of 30, so that a stall need not last long.
+# Each call may take 2 s in place of 60, so that a stall need not last long.
 IMPATIENT = """
 import sys
-if "fedsim.cluster.supernode" in sys.orig_argv:
-    from flwr.supercore.protobuf.client import ProtobufClient
-    ProtobufClient.__init__.__kwdefaults__["timeout"] = 2
+if "node" in sys.orig_argv:
+    from fedsim.cluster import network
+    network.TIMEOUT = 2
 """
 
 
@@ -49,6 +50,7 @@ class Relay:
 
     def __init__(self, port):
         self._port, self.faults = port, []
+        self.rate, self.sent = math.inf, 0  # bytes a second upwards, and those so far
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -77,6 +79,9 @@ class Relay:
                             socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
                         )
                     return
+                if way == "up":
+                    self.sent += len(data)
+                    time.sleep(len(data) / self.rate)
                 sink.sendall(data)
 
 
@@ -86,7 +91,7 @@ class Study:
     def __init__(self, folder, nginx):
         port = free_port()
         self.folder, self.relay, self.log = folder, Relay(port), folder / "node.log"
-        self.cluster = initialise(folder / "cluster", f"127.0.0.1:{port}", ["north"], free_port())
+        self.cluster = founded(folder / "cluster", f"127.0.0.1:{port}", ["north"], free_port())
         bundle = self.cluster.bundle("north")
         unequal_table().assign(site="north").to_csv(folder / "north.csv", index=False)
         data = {"path": str(folder / "north.csv"), "client": "site"}
@@ -96,7 +101,7 @@ class Study:
         (folder / "nginx").write_text(OLD_NGINX.format(command=nginx))
         (folder / "nginx").chmod(0o700)
         (folder / "sitecustomize.py").write_text(IMPATIENT)
-        self.server = self._start("PATH", "server", self.cluster.folder)
+        self.server = self._start("PATH", "server", self.cluster.server)
         with self.log.open("w") as log:
             self.node = self._start("PYTHONPATH", "node", bundle, "--patience=0", output=log)
 
@@ -107,17 +112,17 @@ class Study:
         return subprocess.Popen(command, env=variables, stdout=output, stderr=output)
 
     def gateway(self):
-        master = psutil.Process(int((self.cluster.folder / "nginx.pid").read_text()))
+        master = psutil.Process(int((self.cluster.server / "nginx.pid").read_text()))
         return [master, *master.children()]
 
     def said(self, text):
         assert self.server.poll() is None and self.node.poll() is None, self.log.read_text()
         return self.log.read_text().count(text)
 
-    def check_run(self, run):
+    def check_run(self, run, more=""):
         there = f"runtime=flower runtime.cluster={self.cluster.folder} runtime.deadline=150"
         here = f"data.path={self.folder}/north.csv runtime.nodes=1"
-        assert_same_model(run(WIDE, there), run(WIDE, here), 1e-6)
+        assert_same_model(run(WIDE, more, there), run(WIDE, more, here), 1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +149,13 @@ def test_a_run_outlasts_cuts_in_a_download_and_in_an_upload(study, run):
     study.check_run(run)
     assert not study.relay.faults
     assert study.said("was lost") > lost and study.said("Connected again")
+
+
+def test_a_reply_that_takes_longer_than_a_call_may_is_sent_once(study, run, monkeypatch):
+    monkeypatch.setattr(study.relay, "rate", 1.2e6)
+    before, size = study.relay.sent, 4 * 5 * 200_000  # float32, with three inputs to each unit
+    study.check_run(run, "rounds=1 model.hidden=[200000] strategy.lr=1e-7")
+    assert size < study.relay.sent - before < 1.25 * size
 
 
 def test_a_run_outlasts_a_stalled_gateway_and_a_killed_one(study, run, monkeypatch):

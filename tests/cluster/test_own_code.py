@@ -7,15 +7,13 @@ import pytest
 import yaml
 
 from fedsim import InputError
-from fedsim.cluster import server
-from fedsim.cluster.folder import initialise
 from fedsim.compare.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
 from fedsim.site.data import SiteData
 from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model
-from tests.support.sites import Wire, configure
+from tests.support.sites import Wire, configure, founded
 
 CODE = """
 import numpy as np
@@ -31,7 +29,7 @@ def flip(x):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    bundle = initialise(tmp_path / "study", "127.0.0.1:1", ["north"], 2).bundle("north")
+    bundle = founded(tmp_path / "study", "127.0.0.1:1", ["north"], 2).bundle("north")
     (bundle / "north_code.py").write_text(CODE)
     (bundle / "unwanted.py").write_text("raise SystemExit")
 
@@ -48,7 +46,7 @@ def test_the_operators_code_is_used(site):
     north = site(factory="north_code.rows", transform="north_code.flip")
     config = north.config(compose(["data=torch"]))
     assert config.data.transform == "north_code.flip"
-    outline = SiteData(north, config).outline()
+    outline = SiteData(north, config, None).outline()
     assert outline["names"] == ["north"]
     assert outline["layout"]["the target"] == "labels of shape (3,)"
 
@@ -68,8 +66,9 @@ def test_an_operators_slip_shows_at_the_start(site):
         site(factory="north_code.row")
 
 
-def test_a_server_needs_no_factory(tmp_path):
-    words = ["data=torch", "runtime=flower", f"runtime.cluster='{tmp_path}'"]
+def test_an_analyst_needs_no_factory(tmp_path):
+    folder = founded(tmp_path, "127.0.0.1:1", ["north"]).folder
+    words = ["data=torch", "runtime=flower", f"runtime.cluster='{folder}'"]
     assert load_config(words).data.factory is None
 
 
@@ -96,8 +95,8 @@ def test_another_model_to_start_from_changes_the_digest(tmp_path):
 
 
 def test_a_token_model_trains_at_sites_on_a_text_that_the_server_lacks(run, tmp_path, monkeypatch):
-    wire = Wire(initialise(tmp_path / "study", "127.0.0.1:1", ["north", "south"], 2))
-    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    wire = Wire(founded(tmp_path / "study", "127.0.0.1:1", ["north", "south"], 2))
+    wire.plug_in(monkeypatch)
     (tmp_path / "texts").mkdir()
     for site, text in (("north", "a Aa'a "), ("south", "Ab bA b")):
         rows = {"x": [text[end - 2 : end] for end in range(2, 7)], "y": list(text[2:])}

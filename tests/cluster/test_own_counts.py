@@ -8,7 +8,7 @@ import pytest
 from fedsim.clients.sgd import LocalSgd
 
 import fedsim
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.method.declaration import Declaration
 from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
@@ -87,12 +87,12 @@ def sites(request, tmp_path, run, monkeypatch):
     for number in (1, 2, 3):
         table.write_text(table.read_text().replace(f"\na{number},", "\na0,"))
     for site in () if secure else SITES:
-        configure(cluster.bundle(site), roster=None)
+        configure(cluster.bundle(site), secure=False)
     (tmp_path / "conf/strategy").mkdir(parents=True)
     (tmp_path / "conf/strategy/census.yaml").write_text(CONFIG)
     monkeypatch.chdir(tmp_path)
     wire = Wire(cluster)
-    monkeypatch.setattr(server, "control", lambda _: wire)
+    wire.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     words = (
         f"data=csv data.client=clinic data.target=y data.features=[x,z,ward] rounds=1 "

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.site.budget import Budget, Ledger
 from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
@@ -25,9 +25,9 @@ def test_sites_are_charged_and_keep_their_clients_groups(tmp_path, run, monkeypa
         data = {"path": str(path), "client": "clinic", "target": "y", "features": ["x"]}
         configure(cluster.bundle(site), data=data, budget=BUDGET, allow_rows=site == "a")
     wire = Wire(cluster)
-    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    wire.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
     result = run(
         f"runtime=flower runtime.cluster={cluster.folder} runtime.secure=true",
         "data=csv data.client=clinic data.target=y data.features=[x]",

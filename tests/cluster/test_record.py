@@ -15,14 +15,13 @@ import pytest
 
 import fedsim
 from fedsim import cli
-from fedsim.cluster import grid, server
-from fedsim.cluster.folder import initialise
+from fedsim.cluster import grid
 from fedsim.engine.experiment import resume
 from fedsim.site import record
-from fedsim.site.keys import IDENTITY
+from fedsim.site.charter import IDENTITY
 from fedsim.site.settings import Site
 from tests.cluster.test_sites import PRIVATE, Federation, crash_after, with_steps
-from tests.support.sites import configure
+from tests.support.sites import configure, founded
 
 GLM = "strategy=glm"
 slow = pytest.mark.slow
@@ -31,9 +30,9 @@ slow = pytest.mark.slow
 @pytest.fixture
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
-    monkeypatch.setattr(server, "control", lambda cluster: federation)
+    federation.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.01)
     return federation
 
 
@@ -228,9 +227,9 @@ def served(tmp_path):
 
     with HTTPServer(("127.0.0.1", 0), Gateway) as gateway:
         address, gateway.status = f"127.0.0.1:{gateway.server_port}", 404
-        cluster = initialise(tmp_path / "cluster", address, ["a", "b", "c"], 9091)
+        cluster = founded(tmp_path / "cluster", address, ["a", "b", "c"], 9091)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(cluster.folder / "server.crt", cluster.folder / "server.key")
+        context.load_cert_chain(cluster.server / "server.crt", cluster.server / "server.key")
         gateway.socket = context.wrap_socket(gateway.socket, server_side=True)
         threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()
         rows = [f"{age},{int(age == 41)},{np.sin(age):.3f}" for age in range(20, 80)]
@@ -240,14 +239,10 @@ def served(tmp_path):
 
 
 @slow
-def test_check_gives_the_lines_of_a_roster_and_its_fingerprint(served, command):
-    cluster, own = served[0], {}
-    for name in "abc":  # none has named its file yet
-        line = command("check", cluster.bundle(name), status=2).splitlines()[1]
-        own[name] = line.removeprefix(f"  {name}: ")
-    bundle = cluster.bundle("a")
-    configure(bundle, data={"path": "rows.csv", "exclude": ["rare"]}, roster=own)
-    assert Site.open(bundle).roster.fingerprint in command("check", bundle)
+def test_check_shows_the_fingerprint_and_misses_a_lost_key(served, command):
+    bundle = served[0].bundle("a")
+    configure(bundle, data={"path": "rows.csv", "exclude": ["rare"]})
+    assert Site.open(bundle).charter.fingerprint in command("check", bundle)
     (bundle / IDENTITY).unlink()
     assert "Restore it" in command("check", bundle, status=2)
     assert not (bundle / IDENTITY).exists()
@@ -255,7 +250,7 @@ def test_check_gives_the_lines_of_a_roster_and_its_fingerprint(served, command):
 
 @slow
 def test_check_tries_the_file_and_the_connection(served, command, tmp_path):
-    (cluster, gateway), bundle = served, served[0].bundle("a")
+    gateway, bundle = served[1], served[0].bundle("a")
     configure(bundle, data={"path": "rows.csv", "exclude": ["rear"]})
     assert "rear" in command("check", bundle, status=2)
     configure(bundle, data={"exclude": ["rare"]})
@@ -265,16 +260,16 @@ def test_check_tries_the_file_and_the_connection(served, command, tmp_path):
     command("check", bundle, "strategy=qagg", "data.target=y", status=2)
     gateway.status = 502
     assert "behind it does not" in command("check", bundle, status=1)
-    other = initialise(tmp_path / "other", cluster.address, ["a"], 9091)
-    shutil.copy(other.folder / "ca.crt", bundle)
-    assert "not have this cluster's certificate" in command("check", bundle, status=1)
+    other = founded(tmp_path / "other", f"127.0.0.1:{gateway.server_port}", ["a"], 9091)
+    shutil.copy(other.server / "ca.crt", bundle)
+    assert "not have this study's certificate" in command("check", bundle, status=1)
 
 
 @pytest.mark.parametrize(("verb", "name"), [("check", IDENTITY), ("approve", "approvals")])
 def test_what_may_not_be_read_is_neither_damaged_nor_empty(
     tmp_path, monkeypatch, capsys, verb, name
 ):
-    bundle = initialise(tmp_path / "cluster", "127.0.0.1:1", ["a"], 9091).bundle("a")
+    bundle = founded(tmp_path / "cluster", "127.0.0.1:1", ["a"], 9091).bundle("a")
     (bundle / "approvals").mkdir()
 
     def forbid(owner, function):  # a file's mode would not stop root

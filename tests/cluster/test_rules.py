@@ -9,12 +9,11 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster import grid, server
-from fedsim.cluster.folder import initialise
+from fedsim.cluster import grid
 from fedsim.config import overrides
 from fedsim.site import cells
 from fedsim.site.settings import Site
-from tests.support.sites import Wire, configure
+from tests.support.sites import Wire, configure, founded
 
 pytestmark = pytest.mark.slow
 
@@ -46,12 +45,13 @@ def patients(seed):
 
 class Sites(Wire):
     def __init__(self, folder, run, tables):
-        super().__init__(initialise(folder / "cluster", "127.0.0.1:8443", list(tables), 9091))
+        super().__init__(founded(folder / "cluster", "127.0.0.1:8443", list(tables), 9091))
         self._run, self.sent, self.tamper = run, [], self._listen
         for site, table in tables.items():
             table.to_csv(self.cluster.bundle(site) / "rows.csv", index=False)
         self.set(data={"path": "rows.csv"})
         self.words = ["data=csv", "runtime=flower", f"runtime.cluster={self.cluster.folder}"]
+        self.words.append("runtime.secure=false")
 
     def set(self, **changes):
         for site in self.cluster.sites:
@@ -73,7 +73,7 @@ class Sites(Wire):
 def connect(tmp_path, run, monkeypatch):
     def connect(tables):
         wire = Sites(tmp_path, run, tables)
-        monkeypatch.setattr(server, "control", lambda cluster: wire)
+        wire.plug_in(monkeypatch)
         monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
         return wire
 
@@ -137,9 +137,10 @@ def test_no_extreme_leaves_unless_min_cell_is_switched_off(sites):
     assert any(b"97.125" in data for _, data in sites.sent)
     assert sites.run("age ~ rare").coefficients["estimate"].sum() == pytest.approx(97.125)
     advice = " ".join(Site.open(path.parent).advice())
-    assert "min_cell: 5" in advice and "methods:" in advice
+    assert "min_cell: 5" in advice and "`columns: all`" in advice
     sites.set(min_cell=5, methods=["glm"])
-    assert Site.open(path.parent).advice() == []
+    (advice,) = Site.open(path.parent).advice()
+    assert "`columns: all`" in advice
 
 
 def test_few_test_rows_are_not_scored(sites):

@@ -7,19 +7,17 @@ import dp_accounting
 import numpy as np
 import pandas as pd
 import pytest
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import ConfigRecord, RecordDict
 
 import fedsim
 from fedsim import cli
 from fedsim.aggregation import masks
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.engine import summary
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import GROUPED, from_record, to_record
 from fedsim.site.budget import Budget, Ledger
-from fedsim.site.keys import spelled_key
 from tests.support.helpers import assert_same_model
 from tests.support.secure import (
     CLASS,
@@ -29,7 +27,6 @@ from tests.support.secure import (
     arrays_of,
     assert_only_masks,
     make_cluster,
-    pin,
 )
 from tests.support.sites import Wire, configure, unscored_if_private
 
@@ -110,9 +107,9 @@ class Sites(Wire):
 @pytest.fixture
 def sites(tmp_path, run, monkeypatch):
     federation = Sites(tmp_path, run)
-    monkeypatch.setattr(server, "control", lambda cluster: federation)
+    federation.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
     return federation
 
 
@@ -160,18 +157,10 @@ def test_a_swapped_key_is_refused(sites):
         return entries
 
     sites.fault = lambda content, deliver: deliver(with_keys(content, swap))
-    with pytest.raises(fedsim.InputError, match="gives for a was not signed by that site"):
+    with pytest.raises(fedsim.InputError, match="given for a was not signed by that site"):
         sites.run(CLIP21)
     assert not sites.decodable(2)
     sites.assert_unharmed(resume(sites.folder / "run0"))
-
-
-def test_another_roster_is_refused(sites):
-    stranger = spelled_key(Ed25519PrivateKey.generate().public_key())
-    configure(sites.cluster.bundle("b"), roster=pin(sites.cluster) | {"c": stranger})
-    with pytest.raises(fedsim.InputError, match="compare the fingerprints"):
-        sites.run(CLIP21)
-    assert not any(masks.CHECK in arrays_of(r) for _, _, r in sites.heard if not r.has_error())
 
 
 def test_a_repeated_request_gets_the_same_bytes_and_an_older_one_nothing(sites):
@@ -195,7 +184,10 @@ def test_a_round_cannot_be_asked_of_fewer_sites_or_clients(sites):
         assert (
             "over all clients" in deliver(RecordDict(dict(content) | {"arrays": some})).error.reason
         )
-        assert "whole roster" in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
+        assert (
+            "all the charter's sites"
+            in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
+        )
         return deliver(content)
 
     sites.fault = fewer
@@ -233,8 +225,8 @@ def test_the_server_dies_with_a_rounds_sum_and_is_resumed(sites, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "secure", "cause"),
     [
-        ("", False, "pinned a roster"),
-        ("runtime.sites=[a,b]", True, "3 sites or more"),
+        ("", False, "sends only masked sums"),
+        ("runtime.sites=[a,b]", True, "needs every site"),
         ("runtime.min_nodes=2", True, "needs every site"),
         ("participation=uniform", True, "participation=all"),
         ("participation.dropout=0.1", True, "dropout=0"),
@@ -245,10 +237,9 @@ def test_what_would_undo_the_masks_is_refused(sites, words, secure, cause):
         sites.run(CLIP21, words, secure=secure)
 
 
-def test_a_site_without_a_roster_refuses(sites):
-    configure(sites.cluster.bundle("c"), roster=None)
-    with pytest.raises(fedsim.InputError, match=r"Site c .* needs a roster"):
-        sites.run(CLIP21)
+def test_a_site_that_allows_plain_sums_masks_them_too(sites):
+    configure(sites.cluster.bundle("c"), secure=False)
+    sites.assert_unharmed(sites.run(CLIP21, secure="auto"))
 
 
 @pytest.mark.parametrize(("colluders", "price"), [(None, 2**0.5), (1, 1)])

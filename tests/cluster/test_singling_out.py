@@ -165,7 +165,7 @@ def test_approval_shows_each_key_that_differs_and_covers_no_other(site):
     def request(*words):
         tree = overrides.compose(["data=csv", *MODEL.split(), "strategy=fedavg", *words])
         opening = {"config": json.dumps(tree)}
-        return approval.Request.of(Site.open(site.cluster.bundle("a")), opening)
+        return approval.Request.of(Site.open(site.cluster.bundle("a")), None, "ana", opening)
 
     usual = request()
     words = ["seed=3", "data.missing=drop", "data.test_fraction=0.5", "data.scale=none"]

@@ -13,16 +13,21 @@ from flwr.app import ConfigRecord, RecordDict
 from scipy.linalg import toeplitz
 
 import fedsim
-from fedsim import cli
-from fedsim.cluster import grid, server
-from fedsim.cluster.folder import initialise
+from fedsim.cluster import grid
 from fedsim.config import overrides
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from fedsim.site import run as site_run
 from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
-from tests.support.sites import Wire, assert_g_is_the_mean, configure, ledger, unscored_if_private
+from tests.support.sites import (
+    Wire,
+    assert_g_is_the_mean,
+    configure,
+    founded,
+    ledger,
+    unscored_if_private,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +43,7 @@ BUDGET = {"epsilon": 5, "delta": 1e-5, "unit": "example"}
 
 class Federation(Wire):
     def __init__(self, folder, run):
-        super().__init__(initialise(folder / "cluster", "127.0.0.1:8443", SITES, 9091))
+        super().__init__(founded(folder / "cluster", "127.0.0.1:8443", SITES, 9091))
         self.folder, self._run = folder, run
         self.bundles = [self.cluster.bundle(site) for site in SITES]
         (folder / "files").mkdir()
@@ -60,7 +65,7 @@ class Federation(Wire):
             self.restart(site)
 
     def run(self, *words):
-        cluster = f"runtime=flower runtime.cluster={self.cluster.folder}"
+        cluster = f"runtime=flower runtime.cluster={self.cluster.folder} runtime.secure=false"
         return self._run(*unscored_if_private(TABLE, cluster, *words))
 
     def simulate(self, *words):
@@ -93,7 +98,7 @@ class Federation(Wire):
 @pytest.fixture
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
-    monkeypatch.setattr(server, "control", lambda cluster: federation)
+    federation.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return federation
 
@@ -101,7 +106,7 @@ def sites(tmp_path, run, monkeypatch):
 def with_steps(content, change):
     steps = json.loads(content["setup"]["steps"])
     change(steps)
-    setup = ConfigRecord({"session": content["setup"]["session"], "steps": json.dumps(steps)})
+    setup = ConfigRecord(dict(content["setup"]) | {"steps": json.dumps(steps)})
     return RecordDict(dict(content) | {"setup": setup})
 
 
@@ -242,7 +247,6 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
     ("words", "message"),
     [
         ("strategy=qagg", "allow_rows"),
-        ("strategy=glm strategy.site_intercepts=true", "allow_rows"),
         ("strategy=glm data.client=ward", "its operator sets that key"),
         ("strategy=fedavg model._target_=torch.nn.Identity", "add torch.nn to `modules`"),
         ("strategy=glm partition=iid", "partition=natural"),
@@ -315,7 +319,7 @@ def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
 @pytest.mark.parametrize("lost", ["request", "reply"])
 def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
     monkeypatch.setattr(grid, "PING_SECONDS", 0.2, raising=False)
-    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.05)
     faults = ["train", "site.ping", "train"]
 
     def tamper(site, content, deliver):
@@ -333,7 +337,7 @@ def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
 
 def test_a_site_that_is_only_slow_is_not_asked_again(sites, monkeypatch):
     monkeypatch.setattr(grid, "PING_SECONDS", 0.05, raising=False)
-    monkeypatch.setattr(grid, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
     phases, pull = [], sites.pull
 
     def tamper(site, content, deliver):
@@ -341,7 +345,7 @@ def test_a_site_that_is_only_slow_is_not_asked_again(sites, monkeypatch):
         return None if phases[-1] == "site.ping" else deliver(content)
 
     sites.tamper = tamper
-    sites.pull = lambda pushed: pull(pushed) if phases.count("site.ping") >= 3 else None
+    sites.pull = lambda pushed: pull(pushed) if phases.count("site.ping") >= 3 else {}
     sites.run("strategy=glm runtime.sites=[north] runtime.deadline=40")
     assert phases.count("site.open") == 1
 
@@ -380,7 +384,8 @@ def test_a_run_is_resumed_without_a_lost_site(sites, monkeypatch, words):
     folder = lose_north(sites, monkeypatch, words)
     with pytest.raises(fedsim.RunError, match=r"north\. .* with runtime\.min_nodes=2"):
         resume(folder)
-    sites.cluster.public_key("north").unlink()
+    (sites.cluster.server / "charter.yaml").unlink()
+    sites.cluster.pin("ana", *SITES[1:])
     result = resume(folder, ["runtime.min_nodes=2"])
     assert result.summary["rounds"] == 6
     assert list(result.clients["client"]) == SITES
@@ -650,8 +655,8 @@ def test_one_run_may_take_the_whole_budget(budgeted):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("strategy=glm", "must add the noise itself"),
-        (f"{PRIVATE} privacy.trust=central", "must add the noise itself"),
+        ("strategy=glm", "must add noise to all"),
+        (f"{PRIVATE} privacy.trust=central", "must add noise to all"),
         (f"{PRIVATE} privacy=gaussian participation=poisson", "counts no amplification"),
         (f"{PRIVATE} data.missing=drop", "its operator sets that key"),
         (f"{PRIVATE} data.split=client:north", "its operator sets that key"),
@@ -745,10 +750,10 @@ def test_a_node_without_its_ledger_does_not_start(sites, capsys):
         ("north.csv", "south.csv", "there is no"),
         ("client: null", "clinet: ward", "Did you mean data.client"),
         ("client: null", "delimiter: semi", "data.delimiter=semi is not valid: it should match"),
-        ("budget: null", "budget: {epsilon: 3, delta: 1e-5, unit: client}", "data.target has no"),
+        ("\nmethods: null", "\nmethods: []", "data.target has no"),
         ("127.0.0.1:8443", "nonsense", "not HOST:PORT"),
         ("  client: null", "\tclient: null", r"line \d+: .* indent with spaces"),
-        ("format: 1", "format: 2", "later release"),
+        ("format: 2", "format: 3", "later release"),
     ],
 )
 def test_a_mistake_in_the_sites_file_is_named(sites, old, new, message):
@@ -756,19 +761,6 @@ def test_a_mistake_in_the_sites_file_is_named(sites, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(fedsim.InputError, match=message):
         Site.open(sites.bundles[0])
-
-
-def test_init_keeps_files_private_and_overwrites_nothing(tmp_path, capsys):
-    def init(*sites, address="fed.example.org:8443"):
-        return cli.main(["cluster", "init", str(tmp_path), "--address", address, "--sites", *sites])
-
-    assert init("a,b") == 0
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert {path.stat().st_mode & 0o777 for path in before} == {0o600}
-    assert init("A") == init("../c") == init("c", address="other:1") == init("c", address="x") == 2
-    assert init("c") == 0
-    assert (tmp_path / "sites/c/node.key").read_bytes() != before[tmp_path / "sites/a/node.key"]
-    assert all(path.read_bytes() == content for path, content in before.items())
 
 
 def test_sites_that_lack_a_level_encode_a_formula_alike(sites):

@@ -7,13 +7,12 @@ import statsmodels.formula.api as smf
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster.folder import initialise
 from fedsim.config import catalogue, overrides
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
 from fedsim.site.settings import Site
 from tests.support.own_files import write
-from tests.support.sites import configure
+from tests.support.sites import configure, founded
 
 TABLE = ["data=csv", "data.path=t.csv", "data.client=site"]
 COLUMNS = [*TABLE, "data.target=y", "data.features=[x,z]"]
@@ -134,7 +133,7 @@ def test_a_private_fit_keeps_the_number_of_incomplete_rows_secret():
 
 
 def test_a_site_may_refuse_gaps_but_not_fill_them_for_a_regression(tmp_path):
-    bundle = initialise(tmp_path / "cluster", "localhost:9092", ["north"], 9093).bundle("north")
+    bundle = founded(tmp_path / "cluster", "localhost:9092", ["north"], 9093).bundle("north")
     asked = overrides.compose(["data=csv", "data.target=y", "strategy=glm"])
     configure(bundle, data={"path": str(tmp_path / "t.csv"), "missing": "error"})
     assert Site.open(bundle).config(asked).data.missing == "error"

@@ -9,12 +9,12 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster.folder import initialise
 from fedsim.config import overrides, written_words
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
 from fedsim.site.settings import Site
 from tests.support.own_files import write
+from tests.support.sites import founded
 
 NAMES = ["250.10", "1e5", "1_0", "007", "+1", "1.", ".5", "-0", "0x1F", "inf", "NaN"]
 NAMES += ["true", "True", "FALSE", "no", "Off", "null", "NULL", "12", "0.5"]
@@ -61,7 +61,7 @@ def test_names_in_ones_own_file(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_names_in_a_sites_file_and_in_the_run_that_it_is_sent(name):
-    bundle = initialise(Path("cluster"), "localhost:9092", ["north"], 9093).bundle("north")
+    bundle = founded(Path("cluster"), "localhost:9092", ["north"], 9093).bundle("north")
     file = bundle / "site.yaml"
     keys = f"path: {Path('t.csv').absolute()}\n{as_yaml(name)}".replace("\n", "\n  ")
     file.write_text(file.read_text().replace("  exclude: null", "#").replace("path: null", keys))

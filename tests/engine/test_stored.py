@@ -24,10 +24,9 @@ from safetensors.numpy import load_file
 import fedsim
 from fedsim.base.settings import locate
 from fedsim.cli import main
-from fedsim.cluster import server
 from fedsim.cluster.folder import Cluster
 from fedsim.site.budget import Budget, Ledger
-from tests.support.sites import Wire, configure, ledger
+from tests.support.sites import Members, Wire, configure, ledger
 
 STORED = Path(__file__).parents[1] / "stored"
 RELEASES = ["1e875ac", "fa9d68e"]
@@ -55,7 +54,6 @@ def runs(kind, without=()):
 def unpack(tmp_path, monkeypatch):
     """Copies parts of a stored folder to the working folder, as if they had been written there."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(server, "control", Wire)
 
     def copy(folder, *parts):
         for part in parts:
@@ -66,6 +64,33 @@ def unpack(tmp_path, monkeypatch):
                 file.write_text(with_new_checksum(text) if file.name == "plan.json" else text)
 
     return copy
+
+
+@pytest.fixture
+def upgrade(monkeypatch):
+    """The changelog's steps, for a cluster's folder. It gives the word that a resume then needs."""
+
+    def steps(server):
+        sites = sorted(path.name for path in server.glob("sites/*"))
+        members = Members(server, server / "sites/ana", sites)
+        keys = [(members.bundle(site) / "node.key").read_bytes() for site in sites]
+        invitation, cards = ["--invitation", f"{server}/invitation.yaml"], []
+        assert (
+            main(["cluster", "init", str(server), "--address", Cluster.open(server).address]) == 0
+        )
+        for name, role in [*((site, []) for site in sites), ("ana", ["--analyst"])]:
+            assert main(["cluster", "join", str(members.bundle(name)), *invitation, *role]) == 0
+            cards.append(f"{members.bundle(name)}/card.yaml")
+        assert main(["cluster", "add", str(server), *cards]) == 0
+        for name in [*sites, "ana"]:
+            assert (
+                main(["cluster", "trust", str(members.bundle(name)), f"{server}/charter.yaml"]) == 0
+            )
+        assert not {*keys} & {(members.bundle(site) / "node.key").read_bytes() for site in sites}
+        Wire(members).plug_in(monkeypatch)
+        return f"runtime.cluster={members.folder}"
+
+    return steps
 
 
 def with_new_checksum(text):
@@ -120,14 +145,15 @@ def test_every_target_that_a_stored_config_can_name_is_found():
 
 
 @pytest.mark.parametrize(("release", "name"), runs("stopped", without=MISCODED))
-def test_a_stopped_run_ends_where_its_release_ended_it(release, name, unpack):
+def test_a_stopped_run_ends_where_its_release_ended_it(release, name, unpack, upgrade):
     cluster = [folder for start, folder in CLUSTERS.items() if name.startswith(start)][:1]
     unpack(release, "tables", f"stopped/{name}", *cluster)
     bundles = sorted(Path().glob("*/sites/*"))
     spent = list(map(ledger, bundles))
     records = [(bundle / "record.jsonl").read_bytes() for bundle in bundles]
 
-    assert main(["resume", f"stopped/{name}"]) == 0
+    words = [upgrade(Path(folder).absolute()) for folder in cluster]
+    assert main(["resume", f"stopped/{name}", *words]) == 0
 
     run, expected = fedsim.load(f"stopped/{name}"), STORED / release / "expected" / name
     assert_same_fit(run, expected)
@@ -185,15 +211,14 @@ def test_a_stopped_private_run_ends_as_if_it_had_not_stopped(format1):
 
 
 @pytest.mark.parametrize("name", ["at_sites", "at_sites_private"])
-def test_a_run_stopped_at_its_sites_ends_as_if_it_had_not_stopped(name, format1):
-    cluster = Cluster.open(Path("cluster").absolute())
-    bundles = [cluster.bundle(site) for site in cluster.sites]
+def test_a_run_stopped_at_its_sites_ends_as_if_it_had_not_stopped(name, format1, upgrade):
+    bundles = sorted(Path("cluster/sites").iterdir())
     for bundle in bundles:  # without the key they get the default, for which they have too few rows
         configure(bundle, min_cell=None)
     if name == "at_sites_private":  # the run took all of this, so a second charge would be refused
-        configure(bundles[0], budget={"epsilon": 4, "delta": 1e-5, "unit": "client"})
+        configure(bundles[0], budget={"epsilon": 4, "delta": 1e-5, "unit": "client"}, methods=None)
     spent = list(map(ledger, bundles))
-    assert main(["resume", name]) == 0
+    assert main(["resume", name, upgrade(Path("cluster").absolute())]) == 0
     found, expected = map(pd.read_csv, (f"{name}/coefficients.csv", f"{name}_coefficients.csv"))
     pd.testing.assert_frame_equal(found, expected, rtol=1e-4)
     assert list(map(ledger, bundles)) == spent

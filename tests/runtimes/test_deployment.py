@@ -1,7 +1,7 @@
 """Real Flower processes: four hospitals in network namespaces, and a throw-away cluster."""
 
+import errno
 import json
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import fedsim
-from fedsim.cluster.folder import initialise, node_keys
+from fedsim.cluster.flower import login_keys
 from tests.support.helpers import (
     COMMAND,
     alive,
@@ -24,74 +24,43 @@ from tests.support.helpers import (
     traced_connections,
     wait_for,
 )
-from tests.support.sites import assert_g_is_the_mean, configure, ledger
+from tests.support.hosts import SERVER, Hosts
+from tests.support.sites import assert_g_is_the_mean, configure, founded, ledger
 
 pytestmark = pytest.mark.slow
 
-HOST = "10.77.0.1"
 TABLE = "data=csv data.features=[age,sex,cp] data.categorical=[cp] evaluate_every=0"
 DISEASE = f"{TABLE} data.target=num data.positive=[1,2,3,4]"
 PULSE = f"{TABLE} data.target=thalach"
-CLIP21 = f"{DISEASE} strategy=clip21_sgd2m rounds=4"
+CLIP21 = f"{DISEASE} strategy=clip21_sgd2m rounds=40"  # so that a fault finds it under way
 
 
-class Hospitals:
-    """The server has a namespace of its own too, joined to each hospital's by a veth pair."""
-
+class Hospitals(Hosts):
     def __init__(self, folder, table):
-        self.folder, self.sites = folder, sorted(set(table["hospital"]))
-        self.cluster = initialise(folder / "cluster", f"{HOST}:8443", self.sites, 9091)
-        self.started, self.spaces, self.nodes = [], {}, {}
+        self.sites, self.nodes = sorted(set(table["hospital"])), {}
+        super().__init__(folder, ["server", *self.sites, "ana"])
+        self.cluster = founded(folder, f"{SERVER}:8443", self.sites)
         (folder / "pooled").mkdir()
-        for name in ("server", *self.sites):
-            holder = self.spaces[name] = self.start(None, "unshare", "--net", "sleep", "3000")
-            wait_for(lambda holder=holder: psutil.Process(holder.pid).name() == "sleep")
-            self.ip(name, "link set lo up")
-        self.ip("server", f"address add {HOST}/32 dev lo")
-        for n, site in enumerate(self.sites, 1):
-            peer = f"peer name wan netns {self.spaces[site].pid}"
-            self.ip("server", f"link add to{n} type veth {peer}", f"link set to{n} up")
-            self.ip("server", f"address add 10.77.{n}.1/24 dev to{n}")
-            self.ip(site, f"address add 10.77.{n}.2/24 dev wan", "link set wan up")
-            self.ip(site, f"route add {HOST} via 10.77.{n}.1")
-            shutil.move(self.cluster.bundle(site), folder / site)
+        for site in self.sites:
             rows = table[table["hospital"] == site].drop(columns="hospital")
             rows.to_csv(folder / site / "patients.csv", index=False)
             rows.to_csv(folder / "pooled" / f"{site}.csv", index=False)
             configure(folder / site, data={"path": "patients.csv"}, allow_rows=True, min_cell=None)
         self.bundles = [folder / site for site in self.sites]
 
-    def inside(self, space, *command):
-        entry = ["nsenter", "--net", "-t", self.spaces[space].pid] if space else []
-        return list(map(str, [*entry, *command]))
-
-    def ip(self, space, *commands):
-        for command in commands:
-            subprocess.run(self.inside(space, "ip", *command.split()), check=True)
-
-    def start(self, space, *command, **options):
-        self.started.append(subprocess.Popen(self.inside(space, *command), **options))
-        return self.started[-1]
-
     def start_server(self):
-        self.server = self.start("server", *COMMAND, "cluster", "server", self.cluster.folder)
-        wait_for((self.cluster.folder / "nginx.pid").exists)
+        self.server = self.start("server", *COMMAND, "cluster", "server", self.cluster.server)
+        wait_for((self.cluster.server / "nginx.pid").exists)
 
     def start_node(self, site):
-        """It can see no other folder of the test's."""
-        others = [self.folder / name for name in (*self.sites, "pooled", "cluster") if name != site]
-        hide = "".join(f"mount -t tmpfs none {shlex.quote(str(path))} && " for path in others)
-        node = [*COMMAND, "cluster", "node", self.folder / site]
-        self.nodes[site] = self.start(
-            site, "unshare", "--mount", "sh", "-c", hide + 'exec "$@"', "-", *node
-        )
+        self.nodes[site] = self.start(site, *COMMAND, "cluster", "node", self.folder / site)
 
     def submit(self, out, *texts):
         words = f"{' '.join(texts)} runtime=flower runtime.cluster={self.cluster.folder} out={out}"
-        return self.fedsim("run", *words.split())
+        return self.fedsim("run", *words.split(), "runtime.secure=false")
 
-    def fedsim(self, *words, space="server"):
-        return self.start(space, *COMMAND, *words, stderr=subprocess.PIPE, text=True)
+    def fedsim(self, *words, host="ana"):
+        return self.start(host, *COMMAND, *words, stderr=subprocess.PIPE, text=True)
 
     def simulate(self, run, *texts):
         return run(*texts, f"data.path={self.folder}/pooled")
@@ -102,16 +71,6 @@ class Hospitals:
         process.kill()
         process.wait()
         wait_for(lambda: not any(map(alive, children)))
-
-    def stop(self):
-        running = [psutil.Process(p.pid) for p in self.started if p.poll() is None]
-        family = [*running, *(child for p in running for child in p.children(recursive=True))]
-        for process in running:
-            process.resume()
-            process.terminate()
-        for process in self.started:
-            process.wait(60)
-        return [process for process in family if alive(process)]
 
 
 def ended(process, status=0):
@@ -126,9 +85,6 @@ def after_round_one(out):
 
 @pytest.fixture(scope="class")
 def hospitals(real_data, tmp_path_factory):
-    tools = all(shutil.which(name) for name in ("nginx", "ip", "nsenter", "unshare"))
-    if not tools or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
-        pytest.skip("needs nginx, iproute2, and the right to make namespaces")
     table = pd.read_csv(real_data / "heart_disease/heart_disease.csv", dtype=str)
     hospitals = Hospitals(tmp_path_factory.mktemp("hospitals"), table)
     hospitals.start_server()
@@ -159,38 +115,22 @@ class TestHospitals:
     def test_a_key_that_is_not_registered_is_refused(self, hospitals, tmp_path):
         site = hospitals.sites[0]
         shutil.copytree(hospitals.folder / site, tmp_path / "stranger")
-        (tmp_path / "stranger/node.key").write_bytes(node_keys()[0])
-        node = hospitals.fedsim(
-            "cluster", "node", tmp_path / "stranger", "--patience=0", space=site
-        )
+        (tmp_path / "stranger/node.key").write_bytes(login_keys()[0])
+        node = hospitals.fedsim("cluster", "node", tmp_path / "stranger", "--patience=0", host=site)
         assert "does not let this node in" in ended(node, status=1)
 
-    def test_a_site_cannot_submit(self, hospitals):
-        site = hospitals.sites[0]
-        script = f"""
-import http.client, ssl
-context = ssl.create_default_context(cafile={str(hospitals.folder / site / "ca.crt")!r})
-routes = "control/start-run control/register-node runtime/acquire-task fleet/../control/start-run"
-for port, route in [*((8443, route) for route in routes.split()), (9091, "control/start-run")]:
-    connection = http.client.HTTPSConnection({HOST!r}, port, context=context, timeout=20)
-    try:
-        connection.request("POST", "/v1/" + route, b"")
-        print(connection.getresponse().status)
-    except ConnectionRefusedError:
-        print("closed")
-"""
-        answers = subprocess.check_output(hospitals.inside(site, sys.executable, "-c", script))
-        assert answers.split() == [b"403"] * 4 + [b"closed"]
+    def test_only_the_gateway_can_be_reached(self, hospitals):
+        script = f"import socket; print(socket.socket().connect_ex(({SERVER!r}, 9091)))"
+        asking = hospitals.start("ana", sys.executable, "-c", script, stdout=subprocess.PIPE)
+        assert int(asking.communicate()[0]) == errno.ECONNREFUSED
 
     def test_a_node_loses_power_in_a_round_and_rejoins(self, hospitals, run, tmp_path):
         out, site = tmp_path / "out", hospitals.sites[1]
         running = hospitals.submit(out, CLIP21)
         after_round_one(out)
         hospitals.nodes[site].send_signal(signal.SIGSTOP)
-        time.sleep(2)  # its SuperNode takes the round's message
-        (supernode,) = psutil.Process(hospitals.nodes[site].pid).children()
-        supernode.kill()  # so that it can't give up its place
-        hospitals.kill(hospitals.nodes[site])
+        time.sleep(1)
+        hospitals.kill(hospitals.nodes[site])  # so that it can't give up its place
         assert running.poll() is None
         hospitals.start_node(site)
         expected = hospitals.simulate(run, CLIP21)
@@ -213,13 +153,12 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         out = tmp_path / "out"
         running = hospitals.submit(out, CLIP21)
         after_round_one(out)
-        time.sleep(0.5)
         running.send_signal(signal.SIGSTOP)  # its open connection must not keep the SuperLink alive
         hospitals.kill(hospitals.server)
         running.send_signal(signal.SIGCONT)
         expected = hospitals.simulate(run, CLIP21)
         errors = ended(running, status=1)
-        assert "The SuperLink was lost" in errors and "Traceback" not in errors
+        assert "The server was lost" in errors and "Traceback" not in errors
         assert not (out / "summary.json").exists()
         hospitals.start_server()
         ended(hospitals.fedsim("resume", out))
@@ -230,7 +169,7 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         out, site = tmp_path / "out", hospitals.sites[3]
         reading = {"target": "num", "positive": [1, 2, 3, 4], "categorical": ["cp"]}
         words = [
-            f"{DISEASE} strategy=dp_sgd model=mlp model.hidden=[1000] rounds=4",
+            f"{DISEASE} strategy=dp_sgd model=mlp model.hidden=[1000] rounds=16",
             "data.public={age:{center:55,scale:10},sex:{center:0.5,scale:0.5},cp:[1,2,3,4]}",
             "privacy=bisr privacy.trust=local privacy.bands=4 privacy.epsilon=0.05",
             "participation.per_round=200",
@@ -252,7 +191,8 @@ for port, route in [*((8443, route) for route in routes.split()), (9091, "contro
         model = connected(*words, f"data.path={hospitals.folder}/pooled").federation.model
         change = model.from_tensors(tensors(fedsim.load(out))) - model.initial
         step = 0.1 * plan["noise_multiplier"] / plan["divisor"]
-        bisr = np.linalg.norm(np.cumsum([1, -1 / 2, -1 / 8, -1 / 16]))  # independent noise has 2
+        sums = np.cumsum([1, -1 / 2, -1 / 8, -1 / 16, *[0] * 12])
+        bisr = np.linalg.norm(sums)  # independent noise has 4
         assert change.std() == pytest.approx(step * bisr * 4**0.5, rel=0.05)
 
 

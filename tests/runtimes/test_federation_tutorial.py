@@ -1,24 +1,17 @@
-"""docs/tutorial-federation.md, followed block by block on loopback.
-
-What keeps running gets a process of its own, and the other commands run in this one.
-"""
+"""docs/tutorial-federation.md, followed block by block, with each member on a host of its own."""
 
 import re
 import shlex
-import shutil
 import signal
 import subprocess
-from contextlib import ExitStack
+import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 import fedsim
-from fedsim.base.processes import free_port, running
-from fedsim.cli import main
 from tests.support.helpers import COMMAND, coefficients, wait_for
-from tests.support.sites import configure
+from tests.support.hosts import SERVER, Hosts
 
 PAGE = Path(__file__).parents[2] / "docs/tutorial-federation.md"
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -27,92 +20,84 @@ OWN_TERMINAL = ("fedsim cluster server", "fedsim cluster node", "fedsim run")
 
 
 class Reader:
-    """Plays the coordinator and all the operators. The page shows only the steps of `north`."""
+    """Plays all the parts. Of the operators' steps, the page shows only those of `north`."""
 
-    def __init__(self, stack, capsys):
-        self._stack, self._capsys = stack, capsys
-        self.processes = {}
-        self.screens = {}  # for each site, a function that gives its latest command's output
+    def __init__(self, hosts):
+        self._hosts, self.running = hosts, {}
+        self._screens = {}  # for each site, the file with its latest command's output
 
     def sh(self, block):
         for line in block.replace("\\\n", " ").splitlines():
-            if " init " in line:
-                line += f" --link-port {free_port()}"
-            if re.search(r"north( ID)?$", line):
-                self.screens = {site: self._type(self._as_at(site, line)) for site in SITES}
-            else:
-                self.screens = dict.fromkeys(SITES, self._type(line))
+            is_each = "north" in line and "south" not in line
+            lines = [line.replace("north", site) for site in SITES] if is_each else [line]
+            typed = list(map(self._type, lines))
+            for log, process in typed:
+                if line.startswith(OWN_TERMINAL):
+                    self.running[log] = process
+                else:
+                    assert process.wait(120) == 0, log.read_text()
+            self._screens = {site: typed[n * is_each][0] for n, site in enumerate(SITES)}
 
     def python(self, block):
-        exec(block, {})
+        if "fedsim" not in block:
+            return exec(block, {})
+        assert self.running.pop(Path("run.log")).wait(120) == 0, Path("run.log").read_text()
+        log, process = self._start("ana", "study", sys.executable, "-c", block)
+        assert process.wait(120) == 0, log.read_text()
 
     def yaml(self, block):
-        for name in re.findall(r"(\w+): ssh-ed25519 \.\.\.", block):
-            own_line = re.search(rf"{name}: ssh-ed25519 \S+", self.screens[name]())[0]
-            block = block.replace(f"{name}: ssh-ed25519 ...", own_line)
-        for site in SITES:
-            configure(Path(site), **yaml.safe_load(block))
+        for path in (Path(site, "site.yaml") for site in SITES):
+            path.write_text(re.sub(rf"(?m)^{block.split()[0]}.*\n", block, path.read_text()))
 
     def text(self, block):
         """Waits until each site's screen has these lines. `...` and `ID` stand for anything."""
-        for site, screen in self.screens.items():
-            for line in block.splitlines():
-                line = line if "south" in line else line.replace("north", site)
-                self._wait_to_see(
-                    ".+".join(map(re.escape, re.split(r"\.\.\.|\bID\b", line))), screen
-                )
+        for site, screen in self._screens.items():
+            for line in block.replace("north", site).splitlines():
+                pattern = ".+".join(map(re.escape, re.split(r"\.\.\.|\bID\b", line)))
+                try:
+                    wait_for(lambda pattern=pattern, screen=screen: self._shows(screen, pattern))
+                except AssertionError as error:
+                    raise AssertionError(f"{pattern} is not in:\n{screen.read_text()}") from error
 
-    def _wait_to_see(self, pattern, screen):
-        def seen():
-            failed = [log for log, process in self.processes.items() if process.poll()]
-            assert not failed, failed[0].read_text()
-            return re.search(pattern, screen())
-
-        try:
-            wait_for(seen)
-        except AssertionError as error:
-            raise AssertionError(f"{pattern} is not in:\n{screen()}") from error
-
-    def _as_at(self, site, line):
-        if line.endswith(" ID"):
-            line = line.removesuffix("ID") + re.search(r"Run (\w+) is", self.screens[site]())[1]
-        return line.replace("north", site)
+    def _shows(self, screen, pattern):
+        failed = [log for log, process in self.running.items() if process.poll()]
+        assert not failed, failed[0].read_text()
+        return re.search(pattern, screen.read_text())
 
     def _type(self, line):
-        words = shlex.split(line)[1:]
-        if line.startswith(OWN_TERMINAL):
-            log = Path("_".join(words[:3] if words[0] == "cluster" else words[:1]) + ".log")
-            self.processes[log] = self._stack.enter_context(running([*COMMAND, *words], log))
-            return log.read_text
-        if not line.startswith("fedsim"):
-            subprocess.run(line, shell=True, check=True)
-            return str
-        if words[1] == "log":  # the reader has seen the run end
-            assert self.processes[Path("run.log")].wait(120) == 0, Path("run.log").read_text()
-        status, output = main(words), "".join(self._capsys.readouterr())
-        assert status == 0, output
-        return lambda: output
+        program, *words = shlex.split(line)
+        if program != "fedsim":
+            return Path("mail.log"), subprocess.Popen([program, *words])
+        if words[0] == "run":
+            return self._start("ana", "run", *COMMAND, *words)
+        return self._start(words[2], f"{words[1]}_{words[2]}", *COMMAND, *words)
+
+    def _start(self, host, name, *command):
+        with (log := Path(f"{name}.log")).open("w") as output:
+            return log, self._hosts.start(host, *command, stdout=output, stderr=output)
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("secure")
-def test_the_tutorial_leads_from_nothing_to_a_secure_run(tmp_path, monkeypatch, capsys):
-    if not (shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")):
-        pytest.skip("needs nginx")
+def test_the_tutorial_leads_from_nothing_to_an_open_study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = PAGE.read_text().replace(":8443", f":{free_port()}")
-    with ExitStack() as stack:
-        reader = Reader(stack, capsys)
-        for language, block in BLOCK.findall(page):
+    hosts = Hosts(tmp_path, ["study", *SITES, "ana"])
+    try:
+        reader = Reader(hosts)
+        for language, block in BLOCK.findall(PAGE.read_text().replace("127.0.0.1", SERVER)):
             getattr(reader, language)(block)
-        assert reader.processes.pop(Path("run.log")).wait() == 0
-        for process in reversed(reader.processes.values()):
+        for process in reversed(reader.running.values()):
             process.send_signal(signal.SIGINT)
-        assert [process.wait(60) for process in reader.processes.values()] == [130] * 4
+        assert [process.wait(60) for process in reader.running.values()] == [130] * 4
+    finally:
+        assert not hosts.stop()
 
     result = fedsim.load("runs/pressure")
     assert result.summary["secure"]["sites"] == 3
     for term, truth in {"age": 0.5, "smoker": 8}.items():
         assert coefficients(result).loc[term, "estimate"] == pytest.approx(truth, rel=0.2)
-    shown = [Path(f"cluster_node_{site}.log").read_text() for site in SITES]
-    assert len({re.search(r"fingerprint: (\w+)", text)[1] for text in shown}) == 1
+    assert "age:smoker" in Path("study.log").read_text()
+    shown = [Path(f"trust_{member}.log").read_text() for member in [*SITES, "ana"]]
+    assert len({re.search(r"fingerprint: (.+)", text)[1] for text in shown}) == 1
+    secrets = [path.read_bytes() for path in Path().glob("*/*.key")]
+    assert len(secrets) == len(set(secrets)) == 2 + 2 * len(SITES) + 1

@@ -11,13 +11,13 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.config.checking import check, load_config
 from fedsim.engine import loop
 from fedsim.engine.experiment import resume
 from tests.support.helpers import assert_same_bits, assert_same_model
 from tests.support.rounds import checkpointed_round
-from tests.support.secure import SITES, make_cluster, pin
+from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
 
 pytestmark = pytest.mark.slow
@@ -122,7 +122,7 @@ class Trials:
     def __init__(self, folder):
         self.folder, self.files, self._first = folder, folder / "files", {}
         self.cluster = make_cluster(folder)
-        self.roster, tables = pin(self.cluster), []
+        tables = []
         for file in self.files.iterdir():
             # 20 rows of each client train, so no batch is so short that a site would fill it up.
             rows = pd.read_csv(file).groupby("clinic").head(25)
@@ -201,9 +201,9 @@ def test_several_nodes_give_the_same_result(trials, run, name):
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "masked"])
 def test_sites_give_the_simulated_result(trials, run, monkeypatch, name, secure):
     method, cluster = METHODS[name], trials.cluster
-    monkeypatch.setattr(server, "control", Wire)
+    Wire(cluster).plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    rules = {"allow_rows": method.sends_rows, "roster": trials.roster if secure else None}
+    rules = {"allow_rows": method.sends_rows, "secure": secure}
     for site in SITES:
         configure(cluster.bundle(site), data={"split": SPLIT}, **rules)
     runtime = f"runtime=flower runtime.cluster={cluster.folder} runtime.secure={secure}"

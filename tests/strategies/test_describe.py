@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from fedsim.cli import main
-from fedsim.cluster import grid, server
-from fedsim.cluster.folder import initialise
-from tests.support.sites import Wire, configure
+from fedsim.cluster import grid
+from tests.support.sites import Wire, configure, founded
 
 
 def cohort():
@@ -77,8 +76,8 @@ def test_small_counts_show_neither_in_a_mean_nor_in_a_small_site(describe):
 
 def test_a_site_that_keeps_its_clients_to_itself_is_one_column(describe, tmp_path, monkeypatch):
     table = cohort()
-    wire = Wire(initialise(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091))
-    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    wire = Wire(founded(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091))
+    wire.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
     for site, rows in (("a", table[:140]), ("b", table[140:])):
         rows.to_csv(tmp_path / f"{site}.csv", index=False)

@@ -13,7 +13,7 @@ import fedsim
 from fedsim.aggregation.private import Clip
 from fedsim.audit import canaries
 from fedsim.audit.attack import audit
-from fedsim.cluster import grid, server
+from fedsim.cluster import grid
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.site.budget import Budget, Ledger
 from fedsim.stats.moments import packed_squares, unpacked
@@ -236,7 +236,7 @@ def test_the_audit_passes_and_catches_a_quarter_of_the_noise(monkeypatch, family
 def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model, trust, score):
     cluster = make_cluster(tmp_path)
     wire, formula = Wire(cluster), model.split()[0].removeprefix("data.formula=")
-    monkeypatch.setattr(server, "control", lambda cluster: wire)
+    wire.plug_in(monkeypatch)
     monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     budget = {"epsilon": 8, "delta": 1e-5, "unit": "example", "colluders": 1}
     data = {"formula": formula, "target": formula.split("~")[0], "missing": "drop"}
@@ -249,8 +249,8 @@ def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model
     assert summary["privacy"]["not_covered"] == [
         "the settings, and the columns' names",
         "the clients' names, and how many rows each trains on and holds out",
-        "what the server sees of a site: its clients' names and sizes, its turns, and whether its "
-        "rules let the run pass",
+        "what the analyst sees of a site: its clients' names and sizes, its turns, and whether "
+        "its rules let the run pass",
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",
     ]

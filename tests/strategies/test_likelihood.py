@@ -10,7 +10,6 @@ import pytest
 from scipy.stats import norm
 
 import fedsim
-from fedsim.cluster import server
 from fedsim.compare.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.engine.experiment import resume
@@ -237,13 +236,14 @@ def test_it_runs_under_secure_sums_at_sites_that_list_its_module(fit, tmp_path, 
             heard.append(super().deliver(site, content))
             return heard[-1]
 
-    monkeypatch.setattr(server, "control", Listening)
+    wire = Listening(cluster).plug_in(monkeypatch)
     words = ["data=csv", "data.client=clinic", "data.formula=event ~ x + z", WITH_PROBIT]
     secure = [*words, "runtime=flower", f"runtime.cluster={cluster.folder}", "runtime.secure=true"]
     with pytest.raises(fedsim.InputError, match=r"add probit to\s+`modules`"):
         fedsim.run(secure)
     for site in SITES:
         configure(cluster.bundle(site), modules=["probit"])
+        wire.restart(site)
     heard.clear()
     found, plain = fedsim.run(secure), fedsim.run([*words, "data.path=files"])
     assert_only_masks(heard)

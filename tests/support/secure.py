@@ -1,13 +1,11 @@
-"""Three sites with a roster, and an ear on all that their server receives."""
+"""Three sites that mask their sums, and an ear on all that their analyst receives."""
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fedsim.cluster.folder import initialise
 from fedsim.protocol.messages import from_record
-from fedsim.site.keys import identity, spelled_key
-from tests.support.sites import configure
+from tests.support.sites import configure, founded
 
 SITES = ["a", "b", "c"]
 TABLE = "data=csv data.client=clinic evaluate_every=2"
@@ -24,11 +22,11 @@ METHODS = {
 }
 
 
-def make_cluster(folder, link_port=9091, **settings):
+def make_cluster(folder, address="127.0.0.1:1", link_port=9091, **settings):
     """Each site has four clinics, and no site has all the wards. `files/` has a copy of all."""
-    cluster = initialise(folder / "cluster", "127.0.0.1:1", SITES, link_port)
+    cluster = founded(folder / "cluster", address, SITES, link_port)
     (folder / "files").mkdir()
-    rng, lines = np.random.default_rng(0), pin(cluster)
+    rng = np.random.default_rng(0)
     for site, wards in zip(SITES, ["pq", "qr", "pr"], strict=True):
         clinic, x, z = np.arange(160) // 40, rng.normal(50, 10, 160), rng.normal(size=160)
         y = x / 10 + z * np.array([2, -2, 2, -2])[clinic] + clinic + rng.normal(size=160)
@@ -37,20 +35,15 @@ def make_cluster(folder, link_port=9091, **settings):
         table["event"] = (z + rng.logistic(size=160) > 0).astype(int)
         pd.DataFrame(table).to_csv(folder / f"files/{site}.csv", index=False)
         data = {"path": str(folder / f"files/{site}.csv"), "client": "clinic"}
-        configure(cluster.bundle(site), data=data, roster=lines, **settings)
+        configure(cluster.bundle(site), data=data, **{"secure": True} | settings)
     return cluster
-
-
-def pin(cluster):
-    keys = {site: identity(cluster.bundle(site), create=True) for site in cluster.sites}
-    return {site: spelled_key(key.public_key()) for site, key in keys.items()}
 
 
 def arrays_of(reply):
     return from_record(reply.content["arrays"]) if "arrays" in reply.content else {}
 
 
-def assert_only_masks(replies, public=False):
+def assert_only_masks(replies, public=False, shows_sizes=False):
     """Of every reply after the set-up, all bytes are uniform, and no number stands beside them."""
     uploads = [each for each in replies if "secure.check" in arrays_of(each)]
     clear = {name for each in replies if each not in uploads for name in arrays_of(each)}
@@ -59,6 +52,8 @@ def assert_only_masks(replies, public=False):
     assert uploads and clear <= {"about", "description", "key", "state_bytes", *sizes, *compared}
     for reply in replies:
         assert set(reply.content.metric_records.get("metrics", {})) <= {"changed-state"}
+        told = [arrays_of(reply)[name].max() for name in sizes & arrays_of(reply).keys()]
+        assert shows_sizes or max(told, default=0) <= 1
         description = bytes(arrays_of(reply).get("description", b""))
         assert public or not any(word in description for word in (b"mean", b"count", b"low"))
     for upload in uploads:

@@ -1,44 +1,58 @@
-# This file is the site's own. Restart `fedsim cluster node` after changing it.
+# This file is the site's own. Restart `fedsim cluster node` after changing it or the data.
 format: $format
 name: '$name'
-server: '$address'
+server: null
 
 # Keys of the `data` group: `fedsim list data=csv` shows them. A run can't change those set here.
-# Only you can set how cells are read, as with na_values, and split_seed or split: last:COLUMN.
+# Only you can set how cells are read, as with na_values.
 data:
   path: null  # this site's file, or folder of files; relative to this folder
   factory: null  # in place of path, for data=torch: module.function, installed or in this folder
   transform: null  # module.function that augments training rows; a run can't name its own
   client: null  # the column that says whose row it is; null makes the whole site one client
-  exclude: null  # columns that no run may train on, such as [name, address]
 
-# Unless it has a budget, the node refuses a run in which a level, a class, a column, an interaction,
-# a batch or a split singles out fewer rows than this, or that has too many coefficients for its
-# rows. It sends no minimum or maximum. That stops accidents; only a budget stops a determined
-# analyst. null switches these rules off.
+# The table that the site publishes, which `fedsim cluster check` shows. No run can use another
+# column of the file. While this is null, `fedsim cluster join` writes a draft. A column has:
+#   kind: number, category or date
+#   levels: the values that are published. Any other is blanked.
+#   cuts: where a formula may divide a number, as [40, 65] or {every: 5}
+#   rename: NAME, recode: {OLD: NEW}, multiply: 0.01 and add: 0, to agree with the other sites
+columns: null
+
+# The column that says which rows are one person's. null takes each row for a person.
+person: null
+
+# No answer, alone or with earlier ones, may single out fewer people than this. null switches
+# these rules off.
 min_cell: 5
 
-# The methods that may run, such as [describe, glm, cox]. null allows all.
-methods: null
+# The methods that may run without this site's noise. Training, as by fedavg, can reveal rows, so
+# list such a method only if you accept that. null allows all, and [] none.
+methods: [describe, glm, cox, mixed]
 
-# true lets the node send embeddings, and other results for each client, as qagg and ifca need,
-# and the levels of a column that looks as if it names rows.
+# For all the runs together in which this site adds noise; unit may be client. With `colluders: 1`
+# in it, the other sites' noise counts too, but for that many sites. null allows no such run,
+# unless its method is listed above.
+budget: {epsilon: 8, delta: 1.0e-5, unit: example}
+
+# The methods that may spend that budget. null allows all.
+private_methods: null
+
+# true sends sums only under masks, which takes three sites. false lets an analyst see this site's
+# own sums, as a study of one or two sites needs.
+secure: true
+
+# true lets the node send embeddings, and other results for each client, as qagg and ifca need.
 allow_rows: false
 
-# true lets the node send the sums for a private run's scores where the server adds the noise.
+# true lets the node send the sums for a private run's scores where the analyst adds the noise.
 allow_scores: false
-
-# For all runs together, such as {epsilon: 8, delta: 1.0e-5, unit: example}; unit may be client.
-# The node then answers only runs in which it adds the noise. Set data.target above as well.
-# With a roster, `colluders: 1` in it counts the other sites' noise too, but for that many sites.
-budget: null
 
 # manual holds each run until you let it go on, with `fedsim cluster approve`.
 approval: auto
 
-# For secure sums: a line `NAME: KEY` for every site, this one included. `fedsim cluster check`
-# shows each site's line. With a roster the node answers only runs with runtime.secure=true.
-roster: null
+# Analysts of the charter whom this site doesn't answer.
+barred: []
 
 # Modules of your own, installed or in this folder, whose strategies and models a run may name.
 modules: []

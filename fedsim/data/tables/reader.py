@@ -1,6 +1,6 @@
 """Tables: one file with a client column, or a file a client."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,17 @@ class Files:
     tables: Iterable[OpenTable]  # of them all, in order
 
 
+@dataclass(frozen=True)
+class Cells:
+    """A table whose columns are read one by one, each as the caller decides."""
+
+    names: list[str]
+    rows: int
+    column: Callable[..., Column]  # given a name, a kind and perhaps `is_settled`
+    client: pd.Categorical | None
+    date_format: str | None
+
+
 @dataclass(kw_only=True)
 class TableReader(TableColumns):
     """From files to a Source, for training or for predicting."""
@@ -64,6 +75,25 @@ class TableReader(TableColumns):
         first = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0][0]
         named = [*filter(None, [self.client]), *(self.features or []), *self.exclude]
         return list(filter(None, _sheet(first, self._layout(self.columns or named)).names))
+
+    def cells(self) -> Cells:
+        """It requires the columns in `features`, and has no target."""
+        layout = self._layout(
+            self.columns or [*filter(None, [self.client]), *(self.features or [])]
+        )
+        sheets = [_with_rows(t(layout).without_empty_rows()) for t in self._open(layout).tables]
+        self._check_form(self.location, sheets)
+        names = self._choose_features(list(map(_with_blank_target, sheets)), len(sheets))
+
+        def column(name: str, kind: Kind, is_settled: bool = False) -> Column:
+            found = self._column(sheets, name, kind, is_settled)
+            found.stored_order = self._stored_order(sheets, name, found)
+            return found
+
+        client = client_ids(sheets, self.client) if self.client else None
+        return Cells(
+            names, sum(len(each.cells) for each in sheets), column, client, self.date_format
+        )
 
     def load(self) -> Source:
         named = [self.target, *filter(None, [self.client]), *(self.features or [])]

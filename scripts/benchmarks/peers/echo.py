@@ -13,7 +13,8 @@ from pathlib import Path
 from benchmarks.processes import last_words, running
 from benchmarks.results import Result
 from fedsim.base.processes import free_port
-from fedsim.cluster.folder import certificates, node_keys
+from fedsim.cluster.flower import login_keys
+from fedsim.cluster.folder import certificates
 
 CONNECTION = """
 [superlink]
@@ -56,9 +57,9 @@ def run(nodes: int, rounds: int, numbers: int) -> Result:
                 raise RuntimeError(f"The SuperLink ended:\n{last_words(log)}")
             time.sleep(0.1)
         for key in (folder / f"node{number}" for number in range(nodes)):
-            private, public = node_keys()
+            private, public = login_keys()
             key.write_bytes(private)
-            key.with_suffix(".pub").write_bytes(public)
+            key.with_suffix(".pub").write_text(public)
             subprocess.run(["flwr", "supernode", "register", f"{key}.pub"], check=True, **options)
             stack.enter_context(running(_supernode(key, port), log, **options))
         subprocess.run(["flwr", "run", app, "--stream"], check=True, **options)

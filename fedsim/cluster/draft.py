@@ -1,0 +1,188 @@
+"""A first `columns` and `person` for a site's file, for its operator to read and change."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from fedsim.base import console
+from fedsim.base.errors import InputError, listed
+from fedsim.data.spelling import name_key, spell
+from fedsim.data.tables.column import Column
+from fedsim.data.tables.derived import has_dates
+from fedsim.data.tables.reader import Cells
+from fedsim.site.settings import Site
+from fedsim.site.terms import one_line
+
+MOST_LEVELS = 30  # of a column of words
+FEW_CODES, MOST_CODES = 5, 12  # whole numbers are codes if they are few, or if none is rare
+IDS = {"id", "pid", "uid", "uuid", "mrn", "nhs", "ssn", "eid", "usubjid", "subjid", "patid"}
+NAMES = {"name", "surname", "forename", "firstname", "lastname", "fullname", "initials"}
+PEOPLE = {"patient", "subject", "person", "participant", "student", "pupil", "child", "record"}
+NUMBERING = {"no", "nr", "num", "number", "code", "key", "identifier"}
+CONTACTS = {"address", "street", "postcode", "zip", "zipcode", "phone", "telephone", "email"}
+DATES = {"date", "dob", "birthdate", "birthday", "timestamp"}
+TEXTS = {"note", "notes", "comment", "comments", "remarks"}
+OF_A_PERSON = {*PEOPLE, "first", "last", "full", "family", "given", "middle", "national", "study"}
+
+
+class LeftOut(Exception):
+    """Its text says why."""
+
+
+def draft(site: Site) -> dict[str, str]:
+    """The values of site.yaml's keys, as its text. There are none unless the data are a table."""
+    if not site.has_table:
+        return {}
+    file, least = site.open_file(), site.min_cell or 1
+    person = site.person or _person(file)
+    people = np.arange(file.rows)
+    if person is not None:
+        people = _words(site.open_file([], [person]), person).codes
+    lines, left_out = [], []
+    for name in file.names:
+        try:
+            if person is not None and name_key(name) == name_key(person):
+                raise LeftOut("it says who the person is")
+            block = _block(file, name, people, least)
+            lines.append(f"  {_in_one_line(name)}: {_in_one_line(block)}")
+        except (LeftOut, InputError) as reason:
+            lines.append(one_line(f"  # {name} is left out: {reason}"))
+            left_out.append(name)
+    if len(left_out) == len(lines):
+        raise InputError(
+            "No column of the file can be published as it is. List them under `columns` in "
+            "site.yaml yourself.\n" + "\n".join(lines)
+        )
+    if left_out:
+        console.say(f"The draft leaves out {listed(left_out, 30)}, and says why.", stderr=False)
+    if person is None:
+        console.say(
+            "It takes each row for a person. If some have several, set `person`.", stderr=False
+        )
+    else:
+        console.say(f"It takes rows with the same {person} for one person's.", stderr=False)
+    return {"columns": "\n" + "\n".join(lines), "person": _in_one_line(person)}
+
+
+def _block(file: Cells, name: str, people: np.ndarray, least: int) -> dict[str, object]:
+    words = _parts(name)
+    for kind, is_so in {
+        "an id or a name": _names_a_person(name),
+        "a way to reach someone": words & CONTACTS,
+        "a date": words & DATES,
+        "free text": words & TEXTS,
+    }.items():
+        if is_so:
+            raise LeftOut(f"it looks like {kind}")
+    column = file.column(name, "auto")
+    if not column.is_missing.all() and has_dates(column, file.date_format):
+        raise LeftOut("it looks like a date")
+    if column.declared_categorical or column.is_text:
+        values = column.categories(limited=False)
+        common = _common(values, people, least)
+        if (
+            len(values.categories) > MOST_LEVELS
+            or 2 * values.isin(common).sum() < values.notna().sum()
+        ):
+            raise LeftOut("it has so many values that it looks like names or free text")
+        return {"kind": "category", "levels": common}
+    return _number(column, bool(words & IDS), people, least)
+
+
+def _number(column: Column, is_id: bool, people: np.ndarray, least: int) -> dict[str, object]:
+    numbers = column.numbers()
+    known = numbers[~np.isnan(numbers)]
+    values = np.unique(known)
+    if np.all(values % 1 == 0) and len(values) <= MOST_CODES and len(known) >= least:
+        common = _common(pd.Categorical(numbers), people, least)
+        if common and (len(values) <= FEW_CODES or len(common) == len(values)):
+            return {"kind": "number", "levels": [int(each) for each in common]}
+    if is_id or _is_serial(known):
+        raise LeftOut("it looks like an id")
+    if len(values) < 2:
+        return {"kind": "number"}
+    # Each of these steps divides the next, so sites that differ in theirs still share most cuts.
+    most = (np.subtract(*np.percentile(known, [75, 25])) or known.std()) / 4
+    unit = 10 ** np.floor(np.log10(most))
+    step = float(f"{unit * (5 if most >= 5 * unit else 1):.1g}")
+    step = min(step, 5) if values[-1] < 125 else step  # as ages are divided at 65
+    return {"kind": "number", "cuts": {"every": int(step) if step >= 1 else step}}
+
+
+def _common(values: pd.Categorical, people: np.ndarray, least: int) -> list[str]:
+    counts = pd.Series(people).groupby(values, observed=True).nunique()
+    return counts.index[counts >= least].tolist()
+
+
+def _is_serial(known: np.ndarray) -> bool:
+    """Whole numbers that count up through the file, or that are dense or long and all differ."""
+    values, counts = np.unique(known, return_counts=True)
+    if len(values) <= 2 * MOST_CODES or np.any(values % 1):
+        return False
+    is_dense = np.ptp(values) < 1.5 * len(values)
+    if counts.max() == 1:
+        return bool(is_dense or len(spell(values[0])) == len(spell(values[-1])) >= 7)
+    return bool(is_dense and values[0] in (0, 1) and np.all(np.diff(known) >= 0))
+
+
+def _person(file: Cells) -> str | None:
+    """A column that names people, if some have several rows."""
+    for name in sorted(file.names, key=lambda name: not _names_a_person(name)):
+        try:
+            values = _words(file, name)
+        except InputError:
+            continue
+        count = len(values.categories)
+        if values.isna().any() or count == len(values):
+            continue
+        if _names_a_person(name):
+            # A few namesakes are no sign of that.
+            if count > 1 and (not _parts(name) & NAMES or 1.2 * count < len(values)):
+                return name
+        elif 2 * MOST_CODES < count <= len(values) / 2 and _fixes_a_quantity(file, name, values):
+            return name
+    return None
+
+
+def _fixes_a_quantity(file: Cells, name: str, values: pd.Categorical) -> bool:
+    """Whether a column of words or serial numbers settles another, as a person does an age."""
+    column = file.column(name, "auto")
+    if has_dates(column, file.date_format) or not (column.words or _is_serial(column.numbers())):
+        return False
+    for other in file.names:
+        column = file.column(other, "auto")
+        if other != name and not column.words:
+            numbers = pd.Series(column.categories(limited=False).codes)
+            if (
+                numbers.nunique() > MOST_CODES
+                and numbers.groupby(values, observed=True).nunique().max() == 1
+            ):
+                return True
+    return False
+
+
+def _words(file: Cells, name: str) -> pd.Categorical:
+    return file.column(name, "categories", is_settled=True).categories(limited=False)
+
+
+def _names_a_person(name: str) -> bool:
+    """Not `patient_age`, `drug_name` or `ward_id`."""
+    words = _parts(name)
+    is_marked = bool(words & (IDS | NAMES | PEOPLE))
+    return is_marked and words <= IDS | NAMES | NUMBERING | OF_A_PERSON
+
+
+def _parts(name: str) -> set[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    return set(
+        re.findall(r"[^\W\d_]+", re.sub(rf"({'|'.join(PEOPLE)})(id|name|no)\b", r"\1 \2", spaced))
+    )
+
+
+def _in_one_line(value: object) -> str:
+    text = yaml.safe_dump(
+        [value], default_flow_style=True, width=2**30, allow_unicode=True, sort_keys=False
+    )
+    return text.strip()[1:-1]

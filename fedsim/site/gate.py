@@ -1,0 +1,277 @@
+"""The gate: a site's memory of all the sums that it has given about its table, to any analyst.
+
+A sum is over some rows, of some column. The gate keeps each as a vector with an entry for each row,
+which is zero outside those rows. Whoever has several sums has all their linear combinations, so the
+gate refuses a new one if some combination would then be zero for all but a few people.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base import files
+from fedsim.base.errors import InputError, counted
+from fedsim.data.formula.design import EXTRA, check_size
+from fedsim.data.source import Source
+from fedsim.data.tables.settings import NO_TARGET, TableSettings
+from fedsim.site import cells
+from fedsim.site.cells import RowsRefusal
+from fedsim.site.columns import Vocabulary
+from fedsim.site.published import Published
+
+FOLDER = "published"  # in a site's folder
+MOST_NUMBERS = 2**28  # in its memory
+RESTORE = "Restore it: without it, the site doesn't know what it has given."
+
+Sums = dict[str, np.ndarray]  # by a name for refusals: a matrix, with a row for each row asked
+Summed = Literal["rows", "target", "columns", "terms"]  # each takes in those before it
+
+
+class Gate:
+    def __init__(self, folder: Path, table: Published, least: int) -> None:
+        """It writes nothing until it is told to remember."""
+        self.least, self._folder, self.table = least, folder / FOLDER, table
+        given = sorted(self._folder.glob("given_*.safetensors"))
+        self._count = len(given)
+        if given and given[-1] != self._path(len(given)):
+            raise InputError(f"A file is missing from {self._folder}. {RESTORE}")
+        self._numbers, self._persons = self._follow_rows(table) if given else self._first(table)
+        self._is_pinned = False
+        self._people = pd.factorize(self._persons)[0]
+        self._basis = np.zeros((self._people.max() + 1, 0))  # orthonormal, over people
+        for path in given:
+            stored = files.read_arrays(path, RESTORE)[0]
+            self._basis = self._with(self._by_person(stored["rows"], stored["values"]))[0]
+
+    def check(self, rows: np.ndarray, sums: Sums) -> None:
+        """`rows` are the file's, by number."""
+        self._checked(rows, sums)
+
+    def admit(self, rows: np.ndarray, sums: Sums, analyst: str) -> None:
+        """They are on disk when this returns."""
+        basis, new = self._checked(rows, sums)
+        if not len(new):
+            return
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        if not self._is_pinned:
+            arrays = {"numbers": self._numbers, "persons": self._persons}
+            arrays |= {str(n): marks for n, marks in enumerate(self.table.marks.values())}
+            notes = {"columns": list(self.table.marks)}
+            files.write_arrays(self._folder / "rows.safetensors", arrays, notes)
+            self._is_pinned = True
+        arrays = {"rows": self._numbers[rows], "values": np.column_stack([*sums.values()])[:, new]}
+        files.write_arrays(self._path(self._count + 1), arrays, {"analyst": analyst})
+        self._basis, self._count = basis, self._count + 1
+
+    def _checked(self, rows: np.ndarray, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
+        def extended(count: int) -> tuple[np.ndarray, np.ndarray]:
+            values = np.column_stack(list(sums.values())[:count])
+            return self._with(self._by_person(self._numbers[rows], values))
+
+        basis, new = extended(len(sums))
+        if basis.size > MOST_NUMBERS:
+            raise InputError(
+                f"It can remember {MOST_NUMBERS // len(basis):,} sums over a table of its size, "
+                "and this run would take it past that. Use fewer terms, or terms of earlier runs."
+            )
+        if len(new) and cells.isolates(basis, self.least):
+            firsts = enumerate(sums, 1)
+            name = next(name for n, name in firsts if cells.isolates(extended(n)[0], self.least))
+            raise self._refusal(name)
+        return basis, new
+
+    def _refusal(self, name: str) -> RowsRefusal:
+        earlier = "and all that it has answered before, " if self._count else ""
+        return RowsRefusal(
+            f"Together with the terms before it, {earlier}{name} would single out fewer than "
+            f"{self.least} people, which min_cell in site.yaml forbids. Leave that out, use a "
+            "coarser term, or use the same columns and held-out rows as the run that first had it."
+        )
+
+    def _by_person(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+        totals = np.zeros((len(self._basis), values.shape[1]))
+        np.add.at(totals, self._people[numbers], values)
+        return totals
+
+    def _with(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The basis, extended to span them, and which of them that took."""
+        from scipy.linalg import qr
+
+        rest = vectors / np.maximum(np.linalg.norm(vectors, axis=0), 1e-300)
+        for _ in range(2):  # the second time takes out the rounding of the first
+            rest -= self._basis @ (self._basis.T @ rest)
+        q, r, order = qr(rest, mode="economic", pivoting=True)
+        rank = np.count_nonzero(np.abs(r.diagonal()) > 1e-8)
+        return np.column_stack([self._basis, q[:, :rank]]), np.sort(order[:rank])
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"given_{number:06}.safetensors"
+
+    # Each row that was ever published has a number, which it keeps while the file changes.
+
+    def _first(self, table: Published) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the file's rows, and the person of each number."""
+        numbers = np.arange(len(table.blank))
+        return numbers, numbers.astype(np.uint64) if table.persons is None else table.persons
+
+    def _follow_rows(self, table: Published) -> tuple[np.ndarray, np.ndarray]:
+        stored, notes = files.read_arrays(self._folder / "rows.safetensors", RESTORE)
+        then = {name: stored[str(n)] for n, name in enumerate(notes["columns"])}
+        shared = [name for name in then if name in table.marks]
+        if not shared:
+            raise InputError(
+                "The table has none of the columns that the site has answered about, so it can't "
+                f"tell who is new. Keep one as it was. For other people, remove {self._folder}."
+            )
+        places = _row_keys(then, shared).get_indexer(_row_keys(table.marks, shared))
+        is_new, count = places < 0, len(stored["persons"])
+        numbers = np.where(is_new, count + np.cumsum(is_new) - 1, stored["numbers"][places])
+        persons = np.r_[stored["persons"], numbers[is_new].astype(np.uint64)]
+        gone = np.setdiff1d(stored["numbers"], numbers)
+        if table.persons is None:
+            changed = max(len(gone), int(is_new.sum()))  # an edited row is one of each
+        else:
+            persons[numbers] = table.persons
+            changed = len(np.unique(persons[np.r_[gone, numbers[is_new]]]))
+        if 0 < changed < self.least:
+            raise InputError(
+                f"The file differs from the one that the site has answered about by "
+                f"{counted(changed, 'row' if table.persons is None else 'person')}, which the same "
+                f"run, made again, would show. Put the old file back until {self.least} people or "
+                "more have been added, changed or removed."
+            )
+        return numbers, persons
+
+
+def _row_keys(marks: dict[str, np.ndarray], columns: list[str]) -> pd.MultiIndex:
+    """Rows that are alike are told apart by their order."""
+    keys = pd.util.hash_pandas_object(pd.DataFrame({c: marks[c] for c in columns}), index=False)
+    return pd.MultiIndex.from_arrays([keys, keys.groupby(keys).cumcount()])
+
+
+# -- What a run's sums are made of.
+
+
+@dataclass
+class Asked:
+    """Some rows of the published table, with a run's variables as it has computed them."""
+
+    rows: np.ndarray  # their numbers in the file
+    owners: np.ndarray  # their clients
+    variables: dict[str, cells.Column]  # the target first
+    coded: set[str]  # those that are numbers with published levels
+    terms: dict[str, cells.Term]
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        order: np.ndarray,
+        offsets: np.ndarray,
+        data: TableSettings,
+        vocabulary: Vocabulary,
+    ) -> "Asked":
+        """`order` picks rows of the source, whose `origin` gives their numbers."""
+        assert source.origin is not None and isinstance(source.x, pd.DataFrame)
+        x, formula = source.x.take(order), data.parsed_formula
+        variables = {data.target_name: source.y[order]} if data.target != NO_TARGET else {}
+        variables |= {name: x[name].values for name in x if name != EXTRA["time"]}
+        made_of = {name: [name] for name in variables}
+        for each in [formula.response, *formula.variables] if formula else ():
+            made_of |= dict.fromkeys(each.names, each.columns)
+        coded = {
+            name
+            for name, (column, *others) in made_of.items()
+            if not others and column in vocabulary and vocabulary[column].levels is not None
+        }
+        owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        terms = dict(cells.terms_of(formula, variables))
+        return cls(source.origin[order], owners, variables, coded, terms)
+
+    def sums(self, summed: Summed, clients: np.ndarray, by_client: bool) -> tuple[np.ndarray, Sums]:
+        """Over those clients' rows, which it gives too."""
+        chosen = np.isin(self.owners, clients)
+        sums = {"this run's set of rows": np.ones((len(chosen), 1))}
+        if by_client:
+            check_size(len(clients), len(chosen))
+            sums["a client"] = (self.owners[:, None] == clients).astype(float)
+        count = {"rows": 0, "target": 1}.get(summed, len(self.variables))
+        for name, values in list(self.variables.items())[:count]:
+            sums[name] = _columns({name: [self._as_levels(name)]}, len(chosen))
+            if name in self.coded or not isinstance(values, pd.Categorical):
+                sums[name] = np.column_stack([sums[name], ~pd.isna(values)])
+        for name, term in self.terms.items() if summed == "terms" else ():
+            if len(term) > 1:
+                sums[name] = _columns(term, len(chosen))
+        return self.rows[chosen], {name: values[chosen] for name, values in sums.items()}
+
+    def cross_tables(
+        self, by_client: bool, least: int, people: np.ndarray | None
+    ) -> tuple[list[str], dict[str, str]]:
+        """The cells of the products of any two terms' categories, which a regression's sums give.
+
+        Returns those with enough people, and those with a few, each with its variables.
+        """
+        levels = {name: self._as_levels(name) for name in self.variables}
+        table = pd.DataFrame({n: v for n, v in levels.items() if isinstance(v, pd.Categorical)})
+        # A product with a number of three values or more is no count.
+        uncounted = {
+            n
+            for n in table
+            if not isinstance(self.variables[n], pd.Categorical)
+            and len(table[n].cat.categories) > 2
+        }
+        sets = [{name} for name in table] + [
+            term.keys() & set(table) for term in self.terms.values()
+        ]
+        if by_client:
+            table["the client"] = pd.Categorical(self.owners)
+            sets.append({"the client"})
+        persons = None if people is None else pd.factorize(people[self.rows])[0]
+        ample, thin = [], {}
+        for names in sorted(
+            {tuple(sorted(a | b)) for a, b in combinations(sets, 2) if len(a | b) > 1}
+        ):
+            for cell, count in _people_by_cell(table, names, persons):
+                if count >= least and "the client" not in names:
+                    ample.append(cell)
+                elif count < least and uncounted.isdisjoint(names):
+                    thin[cell] = " and ".join(names)
+        return ample, thin
+
+    def _as_levels(self, name: str) -> cells.Column:
+        values = self.variables[name]
+        if name not in self.coded or isinstance(values, pd.Categorical):
+            return values
+        return cells.as_categories(values)
+
+
+def _people_by_cell(
+    table: pd.DataFrame, names: tuple[str, ...], persons: np.ndarray | None
+) -> Iterator[tuple[str, int]]:
+    """Each cell is named alike at all sites."""
+    factors = [table[name].values for name in names]
+    known = np.min([factor.codes for factor in factors], axis=0) >= 0
+    shape = [max(1, len(factor.categories)) for factor in factors]
+    places = np.ravel_multi_index([factor.codes[known] for factor in factors], shape)
+    if persons is not None:
+        places = np.unique(places * len(table) + persons[known]) // len(table)
+    for place, count in zip(*np.unique(places, return_counts=True), strict=True):
+        codes = np.unravel_index(place, shape)
+        levels = (str(factor.categories[code]) for factor, code in zip(factors, codes, strict=True))
+        yield json.dumps(dict(zip(names, levels, strict=True))), count
+
+
+def _columns(term: cells.Term, rows: int) -> np.ndarray:
+    """Zero where a cell is missing. A lone quantity is centred, or its mean would hide the rest."""
+    check_size(cells.width(term), rows)
+    values = cells.encoded(term)
+    if len(term) == 1 and not isinstance(next(iter(term.values()))[0], pd.Categorical):
+        values = values - np.nan_to_num(pd.DataFrame(values).median().to_numpy())
+    return np.nan_to_num(values)
