@@ -37,13 +37,18 @@ FIXES = {
 
 
 def take_census(
-    grid: SiteGrid, sites: list[str], tree: dict[str, Any], secure: bool, resumes: str | None = None
+    grid: SiteGrid, tree: dict[str, Any], secure: bool, resumes: str | None = None
 ) -> tuple[Census, list[str]]:
     """Also gives the parts of the sites' layouts whose kinds the server had to settle."""
     opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
-    opening |= {"secure": True, "sites": json.dumps(sites)} if secure else {}
     opening |= {"resumes": resumes} if resumes else {}
-    outlines = dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
+    outlines, empty = _open(grid, opening, secure), list[str]()
+    if attestations := {site: each["empty"] for site, each in outlines.items() if "empty" in each}:
+        empty = list(attestations)
+        _refuse_too_few(grid.sites, empty, secure)
+        grid.begin_anew(without=empty)
+        outlines = _open(grid, opening | {"empty": json.dumps(attestations)}, secure)
+    sites = grid.sites
     settled = settled_kinds(list(outlines.values()))
     _check_layouts({site: outline["layout"] | settled for site, outline in outlines.items()})
     # Clients that never train have the last numbers.
@@ -57,6 +62,10 @@ def take_census(
                 "Only one site may have such clients. Remove their rows, or let some train."
             )
     names, warnings = _names(outlines)
+    if empty:
+        warnings.append(
+            f"These sites take no part, as all their rows have a missing cell: {listed(empty)}."
+        )
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
     shared = {"kinds": json.dumps(settled)} if settled else {}
@@ -110,16 +119,25 @@ def take_census(
         most_groups={
             part: min(each["groups"][part] for each in remarks) for part in PARTS[1:] if secure
         },
-        vouched=_vouched([remark.get("ample", []) for remark in remarks]),
+        cells=sorted({cell for remark in remarks for cell in remark.get("cells", ())}),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
     return census, list(settled)
 
 
-def _vouched(ample: list[list[str]]) -> list[str]:
-    """The cells that have enough people at some site. No site needs to hear of its own."""
-    counts = Counter(cell for cells in ample for cell in cells)
-    return sorted(cell for cell, count in counts.items() if count < len(ample))
+def _open(grid: SiteGrid, opening: dict[str, Any], secure: bool) -> dict[str, Any]:
+    sites = grid.sites
+    opening = opening | ({"secure": True, "sites": json.dumps(sites)} if secure else {})
+    return dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
+
+
+def _refuse_too_few(sites: list[str], empty: list[str], secure: bool) -> None:
+    if len(sites) - len(empty) < (FEWEST_SITES if secure else 1):
+        masks = f", and secure sums need {FEWEST_SITES} sites" * secure
+        raise InputError(
+            f"At {listed(empty)}, each row has a missing cell{masks}. Leave out the emptiest "
+            "columns, which `fedsim describe` shows."
+        )
 
 
 def _blanked(outlines: dict[str, Any]) -> list[str]:

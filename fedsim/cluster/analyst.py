@@ -75,7 +75,7 @@ class Link:
         self, relay: flower.Relay, name: str, identity: Identity, charter: Charter
     ) -> None:
         self.id = secrets.token_hex(16)
-        self.keys: dict[str, RecordDict] = {}  # the sites' latest, for masks
+        self.keys: dict[frozenset[str], dict[str, RecordDict]] = {}  # for masks, by the sites
         self._relay, self._name, self._identity, self._charter = relay, name, identity, charter
         self._serials, self._envelopes = count(), dict[str, Envelope]()
         self._online: Online = {}

@@ -91,11 +91,12 @@ def _show_run(site: Site, holdings: Holdings, words: list[str]) -> None:
     asked = terms.columns_of(data.outline())
     sizes = data.rehearsed_sizes(masked, refusing=bool(words))
     if holdings.gate is not None and site.budget is None:
-        thin = check_at_gate(holdings.gate, data.asked()["train"], site, config.make_client())[1]
-        for names in dict.fromkeys(thin.values()):
+        cells = check_at_gate(holdings.gate, data.asked()["train"], site, config.make_client())
+        thin = [c.variables for c in cells if c.is_counted and 0 < c.people < site.least_rows]
+        for names in map(" and ".join, dict.fromkeys(thin)):
             console.warn(
                 f"The cross table of {names} has a small cell here. The run is refused unless its "
-                "sums are masked, and another site has enough people in that cell."
+                "sums are masked, and the sites together have enough people in that cell."
             )
     if words:
         lines = terms.spelled(terms.terms_of(config, masked) | asked)

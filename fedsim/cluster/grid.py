@@ -348,6 +348,14 @@ class SiteGrid(LocalGrid):
         answered = (site for site in contents if site in replies)
         return {site: from_record(replies[site].array_records["arrays"]) for site in answered}
 
+    def begin_anew(self, without: list[str]) -> None:
+        """Once those sites have said that they have no rows for the run."""
+        self._nodes = [site for site in self._nodes if site not in without]
+        self._quorum = min(self._quorum, len(self._nodes))
+        self._session = secrets.token_hex(16)
+        self._steps = {site: {} for site in self._nodes}
+        self._introductions = {site: {} for site in self._nodes}
+
     def reorder(self, sites: list[str]) -> None:
         """Before the clients have their numbers."""
         self._nodes = sites
@@ -370,9 +378,13 @@ class SiteGrid(LocalGrid):
         options = next(iter(contents.values()))["config"]
         phase = str(options["phase"])
         # An earlier run of the link has agreed on keys. A site that has lost its own will say so.
-        if phase == KEY and not self._has_keys and self._link.keys:
+        if (
+            phase == KEY
+            and not self._has_keys
+            and (together := frozenset(contents)) in self._link.keys
+        ):
             self._has_keys = True
-            return self._link.keys, {}
+            return self._link.keys[together], {}
         spare = len(self._nodes) - self._quorum
         may_miss = spare if spare and not self._needs_all(phase) else 0
         sent = {site: self._with_steps(site, content) for site, content in contents.items()}
@@ -400,7 +412,7 @@ class SiteGrid(LocalGrid):
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
         if phase == KEY:
-            self._has_keys, self._link.keys = True, outcome.replies
+            self._has_keys, self._link.keys[frozenset(contents)] = True, outcome.replies
         if phase == BEGIN:
             secrets_folder = Path(str(options["secrets_folder"]))
             store_introductions(secrets_folder, self._introductions, str(options["run"]))

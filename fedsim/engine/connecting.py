@@ -33,11 +33,14 @@ def connect(config: Config) -> Federation:
 
     described = ask("node.describe")
     descriptions = told = described[DESCRIPTION]
+    vouched: list[str] = []  # the cells that some site has too few people in, and all have enough
     sizes, has_own_sizes = described.rows, config.shows_sizes or not config.runtime.masks_sums()
     if config.runtime.masks_sums():
         levels = {} if config.data.public else secure.all_levels(told)
-        totals = ask(masks.COLUMNS, levels=json.dumps(levels)).sums
+        totals = ask(masks.COLUMNS, levels=json.dumps(levels), cells=json.dumps(census.cells)).sums
         *rows, warnings, lost = totals[masks.COUNTS].tolist()
+        support = zip(census.cells, totals.get(masks.SUPPORT, ()), strict=True)
+        vouched = [cell for cell, total in support if 2 <= total < 2 * (len(census.bounds) - 1)]
         if not has_own_sizes:
             sizes = secure.evened_sizes({part: sizes[part] for part in PARTS}, rows)
         census.warnings += _of_all_sites(warnings, lost, sum(rows))
@@ -58,10 +61,8 @@ def connect(config: Config) -> Federation:
         census.fingerprint += f" from {config.start.checksum}"
     model, total_rows = config.build_model(schema), int(sizes["train"].sum())
     schema = model.schema
-    vouched = {"vouched": json.dumps(census.vouched)} if census.vouched else {}
-    encoded = ask(
-        "node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows, **vouched
-    )
+    more = {"vouched": json.dumps(vouched)} if vouched else {}
+    encoded = ask("node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows, **more)
     state_bytes = int(encoded["state_bytes"])
     return Federation(
         **vars(census),

@@ -160,10 +160,7 @@ def secure_statement(federation: Federation, config: Config) -> dict[str, Any]:
     if not federation.public:
         bare += " and levels, any number of token ids"
     if privacy is None:
-        bare += (
-            ", which cells of their cross tables have enough people, which of its columns disagree "
-            "with the other sites'"
-        )
+        bare += ", which of its columns disagree with the other sites'"
     noisy = privacy is not None and privacy.trust != "central"
     sentences = [
         f"The analyst learns only the total of each sum over all {sites} sites. Together with some "

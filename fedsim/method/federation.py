@@ -35,9 +35,9 @@ class Census:
     imputed: bool  # whether any of them are filled in
     scored: np.ndarray  # whether each client gives its scores
     # Under secure sums: by part, how many groups of scores every site can fill; and the cells of
-    # cross tables in which some site has enough people.
+    # cross tables that the sites must know to be large enough in total.
     most_groups: dict[str, int] = field(default_factory=dict)
-    vouched: list[str] = field(default_factory=list)
+    cells: list[str] = field(default_factory=list)
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     truth: Arrays = field(default_factory=dict)  # of generated data
 

@@ -120,8 +120,8 @@ class FlowerRuntime(Runtime):
         grid, sites = self._join(config, *self._keeper._reach(None))
         # A resume must find the same sites.
         config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
-        census, self._settled = take_census(grid, sites, tree, self.masks_sums(), self._run)
-        self._grid = grid
+        census, self._settled = take_census(grid, tree, self.masks_sums(), self._run)
+        self._grid, sites = grid, grid.sites
         if (name := config.data.test_client) is not None and not (
             0 < census.population < len(census.names)
         ):
@@ -154,8 +154,8 @@ class FlowerRuntime(Runtime):
         dataset, known = simulated_data(config)
         known.warnings += findings(dataset, config, self._resuming)
         del dataset
-        grid, sites = self._join(config, *self._keeper._reach(len(known.bounds) - 1))
-        told = take_census(grid, sites, tree, self.masks_sums())[0]
+        grid = self._join(config, *self._keeper._reach(len(known.bounds) - 1))[0]
+        told = take_census(grid, tree, self.masks_sums())[0]
         return grid, replace(known, scored=told.scored, most_groups=told.most_groups)
 
     def _reach(self, count: int | None) -> Reached:

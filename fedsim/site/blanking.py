@@ -40,12 +40,15 @@ class Levels:
         # A pattern with most of the rows is no difference of two fits, but the whole of one.
         is_main = 2 * len(rows) > len(self.codes)
         people = len(rows) if self.people is None else len(np.unique(self.people[rows]))
-        return rows if is_main or people >= self.least + self._sums[~blank].sum() else rows[:0]
+        if is_main or people >= self.least + self._most_sums:
+            return rows
+        sums = sum(max(1, len(set(codes)) - 1) for codes in self.codes[rows].T[~blank].tolist())
+        return rows if people >= self.least + sums else rows[:0]
 
     @cached_property
-    def _sums(self) -> np.ndarray:
-        """Of each column, beside the number of rows."""
-        return np.maximum(1, self.codes.max(axis=0))
+    def _most_sums(self) -> int:
+        """Of a pattern, beside its number of rows."""
+        return int(np.maximum(1, self.codes.max(axis=0)).sum())
 
     def _places(self, rows: np.ndarray, blank: np.ndarray) -> np.ndarray:
         """A number for each level of each column."""
@@ -148,27 +151,35 @@ def folds(
     for rows in _by_pattern(blank):
         left, mask = rows, blank[rows[0]]
         for part, share in ((TEST, test), (VALIDATION, validation)):
-            best = rows[:0]
+            best, wanted = rows[:0], round(share * len(left))
             for draw in range(DRAWS):
-                lots = randomness.uniform(
-                    randomness.client_keys(seed, "fold", 2 * draw + part, people[left])
+                keys = randomness.client_keys(seed, "fold", 2 * draw + part, people[left])
+                best = max(
+                    best,
+                    _held(levels, left[np.argsort(keys, kind="stable")], wanted, mask),
+                    key=len,
                 )
-                best = max(best, _held(levels, left, left[lots < share], mask), key=len)
-                if len(best) >= 0.9 * share * len(left):
+                if len(best) >= wanted:
                     break
             parts[best], left = part, np.setdiff1d(left, best)
     return parts
 
 
-def _held(levels: Levels, rows: np.ndarray, drawn: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Those of the drawn that can be held out. A level that would be rare among the rest stays."""
-    while len(drawn := levels.safe_part(drawn, mask)):
-        rest = np.setdiff1d(rows, drawn)
-        exposed, codes = levels.exposed(rest, mask), levels.codes[:, ~mask]
-        if not exposed.any():
-            return drawn if len(levels.safe_part(rest, mask)) else drawn[:0]
-        for column in np.flatnonzero(exposed.any(axis=0)):
-            drawn = drawn[~np.isin(codes[drawn, column], codes[rest[exposed[:, column]], column])]
+def _held(levels: Levels, rows: np.ndarray, wanted: int, mask: np.ndarray) -> np.ndarray:
+    """The first of the rows, but for those of a level that is too rare to be on both sides."""
+    eligible, codes = rows, levels.codes[:, ~mask]
+    while len(drawn := eligible[:wanted]):
+        if levels.people is not None:  # a person stays on one side
+            drawn = eligible[np.isin(levels.people[eligible], levels.people[drawn])]
+        sides, count = (drawn, np.setdiff1d(rows, drawn)), len(eligible)
+        for side in sides:
+            exposed = levels.exposed(side, mask)
+            for column in np.flatnonzero(exposed.any(axis=0)):
+                rare = codes[side[exposed[:, column]], column]
+                eligible = eligible[~np.isin(codes[eligible, column], rare)]
+        if len(eligible) == count:
+            are_safe = all(len(side) == len(levels.safe_part(side, mask)) > 0 for side in sides)
+            return drawn if are_safe else drawn[:0]
     return drawn
 
 

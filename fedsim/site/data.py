@@ -87,6 +87,13 @@ FEW_ROWS = 5  # a level with fewer is rare
 MOST_RARE = 5  # levels; a column with more looks as if it names rows
 
 
+class NoRows(InputError):
+    """In a run without noise, each of its rows lacks a cell that the run needs."""
+
+    def __init__(self) -> None:
+        super().__init__("Each of its rows has a missing cell, so it takes no part in such a run.")
+
+
 class SiteData:
     def __init__(
         self,
@@ -97,8 +104,11 @@ class SiteData:
     ) -> None:
         self._site, self._config, self._published = site, config, published
         self._least_held_out = least_held_out or site.least_rows
-        with _unquoted():
-            source = config.load_rows() if published is None else self._from_table(published)
+        if published is None:
+            with _unquoted():
+                source = config.load_rows()
+        else:
+            source = self._from_table(published)
         if site.least_rows > 1:
             self._refuse_chosen_rows(source)
         # A table's files would each be a client, and their names would leave the site.
@@ -132,8 +142,12 @@ class SiteData:
         assert isinstance(data, Csv)
         table = data.frame = published.table(site.client_column, has_noise=site.budget is not None)
         origin = table.index.to_numpy()
+        target = [name for name in table if name_key(name) == name_key(data.target)]
+        if self._config.privacy is None and target and table[target[0]].isna().all():
+            raise NoRows
         folds = published.folds[origin] if site.least_rows > 1 else None
-        return replace(data.load(), origin=origin, folds=folds)
+        with _unquoted():
+            return replace(data.load(), origin=origin, folds=folds)
 
     def _refuse_chosen_rows(self, source: Source) -> None:
         """What the operator has set is the same in every run, and so can't tell two apart."""
@@ -368,9 +382,5 @@ def _unquoted(is_private: bool = True) -> Iterator[None]:
         if isinstance(error, MissingColumn):
             raise InputError(f"Its data have no column {error.column}.") from None
         if isinstance(error, NoRowsLeft) and not is_private:
-            raise InputError(
-                "Each of its rows has a missing cell, so none is left. Leave out the emptiest "
-                "columns, which `fedsim describe` shows; or, without secure sums, leave the site "
-                "out with runtime.sites."
-            ) from None
+            raise NoRows from None
         raise RowsRefusal("It can't use its data. The reason is in its operator's log.") from None

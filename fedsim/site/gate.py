@@ -6,9 +6,10 @@ gate refuses a new one if some combination would then be zero for all but a few 
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Literal
 
@@ -158,6 +159,20 @@ def _row_keys(marks: dict[str, np.ndarray], columns: list[str]) -> pd.MultiIndex
 # -- What a run's sums are made of.
 
 
+CLIENT = "the client"
+MOST_CELLS = 20_000  # of one cross table
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Of a cross table."""
+
+    name: str
+    variables: tuple[str, ...]
+    people: int
+    is_counted: bool  # by the run's sums
+
+
 @dataclass
 class Asked:
     """Some rows of the published table, with a run's variables as it has computed them."""
@@ -211,39 +226,24 @@ class Asked:
                 sums[name] = _columns(term, len(chosen))
         return self.rows[chosen], {name: values[chosen] for name, values in sums.items()}
 
-    def cross_tables(
-        self, by_client: bool, least: int, people: np.ndarray | None
-    ) -> tuple[list[str], dict[str, str]]:
-        """The cells of the products of any two terms' categories, which a regression's sums give.
-
-        Returns those with enough people, and those with a few, each with its variables.
-        """
+    def cross_tables(self, by_client: bool, people: np.ndarray | None) -> list[Cell]:
+        """A regression's sums give those of the categories of any two terms, or of the target."""
         levels = {name: self._as_levels(name) for name in self.variables}
-        table = pd.DataFrame({n: v for n, v in levels.items() if isinstance(v, pd.Categorical)})
+        factors = {name: v for name, v in levels.items() if isinstance(v, pd.Categorical)}
         # A product with a number of three values or more is no count.
-        uncounted = {
-            n
-            for n in table
-            if not isinstance(self.variables[n], pd.Categorical)
-            and len(table[n].cat.categories) > 2
-        }
-        sets = [{name} for name in table] + [
-            term.keys() & set(table) for term in self.terms.values()
-        ]
+        numbers = {n for n in self.coded if factors[n] is not self.variables[n]}
+        uncounted = {name for name in numbers if len(factors[name].categories) > 2}
+        sets = [{name} for name in factors] + [t.keys() & factors for t in self.terms.values()]
         if by_client:
-            table["the client"] = pd.Categorical(self.owners)
-            sets.append({"the client"})
+            factors[CLIENT] = pd.Categorical(self.owners)
+            sets.append({CLIENT})
         persons = None if people is None else pd.factorize(people[self.rows])[0]
-        ample, thin = [], {}
-        for names in sorted(
-            {tuple(sorted(a | b)) for a, b in combinations(sets, 2) if len(a | b) > 1}
-        ):
-            for cell, count in _people_by_cell(table, names, persons):
-                if count >= least and "the client" not in names:
-                    ample.append(cell)
-                elif count < least and uncounted.isdisjoint(names):
-                    thin[cell] = " and ".join(names)
-        return ample, thin
+        tables = {tuple(sorted(a | b)) for a, b in combinations(sets, 2) if len(a | b) > 1}
+        return [
+            Cell(name, names, count, uncounted.isdisjoint(names))
+            for names in sorted(tables)
+            for name, count in _people_by_cell({name: factors[name] for name in names}, persons)
+        ]
 
     def _as_levels(self, name: str) -> cells.Column:
         values = self.variables[name]
@@ -253,19 +253,27 @@ class Asked:
 
 
 def _people_by_cell(
-    table: pd.DataFrame, names: tuple[str, ...], persons: np.ndarray | None
+    factors: dict[str, pd.Categorical], persons: np.ndarray | None
 ) -> Iterator[tuple[str, int]]:
-    """Each cell is named alike at all sites."""
-    factors = [table[name].values for name in names]
-    known = np.min([factor.codes for factor in factors], axis=0) >= 0
-    shape = [max(1, len(factor.categories)) for factor in factors]
-    places = np.ravel_multi_index([factor.codes[known] for factor in factors], shape)
+    """Of every cell, the empty ones too. A cell has the same name at all sites."""
+    used = [factor.remove_unused_categories() for factor in factors.values()]
+    shape, rows = [len(factor.categories) for factor in used], len(used[0])
+    if math.prod(shape) > MOST_CELLS:
+        raise InputError(
+            f"The cross table of {' and '.join(factors)} has over {MOST_CELLS:,} cells. Use fewer "
+            "interactions, or fewer levels."
+        )
+    if not all(shape):
+        return
+    known = np.min([factor.codes for factor in used], axis=0) >= 0
+    places = np.ravel_multi_index([factor.codes[known] for factor in used], shape)
     if persons is not None:
-        places = np.unique(places * len(table) + persons[known]) // len(table)
-    for place, count in zip(*np.unique(places, return_counts=True), strict=True):
-        codes = np.unravel_index(place, shape)
-        levels = (str(factor.categories[code]) for factor, code in zip(factors, codes, strict=True))
-        yield json.dumps(dict(zip(names, levels, strict=True))), count
+        places = np.unique(places * rows + persons[known]) // rows
+    counts = np.bincount(places, minlength=math.prod(shape)).tolist()
+    for levels, count in zip(
+        product(*(f.categories.astype(str) for f in used)), counts, strict=True
+    ):
+        yield json.dumps(dict(zip(factors, levels, strict=True))), count
 
 
 def _columns(term: cells.Term, rows: int) -> np.ndarray:

@@ -131,8 +131,8 @@ class AuditLog:
         if visit.run is not None:
             found["run"] = visit.run
         if phase == SETUP[0] and reply.has_content():
-            about = from_record(reply.content.array_records["arrays"])["about"]
-            found |= terms.columns_of(from_json_array(about))
+            about = from_json_array(from_record(reply.content.array_records["arrays"])["about"])
+            found |= {} if "empty" in about else terms.columns_of(about)
         if visit.comparison is not None and visit.comparison.told:
             found["verdicts"] = visit.comparison.told
         return found

@@ -42,8 +42,8 @@ from fedsim.protocol.state import Cohort, DiskStates
 from fedsim.site.budget import Ledger
 from fedsim.site.cells import RowsRefusal
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
-from fedsim.site.data import SiteData, without_small_parts
-from fedsim.site.gate import Asked, Gate, Summed
+from fedsim.site.data import NoRows, SiteData, without_small_parts
+from fedsim.site.gate import Asked, Cell, Gate, Summed
 from fedsim.site.published import Published, publish
 from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules, least_scored, sends_unallowed_rows
 from fedsim.site.settings import Site
@@ -164,16 +164,12 @@ class Holdings:
         return cls(ledger, published, gate, most.get("example", 1))
 
 
-def check_at_gate(
-    gate: Gate, train: Asked, site: Site, client: Client
-) -> tuple[list[str], dict[str, str]]:
+def check_at_gate(gate: Gate, train: Asked, site: Site, client: Client) -> list[Cell]:
     """All that a run will ask of its training rows, before any leaves. Gives their cross tables."""
     summed = max(["columns", *client.declaration.phases.values()], key=SUMMED.index)
     by_client = client.sends_rows and not site.allow_rows
     gate.check(*train.sums(summed, np.unique(train.owners), by_client))
-    if summed != "terms":
-        return [], {}
-    return train.cross_tables(by_client, gate.least, gate.table.persons)
+    return train.cross_tables(by_client, gate.table.persons) if summed == "terms" else []
 
 
 class SiteRun:
@@ -235,7 +231,10 @@ class SiteRun:
         if self._private and not config.data.public:
             raise InputError("A private run must give its columns' scales in data.public.")
         least_held_out = 1 if self._is_older(step.get("resumes")) else None
-        self._data = SiteData(site, config, self._holdings.published, least_held_out)
+        try:
+            self._data = SiteData(site, config, self._holdings.published, least_held_out)
+        except NoRows:
+            return {"about": to_json_array({"empty": self._attest_no_rows(step)})}
         only_totals = self.secure or len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         self._scores_by_client = self._scores and not only_totals
@@ -257,6 +256,10 @@ class SiteRun:
         self._gate = None if is_charged else self._holdings.gate
         allowed = {"scores": self._scores, "rows": self._allows_rows}
         return {"about": to_json_array(self._data.outline() | allowed)}
+
+    def _attest_no_rows(self, opening: dict[str, Any]) -> str:
+        """So that the other sites go on without it."""
+        return ""
 
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         config, self._first = self.config, int(step["first"])
@@ -282,10 +285,10 @@ class SiteRun:
         self.sizes = {part: rows.sizes for part, rows in parts.items()}
         self._train_rows, self._vocabulary = len(parts["train"].y), parts["train"].vocabulary
         self._node = config.build_node(self._first, parts)
-        self._ample, self._thin = list[str](), dict[str, str]()
+        self._cells: list[Cell] = []
         if self._gate is not None:
             client, train = self._node.client, self._asked["train"]
-            self._ample, self._thin = check_at_gate(self._gate, train, self.site, client)
+            self._cells = check_at_gate(self._gate, train, self.site, client)
         return {"about": to_json_array(remarks)}
 
     def _pass_the_gate(
@@ -326,14 +329,20 @@ class SiteRun:
         # Training would fail on just those rows, and so tell of them.
         if self._classes - set(json.loads(step["schema"])["classes"] or []):
             raise InputError("The run's encoding lacks some of the classes.")
-        # Under masks only a cell's total leaves, so it is enough if some site has many in it.
+        # Under masks only a cell's total leaves, so it is enough if that is large.
         vouched = set(json.loads(step.get("vouched", "[]")) if self.secure else ())
-        if thin := [names for cell, names in self._thin.items() if cell not in vouched]:
-            elsewhere = ", and no other site has that many in it" if self.secure else ""
-            raise RowsRefusal(
-                f"The sums would give the cross table of {thin[0]}, where a cell has fewer than "
-                f"{self.site.min_cell} people{elsewhere}. Leave one out, or use fewer levels."
-            )
+        for cell in self._cells:
+            if (
+                cell.is_counted
+                and 0 < cell.people < self.site.least_rows
+                and cell.name not in vouched
+            ):
+                elsewhere = ", and the other sites have too few in it" if self.secure else ""
+                raise RowsRefusal(
+                    f"The sums would give the cross table of {' and '.join(cell.variables)}, where "
+                    f"a cell has fewer than {self.site.min_cell} people{elsewhere}. Leave one out, "
+                    "or merge levels by a condition, as in I(stage > 2)."
+                )
         self._total_rows = step["total_rows"]
         if self._in_force:
             self._in_force.check_batches(self._train_rows, self._total_rows)

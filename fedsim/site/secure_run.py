@@ -30,6 +30,7 @@ from fedsim.protocol.messages import (
 )
 from fedsim.protocol.state import Cohort
 from fedsim.site.charter import FEWEST_SITES, Charter, Identity
+from fedsim.site.gate import CLIENT
 from fedsim.site.run import Holdings, SiteRun
 from fedsim.site.settings import Site
 
@@ -44,18 +45,21 @@ class KeyLost(Exception):
 
 
 class KeyAgreement:
-    """For one connection of an analyst, and all its runs.
+    """For one connection of an analyst, and all its runs over the same sites.
 
     Its X25519 key is never stored. A restarted node has another, and so can't use a mask twice.
     """
 
-    def __init__(self, name: str, identity: Identity, charter: Charter, connection: str) -> None:
+    def __init__(
+        self, name: str, identity: Identity, charter: Charter, connection: str, sites: list[str]
+    ) -> None:
         self._name, self._charter, self._connection = name, charter, connection
+        self._identity, self.sites = identity, sorted(sites)
         self._private = X25519PrivateKey.generate()
         public = self._private.public_key().public_bytes_raw().hex()
         signature = identity.sign(self._signed(name, public)).hex()
         self.entry = {"site": name, "key": public, "signature": signature}
-        self.secret, self.sites = identity.secret("low bits"), len(charter.sites)
+        self.secret = identity.secret("low bits")
         self.labels: set[bytes] = set()  # those that its masks have been used for
         self._agreed: str | None = None
 
@@ -73,8 +77,10 @@ class KeyAgreement:
 
     def _verified(self, entries: list[Entry]) -> dict[str, str]:
         sites = self._charter.sites
-        if sorted(entry["site"] for entry in entries) != sorted(sites):
-            raise InputError(f"A secure sum must be over all the charter's sites: {listed(sites)}.")
+        if sorted(entry["site"] for entry in entries) != self.sites:
+            raise InputError(
+                f"A secure sum must be over all the run's sites: {listed(self.sites)}."
+            )
         for entry in entries:
             site = entry["site"]
             try:
@@ -87,6 +93,17 @@ class KeyAgreement:
                     "charter. It was changed on the way, so tell the operators of both."
                 ) from None
         return {entry["site"]: entry["key"] for entry in entries}
+
+    def attest_no_rows(self, config: str) -> str:
+        return self._identity.sign(self._signed(self._name, f"no rows for {config}")).hex()
+
+    def has_no_rows(self, site: str, config: str, attestation: str) -> bool:
+        try:
+            signed = self._signed(site, f"no rows for {config}")
+            self._charter.sites[site].verify(bytes.fromhex(attestation), signed)
+        except (InvalidSignature, ValueError):
+            return False
+        return True
 
     def _signed(self, site: str, key: str) -> bytes:
         fingerprint = self._charter.fingerprint
@@ -124,7 +141,7 @@ class Mask(Stage):
 
     def masked(self, sums: Arrays, request: Request) -> Arrays:
         bits = int(request.options[masks.BITS])
-        codes = masks.encoded(sums, bits, self.keys.sites, self.keys.secret)
+        codes = masks.encoded(sums, bits, len(self.keys.sites), self.keys.secret)
         label = self._label(request, codes)
         if label != self._latest[0]:
             # Two values under one mask would show their difference.
@@ -162,8 +179,16 @@ class SecureRun(SiteRun):
         return [*super()._stages(), self._mask]
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
-        sites = self.site.charter.sites
-        if sorted(json.loads(step["sites"])) != sorted(sites) or len(sites) < FEWEST_SITES:
+        sites, keys, empty = (
+            self.site.charter.sites,
+            self._mask.keys,
+            json.loads(step.get("empty", "{}")),
+        )
+        # A site that has no rows for the run would add nothing to any sum.
+        needed = [
+            s for s in sorted(sites) if not keys.has_no_rows(s, step["config"], empty.get(s, ""))
+        ]
+        if keys.sites != needed or len(needed) < FEWEST_SITES:
             raise InputError(
                 f"A secure run must have all the sites of its charter, and {FEWEST_SITES} or more: "
                 f"{listed(sites)}. Leave runtime.sites out, or have everyone pin a new charter."
@@ -173,6 +198,9 @@ class SecureRun(SiteRun):
             raise InputError("Sums with and without a client would show its own. Split by rows.")
         return about
 
+    def _attest_no_rows(self, opening: dict[str, Any]) -> str:
+        return self._mask.keys.attest_no_rows(opening["config"])
+
     def _split(self, step: dict[str, Any]) -> dict[str, Any]:
         remarks = from_json_array(super()._split(step)["about"])
         # The analyst of a rehearsal has the data, and has been told of them already.
@@ -180,9 +208,14 @@ class SecureRun(SiteRun):
             0 if self.site.rehearsal else remarks.get(name, 0) for name in ("warnings", "lost")
         ]
         self._counts = np.array([*(sizes.sum() for sizes in self.sizes.values()), *counts], int)
+        # 2 for a cell with enough people, and 1 for one with half as many.
+        least, cells = self.site.least_rows, [] if self._private else self._cells
+        self._support = {
+            c.name: min(2, 2 * c.people // least) for c in cells if CLIENT not in c.variables
+        }
         told = {
             "withheld": remarks.get("withheld", []),
-            "ample": [] if self._private else self._ample,
+            "cells": list(self._support),
         }
         # Rounded down to a power of two, as the number of rows follows from it.
         groups = {part: self._most_groups(part) for part in self.sizes if part != "train"}
@@ -205,6 +238,8 @@ class SecureRun(SiteRun):
             raise InputError("It sends only masked sums, and the request has no keys for them.")
         if phase == masks.COLUMNS and hasattr(self, "_description") and self.run is None:
             sums, levels = {masks.COUNTS: self._counts}, json.loads(str(options["levels"]))
+            if cells := json.loads(str(options["cells"])):
+                sums[masks.SUPPORT] = np.array([self._support.get(cell, 0) for cell in cells])
             if not self.config.data.public:
                 sums |= column_sums(self._description, levels, mask.keys.secret)
             return pack_reply(mask.masked(sums, Request(masks.COLUMNS, options=dict(options))), {})

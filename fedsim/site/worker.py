@@ -29,7 +29,7 @@ class Worker:
     def __init__(self, site: Site) -> None:
         self._site, self.holdings = site, Holdings.of(site)
         self._runs: dict[tuple[str, str], SiteRun] = {}  # by analyst and session, the latest last
-        self._keys: dict[tuple[str, str], KeyAgreement] = {}  # by analyst and connection
+        self._keys: dict[tuple[str, ...], KeyAgreement] = {}  # by analyst, connection and sites
         self._approvals = Approvals(site, self.holdings.published)
         self._audit_log = AuditLog(site)
 
@@ -80,11 +80,12 @@ class Worker:
             self._approvals.admit(request, session, steps)
         visit = self._runs.pop((analyst, session), None)
         connection = str(setup["connection"])
-        visit = self._visit = visit or self._new_run(analyst, connection, steps[0])
+        agreement = analyst, connection, str(steps[0].get("sites"))
+        visit = self._visit = visit or self._new_run(agreement, steps[0])
         try:
             content = visit.answer(message, steps)
         except Exception as error:
-            self._keys.pop((analyst, connection), None)  # the run is set up anew, with new masks
+            self._keys.pop(agreement, None)  # the run is set up anew, with new masks
             if isinstance(error, RowsRefusal) and self.holdings.gate is not None:
                 counted = approval.count_refusal(site.folder, analyst, steps[0], str(error))
                 raise InputError(f"{error} {counted}") from None
@@ -96,12 +97,12 @@ class Worker:
         self._runs[analyst, session] = visit
         return content
 
-    def _new_run(self, analyst: str, connection: str, opening: dict[str, Any]) -> SiteRun:
-        site = self._site
+    def _new_run(self, agreement: tuple[str, ...], opening: dict[str, Any]) -> SiteRun:
+        site, (analyst, connection, sites) = self._site, agreement
         if not opening.get("secure"):
             return SiteRun(site, self.holdings, analyst)
-        keys = self._keys.pop((analyst, connection), None)
-        keys = keys or KeyAgreement(site.name, Identity(site.folder), site.charter, connection)
-        self._keys = dict(list(self._keys.items())[1 - MOST_CONNECTIONS :])
-        self._keys[analyst, connection] = keys
+        keys = self._keys.pop(agreement, None) or KeyAgreement(
+            site.name, Identity(site.folder), site.charter, connection, json.loads(sites)
+        )
+        self._keys = dict(list(self._keys.items())[1 - MOST_CONNECTIONS :]) | {agreement: keys}
         return SecureRun(site, self.holdings, analyst, keys)

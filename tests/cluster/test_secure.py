@@ -185,8 +185,7 @@ def test_a_round_cannot_be_asked_of_fewer_sites_or_clients(sites):
             "over all clients" in deliver(RecordDict(dict(content) | {"arrays": some})).error.reason
         )
         assert (
-            "all the charter's sites"
-            in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
+            "all the run's sites" in deliver(with_keys(content, lambda keys: keys[1:])).error.reason
         )
         return deliver(content)
 
