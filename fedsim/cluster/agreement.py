@@ -69,7 +69,7 @@ def take_census(
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
     shared = {"kinds": json.dumps(settled)} if settled else {}
-    remarks = grid.set_up("site.split", [{"first": int(first)} | shared for first in bounds[:-1]])
+    remarks = grid.split(bounds, shared)
     warnings += _blanked(outlines) + _left_out(dict(zip(sites, remarks, strict=True)), outlines)
     if imputing := [site for site, outline in outlines.items() if outline.get("imputes_unlisted")]:
         console.warn(  # at once, as a private run keeps no warnings about the data
@@ -119,6 +119,7 @@ def take_census(
         most_groups={
             part: min(each["groups"][part] for each in remarks) for part in PARTS[1:] if secure
         },
+        all_coarse=all(outline.get("coarse") for outline in outlines.values()),
         cells=sorted({cell for remark in remarks for cell in remark.get("cells", ())}),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
@@ -269,7 +270,7 @@ def _own_levels(columns: list[Description]) -> list[list[str]]:
 
 
 def _copies(grid: SiteGrid, points: dict[str, bytes]) -> list[list[str]]:
-    if len(points) < 2:
+    if len(points) < 2 or frozenset(points) in grid.known_to_differ:
         return []
     replies = grid.ask(MATCH, json.dumps([point.hex() for point in points.values()]))
     twice = {
@@ -277,7 +278,9 @@ def _copies(grid: SiteGrid, points: dict[str, bytes]) -> list[list[str]]:
         for site, reply in replies.items()
         if site in points
     }
-    return [[a, b] for a, b in combinations(twice, 2) if twice[a][b] == twice[b][a]]
+    if not (pairs := [[a, b] for a, b in combinations(twice, 2) if twice[a][b] == twice[b][a]]):
+        grid.known_to_differ.add(frozenset(twice))
+    return pairs
 
 
 # -- What the server refuses of a secure run, before any site is asked.

@@ -76,6 +76,7 @@ class Link:
     ) -> None:
         self.id = secrets.token_hex(16)
         self.keys: dict[frozenset[str], dict[str, RecordDict]] = {}  # for masks, by the sites
+        self.known_to_differ: set[frozenset[str]] = set()  # sites of which none is another's copy
         self._relay, self._name, self._identity, self._charter = relay, name, identity, charter
         self._serials, self._envelopes = count(), dict[str, Envelope]()
         self._online: Online = {}

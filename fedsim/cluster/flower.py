@@ -41,6 +41,14 @@ HEARTBEAT_SECONDS = 10  # the least that Flower allows
 PIECE = 2**20  # bytes
 MOST_PULLED = 32  # replies in one call
 CLOCK_SECONDS = 300  # by which an analyst's clock may be behind the server's
+# As `flower-superlink`, but with fewer collections of garbage, each of which stalls all requests.
+SUPERLINK = """\
+import gc
+gc.set_threshold(50_000)
+from flwr.superlink.cli import flower_superlink
+gc.freeze()
+flower_superlink()
+"""
 STUB = b"""\
 [project]
 name = "fedsim"

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,14 @@ from fedsim.protocol.channel import LocalGrid
 from fedsim.protocol.messages import (
     BEGIN,
     CHANGED,
+    DESCRIBE,
     EXPORT,
     PING,
     RELEASE,
     ROWS,
     SCORE,
     SETUP,
+    SPLIT,
     ErrorCode,
     from_json_array,
     from_record,
@@ -315,7 +318,7 @@ class SiteGrid(LocalGrid):
         self._session = secrets.token_hex(16)
         self._steps: dict[str, dict[str, Any]] = {site: {} for site in sites}
         self._recalled = recalled
-        self._has_keys = False
+        self._has_keys, self.known_to_differ = False, link.known_to_differ
         self._introductions: Introductions = {site: {} for site in sites}
         self._strategy, self._validator = (
             strategy,
@@ -329,6 +332,19 @@ class SiteGrid(LocalGrid):
         replies = self._put(phase, options)
         return [from_json_array(replies[site]["about"]) for site in self._nodes]
 
+    def split(self, bounds: np.ndarray, shared: dict[str, Any]) -> list[Any]:
+        """As `set_up`. One exchange also brings the descriptions, which are asked for next."""
+        for site, first in zip(self._nodes, bounds[:-1].tolist(), strict=True):
+            self._steps[site][SPLIT] = {"first": first} | shared | {"phase": SPLIT}
+        ids = [{ROWS + "id": np.arange(*ends)} for ends in pairwise(bounds)]
+        replies = self._put(DESCRIBE, [{}] * len(ids), ids)
+        # What an earlier release stored has the two replies apart.
+        earlier = {s: r[SPLIT] for s, r in self._recalled.items() if SPLIT in r}
+        remarks = {s: from_record(r.array_records["arrays"])["about"] for s, r in earlier.items()}
+        remarks |= {site: each.pop("about") for site, each in replies.items() if "about" in each}
+        self._described = {site: pack_reply(each, {}) for site, each in replies.items()}
+        return [from_json_array(remarks[site]) for site in self._nodes]
+
     def ask(self, phase: str, question: str) -> dict[str, Arrays]:
         """The sites' answers to a question during the set-up. A resume does without the absent."""
         return self._put(phase, [{"question": question}] * len(self._nodes))
@@ -337,12 +353,15 @@ class SiteGrid(LocalGrid):
     def sites(self) -> list[str]:
         return list(self._nodes)
 
-    def _put(self, phase: str, options: list[dict[str, Any]]) -> dict[str, Arrays]:
+    def _put(
+        self, phase: str, options: list[dict[str, Any]], arrays: list[Arrays] | None = None
+    ) -> dict[str, Arrays]:
+        each = zip(self._nodes, options, arrays or [{}] * len(options), strict=True)
         contents = {
             site: RecordDict(
-                {"arrays": to_record({}), "config": ConfigRecord(own | {"phase": phase})}
+                {"arrays": to_record(named), "config": ConfigRecord(own | {"phase": phase})}
             )
-            for site, own in zip(self._nodes, options, strict=True)
+            for site, own, named in each
         }
         replies = self._exchange(contents)[0]
         answered = (site for site in contents if site in replies)
@@ -364,6 +383,8 @@ class SiteGrid(LocalGrid):
         asked = {self._nodes[message.metadata.dst_node_id - 1]: message for message in messages}
         if not asked:
             return []
+        if messages[0].content["config"]["phase"] == DESCRIBE:
+            return [Message(self._described[site], reply_to=m) for site, m in asked.items()]
         replies, errors = self._exchange({site: m.content for site, m in asked.items()})
         return [
             Message(replies[site], reply_to=message)

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-import sysconfig
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -111,7 +111,7 @@ def superlink(cluster: Cluster) -> Iterator[tuple[subprocess.Popen, flower.Contr
     """Once it answers. It keeps nothing on disk, so it knows no site yet."""
     folder, log = cluster.folder, cluster.folder / "superlink.log"
     command = [
-        shutil.which("flower-superlink", path=sysconfig.get_path("scripts")) or "flower-superlink",
+        *(sys.executable, "-P", "-c", flower.SUPERLINK),
         *("--host", "127.0.0.1", "--port", cluster.link_port, "--isolation", "process"),
         *("--ssl-ca-certfile", folder / "ca.crt", "--ssl-certfile", folder / "server.crt"),
         *("--ssl-keyfile", folder / "server.key", "--enable-supernode-auth"),

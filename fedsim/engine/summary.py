@@ -29,7 +29,16 @@ from fedsim.method.strategy import Report
 from fedsim.metrics import ranking, scores
 from fedsim.metrics.scores import GROUPS_FILE, groups_of
 from fedsim.privacy.settings import SCORES
-from fedsim.protocol.messages import EXPORT, GROUPED, INFLUENCE, SCORE, SHARED, Reply, to_json_array
+from fedsim.protocol.messages import (
+    ALL_COARSE,
+    EXPORT,
+    GROUPED,
+    INFLUENCE,
+    SCORE,
+    SHARED,
+    Reply,
+    to_json_array,
+)
 from fedsim.stats.families import FAMILY, MIXTURE, Response
 
 # -- A finished model's scores: over all rows, by client, by random group, and its calibration.
@@ -83,6 +92,7 @@ def _exact_scores(loop: Loop, fitted: Arrays, options: dict[str, Any]) -> FinalS
     found = FinalScores({f"test_{metric}": None})
     for part in ("test" if federation.sizes["test"].any() else "train", "validation"):
         asked = options | {"part": part, "detailed": True} | _grouping(loop, part)
+        asked |= {ALL_COARSE: True} if federation.all_coarse else {}
         reply = _poll(federation, fitted, asked)
         if not len(reply.clients):
             continue

@@ -38,6 +38,7 @@ class Census:
     # cross tables that the sites must know to be large enough in total.
     most_groups: dict[str, int] = field(default_factory=dict)
     cells: list[str] = field(default_factory=list)
+    all_coarse: bool = False  # whether every site sends its scores in wide bins
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     truth: Arrays = field(default_factory=dict)  # of generated data
 

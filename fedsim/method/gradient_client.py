@@ -25,6 +25,7 @@ class GradientClient(Client):
     batch_size: Count | None
     diagnostics: bool
 
+    declaration = Declaration(phases={"train": "rows", "full_gradient": "rows"})
     remembers: ClassVar[tuple[str, ...]] = ()  # vectors like the gradient, which start at zero
 
     @abstractmethod

@@ -23,14 +23,15 @@ RELEASE = "release-number"  # the option that counts a private phase's requests,
 SCORE, EXPORT = "score", "export"  # the phases that every client answers
 SHARED = "score.shared"  # the option that sets the clients' own models aside
 GROUPED = "score.grouped"  # the option that asks for totals by random groups, and says how
+ALL_COARSE = "score.all_coarse"  # the option that says that no site sends a fine histogram
 INFLUENCE = "score.influence"  # the array that asks for those of the AUC alone
 OCCASION = "draws.occasion"  # the option that tells the questions of a user's strategy apart
 PING = "site.ping"  # a phase that a site answers at once, with nothing
 NODE = "node."  # begins a phase that the node answers itself
-BEGIN, RESCALE = "node.begin", "node.rescale"
+SPLIT, DESCRIBE, BEGIN, RESCALE = "site.split", "node.describe", "node.begin", "node.rescale"
 # The phases that set a node up, in order. Only a site needs the first two, and only a run with
 # private scales the last.
-SETUP = ("site.open", "site.split", "node.describe", "node.encode", BEGIN, RESCALE)
+SETUP = ("site.open", SPLIT, DESCRIBE, "node.encode", BEGIN, RESCALE)
 
 
 class ErrorCode(IntEnum):

@@ -26,7 +26,7 @@ from fedsim.models.settings import LINEAR
 from fedsim.participation import All
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
-from fedsim.protocol.messages import INFLUENCE, SCORE, Reply, Request
+from fedsim.protocol.messages import ALL_COARSE, INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
 from fedsim.site.settings import Site
@@ -75,7 +75,12 @@ class Rules(Stage):
             return reply
         if INFLUENCE in request.arrays:  # its totals would tell each group's outcomes
             raise InputError("It sends only coarse scores, and no AUC by group.")
-        return replace(reply, sums=coarse_scores(reply.sums, self._least))
+        sums = coarse_scores(reply.sums, self._least)
+        if ALL_COARSE in request.options and "histograms" in sums:  # a 500th of the bytes
+            cells = sums["histograms"].shape[-1]
+            starts = np.ceil(np.arange(BINS) * cells / BINS).astype(np.int64)
+            sums["histograms"] = np.add.reduceat(sums["histograms"], starts, axis=-1)
+        return replace(reply, sums=sums)
 
 
 @dataclass(frozen=True)

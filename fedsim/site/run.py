@@ -26,6 +26,7 @@ from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import SCALES, SCORES
 from fedsim.protocol.messages import (
     BEGIN,
+    DESCRIBE,
     DESCRIPTION,
     EXPORT,
     ROWS,
@@ -182,6 +183,7 @@ class SiteRun:
         self._ledger = holdings.ledger
         self._admitted: set[tuple[Any, ...]] = set()  # by the gate
         self._steps: list[dict[str, Any]] = []
+        self._reply: dict[str, Any] = {}  # to the latest of them
         self.run: str | None = None
         self.plan: Plan | None = None
         self.comparison: SiteComparison | None = None
@@ -196,7 +198,8 @@ class SiteRun:
         handlers = (self._open, self._split, self._describe, self._encode, begin, self._rescale)
         for number in range(len(self._steps), len(steps)):
             self._steps.append(steps[number])
-            self._reply = handlers[number](steps[number])
+            before = self._reply if steps[number]["phase"] == DESCRIBE else {}  # they go together
+            self._reply = before | handlers[number](steps[number])
         if options["phase"] == steps[-1]["phase"]:
             return pack_reply(self._reply, {})
         if options["phase"] in (COMPARE, MATCH):
@@ -254,7 +257,11 @@ class SiteRun:
             )
         self._in_force = None if is_charged else self._rules
         self._gate = None if is_charged else self._holdings.gate
-        allowed = {"scores": self._scores, "rows": self._allows_rows}
+        allowed = {
+            "scores": self._scores,
+            "rows": self._allows_rows,
+            "coarse": self._least_scored > 1,
+        }
         return {"about": to_json_array(self._data.outline() | allowed)}
 
     def _attest_no_rows(self, opening: dict[str, Any]) -> str:

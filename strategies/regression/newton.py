@@ -190,7 +190,8 @@ class Newton(Strategy):
     def _fit_by_row(self, state: Arrays, reply: Reply, errors: str) -> Fit:
         point, separated = state["point"], 0
         system = self._system(self._about("train", point), reply)
-        if not isinstance(self._model, Gaussian):
+        # With so small a step no row's η rises, and a question to real sites is saved.
+        if not (isinstance(self._model, Gaussian) or np.abs(system.step()).sum() < 1e-11):
             request = self._about("separated", point, system.step())
             separated = int(self.federation.ask(request)["separated"])
         point, units = system.without_aliased(point), self._response.units

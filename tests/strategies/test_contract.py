@@ -15,6 +15,8 @@ from fedsim.cluster import grid
 from fedsim.config.checking import check, load_config
 from fedsim.engine import loop
 from fedsim.engine.experiment import resume
+from fedsim.site.run import OWN_PHASES
+from fedsim.stats.optimum import NEWTON_SUMS
 from tests.support.helpers import assert_same_bits, assert_same_model
 from tests.support.rounds import checkpointed_round
 from tests.support.secure import SITES, make_cluster
@@ -214,6 +216,21 @@ def test_sites_give_the_simulated_result(trials, run, monkeypatch, name, secure)
     else:
         scored = secure or method.sends_rows  # otherwise the scores would be each client's own
         assert_same_results(trials.first(name)[0], run(*words), method.tolerance, scored)
+
+
+@each(ON_TABLES)
+def test_it_declares_each_phase_that_it_asks_for_to_a_sites_gate(trials, run, monkeypatch, name):
+    fit, undeclared = fedsim.Client.fit, set()
+
+    def watched(client, parameters, config):
+        undeclared.update(
+            {config["phase"]} - {*client.declaration.phases, *OWN_PHASES, NEWTON_SUMS}
+        )
+        return fit(client, parameters, config)
+
+    monkeypatch.setattr(fedsim.Client, "fit", watched)
+    run(trials.words(name))
+    assert not undeclared
 
 
 @each(ON_TABLES)

@@ -110,6 +110,7 @@ class Wire:
 
     def _connected(self, analyst):
         self.analyst, self.id, self.keys = analyst.name, next(self._ids), {}
+        self.known_to_differ = set()
         return nullcontext(self)
 
     def online(self):

@@ -1,0 +1,151 @@
+"""Random sequences of commands, and an exact search of all that they released for a few people."""
+
+import itertools
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from flwr.app import ConfigRecord, RecordDict
+
+from fedsim.protocol.messages import ErrorCode
+from fedsim.site import gate
+from fedsim.site.published import publish
+from fedsim.site.settings import Site
+from tests.support.hospitals import Hospitals
+
+pytestmark = pytest.mark.slow
+
+LEAST, TABLES, SEQUENCES, COMMANDS = 4, 8, 25, 5
+# A term's columns, as the test computes them for itself.
+TERMS = {
+    "age": lambda t: t["age"],
+    "dose": lambda t: t["dose"],
+    "log(age)": lambda t: np.log(t["age"]),
+    "flag": lambda t: t["flag"],
+    "sex": lambda t: pd.get_dummies(t["sex"]),
+    "factor(stage)": lambda t: pd.get_dummies(t["stage"]),
+    "I(stage > 1)": lambda t: t["stage"] > 1,
+    "age:flag": lambda t: t["age"] * t["flag"],
+    "sex:flag": lambda t: pd.get_dummies(t["sex"]).mul(t["flag"], axis=0),
+}
+for cut, sign in itertools.product((40, 50, 75), (">", ">=")):
+    TERMS[f"I(age {sign} {cut})"] = lambda t, cut=cut, sign=sign: t.eval(f"age {sign} {cut}")
+
+
+def make_table(seed):
+    rng = np.random.default_rng(seed)
+    rows = int(rng.integers(90, 160))
+    table = {"y": rng.normal(size=rows).round(3), "age": rng.integers(30, 80, rows)}
+    table |= {"dose": rng.exponential(size=rows).round(2) * (rng.random(rows) < 0.3)}
+    table |= {"flag": (rng.random(rows) < 0.3).astype(int), "sex": rng.choice(["f", "m"], rows)}
+    table |= {"stage": rng.choice(3, rows, p=[0.6, 0.33, 0.07])}
+    shares = np.array([0, 0, *rng.permutation([0, 0.01, 0.06, 0.25])])
+    return pd.DataFrame(table).mask(rng.random((rows, 6)) < shares)
+
+
+def few_people(vectors, most):
+    """A set of up to so many rows outside which some combination of the vectors is zero.
+
+    Such a set has a row whose leverage is 1/most or more, and is still one once that is deleted.
+    """
+    u, spread, _ = np.linalg.svd(vectors / np.linalg.norm(vectors, axis=0), full_matrices=False)
+    u = u[:, spread > 1e-9]
+
+    def search(hat, left):
+        if (leverage := hat.diagonal()).max() > 1 - 1e-7:
+            return [int(leverage.argmax())]
+        for row in np.flatnonzero(leverage >= 1 / left - 1e-9) if left > 1 else ():
+            smaller = hat + np.outer(hat[row], hat[row]) / (1 - leverage[row])
+            smaller[row] = smaller[:, row] = 0
+            if found := search(smaller, left - 1):
+                return [int(row), *found]
+        return []
+
+    return search(u @ u.T, most)
+
+
+class Replay:
+    """A command's messages are recorded once, and can then be put to any site of one client."""
+
+    def __init__(self, hospitals):
+        self._hospitals, self._sessions, self.commands = hospitals, itertools.count(), []
+
+    def record(self, formula, words):
+        sent = []
+        self._hospitals.tamper = lambda site, content, deliver: deliver(
+            sent.append(content) or content
+        )
+        self._hospitals.fit(formula, f"{words} runtime.secure=false")
+        self.commands.append(next(c for c in sent if c["config"]["phase"] == "train"))
+
+    def is_answered(self, hospitals, number):
+        """Its set-up and its first round, which gives all the sums of a linear regression."""
+        content, name = self.commands[number], f"{next(self._sessions):032x}"
+        steps = json.loads(content["setup"]["steps"])
+        steps[-1]["run"] = name
+        for count in (len(steps), None):
+            setup = dict(content["setup"]) | {"session": name, "steps": json.dumps(steps)}
+            first = {"config": ConfigRecord({"phase": steps[-1]["phase"]})} if count else {}
+            reply = hospitals.deliver(
+                "a", RecordDict(dict(content) | {"setup": ConfigRecord(setup)} | first)
+            )
+            if reply.has_error():
+                assert (
+                    reply.error.code == ErrorCode.REFUSED and "fewer than" in reply.error.reason
+                ) or "coefficients" in reply.error.reason
+                shutil.rmtree(hospitals.cluster.bundle("a") / "approvals", ignore_errors=True)
+                return False
+        return True
+
+
+def released(table, is_held, terms):
+    """Over the rows that have all its columns: their number, and each column's sum."""
+    used = [name for name in table if re.search(rf"\b{name}\b", " ".join(terms))]
+    rows = table[[*used, "y"]].notna().all(axis=1).to_numpy() & ~is_held
+    columns = [np.ones(len(table)), table["y"], *(TERMS[term](table) for term in terms)]
+    vectors = np.nan_to_num(np.column_stack(columns).astype(float)) * rows[:, None]
+    return vectors[:, vectors.any(axis=0)]
+
+
+def test_no_sequence_of_commands_singles_out_a_few_people(tmp_path, monkeypatch):
+    rng, asked = np.random.default_rng(0), []
+    monkeypatch.setattr(gate.files.os, "fsync", lambda _: None)
+    template = Hospitals(
+        tmp_path / "all", {"a": pd.concat(map(make_table, range(30)))}, monkeypatch
+    )
+    template.set(secure=False, min_cell=None)
+    replay = Replay(template)
+    for _ in range(40):
+        terms, holds_out = (
+            [*rng.choice(list(TERMS), rng.integers(1, 4), replace=False)],
+            rng.random() < 0.2,
+        )
+        if "factor(stage)" in terms and "I(stage > 1)" in terms:
+            terms.remove("I(stage > 1)")
+        replay.record(f"y ~ {' + '.join(terms)}", "data.test_fraction=0.2" * holds_out)
+        asked.append((terms, holds_out))
+
+    answers, exposed_by_all = [], 0
+    for seed in range(TABLES):
+        hospitals = Hospitals(tmp_path / str(seed), {"a": make_table(seed)}, monkeypatch)
+        hospitals.set(secure=False, min_cell=LEAST)
+        hospitals.analyst, published = "ana", publish(Site.open(hospitals.cluster.bundle("a")))
+        table = published.table(None)
+        for _ in range(SEQUENCES):
+            shutil.rmtree(hospitals.cluster.bundle("a") / gate.FOLDER, ignore_errors=True)
+            hospitals.restart("a")
+            given, wanted = [], []
+            for number in rng.choice(len(asked), COMMANDS):
+                terms, holds_out = asked[number]
+                wanted.append(
+                    released(table, holds_out & (published.folds[table.index] == 2), terms)
+                )
+                answers.append(replay.is_answered(hospitals, number))
+                given += wanted[-1:] * answers[-1]
+            assert not given or not few_people(np.column_stack(given), LEAST - 1)
+            exposed_by_all += bool(few_people(np.column_stack(wanted), LEAST - 1))
+    # The search does find people where all is answered, and the site does answer.
+    assert exposed_by_all > TABLES * SEQUENCES / 5 and np.mean(answers) > 0.5
