@@ -178,13 +178,13 @@ def cluster_node(arguments: argparse.Namespace) -> None:
 def cluster_check(arguments: argparse.Namespace) -> None:
     from fedsim.cluster.check import check
 
-    check(_bundle(arguments.folder), arguments.overrides)
+    check(_site(arguments.folder), arguments.overrides)
 
 
 def cluster_log(arguments: argparse.Namespace) -> None:
     from fedsim.site.record import show
 
-    show(_bundle(arguments.folder))
+    show(_site(arguments.folder))
 
 
 def cluster_approve(arguments: argparse.Namespace) -> None:
@@ -197,14 +197,14 @@ def cluster_approve(arguments: argparse.Namespace) -> None:
     elif arguments.until or arguments.methods or arguments.columns:
         raise InputError("To approve a study, give the analyst's name and --until DATE.")
     elif arguments.id is not None:
-        approval.decide(_bundle(arguments.folder), arguments.id, not arguments.decline)
+        approval.decide(_site(arguments.folder), arguments.id, not arguments.decline)
     elif arguments.decline:
         raise InputError("Give the id of the run to decline. Without --decline, they are shown.")
     else:
-        approval.show_held(_bundle(arguments.folder))
+        approval.show_held(_site(arguments.folder))
 
 
-def _bundle(folder: Path) -> Path:
+def _site(folder: Path) -> Path:
     if not (folder / "site.yaml").is_file():
         raise InputError(f"{folder} has no site.yaml. `fedsim cluster join` makes a site's folder.")
     return folder

@@ -130,7 +130,7 @@ class Ledger:
         if lacking := sorted(released - self.runs.keys()):
             raise InputError(
                 f"{path} lacks runs in which this site released noisy sums: {listed(lacking)}. It "
-                "was replaced by an older copy, perhaps with the bundle. Restore its latest copy."
+                "was replaced by an older copy. Restore its latest copy."
             )
 
     def spent(self, more: float = 0.0) -> float:

@@ -17,7 +17,8 @@ def costs(
 ) -> list[str]:
     ratio = median(ours) / median(other)
     verdict = _verdict(f"≤ {at_most:.3g}×", ratio <= at_most) if at_most else ["", ""]
-    return [name, spread(ours, unit), spread(other, unit), f"{ratio:.2f}× the cost", *verdict]
+    shown = f"{ratio:.{2 if ratio >= 0.1 else 3}f}× the cost"
+    return [name, spread(ours, unit), spread(other, unit), shown, *verdict]
 
 
 def spread(samples: Samples, unit: str = "s") -> str:

@@ -1,4 +1,4 @@
-"""A deployed round against a bare Flower echo round."""
+"""A deployed round, and a whole fit in an open study, against a bare Flower echo round."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +9,8 @@ from benchmarks.results import Result
 from benchmarks.workloads import CLASSES, HIDDEN, PIXELS, W2
 
 NODES, CLIENTS, DIMENSIONS = 3, 12, 10
-AT_MOST = 1.3
+AT_MOST, FIT_AT_MOST = 0.05, 1 / 3
+REPLY, LINK, SENT_AT_MOST = 9e6, 1e6, 12e6  # bytes, bits a second, and bytes
 
 
 def measure(bench: Bench) -> str:
@@ -25,15 +26,26 @@ def measure(bench: Bench) -> str:
                 deployed = [*words, "runtime=flower", f"runtime.nodes={NODES}"]
                 runs[name].append(worker("ours.run", deployed))
         for name, results in runs.items():
-            seconds = [each for result in results for each in result.seconds]
+            times = [each for result in results for each in result.seconds]
             totals = [result.summary["timing"]["seconds_total"] for result in results]
             more = [str(results[0].summary["rounds"]), table.spread(totals)]
-            rows.append(table.costs(name, seconds, echoes, AT_MOST) + more)
+            rows.append(table.costs(name, times, echoes, AT_MOST) + more)
+        if numbers == DIMENSIONS + 1:
+            fits = worker("study.logistic_fits", 2 * rounds)
+            name = "A whole logistic fit in an open study"
+            rows.append([*table.costs(name, fits, echoes, FIT_AT_MOST), "", ""])
     note = (
         f"A round on {NODES} nodes with {CLIENTS} clients, over TLS on loopback. The echo is stock "
         "Flower returning an array of the model's size. A total includes starting the cluster."
     )
-    return table.render(rows, "Echo", note, more=["Rounds", "Total"])
+    note += " The study has three sites as they come, with secure sums, behind the gateway."
+    size = REPLY / 20 if bench.small else REPLY
+    seconds, sent = worker("study.slow_reply", size, LINK)
+    slow = (
+        f"At {LINK / 1e6:g} Mbit/s, a reply of {size / 1e6:.2g} MB arrived in {seconds:.0f} s, with "
+        f"{sent / 1e6:.2f} MB sent. At most {SENT_AT_MOST * size / REPLY / 1e6:.2g} MB is required."
+    )
+    return f"{table.render(rows, 'Echo', note, more=['Rounds', 'Total'])}\n\n{slow}"
 
 
 def _methods(bench: Bench, rounds: int) -> dict[int, dict[str, list[str]]]:
