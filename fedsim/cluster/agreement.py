@@ -26,6 +26,7 @@ from fedsim.site.charter import FEWEST_SITES
 from fedsim.site.comparison import COMPARE, MATCH
 from fedsim.site.data import COLUMN, TARGET, settled_kinds
 from fedsim.site.run import versions
+from fedsim.site.settings import DESCRIBE
 
 # -- The columns and the clients.
 
@@ -48,6 +49,16 @@ def take_census(
         _refuse_too_few(grid.sites, empty, secure)
         grid.begin_anew(without=empty)
         outlines = _open(grid, opening | {"empty": json.dumps(attestations)}, secure)
+    wants_any = tree["strategy"]["_target_"] == DESCRIBE[0] and not tree["data"].get("features")
+    unshared = _unshared(outlines) if wants_any and not empty else []
+    if unshared and (shared_columns := _shared(outlines)):
+        narrowed = tree | {"data": tree["data"] | {"features": shared_columns}}
+        grid.begin_anew(without=[])
+        census, settled_parts = take_census(grid, narrowed, secure)
+        census.warnings.append(
+            f"Columns that some site lacks are left out: {listed(unshared, 30)}."
+        )
+        return census, settled_parts
     sites = grid.sites
     settled = settled_kinds(list(outlines.values()))
     _check_layouts({site: outline["layout"] | settled for site, outline in outlines.items()})
@@ -106,7 +117,9 @@ def take_census(
             "set allow_rows if a site has several clients. "
             "A site also keeps them if it has a client with fewer rows than min_cell."
         )
+    lists = [set(each["methods"]) for each in outlines.values() if each["methods"] is not None]
     census = Census(
+        methods=set.intersection(*lists) if lists else None,
         names=names,
         population=sum(outline["trained"] for outline in outlines.values()),
         bounds=bounds,
@@ -130,6 +143,18 @@ def _open(grid: SiteGrid, opening: dict[str, Any], secure: bool) -> dict[str, An
     sites = grid.sites
     opening = opening | ({"secure": True, "sites": json.dumps(sites)} if secure else {})
     return dict(zip(sites, grid.set_up("site.open", [opening] * len(sites)), strict=True))
+
+
+def _shared(outlines: dict[str, Any]) -> list[str]:
+    first, *others = (outline["layout"] for outline in outlines.values())
+    parts = (part for part in first if all(part in other for other in others))
+    return [part.removeprefix(COLUMN) for part in parts if part.startswith(COLUMN)]
+
+
+def _unshared(outlines: dict[str, Any]) -> list[str]:
+    parts = {part for outline in outlines.values() for part in outline["layout"]}
+    columns = {part.removeprefix(COLUMN) for part in parts if part.startswith(COLUMN)}
+    return sorted(columns.difference(_shared(outlines)))
 
 
 def _refuse_too_few(sites: list[str], empty: list[str], secure: bool) -> None:

@@ -91,7 +91,7 @@ def _show_run(site: Site, holdings: Holdings, words: list[str]) -> None:
     asked = terms.columns_of(data.outline())
     sizes = data.rehearsed_sizes(masked, refusing=bool(words))
     if holdings.gate is not None and site.budget is None:
-        cells = check_at_gate(holdings.gate, data.asked()["train"], site, config.make_client())
+        cells = check_at_gate(holdings.gate, data.asked(), site, config.make_client())
         thin = [c.variables for c in cells if c.is_counted and 0 < c.people < site.least_rows]
         for names in map(" and ".join, dict.fromkeys(thin)):
             console.warn(

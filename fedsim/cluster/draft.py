@@ -79,7 +79,7 @@ def _block(file: Cells, name: str, people: np.ndarray, least: int) -> dict[str, 
     column = file.column(name, "auto")
     if not column.is_missing.all() and has_dates(column, file.date_format):
         raise LeftOut("it looks like a date")
-    if column.declared_categorical or column.is_text:
+    if column.declared_categorical or column.is_text or _has_odd_codes(column):
         values = column.categories(limited=False)
         common = _common(values, people, least)
         if (
@@ -89,6 +89,11 @@ def _block(file: Cells, name: str, people: np.ndarray, least: int) -> dict[str, 
             raise LeftOut("it has so many values that it looks like names or free text")
         return {"kind": "category", "levels": common}
     return _number(column, bool(words & IDS), people, least)
+
+
+def _has_odd_codes(column: Column) -> bool:
+    """As 4a is among the grades 1, 2 and 3."""
+    return bool(column.words) and len(column.categories(limited=False).categories) <= MOST_CODES
 
 
 def _number(column: Column, is_id: bool, people: np.ndarray, least: int) -> dict[str, object]:

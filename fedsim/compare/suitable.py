@@ -9,12 +9,14 @@ from fedsim.base.errors import InputError
 from fedsim.compare import folds
 from fedsim.compare.design import Choices, Design, config_of
 from fedsim.config import implied, overrides
+from fedsim.config.config import Config
 from fedsim.config.implied import method_for
 from fedsim.config.options import Problem, declared_strategies
-from fedsim.config.overrides import as_words
+from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Strategy
+from fedsim.site.settings import TRY_GLM
 
 
 def with_suitable_methods(design: Design) -> Design:
@@ -22,9 +24,7 @@ def with_suitable_methods(design: Design) -> Design:
     # These depend on the method or the mechanism, and don't bear on which methods suit the data.
     others = ("strategy.", "privacy") + (() if "participation" in settings else ("participation.",))
     settings = {k: v for k, v in settings.items() if not k.startswith(others)}
-    config = config_of(folds.openable(settings | {"strategy": _most_general()}))
-    with config.runtime.session():
-        federation = connect(config)
+    config, federation = _opened(settings)
     given = design.shared.keys() | overrides.set_in_own_files(as_words(design.fixed())).keys()
     private = config.privacy is not None
     if "privacy" in design.shared:
@@ -40,6 +40,8 @@ def with_suitable_methods(design: Design) -> Design:
             continue
         strategy.federation = federation
         try:
+            if not (private or federation.methods is None or name in federation.methods):
+                raise InputError("a site doesn't allow it.")
             strategy.check()
             implied.refuse_imputing(own.tree)
             if federation.imputed and implied.needs_complete_rows(own.tree):
@@ -52,6 +54,17 @@ def with_suitable_methods(design: Design) -> Design:
         free = {key: values for key, values in choices.items() if key not in given}
         methods[name] = {"strategy": [name]} | free
     return replace(design, methods=methods)
+
+
+def _opened(settings: Settings, method: str | None = None) -> tuple[Config, Federation]:
+    config = config_of(folds.openable(settings | {"strategy": method or _most_general()}))
+    try:
+        with config.runtime.session():
+            return config, connect(config)
+    except InputError as error:
+        if method is None and TRY_GLM in str(error):
+            return _opened(settings, "glm")
+        raise
 
 
 def _most_general() -> str:

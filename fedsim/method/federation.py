@@ -40,6 +40,7 @@ class Census:
     cells: list[str] = field(default_factory=list)
     all_coarse: bool = False  # whether every site sends its scores in wide bins
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
+    methods: set[str] | None = None  # those that all sites allow without noise, if any has a list
     truth: Arrays = field(default_factory=dict)  # of generated data
 
 

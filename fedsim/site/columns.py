@@ -104,8 +104,13 @@ class Vocabulary:
             if name != NO_TARGET:
                 self[name]
 
-    def check_uses(self, data: TableSettings) -> None:
+    def check_uses(self, data: TableSettings, family: str | None) -> None:
         formula = data.parsed_formula
+        # Whether I(90 - age) is ever negative would be a condition at any cut.
+        if family == "poisson" and formula and formula.response.kind == "number":
+            raise InputError(
+                f"It takes only a plain column as a count, and not {formula.response.name}."
+            )
         as_levels = [*data.categorical, *(n for n, v in data.public.items() if isinstance(v, list))]
         has_classes = data.positive or data.task == "classification"
         if has_classes and not (formula and formula.response.kind == "condition"):

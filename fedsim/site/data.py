@@ -22,7 +22,7 @@ from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.spelling import name_key, repeat_ids, to_number
 from fedsim.data.tables.reader import Csv, TableReader
-from fedsim.data.tables.sheet import MissingColumn
+from fedsim.data.tables.sheet import ROW_OF_FILE, MissingColumn
 from fedsim.data.tables.target import FEW_VALUES
 from fedsim.site.cells import RowsRefusal, are_few, as_categories
 from fedsim.site.gate import Asked
@@ -140,8 +140,9 @@ class SiteData:
     def _from_table(self, published: Published) -> Source:
         site, data = self._site, self._config.data
         assert isinstance(data, Csv)
-        table = data.frame = published.table(site.client_column, has_noise=site.budget is not None)
+        table = published.table(site.client_column, has_noise=site.budget is not None)
         origin = table.index.to_numpy()
+        data.frame = table.set_axis(pd.Index(origin + 1, name=ROW_OF_FILE))
         target = [name for name in table if name_key(name) == name_key(data.target)]
         if self._config.privacy is None and target and table[target[0]].isna().all():
             raise NoRows

@@ -7,6 +7,7 @@ gate refuses a new one if some combination would then be zero for all but a few 
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -180,7 +181,7 @@ class Asked:
     rows: np.ndarray  # their numbers in the file
     owners: np.ndarray  # their clients
     variables: dict[str, cells.Column]  # the target first
-    coded: set[str]  # those that are numbers with published levels
+    coded: dict[str, str]  # those that are made of a column with published levels, and that column
     terms: dict[str, cells.Term]
 
     @classmethod
@@ -201,7 +202,7 @@ class Asked:
         for each in [formula.response, *formula.variables] if formula else ():
             made_of |= dict.fromkeys(each.names, each.columns)
         coded = {
-            name
+            name: column
             for name, (column, *others) in made_of.items()
             if not others and column in vocabulary and vocabulary[column].levels is not None
         }
@@ -224,16 +225,35 @@ class Asked:
         for name, term in self.terms.items() if summed == "terms" else ():
             if len(term) > 1:
                 sums[name] = _columns(term, len(chosen))
+                sums |= self._slopes_cells(name, term)
         return self.rows[chosen], {name: values[chosen] for name, values in sums.items()}
+
+    def _slopes_cells(self, name: str, term: cells.Term) -> Sums:
+        """A slope by group, times another term's categories, sums a quantity in each cross cell."""
+        factors = self._factors()
+        own = term.keys() & factors
+        if not own or own == term.keys():
+            return {}
+        crossed = {tuple(sorted(own | other)) for other in self._categories_of_terms(factors)}
+        return {
+            f"{name} with {' and '.join(n for n in names if n not in own)}": _columns(
+                {each: [factors[each]] for each in names}, len(self.rows)
+            )
+            for names in sorted(crossed)
+            if len(names) > len(own)
+        }
 
     def cross_tables(self, by_client: bool, people: np.ndarray | None) -> list[Cell]:
         """A regression's sums give those of the categories of any two terms, or of the target."""
-        levels = {name: self._as_levels(name) for name in self.variables}
-        factors = {name: v for name, v in levels.items() if isinstance(v, pd.Categorical)}
-        # A product with a number of three values or more is no count.
+        factors, uses = self._factors(), Counter(self.coded.values())
+        # A product with a number of three values or more is no count, unless its square is there.
         numbers = {n for n in self.coded if factors[n] is not self.variables[n]}
-        uncounted = {name for name in numbers if len(factors[name].categories) > 2}
-        sets = [{name} for name in factors] + [t.keys() & factors for t in self.terms.values()]
+        uncounted = {
+            name
+            for name in numbers
+            if len(factors[name].categories) > 2 and uses[self.coded[name]] == 1
+        }
+        sets = self._categories_of_terms(factors)
         if by_client:
             factors[CLIENT] = pd.Categorical(self.owners)
             sets.append({CLIENT})
@@ -244,6 +264,13 @@ class Asked:
             for names in sorted(tables)
             for name, count in _people_by_cell({name: factors[name] for name in names}, persons)
         ]
+
+    def _factors(self) -> dict[str, pd.Categorical]:
+        levels = {name: self._as_levels(name) for name in self.variables}
+        return {name: v for name, v in levels.items() if isinstance(v, pd.Categorical)}
+
+    def _categories_of_terms(self, factors: dict[str, pd.Categorical]) -> list[set[str]]:
+        return [{name} for name in factors] + [t.keys() & factors for t in self.terms.values()]
 
     def _as_levels(self, name: str) -> cells.Column:
         values = self.variables[name]

@@ -29,7 +29,7 @@ from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import ALL_COARSE, INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
-from fedsim.site.settings import Site
+from fedsim.site.settings import Site, may_weigh_rows
 from fedsim.training.settings import check_batch_size
 
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
@@ -148,7 +148,9 @@ class Disclosure:
                 check_size(cells.width(term), len(train.y))
                 if cells.interaction_singles_out(term, self.least):
                     raise self._refusal(f"The interaction {name} singles out", "Leave it out")
-        if EXTRA["offset"] in columns:
+        # A linear model only subtracts its offset.
+        is_weighted = isinstance(train.y, pd.Categorical) or may_weigh_rows(config.tree)
+        if EXTRA["offset"] in columns and is_weighted:
             weights = np.exp((offset := columns[EXTRA["offset"]]) / 2 - offset.max() / 2)
             if cells.is_concentrated(weights, self.least):
                 raise self._refusal("The offset puts nearly all the weight on", "Give its log()")
@@ -191,6 +193,8 @@ class Disclosure:
                 self._check_clients(sizes)
             if cells.are_few(sizes.sum(), self.least):
                 raise self._refusal("The clients that are asked have", "Use participation=all")
+        if phase == "not_counts" and cells.are_few(reply.sums["rows"], self.least):
+            raise self._refusal("The target is negative or not whole in", "Use another family")
         batches = site.batches if phase == TRAIN else None
         if batches is not None and cells.are_few(len(batches.of(phase, cohort)), self.least_batch):
             raise self._short_batch()

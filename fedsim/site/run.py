@@ -57,12 +57,7 @@ MASKED_ONLY = (
     "site.yaml."
 )
 SUMMED: tuple[Summed, ...] = ("rows", "target", "columns", "terms")
-OWN_PHASES: dict[str, Summed] = {
-    SCORE: "target",
-    SCORES: "target",
-    SCALES: "columns",
-    EXPORT: "rows",
-}
+OWN_PHASES: dict[str, Summed] = {SCALES: "columns", EXPORT: "rows"}
 INITIAL = -1  # as the name of a state
 
 
@@ -165,11 +160,24 @@ class Holdings:
         return cls(ledger, published, gate, most.get("example", 1))
 
 
-def check_at_gate(gate: Gate, train: Asked, site: Site, client: Client) -> list[Cell]:
-    """All that a run will ask of its training rows, before any leaves. Gives their cross tables."""
-    summed = max(["columns", *client.declaration.phases.values()], key=SUMMED.index)
+def _most_summed(client: Client) -> Summed:
+    """Its scores are sums of the same, as its predictions are made of that."""
+    return max(["columns", *client.declaration.phases.values()], key=SUMMED.index)
+
+
+def check_at_gate(gate: Gate, asked: dict[str, Asked], site: Site, client: Client) -> list[Cell]:
+    """All that a run will ask, before any of it leaves. Gives the training rows' cross tables."""
+    summed, train = _most_summed(client), asked["train"]
     by_client = client.sends_rows and not site.allow_rows
     gate.check(*train.sums(summed, np.unique(train.owners), by_client))
+    for part, held_out in asked.items():
+        try:
+            if held_out is not train:
+                gate.check(*held_out.sums(summed, np.unique(held_out.owners), False))
+        except RowsRefusal as error:
+            raise RowsRefusal(
+                f"{error} That is among its {part} rows, so data.{part}_fraction=0 would do too."
+            ) from None
     return train.cross_tables(by_client, gate.table.persons) if summed == "terms" else []
 
 
@@ -261,6 +269,7 @@ class SiteRun:
             "scores": self._scores,
             "rows": self._allows_rows,
             "coarse": self._least_scored > 1,
+            "methods": site.methods,
         }
         return {"about": to_json_array(self._data.outline() | allowed)}
 
@@ -294,8 +303,7 @@ class SiteRun:
         self._node = config.build_node(self._first, parts)
         self._cells: list[Cell] = []
         if self._gate is not None:
-            client, train = self._node.client, self._asked["train"]
-            self._cells = check_at_gate(self._gate, train, self.site, client)
+            self._cells = check_at_gate(self._gate, self._asked, self.site, self._node.client)
         return {"about": to_json_array(remarks)}
 
     def _pass_the_gate(
@@ -393,7 +401,7 @@ class SiteRun:
             client.site.least_rows = self._in_force.least_batch if self._in_force else 1
         if self._gate is not None:
             train = self._asked["train"]
-            client.site.quantities = train.variables.keys() - train.coded
+            client.site.quantities = train.variables.keys() - train.coded.keys()
         self._node.start(self._states, private, step, *self._stages())
         if self._in_force:
             self._in_force.check_schedule(client.site, plan, self._total_rows)
@@ -467,7 +475,9 @@ class SiteRun:
         """Every reply passes here: an exact one goes to the gate, and a noisy one to the ledger."""
         phase, plan = request.phase, self.plan
         if self._gate is not None:
-            declared = OWN_PHASES | dict(self._node.client.declaration.phases)
+            client = self._node.client
+            declared = OWN_PHASES | dict.fromkeys((SCORE, SCORES), _most_summed(client))
+            declared |= client.declaration.phases
             if phase not in declared:
                 raise InputError(
                     f"The method doesn't declare what its phase '{phase}' sums. Give the client's "

@@ -42,6 +42,7 @@ DESCRIBE = (
 )
 # With the analyst's noise, glm sends exact sums that are clipped at bounds of her choice.
 PRIVATE_GLM = "private_glm"
+TRY_GLM = "For a regression, give strategy=glm."
 
 
 def check_method_names(key: str, allowed: Sequence[str], modules: Collection[str]) -> None:
@@ -69,6 +70,11 @@ def is_among(tree: dict[str, Any], allowed: Sequence[str] | None) -> bool:
 
 def _is_private(tree: dict[str, Any]) -> bool:
     return isinstance(tree.get("privacy"), dict) and "mechanism" in tree["privacy"]
+
+
+def may_weigh_rows(tree: dict[str, Any]) -> bool:
+    """Whether a model of a numeric target may be other than a linear one."""
+    return tree["strategy"].get("family") not in ("auto", "gaussian")
 
 
 def _halves(block: Any) -> Halves:
@@ -289,7 +295,7 @@ class Site:
             assert isinstance(config.data, Csv)
             self.vocabulary.check_names(config.data)
             if self.min_cell:
-                self.vocabulary.check_uses(config.data)
+                self.vocabulary.check_uses(config.data, tree["strategy"].get("family"))
         return config
 
     @property
@@ -367,9 +373,10 @@ class Site:
         what = PRIVATE_GLM if is_clipped and halves == _built_in("glm") else "that"
         if self.budget is None:
             can = f"{NEEDS_NOISE}, if it has a budget. Or its operator can"
+        instead = f" {TRY_GLM}" * ("glm" in (allowed or ()))
         raise InputError(
-            f"It doesn't allow the run's method, which is {halves[0]} with {halves[1]}. {can} add "
-            f"{what} to `{key}` in site.yaml, which has {listed(named, 30) or 'none'}."
+            f"It doesn't allow the run's method, which is {halves[0]} with {halves[1]}.{instead} "
+            f"{can} add {what} to `{key}` in site.yaml, which has {listed(named, 30) or 'none'}."
         )
 
     def _check_barred(self) -> None:

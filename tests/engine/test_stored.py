@@ -8,6 +8,8 @@ keys. `HERE` stands for the folder in which the files were written.
   and `expected/` has what the same release reached when it resumed them, with its predictions for
   `tables/new.csv`. `finished/` has some of those runs whole. The folders in `CLUSTERS` are as the
   stopped runs left them, and `targets.txt` lists each `_target_` of that release's `conf/`.
+- `format2/` has three sites with a published table, their analyst, and her runs. The commit that
+  added it wrote it. North approves by hand, and has approved her study of `died`.
 """
 
 import json
@@ -20,6 +22,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import expit
 
 import fedsim
 from fedsim.base.settings import locate
@@ -58,7 +61,7 @@ def unpack(tmp_path, monkeypatch):
     def copy(folder, *parts):
         for part in parts:
             shutil.copytree(STORED / folder / part, tmp_path / part, dirs_exist_ok=True)
-        for file in (*tmp_path.rglob("config.yaml"), *tmp_path.rglob("plan.json")):
+        for file in (*tmp_path.rglob("*.yaml"), *tmp_path.rglob("plan.json")):
             if "HERE" in (text := file.read_text()):
                 text = text.replace("HERE", str(tmp_path))
                 file.write_text(with_new_checksum(text) if file.name == "plan.json" else text)
@@ -190,6 +193,29 @@ def test_a_sites_record_is_shown(site, method, unpack, capsys):
     unpack("fa9d68e", site)
     assert main(["cluster", "log", site]) == 0
     assert method in capsys.readouterr().out
+
+
+def test_sites_of_format_2_remember_all_and_go_on(unpack, monkeypatch, tmp_path):
+    unpack("format2", ".")
+    sites = ["north", "south", "west"]
+    Wire(Members(tmp_path / "server", tmp_path / "ana", sites)).plug_in(monkeypatch)
+    assert main(["resume", "stopped"]) == 0
+    table = pd.concat(pd.read_csv(f"files/{site}.csv") for site in sites)
+    x = np.column_stack([np.ones(len(table)), table[["age", "smoker"]]])
+    estimates = pd.read_csv("stopped/coefficients.csv")["estimate"]
+    np.testing.assert_allclose(x.T @ (table["died"] - expit(x @ estimates)), 0, atol=0.02)
+
+    configure(tmp_path / "north", approval="auto")
+    Wire(Members(tmp_path / "server", tmp_path / "ana", sites)).plug_in(monkeypatch)
+    words = ["runtime=flower", "runtime.cluster=ana", "data=csv"]
+    with pytest.raises(fedsim.InputError, match=r"answered before, I\(age<60.*refusal 2 of"):
+        fedsim.run([*words, "data.formula=sbp ~ I(age < 60)"])
+    spent = Ledger(
+        tmp_path / "north/ledger.json", Budget(epsilon=8, delta=1e-5, unit="example")
+    ).spent()
+    assert spent == pytest.approx(1, rel=1e-2)
+    for command in ("cluster log north", "report older", "report private"):
+        assert main(command.split()) == 0
 
 
 def test_a_sites_ledger_holds_what_its_run_spent():

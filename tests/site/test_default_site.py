@@ -11,6 +11,8 @@ from fedsim.clients.regression.newton import NewtonClient
 import fedsim
 from fedsim.cli import main
 from fedsim.protocol.messages import from_record
+from fedsim.site.published import publish
+from fedsim.site.settings import Site
 from tests.support.helpers import coefficients
 from tests.support.hospitals import Hospitals, patients
 
@@ -84,6 +86,74 @@ def test_what_would_single_out_a_patient_is_refused_before_any_sum(hospitals, he
         with pytest.raises(fedsim.InputError, match=r"hiv( and |:)pregnant.* fewer than 5"):
             hospitals.fit(formula)
     assert "train" not in dict(heard)
+
+
+def test_no_error_about_counts_tells_of_a_few_rows(hospitals):
+    with pytest.raises(fedsim.InputError, match="only a plain column as a count"):
+        hospitals.fit("I(90 - age) ~ 1", "strategy.family=poisson")
+    north = tables()["north"]
+    north.loc[40, "sbp"] = 140.5
+    hospitals.store("north", north)
+    hospitals.restart("north")
+    with pytest.raises(fedsim.InputError, match="not whole in fewer than 5 rows"):
+        hospitals.fit("sbp ~ 1", "strategy.family=poisson")
+
+
+def test_scores_do_not_give_the_outcome_of_one_who_is_held_out(hospitals):
+    north = tables()["north"]
+    north["age"] = north["age"].clip(upper=80)
+    hospitals.store("north", north)
+    is_held_out = publish(Site.open(hospitals.cluster.bundle("north"))).folds != 0
+    common = north.index > 30
+    old = [*north.index[common & is_held_out][:1], *north.index[common & ~is_held_out][:6]]
+    north.loc[old, "age"] = range(81, 88)
+    hospitals.store("north", north)
+    hospitals.restart("north")
+    with pytest.raises(fedsim.InputError, match=r"north.*among its (test|validation) rows"):
+        hospitals.fit("sbp ~ I(age > 80)", "data.test_fraction=0.2 data.validation_fraction=0.2")
+
+
+@pytest.mark.parametrize(
+    "formulas",
+    [
+        ["days ~ I(age > 55) + hiv:sbp", "days ~ I(age > 60) + hiv:sbp"],
+        ["days ~ stage + I(stage^2) + hiv:bmi"],
+        ["days ~ stage + I(stage^2) + hiv"],
+    ],
+)
+def test_products_of_terms_do_not_rest_on_one_person(tmp_path, monkeypatch, formulas):
+    """One patient has HIV at stage 3, and is the only one with it who is 56 to 60."""
+    rng, found = np.random.default_rng(0), {}
+    for seed, site in enumerate(["north", "south", "west"]):
+        table = patients(seed, 400).assign(stage=rng.choice([1, 2, 3], 400))
+        is_spared = (table["stage"] == 3) | table["age"].between(56, 60)
+        found[site] = table.assign(hiv=np.where(is_spared, 0, rng.random(400) < 0.4))
+    found["north"].loc[13, ["age", "hiv", "stage"]] = [58, 1, 3]
+    hospitals = Hospitals(tmp_path, found, monkeypatch)
+    for formula in formulas[:-1]:
+        hospitals.fit(formula)
+    with pytest.raises(fedsim.InputError, match=r"north.*fewer than 5 people"):
+        hospitals.fit(formulas[-1])
+
+
+def test_everyday_commands_need_no_keys_where_files_differ(tmp_path, monkeypatch, capsys):
+    found = {site: table.assign(grade=table.index % 3 + 1) for site, table in tables().items()}
+    found["north"]["grade"] = found["north"]["grade"].where(found["north"].index % 20 > 0, "4a")
+    found["south"] = found["south"].drop(columns="smoker")
+    found["west"].loc[3, "days"] = 0
+    hospitals = Hospitals(tmp_path, found, monkeypatch)
+    cohort = hospitals.describe()
+    assert "smoker" not in set(cohort["variable"]) and "4a" in set(cohort["level"])
+    assert "some site lacks are left out: smoker" in capsys.readouterr().err
+    assert hospitals.fit("sbp ~ age + offset(days)").summary
+    with pytest.raises(fedsim.InputError, match="operator's log"):
+        hospitals.fit("sbp ~ log(days)")
+    assert "the file's data row 4, column days" in capsys.readouterr().err
+    words = [*hospitals.words(), "data.target=died", "data.features=[age,sbp]"]
+    assert main(["run", *words]) == 2
+    assert "give strategy=glm" in capsys.readouterr().err
+    assert main(["compare", *words]) == 0
+    assert "Left out fedavg: a site doesn't allow it" in capsys.readouterr().err
 
 
 def test_training_needs_noise_that_the_budget_pays_for(hospitals):

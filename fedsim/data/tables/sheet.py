@@ -188,6 +188,7 @@ def _distinct_bytes(texts: np.ndarray) -> tuple[np.ndarray, list[object]]:
 # -- A DataFrame, read as the same table in a parquet file is.
 
 FRAME = "The DataFrame"  # in a message, where a file's name would be
+ROW_OF_FILE = "the file's data row"  # the name of an index by which messages place a row
 
 
 def read_frame(frame: pd.DataFrame, layout: Layout) -> Sheet:
@@ -205,7 +206,7 @@ def open_frame(frame: pd.DataFrame, layout: Layout) -> OpenTable:
         file=FRAME,
         names=[tidy(str(name)) for name in frame.columns],
         cells=pd.DataFrame(dict(enumerate(map(plain, columns))), copy=True),
-        place=lambda row: f"index {index[row]}",
+        place=lambda row: f"{ROW_OF_FILE if index.name == ROW_OF_FILE else 'index'} {index[row]}",
         decimal=layout.decimal,
         unsettled=[] if layout.decimal else text_positions(cells.dtype for cells in columns),
         listings={

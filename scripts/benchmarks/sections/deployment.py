@@ -42,8 +42,9 @@ def measure(bench: Bench) -> str:
     size = REPLY / 20 if bench.small else REPLY
     seconds, sent = worker("study.slow_reply", size, LINK)
     slow = (
-        f"At {LINK / 1e6:g} Mbit/s, a reply of {size / 1e6:.2g} MB arrived in {seconds:.0f} s, with "
-        f"{sent / 1e6:.2f} MB sent. At most {SENT_AT_MOST * size / REPLY / 1e6:.2g} MB is required."
+        f"At {LINK / 1e6:g} Mbit/s, a reply of {size / 1e6:.2g} MB arrived in {seconds:.0f} s, "
+        f"with {sent / 1e6:.2f} MB sent. "
+        f"At most {SENT_AT_MOST * size / REPLY / 1e6:.2g} MB is required."
     )
     return f"{table.render(rows, 'Echo', note, more=['Rounds', 'Total'])}\n\n{slow}"
 

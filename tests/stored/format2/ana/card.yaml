@@ -1,0 +1,5 @@
+format: 1
+name: ana
+role: analyst
+identity: 389e05d85113b36f2c52419576533595db049dab8bfadb0af0f6605c56e3aeff
+exchange: 8957343cb1330d8e0123836e41d852ba1616598f5a8cc3bdb3db8ab07efc0008

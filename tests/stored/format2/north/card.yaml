@@ -1,0 +1,6 @@
+format: 1
+name: north
+role: site
+identity: bd1c90325f5346e1884aed56ac6cc846c34b981d5ff2ccffe83c0f533536f690
+exchange: f6e64e187592a88021a4bbd50f59f2ee1e8e8f5fab050cdb4a2b71797969453b
+login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBH1ABL0xpZcRs/4T/nQwaOLdc8Y1M/8O5Ja80JA7NexN1e17HjLtfK+s0o8SHJpan83pZf2eOOeDyw/DxS+Jrhxt5qGpCUFPmArQ1gSbwfbAMrKijPRZepy6HP7O3OXevA==

@@ -1,0 +1,21 @@
+format: 1
+members:
+- name: north
+  role: site
+  identity: bd1c90325f5346e1884aed56ac6cc846c34b981d5ff2ccffe83c0f533536f690
+  exchange: f6e64e187592a88021a4bbd50f59f2ee1e8e8f5fab050cdb4a2b71797969453b
+  login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBH1ABL0xpZcRs/4T/nQwaOLdc8Y1M/8O5Ja80JA7NexN1e17HjLtfK+s0o8SHJpan83pZf2eOOeDyw/DxS+Jrhxt5qGpCUFPmArQ1gSbwfbAMrKijPRZepy6HP7O3OXevA==
+- name: south
+  role: site
+  identity: ddbcfae2e05a32bc6120151b5211e6c7457b7f87bf23937a8d1ea9fa92e6b274
+  exchange: e5c0b15d6ca09d64dc91734928099af08a9ce01504e101422bd74052e153d54b
+  login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBPmUhjeylIVtJafIo2LR8cz72WqzgsetZ283st9PmJL7Dze6i4Idwz4x2zBN9iCsoNNdeRNhswyW4Q9ZgAe9BpL44dwI1eQBL+GEOqmtrWR/42k011g2BndO4k5uV1qp0Q==
+- name: west
+  role: site
+  identity: f8ee751381a9060cf3697adf90f48103f9d9cc94052470573df0e2940e83c771
+  exchange: 1d85f2b38b588d670a4214893e6212e4210f28aa7867d6a148598af481ccaa51
+  login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBLZFV6JP1c7zqHWpwcHrr90hykpoE3x5+kPimQUr2UVhOwKdxpKQ7p3z54v0jyGBrUzxJH99/DSJRjvbI5Cey2RyGTG7hTylbC/WVhgaokWcQQjNdCdMxXNo5V1ae/9U4A==
+- name: ana
+  role: analyst
+  identity: 389e05d85113b36f2c52419576533595db049dab8bfadb0af0f6605c56e3aeff
+  exchange: 8957343cb1330d8e0123836e41d852ba1616598f5a8cc3bdb3db8ab07efc0008

@@ -1,0 +1,6 @@
+format: 1
+name: south
+role: site
+identity: ddbcfae2e05a32bc6120151b5211e6c7457b7f87bf23937a8d1ea9fa92e6b274
+exchange: e5c0b15d6ca09d64dc91734928099af08a9ce01504e101422bd74052e153d54b
+login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBPmUhjeylIVtJafIo2LR8cz72WqzgsetZ283st9PmJL7Dze6i4Idwz4x2zBN9iCsoNNdeRNhswyW4Q9ZgAe9BpL44dwI1eQBL+GEOqmtrWR/42k011g2BndO4k5uV1qp0Q==

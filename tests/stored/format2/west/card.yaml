@@ -1,0 +1,6 @@
+format: 1
+name: west
+role: site
+identity: f8ee751381a9060cf3697adf90f48103f9d9cc94052470573df0e2940e83c771
+exchange: 1d85f2b38b588d670a4214893e6212e4210f28aa7867d6a148598af481ccaa51
+login: ecdsa-sha2-nistp384 AAAAE2VjZHNhLXNoYTItbmlzdHAzODQAAAAIbmlzdHAzODQAAABhBLZFV6JP1c7zqHWpwcHrr90hykpoE3x5+kPimQUr2UVhOwKdxpKQ7p3z54v0jyGBrUzxJH99/DSJRjvbI5Cey2RyGTG7hTylbC/WVhgaokWcQQjNdCdMxXNo5V1ae/9U4A==
