@@ -137,7 +137,7 @@ def test_a_site_gives_one_verdict_a_run_and_none_in_a_private_one(sites):
     sites.heard.clear()
     assert "age" not in sites.warnings(GLM, PUBLIC, PRIVATE).split()
     assert "does not answer 'site.compare'" in refusals[-1]
-    splits = [arrays_of(reply) for _, phase, reply in sites.heard if phase == "site.split"]
+    splits = [arrays_of(reply) for _, phase, reply in sites.heard if phase == "node.describe"]
     assert [from_json_array(each["about"]) for each in splits] == [{}] * 3
 
 
