@@ -6,6 +6,9 @@
     Clip-SGD       u_i = clip_τ(∇f_i(x; batch))
 
 It sends u_i. Any noise is added after this, so none of it enters g_i.
+
+The leak is ours: before each round, g_i ← (1 − λ) g_i. A client makes up for the rounds that it
+missed when it next takes part.
 """
 
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.settings import Share
+from fedsim.base.settings import Probability, Share
 from fedsim.method.gradient_client import GradientClient, RowGradientClient
 from fedsim.training.optimisers import add, lerp, sub
 
@@ -22,14 +25,20 @@ from fedsim.training.optimisers import add, lerp, sub
 class Clip21Client(GradientClient):
     beta: Share
     beta_hat: Share
+    leak: Probability = 0.0
 
     remembers = ("v", "g")
 
+    def initial_state(self) -> Arrays:
+        return super().initial_state() | ({"round": np.zeros(1, np.int64)} if self.leak else {})
+
     def step(self, gradient: np.ndarray, state: Arrays) -> tuple[np.ndarray, Arrays]:
-        v = lerp(state["v"], gradient, self.beta)
-        u = self.clipped(sub(v, state["g"]))
-        g = add(state["g"], u, times=self.beta_hat)
-        return u, {"v": v, "g": g}
+        v, g, more = lerp(state["v"], gradient, self.beta), state["g"], {}
+        if self.leak:
+            g = np.asarray(g * ((1 - self.leak) ** (self.round - state["round"])).astype(g.dtype))
+            more = {"round": np.full((len(g), 1), self.round)}
+        u = self.clipped(sub(v, g))
+        return u, {"v": v, "g": add(g, u, times=self.beta_hat)} | more
 
 
 @dataclass(kw_only=True)

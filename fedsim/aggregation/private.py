@@ -26,7 +26,8 @@ from fedsim.privacy.settings import NORM, RELEASED, SCALES, SCORES, TRAIN, UPDAT
 from fedsim.protocol.messages import EXPORT, RELEASE, SCORE, Reply, Request, is_for_node
 from fedsim.protocol.state import Cohort
 
-DIAGNOSTICS = ("clipped",)  # sums that pass without noise, where the noise protects nobody anyway
+# Sums that pass without noise, where the noise protects nobody anyway.
+DIAGNOSTICS = ("clipped", "shortened")
 SHARES = "noise-shares"  # under distributed trust: how many sites' noise a sum holds
 RELEASES = "releases."  # in a checkpoint, before the name of a phase
 

@@ -1,4 +1,4 @@
-"""The defaults that follow from a formula, and from a method of inference."""
+"""The defaults that follow from a formula, from a method of inference, and from a network."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,6 +21,8 @@ PARTS = {
     "Surv": ("Surv()", "cox"),
     "strata": ("strata()", "cox"),
 }
+LORA = "fedsim.models.text.Lora"
+SHALLOW = {f"fedsim.models.zoo.{name}" for name in ("Linear", "NonconvexLogistic", "Quadratic")}
 
 
 def refuse_unfit(formula: Formula | None, name: str, fitted: Collection[str]) -> None:
@@ -48,6 +50,8 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
     data, strategy = config.get("data"), config.get("strategy")
     if not (isinstance(data, DictConfig) and isinstance(strategy, DictConfig)):
         return
+    _suit_clip21(config, given)
+    _suit_lora(config, given)
     values: dict[str, Any] = {}
     text = OmegaConf.select(data, "formula")
     if formula := parse(text) if isinstance(text, str) else None:
@@ -66,16 +70,44 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
             OmegaConf.update(data, key, value, merge=False, force_add=True)
 
 
+def _suit_clip21(config: DictConfig, given: Collection[str]) -> None:
+    """A network's gradients are long. Under privacy, a larger clip would add more noise."""
+    model = str(OmegaConf.select(config, "model._target_"))
+    is_private = OmegaConf.select(config, "privacy.mechanism") is not None
+    if config.strategy.get("name") != "clip21_sgd2m" or is_private or model in SHALLOW:
+        return
+    # The two suit each other, so a command that sets either keeps the usual value of the other.
+    if {"strategy.clip", "strategy.beta"}.isdisjoint(given):
+        config.strategy.clip, config.strategy.beta = 1.0, 0.1
+
+
+def _suit_lora(config: DictConfig, given: Collection[str]) -> None:
+    """A table of texts has few clients, so privacy is for its rows."""
+    if OmegaConf.select(config, "model._target_") != LORA or "form" not in config.data:
+        return
+    values: dict[str, Any] = {"data.form": "tokens"}
+    if OmegaConf.select(config, "privacy.mechanism") is not None and CHOICES.isdisjoint(given):
+        _swap_method(config, "dp_sgd", given)
+    if config.strategy.get("name") == "dp_sgd":
+        values |= {"rounds": 50, "evaluate_every": 0, "strategy.lr": 0.1, "strategy.momentum": 0.9}
+    for key, value in values.items():
+        if key not in given:
+            OmegaConf.update(config, key, value)
+
+
+def _swap_method(config: DictConfig, name: str, given: Collection[str]) -> None:
+    """It keeps the keys that were given."""
+    block: Any = OmegaConf.to_container(config.strategy)
+    own = {key: value for key, value in block.items() if f"strategy.{key}" in given}
+    config.strategy = group_keys(BUILT_IN / "strategy" / f"{name}.yaml") | own
+
+
 def _choose_method(config: DictConfig, formula: Formula, given: Collection[str]) -> None:
     block: Any = OmegaConf.to_container(config.strategy)
     if block.get("name") == AUTO:
-        own = {key: value for key, value in block.items() if key != "name"}
-    elif CHOICES.isdisjoint(given):  # the block is that of a default
-        own = {key: value for key, value in block.items() if f"strategy.{key}" in given}
-    else:
-        return
-    file = BUILT_IN / "strategy" / f"{method_for(formula)}.yaml"
-    config.strategy = group_keys(file) | own
+        _swap_method(config, method_for(formula), [f"strategy.{k}" for k in block if k != "name"])
+    elif CHOICES.isdisjoint(given):
+        _swap_method(config, method_for(formula), given)
 
 
 def refuse_undecided(strategy: Mapping[str, Any]) -> None:

@@ -54,6 +54,7 @@ class GradientClient(Client):
 
     def _stepped(self, gradients: np.ndarray, losses: np.ndarray, cohort: Cohort) -> Reply:
         old, room = cohort.states.in_and_out(cohort.index) if self.remembers else ({}, {})
+        self.round = cohort.round
         self._state_memory = [*old.values(), *room.values()]
         updates, state = self.step(
             gradients, {n: optimisers.remembered(old[n], room[n]) for n in old}
@@ -68,6 +69,7 @@ class GradientClient(Client):
         }
         if self.diagnostics:
             sums["clipped"] = (self._lengths[finite] > self.clip).sum()
+            sums["shortened"] = np.maximum(self._lengths[finite] / self.clip, 1).sum()
         if self.site.private:  # the door clips each again
             return Reply(sums, updates=updates, state=state)
         return Reply(sums | {"update": optimisers.sum_of_rows(updates)}, state=state)

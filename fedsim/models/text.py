@@ -1,9 +1,15 @@
 """Fine-tuning a pretrained text encoder."""
 
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from fedsim.base.errors import InputError
+from fedsim.base.settings import Count
 from fedsim.data.tables.encoder import Encoder, find
+
+QUERIES_AND_VALUES = {"query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj"}
+# Of the embedding that the head sees. With it, one rate suits the head and the adapters.
+LENGTH = 8.0
 
 
 class Bert(nn.Module):
@@ -11,10 +17,62 @@ class Bert(nn.Module):
 
     def __init__(self, input_shape: tuple[int, ...], outputs: int, encoder: str | None) -> None:
         super().__init__()
-        if encoder is None or len(input_shape) != 2:
-            raise InputError("model=bert takes token ids. Use data=text data.form=tokens.")
-        self.encoder = Encoder(find(encoder))
+        self.encoder = _encoder("bert", input_shape, encoder)
         self.head = nn.Linear(self.encoder.width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.encoder(x))
+
+
+class Lora(nn.Module):
+    """A linear head, and low-rank adapters (Hu et al. 2021) in the last layers' attention."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        outputs: int,
+        encoder: str | None,
+        rank: Count,
+        layers: Count,
+    ) -> None:
+        super().__init__()
+        self.encoder = _encoder("lora", input_shape, encoder).requires_grad_(False)
+        places = [
+            (parent, name)
+            for parent in self.encoder.modules()
+            for name, child in parent.named_children()
+            if name in QUERIES_AND_VALUES and isinstance(child, nn.Linear)
+        ]
+        if len(places) < 2 * layers:
+            raise InputError(
+                f"model.layers={layers}, but the encoder has {len(places) // 2} layers that "
+                "model=lora can adapt. Lower it, or choose a data.encoder such as BERT."
+            )
+        for parent, name in places[-2 * layers :]:
+            setattr(parent, name, Adapted(getattr(parent, name), rank))
+        for module in self.encoder.modules():
+            if isinstance(module, nn.Dropout):  # a few weights under noise need no more of it
+                module.p = 0.0
+        self.head = nn.Linear(self.encoder.width, outputs)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(LENGTH * normalize(self.encoder(x)))
+
+
+class Adapted(nn.Module):
+    def __init__(self, frozen: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.frozen(x) + self.up(self.down(x))
+
+
+def _encoder(model: str, input_shape: tuple[int, ...], name: str | None) -> Encoder:
+    if name is None or len(input_shape) != 2:
+        raise InputError(f"model={model} takes token ids. Use data=text data.form=tokens.")
+    return Encoder(find(name))

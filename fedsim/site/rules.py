@@ -323,7 +323,7 @@ def _possible_counts(
     code = (client.answer, getattr(client, phase, client.answer))
     if phase in (SCALES, SCORES) or all(f.__module__.startswith("fedsim.") for f in code):
         return
-    known = set(client.declaration.not_counts)
+    known = {*client.declaration.not_counts, "shortened"}
     if phase == SCORE:  # totals over enough rows, and bins that are about to be merged
         known |= {*reply.rows, "histograms", "calibration", "coarse"}
         known |= {name for name in named if name.startswith(scores.GROUP_PREFIX)}

@@ -5,6 +5,8 @@
 
 n counts all clients, also when only some take part, so that g stays the mean of their g_i.
 Clip21-SGD is the case β = β̂ = 1. Under privacy the sum of the u_i comes with its noise.
+
+The leak is ours: before each round, g ← (1 − λ) g. It is unbiased while each ‖∇f_i(x*)‖ ≤ β̂τ/λ.
 """
 
 from dataclasses import dataclass
@@ -12,16 +14,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.settings import Positive, Share
+from fedsim.base.settings import Positive, Probability, Share
 from fedsim.method.declaration import Declaration
 from fedsim.method.optimiser import GradientStrategy
+from fedsim.method.strategy import Report
 from fedsim.privacy.settings import PrivateForm
+from fedsim.protocol.messages import Reply
+
+MOST_AGE = 20  # rounds, of the gradients that g is made of
 
 
 @dataclass(kw_only=True)
 class Clip21(GradientStrategy):
     lr: Positive
     beta_hat: Share
+    leak: Probability = 0.0
 
     declaration = Declaration(
         private_halves={
@@ -35,8 +42,31 @@ class Clip21(GradientStrategy):
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        g = memory.get("g", 0) + self.beta_hat / self.federation.population * total
+        kept = (1 - self.leak) * memory.get("g", 0) if self.leak else memory.get("g", 0)
+        g = kept + self.beta_hat / self.federation.population * total
         return x - self.lr * g, {"g": g}
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        """`shortened` is the factor by which the clip has lately cut the mean update."""
+        factor = {"shortened": state["shortened"]} if "shortened" in state else {}
+        if "shortened" in reply.sums and len(reply.clients):
+            now = np.array([reply["shortened"] / len(reply.clients)])
+            factor = {"shortened": now + 0.8 * (state.get("shortened", now) - now)}
+        return super().update(state, reply) | factor
+
+    def private_form(self) -> PrivateForm:
+        # With a leak, g is a momentum of the noise. Without, g is its running sum.
+        return PrivateForm(self.clip, momentum=1 - self.leak if self.leak else 0.0)
+
+    def report(self, state: Arrays) -> Report:
+        report, factor = super().report(state), float(state.get("shortened", np.ones(1))[0])
+        if factor > MOST_AGE and self.beta_hat / factor + self.leak < 1 / MOST_AGE:
+            report.warnings.append(
+                f"The clip still makes the updates about {factor:,.0f} times shorter, so the "
+                "estimate of the gradient is stale. Raise strategy.clip or rounds. For a network, "
+                "you can instead add strategy.leak=0.3 and raise strategy.lr."
+            )
+        return report
 
 
 @dataclass(kw_only=True)

@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fedsim.strategies.sgd.clip21 import Clip21
 from safetensors.numpy import load_file
 
 import fedsim
 from fedsim.audit.attack import audit
+from fedsim.config.checking import load_config
 from fedsim.engine.experiment import resume
 from fedsim.protocol import state
 from fedsim.protocol.channel import LocalGrid
@@ -42,6 +44,59 @@ def test_the_first_six_iterates(run, three_points):
     iterates = [tensors(run(three_points, settings, f"rounds={r}"))["bias"][0] for r in range(1, 7)]
     expected = [0.04166667, 0.12152778, 0.24334491, 0.40825135, 0.61284923, 0.85014973]
     np.testing.assert_allclose(iterates, expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("more", ["", "runtime.state_mb=0"])
+def test_a_leak_follows_its_recursion_also_for_clients_that_sit_out(
+    run, three_points, monkeypatch, more
+):
+    cohorts, cohort = {}, Clip21.cohort
+    monkeypatch.setattr(Clip21, "cohort", lambda s, r: cohorts.setdefault(r, cohort(s, r)))
+    words = "strategy=clip21_sgd2m strategy.lr=0.5 strategy.beta_hat=0.7 strategy.leak=0.2 rounds=9"
+    result = run(three_points, words, more, "participation=uniform participation.per_round=2")
+    x, a, v, g = 0.0, np.array([-1.0, 0.0, 7.0]), np.zeros(3), np.zeros(3)
+    for round_ in range(1, 10):
+        i, g = cohorts[round_], 0.8 * g
+        v[i] = (v[i] + x - a[i]) / 2
+        g[i] += 0.7 * np.clip(v[i] - g[i], -1, 1)
+        x -= 0.5 * g.mean()
+    assert tensors(result)["bias"][0] == pytest.approx(x, abs=1e-6)
+
+
+def test_noise_is_shaped_for_a_leak_as_for_a_momentum(run, three_points):
+    private = "privacy=bisr privacy.bands=3 privacy.noise_source=seed participation.per_round=1"
+    leaky, plain, momentum = (
+        run(three_points, private, "rounds=6", words).summary["privacy"]["noise_multiplier"]
+        for words in (
+            "strategy=clip21_sgd2m strategy.leak=0.25",
+            "strategy=clip21_sgd2m",
+            "strategy=fedavgm strategy.momentum=0.75",
+        )
+    )
+    assert leaky == pytest.approx(momentum) != plain
+
+
+def test_a_stale_estimate_is_named_with_its_remedy(run, three_points):
+    def warned(words):
+        said = run(three_points, "strategy=clip21_sgd2m rounds=30", words).summary["warnings"]
+        return any("stale" in each and "strategy.leak" in each for each in said)
+
+    assert warned("strategy.clip=0.001")
+    assert not warned("strategy.clip=0.001 strategy.leak=0.3") and not warned("")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("model=mlp", (1.0, 0.1)),
+        ("model=linear", (0.1, 0.5)),
+        ("model=mlp privacy=gaussian", (0.1, 0.5)),
+        ("model=mlp strategy.clip=0.01", (0.01, 0.5)),
+    ],
+)
+def test_a_network_without_noise_gets_a_larger_clip(words, expected):
+    strategy = load_config(["strategy=clip21_sgd2m", *words.split()]).tree["strategy"]
+    assert (strategy["clip"], strategy["beta"]) == expected
 
 
 def test_the_logged_gradient_norm_and_clipped_share(run, three_points):

@@ -1,5 +1,6 @@
 """Text through a tiny random BERT."""
 
+import re
 import shutil
 import sys
 
@@ -229,6 +230,27 @@ def test_an_encoders_own_code_is_never_run(data, bert, tmp_path):
     with pytest.raises(InputError, match="no code of its own"):
         reader(data, "data.encoder=own").load()
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_private_lora_needs_no_other_keys_and_moves_only_its_own_weights(run, data, bert):
+    words = (
+        "model=lora model.layers=1 data.client=site privacy=bisr privacy.noise_source=seed rounds=3"
+    )
+    result = run(data, words)
+    assert result.summary["strategy"] == "dp_sgd"
+    found = {
+        name.removeprefix("encoder.body.").replace(".frozen", ""): value
+        for name, value in tensors(result).items()
+    }
+    for name, value in load_file(bert / "model.safetensors").items():
+        if "pooler" not in name:
+            np.testing.assert_array_equal(found.pop(name), value, err_msg=name)
+    own = [value for name, value in found.items() if re.search("up|down|head", name)]
+    assert sum(value.size for value in own) == 2 * (4 * 16 + 16 * 4) + 16 + 1
+    assert all(value.all() for value in own)
+    with pytest.raises(InputError, match="has 1 layers that model=lora can adapt"):
+        run(data, "model=lora data.client=site")
 
 
 class Lora(torch.nn.Module):
