@@ -10,6 +10,7 @@ embed: xy  # xy compares clients by inputs and target, and x by inputs alone
 bandwidth: auto  # the kernel's width, in pooled standard deviations
 c_q: auto  # the paper's penalty constant C_Q
 c_p: auto  # the paper's penalty constant C_P
+mix: losses  # losses is the paper's form; with models, each client trains only its own, and the server mixes them
 
 _about_:
   rank: 60

@@ -40,6 +40,7 @@ class Progress:
     non_finite: int = 0
     malformed: int = 0
     bytes_sent: int = 0  # by clients, for training
+    bytes_received: int | None = None  # likewise, if it has been counted from the start
     fruitless_rounds: int = 0  # in a row, in which no update was finite
     trail: list[tuple[int, list[float]]] | None = None  # see `extend_trail`
     # For a cluster:

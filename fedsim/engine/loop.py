@@ -116,7 +116,7 @@ class Loop:
             )
         if saved:
             saved.server = current_state(saved.server, self.federation.schema, config)
-        first = Progress(self.federation.fingerprint, planned=config.rounds)
+        first = Progress(self.federation.fingerprint, planned=config.rounds, bytes_received=0)
         self.progress = saved.progress if saved else first
         self._history = History(folder.metrics, self.progress)
         self.checkpoint = saved or Checkpoint(self.progress, {})
@@ -178,8 +178,8 @@ class Loop:
         began = time.perf_counter()
         arrays = to_record(self.checkpoint.server)
         grid = federation.channel.grid
-        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), grid)
         with self._counting_bytes():
+            messages = self.strategy.configure_train(number, arrays, ConfigRecord(), grid)
             replies = federation.aggregator.send(messages)
             arrays, metrics = self.strategy.aggregate_train(number, replies)
         self.checkpoint.server = from_record(arrays)
@@ -219,9 +219,12 @@ class Loop:
 
     @contextmanager
     def _counting_bytes(self) -> Iterator[None]:
-        before = self.federation.channel.bytes_sent
+        channel, progress = self.federation.channel, self.progress
+        sent, received = channel.bytes_sent, channel.bytes_received
         yield
-        self.progress.bytes_sent += self.federation.channel.bytes_sent - before
+        progress.bytes_sent += channel.bytes_sent - sent
+        if progress.bytes_received is not None:
+            progress.bytes_received += channel.bytes_received - received
 
     def _note_channel(self) -> None:
         channel = self.federation.channel

@@ -262,6 +262,7 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
         "bytes_sent": None if secret_cohorts else loop.progress.bytes_sent,
+        "bytes_received": None if secret_cohorts else loop.progress.bytes_received,
         "timing": {
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,

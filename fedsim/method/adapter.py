@@ -43,6 +43,7 @@ class FlowerAdapter(Strategy):
             messages = list(self._adapted.configure_train(server_round, arrays, config, grid))
         for message in messages:
             message.content = _for_node(message.content, server_round)
+        self.federation.channel.bytes_received += len(messages) * self._state["parameters"].nbytes
         return messages
 
     def aggregate_train(

@@ -12,9 +12,11 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedsim.base.arrays import Arrays
 from fedsim.protocol.messages import (
     CHANGED,
     DESCRIPTION,
+    OWN_MODELS,
     ErrorCode,
     Reply,
     Request,
@@ -42,7 +44,10 @@ class Channel:
         self.accepted = dict.fromkeys(self._nodes, -1)
         self.malformed = 0  # replies so far
         self.unanswered = 0  # messages so far
-        self.bytes_sent = 0  # in arrays, by clients, as if each were on a node of its own
+        # In arrays, by clients, as if each were on a node of its own.
+        self.bytes_sent = self.bytes_received = 0
+        # By node, under OWN_MODELS: the models that it got, and its clients' uses of them.
+        self._used: dict[int, tuple[np.ndarray, int]] = {}
 
     def messages(
         self, request: Request, clients: np.ndarray, round_: int, to_all: bool = False
@@ -53,17 +58,30 @@ class Channel:
         cuts = np.searchsorted(clients, self._bounds)
         hosts = np.flatnonzero((np.diff(cuts) > 0) | to_all)
         self._asked = {self._nodes[i]: clients[cuts[i] : cuts[i + 1]] for i in hosts}
-        shared = to_record(request.arrays)
+        # Masks need the same sums from every node.
+        is_sparse, self._used = OWN_MODELS in request.options and not to_all, {}
+        common = {n: a for n, a in request.arrays.items() if not (is_sparse and n == "models")}
+        shared, shared_bytes = to_record(common), _bytes(common)
         options: dict[str, Any] = request.options | {"phase": request.phase, "server-round": round_}
         messages = []
         for node, ids in self._asked.items():
             rows = {name: array[ids] for name, array in request.rows.items()}
-            arrays = to_record(join_rows({}, rows | {"id": ids}))
+            own = self._narrow(node, request["models"], rows) if is_sparse else {}
+            self.bytes_received += len(ids) * shared_bytes + (0 if is_sparse else _bytes(rows))
+            arrays = to_record(join_rows(own, rows | {"id": ids}))
             arrays.update(shared)
             serials = {"request": self._serial, "accepted": self.accepted[node]}
             content = RecordDict({"arrays": arrays, "config": ConfigRecord(options | serials)})
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
+
+    def _narrow(self, node: int, models: np.ndarray, rows: Arrays) -> Arrays:
+        """The models that the node's clients have weight in. Its weights are narrowed to those."""
+        counts = np.count_nonzero(rows["weights"], axis=0)
+        used, uses = counts > 0, int(counts.sum())
+        self._used[node], rows["weights"] = (used, uses), rows["weights"][:, used]
+        self.bytes_received += uses * (models[0].nbytes + rows["weights"].itemsize)
+        return {"models": models if used.all() else models[used]}
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
         messages = list(messages)
@@ -97,11 +115,20 @@ class Channel:
                     self.accepted[node] = self._serial
                 # `array_records` makes a reference cycle, which would keep the arrays alive.
                 sums, rows = split_rows(from_record(cast(ArrayRecord, answered[node]["arrays"])))
-                own = unpack_narrow(sums, numbers)
-                self.bytes_sent += own * len(clients) + sum(a.nbytes for a in rows.values())
+                sent = unpack_narrow(sums, numbers) * len(clients)
+                if node in self._used:
+                    used, uses = self._used[node]
+                    update = np.zeros((len(used), sums["update"].shape[1]), sums["update"].dtype)
+                    update[used], sums["update"] = sums["update"], update
+                    sent = uses * update[0].nbytes
+                self.bytes_sent += sent + _bytes(rows)
                 if self._describing:
                     sums[DESCRIPTION] = [from_json_array(sums[DESCRIPTION])]
                 yield Reply(sums | numbers, rows, clients=clients)
+
+
+def _bytes(arrays: Arrays) -> int:
+    return sum(np.asarray(each).nbytes for each in arrays.values())
 
 
 # -- A Grid over nodes in this process. An experiment uses no other private part of Flower.

@@ -26,6 +26,8 @@ GROUPED = "score.grouped"  # the option that asks for totals by random groups, a
 ALL_COARSE = "score.all_coarse"  # the option that says that no site sends a fine histogram
 INFLUENCE = "score.influence"  # the array that asks for those of the AUC alone
 OCCASION = "draws.occasion"  # the option that tells the questions of a user's strategy apart
+# The option that says that each client uses only the `models` in which it has `weights`.
+OWN_MODELS = "train.own_models"
 PING = "site.ping"  # a phase that a site answers at once, with nothing
 NODE = "node."  # begins a phase that the node answers itself
 SPLIT, DESCRIBE, BEGIN, RESCALE = "site.split", "node.describe", "node.begin", "node.rescale"

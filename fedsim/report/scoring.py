@@ -12,7 +12,7 @@ from fedsim.engine.results import Run
 from fedsim.metrics.scores import MAIN
 
 RISING = "accuracy|auc|auroc|likelihood|concordance|f1|r2|precision|recall|specificity|dice|iou|mcc"
-FALLING = "r?mse|mae|loss|error|gradient_norm|deviance|[ab]ic|brier|rounds|seconds|bytes_sent"
+FALLING = "r?mse|mae|loss|error|gradient_norm|deviance|[ab]ic|brier|rounds|seconds|bytes_.*"
 # A name's last word says what it is: accuracy_drop is no accuracy.
 KNOWN = re.compile(
     rf"(\w+[._])*?((?P<rising>{RISING})|{FALLING})"

@@ -20,7 +20,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, suggest
 from fedsim.base.settings import Count, Fraction, Names, NonNegative
 from fedsim.method.strategy import Strategy
-from fedsim.protocol.messages import Reply, Request
+from fedsim.protocol.messages import OWN_MODELS, Reply, Request
 
 # -- What a personalised method gives its learner: its config keys, targets and proposals.
 
@@ -117,7 +117,8 @@ class SgdLearner:
     def request(self, state: Arrays, fold: int = -1) -> Request:
         active = slice(int(state["unbranched"]) if state["warm_rounds"] else None)
         weights = {"weights": state["weights"][active].T}
-        return Request("train", {"models": state["models"][active]}, weights, {"fold": fold})
+        options = {"fold": fold, OWN_MODELS: True}
+        return Request("train", {"models": state["models"][active]}, weights, options)
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         models, active = state["models"].copy(), len(reply["update"])

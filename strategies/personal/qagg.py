@@ -20,7 +20,8 @@ from fedsim.base.settings import Count, NonNegative, Positive
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
 
-from .weighted import Personal
+from .mixing import MixingLearner
+from .weighted import Learner, Personal
 
 # -- Convex quadratic programs over the simplex, by an active-set method.
 
@@ -82,7 +83,7 @@ def _descend(
 
 # -- The method.
 
-STRENGTHS = (0.4, 0.15, 0.05, 0.0)  # c in (C_Q, C_P) = c · (√log B, log B); sparsest first
+STRENGTHS = [0.4, 0.15, 0.05, 0.0]  # c in (C_Q, C_P) = c · (√log B, log B); sparsest first
 BANDWIDTHS = (1.0, 3.0)
 FEWEST_ROWS = 3  # with fewer, Σ_t says nothing, and a target learns from everyone
 MOST_NUMBERS = 2**28  # in all the embeddings
@@ -96,6 +97,14 @@ class Qagg(Personal):
     bandwidth: Positive | Literal["auto"]
     c_q: NonNegative | Literal["auto"]
     c_p: NonNegative | Literal["auto"]
+    mix: Literal["losses", "models"] = "losses"
+
+    @property
+    def closed_form(self) -> bool:
+        return super().closed_form and self.mix == "losses"
+
+    def _learner_class(self) -> type[Learner]:
+        return MixingLearner if self.mix == "models" else super()._learner_class()
 
     def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         proposals, settings = {}, self.proposals()
@@ -146,6 +155,7 @@ class Qagg(Personal):
     def proposals(self) -> list[dict[str, float]]:
         # Each proposal costs a network's training, so a network gets fewer.
         strengths = STRENGTHS if self.closed_form else STRENGTHS[:2]
+        strengths = STRENGTHS[1:2] if self.mix == "models" else strengths
         bandwidths = BANDWIDTHS if self.closed_form else BANDWIDTHS[:1]
         log_clients = float(np.log(self.federation.population))
         constants = [

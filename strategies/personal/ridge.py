@@ -6,7 +6,7 @@ regression on the same mix of moments. A recipe blends the weights of a target w
     ω = own · e_t + (1 − own) ((1 − pooled) · proposal + pooled · everyone),   own = n / (n + rows)
 
 and then moves the intercept n / (n + offset_rows) of the way to the target's own mean residual.
-Where validation favours it, a mixed model takes the recipes' place: see `personal_shrinkage.py`.
+Where validation favours it, a mixed model takes the recipes' place.
 """
 
 from collections.abc import Iterator
@@ -25,13 +25,11 @@ from fedsim.stats.roots import Whitening, involved
 
 from .learners import PersonalSettings
 
-# -- Each client's regression, shrunk towards everyone's by a learnt covariance, as in a mixed
-# model.
+# -- Each client's regression, shrunk towards everyone's by a learnt covariance, as lme4 does.
 #
 # Weights on losses pull a client's intercept and slopes towards its peers' all at one rate. But
 # where clients differ much in level, the peers' pooled slope is not the one within a client, and
-# the
-# level wants no pull at all. With θ_t = β + b_t, b_t ~ N(0, σ²Ψ), and the gram matrix G_t = XᵀX:
+# the level wants no pull at all. With θ_t = β + b_t, b_t ~ N(0, σ²Ψ), and G_t = XᵀX:
 #
 #     C_t = (Ψ⁻¹ + G_t)⁻¹      b_t = C_t Xᵀ(y − Xβ)      Ψ ← mean of (b_t b_tᵀ / σ² + C_t)
 #
@@ -83,6 +81,7 @@ RIDGES = (0.0, 0.003, 0.03, 0.15, 0.6)
 # fit, and so favours shrinking too much. Hence the first that does well enough is taken.
 ALONE = (0.5, 0.0)
 MOST_EXCESS = 1.0  # standard errors; the best of thousands of recipes looks better than it is
+MOST_RATIO = 1.05  # of its total error to that of training alone
 FEWEST_CLIENTS = 10  # to learn a covariance from, and to tell a standard error by
 MOST_SHRUNK = 12  # coefficients; the time grows with their cube
 MOST_VALIDATED = 200  # clients; they are enough to choose a recipe by
@@ -160,9 +159,12 @@ class RidgeLearner:
             mixes = np.stack([theta + share * (alone - theta) for share in ALONE], axis=1)
             ours += _squared_error(mixes, reply["held"]).T
         best = losses[:, losses.sum(axis=0).argmin()]
+        local = losses.sum(axis=0)[self.recipes["rows"] == 0].min()
         for share, its_losses in zip(ALONE, ours, strict=True):
             unmixed = excess(its_losses, ours[-1], rows)
-            if excess(its_losses, best, rows) < MOST_EXCESS and unmixed < 3 * MOST_EXCESS:
+            is_level = excess(its_losses, best, rows) < MOST_EXCESS and unmixed < 3 * MOST_EXCESS
+            # It has one noise level, and so may serve most clients well, but not the largest.
+            if is_level and its_losses.sum() <= MOST_RATIO * local:
                 return {"alone": np.array(share)}
         return {}
 

@@ -21,11 +21,12 @@ from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Reply, Request
 
 from .learners import PersonalSettings, SgdLearner
+from .mixing import MixingLearner
 from .ridge import RidgeLearner
 
 # -- Whom each client learned from, and what it gained.
 
-Learner = RidgeLearner | SgdLearner
+Learner = RidgeLearner | SgdLearner | MixingLearner
 
 MOST_PAIRS = 10**6  # past this many, the weight spread over everyone is one row with no source
 
@@ -60,7 +61,7 @@ def report(method: PersonalSettings, learner: Learner, state: Arrays) -> Report:
         },
         clients=clients.to_dict("series"),
         files={"weights.csv": _long_form(method, weights, direct, pooled)},
-        shown={"The personal models against the two baselines": table} if len(table) else {},
+        shown={"The personal models against their baselines": table} if len(table) else {},
     )
 
 
@@ -77,6 +78,8 @@ def _gains(
     sign = 1 if score == "accuracy" else -1
     gains, lines, ours = pd.DataFrame(index=tested), [], None
     for name, own in (("personal", personal), ("local", alone), ("global", shared)):
+        if own is None:
+            continue
         request = federation.about_model(
             "score", method.with_own(shared, own), part="test", detailed=False
         )
@@ -138,15 +141,18 @@ class Personal(PersonalSettings):
         return self.federation.least_squares
 
     @cached_property
-    def learner(self) -> RidgeLearner | SgdLearner:
+    def learner(self) -> Learner:
         method = weakref.proxy(self)  # a cycle would keep a finished run's rows in memory
-        return RidgeLearner(method) if self.closed_form else SgdLearner(method)
+        return self._learner_class()(method)
+
+    def _learner_class(self) -> type[Learner]:
+        return RidgeLearner if self.closed_form else SgdLearner
 
     def initial_state(self) -> Arrays:
         began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes
         population = self.federation.population
         losses, rows = np.zeros((population, 1)), np.zeros(population)
-        if len(recipes) > 1:
+        if len(recipes) > 1 and not isinstance(self.learner, MixingLearner):
             losses, rows = self.learner.validate()
         losses = np.nan_to_num(losses, nan=1e100, posinf=1e100)
         overall = losses.sum(axis=0) / max(rows.sum(), 1)

@@ -1,12 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 import fedsim
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import Request
 from fedsim.training.trainer import Trainer
 from tests.support.helpers import (
+    assert_same_bits,
     assert_same_model,
     connected,
     save,
@@ -249,3 +251,53 @@ def test_refusals(run, overrides, message):
 def test_it_cannot_be_extended(run):
     with pytest.raises(fedsim.InputError, match="can't be extended"):
         resume(run("strategy=blend").folder, ["rounds=99"])
+
+
+@pytest.mark.parametrize(("seed", "slope", "spread"), [(0, 30, 1), (7, 3, 10)])
+def test_the_mixed_model_is_not_taken_at_the_cost_of_the_largest_clients(
+    run, tmp_path, seed, slope, spread
+):
+    rng, site = np.random.default_rng(seed), np.repeat(np.arange(30), 20)
+    level = np.where(site < 2, 60, 1)
+    x = rng.normal(size=(600, 2)) * np.where(site < 2, 1, spread)[:, None]
+    slopes = np.r_[[[0, 0], [slope, -slope]], np.ones((28, 2))][site]
+    y = 10 * level + np.vecdot(x, slopes) + rng.normal(size=600) * level / 5
+    table = pd.DataFrame({"site": site, "a": x[:, 0], "b": x[:, 1], "y": y})
+    result = run(save(table, tmp_path), "strategy=blend data.test_fraction=0.5").summary["result"]
+    errors = {name: scores["test_mse"] for name, scores in result["against"].items()}
+    assert errors["personal"] <= 1.1 * errors["local"]
+
+
+BY_SGD = "data=concept_shift data.clients=6 model=mlp model.hidden=[] strategy.batch_size=null"
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_client_gets_and_sends_only_the_models_that_it_has_weight_in(run, monkeypatch, nodes):
+    words = f"{BY_SGD} strategy=finetune strategy.blend=false rounds=4 runtime.nodes={nodes}"
+    sparse = run(words)
+    size = 4 * sum(each.size for name, each in tensors(sparse).items() if "personal" not in name)
+    uses = 6 * (2 * 4 + 1)  # the global and the local model, and after the warm rounds a third
+    assert sparse.summary["bytes_sent"] == uses * size
+    assert sparse.summary["bytes_received"] == uses * (size + 8)
+    monkeypatch.setattr("fedsim.strategies.personal.learners.OWN_MODELS", "unused")
+    assert_same_bits(sparse.folder, run(words).folder)
+
+
+def test_mixed_models_follow_their_recursion(run):
+    words = f"{BY_SGD} strategy=qagg strategy.mix=models strategy.lr=0.02 strategy.warm_share=0.5"
+    result = run(words, "rounds=6 runtime.nodes=2")
+    federation = connected(words).federation
+    rows = []
+    for node in federation.channel.grid._nodes:
+        train = node.client.site.train
+        rows += [train.of(np.array([k])) for k in range(len(train.sizes))]
+    weights, sizes = weight_matrix(result).to_numpy(), np.array([len(each.y) for each in rows])
+    assert (weights > 0).sum() > 6
+    models = np.tile(federation.model.initial.astype(float), (6, 1))
+    for round_ in range(6):
+        for model, own in zip(models, rows, strict=True):
+            x = np.column_stack([own.x, np.ones(len(own.y))])
+            model -= 0.02 * x.T @ (x @ model - own.y) / len(x)
+        models = (np.tile(sizes / sizes.sum(), (6, 1)) if round_ < 3 else weights) @ models
+    saved = load_file(result.folder / "checkpoint/state.safetensors")["server/models"]
+    np.testing.assert_allclose(saved[1:], models, atol=1e-5)
