@@ -23,13 +23,14 @@ from fedsim.base.processes import pause
 from fedsim.cluster import flower
 from fedsim.cluster.analyst import Arrival, Link, Online
 from fedsim.method.strategy import Strategy
-from fedsim.privacy.settings import TRAIN
+from fedsim.privacy.settings import TRAIN, UPDATE
 from fedsim.protocol.channel import LocalGrid
 from fedsim.protocol.messages import (
     BEGIN,
     CHANGED,
     DESCRIBE,
     EXPORT,
+    OWN_MODELS,
     PING,
     RELEASE,
     ROWS,
@@ -292,6 +293,10 @@ def _form(asked: RecordDict, reply: RecordDict) -> Any:
     if is_summed and not all(np.isfinite(array).all() for array in sums.values()):
         return None
     shapes = {name: () if phase in TEXTS else array.shape for name, array in sums.items()}
+    # Each site has been sent other models.
+    is_own = OWN_MODELS in asked["config"] and UPDATE in shapes
+    if is_own and shapes.pop(UPDATE) != tuple(asked.array_records["arrays"]["models"].shape):
+        return None
     shapes |= {ROWS + name: array.shape[1:] for name, array in rows.items()}
     return tuple(sorted(shapes.items()))
 

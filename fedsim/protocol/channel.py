@@ -63,6 +63,8 @@ class Channel:
         common = {n: a for n, a in request.arrays.items() if not (is_sparse and n == "models")}
         shared, shared_bytes = to_record(common), _bytes(common)
         options: dict[str, Any] = request.options | {"phase": request.phase, "server-round": round_}
+        if not is_sparse:
+            options.pop(OWN_MODELS, None)
         messages = []
         for node, ids in self._asked.items():
             rows = {name: array[ids] for name, array in request.rows.items()}

@@ -57,7 +57,6 @@ MASKED_ONLY = (
     "site.yaml."
 )
 SUMMED: tuple[Summed, ...] = ("rows", "target", "columns", "terms")
-OWN_PHASES: dict[str, Summed] = {SCALES: "columns", EXPORT: "rows"}
 INITIAL = -1  # as the name of a state
 
 
@@ -160,14 +159,17 @@ class Holdings:
         return cls(ledger, published, gate, most.get("example", 1))
 
 
-def _most_summed(client: Client) -> Summed:
-    """Its scores are sums of the same, as its predictions are made of that."""
-    return max(["columns", *client.declaration.phases.values()], key=SUMMED.index)
+def declared_phases(client: Client) -> dict[str, Summed]:
+    """With fedsim's own. Scores sum all that the method does, as predictions are made of that."""
+    phases = dict(client.declaration.phases)
+    most = max(["columns", *phases.values()], key=SUMMED.index)
+    own: dict[str, Summed] = {SCALES: "columns", EXPORT: "rows", SCORE: most, SCORES: most}
+    return phases | own
 
 
 def check_at_gate(gate: Gate, asked: dict[str, Asked], site: Site, client: Client) -> list[Cell]:
     """All that a run will ask, before any of it leaves. Gives the training rows' cross tables."""
-    summed, train = _most_summed(client), asked["train"]
+    summed, train = declared_phases(client)[SCORE], asked["train"]
     by_client = client.sends_rows and not site.allow_rows
     gate.check(*train.sums(summed, np.unique(train.owners), by_client))
     for part, held_out in asked.items():
@@ -475,9 +477,7 @@ class SiteRun:
         """Every reply passes here: an exact one goes to the gate, and a noisy one to the ledger."""
         phase, plan = request.phase, self.plan
         if self._gate is not None:
-            client = self._node.client
-            declared = OWN_PHASES | dict.fromkeys((SCORE, SCORES), _most_summed(client))
-            declared |= client.declaration.phases
+            declared = declared_phases(self._node.client)
             if phase not in declared:
                 raise InputError(
                     f"The method doesn't declare what its phase '{phase}' sums. Give the client's "

@@ -15,7 +15,7 @@ from fedsim.cluster import grid
 from fedsim.config.checking import check, load_config
 from fedsim.engine import loop
 from fedsim.engine.experiment import resume
-from fedsim.site.run import OWN_PHASES
+from fedsim.site.run import declared_phases
 from fedsim.stats.optimum import NEWTON_SUMS
 from tests.support.helpers import assert_same_bits, assert_same_model
 from tests.support.rounds import checkpointed_round
@@ -96,6 +96,8 @@ METHODS = {
 # Other forms of those methods. A site draws its own noise, so these are only simulated.
 FORMS = {
     "fedadam with absentees": Method(f"{NETWORK} {SOME}"),
+    "clip21_sgd2m with a leak": Method(f"{CLASS} {SOME} strategy.leak=0.2"),
+    "qagg of models": Method(f"{NETWORK} strategy.D=20 strategy.mix=models"),
     "local network": Method(f"{NETWORK} participation=uniform"),
     "clip21_sgd2m by row": Method(
         f"{GENERATED} {NOISE}=gaussian privacy.unit=example participation=poisson", 1e-6
@@ -223,9 +225,7 @@ def test_it_declares_each_phase_that_it_asks_for_to_a_sites_gate(trials, run, mo
     fit, undeclared = fedsim.Client.fit, set()
 
     def watched(client, parameters, config):
-        undeclared.update(
-            {config["phase"]} - {*client.declaration.phases, *OWN_PHASES, NEWTON_SUMS}
-        )
+        undeclared.update({config["phase"]} - {*declared_phases(client), NEWTON_SUMS})
         return fit(client, parameters, config)
 
     monkeypatch.setattr(fedsim.Client, "fit", watched)
