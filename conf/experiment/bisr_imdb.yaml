@@ -6,14 +6,15 @@ defaults:
   - override /partition: iid
   - override /participation: cyclic
 
-rounds: 250  # 10 epochs
-evaluate_every: 25
+rounds: 220  # about 10 epochs
+evaluate_every: 22
 data:
   path: data/imdb.csv
   target: label
   encoder: sentence-transformers/all-MiniLM-L6-v2
   max_tokens: 64
   max_rows: 4000
+  validation_fraction: 0.1
   scale: unit_rows  # unlike standard, it uses no statistics of the rows
 partition:
   clients: 1
@@ -27,13 +28,16 @@ strategy:
 # The budget is here, or privacy=none would refuse it. `fedsim run` thus trains without privacy,
 # unless it is given privacy=bisr privacy.epsilon=9.
 compare:
-  method: [independent, bisr, no_privacy]
-  privacy.epsilon: 9
+  method: [independent, bisr, poisson, no_privacy]
+  privacy.epsilon: [0.5, 1, 3, 9]
   privacy.delta: 1.0e-5
   independent:privacy: gaussian
   bisr:privacy: bisr
+  poisson:privacy: gaussian
+  poisson:participation: poisson
   no_privacy:privacy: none
   independent:strategy.lr: &rates [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]
   bisr:strategy.lr: *rates
+  poisson:strategy.lr: *rates
   no_privacy:strategy.lr: *rates
   seed: range(3)

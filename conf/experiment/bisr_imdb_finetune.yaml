@@ -15,4 +15,5 @@ compare:
   privacy.memory_mb: 4096  # three vectors of 109 million 8-byte numbers
   independent:strategy.lr: &rates [0.0003, 0.001, 0.003, 0.01, 0.03]
   bisr:strategy.lr: *rates
+  poisson:strategy.lr: *rates
   no_privacy:strategy.lr: *rates

@@ -3,7 +3,8 @@
 defaults: [bisr_mnist, _self_]
 
 compare:
-  method: [independent, independent_clip21, bisr, bisr_clip21, poisson, bins, bins_clip21, auto]
+  method: [independent, independent_clip21, bisr, bisr_clip21, poisson, bins, bins_clip21, auto,
+           independent_momentum, bisr_momentum, poisson_momentum]
   independent_clip21:privacy: gaussian
   independent_clip21:strategy: clip21_sgd
   bisr_clip21:privacy.bands: 32
@@ -31,5 +32,24 @@ compare:
   bins_clip21:strategy.clip: *clips
   auto:strategy.lr: *rates
   auto:strategy.clip: *clips
+  independent_momentum:strategy: fedavgm
+  independent_momentum:privacy: gaussian
+  independent_momentum:strategy.lr: 1
+  independent_momentum:strategy.batch_size: "null"
+  independent_momentum:strategy.clip: &few [0.3, 1, 3]
+  independent_momentum:strategy.server_lr: &small [0.001, 0.003, 0.01, 0.03]
+  bisr_momentum:strategy: fedavgm
+  bisr_momentum:privacy.bands: 32
+  bisr_momentum:strategy.lr: 1
+  bisr_momentum:strategy.batch_size: "null"
+  bisr_momentum:strategy.clip: *few
+  bisr_momentum:strategy.server_lr: *small
+  poisson_momentum:strategy: fedavgm
+  poisson_momentum:privacy: gaussian
+  poisson_momentum:participation: poisson
+  poisson_momentum:strategy.lr: 1
+  poisson_momentum:strategy.batch_size: "null"
+  poisson_momentum:strategy.clip: *few
+  poisson_momentum:strategy.server_lr: *small
   privacy.epsilon: [4, 1]
   seed: range(3)

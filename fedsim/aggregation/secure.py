@@ -21,7 +21,7 @@ from fedsim.data import statistics
 from fedsim.data.statistics import Description
 from fedsim.data.tables import level_order
 from fedsim.protocol.channel import Channel
-from fedsim.protocol.messages import Reply, Request, from_json_array, is_for_node, merge
+from fedsim.protocol.messages import OWN_MODELS, Reply, Request, from_json_array, is_for_node, merge
 
 ATTEMPTS = 5
 
@@ -41,6 +41,7 @@ class Secure(Plain):
             return super()._messages(query)
         self._keys = self._keys or self._signed_keys()
         options = query.request.options | {masks.KEYS: self._keys, masks.BITS: self._bits[0]}
+        options.pop(OWN_MODELS, None)  # masks need sums of one shape
         request, to_all = replace(query.request, options=options), query.to_all_nodes
         return super()._messages(
             replace(query, request=request, to_all_nodes=to_all or query.is_round)

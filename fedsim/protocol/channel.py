@@ -58,13 +58,10 @@ class Channel:
         cuts = np.searchsorted(clients, self._bounds)
         hosts = np.flatnonzero((np.diff(cuts) > 0) | to_all)
         self._asked = {self._nodes[i]: clients[cuts[i] : cuts[i + 1]] for i in hosts}
-        # Masks need the same sums from every node.
-        is_sparse, self._used = OWN_MODELS in request.options and not to_all, {}
+        is_sparse, self._used = OWN_MODELS in request.options, {}
         common = {n: a for n, a in request.arrays.items() if not (is_sparse and n == "models")}
         shared, shared_bytes = to_record(common), _bytes(common)
         options: dict[str, Any] = request.options | {"phase": request.phase, "server-round": round_}
-        if not is_sparse:
-            options.pop(OWN_MODELS, None)
         messages = []
         for node, ids in self._asked.items():
             rows = {name: array[ids] for name, array in request.rows.items()}
