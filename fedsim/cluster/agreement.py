@@ -117,7 +117,7 @@ def take_census(
             "set allow_rows if a site has several clients. "
             "A site also keeps them if it has a client with fewer rows than min_cell."
         )
-    lists = [set(each["methods"]) for each in outlines.values() if each["methods"] is not None]
+    lists = [set(each["methods"]) for each in outlines.values() if each.get("methods") is not None]
     census = Census(
         methods=set.intersection(*lists) if lists else None,
         names=names,

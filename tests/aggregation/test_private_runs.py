@@ -29,6 +29,8 @@ from tests.support.helpers import (
 )
 from tests.support.rounds import crashed
 
+pytestmark = pytest.mark.slow
+
 SMALL = "data=mixture data.clients=12 rounds=8 evaluate_every=0"
 PRIVATE = {
     "central": "privacy=bsr strategy=fedavgm participation.per_round=4 participation.dropout=0.2",
@@ -66,7 +68,6 @@ def releases(monkeypatch):
         ("strategy=dp_sgd participation.per_round=5 privacy.trust=local", [0, 3], 3, 1),
     ],
 )
-@pytest.mark.slow
 def test_the_noise_that_a_run_adds(
     run, releases, source, mechanism, setting, turns, streams, bound
 ):
@@ -185,7 +186,6 @@ def test_an_empty_round_still_steps_with_a_fixed_divisor(run, releases):
 
 
 @pytest.mark.parametrize("setting", [PRIVATE["secret"], "privacy=gaussian participation=poisson"])
-@pytest.mark.slow
 def test_secret_cohorts_are_never_published(run, setting):
     result = run(SMALL, setting)
     privacy = result.summary["privacy"]
@@ -248,7 +248,6 @@ def test_a_seeded_run_resumes_to_the_same_bits(run, tmp_path, monkeypatch, setti
 
 @pytest.mark.parametrize("saved_after", [0, 4])
 @pytest.mark.parametrize("setting", PRIVATE)
-@pytest.mark.slow
 def test_an_unseeded_run_never_releases_two_values(
     tmp_path, monkeypatch, releases, setting, saved_after
 ):

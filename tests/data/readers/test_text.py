@@ -147,7 +147,8 @@ def test_experiments(data, bert, name):
     small = f"data.path=t.csv data.encoder={bert} data.max_tokens=16 participation.per_round=4"
     plan = design([f"experiment={name}", "rounds=2", *small.split()])
     assert len({str(plan.grid(label)) for label in plan.methods}) == 1
-    runs = {label: start(config_of(plan.candidates(label, {})[0])) for label in plan.methods}
+    *_, case = plan.cases()
+    runs = {label: start(config_of(plan.candidates(label, case)[0])) for label in plan.methods}
     assert runs["no_privacy"].summary["privacy"] is None
     done = runs["bisr"]
     privacy = done.summary["privacy"]
