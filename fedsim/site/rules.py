@@ -323,7 +323,7 @@ def _possible_counts(
     code = (client.answer, getattr(client, phase, client.answer))
     if phase in (SCALES, SCORES) or all(f.__module__.startswith("fedsim.") for f in code):
         return
-    known = {*client.declaration.not_counts, "shortened"}
+    known = set(client.declaration.not_counts)
     if phase == SCORE:  # totals over enough rows, and bins that are about to be merged
         known |= {*reply.rows, "histograms", "calibration", "coarse"}
         known |= {name for name in named if name.startswith(scores.GROUP_PREFIX)}
@@ -332,6 +332,8 @@ def _possible_counts(
     known |= {n for n in ("non_finite", "clipped") if np.all(named.get(n, 0) <= asked)}
     if np.all(weight == asked) or np.all(weight + named.get("non_finite", 0) == asked):
         known.add("weight")
+        if np.all(named.get("shortened") == weight):  # as it is when no update is clipped
+            known.add("shortened")
     for name in sorted(named.keys() - known):
         values = np.atleast_1d(named[name])
         # Among a model's many numbers, some are whole by chance or by rounding.
