@@ -19,8 +19,6 @@ MINE = """
 import dataclasses, fedsim
 from fedsim.method.declaration import Declaration
 
-pytestmark = pytest.mark.slow
-
 @dataclasses.dataclass
 class Skilled(fedsim.Strategy):
     skill: float
@@ -124,6 +122,7 @@ def test_the_brier_score_of_three_classes(run, tmp_path):
     assert found["constant_train_brier"] == pytest.approx(1 - 0.25**2 - 0.5**2 - 0.25**2)
 
 
+@pytest.mark.slow
 def test_equally_good_methods_are_told_apart_one_time_in_twenty(tmp_path):
     covered = []
     for trial in range(200):

@@ -17,8 +17,6 @@ MINE = '''
 import dataclasses, fedsim
 from constants_folder import helper
 
-pytestmark = pytest.mark.slow
-
 @dataclasses.dataclass
 class Constant(fedsim.Strategy):
     """Its intercept is `level`, in the target's standard deviations."""
@@ -97,6 +95,7 @@ def test_a_failed_run_loses_no_other(compare, data, capsys):
     assert "constant failed: " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_run_again(compare, data, tmp_path, capsys):
     def skipped(*more):
         capsys.readouterr()
@@ -177,6 +176,7 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_methods_suit_the_data(compare, tmp_path, classes, more, expected):
     data = save(unequal_table(classes=classes), tmp_path)
     table = compare(data, more, "rounds=4 seed=0 strategy.lr=0.1")
@@ -265,6 +265,7 @@ class Pictures:
 EXPERIMENTS = [name for name in option_files()["experiment"] if "imdb" not in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith("_full")])
 def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
     monkeypatch.setattr(
@@ -281,6 +282,7 @@ def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
         assert np.isfinite(score(result, plan.metric or usual_metric(result)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name.endswith("_full")])
 def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     plan = design([f"experiment={name}"])
@@ -291,6 +293,7 @@ def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     assert max(config.rounds for config in configs) >= quick.rounds
 
 
+@pytest.mark.slow
 def test_runs_side_by_side_give_the_same_table_and_failures(compare, capsys):
     words = "strategy=constant,glm,local constant:level=0,1,2 data=mixture data.clients=6 seed=0,1"
     alone = compare(words)
