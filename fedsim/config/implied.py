@@ -52,6 +52,7 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
         return
     _suit_clip21(config, given)
     _suit_lora(config, given)
+    _refuse_search(strategy, given)
     values: dict[str, Any] = {}
     text = OmegaConf.select(data, "formula")
     if formula := parse(text) if isinstance(text, str) else None:
@@ -79,6 +80,15 @@ def _suit_clip21(config: DictConfig, given: Collection[str]) -> None:
     # The two suit each other, so a command that sets either keeps the usual value of the other.
     if {"strategy.clip", "strategy.beta"}.isdisjoint(given):
         config.strategy.clip, config.strategy.beta = 1.0, 0.1
+
+
+def _refuse_search(strategy: DictConfig, given: Collection[str]) -> None:
+    for key in ("strategy.blend", "strategy.folds", "strategy.ridge"):
+        if key in given and strategy.get("name") == "qagg" and strategy.get("mix") == "models":
+            raise InputError(
+                f"strategy.mix=models searches for no recipe, so {key} would have no effect. "
+                "Leave that out, or use strategy.mix=losses."
+            )
 
 
 def _suit_lora(config: DictConfig, given: Collection[str]) -> None:

@@ -285,6 +285,7 @@ def test_a_site_charges_for_the_statistics(run, sites):
 
 
 @pytest.mark.parametrize("number", [None, 0, 2, 1.0])
+@pytest.mark.slow
 def test_a_site_counts_the_releases_itself(run, sites, number):
     def tamper(site, content, deliver):
         if content["config"]["phase"] == "level":

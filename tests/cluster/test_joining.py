@@ -95,6 +95,7 @@ def test_each_secret_stays_in_the_folder_that_made_it_and_a_command_can_be_given
         ("approve north --methods glm", "--until DATE"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_and_changes_nothing(joined, tmp_path, words, message):
     before = contents(tmp_path)
     said = joined(words, status=2)

@@ -30,6 +30,7 @@ SHAPES = {
     "terms": lambda count, clients: fedsim.Reply(terms={"oldest": np.eye(clients)[0] * count}),
     "rows": lambda count, clients: fedsim.Reply(rows={"oldest": np.full(clients, count)}),
     "weight": lambda count, clients: fedsim.Reply({"weight": count}),
+    "shortened": lambda count, clients: fedsim.Reply({"weight": clients, "shortened": count}),
     "update": lambda count, clients: fedsim.Reply({"update": count}),
 }
 
@@ -108,7 +109,7 @@ def client(name):
 
 def test_a_count_of_one_is_refused_in_any_shape(sites):
     for shape in ["whole"] if sites.secure else SHAPES:
-        name = shape if shape in ("weight", "update") else "oldest"
+        name = shape if shape in ("weight", "shortened", "update") else "oldest"
         with pytest.raises(fedsim.InputError, match=f"'headcount', '{name}' may be a count of"):
             sites.run(f"strategy=census strategy.shape={shape}")
 

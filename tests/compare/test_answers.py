@@ -15,6 +15,8 @@ from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
 from tests.support.helpers import save
 
+pytestmark = pytest.mark.slow
+
 MINE = """
 import dataclasses, fedsim
 from fedsim.method.declaration import Declaration
@@ -122,7 +124,6 @@ def test_the_brier_score_of_three_classes(run, tmp_path):
     assert found["constant_train_brier"] == pytest.approx(1 - 0.25**2 - 0.5**2 - 0.25**2)
 
 
-@pytest.mark.slow
 def test_equally_good_methods_are_told_apart_one_time_in_twenty(tmp_path):
     covered = []
     for trial in range(200):

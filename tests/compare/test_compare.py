@@ -13,6 +13,8 @@ from fedsim.report import page
 from fedsim.report.scoring import score, usual_metric
 from tests.support.helpers import save, unequal_table
 
+pytestmark = pytest.mark.slow
+
 MINE = '''
 import dataclasses, fedsim
 from constants_folder import helper
@@ -95,7 +97,6 @@ def test_a_failed_run_loses_no_other(compare, data, capsys):
     assert "constant failed: " in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_only_what_changed_is_run_again(compare, data, tmp_path, capsys):
     def skipped(*more):
         capsys.readouterr()
@@ -172,11 +173,10 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
         (
             None,
             "privacy=bisr participation.per_round=4 strategy.clip=1",
-            "fedavg clip21_sgd2m dp_sgd",
+            "fedavg fedavgm clip21_sgd2m dp_sgd",
         ),
     ],
 )
-@pytest.mark.slow
 def test_the_methods_suit_the_data(compare, tmp_path, classes, more, expected):
     data = save(unequal_table(classes=classes), tmp_path)
     table = compare(data, more, "rounds=4 seed=0 strategy.lr=0.1")
@@ -265,7 +265,6 @@ class Pictures:
 EXPERIMENTS = [name for name in option_files()["experiment"] if "imdb" not in name]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith("_full")])
 def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
     monkeypatch.setattr(
@@ -282,7 +281,6 @@ def test_each_method_of_each_experiment_runs(name, run, tmp_path, monkeypatch):
         assert np.isfinite(score(result, plan.metric or usual_metric(result)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name.endswith("_full")])
 def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     plan = design([f"experiment={name}"])
@@ -293,7 +291,6 @@ def test_each_method_of_each_full_experiment_is_a_valid_config(name):
     assert max(config.rounds for config in configs) >= quick.rounds
 
 
-@pytest.mark.slow
 def test_runs_side_by_side_give_the_same_table_and_failures(compare, capsys):
     words = "strategy=constant,glm,local constant:level=0,1,2 data=mixture data.clients=6 seed=0,1"
     alone = compare(words)

@@ -43,6 +43,7 @@ def compare(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("kept_as", ["trained", "frozen", "attribute"])
+@pytest.mark.slow
 def test_a_run_is_reused_only_from_the_same_weights(compare, kept_as):
     words = f"strategy=fedavg model._target_={__name__}.Pretrained model.kept_as={kept_as}"
     found = []

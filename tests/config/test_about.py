@@ -54,7 +54,11 @@ def picked(classes=None, more=""):
         (None, "model=mlp", TRAINED),
         (2, "", [*TRAINED, "glm"]),
         (3, "", TRAINED),
-        (2, "privacy=gaussian", [f"{n} {CLIPPED}" for n in ("fedavg", "clip21_sgd2m", "dp_sgd")]),
+        (
+            2,
+            "privacy=gaussian",
+            [f"{n} {CLIPPED}" for n in ("fedavg", "fedavgm", "clip21_sgd2m", "dp_sgd")],
+        ),
     ],
 )
 @pytest.mark.slow
@@ -62,6 +66,7 @@ def test_the_built_in_methods_and_their_grids(classes, more, expected):
     assert picked(classes, more) == expected
 
 
+@pytest.mark.slow
 def test_real_sites_are_not_pooled(monkeypatch):
     monkeypatch.setattr("fedsim.config.config.Runtime.deployed", True)
     assert picked() == [each for each in EXACT if not each.startswith("pooled")]

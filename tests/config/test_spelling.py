@@ -54,12 +54,14 @@ def test_names_in_words(name):
 
 
 @pytest.mark.parametrize("name", [*NAMES, "12:30"])
+@pytest.mark.slow
 def test_names_in_ones_own_file(name):
     write("data/mine.yaml", "defaults: [csv, _self_]\npath: t.csv\ntarget: y\n" + as_yaml(name))
     assert_spelled(load_config(["data=mine"]).data, name)
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_names_in_a_sites_file_and_in_the_run_that_it_is_sent(name):
     bundle = founded(Path("cluster"), "localhost:9092", ["north"], 9093).bundle("north")
     file = bundle / "site.yaml"

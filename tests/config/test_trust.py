@@ -78,6 +78,7 @@ def got(tmp_path, made, monkeypatch):
 @pytest.mark.parametrize(
     "place", ["workdir", "elsewhere", "current", "below", "link in", "link out", "installed"]
 )
+@pytest.mark.slow
 def test_a_module_of_the_folders_choosing_needs_trust(got, command, place, monkeypatch, capsys):
     if (command, place) == ("resume", "link out"):
         command = "predict"  # a resume refuses every link

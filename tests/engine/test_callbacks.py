@@ -40,6 +40,7 @@ def test_a_sweeps_jobs_give_their_scores(tmp_path, fraction, part):
     ("fraction", "message"),
     [(0, "Add data.validation_fraction"), (0.2, "hydra.sweeper.direction=minimize")],
 )
+@pytest.mark.slow
 def test_a_search_must_aim_the_right_way(tmp_path, monkeypatch, capsys, fraction, message):
     monkeypatch.setattr("fedsim.engine.experiment._direction", lambda sweeper: "maximize")
     words = [f"data.validation_fraction={fraction}", f"out={tmp_path}/sweep"]

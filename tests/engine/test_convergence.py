@@ -55,6 +55,7 @@ def test_a_run_that_stops_short_says_so_everywhere(run, tmp_path, capsys):
     ("method", "classes"),
     [("fedavg", False), ("fedavg", True), ("scaffold", False), ("pooled", True)],
 )
+@pytest.mark.slow
 def test_only_a_run_that_is_far_from_the_fit_is_marked(run, tmp_path, method, classes):
     words = f"{save(generated(0, classes), tmp_path)} strategy={method} evaluate_every=0"
     short = run(words, "rounds=1 strategy.lr=0.01")

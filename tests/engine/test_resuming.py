@@ -145,6 +145,7 @@ def edit(path, old, new):
         ("checkpoint/node0/state_0.bin", lambda path: zero(path, 0, path.stat().st_size)),
     ],
 )
+@pytest.mark.slow
 def test_damage_is_noticed(name, damage):
     stop(f"{SMALL} strategy=clip21_sgd2m {PRIVATE} runtime.state_mb=0")
     whole = (RUN / name).read_bytes()

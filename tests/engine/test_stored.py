@@ -148,6 +148,7 @@ def test_every_target_that_a_stored_config_can_name_is_found():
 
 
 @pytest.mark.parametrize(("release", "name"), runs("stopped", without=MISCODED))
+@pytest.mark.slow
 def test_a_stopped_run_ends_where_its_release_ended_it(release, name, unpack, upgrade):
     cluster = [folder for start, folder in CLUSTERS.items() if name.startswith(start)][:1]
     unpack(release, "tables", f"stopped/{name}", *cluster)
@@ -177,6 +178,7 @@ def test_a_stopped_run_whose_model_lacks_a_column_is_refused(name, unpack, capsy
 
 
 @pytest.mark.parametrize(("release", "name"), runs("finished"))
+@pytest.mark.slow
 def test_a_finished_run_predicts_as_its_release_did_and_is_reported(release, name, unpack):
     unpack(release, "tables", f"finished/{name}")
     run, expected = fedsim.load(f"finished/{name}"), STORED / release / "expected" / name
@@ -195,6 +197,7 @@ def test_a_sites_record_is_shown(site, method, unpack, capsys):
     assert method in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_sites_of_format_2_remember_all_and_go_on(unpack, monkeypatch, tmp_path):
     unpack("format2", ".")
     sites = ["north", "south", "west"]
@@ -253,6 +256,7 @@ def test_a_run_stopped_at_its_sites_ends_as_if_it_had_not_stopped(name, format1,
 @pytest.mark.parametrize(
     ("folder", "parts"), [("format1", ["."]), ("fa9d68e", ["tables", "comparison"])]
 )
+@pytest.mark.slow
 def test_a_comparison_keeps_its_runs_and_gives_its_table_again(folder, parts, unpack):
     unpack(folder, *parts)
     before, runs = pd.read_csv("comparison/table.csv"), list(Path("comparison/runs").iterdir())

@@ -81,6 +81,7 @@ def test_a_fit_has_its_own_complete_rows_and_the_file_is_parsed_once(table, monk
 
 
 @pytest.mark.parametrize("name", ["titled.csv", "t.parquet", "t.xlsx", "t.dta", "sites.d"])
+@pytest.mark.slow
 def test_the_files_may_go_once_a_study_is_open(table, name):
     path = Path("data", name)
     path.parent.mkdir()

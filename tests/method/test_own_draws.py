@@ -128,6 +128,7 @@ def test_torch_is_not_loaded_for_them(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "value"), [("int8", 100), ("bool", 1), ("float16", 30_000), ("float32", 1)]
 )
+@pytest.mark.slow
 def test_updates_are_counted_in_their_type_and_summed_in_full(run, method, kind, value, nodes):
     words = method("Plain", "Constant", f"kind: {kind}\nvalue: {value}")
     result = run(words, f"runtime.nodes={nodes}")

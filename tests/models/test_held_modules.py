@@ -60,6 +60,7 @@ def kept():
 
 
 @pytest.mark.parametrize("make", [whole, backbone, memory, parameter, cached, kept])
+@pytest.mark.slow
 def test_a_held_module_is_left_as_it_was(run, tmp_path, make):
     HELD["module"] = fresh().eval()
     words = saved_rows(tmp_path, X, Y), f"model._target_={__name__}.{make.__name__}"

@@ -103,6 +103,7 @@ def mean_over_batches(result, function, size):
         (3, "none", "mean"),
     ],
 )
+@pytest.mark.slow
 def test_probabilities_train_score_and_predict_as_their_logits_do(run, tmp_path, width, end, own):
     y, loss = (TWO, LOSSES["logit_bce"]) if width == 1 else (THREE, LOSSES["mean"])
     result = run(words(tmp_path, y, width=width, end=end, own=own, zero=True))
@@ -131,6 +132,7 @@ def test_outputs_that_the_loss_reads_otherwise_get_no_built_in_score(run, tmp_pa
     ("own", "size"),
     [("weighted", ROWS), ("contrastive", 4), ("contrastive_rows", 4), ("hardest", 4)],
 )
+@pytest.mark.slow
 def test_a_loss_across_rows_is_scored_in_batches_and_refused_by_row(run, tmp_path, own, size):
     given = words(tmp_path, THREE, width=3, own=own, zero=own == "weighted")
     for nodes in (1, 2):

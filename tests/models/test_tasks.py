@@ -155,6 +155,7 @@ def test_a_modules_own_loss_and_metrics(run, tmp_path, reduced):
     np.testing.assert_allclose(found, outputs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_own_metrics_reach_a_comparison(tmp_path):
     words = saved_rows(tmp_path, X, X[:, 0] / 2).replace("test_fraction=0", "test_fraction=0.3")
     words += f" model._target_={__name__}.Gaussian strategy=fedavg,local seed=0 out={tmp_path}/c"
@@ -188,6 +189,7 @@ def test_methods_for_one_target_refuse_several(run, tmp_path, strategy):
 
 @pytest.mark.parametrize("model", ["lstm", "transformer"])
 @pytest.mark.parametrize("y", [NEXT, IDS[:, 0] % 2], ids=["by_token", "by_row"])
+@pytest.mark.slow
 def test_the_sequence_models_learn(run, tmp_path, model, y):
     words = f"model={model} rounds=8 strategy.local.optimizer=adam strategy.lr=0.02"
     metrics = run(saved_rows(tmp_path, IDS, y), words, "evaluate_every=0").summary["metrics"]

@@ -77,6 +77,7 @@ def published(capsys):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_only_the_noisy_sums_tell_two_neighbouring_tables_apart(method, monkeypatch, capsys):
     sums, exact = {}, []
 

@@ -20,6 +20,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_every_level_of_every_pattern_and_part_has_enough_people(seed):
     levels = drawn(seed)
     blank = blanked(levels)

@@ -156,6 +156,7 @@ def test_a_far_outlier_is_blanked(drafted):
         ({"min_cell": 500}, "No row can be published"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_before_any_run(drafted, capsys, change, message):
     bundle = drafted(patients(0))
     configure(bundle, **change)

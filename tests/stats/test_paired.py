@@ -53,6 +53,7 @@ def test_without_rows_it_is_students_or_welchs_over_the_seeds():
         (1, 1, 0, 0, 1, 1),
     ],
 )
+@pytest.mark.slow
 def test_it_covers_zero_for_equal_methods(seeds, of_rows, of_seeds, of_both, of_clients, least):
     rng, sizes, covered = np.random.default_rng(1), np.resize([3, 9, 15], 18), []
     for _ in range(1000):

@@ -138,6 +138,7 @@ def test_g_stays_the_mean_of_the_clients_g(tmp_path, monkeypatch, state_mb):
 @pytest.mark.parametrize(
     "privacy", ["", "privacy=bisr participation=cyclic", "privacy=gaussian privacy.trust=local"]
 )
+@pytest.mark.slow
 def test_state_on_disk_gives_the_same_bits_across_a_crash(
     run, tmp_path, monkeypatch, capsys, privacy
 ):

@@ -92,6 +92,7 @@ def test_server_adam(run, tmp_path):
         ("fedprox strategy.mu=0.3", "FedProx strategy.options.proximal_mu=0.3"),
     ],
 )
+@pytest.mark.slow
 def test_flowers_stock_strategy_gives_our_model(run, tmp_path, ours, stock):
     common = save(unequal_table(classes=3), tmp_path), PLAIN, "model=mlp model.hidden=[8]"
     theirs = run(*common, f"strategy=flower strategy.stock={stock}")

@@ -70,6 +70,7 @@ def test_a_search_that_ends_at_its_limit_still_says_so(run):
 
 
 @pytest.mark.parametrize("words", ["", PUBLIC, "strategy.family=poisson", "data.positive=[0]"])
+@pytest.mark.slow
 def test_intercepts_at_the_means_are_those_of_a_centred_table(run, tmp_path, capsys, words):
     rng = np.random.default_rng(0)
     site, x = np.repeat(np.arange(20), 30), rng.normal(size=(600, 3))

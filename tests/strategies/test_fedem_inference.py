@@ -61,6 +61,7 @@ def point_of(fit):
         ("gaussian", "sigma=1.2 strategy.learn_weights=false"),
     ],
 )
+@pytest.mark.slow
 def test_errors_come_from_the_pooled_likelihood(run, tmp_path, family, fixed):
     table = generated(family)
     words = f"strategy.family={family} runtime.nodes=2 {fixed and 'strategy.' + fixed}"

@@ -49,6 +49,7 @@ def covariance(result):
 
 @pytest.mark.parametrize("errors", ["model", "robust", "cluster"])
 @pytest.mark.parametrize("family", ORACLES)
+@pytest.mark.slow
 def test_each_family_and_kind_of_error_is_that_of_the_pooled_rows(run, tmp_path, family, errors):
     table = generated(family, apart=0.3)
     words = f"strategy=glm strategy.family={family} strategy.errors={errors} runtime.nodes=3"

@@ -45,6 +45,7 @@ def feature_rows(strategy):
 
 @pytest.mark.parametrize("classes", [None, 3])
 @pytest.mark.parametrize("kernel", ["gaussian", "quadratic", "gaussian strategy.embed=x"])
+@pytest.mark.slow
 def test_the_weights_solve_the_papers_program_with_sigma_in_full(run, tmp_path, classes, kernel):
     words = save(unequal_table(classes=classes), tmp_path), FIXED, "strategy.D=30 strategy.ridge=0"
     words += (f"strategy.kernel={kernel} rounds=1",)
@@ -101,6 +102,7 @@ def test_the_features_give_their_kernels(tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_model_minimises_its_weighted_loss(run, tmp_path, training, ridge):
     table = unequal_table().groupby("site").filter(lambda rows: len(rows) > 14)
     table["site"] = pd.factorize(table["site"])[0]
@@ -241,6 +243,7 @@ def test_fine_tuning_without_warm_rounds_is_training_alone(run):
         ("strategy=qagg data=mixture data.clients=6000", "limited to 5,000"),
         ("strategy=qagg strategy.D=10000000", "smaller strategy.D"),
         ("strategy=oracle", "true groups"),
+        ("strategy=qagg strategy.mix=models strategy.folds=3", "strategy.folds would have no"),
     ],
 )
 def test_refusals(run, overrides, message):
@@ -266,6 +269,26 @@ def test_the_mixed_model_is_not_taken_at_the_cost_of_the_largest_clients(
     result = run(save(table, tmp_path), "strategy=blend data.test_fraction=0.5").summary["result"]
     errors = {name: scores["test_mse"] for name, scores in result["against"].items()}
     assert errors["personal"] <= 1.1 * errors["local"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_clients_whose_levels_and_noise_differ_sixtyfold_lose_little(run, tmp_path, seed):
+    rng, site = np.random.default_rng(seed), np.repeat(np.arange(12), 200)
+    level, x = np.geomspace(1, 60, 12)[site], rng.normal(size=(len(site), 2))
+    slopes = rng.normal(0.15, 0.1, (12, 2))[site]
+    y = level * (1 + np.vecdot(x, slopes) + rng.normal(size=len(site)) / 10)
+    table = pd.DataFrame({"site": site, "a": x[:, 0], "b": x[:, 1], "y": y})
+    trains, design = table.index % 10 == 0, np.column_stack([x, np.ones(len(x))])
+    table[~trains].to_csv(tmp_path / "test.csv", index=False)
+
+    def squares(rows):
+        theta = np.linalg.lstsq(design[rows & trains], y[rows & trains])[0]
+        return np.sum((design @ theta - y)[rows & ~trains] ** 2)
+
+    best = min(sum(squares(site == each) for each in range(12)), squares(site >= 0))
+    found = run(save(table[trains], tmp_path), f"strategy=qagg data.test_path={tmp_path}/test.csv")
+    assert found.summary["metrics"]["test_mse"] <= 1.1 * best / np.sum(~trains)
 
 
 BY_SGD = "data=concept_shift data.clients=6 model=mlp model.hidden=[] strategy.batch_size=null"

@@ -47,6 +47,7 @@ def test_a_transform_changes_the_training_rows_and_not_the_scored_ones(run, word
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "dp_sgd"])
+@pytest.mark.slow
 def test_a_transforms_randomness_is_keyed(run, words, strategy):
     plain = f"{words.partition(' strategy=')[0]} strategy={strategy} model=mlp rounds=4"
     words = plain, f"data.transform={__name__}.noisy"

@@ -120,6 +120,7 @@ def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["dp_sgd", "clip_sgd"])
+@pytest.mark.slow
 def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch, method):
     monkeypatch.setattr("fedsim.privacy.mechanism.NoiseStream.at", lambda self, step: 0.0)
     words = f"strategy={method} privacy=gaussian privacy.noise_source=entropy rounds=1"
