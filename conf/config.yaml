@@ -5,6 +5,10 @@ defaults:
   - model: linear
   - participation: all
   - runtime: local
+  - aggregate: null
+  - attack: null
+  - compression: null
+  - clock: null
   # These come last because they may pick other defaults for the groups above.
   - data: gapminder
   - privacy: none

@@ -12,6 +12,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # or on a GPU, transformers fetches code fr
 
 if TYPE_CHECKING:
     from fedsim.base.errors import InputError, RunError
+    from fedsim.comparisons.comparison import compare
     from fedsim.engine.experiment import run
     from fedsim.engine.results import Run, load
     from fedsim.engine.study import connect
@@ -37,6 +38,7 @@ __all__ = [
     "RunError",
     "Statistic",
     "Strategy",
+    "compare",
     "connect",
     "load",
     "run",
@@ -57,6 +59,7 @@ _MODULES = {
     "Run": "engine.results",
     "RunError": "base.errors",
     "Strategy": "method.strategy",
+    "compare": "comparisons.comparison",
     "connect": "engine.study",
     "load": "engine.results",
     "run": "engine.experiment",

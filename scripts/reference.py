@@ -9,7 +9,7 @@ from statistics import mode
 from fedsim.cli.parser import _parser
 from fedsim.config import catalogue
 from fedsim.config.catalogue import keys_of
-from fedsim.config.options import BUILT_IN, option_files
+from fedsim.config.options import BUILT_IN, OPTIONAL_GROUPS, option_files
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """\
@@ -22,6 +22,7 @@ To see all the keys of one option together:
 
     fedsim list strategy=fedavg"""
 GROUPS = ("data", "partition", "model", "strategy", "participation", "privacy", "runtime")
+GROUPS += OPTIONAL_GROUPS
 
 
 def page() -> str:

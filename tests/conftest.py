@@ -11,7 +11,7 @@ import pytest
 
 import fedsim  # noqa: F401  switches off Flower's and Ray's calls home before anything imports them
 from fedsim.privacy import mechanism
-from tests.support.fixtures import eager_checkpoints, own_cache, real_data, run  # noqa: F401
+from tests.support.fixtures import eager_checkpoints, own_cache, real_data, run, train  # noqa: F401
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Subprocesses and Ray's actors find tests.support too, where a `_target_` names it.

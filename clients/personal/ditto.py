@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim import Cohort, Reply, Request
+from fedsim import Cohort, Declaration, Reply, Request
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Positive
 
@@ -23,6 +23,7 @@ class DittoClient(LocalSgd):
     personal_lr: Positive | None
 
     sends_rows = True  # the personal models, to be stored
+    declaration = Declaration(updates=("delta",))
 
     def initial_state(self) -> Arrays:
         return {"v": np.zeros(self.site.model.size, np.float32), "joined": np.array(False)}
@@ -34,8 +35,9 @@ class DittoClient(LocalSgd):
         # `mu` pulls towards the start of the steps, and the correction moves that anchor to w.
         change, losses = self.trainer.sgd(v, cohort, own, correction=self.mu * (v - w))
         n = cohort.sizes.astype(np.float32)
-        sums = {"delta": n @ delta, "loss": n @ losses, "weight": cohort.sizes.sum()}
-        return Reply(sums, state={"v": v + change, "joined": np.ones(len(cohort), bool)})
+        sums = {"loss": n @ losses, "weight": cohort.sizes.sum()}
+        state = {"v": v + change, "joined": np.ones(len(cohort), bool)}
+        return Reply(sums, terms={"delta": delta}, weights=n, state=state)
 
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray:
         return np.where(cohort.state["joined"][:, None], cohort.state["v"], request["parameters"])

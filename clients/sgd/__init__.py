@@ -5,6 +5,7 @@ from typing import Literal
 
 from fedsim.base.settings import Count, NonNegative, Positive
 from fedsim.method.client import Client, mean_change
+from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.optimum import newton_sums
@@ -36,6 +37,8 @@ class LocalSgd(Client):
     shuffle: bool
     mu: NonNegative = 0.0
     local: Local = field(default_factory=Local)
+
+    declaration = Declaration(updates=("update",))
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         return mean_change(self, request["parameters"], cohort, how=self)

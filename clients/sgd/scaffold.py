@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsim import Cohort, InputError, Reply, Request
+from fedsim import Cohort, Declaration, InputError, Reply, Request
 from fedsim.base.arrays import Arrays
 
 from . import LocalSgd
@@ -20,16 +20,19 @@ from . import LocalSgd
 class ScaffoldClient(LocalSgd):
     mu: float = field(default=0.0, init=False)  # not a setting, as a pull would enter c_i
 
+    declaration = Declaration(updates=("delta_y", "delta_c"))
+
     def __post_init__(self) -> None:
         if (
             self.local.optimizer != "sgd"
             or self.local.momentum
+            or self.local.clip
             or self.local.schedule != "constant"
         ):
             raise InputError(
                 "strategy=scaffold reads a client's mean gradient from its steps, which must be "
                 "plain SGD at one rate. "
-                "Leave out strategy.local's optimizer, momentum and schedule."
+                "Leave out strategy.local's optimizer, momentum, clip and schedule."
             )
 
     def initial_state(self) -> Arrays:
@@ -42,5 +45,6 @@ class ScaffoldClient(LocalSgd):
         k = self.trainer.steps(cohort, self).astype(np.float32)
         delta_c = -c - delta_y / (k[:, None] * self.lr)
         n = cohort.sizes.astype(np.float32)
-        sums = {"delta_y": n @ delta_y, "delta_c": n @ delta_c, "loss": n @ losses}
-        return Reply(sums | {"weight": cohort.sizes.sum()}, state={"c": c_i + delta_c})
+        sums = {"loss": n @ losses, "weight": cohort.sizes.sum()}
+        terms = {"delta_y": delta_y, "delta_c": delta_c}
+        return Reply(sums, terms=terms, weights=n, state={"c": c_i + delta_c})

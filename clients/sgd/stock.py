@@ -9,7 +9,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count, NonNegative
 from fedsim.method.adapter import STRATEGY_KEYS
 from fedsim.method.client import trained_model
-from fedsim.method.declaration import is_built_in
+from fedsim.method.declaration import Declaration, is_built_in
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 
@@ -30,6 +30,8 @@ FOLLOWED: dict[str, tuple[str, TypeAdapter[Any]]] = {
 
 @dataclass(kw_only=True)
 class StockClient(LocalSgd):
+    declaration = Declaration()
+
     def train(self, request: Request, cohort: Cohort) -> Reply:
         unknown = [key for key in request.options.get(STRATEGY_KEYS, ()) if key not in FOLLOWED]
         if unknown and is_built_in(self):  # a user's subclass may read them itself

@@ -13,3 +13,5 @@ data:
   size: null  # the side of the square to which images are resized and cropped; null keeps them
   client_file: null  # a file (npz, npy or text) with each image's client id, in sorted order
   scale: none  # pixels lie between 0 and 1
+  lazy: auto  # true reads rows as they are needed, and false holds them all; auto holds up to 1 GiB
+  workers: 0  # the processes that read lazy rows; 0 reads them in the run's own

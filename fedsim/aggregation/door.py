@@ -48,6 +48,7 @@ class Query:
 class Step(IntEnum):
     """The order of the stages on a node. The server opens a total in the reverse order."""
 
+    ATTACK = 0
     COMPRESS = 1  # or any other change to a unit's part, which then can't undo its bound
     CLIP = 2
     NOISE = 3
@@ -60,6 +61,7 @@ class Stage:
 
     step: ClassVar[Step]
     protects = False  # whether it adds secret noise, so that nothing without noise should be asked
+    takes_updates = False  # whether a method must hand over each client's, and not their sum
 
     # On a node:
 
@@ -98,6 +100,7 @@ class Door:
     def __init__(self, *stages: Stage) -> None:
         self.stages = sorted(stages, key=attrgetter("step"))
         self.protects = any(stage.protects for stage in stages)
+        self.takes_updates = any(stage.takes_updates for stage in stages)
         self.steps = {stage.step for stage in stages}
         self._term_types: dict[str, np.dtype] = {}  # since the latest seal
 
@@ -105,13 +108,19 @@ class Door:
         return any(stage.clips(phase) for stage in self.stages)
 
     def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
-        """A chunk's reply, with its terms summed."""
+        """A chunk's reply, with its terms summed, and all the state that is to be kept."""
+        state = reply.state
         for stage in self.stages:
             reply = stage.each(request, reply, chunk)
+            state = state | reply.state
         terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
-        self._term_types |= {name: rows.dtype for name, rows in terms.items()}
-        totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}
-        return Reply(reply.sums | totals, reply.rows, clients=chunk.ids)
+        if reply.weights is None:
+            self._term_types |= {name: rows.dtype for name, rows in terms.items()}
+            totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}
+        else:
+            weights = np.asarray(reply.weights, np.float32)
+            totals = {name: np.tensordot(weights, rows, 1) for name, rows in terms.items()}
+        return Reply(reply.sums | totals, reply.rows, state=state, clients=chunk.ids)
 
     def seal(self, request: Request, total: Reply, cohort: Cohort) -> Reply:
         """All that leaves the node, given the total of its chunks."""

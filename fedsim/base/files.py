@@ -98,6 +98,7 @@ def _inert(cell: Any) -> Any:
 # -- Writing, locking and reading back.
 
 FORMAT = 1  # of the run folder and of everything in it
+SLIM_FORMAT = 2  # of a model's file that leaves out what can be had from elsewhere
 LEFTOVERS = (".*.part", ".tmp??????")  # our scratch files, and those of safetensors
 RESTORE = "Restore it from a copy."
 
@@ -211,9 +212,9 @@ def checksum(notes: dict[str, Any], arrays: Arrays) -> int:
     return value
 
 
-def write_arrays(path: Path, arrays: Arrays, notes: dict[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Arrays, notes: dict[str, Any], format_: int = FORMAT) -> None:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    notes = {"format": FORMAT, "checksum": checksum(notes, contiguous)} | notes
+    notes = {"format": format_, "checksum": checksum(notes, contiguous)} | notes
     with replacing(path) as scratch:
         try:
             save_file(contiguous, scratch, {"fedsim": json.dumps(notes)})
@@ -244,7 +245,7 @@ def _opened(path: Path, fix: str) -> Iterator[tuple[Any, dict[str, Any]]]:
         path.open("rb").close()  # safetensors calls every file that it can't open missing
         with safe_open(path, "numpy") as file:
             notes = json.loads(file.metadata()["fedsim"])
-            check_format(notes, path)
+            check_format(notes, path, SLIM_FORMAT)
             yield file, notes
     except InputError:
         raise

@@ -24,7 +24,7 @@ def version(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun:
-        from fedsim.engine.experiment import sweep
+        from fedsim.comparisons.sweep import sweep
 
         sweep(arguments.overrides)
     else:
@@ -70,7 +70,7 @@ def describe(arguments: argparse.Namespace) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    from fedsim.compare import comparison
+    from fedsim.comparisons import comparison
 
     comparison.compare(arguments.overrides)
 

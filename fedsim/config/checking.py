@@ -7,15 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedsim.base import given
 from fedsim.base.errors import InputError
 from fedsim.base.renames import current
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import implied, migrations, options, overrides
+from fedsim.config import implied, migrations, options, overrides, research
 from fedsim.config.config import Config, RunSettings, Runtime
 from fedsim.config.implied import refuse_unfit
 from fedsim.config.overrides import with_stated_groups
 from fedsim.data.dataset import site_stratifies
 from fedsim.data.partition import Iid, Natural
+from fedsim.data.tables.reader import Csv
 from fedsim.method.client import Client
 from fedsim.method.declaration import Declaration, is_built_in
 from fedsim.method.strategy import Strategy
@@ -79,7 +81,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     """A run that `is_measuring` is one of many, so by default it only rehearses any privacy."""
     tree = {"workdir": str(Path.cwd())} | tree
     tree.pop("compare", None)  # an experiment's words for `fedsim compare`
-    known = [*GROUPS, *RunSettings.__annotations__, "experiment"]
+    known = [*GROUPS, *options.OPTIONAL_GROUPS, *RunSettings.__annotations__, "experiment"]
     for key in tree:
         if key not in known:
             raise InputError(unknown_key("", key, known))
@@ -107,6 +109,10 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     if top.get("init") is not None:
         tree["init"] = str(top["init"])
     data = build("data", tree["data"])
+    if isinstance(data, Csv) and data.path is None:
+        data.frame = given.present_data()
+    if tree["model"].get("_target_") == given.MODULE or tree["data"].get("factory") == given.DATA:
+        runtime.check_given_objects()
     refuse_unfit(data.parsed_formula, name, strategy.declaration.formula_parts)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
@@ -133,6 +139,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
         refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
     if config.is_release:
         config.evaluate_every = tree["evaluate_every"] = 0
+    research.add_to(config)
     return config
 
 
@@ -183,7 +190,8 @@ def _method(
     settings = {key: value for key, value in block.items() if key not in ("name", "client")}
     # A user's halves may take the place of those that the option's file was written for.
     declares = any("local" in inspect.signature(half).parameters for half in (server, client))
-    if not declares and settings.get("local") == Local().model_dump():
+    local = settings.get("local")
+    if not declares and isinstance(local, dict) and local.items() <= Local().model_dump().items():
         del settings["local"]
     for_server, for_client = arguments("strategy", settings, server, client)
     for base, keys in ((Strategy, for_server), (Client, for_client)):
@@ -193,9 +201,9 @@ def _method(
         raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
     name = str(block.get("name", server.__name__))
     strategy, make_client = server(**for_server), partial(client, **for_client)
-    if (
-        isinstance(for_client.get("local"), Local)
-        and local_settings(make_client()).schedule != "constant"
+    if isinstance(for_client.get("local"), Local) and local_settings(make_client()).schedule in (
+        "cosine",
+        "linear",
     ):
         strategy.extendable = False
     return name, strategy, make_client

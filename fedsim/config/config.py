@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Literal
 from flwr.serverapp import Grid
 from pydantic import StrictBool
 
+from fedsim.aggregation.updates import UpdateSteps
+from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Whole
 from fedsim.data.partition import Partition
 from fedsim.data.rows import Rows
@@ -18,6 +20,7 @@ from fedsim.data.schema import Schema
 from fedsim.data.source import DataSettings, Loader, Source
 from fedsim.data.statistics import Description
 from fedsim.method.client import Client
+from fedsim.method.clock import Speeds
 from fedsim.method.declaration import is_built_in
 from fedsim.method.federation import Census
 from fedsim.method.node import Node
@@ -55,6 +58,13 @@ class Runtime(ABC):
 
     def adapt(self, tree: dict[str, Any]) -> None:  # noqa: B027
         """Change what the runtime decides for the other groups, before they are built."""
+
+    def check_given_objects(self) -> None:
+        """Where the data or the module come from Python."""
+        raise InputError(
+            "Only runtime=local takes a module or a data set from Python, as other nodes make "
+            "their own. Write functions for model._target_ and data.factory."
+        )
 
     def masks_sums(self) -> bool:
         """Whether the server sees only the total of the nodes' sums."""
@@ -104,6 +114,8 @@ class Config(RunSettings):
     unlisted_levels: str | None  # what becomes of those that data.public lacks, as `data.missing`
     must_cover: bool = False  # whether all that its ε wouldn't cover is refused
     stratifies: bool = True  # whether a simulation splits the rows by class
+    update_steps: UpdateSteps = field(default_factory=UpdateSteps)
+    speeds: Speeds | None = None
     held: Loader | None = None  # an open study's rows
     _model: Model | None = None
 
@@ -139,7 +151,7 @@ class Config(RunSettings):
         if self._model is None:
             self._model = self.model.build(schema, self.seed, self.device)
             if self.start is not None:
-                self._model.adopt(self.start.tensors, f"init={self.init}")
+                self._model.adopt(self.start.tensors, f"init={self.init}", self.start.left_out)
         return self._model
 
     @cached_property
@@ -156,4 +168,5 @@ class Config(RunSettings):
             build_model=self.build_model,
             participation=self.participation,
             seed=self.seed,
+            update_steps=self.update_steps,
         )

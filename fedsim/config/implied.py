@@ -1,4 +1,4 @@
-"""The defaults that follow from a formula, from a method of inference, and from a network."""
+"""The defaults that follow from a formula, from a method, and from a network."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -53,6 +53,9 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
     _suit_clip21(config, given)
     _suit_lora(config, given)
     _refuse_search(strategy, given)
+    if strategy.get("name") == "fedbuff" and "_target_" not in (config.get("clock") or {}):
+        keys = group_keys(BUILT_IN / "clock" / "simulated.yaml") | dict(config.get("clock") or {})
+        OmegaConf.update(config, "clock", keys, force_add=True)
     values: dict[str, Any] = {}
     text = OmegaConf.select(data, "formula")
     if formula := parse(text) if isinstance(text, str) else None:

@@ -76,8 +76,18 @@ def misplaced_about(place: object) -> InputError:
 
 FOLDER = Path("conf")
 BUILT_IN = Path(str(resources.files("fedsim.conf")))
+OPTIONAL_GROUPS = ("aggregate", "attack", "compression", "clock")  # absent unless they are chosen
 # As conf/config.yaml reads them: each overwrites what the earlier ones set.
-ORDER = ("strategy", "partition", "model", "participation", "runtime", "data", "privacy")
+ORDER = (
+    "strategy",
+    "partition",
+    "model",
+    "participation",
+    "runtime",
+    *OPTIONAL_GROUPS,
+    "data",
+    "privacy",
+)
 PACKAGE = re.compile(r"^[ \t]*#+[ \t]*@package:?[ \t]+(\S+)", re.MULTILINE)
 HYDRA = re.compile(r"hydra($|[./@])")
 NOT_IN_A_SWEEP = re.compile(r"hydra[./](run|help|hydra_help|mode)\b")

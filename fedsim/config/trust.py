@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from fedsim.base import renames, settings
+from fedsim.base import given, renames, settings
 from fedsim.base.errors import InputError
 from fedsim.config.options import BUILT_IN
 
@@ -127,6 +127,8 @@ def refuse_link(path: Path) -> None:
 
 
 def _is_built_in(each: Named) -> bool:
+    if each.target in (given.DATA, given.MODULE):  # they only hand over what the user gave
+        return True
     if each.key in SUBCLASSES:
         return bool(re.fullmatch(SUBCLASSES[each.key], each.module))
     group, _, key = each.key.partition(".")

@@ -13,6 +13,7 @@ import pandas as pd
 from fedsim.base import randomness
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data import checks, threads
+from fedsim.data.lazy import LazyRows
 from fedsim.data.partition import Natural, Partition
 from fedsim.data.rows import PARTS, Rows, stable_order, take
 from fedsim.data.source import DataSettings, Source
@@ -308,10 +309,12 @@ def _drop_incomplete(source: Source, needs_features: bool) -> tuple[Source, pd.S
     return source.take(np.flatnonzero(~dropped), warning), lost
 
 
-def _checksum(values: np.ndarray | pd.Categorical | pd.Index) -> int:
+def _checksum(values: np.ndarray | LazyRows | pd.Categorical | pd.Index) -> int:
     """It is to notice an edit, not a forgery, and is several times faster than a secure hash."""
     if isinstance(values, pd.Categorical):
         return zlib.crc32(np.ascontiguousarray(values.codes).data, _checksum(values.categories))
+    if isinstance(values, LazyRows):
+        return values.origin.checksum
     if isinstance(values, pd.Index):
         return zlib.crc32("\0".join(values.tolist()).encode())
     return zlib.crc32(np.ascontiguousarray(values).data)

@@ -2,7 +2,7 @@
 
 from fedsim.base.errors import InputError
 
-BYTES = 8 * 2**30  # of one file, unpacked; and of the rows of a data set or a folder of images
+BYTES = 8 * 2**30  # of one file, unpacked; and of the rows that are held at once
 ROWS = 50_000_000
 COLUMNS = 50_000  # of a table, before and after its categories are encoded
 LEVELS = 1_000  # of a table's text column
@@ -19,8 +19,8 @@ def check_size(name: object, count: int, what: str, limit: int, fix: str) -> Non
 def check_memory(name: object, rows: int, row_bytes: int, fix: str) -> None:
     if rows * row_bytes > BYTES:
         raise InputError(
-            f"{name} would take {rows * row_bytes / 2**30:,.1f} GiB for {rows:,} rows. All rows "
-            f"are held in memory, and the limit is {BYTES / 2**30:g} GiB. {fix}"
+            f"{name} would take {rows * row_bytes / 2**30:,.1f} GiB for {rows:,} rows, and the "
+            f"limit for what is held in memory is {BYTES / 2**30:g} GiB. {fix}"
         )
     check_size(name, rows, "rows", ROWS, fix)
 

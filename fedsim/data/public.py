@@ -15,8 +15,10 @@ from pydantic import BaseModel
 from fedsim.base import files, written
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Name
+from fedsim.data import limits
 from fedsim.data.formula.design import EXTRA
 from fedsim.data.rows import Rows
+from fedsim.data.schema import shape_of
 from fedsim.data.source import Bounds, DataSettings, Public, Source
 from fedsim.data.spelling import name_key, tidy
 from fedsim.data.statistics import Description
@@ -41,7 +43,7 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
     # Token ids are looked up, and need no scale.
     scaled = settings.scale == "standard" and (ids is None or "x" in map(name_key, given))
     moments = _column(settings, "x", x) if scaled else None
-    return {"target": target, "shape": list(x.shape[1:]), "moments": moments, "ids": ids}
+    return {"target": target, **shape_of(x), "moments": moments, "ids": ids}
 
 
 def levels(settings: DataSettings, name: str) -> list[str]:
@@ -106,6 +108,12 @@ def _are_listed(y: Any, levels: dict[str, int]) -> bool:
 def _target(settings: DataSettings, y: Any) -> Description:
     """Several outputs share one public scale."""
     name = settings.target_name
+    if _are_labels(y) and isinstance(ends := entry_for(settings, name), Bounds) and not ends.low:
+        limits.check_size(
+            name, int(ends.high), "class numbers", limits.CLASS_NUMBERS, "Lower `high`."
+        )
+        numbers = map(str, range(int(ends.high) + 1))  # a vocabulary is too long to list
+        return {"levels": dict.fromkeys(numbers, 1), "shape": list(y.shape[1:])}
     described = _column(settings, name, pd.Categorical([]) if _are_labels(y) else y)
     if y.ndim == 1:
         return described

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.data.lazy import LazyRows
+
 PARTS = ("train", "validation", "test")
 # How many numbers a step of batched work may hold at once: bounded, and friendly to caches.
 CHUNK = 2**22
@@ -63,6 +65,8 @@ class Rows:
 
 def take(values: Any, chosen: np.ndarray | slice) -> Any:
     """A copy of some rows. For short rows it is several times as fast as indexing."""
+    if isinstance(values, LazyRows):
+        return values[chosen]
     if isinstance(chosen, slice):
         return values[chosen].copy()
     if isinstance(values, np.ndarray) and values.flags.c_contiguous:  # or `take` copies it all

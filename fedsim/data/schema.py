@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.data import threads
 from fedsim.data.formula.design import EXTRA, Design
+from fedsim.data.lazy import LazyRows
 from fedsim.data.rows import CACHED, Rows
 from fedsim.data.source import NO_LABEL
 
@@ -175,6 +177,16 @@ def numbered(name: str, values: np.ndarray) -> pd.DataFrame:
 
 # -- How rows become numbers for a model, and how its numbers go back to the user's units.
 
+Part = tuple[str, list[int], str]  # one of a row's several tensors: its name, shape and type
+
+
+def shape_of(x: Any) -> dict[str, Any]:
+    """Of an array's rows, as a Schema has it. Rows of several tensors are a structured array."""
+    if not x.dtype.names:
+        return {"shape": list(x.shape[1:])}
+    parts = [(name, list(x.dtype[name].shape), x.dtype[name].base.name) for name in x.dtype.names]
+    return {"shape": [sum(math.prod(shape) for _, shape, _ in parts)], "parts": parts}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
@@ -204,6 +216,8 @@ class Schema:
     vocabulary: int | None = None  # how many token ids there are, if the inputs may be such
     given_outputs: int | None = None  # to a module whose head is wider, and so added classes
     design: dict[str, Any] | None = None  # a formula's Design, which is made of `columns`
+    parts: list[Part] | None = None  # of a row, which are encoded end to end
+    predicts_next: bool | None = None  # each place's target is then the next place's label
 
     def stored(self) -> dict[str, Any]:
         optional = {field.name for field in fields(self) if field.default is not MISSING}
@@ -276,14 +290,20 @@ class Schema:
 
     def encode(self, rows: Rows) -> Rows:
         x, y = self.encode_features(rows.x), self.task.encode(rows.y)
+        if self.predicts_next:
+            y = np.concatenate([y[:, 1:], np.full_like(y[:, :1], NO_LABEL)], axis=1)
         return Rows(x, y, rows.offsets, extra=self.extra(rows.x))
 
-    def encode_features(self, x: Any) -> np.ndarray:
+    def encode_features(self, x: Any) -> Any:
         """An array is changed in place, as it may be most of the memory in use."""
         if self.design is not None:
             return self._scaled(Design(**self.design).encode(x, self.columns, self.fill))
         if isinstance(x, pd.DataFrame):
             return self._encode_table(x)
+        if isinstance(x, LazyRows):
+            return x.encoded(self.encode_features)
+        if x.dtype.names:
+            x = structured_to_unstructured(x, np.float32).reshape(len(x), self.inputs)
         if list(x.shape[1:]) != self.shape:
             raise InputError(
                 f"The rows have shape {x.shape[1:]}, not {tuple(self.shape)} as in training."

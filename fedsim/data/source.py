@@ -23,6 +23,7 @@ class Source:
 
     # A table of float64 columns (NaN is missing) and categorical columns of text, or a
     # finite array with a row along its first axis. Images are (rows, channels, height, width).
+    # Rows of several tensors are a structured array, and rows that aren't held are LazyRows.
     x: pd.DataFrame | np.ndarray
     # float64 for regression (NaN is missing). For classification, the classes as text, in order.
     # A target of several values a row is a finite array: floats, or class numbers as integers.

@@ -9,7 +9,7 @@ import pandas as pd
 from fedsim.base.errors import InputError
 from fedsim.data import threads
 from fedsim.data.rows import CACHED, CHUNK, Rows
-from fedsim.data.schema import Schema
+from fedsim.data.schema import Schema, shape_of
 from fedsim.data.source import NO_LABEL, DataSettings
 from fedsim.data.tables import level_order
 
@@ -29,7 +29,7 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
         return described | {"columns": dict(zip(rows.x, columns, strict=True))}
     moments = _moments(rows.x) if settings.scale == "standard" else None
     vocabulary = rows.vocabulary or _count_ids([each.x for each in parts.values()])
-    return described | {"shape": list(rows.x.shape[1:]), "moments": moments, "ids": vocabulary}
+    return described | shape_of(rows.x) | {"moments": moments, "ids": vocabulary}
 
 
 def without_extremes(description: Description) -> Description:
@@ -55,12 +55,16 @@ def _describe_target(parts: dict[str, Rows]) -> Description:
 
 def _count_ids(arrays: list[np.ndarray]) -> int | None:
     """One more than the largest value, if all are whole numbers from 0."""
+    if arrays[0].dtype.names:
+        return None
     step = max(1, 2**16 // int(np.prod(arrays[0].shape[1:])))  # other data show at once
+    largest = 0
     for x in arrays:
-        for block in (x[first : first + step] for first in range(0, len(x), step)):
+        for block in (np.asarray(x[first : first + step]) for first in range(0, len(x), step)):
             if block.min() < 0 or (x.dtype.kind == "f" and (block % 1).any()):
                 return None
-    return 1 + int(max(x.max(initial=0) for x in arrays))
+            largest = max(largest, int(block.max()))
+    return 1 + largest
 
 
 def _describe_column(values: np.ndarray | pd.Categorical, is_target: bool = False) -> Description:
@@ -208,6 +212,7 @@ def _array_features(descriptions: list[Description]) -> Description:
         center, scale = mean.tolist(), _deviation(variance)
     ids = [d.get("ids") for d in descriptions]
     features = {"columns": {}, "shape": shape, "center": center, "scale": scale, "fill": []}
+    features["parts"] = descriptions[0].get("parts")
     return features | {"vocabulary": None if None in ids else max(filter(None, ids))}
 
 

@@ -24,7 +24,7 @@ from fedsim.protocol.messages import DESCRIPTION, Reply, Request
 
 def connect(config: Config) -> Federation:
     grid, census = config.runtime.open(config)
-    channel = Channel(grid, census.bounds)
+    channel = Channel(grid, census.bounds, counts_clients=not config.runtime.deployed)
     aggregator = Secure(channel) if config.runtime.masks_sums() else Plain(channel)
 
     def ask(phase: str, **options: Any) -> Reply:
@@ -61,9 +61,18 @@ def connect(config: Config) -> Federation:
         census.fingerprint += f" from {config.start.checksum}"
     model, total_rows = config.build_model(schema), int(sizes["train"].sum())
     schema = model.schema
-    more = {"vouched": json.dumps(vouched)} if vouched else {}
+    more: dict[str, Any] = {"vouched": json.dumps(vouched)} if vouched else {}
+    steps, attackers, clock = config.update_steps, None, None
+    if steps.attack is not None:
+        attackers = steps.attack.attackers(census.population, config.seed)
+        more["population"] = census.population
+    if config.speeds is not None:
+        trained = sizes["train"][: census.population]
+        clock = config.speeds.clock(config.make_client(), trained, config.seed)
     encoded = ask("node.encode", schema=json.dumps(schema.stored()), total_rows=total_rows, **more)
     state_bytes = int(encoded["state_bytes"])
+    for stage in steps.stages(model, attackers):
+        aggregator = aggregator.with_stage(stage)
     return Federation(
         **vars(census),
         channel=channel,
@@ -82,6 +91,8 @@ def connect(config: Config) -> Federation:
         deployed=config.runtime.deployed,
         must_cover=config.must_cover,
         secure=config.runtime.masks_sums(),
+        clock=clock,
+        attackers=attackers,
         state_bytes=state_bytes,
         state_on_disk=config.runtime.on_disk(state_bytes),
     )

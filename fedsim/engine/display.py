@@ -61,7 +61,7 @@ def show_summary(
         "bold",
         stderr=False,
     )
-    for title, frame in (tables | {"Scores": _score_table(summary["metrics"])}).items():
+    for title, frame in (tables | {"Scores": score_table(summary["metrics"])}).items():
         if len(frame):
             show_table(title, frame)
     if (privacy := summary["privacy"]) and privacy["kind"] == "rehearsal":
@@ -84,7 +84,7 @@ def show_secure(secure: dict[str, Any]) -> None:
     say("".join(f"  - {sentence}\n" for sentence in secure["statement"]), stderr=False)
 
 
-def _score_table(metrics: dict[str, Any]) -> pd.DataFrame:
+def score_table(metrics: dict[str, Any]) -> pd.DataFrame:
     rows = []
     for name, value in metrics.items():
         if isinstance(value, float) and not name.startswith("constant_"):

@@ -22,7 +22,7 @@ def tree_for(frame: pd.DataFrame, words: Sequence[str]) -> dict[str, Any]:
     if not isinstance(frame, pd.DataFrame):
         raise InputError(
             f"data must be a pandas DataFrame, but is of type {type(frame).__name__}. For a file, "
-            "give data=csv data.path=FILE among the overrides; for a Dataset, data=torch."
+            "give data=csv data.path=FILE among the overrides; for a Dataset, use fedsim.run."
         )
     tree = overrides.compose(words)
     chosen = any(word.lstrip("+").startswith("data=") for word in words)
@@ -68,7 +68,8 @@ def rows_to_predict(
 
 def require_file(config: Config, folder: RunFolder, words: Sequence[str]) -> None:
     """Before a resume with those words."""
-    if isinstance(config.data, Csv) and config.data.path is None and not config.runtime.deployed:
+    data = config.data
+    if isinstance(data, Csv) and data.path is data.frame is None and not config.runtime.deployed:
         rest = shlex.join([*words, "data.path=rows.parquet"])
         raise InputError(
             "This run was given a DataFrame, and keeps no copy of its rows. Save the same frame "

@@ -118,6 +118,8 @@ class Loop:
             saved.server = current_state(saved.server, self.federation.schema, config)
         first = Progress(self.federation.fingerprint, planned=config.rounds, bytes_received=0)
         self.progress = saved.progress if saved else first
+        if self.federation.clock is not None:
+            self.federation.clock.now = self.progress.clock
         self._history = History(folder.metrics, self.progress)
         self.checkpoint = saved or Checkpoint(self.progress, {})
         fresh = saved is None and not folder.metrics.exists()
@@ -140,6 +142,10 @@ class Loop:
     def seconds(self) -> float:
         return time.perf_counter() - self._origin
 
+    @property
+    def has_secret_cohorts(self) -> bool:
+        return self.private is not None and self.private.plan.secret_cohorts
+
     def run(self, watchers: Sequence[Callable[[dict[str, Any]], object]]) -> None:
         """Each watcher is called with each round's line."""
         self._watchers = watchers
@@ -150,7 +156,7 @@ class Loop:
             if self.progress.unlogged is not None:
                 self._record(self.progress.unlogged)
             while self.progress.round < self.config.rounds:
-                if self.strategy.finished(self.checkpoint.server):
+                if self.progress.is_ruined or self.strategy.finished(self.checkpoint.server):
                     break
                 line = self._round(self.progress.round + 1)
                 if self.federation.deployed:  # the next request makes the nodes' changes final
@@ -177,7 +183,9 @@ class Loop:
         federation, progress = self.federation, self.progress
         began = time.perf_counter()
         arrays = to_record(self.checkpoint.server)
-        grid = federation.channel.grid
+        grid, before = federation.channel.grid, self.checkpoint.server
+        # What was asked before the first round counts with it.
+        up, down = (progress.bytes_sent, progress.bytes_received or 0) if number > 1 else (0, 0)
         with self._counting_bytes():
             messages = self.strategy.configure_train(number, arrays, ConfigRecord(), grid)
             replies = federation.aggregator.send(messages)
@@ -186,13 +194,24 @@ class Loop:
         self.checkpoint.round_seconds.append(time.perf_counter() - began)
 
         line: dict[str, Any] = {"round": number, **metrics}
+        # Bytes would give away the sizes of secret cohorts.
+        if progress.bytes_received is not None and not self.has_secret_cohorts:
+            line["bytes_up"] = progress.bytes_sent - up
+            line["bytes_down"] = progress.bytes_received - down
+        if federation.clock is not None:
+            line["clock"] = progress.clock = federation.clock.now
         progress.round = number
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
         parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
         if federation.linear:
             extend_trail(progress, parameters)
-        check_divergence(parameters, line, progress, self.federation, self.folder)
+        try:
+            check_divergence(parameters, line, progress, self.federation, self.folder)
+        except Diverged:
+            if federation.attackers is None:
+                raise
+            self.checkpoint.server, progress.is_ruined = before, True
         return line
 
     def _record(self, line: dict[str, Any]) -> None:

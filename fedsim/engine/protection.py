@@ -35,7 +35,13 @@ def plan_for(config: Config) -> Plan:
             "privacy.trust=distributed needs masks, or the server would see each site's sum with "
             "only a share of the noise. Add runtime.secure=true, or use privacy.trust=local."
         )
-    return make_plan(config.privacy, _checked_form(config), _facts(config))
+    plan = make_plan(config.privacy, _checked_form(config), _facts(config))
+    if plan.secret_cohorts and type(config.strategy).choose is not Strategy.choose:
+        raise InputError(
+            "The privacy plan counts on secret sampling, so the strategy can't choose its clients. "
+            "Use participation=all or participation=cyclic."
+        )
+    return plan
 
 
 def noise_for(config: Config) -> float:

@@ -1,18 +1,19 @@
 """A finished run, read back, and its predictions for new rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.base import console, files
+from fedsim.base import console, files, given
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError, listed
+from fedsim.base.errors import InputError, listed, suggest
 from fedsim.base.renames import in_current_names
 from fedsim.base.settings import build
 from fedsim.config.migrations import imputed_unlisted
@@ -21,7 +22,7 @@ from fedsim.data.arrays.images import ImageFolder
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema, numbered
 from fedsim.data.source import Source
-from fedsim.engine import frames
+from fedsim.engine import frames, notebook
 from fedsim.engine.folder import RunFolder
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
@@ -29,6 +30,9 @@ from fedsim.protocol.messages import from_json_array
 from fedsim.stats.cox import PartialLikelihood
 from fedsim.stats.families import FAMILY, GROUPS, OWN, POSTERIOR, PRIOR, Response, mixed_outputs
 from fedsim.stats.likelihood import named_likelihood
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # -- Predictions for new rows, from a finished run's model file.
 
@@ -38,7 +42,7 @@ CLIENT_NAMES = "personal_clients"
 
 
 def predictions(
-    source: Source, response: Response, tensors: Arrays, config: dict[str, Any], device: str
+    source: Source, response: Response, tensors: Arrays, config: dict[str, Any], model: Model
 ) -> pd.DataFrame:
     schema = response.schema
     for message in source.warnings:
@@ -46,9 +50,6 @@ def predictions(
     # Only a model that was fitted to filled-in cells can be given them.
     fills = config["data"].get("missing", "impute") == "impute" or imputed_unlisted(config)
     unknown = _unknown_rows(source, schema, fills)
-    model = ModelSettings.check(config["model"]).build(schema, config["seed"], device)
-    if config.get("init"):  # its frozen parameters are not those of a new module
-        model.adopt(tensors, "The run")
     natural = isinstance(build("partition", config["partition"]), Natural)
     x, owners = schema.encode_features(source.x), _owners(tensors, source.client, natural)
     offset = schema.extra(source.x).get("offset", 0.0) / response.units.target_scale
@@ -94,12 +95,21 @@ def _outputs(model: Model, tensors: Arrays, x: np.ndarray, owners: np.ndarray | 
     shared = model.from_tensors(tensors)
     if owners is None:
         return model.outputs(shared, x)
-    own = {name: tensors[PERSONAL + name] for name in model.layout}
-    saved = model.from_tensors(own, (len(next(iter(own.values()))),))
     places, sizes = np.unique(owners, return_counts=True)
-    parameters = np.where(places[:, None] < 0, shared, saved[places])
+    parameters = np.where(places[:, None] < 0, shared, _own_parameters(model, tensors, places))
     order = np.argsort(owners, kind="stable")
     return model.own_outputs(parameters, x[order], sizes)[np.argsort(order)]
+
+
+def _own_parameters(model: Model, tensors: Arrays, places: np.ndarray) -> np.ndarray:
+    """A row for each of those clients. Tensors that all of them share are stored only once."""
+    own = {
+        name: tensors[PERSONAL + name][places]
+        if PERSONAL + name in tensors
+        else np.broadcast_to(tensors[name], (len(places), *shape))
+        for name, (_, shape) in model.layout.items()
+    }
+    return model.from_tensors(own, (len(places),))
 
 
 def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
@@ -135,7 +145,10 @@ class Run:
         fedsim.load("runs/alone").summary["metrics"]["test_mse"]
     """
 
-    def __init__(self, folder: str | Path, trust: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, folder: str | Path, trust: Sequence[str] | None = None, model: Any = None
+    ) -> None:
+        self._given_module = model
         self._folder = RunFolder.open(folder)
         self.folder: Path = self._folder.path
         self.config: dict[str, Any] = in_current_names(self._folder.read_config())
@@ -147,6 +160,9 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
 
+    def _repr_html_(self) -> str:
+        return notebook.as_html(self.summary, self.folder)
+
     @cached_property
     def history(self) -> pd.DataFrame:
         """metrics.jsonl: a row for each round."""
@@ -157,7 +173,7 @@ class Run:
         if len(lines) < rounds:
             raise InputError(f"{path} is damaged (it is cut short). {files.RESTORE}")
         try:
-            return pd.DataFrame(map(json.loads, lines))
+            return notebook.History(map(json.loads, lines))
         except ValueError as error:
             raise InputError(f"{path} is damaged ({error}). {files.RESTORE}") from None
 
@@ -201,7 +217,45 @@ class Run:
         """
         if device not in ("auto", "cpu", "cuda"):
             raise InputError(f"device={device} must be auto, cpu or cuda.")
-        # A prediction builds no method, and calls no factory and no transform.
+        with self._vetted(download):
+            return self._predict(path, device)
+
+    def module(self, client: object = None) -> "nn.Module":
+        """The trained torch module, on the CPU and ready to evaluate. It takes encoded rows.
+
+        Args:
+            client: A client's name, for its own model in a method that has those.
+
+        Example:
+            logits = run.module()(x)
+        """
+        tensors, notes = self._folder.read_model()
+        if GROUPS in tensors or FAMILY in notes:
+            raise InputError("This run's model is more than a torch module. Use its predict().")
+        with self._vetted(download=False):
+            model = self._model(tensors, notes, "cpu")
+            parameters = model.from_tensors(tensors)
+            if client is not None:
+                parameters = _own_parameters(model, tensors, self._place(tensors, str(client)))[0]
+            return model.network.released(parameters)
+
+    def _place(self, tensors: Arrays, client: str) -> np.ndarray:
+        if CLIENT_NAMES not in tensors:
+            raise InputError("This run has no model for each client. Use module(), with no name.")
+        if client not in (names := from_json_array(tensors[CLIENT_NAMES])):
+            raise InputError(f"No client {client} has a model of its own. {suggest(client, names)}")
+        return np.array([names.index(client)])
+
+    def _model(self, tensors: Arrays, notes: dict[str, Any], device: str) -> Model:
+        settings, schema = ModelSettings.check(self.config["model"]), Schema(**notes["schema"])
+        model = settings.build(schema, self.config["seed"], device)
+        if model.constants:  # a new module's frozen parameters may be others
+            model.adopt(model.constants | tensors, "The run", notes.get("left_out", {}))
+        return model
+
+    @contextmanager
+    def _vetted(self, download: bool) -> Iterator[None]:
+        """A model's use builds no method, and calls no factory and no transform."""
         built = {key: self.config.get(key) for key in ("workdir", "model", "partition")}
         built["data"] = {
             key: value
@@ -210,8 +264,11 @@ class Run:
         }
         built["strategy"] = {"likelihood": self.config["strategy"].get("likelihood")}
         try:
-            with vetted(self.folder, built, self._trust, download):
-                return self._predict(path, device)
+            with (
+                vetted(self.folder, built, self._trust, download),
+                given.using(None, self._given_module),
+            ):
+                yield
         except Untrusted as error:
             error.way = f"fedsim.load({str(self.folder)!r}, trust={error.modules!r})"
             raise
@@ -234,22 +291,25 @@ class Run:
         reader = build("data", data | {"device": device} if "device" in data else data)
         if isinstance(path, pd.DataFrame):
             source, index = frames.rows_to_predict(reader, path, columns)
-            return predictions(source, response, tensors, self.config, device).set_axis(index)
-        path = Path(path).absolute()
-        table = predictions(reader.read_new(path, columns), response, tensors, self.config, device)
+            model = self._model(tensors, notes, device)
+            return predictions(source, response, tensors, self.config, model).set_axis(index)
+        source = reader.read_new(path := Path(path).absolute(), columns)
+        model = self._model(tensors, notes, device)
+        table = predictions(source, response, tensors, self.config, model)
         if isinstance(reader, ImageFolder):
             table.insert(0, "file", [str(file) for file in reader.new_files(path)])
         return table
 
 
-def load(folder: str | Path, trust: Sequence[str] = ()) -> Run:
+def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Run:
     """Open a finished run.
 
     Args:
         folder: Its run folder. Reading its results imports nothing that it names.
         trust: The modules that `predict` may import, besides those of the current folder.
+        model: For a run that was given a module from Python, that module or one like it.
 
     Example:
         history = fedsim.load("runs/alone").history
     """
-    return Run(folder, trust or ())
+    return Run(folder, trust or (), model)

@@ -3,12 +3,13 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from fedsim.base import files
+from fedsim.base import files, given
 from fedsim.base.errors import InputError
+from fedsim.base.settings import allow_imports, locate
 from fedsim.config import trust
 from fedsim.config.config import Config
 from fedsim.config.overrides import parse_values
@@ -86,6 +87,20 @@ def _bound_keys(tree: dict[str, Any]) -> dict[str, Any]:
 
 # The user's to give at each resume, as they reach other machines.
 DOWNLOAD, ADDRESS = "data.download", "runtime.address"
+
+
+@contextmanager
+def given_again(folder: RunFolder, words: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Functions may stand in for the objects that Python gave a run. Gives the other words."""
+    stored, objects = {each.target for each in trust.named(folder.read_config())}, {}
+    for key, target in (("data.factory", given.DATA), ("model._target_", given.MODULE)):
+        for word in (word for word in words if word.startswith(f"{key}=") and target in stored):
+            allow_imports(str(Path.cwd()))
+            objects[target] = locate(word.partition("=")[2], key)()
+            words = [other for other in words if other != word]
+    data, module = objects.get(given.DATA), objects.get(given.MODULE)
+    with given.using(data, module) if objects else nullcontext():
+        yield words
 
 
 @contextmanager

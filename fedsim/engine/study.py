@@ -17,6 +17,7 @@ from fedsim.base.settings import REQUIRED
 from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check
 from fedsim.config.config import Config, Runtime
+from fedsim.config.options import OPTIONAL_GROUPS
 from fedsim.data.source import Loader
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine import connecting, frames
@@ -49,6 +50,7 @@ DESCRIBE = {
 }
 MIN_CELL = "strategy.min_cell"
 FOR_TRAINING = {"strategy", "model", "rounds", "evaluate_every", "init", "device", "tensorboard"}
+FOR_TRAINING |= set(OPTIONAL_GROUPS)
 FOR_NOISE = {"privacy", "experiment"}  # an experiment may choose privacy
 FOR_SAMPLING = {"participation", "data.split", "data.test_fraction", "data.validation_fraction"}
 
@@ -304,7 +306,12 @@ def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
         plan.schedule.rounds if plan else loop.progress.planned or 0,
         loop.progress.round,
     )
-    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
+    if loop.progress.is_ruined:
+        yield (
+            f"Training diverged under the attack in round {made:,}, and was ended. The scores are "
+            "those of the model before that round."
+        )
+    if loop.progress.is_ruined or made >= planned or loop.strategy.finished(loop.checkpoint.server):
         return
     ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
     if plan is not None and plan.own_releases and not plan.protects:

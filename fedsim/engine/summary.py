@@ -26,7 +26,7 @@ from fedsim.engine.results import CLIENT_NAMES, PERSONAL
 from fedsim.method.client import Client
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
-from fedsim.metrics import ranking, scores
+from fedsim.metrics import ranking, scores, whole_sets
 from fedsim.metrics.scores import GROUPS_FILE, groups_of
 from fedsim.privacy.settings import SCORES
 from fedsim.protocol.messages import (
@@ -97,6 +97,8 @@ def _exact_scores(loop: Loop, fitted: Arrays, options: dict[str, Any]) -> FinalS
         if not len(reply.clients):
             continue
         found.metrics |= scores.pool(reply, part, federation.population)
+        of_all = whole_sets.values(federation.model, reply.sums)
+        found.metrics |= {f"{part}_{name}": value for name, value in of_all.items()}
         found.by_client.append(pd.DataFrame(scores.by_client(reply, part), reply.clients))
         groups = groups_of(reply.sums)
         if "calibration" in reply.sums and part != "validation":
@@ -217,7 +219,10 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         clients[f"{part}_rows"] = sizes if federation.has_own_sizes else np.nan
     tables = scores.tables() | {
         "clients.csv": clients.join(
-            [pd.DataFrame(report.clients | spent).convert_dtypes(), *scores.by_client]
+            [
+                pd.DataFrame(report.clients | spent | _simulated(federation)).convert_dtypes(),
+                *scores.by_client,
+            ]
         )
     }
     if loop.config.hides_clients:
@@ -245,7 +250,6 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
     }
     seconds = loop.checkpoint.round_seconds
-    secret_cohorts = loop.private is not None and loop.private.plan.secret_cohorts
     summary = {
         "format": files.FORMAT,
         "strategy": loop.config.strategy_name,
@@ -261,8 +265,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "metrics": scores.metrics,
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
-        "bytes_sent": None if secret_cohorts else loop.progress.bytes_sent,
-        "bytes_received": None if secret_cohorts else loop.progress.bytes_received,
+        "bytes_sent": None if loop.has_secret_cohorts else loop.progress.bytes_sent,
+        "bytes_received": None if loop.has_secret_cohorts else loop.progress.bytes_received,
         "timing": {
             "seconds_per_round": float(np.median(seconds)) if seconds else None,
             "seconds_total": loop.seconds,
@@ -276,6 +280,14 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         summary["secure"] = secure_statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
     return summary, report.shown | verdict.shown
+
+
+def _simulated(federation: Federation) -> Arrays:
+    """What the simulation made of each client that trains."""
+    columns = {} if federation.clock is None else {"seconds": federation.clock.seconds}
+    if federation.attackers is not None:
+        columns["attacker"] = np.isin(np.arange(federation.population), federation.attackers)
+    return columns
 
 
 def _modelled(schema: Schema) -> dict[str, str]:
@@ -323,15 +335,25 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[Arrays, pd.Index]:
 
 def _write_model(loop: Loop, path: Path, fitted: Arrays, own: Arrays, owners: pd.Index) -> None:
     federation, model = loop.federation, loop.federation.model
-    tensors: Arrays = model.to_tensors(fitted["parameters"]) | model.constants
+    shared, left_out = model.to_tensors(fitted["parameters"]), model.left_out()
+    tensors = shared | {
+        name: each for name, each in model.constants.items() if name not in left_out
+    }
+    is_slim = bool(left_out)
     tensors |= {alias: tensors[name] for alias, name in model.aliases.items()}
     tensors |= {name: values for name, values in (fitted | own).items() if name.startswith(MIXTURE)}
     if (personal := own.get("personal")) is not None:
-        tensors |= {PERSONAL + name: rows for name, rows in model.to_tensors(personal).items()}
+        own_rows = model.to_tensors(personal)
+        differing = [name for name, rows in own_rows.items() if (rows != shared[name]).any()]
+        kept = list(own_rows) if federation.linear else differing
+        is_slim |= len(kept) < len(own_rows)
+        tensors |= {PERSONAL + name: own_rows[name] for name in kept}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
     response = Response.marked(federation.schema, fitted)
     family = {} if response.is_usual else {FAMILY: response.name}
-    files.write_arrays(path, tensors, {"schema": federation.schema.stored(), **family})
+    notes = {"schema": federation.schema.stored(), **family}
+    notes |= {"left_out": left_out} if left_out else {}
+    files.write_arrays(path, tensors, notes, files.SLIM_FORMAT if is_slim else files.FORMAT)
 
 
 def _write_tables(folder: Path, tables: dict[str, pd.DataFrame]) -> None:

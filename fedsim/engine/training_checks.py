@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.config.config import Config
+from fedsim.data import limits
 from fedsim.method.declaration import is_built_in
+from fedsim.metrics import whole_sets
 from fedsim.training.settings import Local, local_settings
 
 # -- A module's scores that depend on the size of the batch, as a contrastive loss does.
@@ -37,6 +39,7 @@ def require_equal_batches(metric: str, warnings: Iterable[str]) -> None:
 
 def check_training(config: Config) -> None:
     strategy, federation = config.strategy, config.strategy.federation
+    _check_room_for_rule(config)
     is_exact = strategy.needs_every_client and not strategy.declaration.trains_linear_models
     if is_exact and federation.linear:
         _refuse_idle_settings(config)
@@ -53,9 +56,19 @@ def check_training(config: Config) -> None:
         console.say(f"Training {choose_path(federation.model.network, protects)}")
 
 
+def _check_room_for_rule(config: Config) -> None:
+    federation = config.strategy.federation
+    if config.update_steps.rule is not None:
+        count = config.participation.size(federation.population) * federation.model.size
+        fix = "A robust rule holds them all, so lower participation.per_round."
+        limits.check_size("A round", count, "numbers in its updates", limits.CELLS, fix)
+
+
 def _check_own_scores(config: Config) -> None:
     federation = config.strategy.federation
     network = federation.model.network
+    if network.summed_metrics:
+        whole_sets.check(network)
     if network.mixing.in_loss and federation.unit == "example":
         raise InputError(
             f"strategy={config.strategy_name} takes each row's own gradient, but {network.name}."

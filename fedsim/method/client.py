@@ -158,9 +158,10 @@ class Client(NumPyClient):
             follows_buffers = buffers.WANTED in request.options
             with _keyed(self, request, chunk):
                 reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
+            reply = door.each(request, reply, chunk)
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
-            yield door.each(request, reply, chunk)
+            yield reply
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         """A client with no training rows has the shared model, and the method never sees it."""
@@ -211,6 +212,8 @@ def mean_change(
     trainer, site = client.trainer, client.site
     if site.private:  # the door clips
         return Reply(updates=trainer.sgd(start, cohort, how)[0])
+    if clip is None and site.door.takes_updates:
+        return each_change(*trainer.sgd(start, cohort, how), cohort.sizes)
     if clip is None:
         total, losses = trainer.summed_sgd(start, cohort, how)
         if np.isfinite(total).all() and np.isfinite(losses).all():
@@ -220,7 +223,17 @@ def mean_change(
     changes, losses = trainer.sgd(start, cohort, how)
     lengths = clipping.clip(changes[:, : site.model.trainable], clip)
     losses[~np.isfinite(lengths)] = np.nan
-    return _weighted(changes, losses, np.ones(len(cohort)))
+    return (each_change if site.door.takes_updates else _weighted)(
+        changes, losses, np.ones(len(cohort))
+    )
+
+
+def each_change(changes: np.ndarray, losses: np.ndarray, weights: np.ndarray) -> Reply:
+    """The clients' own changes, for the door to add up."""
+    finite = np.isfinite(losses) & np.isfinite(changes).all(axis=1)
+    changes[~finite], weights = 0, weights * finite
+    sums = {"weight": weights.sum(), "loss": weights[finite] @ losses[finite]}
+    return Reply(sums | {"non_finite": np.sum(~finite)}, updates=changes, weights=weights)
 
 
 def own_changes(client: Client, name: str, cohort: Cohort, how: Sgd) -> Reply:

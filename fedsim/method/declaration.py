@@ -29,6 +29,7 @@ class Declaration:
     phases: Mapping[str, Literal["rows", "target", "columns", "terms"]] = field(
         default_factory=lambda: {"train": "rows"}
     )
+    updates: tuple[str, ...] = ()  # its terms in `train` that are steps of the model
     # Its results for each client are sums that a term for the client would give too.
     rows_are_terms: bool = False
     reads_cells: bool = False  # it gets the rows as they were read too, in `site.cells`

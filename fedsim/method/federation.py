@@ -14,6 +14,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
+from fedsim.method.clock import Clock
 from fedsim.models.model import Model
 from fedsim.models.settings import LinearModel
 from fedsim.participation import All, Participation, Schedule
@@ -104,6 +105,8 @@ class Federation(Census):
     # Under privacy, a declared statistic that is asked of everyone has noise of the deviation
     # unit_noise · bound · √(releases / share), whoever adds it.
     unit_noise: float = 0.0
+    clock: Clock | None = None
+    attackers: np.ndarray | None = None
     occasions: np.random.Generator | None = None  # while a user's own strategy runs
 
     def __post_init__(self) -> None:
@@ -157,11 +160,28 @@ class Federation(Census):
         """The clients asked in a round. Where rows take turns, their nodes pick them."""
         return self._training if self.unit == "example" else self.schedule(round_)
 
+    def checked_choice(self, chosen: Any, candidates: np.ndarray) -> np.ndarray:
+        """A strategy may only leave clients out, which any plan for the candidates still covers."""
+        if chosen is candidates:
+            return candidates
+        kept = candidates[np.isin(candidates, chosen)]
+        if np.shape(chosen) != kept.shape or np.asarray(chosen).dtype == bool:
+            raise InputError("A strategy's `choose` must give some of its candidates, each once.")
+        if self.secure and len(kept) < len(candidates):
+            raise InputError(
+                "Under secure sums a strategy can't choose its clients, as the sums with and "
+                "without one would reveal its update. Use runtime.secure=false."
+            )
+        return kept
+
     def round(self, request: Request, cohort: np.ndarray, number: int, needs_all: bool) -> Query:
         def reachable(clients: np.ndarray, attempt: int) -> np.ndarray:
-            return participation.present(clients, seed, number, attempt)
+            present = participation.present(clients, seed, number, attempt)
+            return present if clock is None else clock.in_time(present)
 
-        participation, seed = self.participation, self.seed
+        participation, seed, clock = self.participation, self.seed, self.clock
+        if clock is not None:
+            clock.wait_for(cohort)
         return Query(request, cohort, number, True, needs_all, reachable=reachable)
 
     def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:

@@ -25,7 +25,9 @@ class GradientClient(Client):
     batch_size: Count | None
     diagnostics: bool
 
-    declaration = Declaration(phases={"train": "rows", "full_gradient": "rows"})
+    declaration = Declaration(
+        phases={"train": "rows", "full_gradient": "rows"}, updates=("update",)
+    )
     remembers: ClassVar[tuple[str, ...]] = ()  # vectors like the gradient, which start at zero
 
     @abstractmethod
@@ -70,8 +72,8 @@ class GradientClient(Client):
         if self.diagnostics:
             sums["clipped"] = (self._lengths[finite] > self.clip).sum()
             sums["shortened"] = np.maximum(self._lengths[finite] / self.clip, 1).sum()
-        if self.site.private:  # the door clips each again
-            return Reply(sums, updates=updates, state=state)
+        if self.site.private or self.site.door.takes_updates:  # under privacy, to clip them again
+            return Reply(sums, updates=updates, state=state, weights=finite)
         return Reply(sums | {"update": optimisers.sum_of_rows(updates)}, state=state)
 
     def full_gradient(self, request: Request, cohort: Cohort) -> Reply:

@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord, Message
 
 from fedsim.aggregation.door import Stage
 from fedsim.aggregation.private import Protection
+from fedsim.aggregation.updates import UpdateSteps
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
@@ -124,7 +125,7 @@ class PrivateEvaluation(Client):
                 return model.outputs(shared, rows.x)
             return model.own_outputs(own, rows.x, rows.sizes)
         outputs = []
-        for x in np.split(rows.x, len(rows.x) if by_row else 1):
+        for x in (rows.x[row : row + 1] for row in range(len(rows.x))) if by_row else [rows.x]:
             if not model.vetted:
                 model.network.forget(strict=True)
             outputs.append(model.outputs(shared if own is None else own[0], x))
@@ -152,7 +153,10 @@ class Node:
         build_model: Callable[[Schema], Model],
         participation: Participation,
         seed: int,
+        update_steps: UpdateSteps,
     ) -> None:
+        self._update_steps = update_steps
+        self._attackers: np.ndarray | None = None
         self.client, self._first, self._parts = client, first, parts
         self._data, self._build_model = data, build_model
         self._participation, self._seed = participation, seed
@@ -196,7 +200,9 @@ class Node:
         cells = self._parts["train"] if self.client.declaration.reads_cells else None
         if self._data.has_bounds and schema.columns:
             self._unencoded = self._parts
-        self._parts = {part: schema.encode(rows) for part, rows in self._parts.items()}
+        if (attack := self._update_steps.attack) is not None:
+            self._attackers = attack.attackers(options["population"], self._seed)
+        self._parts = self._encoded(self._parts, schema)
         self.client.site = NodeData(
             first=self._first,
             parts=self._parts,
@@ -206,13 +212,25 @@ class Node:
             seed=self._seed,
             transform=self._data.find_transform(),
         )
-        each = sum(array.nbytes for array in self.client.initial_state().values())
+        each = sum(array.nbytes for array in self.initial_state().values())
         return {"state_bytes": np.array(each * len(self._parts["train"].sizes))}
+
+    def _encoded(self, parts: dict[str, Rows], schema: Schema) -> dict[str, Rows]:
+        parts = {part: schema.encode(rows) for part, rows in parts.items()}
+        if (attack := self._update_steps.attack) is not None and self._attackers is not None:
+            ids = self._first + np.arange(len(parts["train"].sizes))
+            parts["train"] = attack.poisoned(parts["train"], np.isin(ids, self._attackers), schema)
+        return parts
+
+    def initial_state(self) -> Arrays:
+        """Of one client: the method's, and the stages'."""
+        client = self.client
+        return client.initial_state() | self._update_steps.initial_state(client.site.model)
 
     def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         """Get ready for rounds, from the start or from a checkpoint's rows."""
         with own_draws.of_client(self.client.site, "initial state"):
-            initial = self.client.initial_state()
+            initial = self.initial_state()
         clients = len(self._parts["train"].sizes)
         secrets_folder = Path(options["secrets_folder"]) / f"node{self._first}"
         states = (
@@ -236,7 +254,7 @@ class Node:
     def rescale(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         site = self.client.site
         site.schema = site.model.schema = replace(site.schema, **json.loads(options["scales"]))
-        site.parts = {part: site.schema.encode(rows) for part, rows in self._unencoded.items()}
+        site.parts = self._encoded(self._unencoded, site.schema)
         self._parts, self._unencoded = site.parts, {}
         return {}
 
@@ -257,7 +275,8 @@ class Node:
         """`options` are those of the request to begin, and `stages` are a site's own."""
         client, site = self.client, self.client.site
         client.states, self._private, site.rounds = states, private, int(options["rounds"])
-        site.door = build_door(client, private, self._total_rows, *stages)
+        chosen = self._update_steps.stages(site.model, self._attackers)
+        site.door = build_door(client, private, self._total_rows, *chosen, *stages)
         site.private = private is not None
         vars(client).pop("trainer", None)  # one made so far doesn't know of the plan
         if client.unit == "example":

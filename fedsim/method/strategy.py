@@ -16,7 +16,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.method import buffers
 from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
-from fedsim.metrics import scores
+from fedsim.metrics import scores, whole_sets
 from fedsim.privacy.settings import NORM, TRAIN, PrivateForm
 from fedsim.protocol.messages import SCORE, Reply, Request, from_record, to_record
 
@@ -117,6 +117,18 @@ class Strategy(FlowerStrategy):
         """
         return Request(TRAIN, {"parameters": state["parameters"]})
 
+    def choose(self, state: Arrays, candidates: np.ndarray) -> np.ndarray:
+        """The clients that get the round's request: by default all the candidates.
+
+        Args:
+            state: As `request` was just given it.
+            candidates: The numbers of the clients that `participation` has drawn.
+
+        Example:
+            return candidates[np.argsort(state["losses"][candidates])[-10:]]
+        """
+        return candidates
+
     @abstractmethod
     def update(self, state: Arrays, reply: Reply) -> Arrays:
         """The next state.
@@ -194,7 +206,8 @@ class Strategy(FlowerStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._state = from_record(arrays)
-        request, cohort = self.request(self._state), self.cohort(server_round)
+        request, candidates = self.request(self._state), self.cohort(server_round)
+        cohort = self.federation.checked_choice(self.choose(self._state, candidates), candidates)
         request = buffers.asking_for_changes(request, self.federation.model)
         query = self.federation.round(request, cohort, server_round, self.needs_every_client)
         return self.federation.aggregator.messages(query)
@@ -227,7 +240,8 @@ class Strategy(FlowerStrategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         reply = self.federation.aggregator.combine(replies)
-        return MetricRecord({**scores.means(scores.totals_of(reply))})
+        of_all = whole_sets.values(self.federation.model, reply.sums)
+        return MetricRecord({**scores.means(scores.totals_of(reply)), **of_all})
 
     def summary(self) -> None:
         """Flower's hook for logging the settings. They are in the run's config.yaml."""

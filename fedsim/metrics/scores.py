@@ -10,7 +10,7 @@ from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK, Rows, spans
 from fedsim.data.schema import Classification, log_probabilities
-from fedsim.metrics import ranking
+from fedsim.metrics import ranking, whole_sets
 from fedsim.metrics.ranking import pooled_auc
 from fedsim.models.model import Model
 from fedsim.protocol.messages import INFLUENCE, Reply, Request
@@ -28,6 +28,7 @@ def summed(rows: Arrays) -> Arrays:
 def totals_of(reply: Reply) -> Arrays:
     """By client; or, from secure sums, as if there were only one."""
     totals = {n: v for n, v in reply.sums.items() if n not in ("coarse", "num-examples")}
+    totals = {n: v for n, v in totals.items() if not n.startswith(whole_sets.PREFIX)}
     return reply.rows or {n: np.array([v]) for n, v in totals.items() if not np.ndim(v)}
 
 
@@ -157,7 +158,12 @@ def score_clients(
     response = response or Response.marked(model.schema, request.arrays)
     task, detailed, blocks, kept = response.task, request.options["detailed"], [], []
     ranks = detailed and model.predicts and isinstance(task, Classification) and not task.shape
+    states: Arrays = {}
     for outputs, y, own in _evaluated(model, parameters, rows, batch_size):
+        if model.summed_metrics:
+            states = {
+                n: states.get(n, 0) + v for n, v in whole_sets.states(model, outputs, y).items()
+            }
         # Only a linear model has a family or an offset, and its rows come in one block.
         outputs, y = response.outputs(outputs, response.offset(rows), rows.x), response.target(y)
         usual = task.scores(outputs, y) if model.predicts else {}
@@ -170,7 +176,7 @@ def score_clients(
             usual | own | {f"constant_{n}": v for n, v in constant.items() if n not in own}
         )
     values = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-    reply = Reply(rows={"rows": rows.sizes})
+    reply = Reply(states, {"rows": rows.sizes})
     if INFLUENCE in request.arrays:
         values = {"auc": ranking.influence_by_row(request[INFLUENCE], np.concatenate(kept), rows.y)}
     else:

@@ -1,6 +1,8 @@
 """A model as the core sees it: a function of one flat vector of parameters."""
 
+import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,6 +18,10 @@ SUPPLIED = ("input_shape", "inputs", "outputs")
 SUPPLIED_IF_NEEDED = ("target_shape", "classes", "vocabulary")
 
 
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
+
+
 class Model(ABC):
     """The vector holds the trainable parameters, and then any floating-point buffers."""
 
@@ -25,6 +31,9 @@ class Model(ABC):
     layout: dict[str, tuple[slice, tuple[int, ...]]]  # each tensor's place and shape
     constants: Arrays  # the rest of the state dict: frozen parameters, masks and integer buffers
     aliases: dict[str, str]  # a tied tensor's other names there, each with its name in the layout
+    # The checksums of the frozen parameters that its constructor gives, whatever the seed.
+    pretrained: Mapping[str, int] = {}
+    summed_metrics: Mapping[str, Any] = {}  # of torchmetrics
     predicts = True  # false if its outputs mean something only to its own loss
     has_own_scores = False
     batched_scores: frozenset[str] = frozenset()  # those of them that a row doesn't have by itself
@@ -63,7 +72,7 @@ class Model(ABC):
 
     def own_outputs(self, parameters: np.ndarray, x: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """As `outputs`, for clients with a row of `parameters` each and `sizes` rows of x."""
-        pieces = np.split(x, np.cumsum(sizes)[:-1])
+        pieces = [x[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
         return np.concatenate(
             [self.outputs(*pair) for pair in zip(parameters, pieces, strict=True)]
         )
@@ -107,9 +116,20 @@ class Model(ABC):
     def from_tensors(self, tensors: Arrays, leading: tuple[int, ...] = ()) -> np.ndarray:
         return np.concatenate([tensors[name].reshape(*leading, -1) for name in self.layout], -1)
 
-    def adopt(self, tensors: Arrays, origin: object) -> None:
+    def left_out(self) -> dict[str, int]:
+        """The checksums of the constants that needn't be saved, as the constructor gives them."""
+        return {n: c for n, c in self.pretrained.items() if checksum(self.constants[n]) == c}
+
+    def adopt(self, tensors: Arrays, origin: object, left_out: Mapping[str, int]) -> None:
         """Start from a saved state dict, frozen parameters included."""
         wanted = self.to_tensors(self.initial) | self.constants
+        own = {name: wanted[name] for name in left_out if name in wanted}
+        if changed := [name for name in own if checksum(own[name]) != left_out[name]]:
+            raise InputError(
+                f"{origin} was trained on other frozen weights than the module now has: "
+                f"{listed(changed, 3)}. They aren't stored with a run, so load the same ones again."
+            )
+        tensors = tensors | own
         if unlike := [
             n for n, a in wanted.items() if n not in tensors or tensors[n].shape != a.shape
         ]:

@@ -3,7 +3,7 @@
 import ctypes
 import inspect
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -20,9 +20,10 @@ from fedsim.base.errors import InputError
 from fedsim.base.settings import locate
 from fedsim.data.rows import CHUNK
 from fedsim.data.schema import Schema
-from fedsim.models import isolation, probing
+from fedsim.data.source import NO_LABEL
+from fedsim.models import calling, isolation, probing
 from fedsim.models.isolation import Snapshot, is_built_in
-from fedsim.models.model import SUPPLIED, SUPPLIED_IF_NEEDED, Model
+from fedsim.models.model import SUPPLIED, SUPPLIED_IF_NEEDED, Model, checksum
 from fedsim.models.objective import Head, Objective, Scale
 from fedsim.models.probing import Effects, Inputs, ModuleState, refuse_lost_changes
 from fedsim.models.trials import TRIAL_ROWS, Mixing, Trials
@@ -132,13 +133,18 @@ class Network(Model):
         self._start: Snapshot | None = None
         seed = int(randomness.generator(seed, "model").integers(2**63))
         make = partial(construct, target, arguments, schema)
-        with seeded(seed, CPU), randomness.global_seed(seed):
-            parts = [] if self.vetted else isolation.watched(make())
+        with seeded(seed // 2, CPU), randomness.global_seed(seed // 2):
+            parts, frozen = ([], {}) if self.vetted else _first_look(make())
         with seeded(seed, CPU), randomness.global_seed(seed):
             module, originals = isolation.unshared(make, parts, target) if parts else (make(), [])
             self.module = module.float().cpu()
+            self.is_adapted = bool(schema.parts)  # whether `calling` translates for it
+            if schema.parts:
+                calling.take_parts(self.module, schema.parts)
             with isolation.leaving_alone(originals, target):
                 self._inspect(arguments, schema)
+        self.pretrained = {name: each for name, each in frozen.items() if name in self.constants}
+        self.summed_metrics = dict(getattr(self.module, "summed_metrics", {}).items())
         self.module.to(self.device)
 
     def _inspect(self, arguments: dict[str, Any], schema: Schema) -> None:
@@ -150,7 +156,15 @@ class Network(Model):
         module.train()  # as it is for the trial below: transformers note the mode in an attribute
         state, start = ModuleState(module), Snapshot(module, strict=False)
         self.inputs = probing.find_inputs(module, name, shape)
+        if schema.parts:  # only some of them are ids
+            self.inputs = replace(self.inputs, tables=())
         self.numbers_per_row, outputs = probing.measure(module, self.inputs)
+        if calling.gives_dict(outputs):
+            state.restore_tensors()
+            start.restore()
+            calling.give_predictions(module)
+            self.is_adapted = True
+            return self._inspect(arguments, schema)
         first = probing.first_tensor(outputs)
         by_row = isinstance(first, Tensor) and first.shape[:1] == (2,)
         head = Head.of(tuple(first.shape[1:]), schema.task) if by_row else None
@@ -159,8 +173,9 @@ class Network(Model):
             self.objective = Objective(module, name, self.schema.task, head, outputs)
         if not by_row or not (self.objective.own_loss or (head and first is outputs)):
             raise _unfit(name, outputs, schema)
-        self.predicts, self._width = head is not None, first.numel() // 2
+        self.predicts, self.width = head is not None, first.numel() // 2
         self.has_own_scores = self.objective.own_loss or self.objective.own_metrics
+        self._takes_labels = self.is_adapted and head is not None and self._tries_labels(head)
 
         x = probing.sample(module, self.inputs, 3)
         with suppress(Exception):  # on real rows it may work, or fail as in any loop
@@ -176,6 +191,19 @@ class Network(Model):
         # State outside the vector, which each client must find as it was.
         unsent = self.effects.attributes or set(self.effects.tensors) - module.state_dict().keys()
         self._forgets = bool(unsent)
+
+    def _tries_labels(self, head: Head) -> bool:
+        """Whether it works out its own loss from `labels`, as Hugging Face's models do."""
+        schema, x = self.schema, self.inputs.constant(2, 1)
+        y = torch.zeros(2, *schema.task.shape, dtype=self.objective.label_type)
+        is_log_odds = schema.classes is not None and head.width == 1  # it would take a number
+        if self.objective.own_loss or is_log_odds:
+            return False
+        if calling.loss_from_labels(self.module, x, y) is None:
+            return False
+        if schema.classes and y.dim() == 2 and calling.predicts_next(self.module, x, y):
+            self.schema = replace(schema, predicts_next=True)
+        return True
 
     def _interpret(self, head: Head | None) -> None:
         """What the outputs of a user's module mean, and how its own scores must be taken."""
@@ -228,8 +256,8 @@ class Network(Model):
             self._start = Snapshot(self.module, strict)
         self._start.restore()
 
-    def adopt(self, tensors: Arrays, origin: object) -> None:
-        super().adopt(tensors, origin)
+    def adopt(self, tensors: Arrays, origin: object, left_out: Mapping[str, int]) -> None:
+        super().adopt(tensors, origin, left_out)
         saved = self.to_tensors(self.initial) | self.constants
         self.module.load_state_dict({n: torch.tensor(a) for n, a in saved.items()}, strict=False)
 
@@ -238,6 +266,7 @@ class Network(Model):
 
     def rows(self, x: np.ndarray) -> Tensor:
         """Encoded rows, in the type that the module takes. It may share their memory."""
+        x = np.asarray(x)
         is_whole = x.dtype.kind in "iu" or self.inputs.dtype != torch.int64 or not (x % 1).any()
         if not is_whole:
             raise InputError(f"{self.name} takes token ids, but some inputs aren't whole numbers.")
@@ -283,7 +312,7 @@ class Network(Model):
         return [(self.module.get_submodule(layer), key) for layer, _, key in places]
 
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
-        outputs = np.empty((len(x), self._width), np.float32)
+        outputs = np.empty((len(x), self.width), np.float32)
         for block, given in self._blocks(parameters, x):
             outputs[block] = self.objective.flat(given).cpu().numpy()
         return outputs
@@ -291,7 +320,7 @@ class Network(Model):
     def evaluate(
         self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray, batch_size: int | None = None
     ) -> tuple[np.ndarray, Arrays]:
-        outputs, scores = np.empty((len(x), self._width), np.float32), Arrays()
+        outputs, scores = np.empty((len(x), self.width), np.float32), Arrays()
         for block, given in self._blocks(parameters, x, batch_size if self.mixing.sized else None):
             outputs[block] = self.objective.flat(given).cpu().numpy()
             for name, values in self._own_scores(given, self.labels(y[block])).items():
@@ -326,6 +355,22 @@ class Network(Model):
                 block = slice(first, first + step)
                 yield block, self.module(self.rows(x[block]).clone())
 
+    def batch_loss(self, x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Any]:
+        """From each row's weight in the mean. With the outputs."""
+        if not self._takes_labels:
+            outputs = self.module(x)
+            return self.objective.total(outputs, y, weights), outputs
+        if self.schema.predicts_next:  # it moves them by one place itself
+            y = torch.cat([torch.full_like(y[:, :1], NO_LABEL), y[:, :-1]], dim=1)
+        loss, outputs = self.module(x, labels=y)
+        return loss * (weights[0] * len(y)), outputs
+
+    def released(self, parameters: np.ndarray) -> nn.Module:
+        """The module with that vector, for the user to keep. This Network is used up."""
+        self.load(self.tensor(parameters))
+        calling.remove_hooks(self.module)
+        return self.module.eval()
+
     def penalty(self, rows: Tensor) -> Tensor:
         """The module's `penalty`, for a row of trainable parameters for each client."""
         penalty: Any = self.module.penalty
@@ -337,6 +382,16 @@ class Network(Model):
     @property
     def has_penalty(self) -> bool:
         return callable(getattr(self.module, "penalty", None))
+
+
+def _first_look(module: nn.Module) -> tuple[isolation.Parts, dict[str, int]]:
+    """Of a module that was made with another seed: its parts, and its frozen weights' checksums."""
+    frozen = {
+        name: checksum(weights.detach().float().cpu().numpy())
+        for name, weights in module.named_parameters(remove_duplicate=False)
+        if not (weights.requires_grad or nn.parameter.is_lazy(weights))
+    }
+    return isolation.watched(module), frozen
 
 
 def _unfit(name: str, outputs: Any, schema: Schema) -> InputError:

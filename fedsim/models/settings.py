@@ -29,6 +29,8 @@ class LinearModel(Model):
     """Linear, logistic or softmax regression. One output makes the vector (slopes, intercept)."""
 
     def __init__(self, schema: Schema, device: str) -> None:
+        if schema.parts:
+            raise InputError("model=linear can't take rows of several tensors. Give a module.")
         if schema.target_shape and schema.outputs != schema.task.places:
             raise InputError(
                 "model=linear can't give several classes for each of a row's labels. "
@@ -99,6 +101,7 @@ class Start:
     folder: Path
     tensors: Arrays
     schema: Schema
+    left_out: dict[str, int]
 
     @classmethod
     def read(cls, folder: Path) -> "Start":
@@ -107,11 +110,11 @@ class Start:
                 f"init={folder} is not a finished run. Name a run folder that has a summary.json."
             )
         tensors, notes = files.read_arrays(folder / "model.safetensors")
-        return cls(folder, tensors, Schema(**notes["schema"]))
+        return cls(folder, tensors, Schema(**notes["schema"]), notes.get("left_out", {}))
 
     @property
     def checksum(self) -> int:
-        return files.checksum({}, self.tensors)
+        return files.checksum(self.left_out, self.tensors)
 
     def encoding_for(self, new: Schema) -> Schema:
         """The earlier run's schema, with what a constant would predict for the new rows."""
@@ -138,6 +141,8 @@ def _difference(old: Schema, new: Schema) -> str | None:
 
     if kinds(old) != kinds(new) or (not old.columns and old.shape != new.shape):
         return f"its inputs were {listed(old.columns, 20) or tuple(old.shape)}"
+    if [*map(list, old.parts or ())] != [*map(list, new.parts or ())]:
+        return f"its rows had the parts {listed(name for name, *_ in old.parts or ()) or 'none'}"
     if (old.design or new.design) and not (new.design and set(new.terms) <= set(old.terms)):
         return f"its terms were {listed(old.terms, 20)}"
     if old.target_shape != new.target_shape or (old.classes is None) != (new.classes is None):

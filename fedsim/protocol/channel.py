@@ -32,9 +32,12 @@ TIMEOUT = 3600.0  # seconds
 
 
 class Channel:
-    def __init__(self, grid: Grid, bounds: np.ndarray) -> None:
-        """The node with the i-th lowest id hosts the clients from bounds[i] up to bounds[i + 1]."""
-        self.grid = grid
+    def __init__(self, grid: Grid, bounds: np.ndarray, counts_clients: bool = True) -> None:
+        """The node with the i-th lowest id hosts the clients from bounds[i] up to bounds[i + 1].
+
+        If it `counts_clients`, it counts bytes as if each client were on a node of its own.
+        """
+        self.grid, self._counts_clients = grid, counts_clients
         self.everyone = np.arange(bounds[-1])
         self._bounds = bounds
         self._nodes = sorted(grid.get_node_ids())
@@ -44,8 +47,7 @@ class Channel:
         self.accepted = dict.fromkeys(self._nodes, -1)
         self.malformed = 0  # replies so far
         self.unanswered = 0  # messages so far
-        # In arrays, by clients, as if each were on a node of its own.
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_sent = self.bytes_received = 0  # by the clients, in arrays
         # By node, under OWN_MODELS: the models that it got, and its clients' uses of them.
         self._used: dict[int, tuple[np.ndarray, int]] = {}
 
@@ -66,7 +68,9 @@ class Channel:
         for node, ids in self._asked.items():
             rows = {name: array[ids] for name, array in request.rows.items()}
             own = self._narrow(node, request["models"], rows) if is_sparse else {}
-            self.bytes_received += len(ids) * shared_bytes + (0 if is_sparse else _bytes(rows))
+            self.bytes_received += self._copies(ids) * shared_bytes + (
+                0 if is_sparse else _bytes(rows)
+            )
             arrays = to_record(join_rows(own, rows | {"id": ids}))
             arrays.update(shared)
             serials = {"request": self._serial, "accepted": self.accepted[node]}
@@ -74,10 +78,14 @@ class Channel:
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
 
+    def _copies(self, clients: np.ndarray) -> int:
+        return len(clients) if self._counts_clients else 1
+
     def _narrow(self, node: int, models: np.ndarray, rows: Arrays) -> Arrays:
         """The models that the node's clients have weight in. Its weights are narrowed to those."""
         counts = np.count_nonzero(rows["weights"], axis=0)
-        used, uses = counts > 0, int(counts.sum())
+        used = counts > 0
+        uses = int((counts if self._counts_clients else used).sum())
         self._used[node], rows["weights"] = (used, uses), rows["weights"][:, used]
         self.bytes_received += uses * (models[0].nbytes + rows["weights"].itemsize)
         return {"models": models if used.all() else models[used]}
@@ -114,7 +122,7 @@ class Channel:
                     self.accepted[node] = self._serial
                 # `array_records` makes a reference cycle, which would keep the arrays alive.
                 sums, rows = split_rows(from_record(cast(ArrayRecord, answered[node]["arrays"])))
-                sent = unpack_narrow(sums, numbers) * len(clients)
+                sent = unpack_narrow(sums, numbers) * self._copies(clients)
                 if node in self._used:
                     used, uses = self._used[node]
                     update = np.zeros((len(used), sums["update"].shape[1]), sums["update"].dtype)

@@ -84,6 +84,7 @@ class Reply:
         clients: Who answered, in the order of the rows. The core fills it in.
         terms: Arrays with a row for each unit, of which the server gets only the sum. In a phase
             that is declared for privacy, they are clipped first, and nothing else is sent.
+        weights: Each unit's in the sums of the terms. Under privacy, all weigh the same.
 
     Example:
         >>> Reply({"weight": 2}, updates=np.ones((2, 3))).terms["update"].shape
@@ -95,6 +96,7 @@ class Reply:
     state: Arrays
     clients: np.ndarray
     terms: Arrays
+    weights: np.ndarray | None
 
     def __init__(
         self,
@@ -104,7 +106,9 @@ class Reply:
         state: Arrays | None = None,
         clients: np.ndarray | None = None,
         terms: Arrays | None = None,
+        weights: np.ndarray | None = None,
     ) -> None:
+        self.weights = weights
         self.sums, self.rows, self.state = sums or {}, rows or {}, state or {}
         self.clients = np.empty(0, np.int64) if clients is None else clients
         self.terms = (terms or {}) | ({} if updates is None else {"update": updates})

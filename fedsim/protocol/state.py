@@ -3,6 +3,7 @@
 import os
 import shutil
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedsim.base.errors import InputError, listed
 
 UNCHANGED = -1  # as a slot: the client still has the initial state
 UNKNOWN = -1  # as a slot's checksum
+DOOR = "door."  # begins the name of a state that a stage keeps, and the method doesn't see
 
 
 class ClientStates:
@@ -24,6 +26,7 @@ class ClientStates:
 
     def __init__(self, initial: Arrays, clients: int) -> None:
         self._clients, self._initial = clients, initial
+        self._own = [name for name in initial if not name.startswith(DOOR)]
         self._current = np.full(clients, UNCHANGED)
         self._pending: list[tuple[np.ndarray, np.ndarray]] = []
         self._pending_request = -1
@@ -40,10 +43,10 @@ class ClientStates:
     def changed(self) -> bool:
         return bool(self._pending)
 
-    def read(self, clients: np.ndarray) -> Arrays:
-        """A copy, which the caller may change."""
+    def read(self, clients: np.ndarray, names: Iterable[str] | None = None) -> Arrays:
+        """A copy, which the caller may change. By default, of the method's own state."""
         slots = self._current[clients] if self._initial else clients
-        state = {name: self._read(name, slots) for name in self._initial}
+        state = {name: self._read(name, slots) for name in (self._own if names is None else names)}
         for name, rows in state.items():
             rows[slots == UNCHANGED] = self._initial[name]
         return state
@@ -53,12 +56,14 @@ class ClientStates:
         now, spare = self._current[clients], self._spare(clients)
         if not (_is_run(now) and _is_run(spare)):
             return self._copy_and_room(clients)
-        old, new = ({n: rows[_span(s)] for n, rows in self._rows.items()} for s in (now, spare))
+        old, new = ({n: self._rows[n][_span(s)] for n in self._own} for s in (now, spare))
         return old, new
 
     def stage(self, clients: np.ndarray, state: Arrays) -> None:
-        if state.keys() != self._initial.keys():
-            raise ValueError(f"A reply's state must hold {list(self._initial)}, not {list(state)}.")
+        own = [name for name in state if not name.startswith(DOOR)]
+        if own and set(own) != set(self._own):
+            raise ValueError(f"A reply's state must hold {self._own}, not {own}.")
+        state = state | self.read(clients, self._initial.keys() - state.keys())
         slots = self._spare(clients)
         for name, rows in state.items():
             self._write(name, slots, rows)
@@ -66,7 +71,7 @@ class ClientStates:
 
     def snapshot(self) -> Arrays:
         """What a checkpoint must hold, with a row for each client."""
-        return self.read(np.arange(self._clients))
+        return self.read(np.arange(self._clients), self._initial)
 
     def restore(self, snapshot: Arrays) -> None:
         self._current = np.arange(self._clients)

@@ -194,7 +194,7 @@ def read_clients(run: Run) -> pd.DataFrame:
 TARGET = "._target_"
 # They don't make a new case.
 IDLE = ("seed", "out", "workdir", "evaluate_every", "experiment", "tensorboard")
-ABOUT_THE_QUESTION = ("data.", "partition.", "privacy.epsilon")
+ABOUT_THE_QUESTION = ("data.", "partition.", "attack.", "privacy.epsilon")
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Case:

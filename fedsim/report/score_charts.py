@@ -68,6 +68,7 @@ def _difference_panel(study: RunSet, ranking: Ranking, notes: list[str]) -> Axes
 # -- Learning curves, with bands over seeds.
 
 MOST_POINTS = 400  # of a line
+AXES = {"round": "round", "bytes_up": "megabytes uploaded", "clock": "simulated seconds"}
 TRAINING = ("error", "gradient_norm", "log_likelihood", "train_loss", "deviance")
 
 
@@ -75,6 +76,8 @@ def curve_charts(study: RunSet) -> Iterator[Chart]:
     """The scores; and what training logs, if no score is logged or nothing is compared."""
     scores = dict.fromkeys([study.metric.removeprefix("result."), study.usual_metric])
     found = [chart for column in scores if (chart := _chart(study, column))]
+    for axis in ("bytes_up", "clock") if len(study.experiments) > 1 else ("clock",):
+        found += filter(None, [_chart(study, next(iter(scores)), axis)])
     for column in TRAINING:
         wanted = column not in scores and (not found or len(study.experiments) == 1)
         if wanted and (chart := _chart(study, column)):
@@ -82,12 +85,12 @@ def curve_charts(study: RunSet) -> Iterator[Chart]:
     yield from found
 
 
-def _chart(study: RunSet, column: str) -> Chart | None:
+def _chart(study: RunSet, column: str, axis: str = "round") -> Chart | None:
     notes: list[str] = []
     cases = {}
     for title, experiments in study.panels(notes).items():
         shown = capped(experiments, MOST_SERIES, "methods", notes)
-        bands = {each.method: _band(each, column, notes) for each in shown}
+        bands = {each.method: _band(each, column, axis, notes) for each in shown}
         if bands := {method: band for method, band in bands.items() if len(band)}:
             cases[title] = bands
     every = [band for bands in cases.values() for band in bands.values()]
@@ -96,7 +99,9 @@ def _chart(study: RunSet, column: str) -> Chart | None:
 
     values = pd.concat(every).to_numpy().ravel()
     log = drawing.suits_log(values) and not study.rises(column)
-    panels = [_curve_panel(study, title, column, bands, log) for title, bands in cases.items()]
+    panels = [
+        _curve_panel(study, title, column, axis, bands, log) for title, bands in cases.items()
+    ]
     if study.same_units:
         drawing.share_scale(panels, "y")
     caption = f"How {column} changed as training went on. {study.explained(column)}"
@@ -107,13 +112,17 @@ def _chart(study: RunSet, column: str) -> Chart | None:
         )
     if any(len(band) == 1 for band in every):
         caption += " A dotted level is a method that was scored only once."
+    if axis != "round":
+        return Chart(
+            f"curve-{column}-{axis}", f"{column} against {AXES[axis]}", caption, panels, notes
+        )
     return Chart(f"curve-{column}", f"Learning curve: {column}", caption, panels, notes)
 
 
-def _band(experiment: Experiment, column: str, notes: list[str]) -> pd.DataFrame:
-    """The mean, min and max over seeds, by round."""
+def _band(experiment: Experiment, column: str, axis: str, notes: list[str]) -> pd.DataFrame:
+    """The mean, min and max over seeds, along the axis."""
     entries = capped(experiment.entries, MOST_SEEDS, "seeds", notes)
-    logs = [log for entry in entries if len(log := _logged(entry.run, column))]
+    logs = [log for entry in entries if len(log := _along(entry.run, column, axis))]
     if not logs:
         return pd.DataFrame()
     seeds = pd.concat(logs, axis=1).sort_index().ffill().dropna()
@@ -122,6 +131,16 @@ def _band(experiment: Experiment, column: str, notes: list[str]) -> pd.DataFrame
         if (note := f"Long curves are drawn through {MOST_POINTS} of their rounds.") not in notes:
             notes.append(note)
     return pd.DataFrame({name: getattr(seeds, name)(axis=1) for name in ("mean", "min", "max")})
+
+
+def _along(run: Run, column: str, axis: str) -> pd.Series:
+    logged, history = _logged(run, column), read_history(run)
+    if axis == "round":
+        return logged
+    if axis not in history or history[axis].isna().any():
+        return logged[:0]
+    places = history[axis].cumsum() / 1e6 if axis == "bytes_up" else history[axis]
+    return logged.groupby(dict(zip(history["round"], places, strict=True))).last()
 
 
 def _logged(run: Run, column: str) -> pd.Series:
@@ -134,8 +153,8 @@ def _logged(run: Run, column: str) -> pd.Series:
     return pd.to_numeric(pd.Series(values), errors="coerce").dropna()
 
 
-def _curve_panel(study: RunSet, title: str, column: str, bands: dict, log: bool) -> Axes:
-    axes, lines = drawing.panel(title, "round", column), {}
+def _curve_panel(study: RunSet, title: str, column: str, axis: str, bands: dict, log: bool) -> Axes:
+    axes, lines = drawing.panel(title, AXES[axis], column), {}
     if log:
         drawing.log_scale(axes, "y")
     for method, band in bands.items():
@@ -148,7 +167,11 @@ def _curve_panel(study: RunSet, title: str, column: str, bands: dict, log: bool)
         axes.fill_between(
             band.index, band["min"], band["max"], color=look["color"], alpha=0.18, linewidth=0
         )
-    drawing.whole_ticks(axes)
+    ends = [band.index[-1] for band in bands.values()]
+    if axis == "round":
+        drawing.whole_ticks(axes)
+    elif max(ends) > 5 * min(ends) > 0:
+        drawing.log_scale(axes, "x")
     drawing.legend(axes, lines)
     return axes
 

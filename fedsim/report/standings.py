@@ -132,7 +132,7 @@ def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
 
 
 def _question(row: Row) -> Hashable:
-    keys = [key for key in row.case if key.startswith(("data", "partition"))]
+    keys = [key for key in row.case if key.startswith(("data", "partition", "attack"))]
     return frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
 
 

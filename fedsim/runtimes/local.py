@@ -107,6 +107,9 @@ class LocalRuntime(Simulation):
     def __post_init__(self) -> None:
         self.hosted: list[Node] = []
 
+    def check_given_objects(self) -> None:
+        pass
+
     @contextmanager
     def session(self) -> Iterator[None]:
         try:

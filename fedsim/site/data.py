@@ -232,7 +232,7 @@ class SiteData:
         else:
             encoder = Path(getattr(self._config.data, "encoder", "")).name
             origin = f" from {encoder}" if encoder else ""
-            columns = {"a row": f"of shape {x.shape[1:]}{origin}"}
+            columns = {"a row": f"of shape {x.dtype if x.dtype.names else x.shape[1:]}{origin}"}
         outline = {
             "names": self.names.tolist(),
             "trained": self._trained,

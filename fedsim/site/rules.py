@@ -109,7 +109,8 @@ class Disclosure:
             fix = "Hold out fewer rows, leave out columns with missing cells, or leave the site out"
             raise self._refusal("The split leaves it", fix, "training rows")
         sampled = not isinstance(config.participation, All) or config.participation.dropout
-        if config.make_client().sends_rows or (sampled and config.strategy.unit == "client"):
+        is_apart = config.make_client().sends_rows or config.update_steps.sends_each
+        if is_apart or (sampled and config.strategy.unit == "client"):
             self._check_clients(train.sizes)
         self._check_cells(parts)
         if config.make_client().declaration.sends_own_moments:

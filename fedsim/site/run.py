@@ -237,7 +237,11 @@ class SiteRun:
                 f"{type(client).__name__}.fit could send what its rules never see. Write the "
                 "client with `train` and other phases, and leave `fit` as it is."
             )
-        if sends_unallowed_rows(site, client):
+        if config.update_steps.attack is not None:
+            raise InputError("It runs no attacks. Simulate them with runtime=local.")
+        if sends_unallowed_rows(site, client) or (
+            config.update_steps.sends_each and not site.allow_rows
+        ):
             raise InputError(ROWS_REFUSED)
         self._allows_rows = site.allow_rows or client.sends_rows
         self._by_client = client.sends_rows and not site.allow_rows
@@ -363,7 +367,13 @@ class SiteRun:
         self._total_rows = step["total_rows"]
         if self._in_force:
             self._in_force.check_batches(self._train_rows, self._total_rows)
-        return self._node.encode({}, step)
+        reply = self._node.encode({}, step)
+        if self._node.client.site.model.summed_metrics and self._least_scored > 1:
+            raise InputError(
+                "The states of a module's summed_metrics can count single rows. Take them out, or "
+                "have its operator set `allow_rows: true` and `min_cell: null` in site.yaml."
+            )
+        return reply
 
     def _begin(self, step: dict[str, Any], replayed: bool) -> dict[str, Any]:
         client, run = self._node.client, step["run"]
@@ -392,7 +402,7 @@ class SiteRun:
         # A replayed step still says `fresh`, though the run is under way.
         new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
         self._clients = len(client.site.train.sizes)
-        self._states = LastingStates(client.initial_state(), self._clients, folder)
+        self._states = LastingStates(self._node.initial_state(), self._clients, folder)
         private = None
         if plan is not None:
             self._mechanism = Mechanism(plan, 0, folder, new)

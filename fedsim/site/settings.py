@@ -168,7 +168,7 @@ PATHS = ("path", "test_path", "client_file")
 # How a file is written is the site's own affair. With these a run could give a column another's
 # name, or pass a row off as the header.
 FORMS = {"columns", "delimiter", "decimal", "thousands", "encoding", "header_line", "sheet"}
-FORMS |= {"date_format", "download", "device"}
+FORMS |= {"date_format", "download", "device", "lazy", "workers"}
 CODE = ("factory", "transform")
 # Only the operator may set these: they name code to run, a folder to load, or the values that
 # become clients' names and so leave the site.

@@ -22,10 +22,15 @@ class LocalOptimiser(ABC):
 
     def step(self, parameters: Stack, gradients: Stack) -> None:
         """Changes both in place."""
+        how = self.hyperparameters
+        if how.clip is not None:
+            _clip(gradients, how.clip)
         for place, (weights, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            if self.hyperparameters.weight_decay:
-                gradient.add_(weights, alpha=self.hyperparameters.weight_decay)
-            weights.add_(self.direction(place, gradient), alpha=-self.hyperparameters.lr)
+            if how.optimizer == "adamw":
+                weights.mul_(1 - how.lr * how.weight_decay)
+            elif how.weight_decay:
+                gradient.add_(weights, alpha=how.weight_decay)
+            weights.add_(self.direction(place, gradient), alpha=-how.lr)
 
     @abstractmethod
     def direction(self, place: int, gradient: Tensor) -> Tensor: ...
@@ -76,15 +81,24 @@ class Adam(LocalOptimiser):
         return [*self._m, *self._v, self._steps]
 
 
+def _clip(gradients: Stack, most: float) -> None:
+    """Each client's, as clip_grad_norm_ would."""
+    norms = torch.stack([vector_norm(each.reshape(len(each), -1), dim=1) for each in gradients])
+    factors = (most / (vector_norm(norms, dim=0) + 1e-6)).clamp(max=1)
+    for each in gradients:
+        each.mul_(factors.view(-1, *[1] * (each.dim() - 1)))
+
+
 def for_many(hyperparameters: Hyperparameters, parameters: Stack) -> LocalOptimiser:
-    return (Adam if hyperparameters.optimizer == "adam" else Momentum)(hyperparameters, parameters)
+    return (Momentum if hyperparameters.optimizer == "sgd" else Adam)(hyperparameters, parameters)
 
 
 def for_one(hyperparameters: Hyperparameters, parameters: list[Tensor]) -> torch.optim.Optimizer:
     lr, decay = hyperparameters.lr, hyperparameters.weight_decay
-    if hyperparameters.optimizer == "adam":
-        return torch.optim.Adam(parameters, lr, (hyperparameters.momentum, BETA2), EPSILON, decay)
-    return torch.optim.SGD(parameters, lr, hyperparameters.momentum, weight_decay=decay)
+    if hyperparameters.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr, hyperparameters.momentum, weight_decay=decay)
+    adam = torch.optim.AdamW if hyperparameters.optimizer == "adamw" else torch.optim.Adam
+    return adam(parameters, lr, (hyperparameters.momentum, BETA2), EPSILON, decay)
 
 
 # -- Arithmetic on a row of parameters for each client, on all cores.

@@ -5,7 +5,7 @@ It runs every module that fedsim accepts, and the faster paths are checked again
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from torch import Tensor
 from fedsim.base import console, randomness
 from fedsim.base.devices import seeded, upload
 from fedsim.base.errors import InputError
+from fedsim.data.lazy import LazyRows
 from fedsim.data.rows import CHUNK, Rows
 from fedsim.models.network import Network
 from fedsim.protocol.state import Cohort
 from fedsim.training import optimisers
-from fedsim.training.settings import Draw, Hyperparameters, draws, local_draws
+from fedsim.training.settings import Draw, Hyperparameters, Term, draws, local_draws
 
 # -- A node's training rows as tensors, from which each step takes its batch.
 
@@ -39,15 +40,20 @@ class Batch:
 class Feed:
     def __init__(self, network: Network, rows: Rows, transform: Transform | None) -> None:
         self._network, self.transform = network, transform
-        self.x, self.y = network.rows(rows.x), network.labels(rows.y)
+        self.x = rows.x if isinstance(rows.x, LazyRows) else network.rows(rows.x)
+        self.y = network.labels(rows.y)
 
     def batch(self, draw: Draw) -> Batch:
-        index, shape = upload(draw.rows.ravel(), self.x.device), draw.rows.shape
+        index, shape = upload(draw.rows.ravel(), self.y.device), draw.rows.shape
         room = (len(index), *self.x.shape[1:])
-        x = self._network.empty(room) if self.x.is_floating_point() else self.x.new_empty(room)
-        x = torch.index_select(self.x, 0, index, out=x).view(*shape, *room[1:])
+        if isinstance(self.x, LazyRows):
+            x = self._network.rows(self.x[draw.rows.ravel()])
+        else:
+            x = self._network.empty(room) if self.x.is_floating_point() else self.x.new_empty(room)
+            torch.index_select(self.x, 0, index, out=x)
+        x = x.view(*shape, *room[1:])
         y = self.y.index_select(0, index).view(*shape, *self.y.shape[1:])
-        weights = upload(draw.weights, self.x.device)
+        weights = upload(draw.weights, self.y.device)
         batch = Batch(x, y, weights, draw.counts.tolist(), draw.seeds)
         if self.transform is not None:
             self._augment(batch, self.transform)
@@ -78,6 +84,17 @@ MOST_CHUNKS = 64  # of activations in one pass, which is about a gigabyte
 LONE_VALUE = "Expected more than 1 value per channel"  # as BatchNorm says of a batch of one row
 
 
+class Seen(NamedTuple):
+    """A batch, as a term of the loss gets it."""
+
+    x: Tensor
+    y: Tensor
+    outputs: Any
+
+
+BoundTerm = Callable[[Seen], Tensor]
+
+
 class PlainLoop:
     def __init__(self, network: Network, feed: Feed) -> None:
         self._network, self._feed = network, feed
@@ -98,9 +115,11 @@ class PlainLoop:
             optimiser, seen = optimisers.for_one(hyperparameters, parameters), 0
             anchors = network.views(start).values()
             extra = None if correction is None else network.views(correction[client]).values()
-            for draw in local_draws(cohort[client : client + 1], hyperparameters):
+            alone = cohort[client : client + 1]
+            term = hyperparameters.term and self._bound(hyperparameters.term, alone)
+            for draw in local_draws(alone, hyperparameters):
                 seen += draw.counts[0]
-                if (loss := self._backward(draw)) is None:
+                if (loss := self._backward(draw, term)) is None:
                     continue
                 losses[client] += loss * draw.counts[0]
                 for weights, anchor in (
@@ -109,6 +128,8 @@ class PlainLoop:
                     _add_to_gradient(weights, hyperparameters.mu * (weights.detach() - anchor))
                 for weights, more in zip(parameters, extra or (), strict=False):
                     _add_to_gradient(weights, more)
+                if hyperparameters.clip is not None:
+                    torch.nn.utils.clip_grad_norm_(parameters, hyperparameters.clip)
                 optimiser.step()
             torch.sub(_flat(network.live()), start, out=changes[client])
             losses[client] /= seen
@@ -125,30 +146,36 @@ class PlainLoop:
             gradients[client] = gradient_and_buffer_changes(self._network, at)
         return gradients, losses
 
-    def _backward(self, draw: Draw) -> float | None:
+    def _bound(self, term: Term, client: Cohort) -> BoundTerm:
+        state = {name: rows[0] for name, rows in client.state.items()}
+        return lambda batch: term(self._network.module, batch, state)
+
+    def _backward(self, draw: Draw, term: BoundTerm | None = None) -> float | None:
         """Leaves the gradients in the module. None if the batch is skipped."""
         network = self._network
         network.module.zero_grad()
         width = max(64, MOST_CHUNKS * CHUNK // network.numbers_per_row)
         if (rows := int(draw.counts[0])) <= width:
-            return backward(network, self._feed.batch(draw.part(0, rows)))
+            return backward(network, self._feed.batch(draw.part(0, rows)), term=term)
         if not self._warned:
             self._warned = True
             console.warn(
                 f"A batch of {rows:,} rows is too large, and is taken {width:,} rows at a time. "
                 "A layer that mixes rows, such as BatchNorm, sees only so many. Set a batch_size."
             )
-        loss = backward(network, self._feed.batch(draw.part(0, width))) or 0.0
+        loss = backward(network, self._feed.batch(draw.part(0, width)), term=term) or 0.0
         # Only the first slice moves the buffers, or each would take a whole step.
         buffers = [each.clone() for each in network.live()[network.trainable_tensors :]]
         for first in range(width, rows, width):
             batch = self._feed.batch(draw.part(first, min(width, rows - first)))
-            loss += backward(network, batch, penalised=False) or 0.0
+            loss += backward(network, batch, penalised=False, term=term) or 0.0
         _put_back(network, buffers)
         return loss
 
 
-def backward(network: Network, batch: Batch, penalised: bool = True) -> float | None:
+def backward(
+    network: Network, batch: Batch, penalised: bool = True, term: BoundTerm | None = None
+) -> float | None:
     """For the first client of a batch. None if BatchNorm can't train on its single row."""
     rows, seed = batch.real_rows[0], batch.seeds[0]
     x, y, weights = batch.x[0, :rows], batch.y[0, :rows], batch.weights[0, :rows]
@@ -158,12 +185,14 @@ def backward(network: Network, batch: Batch, penalised: bool = True) -> float | 
         network.module.train()
     with seeded(seed, network.device), randomness.global_seed(seed, network.effects.draws):
         try:
-            loss = network.objective.total(network.module(x), y, weights)
+            loss, outputs = network.batch_loss(x, y, weights)
         except ValueError as error:
             if rows > 1 or LONE_VALUE not in str(error):
                 raise
             _put_back(network, buffers)
             return None
+        if term is not None:
+            loss = loss + term(Seen(x, y, outputs)).mean() * (weights[0] * rows)
         if penalised and network.has_penalty:
             vector = torch.cat([each.reshape(1, -1) for each in tensors[:count]], 1)
             loss = loss + network.penalty(vector)[0]

@@ -1,28 +1,34 @@
 """How a client trains locally, and which rows it takes in each step. Nothing here needs torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
 from fedsim.base import randomness
 from fedsim.base.errors import InputError
-from fedsim.base.settings import Count, Fraction, NonNegative
+from fedsim.base.settings import Count, Fraction, NonNegative, Positive, Share
 from fedsim.protocol.state import Cohort
 
 
 class Local(BaseModel, extra="forbid", frozen=True):
     """`strategy.local`. The keys are explained in conf/strategy/_local_sgd.yaml."""
 
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: Fraction | None = None
     weight_decay: NonNegative = 0.0
     steps: Count | None = None
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
+    decay: Share | None = None
+    clip: Positive | None = None
+
+
+Term = Callable[[Any, Any, dict[str, np.ndarray]], Any]  # of the module, a batch and a state
+USUAL_DECAY = 0.99
 
 
 class Sgd(Protocol):
@@ -43,24 +49,28 @@ class Hyperparameters:
     lr: float
     momentum: float  # for Adam, β₁
     weight_decay: float
+    clip: float | None
     mu: float
     epochs: int
     steps: int | None
     batch_size: int | None
     shuffle: bool
     least_rows: int = 1  # to which an epoch's last batch is filled up
+    term: Term | None = None
 
     @classmethod
     def of(cls, how: Sgd, round_: int, rounds: int, least_rows: int = 1) -> "Hyperparameters":
         local = local_settings(how)
         done = min(max(round_ - 1, 0) / rounds, 1)
         rates = {"constant": 1, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
-        usual_momentum = 0.9 if local.optimizer == "adam" else 0.0
+        rates["exponential"] = (local.decay or USUAL_DECAY) ** max(round_ - 1, 0)
+        usual_momentum = 0.0 if local.optimizer == "sgd" else 0.9
         return cls(
             optimizer=local.optimizer,
             lr=how.lr * rates[local.schedule],
             momentum=usual_momentum if local.momentum is None else local.momentum,
             weight_decay=local.weight_decay,
+            clip=local.clip,
             mu=how.mu,
             epochs=how.epochs,
             steps=local.steps,
@@ -71,7 +81,7 @@ class Hyperparameters:
 
     @property
     def is_plain_sgd(self) -> bool:
-        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay)
+        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.clip)
 
 
 def check_batch_size(batch_size: int | None, least_rows: int) -> None:
@@ -88,6 +98,10 @@ def local_settings(how: object) -> Local:
         return _DEFAULTS
     if local.steps is not None and getattr(how, "epochs", 1) != 1:
         raise InputError("strategy.local.steps takes the place of strategy.epochs. Set only one.")
+    if local.decay is not None and local.schedule != "exponential":
+        raise InputError(
+            "strategy.local.decay needs strategy.local.schedule=exponential. Add that."
+        )
     return local
 
 

@@ -3,18 +3,27 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.data.rows import Rows
 from fedsim.models.network import Network
 from fedsim.protocol.state import Cohort
 from fedsim.training.batched import BatchedLoop
 from fedsim.training.examples import PerExample, per_example
+from fedsim.training.frozen import FrozenCopies
 from fedsim.training.plain import Feed, PlainLoop, Transform
-from fedsim.training.settings import BufferChanges, Hyperparameters, Sgd, check_batch_size, draws
+from fedsim.training.settings import (
+    BufferChanges,
+    Hyperparameters,
+    Sgd,
+    Term,
+    check_batch_size,
+    draws,
+)
 from fedsim.training.trial import choose_path
 
 
@@ -38,7 +47,9 @@ class Trainer:
         self.network, self._rows, self._rounds = network, rows, rounds
         self._feed = Feed(network, rows, transform)
         self._kernel = choose_path(network, protects).kernel
-        self._loop: PlainLoop | BatchedLoop = PlainLoop(network, self._feed)
+        self._plain = PlainLoop(network, self._feed)
+        self._loop: PlainLoop | BatchedLoop = self._plain
+        self._frozen: FrozenCopies | None = None
         if self._kernel is not None:
             self._loop = BatchedLoop(self._kernel, self._feed)
         self._buffers: BufferChanges | None = None
@@ -51,6 +62,7 @@ class Trainer:
         *,
         correction: np.ndarray | None = None,
         steps: np.ndarray | int | None = None,
+        term: Term | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each client's change of parameters, and its mean loss on the way.
 
@@ -60,17 +72,22 @@ class Trainer:
             how: Any object with `lr`, `epochs`, `batch_size`, `shuffle` and `mu`.
             correction: Added to the gradient in every step: one vector, or a row for each client.
             steps: How many each client takes, in place of `epochs`: one number, or one for each.
+            term: Added to each batch's loss, as `term(module, batch, state)`. The batch has `x`,
+                `y` and the module's `outputs`, and the state is that client's.
 
         Example:
             changes, losses = self.trainer.sgd(request["parameters"], cohort, how=self)
         """
-        hyperparameters = self._hyperparameters(how, cohort)
+        hyperparameters, loop = self._hyperparameters(how, cohort), self._loop
+        if term is not None:
+            hyperparameters, loop = replace(hyperparameters, term=term), self._plain
+            self._frozen = self._frozen or FrozenCopies(self.network)
         extra = None if correction is None else self._each(correction, cohort)
         starts = self._each(start, cohort)
         if self._buffers is not None:
             self._buffers.are_the_methods = True
         if steps is None:
-            changes, losses = self._loop.sgd(starts, cohort, hyperparameters, extra)
+            changes, losses = loop.sgd(starts, cohort, hyperparameters, extra)
             return changes.cpu().numpy(), losses
         counts = np.broadcast_to(steps, len(cohort))
         if counts.dtype.kind not in "iu" or (counts < 1).any():
@@ -79,10 +96,22 @@ class Trainer:
         for count in np.unique(counts).tolist():
             alike = np.flatnonzero(counts == count)
             theirs = None if extra is None else extra[alike]
-            changes[alike], losses[alike] = self._loop.sgd(
+            changes[alike], losses[alike] = loop.sgd(
                 starts[alike], cohort[alike], replace(hyperparameters, steps=count), theirs
             )
         return changes.cpu().numpy(), losses
+
+    def frozen(self, parameters: np.ndarray) -> nn.Module:
+        """A copy of the module with those parameters, as it is evaluated, which doesn't train.
+
+        Args:
+            parameters: One vector.
+
+        Example:
+            teacher = self.trainer.frozen(request["parameters"])
+        """
+        self._frozen = self._frozen or FrozenCopies(self.network)
+        return self._frozen.at(parameters)
 
     def steps(self, cohort: Cohort, how: Sgd) -> np.ndarray:
         """How many steps each client takes in `sgd`.
@@ -154,10 +183,9 @@ class Trainer:
             by_row = self.network.row_losses(at, rows.x, rows.y)
         else:
             at = np.broadcast_to(at, (len(cohort), at.shape[-1]))
-            pieces = zip(
-                at, *(np.split(a, rows.offsets[1:-1]) for a in (rows.x, rows.y)), strict=True
-            )
-            by_row = np.concatenate([self.network.row_losses(*piece) for piece in pieces])
+            pieces = zip(at, starmap(slice, pairwise(rows.offsets)), strict=True)
+            losses = [self.network.row_losses(own, rows.x[s], rows.y[s]) for own, s in pieces]
+            by_row = np.concatenate(losses)
         return np.bincount(rows.owners, by_row, len(cohort)) / np.maximum(cohort.sizes, 1)
 
     def row_terms(self, at: np.ndarray, rows: Cohort) -> tuple[Any, np.ndarray]:

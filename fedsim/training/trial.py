@@ -244,6 +244,8 @@ def _chosen(network: Network) -> TrainingPath:
 def _obstacles(network: Network) -> Iterator[str]:
     """To any kernel."""
     module, effects = network.module, network.effects
+    if network.is_adapted:
+        yield "it takes several tensors, or gives a dict"
     if has_global_hooks():
         yield "there are hooks on all modules"
     for name, layer in module.named_modules():

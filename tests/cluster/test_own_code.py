@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fedsim import InputError
-from fedsim.compare.store import code_digests
+from fedsim.comparisons.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
 from fedsim.site.data import SiteData

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import fedsim
 from fedsim.cli import main
-from fedsim.report import drawing, page
+from fedsim.report import latex, page
 from fedsim.report.runs import Entry, RunSet
 from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
@@ -87,7 +87,7 @@ def test_the_interval_is_near_the_one_from_all_the_rows(compare, capsys):
     by_client = pd.read_csv("out/by_client.csv")
     expected = errors[0].groupby(test["site"].replace("=west", "'=west")).mean()
     assert by_client.set_index("client")["glm"].to_dict() == pytest.approx(expected.to_dict())
-    assert r"test\_mse & difference & 95\% interval" in Path("out/table.tex").read_text()
+    assert r"Test MSE & Difference & 95\% interval" in Path("out/table.tex").read_text()
 
 
 def test_classes_get_brier_calibration_and_delongs_interval(compare):
@@ -266,7 +266,7 @@ def test_rivals_share_the_question_and_the_budget(compare):
 
 
 def test_names_stay_text_in_latex():
-    text = drawing.tabular(pd.DataFrame({"ε": [r"[1] \input{x} 5% & $a_b$ #~^"]}))
+    text = latex.tabular(pd.DataFrame({"ε": [r"[1] \input{x} 5% & $a_b$ #~^"]}))
     assert r"$\varepsilon$ \\" in text
     assert (
         r"{[}1{]} \textbackslash{}input\{x\} 5\% \& \$a\_b\$ \#\textasciitilde{}\textasciicircum{}"

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedsim.cli import main
-from fedsim.compare.design import design
+from fedsim.comparisons.design import design
 from fedsim.config.checking import load_config
 from fedsim.config.options import option_files
 from fedsim.config.overrides import as_words

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.compare.comparison import compare
-from fedsim.compare.design import design
+from fedsim.comparisons.comparison import compare
+from fedsim.comparisons.design import design
 from tests.support.own_files import write
 
 TABLE = ["data=csv", "data.path=t.csv", "data.client=site", "seed=0", "out=1.10"]

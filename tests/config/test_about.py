@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import fedsim
-from fedsim.compare.design import design
-from fedsim.compare.suitable import with_suitable_methods
+from fedsim.comparisons.design import design
+from fedsim.comparisons.suitable import with_suitable_methods
 from fedsim.config import catalogue, overrides
 from fedsim.config.checking import check, load_config
 from fedsim.config.overrides import as_words

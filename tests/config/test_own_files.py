@@ -4,7 +4,7 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.compare.design import design
+from fedsim.comparisons.design import design
 from fedsim.config.checking import load_config
 from tests.support.own_files import write
 

@@ -69,6 +69,7 @@ METHODS = {
     "fedadam": Method(NETWORK, is_private=True),
     "fedavg": Method(CLASS, is_private=True),
     "fedavgm": Method(NUMBER, is_private=True),
+    "fedbuff": Method(NUMBER, no_masks="would show the clients' sizes"),
     "fedem": Method(
         f"{NUMBER} strategy.components=2 strategy.starts=3",
         EXACT,
@@ -98,6 +99,8 @@ FORMS = {
     "fedadam with absentees": Method(f"{NETWORK} {SOME}"),
     "clip21_sgd2m with a leak": Method(f"{CLASS} {SOME} strategy.leak=0.2"),
     "qagg of models": Method(f"{NETWORK} strategy.D=20 strategy.mix=models"),
+    "scaffold with top_k": Method(f"{NETWORK} {SOME} compression=top_k compression.share=0.5"),
+    "clip21_sgd2m under attack": Method(f"{CLASS} attack=noise aggregate=krum clock=simulated"),
     "local network": Method(f"{NETWORK} participation=uniform"),
     "clip21_sgd2m by row": Method(
         f"{GENERATED} {NOISE}=gaussian privacy.unit=example participation=poisson", 1e-6
@@ -110,6 +113,8 @@ FORMS = {
     ),
     "glm in private": Method(f"{CLASS} {BOUNDS} {NOISE}=gaussian rounds=null"),
 }
+WITHOUT_UPDATES = {"blend", "cox", "dp_sgd", "fedem", "finetune", "flower", "glm", "ifca", "local"}
+WITHOUT_UPDATES |= {"mixed", "oracle", "pooled", "qagg"}
 ALL = METHODS | FORMS
 ON_TABLES = [name for name, method in METHODS.items() if method.words.startswith(TABLE)]
 
@@ -250,6 +255,16 @@ def test_its_folder_predicts_what_its_clients_scored(trials, name):
 def test_without_a_private_form_it_refuses_privacy(trials, run, name):
     with pytest.raises(fedsim.InputError, match="no private form"):
         run(trials.words(name), f"{NOISE}=gaussian")
+
+
+@each(METHODS)
+def test_it_takes_compression_if_it_sends_updates_and_refuses_it_at_once_if_not(trials, run, name):
+    words = f"{trials.words(name)} compression=quantise compression.bits=16"
+    if name in WITHOUT_UPDATES:
+        with pytest.raises(fedsim.InputError, match="can't have compression="):
+            load_config(words.split())
+    else:
+        assert_same_model(trials.first(name)[0], run(words), 1e-3)
 
 
 @cache  # composing a config takes far longer than checking it

@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import norm
 
 import fedsim
-from fedsim.compare.store import code_digests
+from fedsim.comparisons.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.engine.experiment import resume
 from fedsim.stats import cox

@@ -37,3 +37,16 @@ def run(tmp_path):
 def eager_checkpoints(monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1e9)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """As `run`, for a module and data from Python, with the batches of tests.support.loops."""
+    from tests.support.loops import WORDS
+
+    folders = (tmp_path / f"trained{number}" for number in range(10_000))
+
+    def start(model, data, words="", **more):
+        return fedsim.run(f"{WORDS} {words} out={next(folders)}", data=data, model=model, **more)
+
+    return start

@@ -55,6 +55,7 @@ def shaped_target(y: np.ndarray, task: TaskName, name: object) -> tuple[np.ndarr
 
 Shape = Annotated[list[Count], Field(min_length=1)]
 Place = Callable[[int], str]  # names a row in a message
+Workers = Annotated[int, Field(ge=0, le=256, strict=True)]
 CHANNELS = (1, 3, 4)
 MANY_CLASSES = 100
 
@@ -89,13 +90,17 @@ def _check_numbers(x: np.ndarray, name: str) -> None:
         )
 
 
-def as_given(x: np.ndarray, name: str) -> np.ndarray:
+def as_given(x: np.ndarray, name: str, place: Place | None = None) -> np.ndarray:
     """Finite inputs with their values and shape as they are. Integers stay integers."""
+    if x.dtype.names:
+        for part in x.dtype.names:
+            check_finite(x[part], place or rows_of(name))
+        return x
     _check_numbers(x, name)
     if x.dtype in (np.float16, np.bool_):
         x = x.astype(np.float32)
     if x.dtype.kind == "f":
-        check_finite(x, rows_of(name))
+        check_finite(x, place or rows_of(name))
     return np.ascontiguousarray(x.reshape(len(x), 1) if x.ndim == 1 else x)
 
 

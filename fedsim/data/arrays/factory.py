@@ -1,32 +1,24 @@
 """The user's own data sets, which a function of theirs gives."""
 
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedsim.base.errors import NO_MEMORY, InputError, listed
+from fedsim.base import given
+from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Name, locate
 from fedsim.data.arrays import common
-from fedsim.data.arrays.npz import PARTS, new_source, open_new
+from fedsim.data.arrays.npz import new_source, open_new
+from fedsim.data.lazy import Laziness, is_wanted
 from fedsim.data.source import Source
-from fedsim.data.spelling import repeat_ids, spell
+from fedsim.data.spelling import repeat_ids
 from fedsim.data.tables.target import TaskName
 
-PART_NAMES = {*PARTS, "val", "valid", "validation"}
-
-
-class Piece(NamedTuple):
-    """One data set of those that a factory gives."""
-
-    client: str | None
-    is_test: bool
-    name: str  # for a message
-    data: Any
+if TYPE_CHECKING:
+    from fedsim.data.arrays.pieces import Numbered, Piece
 
 
 @dataclass(kw_only=True)
@@ -35,6 +27,8 @@ class TorchData(common.ArrayReader):
 
     factory: Name | None  # None on the server of a cluster
     task: TaskName
+    lazy: Laziness = "auto"
+    workers: common.Workers = 0
 
     @property
     def reading_keys(self) -> set[str]:
@@ -44,11 +38,12 @@ class TorchData(common.ArrayReader):
         # Here, so that checking a config doesn't import torch.
         from fedsim.data.arrays import items
         from fedsim.data.arrays.items import seeded_draws
+        from fedsim.data.arrays.pieces import Numbered, held, pieces_of, users_code
 
         if self.factory is None:
             raise InputError("data.factory has no value. Add data.factory=module.function.")
-        name = f"{self.factory}()"
-        with _users_code(f"data.factory={self.factory}"):
+        name = "data" if self.factory == given.DATA else f"{self.factory}()"
+        with users_code(f"data.factory={self.factory}"):
             factory = locate(self.factory, "data.factory")
             if not callable(factory):
                 raise InputError(f"data.factory={self.factory} is no function. Name one.")
@@ -56,36 +51,47 @@ class TorchData(common.ArrayReader):
             with seeded_draws(self.split_seed):
                 pieces = [
                     piece._replace(data=items.checked(piece.data, piece.name))
-                    for piece in _pieces(factory(), name)
+                    for piece in pieces_of(factory(), name)
                 ]
                 reader = items.Reader(name, sum(items.length(piece.data) for piece in pieces))
-                read = []
-                for piece in pieces:
-                    with _users_code(f"Reading {piece.name}"):
-                        read.append(piece._replace(data=reader.blocks(piece.data, piece.name)))
-        return self._source(read, name, reader.warnings)
+                rows = Numbered(pieces, reader)
+                if self._is_lazy(rows):
+                    x, targets = rows.lazily(self.workers)
+                else:
+                    x, targets = held(pieces, reader, name)
+        return self._source(pieces, x, targets, name, reader.warnings)
 
-    def _source(self, pieces: list[Piece], name: str, warnings: list[str]) -> Source:
-        """Each piece's data are now blocks of rows."""
-        if empty := [piece.name for piece in pieces if not piece.data]:
+    def _is_lazy(self, rows: "Numbered") -> bool:
+        obstacle = None if self.lazy is False else rows.obstacle()
+        if self.lazy is True and obstacle:
+            raise InputError(f"data.lazy=true can't be, as {obstacle}. Leave data.lazy out.")
+        return self.lazy is not False and not obstacle and is_wanted(self.lazy, *rows.size())
+
+    def _source(
+        self,
+        pieces: list["Piece"],
+        x: Any,
+        targets: list[np.ndarray],
+        name: str,
+        warnings: list[str],
+    ) -> Source:
+        """There are `targets` for each piece."""
+        if empty := [piece.name for piece, y in zip(pieces, targets, strict=True) if not len(y)]:
             warnings = [*warnings, f"These have no rows, and are left out: {listed(empty)}."]
-        pieces = [piece for piece in pieces if piece.data]
+        kept = [(piece, y) for piece, y in zip(pieces, targets, strict=True) if len(y)]
+        pieces, sizes = [piece for piece, _ in kept], [len(y) for _, y in kept]
         if all(piece.is_test for piece in pieces):
             raise InputError(f"{name} has no rows to train on. Check data.factory.")
-        inputs, targets = [], []
-        for piece in pieces:
-            x, y = (np.concatenate(blocks) for blocks in zip(*piece.data, strict=True))
-            piece.data.clear()  # or all rows would be held a third time
-            inputs.append(common.as_given(x, piece.name))
-            targets.append(common.targets(y, len(x), f"{piece.name}, y"))
-        labels, doubts = common.as_labels(np.concatenate(targets), self.task, name)
-        sizes = [len(x) for x in inputs]
-        clients = [piece.client for piece in pieces if piece.client is not None]
-        if 0 < len(clients) < len(pieces):
-            raise InputError(f'{name} names clients in only one of "train" and "test". Use both.')
+        if x.dtype.names and (self.scale != "none" or self.transform):
+            raise InputError(
+                "Rows of several tensors take no data.scale or data.transform. Drop it."
+            )
+        y = np.concatenate([common.targets(y, len(y), f"{piece.name}, y") for piece, y in kept])
+        labels, doubts = common.as_labels(y, self.task, name)
+        clients = _clients(pieces, name)
         is_test = np.repeat([piece.is_test for piece in pieces], sizes)
         return Source(
-            x=common.join_inputs(inputs, name),
+            x=x,
             y=labels,
             client=repeat_ids(clients, sizes) if clients else None,
             is_test=is_test if is_test.any() else None,
@@ -98,45 +104,10 @@ class TorchData(common.ArrayReader):
         return new_source(archive, common.as_given(x, name), part, self.task)
 
 
-def _pieces(given: object, name: str) -> Iterator[Piece]:
-    if not (isinstance(given, Mapping) and "train" in given and given.keys() <= PART_NAMES):
-        yield from _by_client(given, name, is_test=False)
-        return
-    if others := sorted(given.keys() - set(PARTS)):
-        raise InputError(
-            f'{name} has the part {listed(others)}, but only "train" and "test" are taken. '
-            "Rename it or leave it out; data.validation_fraction holds out validation rows."
-        )
-    for part in filter(given.__contains__, PARTS):
-        yield from _by_client(given[part], f"{name}[{part!r}]", is_test=part == "test")
-
-
-def _by_client(given: object, name: str, is_test: bool) -> Iterator[Piece]:
-    if not isinstance(given, Mapping):
-        yield Piece(None, is_test, name, given)
-        return
-    seen = {""}
-    for key, data in given.items():
-        if (client := spell(key)) in seen:
-            raise InputError(f"{name}: the client name {key!r} is empty or repeated. Rename it.")
-        seen.add(client)
-        yield Piece(client, is_test, f"{name}[{key!r}]", data)
-
-
-@contextmanager
-def _users_code(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        if NO_MEMORY.search(str(error)):
-            raise
-        ours = str(Path(__file__).parents[2])
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if ours not in f.filename]
-        own = [f for f in frames if "-packages" not in f.filename and "<" not in f.filename]
-        where = "".join(f" ({f.filename}, line {f.lineno})" for f in (own or frames)[-1:])
-        raise InputError(
-            f"{doing} raised {type(error).__name__}: {error}{where}. Correct that code; the "
-            "factory is called with no arguments."
-        ) from error
+def _clients(pieces: list["Piece"], name: str) -> list[str]:
+    """For each piece, or none. A central test set is a client of its own, who never trains."""
+    named = {piece.client for piece in pieces} - {None}
+    if named and any(piece.client is None and not piece.is_test for piece in pieces):
+        raise InputError(f'{name} names clients in "test" but not in "train". Name them in both.')
+    central = next(each for n in count() if (each := "test" + "_" * n) not in named)
+    return [piece.client or central for piece in pieces] if named else []

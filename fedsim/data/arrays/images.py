@@ -4,6 +4,7 @@ import struct
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from fedsim.data import limits
 from fedsim.data.arrays import common
 from fedsim.data.arrays.npz import PARTS, check_keys, new_source, open_new, read_client_file
 from fedsim.data.files import is_hidden
+from fedsim.data.lazy import Laziness, is_wanted
 from fedsim.data.source import Source
 
 # -- Images in a folder for each class, as torchvision's ImageFolder finds and loads them.
@@ -30,6 +32,8 @@ class ImageFolder(common.ArrayReader):
     path: Path
     size: Count | None
     client_file: Path | None
+    lazy: Laziness = "auto"
+    workers: common.Workers = 0
 
     def load(self) -> Source:
         if not self.path.is_dir():
@@ -77,9 +81,14 @@ class ImageFolder(common.ArrayReader):
         warning = f"In {self.path}, only {' and '.join(used)} are read, and not {listed(others)}."
         return [self.path / name for name in used], [warning] if others else []
 
-    def _pixels(self, files: list[Path]) -> np.ndarray:
+    def _pixels(self, files: list[Path]) -> Any:
         shape = (3, self.size, self.size) if self.size else self._image(files[0]).shape
-        fix = "Set a smaller data.size, or take a sample."
+        if is_wanted(self.lazy, len(files), 4 * int(np.prod(shape))):
+            from fedsim.data.arrays.fetching import Fetcher
+
+            places = [str(file) for file in files].__getitem__
+            return Fetcher(partial(self._item, files), places, self.workers).scan(len(files))[0]
+        fix = "Leave data.lazy out, or set a smaller data.size."
         limits.check_memory("The images", len(files), 4 * int(np.prod(shape)), fix)
         x = np.empty((len(files), *shape), np.float32)
         for row, file in zip(x, files, strict=True):
@@ -90,6 +99,9 @@ class ImageFolder(common.ArrayReader):
                 )
             row[:] = image
         return x
+
+    def _item(self, files: list[Path], index: int) -> tuple[np.ndarray, None]:
+        return self._image(files[index]), None
 
     def _image(self, file: Path) -> np.ndarray:
         # Here, so that checking a config doesn't import torch.

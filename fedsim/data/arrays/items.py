@@ -1,4 +1,4 @@
-"""From a torch data set, or an (x, y) pair, to arrays."""
+"""From a torch data set, or an (x, y) pair, to arrays. Several tensors a row make a record."""
 
 import pickle
 import random
@@ -34,6 +34,8 @@ def draw_state() -> bytes:
 
 BLOCK = 1_024  # rows that are stacked together, as a small array costs more than its numbers
 Pair = tuple[np.ndarray, np.ndarray]
+TARGETS = ("labels", "label")  # among the keys of a row
+MOST_WHOLE = 2**24  # in one of several tensors, which travel together as float32
 ARRAYS = (np.ndarray, torch.Tensor)
 FORMS = "Give a Dataset, an (x, y) pair, or a dict from each client's name to one of those."
 DRAWS = (
@@ -68,7 +70,7 @@ def checked(data: Any, name: str) -> Any:
             raise InputError(f"{name} has {x} rows in x and {y} in y. Give one x and one y a row.")
         return data
     is_whole_array = isinstance(data, str | Mapping) or hasattr(data, "__array__")
-    if is_whole_array or not (isinstance(data, Iterable) or _is_indexed(data)):
+    if is_whole_array or not (isinstance(data, Iterable) or is_indexed(data)):
         lacking = " with no __len__" if isinstance(data, Dataset) else ""
         raise InputError(f"{name} is of type {type(data).__name__}{lacking}. {FORMS}")
     return data
@@ -89,7 +91,7 @@ def _has_rows(part: object) -> bool:
     return is_sized and getattr(part, "ndim", 1) > 0
 
 
-def _is_indexed(data: object) -> bool:
+def is_indexed(data: object) -> bool:
     has_both = isinstance(data, Sized) and hasattr(data, "__getitem__")
     return has_both and not isinstance(data, IterableDataset)
 
@@ -99,7 +101,7 @@ class Reader:
 
     def __init__(self, name: str, expected_rows: int) -> None:
         self._name, self._expected, self._rows = name, expected_rows, 0
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._shapes: dict[str, object] = {}
         self.warnings: list[str] = []
 
     def blocks(self, data: Any, name: str) -> list[Pair]:
@@ -118,10 +120,10 @@ class Reader:
         return blocks
 
     def _stacked(self, data: Any, name: str) -> Iterator[Pair]:
-        items = (data[index] for index in range(len(data))) if _is_indexed(data) else data
+        items = (data[index] for index in range(len(data))) if is_indexed(data) else data
         place, rows = rows_of(name), []
         for index, item in enumerate(items):
-            rows.append(self._row(item, place(index)))
+            rows.append(self.row(item, place(index)))
             self._admit(rows[-1], place(index), 1)
             if len(rows) == BLOCK:
                 yield _stack(rows)
@@ -131,22 +133,31 @@ class Reader:
 
     def _varies(self, data: Any, first: Pair, name: str) -> bool:
         """A data set may draw from a generator of its own."""
-        if not _is_indexed(data):
+        if not is_indexed(data):
             return False
-        again = self._row(data[0], name)[0]
-        return not np.array_equal(again, first[0][0], equal_nan=again.dtype.kind == "f")
+        again = self.row(data[0], name)[0]
+        return again.astype(first[0].dtype).tobytes() != first[0][0].tobytes()
 
-    def _row(self, item: object, place: str) -> Pair:
-        if isinstance(item, list | tuple) and len(item) == 2:
-            # Copies, as a data set may fill the same buffer again.
-            return self._array(item[0], place).copy(), self._array(item[1], place).copy()
-        if isinstance(item, Mapping):
-            found = f"a dict with the keys {listed(item)}"
-        elif isinstance(item, list | tuple):
-            found = f"a {type(item).__name__} of {len(item):,} parts"
-        else:
-            found = f"of type {type(item).__name__}"
-        raise InputError(f"{place} is {found}. Make each item a pair (x, y).")
+    def row(self, item: object, place: str) -> Pair:
+        """Copies, as a data set may fill the same buffer again."""
+        x, y = _inputs_and_target(item, place)
+        inputs = self._record(x, place) if _is_several(x) else self._array(x, place).copy()
+        return inputs, self._array(y, place).copy()
+
+    def _record(self, x: Any, place: str) -> np.ndarray:
+        parts = {}
+        for key, value in x.items() if isinstance(x, Mapping) else enumerate(x):
+            array = self._array(value, place)
+            if array.dtype.kind in "US":
+                self._warn(f"The rows' {key} is text, and is not given to the module.")
+                continue
+            if array.dtype.kind in "iu" and np.abs(array).max(initial=0) >= MOST_WHOLE:
+                raise InputError(f"{place}: {key} passes {MOST_WHOLE:,}. Renumber it, or drop it.")
+            parts[str(key)] = array.astype({"f": "f4", "b": "?"}.get(array.dtype.kind, "i8"))
+        if not parts:
+            raise InputError(f"{place} has no numbers as inputs. Tokenize it, or use data=text.")
+        fields = [(name, array.dtype, array.shape) for name, array in parts.items()]
+        return np.array(tuple(parts.values()), fields)
 
     def _array(self, value: Any, place: str) -> np.ndarray:
         if isinstance(value, Image.Image):
@@ -156,15 +167,10 @@ class Reader:
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().to_dense()
             return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        if isinstance(value, Mapping):
+        if _is_several(value):
             raise InputError(
-                f"{place} holds a dict with the keys {listed(value)}. Make x and y one tensor "
-                "each, as with torch.stack."
-            )
-        if isinstance(value, list | tuple) and any(getattr(part, "ndim", 0) for part in value):
-            raise InputError(
-                f"{place} holds a {type(value).__name__} of {len(value):,} arrays. Make x and y "
-                "one tensor each, as with torch.stack."
+                f"{place} holds a {type(value).__name__} of {len(value):,} arrays, in its target "
+                "or in one of its inputs. Make those one tensor, as with torch.stack."
             )
         try:
             array = np.asarray(value)
@@ -182,19 +188,50 @@ class Reader:
         if row[0].dtype.kind in "US":
             raise InputError(f"{place}: x is text. Turn it into token ids, or use data=text.")
         for role, values in zip("xy", row, strict=True):
-            if (shape := np.shape(values)) != (usual := self._shapes.setdefault(role, shape)):
+            if (shape := _shape(values)) != (usual := self._shapes.setdefault(role, shape)):
                 padding = "0" if role == "x" else "-100"
                 raise InputError(
                     f"{place}: {role} has shape {shape}, but earlier rows have {usual}. Give all "
                     f"rows one shape: resize images, and cut sequences or pad them with {padding}."
                 )
         self._rows += count
-        size = row[0].size * max(4, row[0].itemsize) + row[1].size * 8
-        limits.check_memory(self._name, max(self._rows, self._expected), size, "Take a Subset.")
+        fix = "To be read as it is needed, it must have a length, and draw no random numbers."
+        limits.check_memory(self._name, max(self._rows, self._expected), row_bytes(row), fix)
 
     def _warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+
+def _inputs_and_target(item: object, place: str) -> tuple[Any, Any]:
+    if isinstance(item, list | tuple) and len(item) > 1:
+        return item[0] if len(item) == 2 else dict(enumerate(item[:-1])), item[-1]
+    if isinstance(item, Mapping):
+        for key in filter(item.__contains__, TARGETS):
+            return {name: item[name] for name in sorted(item) if name not in TARGETS}, item[key]
+        raise InputError(
+            f"{place} is a dict with the keys {listed(item)}. Add its target as `labels`."
+        )
+    found = (
+        f"a {type(item).__name__} of {len(item)}"
+        if isinstance(item, list | tuple)
+        else f"of type {type(item).__name__}"
+    )
+    raise InputError(f"{place} is {found}. Make each item a pair (x, y), or a dict with `labels`.")
+
+
+def row_bytes(row: Pair) -> int:
+    return row[0].size * max(4, row[0].itemsize) + row[1].size * 8
+
+
+def _is_several(value: object) -> bool:
+    is_sequence = isinstance(value, list | tuple) and any(getattr(p, "ndim", 0) for p in value)
+    return is_sequence or isinstance(value, Mapping)
+
+
+def _shape(values: np.ndarray) -> object:
+    names = values.dtype.names
+    return {name: values[name].shape for name in names} if names else np.shape(values)
 
 
 def _has_objects(part: Any) -> bool:

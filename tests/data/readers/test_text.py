@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import fedsim
 from fedsim import InputError
 from fedsim.base.settings import build
-from fedsim.compare.design import config_of, design
+from fedsim.comparisons.design import config_of, design
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
 from fedsim.data.tables.encoder import Encoder

@@ -17,12 +17,12 @@ from rich.console import Console
 
 from fedsim.base import console
 from fedsim.base.errors import Diverged, InputError, RunError, explanation
-from fedsim.compare.design import config_of
-from fedsim.compare.store import Store, forget_starts, note_start
+from fedsim.comparisons.design import config_of
+from fedsim.comparisons.store import Store, forget_starts, note_start
 from fedsim.config import trust
 from fedsim.config.checking import check
 from fedsim.config.overrides import Settings, as_words
-from fedsim.engine import experiment
+from fedsim.engine import experiment, study
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.engine.resuming import PATIENCE_KEYS
@@ -153,5 +153,5 @@ def _finish(tree: dict[str, Any], path: Path) -> None:
         shutil.rmtree(path)
     forget_starts(path)
     # Noted after a round, so that a run that is killed can go on; or at the end, if it has none.
-    experiment.start(config, lambda line: note_start(config, path))
+    study.start(config, lambda line: note_start(config, path))
     note_start(config, path)

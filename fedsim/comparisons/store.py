@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import re
+import secrets
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.base import console, files
+from fedsim.base import console, files, given
 from fedsim.base.errors import InputError
 from fedsim.config import trust
 from fedsim.config.checking import targets
@@ -26,7 +27,7 @@ from fedsim.runtimes.local import simulated_data
 
 # -- Digests of a run's code and starting model, so that a change makes its result stale.
 
-ONLY_SHOW_RESULTS = ("compare", "report")
+ONLY_SHOW_RESULTS = ("comparisons", "report")
 CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitioner"))
 
 
@@ -38,11 +39,21 @@ def code_digests(config: Config) -> list[str]:
 
 
 def _own_files(config: Config) -> list[set[Path]]:
-    """For each module that the config names and that isn't fedsim's."""
+    return [_files(name, config.workdir) for name in _own_modules(config)]
+
+
+def _own_modules(config: Config) -> list[str]:
+    """Those that the config names and that aren't fedsim's."""
     named = [config.tree[group].get(key) for group, key in CODE_KEYS]
     code = [*targets(config.tree), *(name for name in named if "." in str(name))]
     modules = sorted({name.rpartition(".")[0] for name in code})
-    return [_files(name, config.workdir) for name in modules if name.partition(".")[0] != "fedsim"]
+    return [name for name in modules if name.partition(".")[0] != "fedsim"]
+
+
+def _has_unseen_code(config: Config) -> bool:
+    """As a notebook's classes are, whose edits no file shows."""
+    unfiled = (name in sys.modules and not _origin(name) for name in _own_modules(config))
+    return config.model.target == given.MODULE or any(unfiled)
 
 
 @cache
@@ -179,6 +190,7 @@ class Store:
             except OSError as error:
                 raise InputError(f"{folder} can't be made: {error}. Give another out=.") from None
         self._fingerprints: dict[str, str] = {}
+        self._occasion = secrets.token_hex(8)
 
     def path(self, config: Config) -> Path:
         """Runs that differ only in their starting weights are numbered."""
@@ -208,6 +220,8 @@ class Store:
         if tree["runtime"].get("min_nodes") is None:  # then waiting longer changes no result
             tree["runtime"] = {k: v for k, v in tree["runtime"].items() if k not in PATIENCE_KEYS}
         parts = [tree, self._fingerprint(config), code_digests(config)]
+        if _has_unseen_code(config):  # then no earlier comparison's run can be trusted
+            parts.append(self._occasion)
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
     def _fingerprint(self, config: Config) -> str:

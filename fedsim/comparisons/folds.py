@@ -2,7 +2,7 @@
 
 from fedsim.base.errors import InputError, listed
 from fedsim.cluster.agreement import check_secure_run
-from fedsim.compare.design import config_of
+from fedsim.comparisons.design import config_of
 from fedsim.config import overrides
 from fedsim.config.overrides import Settings
 from fedsim.data.dataset import EACH_CLIENT

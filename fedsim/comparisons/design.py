@@ -12,7 +12,7 @@ from fedsim.base.errors import InputError, suggest
 from fedsim.config import implied, overrides
 from fedsim.config.checking import load_config
 from fedsim.config.config import Config
-from fedsim.config.options import option_files, refuse_idle_hydra
+from fedsim.config.options import OPTIONAL_GROUPS, option_files, refuse_idle_hydra
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.formula.terms import parse
 
@@ -29,7 +29,7 @@ LISTS = re.compile(
 # These are never a method's own.
 SHARED = ("seed", "out", "metric", "direction", "jobs", "method", "data", "partition")
 # A setting for all methods is left out for those whose option of the group has no such key.
-OPTIONAL = ("strategy", "privacy", "participation")
+OPTIONAL = ("strategy", "privacy", "participation", *OPTIONAL_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
                 f"{key} takes a list: write '{key}=[{','.join(values)}]'. "
                 "To compare several, put each in brackets of its own."
             )
-        if label and "." not in key and key not in overrides.compose([]) and key not in SHARED:
+        if label and "." not in key and key not in (*overrides.compose([]), *SHARED, *OPTIONAL):
             key = f"strategy.{key}"  # as the table spells it
         parsed[label, key] = list(dict.fromkeys(values))
     return parsed
@@ -194,7 +194,7 @@ def _fitting(shared: Settings, own: Settings, kept: set[str]) -> Settings:
 
     def fits(key: str) -> bool:
         group, _, rest = key.partition(".")
-        return group not in OPTIONAL or not rest or rest.partition(".")[0] in blocks[group]
+        return group not in OPTIONAL or not rest or rest.partition(".")[0] in blocks.get(group, ())
 
     return {key: value for key, value in shared.items() if key in kept or fits(key)}
 

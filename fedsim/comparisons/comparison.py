@@ -8,13 +8,14 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from fedsim.base import console, files
-from fedsim.base.errors import InputError, RunError
-from fedsim.compare import folds
-from fedsim.compare.design import (
+from fedsim.base import console, files, given
+from fedsim.base.errors import InputError, RunError, explained
+from fedsim.comparisons import folds
+from fedsim.comparisons.design import (
     Design,
     config_of,
     design,
@@ -22,12 +23,13 @@ from fedsim.compare.design import (
     on_same_rows,
     with_formulas_method,
 )
-from fedsim.compare.running import Job, Outcome, Runner, runner
-from fedsim.compare.store import Store
-from fedsim.compare.suitable import with_suitable_methods
-from fedsim.compare.workers import workers
+from fedsim.comparisons.running import Job, Outcome, Runner, runner
+from fedsim.comparisons.store import Store
+from fedsim.comparisons.suitable import with_suitable_methods
+from fedsim.comparisons.workers import workers
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
+from fedsim.engine import notebook
 from fedsim.engine.results import Run
 from fedsim.engine.training_checks import require_equal_batches
 from fedsim.report import scoring
@@ -52,14 +54,33 @@ class Contest:
         return " ".join([self.label, *as_words(self.case | self.fold)])
 
 
-def compare(texts: Sequence[str]) -> Path:
-    """Returns the comparison's folder."""
-    plan = design(texts)
-    with workers(plan.jobs) as pool:
-        return _compare(texts, plan, pool)
+@explained()
+def compare(overrides: Sequence[str] = (), data: Any = None, model: Any = None) -> pd.DataFrame:
+    """Tune and compare methods, and give the table of table.csv. `attrs["folder"]` has the rest.
+
+    Args:
+        overrides: The words of `fedsim compare`, as a list or as one string.
+        data: As for `fedsim.run`.
+        model: As for `fedsim.run`. A module gives all seeds the same first weights.
+
+    Example:
+        table = fedsim.compare("strategy=fedavg,scaffold rounds=20", data=by_client, model=net)
+    """
+    texts = notebook.words_with(overrides, data, model)
+    if isinstance(data, pd.DataFrame):
+        typed = notebook.keys_of(texts)
+        if "data.path" in typed:
+            raise InputError("Both data.path and a DataFrame are given. Drop one.")
+        texts += ["data=csv"] * ("data" not in typed) + ["data.path=null"]
+    with given.using(data, model):
+        plan = design(texts)
+        if plan.jobs > 1 and not (data is None and model is None):
+            raise InputError("Other processes can't be given `data` or `model`. Drop jobs=.")
+        with workers(plan.jobs) as pool:
+            return _compare(texts, plan, pool)
 
 
-def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
+def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> pd.DataFrame:
     plan = with_formulas_method(holding_out(plan))
     if not plan.methods:
         plan = with_suitable_methods(plan)
@@ -86,7 +107,9 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> Path:
         publish(table, store.folder)
     if faults := sum(len(row.faults) for row in rows):
         raise RunError(f"{faults} runs failed, and are missing from the table.")
-    return store.folder
+    numbers = table.numbers()
+    numbers.attrs["folder"] = str(store.folder)
+    return numbers
 
 
 def _contests(plan: Design) -> list[Contest]:
@@ -230,7 +253,11 @@ def _at_edge(value: str, values: list[str]) -> bool:
 def _name(plan: Design) -> str:
     """The same each time, so that running again finds the earlier runs."""
     fixed = plan.fixed()
-    name = fixed.get("experiment") or Path(fixed.get("data.path", "")).stem or fixed.get("data")
+    name = (
+        fixed.get("experiment")
+        or Path(fixed.get("data.path", "").removesuffix("null")).stem
+        or fixed.get("data")
+    )
     return re.sub(r"[^\w-]+", "_", name or "gapminder").strip("_")
 
 
@@ -241,11 +268,11 @@ ASIDES = ("Brier", "worst tenth", "sent", "time", "chosen")
 
 
 def publish(table: ComparisonTable, folder: Path) -> None:
-    from fedsim.report import drawing, page  # they need Matplotlib, which is slow to load
+    from fedsim.report import latex, page  # they need Matplotlib, which is slow to load
 
     saved = {
         "table.csv": files.to_csv(table.numbers()),
-        "table.tex": drawing.tabular(table.shown().drop(columns=["time", "sent"], errors="ignore")),
+        "table.tex": latex.for_a_paper(table),
     }
     if by_site := [each.numbers().assign(case=each.case) for each in table.by_site]:
         saved["by_client.csv"] = files.to_csv(pd.concat(by_site))

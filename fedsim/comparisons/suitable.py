@@ -6,12 +6,12 @@ from typing import Any
 
 from fedsim.base import console
 from fedsim.base.errors import InputError
-from fedsim.compare import folds
-from fedsim.compare.design import Choices, Design, config_of
+from fedsim.comparisons import folds
+from fedsim.comparisons.design import Choices, Design, config_of
 from fedsim.config import implied, overrides
 from fedsim.config.config import Config
 from fedsim.config.implied import method_for
-from fedsim.config.options import Problem, declared_strategies
+from fedsim.config.options import OPTIONAL_GROUPS, Problem, declared_strategies
 from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
@@ -34,7 +34,13 @@ def with_suitable_methods(design: Design) -> Design:
     if config.data.parsed_formula and not private:
         candidates.setdefault(method_for(config.data.parsed_formula), {})
     for name, choices in candidates.items():
-        own = config_of(settings | {"strategy": name})
+        try:
+            own = config_of(settings | {"strategy": name})
+        except InputError as error:
+            if settings.keys().isdisjoint(OPTIONAL_GROUPS):
+                raise
+            console.say(f"Left out {name}: {error}")
+            continue
         strategy = own.strategy
         if federation.deployed and _moves_rows(strategy, federation):
             continue

@@ -23,7 +23,7 @@ def workers(jobs: int) -> Iterator[Executor | None]:
     from multiprocessing import forkserver
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedsim.compare.running"])
+    context.set_forkserver_preload(["fedsim.comparisons.running"])
     share = str(max(1, (os.cpu_count() or 1) // jobs))
     with environment(**{name: os.environ.get(name, share) for name in THREAD_LIMITS}):
         forkserver.ensure_running()

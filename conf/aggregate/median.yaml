@@ -1,0 +1,2 @@
+# Each coordinate's median
+_target_: fedsim.aggregation.robust.Median

@@ -1,0 +1,2 @@
+# Whole updates, as in a run that names no compression
+_target_: fedsim.aggregation.compression.no_compression

@@ -1,0 +1,83 @@
+"""What a notebook needs: handing objects to a run, and seeing its results."""
+
+import inspect
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from fedsim.base import given
+from fedsim.base.errors import InputError
+from fedsim.config import written_words
+from fedsim.engine.display import score_table
+
+# -- Objects in place of words.
+
+
+def words_with(overrides: Sequence[str], data: Any, model: Any) -> list[str]:
+    """The words, with those that name a data set and a module that are given."""
+    words = written_words.split(overrides) if isinstance(overrides, str) else list(overrides)
+    typed = keys_of(words)
+    if data is not None and not isinstance(data, pd.DataFrame):
+        if typed.get("data", "torch") != "torch" or "data.factory" in typed:
+            raise InputError("The words name data, and so does the argument `data`. Drop one.")
+        words += ["data=torch"] * ("data" not in typed) + [f"data.factory={given.DATA}"]
+    if model is not None:
+        if typed.keys() & {"model", "model._target_"}:
+            raise InputError("The words name a model, and so does the argument `model`. Drop one.")
+        words.append(f"model._target_={_target(model)}")
+    return words
+
+
+def keys_of(words: Sequence[str]) -> dict[str, str]:
+    return dict(word.lstrip("+").partition("=")[::2] for word in words)
+
+
+def _target(model: Any) -> str:
+    from torch import nn
+
+    if isinstance(model, nn.Module):
+        return given.MODULE
+    is_code = inspect.isclass(model) or inspect.isfunction(model)
+    if is_code and model.__qualname__.isidentifier():
+        return f"{model.__module__}.{model.__qualname__}"
+    raise InputError(
+        "model must be a torch.nn.Module, or a class or function of a file's top level that gives "
+        f"one, but is of type {type(model).__name__}. A built-in one is a word, as in model=mlp."
+    )
+
+
+# -- Showing a run. Most rounds have no scores, and Matplotlib joins only neighbouring points.
+
+
+class Curve(pd.Series):
+    @property
+    def plot(self) -> Any:
+        return pd.Series(self).interpolate(limit_area="inside").plot
+
+
+class History(pd.DataFrame):
+    """A DataFrame whose `plot` joins the rounds that were scored."""
+
+    _constructor_sliced = Curve
+
+    @property
+    def _constructor(self) -> type["History"]:
+        return History
+
+    @property
+    def plot(self) -> Any:
+        table = pd.DataFrame(self).copy()
+        gaps = table.select_dtypes(float).columns
+        table[gaps] = table[gaps].interpolate(limit_area="inside")
+        return table.plot
+
+
+def as_html(summary: dict[str, Any], folder: object) -> str:
+    title = f"{summary['strategy']}: {summary['rounds']:,} rounds, {summary['clients']:,} clients"
+    privacy = summary["privacy"] or {}
+    notes = [*filter(None, [privacy.get("guarantee")]), *summary["warnings"], f"Saved in {folder}"]
+    scores = score_table(summary["metrics"])
+    table = scores.to_html(index=False, na_rep="", float_format="{:.4g}".format) * (len(scores) > 0)
+    return f"<p><b>{escape(title)}</b></p>{table}" + "".join(f"<p>{escape(n)}</p>" for n in notes)

@@ -1,0 +1,74 @@
+"""Modules that are called as Hugging Face's are: with several tensors, and giving a dict.
+
+The core passes one tensor, with each row's parts end to end. Two hooks translate, so that the
+module keeps its own class and names.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.data.schema import Part
+from fedsim.data.source import NO_LABEL
+
+PREDICTIONS = ("logits", "out")  # the latter is that of torchvision's segmentation models
+
+
+@dataclass(frozen=True)
+class Unpack:
+    parts: list[Part]
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        (x,) = args
+        pieces = x.split([math.prod(shape) for _, shape, _ in self.parts], dim=1)
+        tensors = {
+            name: piece.reshape(len(x), *shape).to(getattr(torch, dtype)).contiguous()
+            for (name, shape, dtype), piece in zip(self.parts, pieces, strict=True)
+        }
+        in_order = all(name.isdecimal() for name in tensors)
+        return (tuple(tensors.values()), kwargs) if in_order else ((), tensors | kwargs)
+
+
+class Pick:
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        predictions = next(output[key] for key in PREDICTIONS if key in output)
+        return (output["loss"], predictions) if "labels" in kwargs else predictions
+
+
+def take_parts(module: nn.Module, parts: list[Part]) -> None:
+    module.register_forward_pre_hook(Unpack(parts), with_kwargs=True, prepend=True)
+
+
+def gives_dict(outputs: Any) -> bool:
+    return isinstance(outputs, Mapping) and any(key in outputs for key in PREDICTIONS)
+
+
+def give_predictions(module: nn.Module) -> None:
+    module.register_forward_hook(Pick(), with_kwargs=True)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, Unpack | Pick)]:
+            del hooks[key]
+
+
+def loss_from_labels(module: nn.Module, x: Tensor, y: Tensor) -> float | None:
+    """None unless the module works out a batch's loss when it is given `labels`."""
+    try:
+        with torch.no_grad():
+            loss, _ = module.eval()(x.clone(), labels=y)
+            return float(loss)
+    except Exception:  # it takes none, or not these
+        return None
+
+
+def predicts_next(module: nn.Module, x: Tensor, y: Tensor) -> bool:
+    """Whether its loss is for each place's next label, and so has no use for the first."""
+    first = torch.full_like(y, NO_LABEL)
+    first[:, 0] = 0
+    return not (loss_from_labels(module, x, first) or 0) > 0

@@ -1,0 +1,71 @@
+"""A client's own term of the loss, and a strategy's own choice of clients."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fedsim.strategies.sgd.fedavg import FedAvg
+from torch.nn.functional import cosine_similarity
+
+import fedsim
+from tests.support import loops
+
+MANUAL = Path(__file__).parents[2] / "docs/extending.md"
+
+
+def test_the_manuals_moon_equals_a_plain_loop(train, tmp_path, monkeypatch):
+    code = re.search(r"In `moon.py`:\n\n```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    assert len(code.splitlines()) < 25
+    (tmp_path / "moon.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "moon", raising=False)
+    net, data = loops.problem()
+    x = loops.vector(net)
+    last = dict.fromkeys(data, x)
+    for _ in range(3):
+        changes = {}
+        for name, rows in data.items():
+            others = [loops.with_vector(net, each) for each in (x, last[name])]
+
+            def loss(module, inputs, y, others=others):
+                z = module.body(inputs)
+                near, far = (torch.exp(2 * cosine_similarity(z, m.body(inputs))) for m in others)
+                return loops.usual_loss(module, inputs, y) - (near / (near + far)).log().mean()
+
+            changes[name] = loops.change(net, x, rows, loss)
+            last[name] = x + changes[name]
+        x = x + loops.weighted_mean(changes, data)
+    assert (x - loops.fedavg(net, data, 3)).abs().max() > 1e-3
+    loops.assert_ends_at(train(net, data, "rounds=3 strategy.client._target_=moon.Moon"), x)
+
+
+@dataclass(kw_only=True)
+class Largest(FedAvg):
+    def choose(self, state, candidates):
+        return candidates[np.argsort(-self.federation.sizes[candidates])[:2]]
+
+
+@dataclass(kw_only=True)
+class Everyone(FedAvg):
+    def choose(self, state, candidates):
+        return np.arange(self.federation.population)
+
+
+def test_a_strategy_chooses_among_the_candidates(train):
+    net, data = loops.problem()
+    run = train(net, data, f"rounds=2 strategy._target_={__name__}.Largest")
+    loops.assert_ends_at(run, loops.fedavg(net, {name: data[name] for name in "56"}, 2))
+    assert run.history["clients"].tolist() == [2, 2]
+
+
+def test_a_choice_stays_within_the_privacy_plan(run):
+    private = "data=mixture rounds=2 participation.per_round=5 privacy=gaussian participation="
+    assert run(f"{private}cyclic strategy._target_={__name__}.Largest").history["clients"][0] == 2
+    with pytest.raises(fedsim.InputError, match="some of its candidates"):
+        run(f"{private}cyclic strategy._target_={__name__}.Everyone")
+    with pytest.raises(fedsim.InputError, match="can't choose its clients"):
+        run(f"{private}poisson strategy._target_={__name__}.Largest")
