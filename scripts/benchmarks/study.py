@@ -1,5 +1,6 @@
 """Jobs on a real study, with a server, its gateway and nodes, set up by fedsim's own commands."""
 
+import math
 import select
 import socket
 import sys
@@ -47,11 +48,28 @@ def slow_reply(size: float, bits_a_second: float) -> tuple[float, int]:
         return done.summary["timing"]["seconds_per_round"], link.sent
 
 
+def counted_and_carried(hidden: int, ways: list[list[str]]) -> list[tuple[int, int, int, int]]:
+    """Of some rounds at one site: the history's bytes up and the wire's, and likewise down."""
+    link = SlowUplink(port := free_port(), math.inf)
+    rules = {"server": link.address, "secure": False, "methods": ["fedavg"], "allow_rows": True}
+    more = f"data.formula=ill~age+smoker+dose strategy=fedavg model=mlp model.hidden=[{hidden}]"
+    more += " strategy.lr=1e-8 strategy.batch_size=null rounds=5 evaluate_every=0"
+
+    def count(words: list[str]) -> tuple[int, int, int, int]:
+        marks: list[tuple[int, int]] = []
+        done = fedsim.run(words, on_round=lambda _: marks.append((link.sent, link.received)))
+        later, (sent, received) = done.history[1:], np.subtract(marks[-1], marks[0])
+        return later["bytes_up"].sum(), sent, later["bytes_down"].sum(), received
+
+    with _study(["north"], port, rules) as words:
+        return [count([*words, *more.split(), *way]) for way in ways]
+
+
 class SlowUplink:
     """A relay to a port of loopback, which holds up what is sent to that port."""
 
     def __init__(self, port: int, bytes_a_second: float) -> None:
-        self._port, self._rate, self.sent = port, bytes_a_second, 0
+        self._port, self._rate, self.sent, self.received = port, bytes_a_second, 0, 0
         self._lock = threading.Lock()  # all connections share the line
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -69,6 +87,8 @@ class SlowUplink:
                     with self._lock:
                         self.sent += len(data)
                         time.sleep(len(data) / self._rate)
+                else:
+                    self.received += len(data)
                 (far if source is near else near).sendall(data)
 
 

@@ -3,7 +3,9 @@
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,6 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIALS = [ROOT / "docs/tutorial-analyst.md", ROOT / "docs/tutorial-researcher.md"]
 HAS_ITS_OWN_TEST = ROOT / "docs/tutorial-federation.md"
-BUILDS_ON = {"extending.md": ROOT / "docs/tutorial-researcher.md"}
 BLOCK = re.compile(
     r"(?:^In `(?P<file>[^`]+)`[^\n]*\n\n)?^```(?P<language>\w+)\n(?P<code>.*?)^```"
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
@@ -68,14 +69,12 @@ def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page not in TUTORIALS:  # those start from an empty folder
         write_what_the_reader_has()
-    for block in blocks(BUILDS_ON[page.name]) if page.name in BUILDS_ON else ():
-        if block["file"]:
-            write_file(block)
+    monkeypatch.setitem(sys.modules, "notebook", notebook := ModuleType("notebook"))
     for block in blocks(page):
         if block["file"]:
             write_file(block)
         elif block["language"] == "python":
-            exec(block["code"], {})
+            exec(block["code"], vars(notebook))
         else:
             words = shlex.split(block["command"].replace("\\\n", " "), comments=True)
             assert main(words[1:]) == 0, block["command"]

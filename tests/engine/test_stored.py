@@ -10,6 +10,7 @@ keys. `HERE` stands for the folder in which the files were written.
   stopped runs left them, and `targets.txt` lists each `_target_` of that release's `conf/`.
 - `format2/` has three sites with a published table, their analyst, and her runs. The commit that
   added it wrote it. North approves by hand, and has approved her study of `died`.
+  `slim/` is a run whose model's file leaves out a frozen layer, and layers that all clients share.
 """
 
 import json
@@ -29,6 +30,7 @@ from fedsim.base.settings import locate
 from fedsim.cli import main
 from fedsim.cluster.folder import Cluster
 from fedsim.site.budget import Budget, Ledger
+from tests.support.loops import with_frozen_body
 from tests.support.sites import Members, Wire, configure, ledger
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -279,3 +281,12 @@ def test_a_stopped_search_ends_at_the_fits_that_it_would_have_found(format1):
     assert summary["result"]["converged"]
     bic = [each["bic"] for each in summary["result"]["candidates"]]
     assert bic == pytest.approx([100.870341, 96.323925, 108.708100], abs=1e-4)
+
+
+def test_a_models_file_of_format_2_gives_each_client_its_whole_module(unpack):
+    unpack("format2", "slim")
+    stored = load_file("slim/model.safetensors")
+    own = fedsim.load("slim", model=with_frozen_body()).module("1")
+    np.testing.assert_array_equal(own.body[0].weight, np.eye(6, 4))
+    np.testing.assert_array_equal(own.head.weight.detach(), stored["head.weight"])
+    np.testing.assert_allclose(own.head.bias.detach(), stored["head.bias"] + 2)

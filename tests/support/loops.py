@@ -70,3 +70,11 @@ def fedavg(module, data, rounds, **how):
 
 def assert_ends_at(run, expected, tolerance=1e-5):
     torch.testing.assert_close(vector(run.module()), expected, atol=tolerance, rtol=0)
+
+
+def with_frozen_body():
+    """Its body is the same whatever the seed, as a pretrained one is."""
+    net = Net()
+    nn.init.eye_(net.body[0].weight), nn.init.zeros_(net.body[0].bias)
+    net.body.requires_grad_(False)
+    return net

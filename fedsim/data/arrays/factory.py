@@ -87,7 +87,8 @@ class TorchData(common.ArrayReader):
                 "Rows of several tensors take no data.scale or data.transform. Drop it."
             )
         y = np.concatenate([common.targets(y, len(y), f"{piece.name}, y") for piece, y in kept])
-        labels, doubts = common.as_labels(y, self.task, name)
+        are_tokens = self.task == "auto" and x.dtype.names and y.ndim > 1 and y.dtype.kind == "i"
+        labels, doubts = common.as_labels(y, "classification" if are_tokens else self.task, name)
         clients = _clients(pieces, name)
         is_test = np.repeat([piece.is_test for piece in pieces], sizes)
         return Source(
