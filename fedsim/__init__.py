@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from fedsim.base.errors import InputError, RunError
     from fedsim.comparisons.comparison import compare
     from fedsim.engine.experiment import run
-    from fedsim.engine.results import Run, load
-    from fedsim.engine.study import connect
+    from fedsim.engine.results import Run
+    from fedsim.engine.study import connect, load
     from fedsim.method.client import Client
     from fedsim.method.declaration import Declaration
     from fedsim.method.strategy import Report, Strategy
@@ -61,7 +61,7 @@ _MODULES = {
     "Strategy": "method.strategy",
     "compare": "comparisons.comparison",
     "connect": "engine.study",
-    "load": "engine.results",
+    "load": "engine.study",
     "run": "engine.experiment",
 }
 

@@ -1,4 +1,4 @@
-"""The client half of a linear mixed model, in which a client's y has the covariance σ²V.
+"""The client half of a mixed model. In a linear one, a client's y has the covariance σ²V.
 
 With U = [X, y] and V = I + ZΛΛᵀZᵀ, it sends for each Λ that it is asked about
 
@@ -11,33 +11,61 @@ digits cancel however much the clients differ.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
-from fedsim.data.rows import padded
+from fedsim.base.settings import Count
+from fedsim.data.rows import Rows, padded
 from fedsim.method.client import Client
 from fedsim.method.declaration import Declaration
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
+from fedsim.stats.families import FamilyName, Response
+from fedsim.stats.likelihood import Sample
+from fedsim.stats.mixed_glm import MixedLikelihood
 from fedsim.stats.moments import pack
+
+from .newton import choices_of, sample_of
 
 
 @dataclass(kw_only=True)
 class MixedClient(Client):
+    family: FamilyName = "auto"
+    points: Count = 1
+
     largest_first = False
-    declaration = Declaration(sends_moments=True, phases={"moments": "terms", "train": "terms"})
+    declaration = Declaration(
+        sends_moments=True, phases={"moments": "terms", "train": "terms", "not_counts": "target"}
+    )
+
+    def not_counts(self, request: Request, cohort: Cohort) -> Reply:
+        return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
 
     def moments(self, request: Request, cohort: Cohort) -> Reply:
         columns = self._columns(cohort)
         return Reply({"moments": columns.T @ columns})
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
+        if "theta" in request.arrays:
+            model, rows, held = self._generalised(request, cohort)
+            value, gradient, curvature = model.derivatives(request["theta"], rows)
+            at_zero = model.family.log_density(rows.y, 0 * rows.y)
+            at_zero += model.family.deviance(rows.y, 0 * rows.y) / 2
+            sums = {"deviance": -2 * value, "gradient": gradient, "curvature": curvature}
+            return Reply(
+                sums | {"saturated": rows.total(at_zero) + np.sum(choices_of(held, rows.y))}
+            )
         r, c, within = self._split(cohort, request["to_z"], request["to_u"])
         each = [_sums(r, c, within, factor) for factor in request["factors"]]
         return Reply({name: np.array([sums[name] for sums in each]) for name in each[0]})
 
     def personal(self, request: Request, cohort: Cohort) -> np.ndarray:
+        if "theta" in request.arrays:
+            (model, rows, _), theta = self._generalised(request, cohort), request["theta"]
+            effects = model.modes(theta, rows) @ model.factor(theta).T
+            return request["parameters"] + effects @ model.to_z.T
         shared, to_z, factor = request["parameters"], request["to_z"], request["factor"]
         r, residuals, _ = self._split(cohort, to_z, np.append(-shared, 1)[:, None])
         r, residuals, _ = _whitened(r, residuals, factor)
@@ -47,7 +75,21 @@ class MixedClient(Client):
     def numbers_per_client(self, request: Request) -> int:
         width = self.site.schema.inputs + 2
         q = request["to_z"].shape[1] if "to_z" in request.arrays else 1
-        return width * (max(1, int(self.site.train.sizes.mean())) + q**3)
+        each_row = width + 4 * (q * q + self.points) * ("theta" in request.arrays)
+        return each_row * max(1, int(self.site.train.sizes.mean())) + width * q**3
+
+    @cached_property
+    def _response(self) -> Response:
+        return Response(self.site.schema, self.family)
+
+    def _generalised(
+        self, request: Request, cohort: Cohort
+    ) -> tuple[MixedLikelihood, Sample, Rows]:
+        rows, response = self.site.train.of(cohort.index), self._response
+        ones = np.ones((len(rows.y), int(self.site.schema.has_intercept)))
+        x, y = np.column_stack([rows.x, ones]), response.target(rows.y).astype(np.float64)
+        model = MixedLikelihood(response.family, request["to_z"], self.points)
+        return model, sample_of(rows, x, y, response.offset(rows)), rows
 
     def _columns(self, cohort: Cohort) -> np.ndarray:
         """The encoded columns, a column of ones, and y. Z and U are combinations of these."""

@@ -4,24 +4,35 @@ A likelihood `by_row` gives each row's slope r and curvature W in η = Xβ + a_j
 client sends XᵀWX and Xᵀr for the slopes, and 1ᵀWX, 1ᵀW1 and 1ᵀr for each intercept a_j.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
-from fedsim.data.rows import spans
+from fedsim.base.settings import Name
+from fedsim.data.rows import Rows, spans
 from fedsim.method.client import Client
 from fedsim.method.declaration import Declaration
-from fedsim.metrics.ranking import concordant_pairs
+from fedsim.metrics.ranking import runs
 from fedsim.metrics.scores import assign_groups, score_clients
 from fedsim.protocol.messages import GROUPED, Reply, Request
 from fedsim.protocol.state import Cohort
-from fedsim.stats.cox import PartialLikelihood, Ties, moments
-from fedsim.stats.families import CAPPED_LOSS, FURTHER, OWN, Family, FamilyName, Response
-from fedsim.stats.likelihood import Derivatives, Likelihood, Sample, named_likelihood
+from fedsim.stats.catalogue import COUNTS, GlmFamily, glm_model
+from fedsim.stats.families import CAPPED_LOSS, FURTHER, OWN, Family, Response, log_choices
+from fedsim.stats.likelihood import (
+    Derivatives,
+    Likelihood,
+    Sample,
+    Scored,
+    named_likelihood,
+    summed_by,
+)
+
+NUDGE = 1e-5  # of a parameter, for a derivative by differences
 
 
 @dataclass(kw_only=True)
@@ -37,6 +48,11 @@ class NewtonClient(Client):
             "separated": "terms",
             "not_counts": "target",
             "concordance": "target",
+            "weights": "terms",
+            "sandwich": "terms",
+            "standardised": "terms",
+            "proportional": "terms",
+            "baseline": "terms",
         },
         rows_are_terms=True,
     )
@@ -64,13 +80,17 @@ class NewtonClient(Client):
         return Reply({"magnified": z.T @ z, "single": int(self.site.train.x.dtype != np.float64)})
 
     def spread(self, request: Request, cohort: Cohort) -> Reply:
-        """The scores' squares and products, by row and by client, and measures of the fit."""
-        rows = self._sample(request, cohort)
+        """The scores' squares and products, by person and by client, and measures of the fit."""
+        held = self._rows(cohort)
+        rows, people = self._sample(request, cohort, held), people_of(held)
         values, residuals, weights = self._derivatives(request, rows)
         if isinstance(self._likelihood, Family):
             values = self._likelihood.log_density(rows.y, rows.linear(request["theta"]))
-        scores = _in_basis(request, rows) * residuals[:, None]
-        firsts = np.cumsum(cohort.sizes) - cohort.sizes
+            values = rows.weights * values + choices_of(held, rows.y)
+        pearson = (np.square(residuals) / np.maximum(weights, 1e-300)).sum()
+        scores = summed_by(people, _in_basis(request, rows) * residuals[:, None])
+        residuals, firsts = summed_by(people, residuals[:, None])[:, 0], held.offsets[:-1]
+        firsts = firsts if people is None else np.minimum.reduceat(people, firsts)
         totals = np.add.reduceat(np.column_stack([scores, residuals]), firsts)
         influences = np.column_stack([scores @ request["basis"].T, residuals])
         shares = np.add.reduceat(np.square(influences), firsts)
@@ -78,11 +98,43 @@ class NewtonClient(Client):
             "by_row": scores.T @ scores,
             "by_client": totals.T @ totals,
             "squared_shares": np.square(shares).sum(axis=0),
-            "pearson": (np.square(residuals) / np.maximum(weights, 1e-300)).sum(),
+            "pearson": pearson,
             "log_density": values.sum(),
         }
         terms = {"cross": scores * residuals[:, None], "own": np.square(residuals)}
-        return self._reply(sums, terms, cohort)
+        return self._reply(sums, terms, cohort, firsts)
+
+    def sandwich(self, request: Request, cohort: Cohort) -> Reply:
+        """For summed derivatives: the information, and the squares of the scores."""
+        held, likelihood, theta = self._rows(cohort), self._likelihood, request["theta"]
+        rows, errors = self._sample(request, cohort, held), request.options["errors"]
+        assert isinstance(likelihood, Scored)
+        sums = {"information": likelihood.information(theta, rows)} | likelihood.measures(
+            theta, rows
+        )
+        if errors != "model":
+            scores = likelihood.scores(theta, rows) * np.reshape(rows.weights, (-1, 1))
+            scores = summed_by(held.owners if errors == "cluster" else people_of(held), scores)
+            sums["meat"] = scores.T @ scores
+        return Reply(sums)
+
+    def weights(self, request: Request, cohort: Cohort) -> Reply:
+        """Their sums and the number of people, and by treatment the covariates' sums."""
+        rows, sums = self._rows(cohort), dict[str, Any]()
+        if (people := people_of(rows)) is not None:
+            sums["people"] = people.max() + 1
+        if (weights := rows.extra.get("weight")) is not None:
+            sums |= {"total": weights.sum(), "squares": weights @ weights}
+            sums["fractional"] = int((weights % 1).any())
+        if (columns := rows.extra.get("balanced")) is not None:
+            arms = (columns[:, 0] == np.c_[0, 1].T) * 1.0
+            columns = np.column_stack([np.ones(len(columns)), columns[:, 1:]])
+            sums |= {"plain": arms @ columns, "second": arms @ np.square(columns)}
+            sums["weighted"] = arms * weights @ columns
+        return Reply(sums)
+
+    def not_counts(self, request: Request, cohort: Cohort) -> Reply:
+        return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
 
     def separated(self, request: Request, cohort: Cohort) -> Reply:
         """Rows that are all but certain, and that the next step would make more so.
@@ -107,7 +159,7 @@ class NewtonClient(Client):
 
     def numbers_per_client(self, request: Request) -> int:
         width = self.site.schema.inputs
-        width = width + 8 if self._likelihood.by_row else 4 * (width + 4)
+        width = width + 8 if self._likelihood.by_row else 4 * (width + 4) * self.site.schema.outputs
         return width * max(1, int(self.site.train.sizes.mean()))
 
     def _built_in(self) -> tuple[Likelihood, Response]:
@@ -121,9 +173,13 @@ class NewtonClient(Client):
     def _response(self) -> Response:
         return self._built_in()[1] if self.likelihood is None else Response(self.site.schema, OWN)
 
-    def _sample(self, request: Request, cohort: Cohort) -> Sample:
-        rows = self.site.train.of(cohort.index)
+    def _rows(self, cohort: Cohort) -> Rows:
+        return by_stratum(self.site.train.of(cohort.index))
+
+    def _sample(self, request: Request, cohort: Cohort, rows: Rows | None = None) -> Sample:
+        rows = rows or self._rows(cohort)
         x = rows.x.reshape(len(rows.y), -1).astype(np.float64, copy=False)
+        x = x * ~request["without"] if "without" in request.arrays else x
         offset = self._response.offset(rows)
         if self._likelihood.by_row:
             offset = offset + np.repeat(
@@ -131,25 +187,64 @@ class NewtonClient(Client):
             )
         elif self._likelihood.ones(self.site.schema):
             x = np.column_stack([x, np.ones(len(x))])
-        return Sample(x, offset, self._response.target(rows.y), rows.extra.get("time"), rows.sizes)
+        return sample_of(rows, x, self._response.target(rows.y), offset)
 
     def _derivatives(self, request: Request, rows: Sample) -> Derivatives:
         if "even" in request.options:
             return np.zeros(len(rows.y)), np.zeros(len(rows.y)), np.ones(len(rows.y))
+        value, gradient, curvature = found = self._unweighted(request, rows)
+        if not (self._likelihood.by_row and np.ndim(rows.weights)):
+            return found
+        return rows.weights * value, rows.weights * gradient, rows.weights * curvature
+
+    def _unweighted(self, request: Request, rows: Sample) -> Derivatives:
+        """Summed derivatives have the weights already."""
         found = self._likelihood.derivatives(request["theta"], rows)
-        if self.likelihood is None:
+        if self.likelihood is None and self._likelihood.longest_step is None:
             return found
         return _checked(found, self._likelihood, len(request["theta"]), len(rows.y))
 
     def _are_separated(self, request: Request, rows: Sample, rise: np.ndarray) -> np.ndarray:
-        values, slopes, _ = self._derivatives(request, rows)
+        values, slopes, _ = self._unweighted(request, rows)
         return (np.abs(values) < 1e-4) & (np.sign(slopes) * rise > 0.02)
 
-    def _reply(self, sums: Arrays, terms: Arrays, cohort: Cohort) -> Reply:
-        """The rows' `terms` are summed for each intercept."""
-        firsts = np.cumsum(cohort.sizes) - cohort.sizes if self.sends_rows else np.array([0])
+    def _reply(self, sums: Arrays, terms: Arrays, cohort: Cohort, firsts: Any = None) -> Reply:
+        """The `terms` are summed for each intercept. They are the rows', unless `firsts` differ."""
+        firsts = np.cumsum(cohort.sizes) - cohort.sizes if firsts is None else firsts
+        firsts = firsts if self.sends_rows else np.array([0])
         own = {name: np.add.reduceat(values, firsts) for name, values in terms.items()}
         return Reply(sums, own) if self.sends_rows else Reply(sums | own)
+
+
+def by_stratum(rows: Rows) -> Rows:
+    """With each client's rows in the order of any strata."""
+    if "stratum" not in rows.extra:
+        return rows
+    order = np.lexsort((rows.extra["stratum"], rows.owners))
+    return replace(rows.at(order, np.ones_like(order)), offsets=rows.offsets)
+
+
+def sample_of(rows: Rows, x: np.ndarray, y: np.ndarray, offset: Any = 0.0) -> Sample:
+    """Of rows that are in the order of any strata."""
+    extra, sizes = rows.extra, rows.sizes
+    if "stratum" in extra:
+        sizes = np.bincount(runs(rows.owners, extra["stratum"]))
+    weights = extra.get("weight", 1.0) * extra.get("trials", 1.0)
+    return Sample(x, offset, y, extra.get("time"), sizes, extra.get("entry"), weights)
+
+
+def people_of(rows: Rows) -> np.ndarray | None:
+    """Numbered from 0, client after client. The same name at two clients is two people."""
+    if (person := rows.extra.get("person")) is None:
+        return None
+    return pd.factorize(rows.owners * (person.max() + 1) + person)[0]
+
+
+def choices_of(rows: Rows, shares: np.ndarray) -> np.ndarray | float:
+    """What cbind() adds to each row's log-likelihood."""
+    if "trials" not in rows.extra:
+        return 0.0
+    return rows.extra.get("weight", 1) * log_choices(shares, rows.extra["trials"])
 
 
 def _in_basis(request: Request, rows: Sample) -> np.ndarray:
@@ -158,7 +253,7 @@ def _in_basis(request: Request, rows: Sample) -> np.ndarray:
 
 
 def _checked(found: Derivatives, likelihood: Likelihood, size: int, rows: int) -> Derivatives:
-    """A user's. Where they overflow, they are those of a step that the server will take back."""
+    """Where they overflow, they are those of a step that the server will take back."""
     name, by_row = type(likelihood).__name__, likelihood.by_row
     value, gradient, curvature = arrays = [np.asarray(each, np.float64) for each in found]
     wanted = [(rows,)] * 3 if by_row else [(), (size,), (size, size)]
@@ -178,22 +273,54 @@ def _checked(found: Derivatives, likelihood: Likelihood, size: int, rows: int) -
 @dataclass(kw_only=True)
 class GlmClient(NewtonClient):
     site_intercepts: bool
-    family: FamilyName = "auto"
+    family: GlmFamily = "auto"
+    standardise: Name | None = None
 
     @property
     def sends_rows(self) -> bool:  # type: ignore[override]
         return self.site_intercepts
 
-    def not_counts(self, request: Request, cohort: Cohort) -> Reply:
-        return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
+    @property
+    def declaration(self) -> Declaration:  # type: ignore[override]
+        return replace(NewtonClient.declaration, reads_cells=self.standardise is not None)
+
+    def standardised(self, request: Request, cohort: Cohort) -> Reply:
+        """With everyone given each level in turn: the predictions' sums, and their gradients."""
+        assert self.site.cells is not None and self.standardise is not None
+        schema, rows = self.site.schema, self._sample(request, cohort)
+        table = self.site.cells.x.take(spans(cohort.starts, cohort.sizes))
+        each = []
+        for level in schema.columns[self.standardise] or (0.0, 1.0):
+            column = pd.Categorical([level] * len(table)) if isinstance(level, str) else level
+            x = schema.encode_features(table.assign(**{self.standardise: column}))
+            given = replace(rows, x=np.column_stack([x, rows.x[:, schema.inputs :]]))
+            each.append(self._predictions(request["theta"], given))
+        means, gradients, by_eta = map(np.array, zip(*each, strict=True))
+        sums = {"means": means, "gradient": gradients, "weight": rows.total(np.ones(len(table)))}
+        by_intercept = {"own_gradient": by_eta.T} if self._likelihood.by_row else {}
+        return self._reply(sums, by_intercept, cohort)
+
+    def _predictions(self, theta: np.ndarray, rows: Sample) -> tuple[np.ndarray, ...]:
+        """Their sums for each class, the gradients by θ, and any slopes by η, by differences."""
+
+        def predicted(theta: np.ndarray, shift: float = 0) -> np.ndarray:
+            values = self._likelihood.predict(theta, replace(rows, offset=rows.offset + shift))
+            return np.reshape(values, (len(rows.y), -1))
+
+        if self._likelihood.by_row:
+            slopes = rows.weights * (predicted(theta, NUDGE) - predicted(theta, -NUDGE))[:, 0]
+            slopes /= 2 * NUDGE
+            return rows.total(predicted(theta)), (slopes @ rows.x)[None], slopes
+        nudges = NUDGE * np.eye(len(theta))
+        rises = [rows.total(predicted(theta + each) - predicted(theta - each)) for each in nudges]
+        return rows.total(predicted(theta)), np.transpose(rises) / (2 * NUDGE), np.zeros(0)
 
     def _built_in(self) -> tuple[Likelihood, Response]:
-        response = Response(self.site.schema, self.family)
-        return response.family, response
+        return glm_model(self.site.schema, self.family)
 
-    def _derivatives(self, request: Request, rows: Sample) -> Derivatives:
+    def _unweighted(self, request: Request, rows: Sample) -> Derivatives:
         if "from_counts" not in request.options:
-            return super()._derivatives(request, rows)
+            return super()._unweighted(request, rows)
         # Linearised about μ = y + 0.1, and not about η.
         eta, mean = rows.linear(request["theta"]), rows.y + 0.1
         value = self._response.family.deviance(rows.y, eta) / -2
@@ -204,29 +331,5 @@ class GlmClient(NewtonClient):
             return super()._are_separated(request, rows, rise)
         eta = rows.linear(request["theta"])
         # Of counts, only a zero can become certain.
-        sign = np.where(rows.y == 0, -1, 0) if self.family == "poisson" else 2 * rows.y - 1
+        sign = (rows.y == 1) * (self.family not in COUNTS) * 1 - (rows.y == 0)
         return (sign * rise > 0.5 + 1e-4 * np.abs(eta)) & (sign * eta > 9)
-
-
-@dataclass(kw_only=True)
-class CoxClient(NewtonClient):
-    ties: Ties
-
-    def train(self, request: Request, cohort: Cohort) -> Reply:
-        reply, train = super().train(request, cohort), self.site.train
-        reply.sums["events"] = np.sum(train.y[spans(cohort.starts, cohort.sizes)] == 1)
-        return reply
-
-    def concordance(self, request: Request, cohort: Cohort) -> Reply:
-        rows = self.site.parts[request.options["part"]].of(cohort.index)
-        if not len(rows.y):
-            return Reply({"concordant": 0, "pairs": 0})
-        # Not a matrix product, whose rounding can tell equal rows apart.
-        eta = (rows.x * request["slopes"]).sum(axis=1) + rows.extra.get("offset", 0)
-        order = np.lexsort((-rows.extra["time"], rows.owners))
-        time = -moments(rows.extra["time"][order], rows.owners)
-        concordant, pairs = concordant_pairs(eta[order], time, rows.y[order] == 1, rows.owners)
-        return Reply({"concordant": concordant, "pairs": pairs})
-
-    def _built_in(self) -> tuple[Likelihood, Response]:
-        return PartialLikelihood(self.ties), Response(self.site.schema)

@@ -8,6 +8,9 @@ path: ???  # a file, or a folder or glob with a file for each client
 client: null  # the column that says whose row it is
 target: ???  # the column to predict
 formula: null  # a formula such as y ~ age * sex, in place of target and features
+where: null  # a condition that rows must meet, as in 'data.where=age >= 40 & late == 1'
+weights: null  # a column of weights, or the folder of a logistic fit of the treatment, for inverse-probability weights
+person: null  # the column that says which rows are one person's, by which a regression's errors are clustered
 features: null  # the columns to predict from; null takes all the others
 exclude: []  # columns to leave out
 categorical: []  # columns whose numbers are codes

@@ -157,6 +157,7 @@ def _long(code: np.ndarray) -> int:
 KEY, COLUMNS = "site.key", "site.columns"  # phases: a site's public key; its columns' sums
 KEYS, BITS = "secure.keys", "secure.bits"  # options: all sites' signed keys; bits for a float32
 COUNTS = "site.counts"  # among its columns' sums: its rows by part, its warnings, and its lost rows
+FLOW = "site.flow"  # likewise, its rows after each step of data.where
 SUPPORT = "site.support"  # likewise, for each cell of a cross table; a total of 2 is enough
 # Two zeros, which show that the masks cancelled. Then, for each sum, 1 if it didn't fit.
 CHECK = "secure.check"

@@ -1,9 +1,10 @@
 """What the terminal shows. Progress and warnings go to stderr, results to stdout."""
 
+import io
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,13 @@ WATCHED = ("log_likelihood", "train_loss", "gradient_norm", "test_mse", "test_ac
 
 def say(message: str, style: str = "", stderr: bool = True) -> None:
     Console(stderr=stderr).print(_text(message, style, stderr), soft_wrap=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a run that is only a step towards another answer."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def warn(message: str) -> None:

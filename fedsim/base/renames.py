@@ -5,7 +5,7 @@ from typing import Any
 MODULES = {
     "fedsim.clients.baselines": "fedsim.clients.personal.baselines",
     "fedsim.clients.clip21": "fedsim.clients.sgd.clip21",
-    "fedsim.clients.cox": "fedsim.clients.regression.newton",
+    "fedsim.clients.cox": "fedsim.clients.regression.cox",
     "fedsim.clients.describe": "fedsim.clients.regression.describe",
     "fedsim.clients.ditto": "fedsim.clients.personal.ditto",
     "fedsim.clients.dp_sgd": "fedsim.clients.sgd.dp_sgd",

@@ -12,9 +12,6 @@ from fedsim.base.errors import InputError, RunError
 if TYPE_CHECKING:
     from fedsim.site.charter import Charter
 
-if TYPE_CHECKING:
-    pass
-
 
 def version(arguments: argparse.Namespace) -> None:
     from importlib import metadata
@@ -42,7 +39,7 @@ def resume(arguments: argparse.Namespace) -> None:
 def predict(arguments: argparse.Namespace) -> None:
     from fedsim.base.files import to_csv
     from fedsim.config.trust import Untrusted
-    from fedsim.engine.results import load
+    from fedsim.engine.study import load
 
     device, download = "auto", False
     for word in arguments.overrides:

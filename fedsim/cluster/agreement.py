@@ -30,6 +30,7 @@ from fedsim.site.settings import DESCRIBE
 
 # -- The columns and the clients.
 
+WHY_EMPTY = "each row has a missing cell, or fails data.where"
 FIXES = {
     "the target": "Set data.task.",
     "the outcome": "Make data.positive agree.",
@@ -74,9 +75,7 @@ def take_census(
             )
     names, warnings = _names(outlines)
     if empty:
-        warnings.append(
-            f"These sites take no part, as all their rows have a missing cell: {listed(empty)}."
-        )
+        warnings.append(f"These sites take no part, as {WHY_EMPTY}: {listed(empty)}.")
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
     shared = {"kinds": json.dumps(settled)} if settled else {}
@@ -132,6 +131,7 @@ def take_census(
         most_groups={
             part: min(each["groups"][part] for each in remarks) for part in PARTS[1:] if secure
         },
+        flow=_flow(remarks),
         all_coarse=all(outline.get("coarse") for outline in outlines.values()),
         cells=sorted({cell for remark in remarks for cell in remark.get("cells", ())}),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
@@ -161,8 +161,8 @@ def _refuse_too_few(sites: list[str], empty: list[str], secure: bool) -> None:
     if len(sites) - len(empty) < (FEWEST_SITES if secure else 1):
         masks = f", and secure sums need {FEWEST_SITES} sites" * secure
         raise InputError(
-            f"At {listed(empty)}, each row has a missing cell{masks}. Leave out the emptiest "
-            "columns, which `fedsim describe` shows."
+            f"At {listed(empty)}, {WHY_EMPTY}{masks}. Leave out the emptiest columns, which "
+            "`fedsim describe` shows."
         )
 
 
@@ -188,6 +188,11 @@ def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
         if gone := sorted({*(remarks[site].get("missing") or ())} - {*outlines[site]["names"]}):
             warnings.append(f"No row is left of these clients of site {site}: {listed(gone)}.")
     return warnings
+
+
+def _flow(remarks: list[dict[str, Any]]) -> dict[str, int]:
+    steps = [each["flow"] for each in remarks if "flow" in each]
+    return {step: sum(each[step] for each in steps) for step in (steps[0] if steps else ())}
 
 
 def _untrained(outline: dict[str, Any]) -> list[str]:

@@ -113,7 +113,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
         data.frame = given.present_data()
     if tree["model"].get("_target_") == given.MODULE or tree["data"].get("factory") == given.DATA:
         runtime.check_given_objects()
-    refuse_unfit(data.parsed_formula, name, strategy.declaration.formula_parts)
+    refuse_unfit(data.parts, name, strategy.declaration.formula_parts, privacy is not None)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)

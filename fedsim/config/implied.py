@@ -2,36 +2,45 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base.errors import InputError
 from fedsim.config.options import BUILT_IN, group_keys, is_inference
+from fedsim.data.files import is_many
 from fedsim.data.formula.terms import ANY_CLIENT, Formula, parse
 
-# -- `data.formula` as a word of a command, and the strategies that can fit it.
+# -- `data.formula` and its like as words of a command, and the strategies that can fit it.
 
-UNQUOTED = re.compile(r"(\+*data\.formula)=(?!null$|[\"'])(.*)", re.DOTALL)
+FORMULAS = r"data\.(?:formula|where)|strategy\.(?:against|contrast)"
+UNQUOTED = re.compile(rf"(\+*(?:{FORMULAS}))=(?!null$|[\"'\[])(.*)", re.DOTALL)
 # Each special part in words, with a strategy that fits it.
 PARTS = {
     "no intercept": ("a model with no intercept", "glm"),
     "offset": ("offset()", "glm"),
     "random": ("random terms", "mixed"),
     "Surv": ("Surv()", "cox"),
+    "entry": ("late entry", "cox"),
     "strata": ("strata()", "cox"),
+    "cbind": ("cbind()", "glm"),
+    "weights": ("data.weights", "glm"),
+    "person": ("data.person", "glm"),
 }
 LORA = "fedsim.models.text.Lora"
 SHALLOW = {f"fedsim.models.zoo.{name}" for name in ("Linear", "NonconvexLogistic", "Quadratic")}
 
 
-def refuse_unfit(formula: Formula | None, name: str, fitted: Collection[str]) -> None:
-    for part in formula.parts if formula else ():
+def refuse_unfit(parts: list[str], name: str, fitted: Collection[str], is_private: bool) -> None:
+    for part in parts:
         if part not in fitted:
             words, other = PARTS[part]
-            raise InputError(
-                f"strategy={name} can't fit {words}. Change data.formula, or use strategy={other}."
-            )
+            fix = "Leave that out" if words.startswith("data.") else "Change data.formula"
+            instead = f", or use strategy={other}"
+            if name == other:
+                instead = ", or do without privacy" if is_private else ""
+            raise InputError(f"strategy={name} can't fit {words}. {fix}{instead}.")
 
 
 def method_for(formula: Formula) -> str:
@@ -61,17 +70,30 @@ def fill_in(config: DictConfig, given: Collection[str]) -> None:
     if formula := parse(text) if isinstance(text, str) else None:
         _choose_method(config, formula, given)
         values = {"target": formula.target, "features": None, "missing": "drop"}
-        if formula.group not in (None, ANY_CLIENT):
-            values["client"] = formula.group
+        if (group := formula.group or _stratum_of_sites(config, formula)) not in (None, ANY_CLIENT):
+            values["client"] = group
+        if config.strategy.get("name") == "km":  # numbers name its groups too
+            values["categorical"] = formula.plain
     elif not is_inference(config.strategy):
         return
     elif needs_complete_rows(config):
         values["missing"] = "drop"
+    if config.strategy.get("family") in ("ordinal", "multinomial") and "task" in data:
+        values["task"] = "classification"
     if "test_fraction" in data and "data.split" not in given:  # a split needs rows to hold out
         values["test_fraction"] = 0
     for key, value in values.items():
         if f"data.{key}" not in given:
             OmegaConf.update(data, key, value, merge=False, force_add=True)
+
+
+def _stratum_of_sites(config: DictConfig, formula: Formula) -> str | None:
+    """Where nothing else says who the clients are, the first column in strata() does."""
+    path = OmegaConf.select(config, "data.path")
+    has_sites = OmegaConf.select(config, "runtime.cluster") is not None
+    if has_sites or (isinstance(path, str) and is_many(Path(path).expanduser())):
+        return None
+    return next((each.name for each in formula.strata if not each.is_computed), None)
 
 
 def _suit_clip21(config: DictConfig, given: Collection[str]) -> None:

@@ -92,6 +92,10 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
         from fedsim.data.public import read_public_file  # it loads pandas
 
         tree["data"]["public"] = read_public_file(file)  # so that it is stored, and reaches sites
+    if isinstance(tree.get("data"), dict) and isinstance(name := tree["data"].get("weights"), str):
+        from fedsim.config.propensity import weights_named
+
+        tree["data"]["weights"] = weights_named(name)  # likewise
     if tree.setdefault("edition", EDITION) != EDITION:
         raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree
@@ -234,7 +238,7 @@ def refuse_unparsable(words: Sequence[str], *verb: str) -> None:
         command = shlex.join(["fedsim", *verb, *mended])
         raise InputError(f"Hydra can't read {bad[0]} without quotes. Use:\n  {command}")
     fix = "Write, for example, data=csv data.path=table.csv, with no spaces around the = sign."
-    if any(word.startswith("data.formula=") for word in words[: list(words).index(bad[0])]):
+    if any(map(UNQUOTED.match, words[: list(words).index(bad[0])])):
         fix = "Put a formula that has spaces in quotes, as in 'data.formula=y ~ age + sex'."
     raise InputError(f"{bad[0]} is not of the form KEY=VALUE. {fix}")
 

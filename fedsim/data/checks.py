@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import listed
+from fedsim.data.formula.design import is_measured
 from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
 
@@ -162,7 +163,7 @@ def suspicions(source: Source, training: np.ndarray) -> list[str]:
     # The first rows of the sorted table, so that sites stay whole.
     sample = rows[stable_order(sites[rows])[:SAMPLE]]
     sites, target = sites[sample], source.y[sample]
-    for name in source.x:
+    for name in filter(is_measured, source.x):
         column = source.x[name].values[sample]
         if _looks_like_an_id(name, column, sites):
             found.append(f"{name} looks like an id. If it is, add it to data.exclude.")
@@ -262,7 +263,7 @@ def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
     rows, judged = rows[stable_order(client.codes[rows])], np.flatnonzero(sizes >= SMALL_SITE)
     names, lengths = client.categories[judged], sizes[judged]
     firsts = np.cumsum(lengths) - lengths
-    for name in source.x:
+    for name in filter(is_measured, source.x):
         column = source.x[name].values[rows]
         values, levels = _codes(column), getattr(column, "categories", None)
         empty = np.add.reduceat(~np.isnan(values), firsts) * 2 < lengths

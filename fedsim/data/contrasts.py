@@ -12,6 +12,9 @@ from fedsim.data.schema import Schema
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.column import level
 
+MOST_STRATA = 10**6
+OPTIONAL = ("random_only", "strata")  # sites hash a schema, so these are stored only if set
+
 
 def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:
     """`plain` encodes each of the formula's variables by itself."""
@@ -25,14 +28,19 @@ def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:
         for product in _products(plain, formula.random):
             random.append(term_name(known.setdefault(frozenset(map(tuple, product)), product)))
         products = list(known.values())
-    extra = [name for name, used in (("offset", formula.offsets), ("time", formula.time)) if used]
-    design = Design(products, formula.fixed.has_intercept, extra, random, len(products) - fixed)
+    given = {"offset": formula.offsets, "time": formula.time, "entry": formula.entry}
+    extra = [name for name, used in (given | {"trials": formula.counts}).items() if used]
+    strata = list(dict.fromkeys(v.name for v in formula.strata if v.name in plain.columns))
+    if (count := prod(len(plain.columns[name] or ()) for name in strata)) > MOST_STRATA:
+        raise refusal(f"it makes {count:,} strata, and the limit is {MOST_STRATA:,}. Use fewer.")
+    has_intercept = formula.fixed.has_intercept
+    design = Design(products, has_intercept, extra, random, len(products) - fixed, strata)
 
     means, deviations = _moments(plain, products, is_standard)
     is_centred = is_standard and design.has_intercept
     return replace(
         plain,
-        design={k: v for k, v in asdict(design).items() if v or k != "random_only"},
+        design={k: v for k, v in asdict(design).items() if v or k not in OPTIONAL},
         shape=[len(products)],
         center=means if is_centred else [0.0],
         scale=deviations if is_standard else [1.0],

@@ -12,7 +12,7 @@ from fedsim.base.errors import counted, listed
 from fedsim.data import checks, threads
 from fedsim.data.checks import SMALL_SITE
 from fedsim.data.dataset import Dataset
-from fedsim.data.formula.design import EXTRA
+from fedsim.data.formula.design import EXTRA, is_measured
 from fedsim.data.rows import stable_order
 from fedsim.data.source import Source
 from fedsim.data.statistics import Description
@@ -201,7 +201,8 @@ def client_warnings(dataset: Dataset) -> list[str]:
 def _columns(source: Source) -> dict[str, Any]:
     """A table's, with the target. An offset may well be the size of a site."""
     assert isinstance(source.x, pd.DataFrame)
-    named = {name: source.x[name].values for name in source.x if name != EXTRA["offset"]}
+    names = [name for name in filter(is_measured, source.x) if name != EXTRA["offset"]]
+    named = {name: source.x[name].values for name in names}
     if EXTRA["time"] in named:
         named["The survival time"] = named.pop(EXTRA["time"])
     return named | {source.target: source.y}

@@ -3,7 +3,7 @@
 import shlex
 from copy import copy
 from dataclasses import replace
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from fedsim.base import files, written
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Name
 from fedsim.data import limits
-from fedsim.data.formula.design import EXTRA
+from fedsim.data.formula.design import is_extra
 from fedsim.data.rows import Rows
 from fedsim.data.schema import shape_of
 from fedsim.data.source import Bounds, DataSettings, Public, Source
@@ -73,7 +73,7 @@ def with_listed_levels(source: Source, settings: DataSettings, missing: str | No
     x, warnings = source.x, list(source.warnings)
     if not isinstance(x, pd.DataFrame):
         return source
-    for name in x.select_dtypes("category"):
+    for name in filterfalse(is_extra, x.select_dtypes("category")):
         values = x[name].values
         given = _column(settings, name, values)["levels"]
         if not (unlisted := [value for value in values.categories if value not in given]):
@@ -186,7 +186,7 @@ def blanks_for(source: Source, settings: DataSettings) -> dict[str, Any]:
     x, y = source.x, source.y
     blanks: dict[str, Any] = {}
     if isinstance(x, pd.DataFrame):
-        names = [name for name in x if name not in EXTRA.values()]
+        names = [name for name in x if not is_extra(name)]
         blanks = {n: LEVELS if isinstance(x[n].values, pd.Categorical) else BOUNDS for n in names}
     elif settings.scale == "standard" and source.vocabulary is None:
         blanks = {"x": BOUNDS}

@@ -23,7 +23,7 @@ class Rows:
     y: Any  # as in Source until encoded, and then scaled values or class numbers
     offsets: np.ndarray
     vocabulary: int | None = None  # as in Source, until encoded
-    # Once encoded: a formula's `offset` or `time`, in the user's units.
+    # Once encoded: what is no input, such as an `offset` or a `weight`, in the user's units.
     extra: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property

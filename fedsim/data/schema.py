@@ -1,6 +1,7 @@
 """What is predicted, and how rows become a model's numbers and go back to the user's units."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
@@ -13,7 +14,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.data import threads
-from fedsim.data.formula.design import EXTRA, Design
+from fedsim.data.formula.design import BALANCED, EXTRA, Design, cell_numbers
 from fedsim.data.lazy import LazyRows
 from fedsim.data.rows import CACHED, Rows
 from fedsim.data.source import NO_LABEL
@@ -218,6 +219,8 @@ class Schema:
     design: dict[str, Any] | None = None  # a formula's Design, which is made of `columns`
     parts: list[Part] | None = None  # of a row, which are encoded end to end
     predicts_next: bool | None = None  # each place's target is then the next place's label
+    carried: list[str] | None = None  # which of `weight` and `person` a row has
+    balanced: list[str] | None = None  # by its weights: the treatment, and then the covariates
 
     def stored(self) -> dict[str, Any]:
         optional = {field.name for field in fields(self) if field.default is not MISSING}
@@ -276,7 +279,29 @@ class Schema:
 
     @property
     def extra_names(self) -> list[str]:
-        return [] if self.design is None else self.design["extra"]
+        return [*(() if self.design is None else self.design["extra"]), *(self.carried or ())]
+
+    @property
+    def strata(self) -> dict[str, Any]:
+        """The columns that divide a client's risk sets, with their levels."""
+        return {name: self.columns[name] for name in (self.design or {}).get("strata", ())}
+
+    @property
+    def factors(self) -> dict[str, Any]:
+        """The columns that its terms are made of, with their levels."""
+        products = self.design["products"] if self.design else [[*self.columns.items()]]
+        return {name: self.columns[name] for product in products for name, _ in product}
+
+    @property
+    def whole_terms(self) -> list[str]:
+        """For each input, the term that it is a part of, as `stage=II` is of `stage`."""
+        if self.design is None:
+            sizes = (1 if levels is None else len(levels) - 1 for levels in self.columns.values())
+            return np.repeat(list(self.columns), list(sizes)).tolist() or self.terms
+        return [
+            ":".join(re.sub(r"^((ns|poly)\(.*\))\d+$", r"\1", name) for name, _ in product)
+            for product in self.design["products"]
+        ]
 
     @property
     def is_survival(self) -> bool:
@@ -284,9 +309,14 @@ class Schema:
         return "time" in self.extra_names
 
     def extra(self, table: Any) -> dict[str, np.ndarray]:
-        """Rows to predict have no `time`."""
+        """Rows to predict have only an `offset` and a `stratum`."""
         present = (name for name in self.extra_names if EXTRA[name] in table)
-        return {name: table[EXTRA[name]].to_numpy() for name in present}
+        extra = {name: table[EXTRA[name]].to_numpy() for name in present}
+        if self.strata:
+            extra["stratum"] = cell_numbers(table, self.strata)
+        if self.balanced and "weight" in extra:
+            extra["balanced"] = table[[BALANCED + n for n in self.balanced]].to_numpy(np.float64)
+        return extra
 
     def encode(self, rows: Rows) -> Rows:
         x, y = self.encode_features(rows.x), self.task.encode(rows.y)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, FiniteFloat
 
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Fraction, Name, Positive, Whole, locate
+from fedsim.data.formula.syntax import Tree
 from fedsim.data.formula.terms import Formula
 
 NO_LABEL = -100  # among a row's class numbers, as in torch: a place that has none
@@ -35,9 +36,11 @@ class Source:
     is_test: np.ndarray | None = None
     # For `split=last:COLUMN`: a number a row, larger for later rows.
     time: np.ndarray | None = None
-    # At a site with a published table: each row's number there, and the part that it is fixed in.
+    # Each row's number in its table, and at a site that publishes one, the part it is fixed in.
     origin: np.ndarray | None = None
     folds: np.ndarray | None = None
+    # For all the table's rows and then each step of `data.where`: whether each row is still there.
+    flow: dict[str, np.ndarray] = field(default_factory=dict)
     # The number of token ids, where the reader fixes it whatever the rows.
     vocabulary: int | None = None
     # What generated synthetic data.
@@ -146,6 +149,16 @@ class DataSettings(ABC):
     @property
     def parsed_formula(self) -> Formula | None:
         return None
+
+    @property
+    def parts(self) -> list[str]:
+        """What only some strategies can fit."""
+        return []
+
+    @property
+    def steps(self) -> list[Tree]:
+        """The conditions that a row must meet."""
+        return []
 
     def keeps_as_written(self, column: str) -> bool:
         return False

@@ -137,14 +137,16 @@ def outside(moments: Description) -> int:
 # -- On the server.
 
 
-def pool_schema(descriptions: list[Description], target: str, scale: str) -> Schema:
+def pool_schema(
+    descriptions: list[Description], target: str, scale: str, is_event: bool = False
+) -> Schema:
     if "columns" in descriptions[0]:
         features = _table_features([d["columns"] for d in descriptions], scale)
     else:
         features = _array_features(descriptions)
     schema = Schema(
         **features,
-        **_target([d["target"] for d in descriptions], target, scale),
+        **_target([d["target"] for d in descriptions], target, scale, is_event),
         target=target,
         unit_rows=scale == "unit_rows",
     )
@@ -216,7 +218,7 @@ def _array_features(descriptions: list[Description]) -> Description:
     return features | {"vocabulary": None if None in ids else max(filter(None, ids))}
 
 
-def _target(parts: list[Description], name: str, scale: str) -> Description:
+def _target(parts: list[Description], name: str, scale: str, is_event: bool) -> Description:
     classes, shares, mean, variance = None, None, 0.0, 1.0
     if any(part.get("shape") != parts[0].get("shape") for part in parts):
         raise InputError(f"{name} has another shape at some sites than at others. Make them alike.")
@@ -226,7 +228,7 @@ def _target(parts: list[Description], name: str, scale: str) -> Description:
     if "levels" in parts[0]:
         counts = _pool_levels(parts)
         classes, shares = list(counts), [count / sum(counts.values()) for count in counts.values()]
-        constant = max(shares) == 1
+        constant = shares[0] == 1 if is_event else max(shares) == 1  # nobody need be censored
     else:
         moments = pool_moments(parts)
         mean, variance = moments["mean"].item(), moments["variance"].item()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,10 @@ from fedsim.data.partition import DEALT_AT_RANDOM
 from fedsim.data.rows import PARTS
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description, pool_schema
+from fedsim.data.tables import cohort
+from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.sheet import case_warnings
+from fedsim.data.tables.weights import Propensity
 from fedsim.method.federation import Federation
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.messages import DESCRIPTION, Reply, Request
@@ -39,6 +43,9 @@ def connect(config: Config) -> Federation:
         levels = {} if config.data.public else secure.all_levels(told)
         totals = ask(masks.COLUMNS, levels=json.dumps(levels), cells=json.dumps(census.cells)).sums
         *rows, warnings, lost = totals[masks.COUNTS].tolist()
+        if masks.FLOW in totals and not census.flow:  # a rehearsal has counted them already
+            names = cohort.step_names(config.data.steps)
+            census.flow = dict(zip(names, totals[masks.FLOW].tolist(), strict=True))
         support = zip(census.cells, totals.get(masks.SUPPORT, ()), strict=True)
         vouched = [cell for cell, total in support if 2 <= total < 2 * (len(census.bounds) - 1)]
         if not has_own_sizes:
@@ -55,7 +62,7 @@ def connect(config: Config) -> Federation:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     if config.is_release:  # all the others tell of the rows
         census.warnings = [DEALT_AT_RANDOM] * (DEALT_AT_RANDOM in census.warnings)
-        census.missing = None
+        census.missing, census.flow = None, {}
     if config.start is not None:
         schema = config.start.encoding_for(schema)
         census.fingerprint += f" from {config.start.checksum}"
@@ -91,6 +98,8 @@ def connect(config: Config) -> Federation:
         deployed=config.runtime.deployed,
         must_cover=config.must_cover,
         secure=config.runtime.masks_sums(),
+        formula=config.data.parsed_formula,
+        has_ordered_target=_has_ordered_target(config, descriptions),
         clock=clock,
         attackers=attackers,
         state_bytes=state_bytes,
@@ -110,10 +119,21 @@ def _of_all_sites(warnings: int, lost: int, kept: int) -> Iterator[str]:
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
-    schema = pool_schema(descriptions, target, config.data.scale)
+    schema = pool_schema(descriptions, target, config.data.scale, "Surv" in config.data.parts)
+    if isinstance(data := config.data, TableSettings):
+        given = {"weight": data.weights, "person": data.person}
+        balanced = [*data.weights.balanced] if isinstance(data.weights, Propensity) else None
+        carried = [name for name, column in given.items() if column] or None
+        schema = replace(schema, carried=carried, balanced=balanced)
     if formula := config.data.parsed_formula:
         return with_formula(schema, formula, config.data.scale == "standard")
     return schema
+
+
+def _has_ordered_target(config: Config, descriptions: list[Description]) -> bool:
+    """An order that is only that of the alphabet may be nobody's choice."""
+    formula, orders = config.data.parsed_formula, (d["target"].get("order") for d in descriptions)
+    return bool(formula and formula.response.levels) or any(any(o.values()) for o in orders if o)
 
 
 def _spelling_warnings(schema: Schema) -> list[str]:

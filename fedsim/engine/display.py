@@ -22,10 +22,12 @@ from fedsim.method.federation import Federation
 def show_data(federation: Federation, hides_clients: bool) -> None:
     """What was understood of the data, before any training."""
     schema, sizes = federation.schema, federation.sizes
-    say(f"Task     {schema.task.describe()}")
+    until = f"time until {schema.target} is {(schema.classes or ['?'])[-1]}"
+    say(f"Task     {until if schema.is_survival else schema.task.describe()}")
     names = [n if v is None else f"{n} ({len(v)} levels)" for n, v in schema.columns.items()]
     shape = " × ".join(map(str, schema.shape))
-    say(f"Columns  {listed(names, 40)}" if names else f"Inputs   {shape} numbers a row")
+    if names or schema.inputs:
+        say(f"Columns  {listed(names, 40)}" if names else f"Inputs   {shape} numbers a row")
     trained = sizes["train"][: federation.population]
     unseen = len(federation.names) - federation.population
     others = f"; {unseen:,} more never train" if unseen else ""
@@ -36,6 +38,9 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
     each *= federation.has_own_sizes and not hides_clients
     say(f"Clients  {federation.population:,}{each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
+    if (flow := federation.flow_table) is not None:
+        steps = [f"{each.step} leaves out {each.left_out:,}" for each in flow[1:-1].itertuples()]
+        say(f"Cohort   of {flow['remaining'][0]:,} rows, {listed(steps, 20)} (in flow.csv)")
     if federation.missing is not None:
         cells = federation.missing.drop(columns=LEFT_OUT, errors="ignore")
         counts = [f"{name} {count:,}" for name, count in cells.sum().items()]

@@ -53,7 +53,9 @@ def run(
         words.insert(0, "strategy=fedavg")  # a table's usual method takes no module
     frame = data if isinstance(data, pd.DataFrame) else None
     with given.using(data, model):
-        return Run(Study(words, frame).fit(on_round=on_round).folder, model=model)
+        finished = Study(words, frame).fit(on_round=on_round)
+    finished.given_module = model
+    return finished
 
 
 @explained()

@@ -1,7 +1,8 @@
 """A finished run, read back, and its predictions for new rows."""
 
 import json
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
@@ -22,13 +23,14 @@ from fedsim.data.arrays.images import ImageFolder
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema, numbered
 from fedsim.data.source import Source
-from fedsim.engine import frames, notebook
+from fedsim.engine import chances, frames, notebook
 from fedsim.engine.folder import RunFolder
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
 from fedsim.stats.cox import PartialLikelihood
 from fedsim.stats.families import FAMILY, GROUPS, OWN, POSTERIOR, PRIOR, Response, mixed_outputs
+from fedsim.stats.fit import stored_fit
 from fedsim.stats.likelihood import named_likelihood
 
 if TYPE_CHECKING:
@@ -129,6 +131,8 @@ def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
 
 # -- The run.
 
+TEXT_COLUMNS = ("term", "client", "site", "group", "class", "stratum", "step")
+
 
 class Run:
     """A finished run, as `fedsim.run` and `fedsim.load` give it.
@@ -148,14 +152,15 @@ class Run:
     def __init__(
         self, folder: str | Path, trust: Sequence[str] | None = None, model: Any = None
     ) -> None:
-        self._given_module = model
+        self.given_module = model
         self._folder = RunFolder.open(folder)
         self.folder: Path = self._folder.path
         self.config: dict[str, Any] = in_current_names(self._folder.read_config())
         self.summary: dict[str, Any] = self._folder.read_summary()
         if trust is None:  # it has just run
             trust = all_of(self.config)
-        self._trust = [trust] if isinstance(trust, str) else list(trust)
+        self.trust = [trust] if isinstance(trust, str) else list(trust)
+        self.refit: Callable[[dict[str, Any]], Run] | None = None  # runs a config on its rows
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -190,12 +195,81 @@ class Run:
                 f"{self.folder} has no coefficients.csv. A regression such as strategy=glm "
                 "writes one."
             )
-        return self._table("coefficients.csv", "term")
+        names = ["class"] if self.summary["result"].get("family") == "multinomial" else []
+        return self._table("coefficients.csv", "term", *names)
 
-    def _table(self, name: str, text_column: str) -> pd.DataFrame:
+    def table(self, name: str) -> pd.DataFrame:
+        """Any table of its folder, such as `tests`, `survival`, `sites` or `flow`.
+
+        Args:
+            name: That of the file, without .csv.
+
+        Example:
+            run.table("tests")
+        """
+        if not self._folder.result(f"{name}.csv").is_file():
+            present = listed(sorted(path.stem for path in self.folder.glob("*.csv")), 20)
+            raise InputError(f"{self.folder} has no {name}.csv. Its tables are {present}.")
+        return self._table(f"{name}.csv", *TEXT_COLUMNS)
+
+    def contrast(self, *sums: str) -> pd.DataFrame:
+        """Sums of a regression's coefficients, with their errors, intervals and any ratios.
+
+        Args:
+            sums: Each adds or subtracts terms, which may have a factor, as in `10 * age`.
+
+        Example:
+            run.contrast("stage=III - stage=II")
+        """
+        table, covariance = self.coefficients, self.table("covariance")
+        return stored_fit(table, covariance, self.summary).contrasts(sums)
+
+    def against(self, formula: str) -> pd.DataFrame:
+        """The likelihood-ratio test against a smaller model, on this one's rows. It fits both.
+
+        Args:
+            formula: This run's, without the terms to test.
+
+        Example:
+            run.against("normexam ~ standLRT")
+        """
+        return self._again("against", formula, "likelihood_ratio")
+
+    def standardise(self, column: str) -> pd.DataFrame:
+        """The mean prediction with everyone given each level in turn, and the differences.
+
+        Args:
+            column: A term with categories, or with 0 and 1. The model is fitted again.
+
+        Example:
+            run.standardise("smoker")
+        """
+        return self._again("standardise", column, "standardised")
+
+    def _again(self, key: str, value: str, name: str) -> pd.DataFrame:
+        """A table that the run would have written with that key of its strategy."""
+        block = self.config["strategy"]
+        if key not in block or self.refit is None or self.summary["privacy"]:
+            raise InputError(
+                f"This run has no strategy.{key}. Start a new run of glm, without privacy."
+            )
+        if block[key] == value:
+            return self.table(name)
+        with tempfile.TemporaryDirectory() as folder, console.silenced():
+            changes = {"strategy": block | {key: value}, "out": f"{folder}/run"}
+            again = self.refit(self.config | changes)
+            then, now = (each.coefficients["estimate"].fillna(0) for each in (self, again))
+            if len(then) != len(now) or not np.allclose(then, now, 1e-6, 1e-9):
+                raise InputError("The rows have changed since this run. Fit the model anew.")
+            table, known = again.table(name), self.summary["warnings"]
+        for message in (each for each in again.summary["warnings"] if each not in known):
+            console.warn(message)
+        return table
+
+    def _table(self, name: str, *text_columns: str) -> pd.DataFrame:
         return pd.read_csv(
             self._folder.result(name),
-            converters={text_column: files.from_csv_cell},
+            converters=dict.fromkeys(text_columns, files.from_csv_cell),
             keep_default_na=False,
             na_values=[""],
         )
@@ -230,7 +304,7 @@ class Run:
             logits = run.module()(x)
         """
         tensors, notes = self._folder.read_model()
-        if GROUPS in tensors or FAMILY in notes:
+        if GROUPS in tensors or FAMILY in notes or not self.summary.get("predicts", True):
             raise InputError("This run's model is more than a torch module. Use its predict().")
         with self._vetted(download=False):
             model = self._model(tensors, notes, "cpu")
@@ -265,8 +339,8 @@ class Run:
         built["strategy"] = {"likelihood": self.config["strategy"].get("likelihood")}
         try:
             with (
-                vetted(self.folder, built, self._trust, download),
-                given.using(None, self._given_module),
+                vetted(self.folder, built, self.trust, download),
+                given.using(None, self.given_module),
             ):
                 yield
         except Untrusted as error:
@@ -283,6 +357,8 @@ class Run:
         return Response.predicted_by(likelihood, schema, parameters, further)
 
     def _predict(self, path: str | Path | pd.DataFrame, device: str) -> pd.DataFrame:
+        if not self.summary.get("predicts", True):
+            raise InputError(f"strategy={self.summary['strategy']} has no model to predict with.")
         tensors, notes = self._folder.read_model()
         schema = Schema(**notes["schema"])
         response = self._response(schema, notes.get(FAMILY, "auto"), tensors)
@@ -291,25 +367,15 @@ class Run:
         reader = build("data", data | {"device": device} if "device" in data else data)
         if isinstance(path, pd.DataFrame):
             source, index = frames.rows_to_predict(reader, path, columns)
-            model = self._model(tensors, notes, device)
-            return predictions(source, response, tensors, self.config, model).set_axis(index)
-        source = reader.read_new(path := Path(path).absolute(), columns)
+        else:
+            source = reader.read_new(path := Path(path).absolute(), columns)
         model = self._model(tensors, notes, device)
         table = predictions(source, response, tensors, self.config, model)
+        if self._folder.result("baseline.csv").is_file():
+            stored = self.table("baseline"), self.table("covariance")
+            table = table.join(chances.survival(source, schema, table["prediction"], *stored))
+        if isinstance(path, pd.DataFrame):
+            return table.set_axis(index)
         if isinstance(reader, ImageFolder):
             table.insert(0, "file", [str(file) for file in reader.new_files(path)])
         return table
-
-
-def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Run:
-    """Open a finished run.
-
-    Args:
-        folder: Its run folder. Reading its results imports nothing that it names.
-        trust: The modules that `predict` may import, besides those of the current folder.
-        model: For a run that was given a module from Python, that module or one like it.
-
-    Example:
-        history = fedsim.load("runs/alone").history
-    """
-    return Run(folder, trust or (), model)

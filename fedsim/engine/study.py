@@ -18,7 +18,10 @@ from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check
 from fedsim.config.config import Config, Runtime
 from fedsim.config.options import OPTIONAL_GROUPS
+from fedsim.config.trust import vetted
+from fedsim.data.formula.terms import criteria
 from fedsim.data.source import Loader
+from fedsim.data.tables.cohort import FLOW
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine import connecting, frames
 from fedsim.engine.display import (
@@ -48,7 +51,7 @@ DESCRIBE = {
     "_target_": "fedsim.strategies.regression.describe.Describe",
     "client": {"_target_": "fedsim.clients.regression.describe.DescribeClient"},
 }
-MIN_CELL = "strategy.min_cell"
+OWN_KEYS = ("strategy.min_cell", "strategy.by")  # of `describe`
 FOR_TRAINING = {"strategy", "model", "rounds", "evaluate_every", "init", "device", "tensorboard"}
 FOR_TRAINING |= set(OPTIONAL_GROUPS)
 FOR_NOISE = {"privacy", "experiment"}  # an experiment may choose privacy
@@ -115,7 +118,12 @@ class Study:
             raise InputError('Give a fit each word as text, as in fit("y ~ age", "seed=1").')
         every = [*self._words, *([] if formula is None else [f"data.formula={formula}"]), *words]
         tree = overrides.with_stated_groups(self._tree(every), every)
-        return start(self._config(tree), on_round)
+        run = start(self._config(tree), on_round)
+        run.refit = self._refit
+        return run
+
+    def _refit(self, tree: Tree) -> Run:
+        return start(check(tree) if self._is_closed else self._config(tree))
 
     @explained()
     def describe(self, *words: str) -> pd.DataFrame:
@@ -130,11 +138,11 @@ class Study:
         if any(_key(word) == "out" for word in words):
             raise InputError("describe() writes no file. Drop `out`, and save what it gives.")
         for_fits = FOR_TRAINING | FOR_SAMPLING
-        shared = [w for w in self._words if _key(w) == MIN_CELL or not _is_among(w, for_fits)]
+        shared = [w for w in self._words if _key(w) in OWN_KEYS or not _is_among(w, for_fits)]
         return tabulate(self.config_to_describe([*shared, *words])).files["cohort.csv"]
 
     def config_to_describe(self, words: Sequence[str]) -> Config:
-        own = [word for word in words if _key(word) == MIN_CELL]
+        own = [word for word in words if _key(word) in OWN_KEYS]
         idle = [_key(w) for w in words if w not in own and _is_among(w, FOR_TRAINING | FOR_NOISE)]
         if idle:
             raise InputError(
@@ -143,7 +151,9 @@ class Study:
             )
         all_rows = [] if "data.test_fraction" in map(_key, words) else ["data.test_fraction=0"]
         tree = self._tree([*words, *all_rows])
-        settings = {key: value for key, value in tree["strategy"].items() if key == "min_cell"}
+        settings = {k: v for k, v in tree["strategy"].items() if f"strategy.{k}" in OWN_KEYS}
+        if settings.get("by") is not None and "where" in tree["data"]:
+            tree["data"] = _with_groups(tree["data"], str(settings["by"]))
         return self._config(_with_any_target(tree) | {"strategy": DESCRIBE | settings})
 
     def _hold(self) -> None:
@@ -203,6 +213,47 @@ def _with_any_target(tree: Tree) -> Tree:
     return tree | {"data": tree["data"] | {"target": NO_TARGET, "scale": "none"}}
 
 
+def _with_groups(data: Tree, by: str) -> Tree:
+    """The column of a cohort's groups is read as categories, in the rows that have it."""
+    if "(" in by:  # a formula's term
+        return data
+    data = data | {"categorical": [*_listed(data["categorical"]), by]}
+    if data["formula"] is not None:
+        return data
+    if data["features"] is not None and by != data["target"]:
+        data["features"] = list(dict.fromkeys([*_listed(data["features"]), by]))
+    steps = [] if data["where"] is None else [data["where"]]
+    if steps and criteria(steps[0])[0].is_operator("|"):
+        steps = [f"({steps[0]})"]
+    return data | {"where": " & ".join([*steps, f"!is.na(`{by}`)"])}
+
+
+def _listed(names: Any) -> list[Any]:
+    return names if isinstance(names, list) else [names]
+
+
+@explained()
+def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Run:
+    """Open a finished run.
+
+    Args:
+        folder: Its run folder. Reading its results imports nothing that it names.
+        trust: The modules that `predict` may import, besides those of the current folder.
+        model: For a run that was given a module from Python, that module or one like it.
+
+    Example:
+        history = fedsim.load("runs/alone").history
+    """
+    run = Run(folder, trust or (), model)
+
+    def refit(tree: Tree) -> Run:
+        with vetted(run.folder, tree, run.trust):
+            return start(check(tree))
+
+    run.refit = refit
+    return run
+
+
 # -- One fit. A cohort's table has no run folder, whose other files would hold the hidden counts.
 
 
@@ -215,6 +266,8 @@ def tabulate(config: Config) -> Report:
         begin(strategy, None, first, Path(secrets_folder), fresh=True)
         state = strategy.initial_state()
         report = strategy.report(strategy.update(state, federation.ask(strategy.request(state))))
+    if (flow := federation.flow_table) is not None:
+        report.files["flow.csv"], report.shown = flow, {FLOW: flow} | report.shown
     for message in federation.warnings:
         console.warn(message)
     if federation.secure:

@@ -85,7 +85,8 @@ def final_scores(loop: Loop, fitted: Arrays, **options: Any) -> FinalScores:
 
 def _exact_scores(loop: Loop, fitted: Arrays, options: dict[str, Any]) -> FinalScores:
     federation = loop.federation
-    if federation.schema.is_survival:  # the event is no class to be scored
+    # An event is no class to be scored.
+    if federation.schema.is_survival or not loop.strategy.declaration.predicts:
         return FinalScores()
     response = Response.marked(federation.schema, fitted)
     metric = federation.model.metric if response.is_usual else response.task.metric
@@ -230,9 +231,11 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
-    schema, verdict = federation.schema, Report()
+    if (flow := federation.flow_table) is not None:
+        tables["flow.csv"] = flow
+    schema, verdict, predicts = federation.schema, Report(), strategy.declaration.predicts
     tables |= report.files
-    has_terms = federation.linear and not (schema.unit_rows or schema.target_shape)
+    has_terms = predicts and federation.linear and not (schema.unit_rows or schema.target_shape)
     if has_terms and "coefficients.csv" not in tables:
         tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
         if "converged" not in report.result:
@@ -276,6 +279,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     }
     if directions := strategy.declaration.directions:
         summary["directions"] = dict(directions)
+    if not predicts:
+        summary["predicts"] = False
     if federation.secure:
         summary["secure"] = secure_statement(federation, loop.config)
     files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")

@@ -12,7 +12,8 @@ class Declaration:
     """A half's attribute, as in `declaration = Declaration(not_counts=("steps",))`."""
 
     # By the server half:
-    formula_parts: tuple[str, ...] = ()  # of `no intercept`, `offset`, `random`, `Surv`, `strata`
+    formula_parts: tuple[str, ...] = ()  # of `PARTS` in config/implied.py, such as `offset`
+    predicts: bool = True  # or else it has no model to score, and none to predict with
     # Which way is better, for those of its own metrics whose names don't tell.
     directions: Mapping[str, Literal["higher", "lower"]] = field(default_factory=dict)
     trains_linear_models: bool = False  # by SGD, though it needs every client as exact methods do
@@ -37,6 +38,11 @@ class Declaration:
     sends_own_moments: bool = False  # those of each client by itself
     # For a request: the sums that count rows by level, each with its column in `site.cells`.
     counts: Callable[[Request], Mapping[str, str]] | None = None
+    # For a site's gate, where its sums are over parts of the rows that no formula names:
+    by: str | None = None  # a column of categories that divides all of them
+    life_table: tuple[float, ...] = ()  # the times at which it counts each group's rows
+    baselines: tuple[float, ...] = ()  # the times up to which it sums each stratum's events
+    fits_alone: bool = False  # its results for each client come from all of that client's sums
     # Its sums that are no counts of rows. A site takes any other small whole number for one.
     not_counts: tuple[str, ...] = ()
     steps_after_noise: bool = False  # its `after_noise` gets each client's own noisy gradient

@@ -12,8 +12,10 @@ from fedsim.aggregation.door import Aggregator, Query
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.data.formula.terms import Formula
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
+from fedsim.data.tables.cohort import flow_table
 from fedsim.method.clock import Clock
 from fedsim.models.model import Model
 from fedsim.models.settings import LinearModel
@@ -42,6 +44,7 @@ class Census:
     all_coarse: bool = False  # whether every site sends its scores in wide bins
     kept_back: np.ndarray | None = None  # whether each client's own model must stay at its site
     methods: set[str] | None = None  # those that all sites allow without noise, if any has a list
+    flow: dict[str, int] = field(default_factory=dict)  # the rows left by each step of data.where
     truth: Arrays = field(default_factory=dict)  # of generated data
 
 
@@ -105,6 +108,8 @@ class Federation(Census):
     # Under privacy, a declared statistic that is asked of everyone has noise of the deviation
     # unit_noise · bound · √(releases / share), whoever adds it.
     unit_noise: float = 0.0
+    formula: Formula | None = None
+    has_ordered_target: bool = False  # whether a formula or a file gives its classes' order
     clock: Clock | None = None
     attackers: np.ndarray | None = None
     occasions: np.random.Generator | None = None  # while a user's own strategy runs
@@ -145,6 +150,11 @@ class Federation(Census):
     def rows(self) -> int:
         """How many training rows all the clients have."""
         return int(self.sizes["train"].sum())
+
+    @property
+    def flow_table(self) -> pd.DataFrame | None:
+        used = sum(int(sizes.sum()) for _, sizes in self.sizes.items())
+        return flow_table(self.flow, used) if self.flow else None
 
     @property
     def units(self) -> int:

@@ -16,7 +16,7 @@ from fedsim.aggregation.updates import UpdateSteps
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.data import public, statistics
-from fedsim.data.formula.design import EXTRA
+from fedsim.data.formula.design import is_extra
 from fedsim.data.rows import Rows, spans
 from fedsim.data.schema import Schema, log_probabilities
 from fedsim.data.source import DataSettings
@@ -188,8 +188,8 @@ class Node:
 
     def describe(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         parts = self._parts
-        if self._data.parsed_formula:  # its least and greatest would be some row's time
-            inputs = [name for name in parts["train"].x if name not in EXTRA.values()]
+        if self._data.parts:  # its least and greatest would be some row's time
+            inputs = [name for name in parts["train"].x if not is_extra(name)]
             parts = {part: replace(rows, x=rows.x[inputs]) for part, rows in parts.items()}
         description = (public if self._data.public else statistics).describe(parts, self._data)
         sizes = {part: rows.sizes for part, rows in self._parts.items()}

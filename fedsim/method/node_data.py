@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedsim.aggregation.door import Door
+from fedsim.base.arrays import Arrays
 from fedsim.data.rows import Rows
 from fedsim.data.schema import Schema
 from fedsim.models.model import Model
@@ -88,6 +89,10 @@ class NodeData:
     least_rows: int = 1  # in a batch of local training, where a site's rules ask for more
     batches: RowBatches | None = None  # for a method whose unit is the row
     quantities: Collection[str] = ()  # the columns whose values a site won't count one by one
+    # What a site's rules hold back, for a method that declares `by`, `life_table` or `fits_alone`.
+    undivided: Collection[str] | None = None  # columns; None leaves the counts to be checked
+    intervals: Arrays | None = None  # in place of the rows' own
+    withheld: Collection[int] = ()  # clients, by their numbers on the node
     door: Door = field(default_factory=Door)
     # At a site that sends no rows. It takes a file's name, each row's client, and the table.
     keep: "Callable[[str, np.ndarray, pd.DataFrame], None] | None" = None

@@ -132,6 +132,8 @@ class Start:
             target_mean=new.target_mean,
             target_variance=new.target_variance,
             output_means=new.output_means,
+            carried=new.carried,
+            balanced=new.balanced,
         )
 
 

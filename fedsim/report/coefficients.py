@@ -1,6 +1,6 @@
 """A regression as it is published: its model, a table of coefficients, and a forest plot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,17 @@ from fedsim.stats.fit import printed_p_values, with_ratio
 
 MOST_ROWS = 500  # of the table
 GROUPINGS = ("group", "component", "class", "client")  # columns that tell a term's rows apart
-FIGURES = ("rows_used", "events", "log_likelihood", "deviance", "concordance")
+FIGURES = (
+    "rows_used",
+    "events",
+    "log_likelihood",
+    "deviance",
+    "concordance",
+    "theta",
+    "dispersion",
+    "people",
+    "effective_rows",
+)
 CAPTION = (
     "Each point is an estimate, and its line is the 95% interval. A line that crosses the dashed "
     "one is compatible with no effect. An estimate is for one unit of its column, so their sizes "
@@ -59,7 +69,7 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     notes += [result["note"]] if isinstance(result.get("note"), str) else []
     notes += [AT_ZERO] if result.get("column_means") else []
     ratio = next((name for name in table if name.endswith("_ratio")), None)
-    if ratio:
+    if ratio and "ratio_low" not in table:
         table = with_ratio(table, ratio)
     if "p_value" in table:
         table["p_value"] = printed_p_values(table["p_value"])
@@ -68,11 +78,14 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     is_intercept = table["term"].str.fullmatch(r"(?s)intercept(\[.*\])?")
     drawn = table if is_intercept.all() else table[~is_intercept]
     drawn = drawn[np.isfinite(drawn[["estimate", "low", "high"]]).all(axis=1)]
+    drawn = drawn[drawn[ratio].notna()] if ratio else drawn  # as an ordinal model's cuts have none
     drawn = drawn.iloc[capped(range(len(drawn)), drawing.MOST_NAMED, "points of the plot", notes)]
     if len(table) > MOST_ROWS:
         notes.append(f"The table has {MOST_ROWS} of the {len(table):,} rows of coefficients.csv.")
         table = pd.concat([table[~is_intercept], table[is_intercept]])[:MOST_ROWS]
-    panels = [_forest(drawn, None if is_intercept.all() else ratio)] if len(drawn) else []
+    panels = (
+        [forest(drawn, _labels(drawn), None if is_intercept.all() else ratio)] if len(drawn) else []
+    )
     tables = [table, *_variances(result)]
     return Chart("coefficients", _model(run, table), CAPTION, panels, notes, tables)
 
@@ -100,18 +113,26 @@ def _read(run: Run) -> pd.DataFrame:
     return with_intervals(table, run.summary["result"])
 
 
-def _forest(table: pd.DataFrame, ratio: str | None) -> Axes:
+def _labels(table: pd.DataFrame) -> pd.Series:
     labels = table["term"]
     for name in table.columns.intersection(GROUPINGS):
         labels = labels + f" ({name} " + table[name] + ")"
+    return labels
+
+
+def forest(table: pd.DataFrame, labels: Iterable[str], ratio: str | None, title: str = "") -> Axes:
+    """A `weight` sets the area of a row's square."""
     estimate, low, high = table[["estimate", "low", "high"]].to_numpy().T
     if ratio:  # an interval that is all but endless runs off the panel
         estimate, low, high = np.exp(np.clip([estimate, low, high], -12, 12))
-    axes = drawing.panel("", (ratio or "estimate").replace("_", " "), "", 0.9 + 0.25 * len(table))
+    axes = drawing.panel(
+        title, (ratio or "estimate").replace("_", " "), "", 0.9 + 0.25 * len(table)
+    )
     places = np.arange(len(table))
     axes.axvline(1 if ratio else 0, color="#515a63", linestyle="--", linewidth=1)
     axes.hlines(places, low, high, color=drawing.COLOURS[0])
-    axes.plot(estimate, places, "s", color=drawing.COLOURS[0])
+    areas = 6 + 60 * table["weight"] / table["weight"].max() if "weight" in table else 20
+    axes.scatter(estimate, places, areas, drawing.COLOURS[0], marker="s", zorder=2)
     axes.set_yticks(places, [drawing.shortened(label, 30) for label in labels])
     axes.set_ylim(len(table) - 0.5, -0.5)
     if ratio:

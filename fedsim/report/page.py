@@ -16,7 +16,7 @@ from fedsim.base.errors import InputError, counted, listed
 from fedsim.config import trust
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
-from fedsim.report import coefficients, drawing, scoring, trends
+from fedsim.report import coefficients, drawing, scoring, statistics, trends
 from fedsim.report.client_charts import group_charts, weight_charts
 from fedsim.report.drawing import Chart, figures_folder, refuse_foreign
 from fedsim.report.runs import (
@@ -145,7 +145,10 @@ def _data_name(data: dict[str, Any]) -> str:
 
 MOST_LISTED = 200  # clients
 SECTIONS = {
+    "Survival": statistics.curve_charts,
     "Coefficients": coefficients.charts,
+    "By site": statistics.site_charts,
+    "Tests": statistics.test_charts,
     "Cost of privacy": trends.against_epsilon,
     "Varied settings": trends.against_keys,
     "Groups": group_charts,
@@ -155,7 +158,9 @@ SECTIONS = {
 }
 
 
-def write(table: ComparisonTable, out: Path, notes: Sequence[str] = ()) -> None:
+def write(
+    table: ComparisonTable, out: Path, notes: Sequence[str] = (), cohorts: Sequence[Path] = ()
+) -> None:
     """Write one self-contained page, and its figures as SVG files in a folder beside it."""
     drawing.refuse_foreign(out)
     study = RunSet(table.entries(), table.metric.name, table.metric.direction)
@@ -167,6 +172,9 @@ def write(table: ComparisonTable, out: Path, notes: Sequence[str] = ()) -> None:
     with drawing.our_look():
         lead = drawn(difference_charts(study, table.rankings))
         sections = {
+            "Cohort": drawn(
+                [*statistics.flow_charts(study), *map(statistics.cohort_chart, cohorts)]
+            ),
             "By client": drawn(_site_tables(table)),
             "Calibration": drawn(calibration_charts(study, table.rankings)),
             **{heading: drawn(charts(study)) for heading, charts in SECTIONS.items()},
@@ -239,11 +247,14 @@ def _cell(value: Any) -> str:
 # -- Finding the runs, and telling their methods and cases apart.
 
 MOST_RUNS = 2000
+COHORT = "table_one.csv"
 
 
 def report(paths: list[Path], out: Path | None) -> Path:
     """`paths` are run folders, or folders of them. Returns the page."""
-    folders = list({f.resolve(): f for path in paths for f in _run_folders(path)}.values())
+    cohorts = [file for path in paths for file in (*path.glob(COHORT), *path.glob(f"*/{COHORT}"))]
+    named = [path for path in paths if path / COHORT not in cohorts] or paths
+    folders = list({f.resolve(): f for path in named for f in _run_folders(path)}.values())
     if len(folders) > MOST_RUNS:
         raise InputError(
             f"These are {len(folders):,} runs, and a page holds {MOST_RUNS:,}. Name fewer."
@@ -266,7 +277,7 @@ def report(paths: list[Path], out: Path | None) -> Path:
         notes.append(f"These runs have no {metric}; report them apart: {listed(others)}.")
     for note in notes:
         console.warn(note)
-    write(table, out, notes)
+    write(table, out, notes, cohorts[:MOST_DETAILED])
     return out
 
 

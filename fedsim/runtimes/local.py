@@ -20,6 +20,7 @@ from fedsim.data.partition import Natural
 from fedsim.data.public import blanks_for, require_public, with_listed_levels
 from fedsim.data.rows import Rows
 from fedsim.data.source import Loader
+from fedsim.data.tables import cohort
 from fedsim.method.federation import Census
 from fedsim.method.node import Node
 from fedsim.protocol.channel import LocalGrid
@@ -96,6 +97,7 @@ def simulated_data(config: Config) -> tuple[Dataset, Census]:
         missing=dataset.missing,
         imputed=dataset.imputed,
         scored=np.ones(len(dataset.names), bool),
+        flow=cohort.counted(source),
         truth=dataset.truth,
     )
 

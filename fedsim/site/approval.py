@@ -89,6 +89,7 @@ class Approvals:
         used = [
             data.target,
             *(self._site.vocabulary.names if data.features is None else data.features),
+            *data.read_besides,
         ]
         unused = [NO_TARGET, *data.exclude, *study["columns"]]
         return set(map(name_key, used)) <= set(map(name_key, unused))

@@ -49,6 +49,21 @@ def is_concentrated(known: np.ndarray, least: int) -> bool:
     return bool(squares[len(known) - least + 1 :].sum() > CONCENTRATED * squares.sum())
 
 
+def joined(places: np.ndarray, people: np.ndarray, safe: list[int], least: int) -> np.ndarray:
+    """The places of some rows, with none left that has a few people and isn't `safe`."""
+    while True:
+        counts = pd.Series(people).groupby(places).nunique()
+        if not len(few := counts[(counts < least) & ~counts.index.isin(safe)]):
+            return places
+        place = int(few.idxmin())
+        if not (others := sorted({*counts.index, *safe} - {place}, reverse=True)):
+            raise RowsRefusal(
+                f"A curve would have fewer than {least} events, or so few people without one, "
+                "which min_cell in site.yaml forbids. Use fewer groups."
+            )
+        places = np.where(places == place, min(others, key=lambda n: abs(n - place)), places)
+
+
 def as_categories(numbers: np.ndarray) -> pd.Categorical:
     codes, values = pd.factorize(numbers, sort=True)
     return pd.Categorical.from_codes(codes, pd.Index([spell(v) for v in values], dtype=str))

@@ -1,7 +1,9 @@
 """The columns that a site publishes, and the few things that a run may make of them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
@@ -9,10 +11,20 @@ from pydantic import BaseModel, Field, FiniteFloat
 from fedsim.base import settings
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Name, Names, Positive
-from fedsim.data.formula.syntax import COMPARISONS, Tree, columns_in, evaluate, is_condition
-from fedsim.data.formula.terms import Formula, Variable
+from fedsim.data.formula.syntax import (
+    COMPARISONS,
+    Tree,
+    columns_in,
+    date_test,
+    evaluate,
+    is_condition,
+    membership,
+)
+from fedsim.data.formula.terms import Formula, Variable, criteria
 from fedsim.data.spelling import name_key, spell, to_number
 from fedsim.data.tables.settings import NO_TARGET, TableSettings
+from fedsim.data.tables.weights import Propensity
+from fedsim.stats.catalogue import COUNTS
 
 WHOLE_FILE = "all"  # as `columns`: no table is published, and a run reads the file as it is
 
@@ -99,33 +111,51 @@ class Vocabulary:
             )
         return self._columns[name_key(name)]
 
+    @property
+    def dates(self) -> list[str]:
+        """Those that it has as days since 1970."""
+        return [n for n in self.names if (self[n].kind, self[n].multiply) == ("date", 1)]
+
     def check_names(self, data: TableSettings) -> None:
-        for name in [data.target, *(data.features or ())]:
+        for name in [data.target, *(data.features or ()), *data.read_besides]:
             if name != NO_TARGET:
                 self[name]
 
     def check_uses(self, data: TableSettings, family: str | None) -> None:
         formula = data.parsed_formula
         # Whether I(90 - age) is ever negative would be a condition at any cut.
-        if family == "poisson" and formula and formula.response.kind == "number":
+        if family in COUNTS and formula and formula.response.kind == "number":
             raise InputError(
                 f"It takes only a plain column as a count, and not {formula.response.name}."
             )
         as_levels = [*data.categorical, *(n for n, v in data.public.items() if isinstance(v, list))]
         has_classes = data.positive or data.task == "classification"
-        if has_classes and not (formula and formula.response.kind == "condition"):
+        if has_classes and not (formula and formula.response.kind in ("condition", "levels")):
             as_levels.append(data.target)
         for name in filter(self.__contains__, as_levels):
             self._require_levels(name)
         if formula is not None:
-            for variable in _variables(formula):
-                self._check_variable(variable)
-            for offset in formula.offsets:
-                if not _is_logarithm(offset.value) and offset.value.kind != "name":
-                    raise InputError(
-                        f"It doesn't take offset({offset.value}), which could put all the weight "
-                        "on one row. Give a column, or its log()."
-                    )
+            self._check_formula(formula)
+        for step in criteria(data.where) if data.where is not None else ():
+            self._check_condition(step)
+        if isinstance(fit := data.weights, Propensity):
+            self._check_formula(fit.parsed)
+            for name in [fit.parsed.response.name, *filter(fit.columns.get, fit.columns)]:
+                if name in self:
+                    self._require_levels(name)
+
+    def _check_formula(self, formula: Formula) -> None:
+        for variable in _variables(formula):
+            self._check_variable(variable)
+        for offset in formula.offsets:
+            if not _is_logarithm(offset.value) and offset.value.kind != "name":
+                raise InputError(
+                    f"It doesn't take offset({offset.value}), which could put all the weight "
+                    "on one row. Give a column, or its log()."
+                )
+        for count in (each.value for each in formula.counts):
+            if not (count.kind == "name" or _is_difference(count)):
+                raise InputError(f"It takes a count as a column or a difference, and not {count}.")
 
     def _require_levels(self, name: str) -> None:
         if self[name].levels is None:
@@ -144,28 +174,52 @@ class Vocabulary:
                 self._require_cut(tree.word, knot)
             return
         core = _unscaled(tree)
-        is_difference = core.is_operator("-") and [p.kind for p in core.parts] == ["name"] * 2
-        if is_condition(core) and len(variable.columns) == 1:
-            self._check_condition(core, variable.columns[0])
-        elif not (is_difference or _is_simple(core) or _is_power(core)):
+        if variable.levels:
+            for _, test in variable.levels:
+                self._check_condition(test)
+        elif variable.degree:
+            if variable.degree > max(POWERS) or not _is_simple(core):
+                raise _unpermitted(tree)
+        elif is_condition(core) and len(variable.columns) == 1:
+            self._check_condition(core)
+        elif not (_is_difference(core) or _is_simple(core) or _is_power(core)):
             raise _unpermitted(tree)
 
-    def _check_condition(self, tree: Tree, name: str) -> None:
+    def _check_condition(self, tree: Tree) -> None:
         if tree.kind == "name":
-            self._require_levels(name)
+            self._require_levels(tree.word)
+        elif dated := date_test(tree):
+            self._require_date(*dated)
         elif tree.is_operator(*COMPARISONS):
-            others = [part for part in tree.parts if part.kind != "name" or _is_constant(part)]
-            if len(others) != 1 or not (others[0].kind == "text" or _is_constant(others[0])):
-                raise _unpermitted(tree)
-            if others[0].kind == "text":
-                self._require_levels(name)
-            elif self[name].levels is None:
-                self._require_cut(name, evaluate(others[0], None))
-        elif is_condition(tree) or tree.kind == "brackets":
-            for part in tree.parts:
-                self._check_condition(part, name)
-        else:
+            self._check_comparison(tree)
+        elif tree.is_operator("%in%"):
+            for test in membership(tree):
+                self._check_comparison(test)
+        elif not (is_condition(tree) or tree.kind == "brackets"):
             raise _unpermitted(tree)
+        elif tree[:2] != ("call", "is.na"):
+            for part in tree.parts:
+                self._check_condition(part)
+
+    def _check_comparison(self, tree: Tree) -> None:
+        names = [p.word for p in tree.parts if p.kind == "name" and not _is_constant(p)]
+        others = [p for p in tree.parts if p.kind != "name" or _is_constant(p)]
+        if not others:  # as in end > start
+            return
+        if not names or not (others[0].kind == "text" or _is_constant(others[0])):
+            raise _unpermitted(tree)
+        if others[0].kind == "text":
+            self._require_levels(names[0])
+        elif self[names[0]].levels is None and not math.isinf(value := evaluate(others[0], None)):
+            self._require_cut(names[0], value)
+
+    def _require_date(self, name: str, day: float) -> None:
+        days = (date(1970, 1, 1) + timedelta(day + later) for later in (0, 1))
+        if name_key(name) not in map(name_key, self.dates) or all(each.day != 1 for each in days):
+            raise InputError(
+                f"It divides {name} by a date only if it publishes that as `kind: date`, and only "
+                "at the first or the last day of a month."
+            )
 
     def _require_cut(self, name: str, value: float) -> None:
         if not self[name].has_cut(value):
@@ -176,8 +230,13 @@ class Vocabulary:
 
 
 def _variables(formula: Formula) -> Iterator[Variable]:
-    yield from (formula.response, *formula.variables, *formula.offsets)
-    yield from filter(None, [formula.time])
+    yield from formula.counts or [formula.response]
+    yield from (*formula.variables, *formula.offsets, *formula.strata)
+    yield from filter(None, [formula.time, formula.entry])
+
+
+def _is_difference(tree: Tree) -> bool:
+    return tree.is_operator("-") and [part.kind for part in tree.parts] == ["name"] * 2
 
 
 def _is_constant(tree: Tree) -> bool:
@@ -240,4 +299,4 @@ def _is_power(tree: Tree) -> bool:
 
 
 def _unpermitted(tree: Tree) -> InputError:
-    return InputError(f"It doesn't take {tree} in a formula. {PERMITTED}.")
+    return InputError(f"It doesn't take {tree} in a formula or a condition. {PERMITTED}.")

@@ -21,11 +21,12 @@ from fedsim.data.disagreement import client_warnings, copy_message, find_copies
 from fedsim.data.rows import PARTS, Rows
 from fedsim.data.source import DataSettings, Source
 from fedsim.data.spelling import name_key, repeat_ids, to_number
+from fedsim.data.tables import cohort
 from fedsim.data.tables.reader import Csv, TableReader
 from fedsim.data.tables.sheet import ROW_OF_FILE, MissingColumn
 from fedsim.data.tables.target import FEW_VALUES
 from fedsim.site.cells import RowsRefusal, are_few, as_categories
-from fedsim.site.gate import Asked
+from fedsim.site.gate import Asked, Sums
 from fedsim.site.published import Published
 from fedsim.site.rules import Disclosure
 from fedsim.site.settings import Site, names_rare_value, refuse_filter
@@ -91,7 +92,9 @@ class NoRows(InputError):
     """In a run without noise, each of its rows lacks a cell that the run needs."""
 
     def __init__(self) -> None:
-        super().__init__("Each of its rows has a missing cell, so it takes no part in such a run.")
+        super().__init__(
+            "Each of its rows has a missing cell or fails data.where, so it takes no part."
+        )
 
 
 class SiteData:
@@ -105,7 +108,7 @@ class SiteData:
         self._site, self._config, self._published = site, config, published
         self._least_held_out = least_held_out or site.least_rows
         if published is None:
-            with _unquoted():
+            with _unquoted(is_private=config.privacy is not None):
                 source = config.load_rows()
         else:
             source = self._from_table(published)
@@ -142,13 +145,19 @@ class SiteData:
         assert isinstance(data, Csv)
         table = published.table(site.client_column, has_noise=site.budget is not None)
         origin = table.index.to_numpy()
+        if data.person is not None:
+            people = origin if published.persons is None else published.persons[origin]
+            table = table.assign(**{data.person: pd.factorize(people)[0]})
         data.frame = table.set_axis(pd.Index(origin + 1, name=ROW_OF_FILE))
+        data.in_days, self._everyone = site.vocabulary.dates, origin
         target = [name for name in table if name_key(name) == name_key(data.target)]
         if self._config.privacy is None and target and table[target[0]].isna().all():
             raise NoRows
+        with _unquoted(is_private=self._config.privacy is not None):
+            source = data.load()
+        origin = origin if source.origin is None else origin[source.origin]
         folds = published.folds[origin] if site.least_rows > 1 else None
-        with _unquoted():
-            return replace(data.load(), origin=origin, folds=folds)
+        return replace(source, origin=origin, folds=folds)
 
     def _refuse_chosen_rows(self, source: Source) -> None:
         """What the operator has set is the same in every run, and so can't tell two apart."""
@@ -278,6 +287,18 @@ class SiteData:
         parts = self._split.rows.items()
         return {part: Asked.of(self.source, *rows, data, known) for part, rows in parts}
 
+    def flow(self) -> tuple[np.ndarray, Sums]:
+        """For the gate: the rows that each step of data.where leaves."""
+        steps = {
+            f"data.where's {step}": left[:, None] * 1.0 for step, left in self._source.flow.items()
+        }
+        return self._everyone, steps
+
+    def counted_flow(self, steps: list[str], is_gated: bool) -> dict[str, int]:
+        """With min_cell and no gate, it answers as if its table had only the chosen rows."""
+        counts = cohort.counted(self._source) if is_gated or not self._site.min_cell else {}
+        return {step: counts.get(step, len(self._source.y)) for step in steps}
+
     def _own_findings(self, dataset: Dataset) -> list[str]:
         """Of its own clients. A refusal of a copy would tell of the rows, so it only warns."""
         source = dataset.source
@@ -382,6 +403,6 @@ def _unquoted(is_private: bool = True) -> Iterator[None]:
         console.warn(str(error))
         if isinstance(error, MissingColumn):
             raise InputError(f"Its data have no column {error.column}.") from None
-        if isinstance(error, NoRowsLeft) and not is_private:
+        if isinstance(error, NoRowsLeft | cohort.NoCohort) and not is_private:
             raise NoRows from None
         raise RowsRefusal("It can't use its data. The reason is in its operator's log.") from None

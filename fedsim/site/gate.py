@@ -9,7 +9,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import Literal
@@ -18,14 +18,17 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base import files
+from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, counted
 from fedsim.data.formula.design import EXTRA, check_size
 from fedsim.data.source import Source
 from fedsim.data.tables.settings import NO_TARGET, TableSettings
+from fedsim.method.declaration import Declaration
 from fedsim.site import cells
 from fedsim.site.cells import RowsRefusal
 from fedsim.site.columns import Vocabulary
 from fedsim.site.published import Published
+from fedsim.stats.curves import intervals
 
 FOLDER = "published"  # in a site's folder
 MOST_NUMBERS = 2**28  # in its memory
@@ -161,6 +164,7 @@ def _row_keys(marks: dict[str, np.ndarray], columns: list[str]) -> pd.MultiIndex
 
 
 CLIENT = "the client"
+WEIGHTS = (EXTRA["weight"], EXTRA["trials"])
 MOST_CELLS = 20_000  # of one cross table
 
 
@@ -183,6 +187,9 @@ class Asked:
     variables: dict[str, cells.Column]  # the target first
     coded: dict[str, str]  # those that are made of a column with published levels, and that column
     terms: dict[str, cells.Term]
+    strata: list[str]
+    declared: Declaration = field(default_factory=Declaration)
+    intervals: Arrays = field(default_factory=dict)  # of a life table: each row's, as it is counted
 
     @classmethod
     def of(
@@ -197,9 +204,9 @@ class Asked:
         assert source.origin is not None and isinstance(source.x, pd.DataFrame)
         x, formula = source.x.take(order), data.parsed_formula
         variables = {data.target_name: source.y[order]} if data.target != NO_TARGET else {}
-        variables |= {name: x[name].values for name in x if name != EXTRA["time"]}
+        variables |= {name: x[name].values for name in x if name != EXTRA["person"]}
         made_of = {name: [name] for name in variables}
-        for each in [formula.response, *formula.variables] if formula else ():
+        for each in [formula.response, *formula.variables, *formula.strata] if formula else ():
             made_of |= dict.fromkeys(each.names, each.columns)
         coded = {
             name: column
@@ -208,7 +215,23 @@ class Asked:
         }
         owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
         terms = dict(cells.terms_of(formula, variables))
-        return cls(source.origin[order], owners, variables, coded, terms)
+        strata = [each.name for each in formula.strata if each.name in x] if formula else []
+        return cls(source.origin[order], owners, variables, coded, terms, strata)
+
+    def declare(self, declaration: Declaration) -> None:
+        self.declared, given = declaration, self.variables
+        if times := declaration.life_table:
+            self.intervals = intervals(times, given[EXTRA["time"]], given.get(EXTRA["entry"]))
+
+    def of_client(self, client: int) -> "Asked":
+        own = self.owners == client
+        terms = {
+            name: {key: [column[own] for column in each] for key, each in term.items()}
+            for name, term in self.terms.items()
+        }
+        variables = {name: values[own] for name, values in self.variables.items()}
+        rows, owners = self.rows[own], self.owners[own]
+        return replace(self, rows=rows, owners=owners, variables=variables, terms=terms)
 
     def sums(self, summed: Summed, clients: np.ndarray, by_client: bool) -> tuple[np.ndarray, Sums]:
         """Over those clients' rows, which it gives too."""
@@ -226,7 +249,39 @@ class Asked:
             if len(term) > 1:
                 sums[name] = _columns(term, len(chosen))
                 sums |= self._slopes_cells(name, term)
+        if summed in ("columns", "terms") and (by := self.declared.by) in self.variables:
+            sums |= self._by_group(str(by))
+        if summed == "terms":
+            sums |= self._over_time()
+            if weights := [self.variables[n] for n in WEIGHTS if n in self.variables]:
+                weight = np.prod(weights, axis=0)[:, None]
+                sums |= {f"{name} with the weights": weight * each for name, each in sums.items()}
         return self.rows[chosen], {name: values[chosen] for name, values in sums.items()}
+
+    def _by_group(self, by: str) -> Sums:
+        """Within each group: which cells are known, and each quantity's sum."""
+        groups, factors, sums = (
+            _columns({by: [self._as_levels(by)]}, len(self.rows)),
+            self._factors(),
+            {},
+        )
+        for name, values in self.variables.items():
+            own = [~pd.isna(values), *([] if name in factors else [np.nan_to_num(values)])]
+            sums[f"{name} by {by}"] = np.column_stack([each[:, None] * groups for each in own])
+        return sums
+
+    def _over_time(self) -> Sums:
+        parts = [{"when": [cells.as_categories(each)]} for each in self.intervals.values()]
+        if times := self.declared.baselines:
+            time, event = self.variables[EXTRA["time"]], next(iter(self._factors().values()))
+            sets = {name: [self.variables[name]] for name in self.strata}
+            sets[CLIENT] = [cells.as_categories(self.owners)]
+            is_event = event.codes == len(event.categories) - 1
+            failing = np.where(is_event & (time <= times[-1]), np.searchsorted(times, time), np.nan)
+            whens = failing, np.searchsorted(times, time, "right")  # which tells who is left
+            parts += [sets | {"when": [cells.as_categories(each)]} for each in whens]
+        columns = [_columns(each, len(self.rows)) for each in parts]
+        return {"an interval of strategy.times": np.column_stack(columns)} if columns else {}
 
     def _slopes_cells(self, name: str, term: cells.Term) -> Sums:
         """A slope by group, times another term's categories, sums a quantity in each cross cell."""
@@ -246,6 +301,10 @@ class Asked:
     def cross_tables(self, by_client: bool, people: np.ndarray | None) -> list[Cell]:
         """A regression's sums give those of the categories of any two terms, or of the target."""
         factors, uses = self._factors(), Counter(self.coded.values())
+        persons = None if people is None else pd.factorize(people[self.rows])[0]
+        if (by := self.declared.by) in factors:
+            pairs = ({str(by): factors[by], name: factors[name]} for name in factors if name != by)
+            return [cell for pair in pairs for cell in _cells(pair, persons, is_counted=True)]
         # A product with a number of three values or more is no count, unless its square is there.
         numbers = {n for n in self.coded if factors[n] is not self.variables[n]}
         uncounted = {
@@ -257,13 +316,37 @@ class Asked:
         if by_client:
             factors[CLIENT] = pd.Categorical(self.owners)
             sets.append({CLIENT})
-        persons = None if people is None else pd.factorize(people[self.rows])[0]
+        if self.intervals:  # a curve is for each cell of all the terms
+            sets.append({name for term in self.terms.values() for name in term} & factors.keys())
         tables = {tuple(sorted(a | b)) for a, b in combinations(sets, 2) if len(a | b) > 1}
-        return [
-            Cell(name, names, count, uncounted.isdisjoint(names))
+        found = [
+            cell
             for names in sorted(tables)
-            for name, count in _people_by_cell({name: factors[name] for name in names}, persons)
+            for cell in _cells({n: factors[n] for n in names}, persons, uncounted.isdisjoint(names))
         ]
+        for kind, places in self.intervals.items():  # `join_intervals` sees to those that are small
+            found += _cells(
+                self._curves(kind) | {kind: cells.as_categories(places)}, persons, False
+            )
+        return found
+
+    def join_intervals(self, vouched: set[str], least: int, people: np.ndarray | None) -> None:
+        """A few people in a cell of the life table are counted in the nearest one that has any."""
+        persons = self.rows if people is None else people[self.rows]
+        for kind, places in self.intervals.items():
+            curves = self._curves(kind)
+            keys = pd.DataFrame(curves, range(len(places))).astype(str).assign(all="")
+            for key, rows in keys.groupby(list(keys)).indices.items():
+                levels = dict(zip(curves, np.atleast_1d(key), strict=False))
+                every = range(len(self.declared.life_table) + 2)
+                safe = [n for n in every if json.dumps(levels | {kind: str(n)}) in vouched]
+                places[rows] = cells.joined(places[rows], persons[rows], safe, least)
+
+    def _curves(self, kind: str) -> dict[str, pd.Categorical]:
+        """What a life table's counts of that kind are divided by."""
+        names = {name for term in self.terms.values() for name in term}
+        names |= {next(iter(self.variables))} if kind == "exit" else set()
+        return {name: factor for name, factor in self._factors().items() if name in names}
 
     def _factors(self) -> dict[str, pd.Categorical]:
         levels = {name: self._as_levels(name) for name in self.variables}
@@ -277,6 +360,13 @@ class Asked:
         if name not in self.coded or isinstance(values, pd.Categorical):
             return values
         return cells.as_categories(values)
+
+
+def _cells(
+    factors: dict[str, pd.Categorical], persons: np.ndarray | None, is_counted: bool
+) -> list[Cell]:
+    found = _people_by_cell(factors, persons)
+    return [Cell(name, tuple(factors), count, is_counted) for name, count in found]
 
 
 def _people_by_cell(

@@ -5,7 +5,6 @@ A refusal reaches the server, so it names a column or a sum, but no value.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fedsim.aggregation.door import Stage, Step
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.data import public
-from fedsim.data.formula.design import EXTRA, check_size
+from fedsim.data.formula.design import EXTRA, check_size, is_extra
 from fedsim.data.rows import Rows, spans
 from fedsim.data.source import NO_LABEL
 from fedsim.method.client import Client
@@ -43,7 +42,9 @@ ROWS_REFUSED = (
 
 
 def sends_unallowed_rows(site: Site, client: Client) -> bool:
-    return client.sends_rows and not (site.allow_rows or client.declaration.rows_are_terms)
+    declared = client.declaration
+    is_gated = declared.fits_alone and site.publishes and site.min_cell
+    return client.sends_rows and not (site.allow_rows or declared.rows_are_terms or is_gated)
 
 
 class Rules(Stage):
@@ -118,15 +119,19 @@ class Disclosure:
 
     def _check_each_client(self, train: Rows, setting: str) -> None:
         """A client's own moments show as much of its rows as a site's sums do of the site's."""
-        for first, end in pairwise(np.unique(train.offsets)):
-            own = Rows(train.x[first:end], train.y[first:end], np.array([0, end - first]))
+        for client in np.flatnonzero(train.sizes).tolist():
             try:
-                self._check_cells({"train": own})
+                self.check_client(train, client)
             except InputError as error:
                 raise type(error)(
                     f"With {setting}, min_cell holds for each client by itself, so "
                     f"leave that setting out, or mend this. {error}"
                 ) from None
+
+    def check_client(self, train: Rows, client: int) -> None:
+        first, end = train.offsets[client : client + 2]
+        own = Rows(train.x[first:end], train.y[first:end], np.array([0, end - first]))
+        self._check_cells({"train": own})
 
     def _check_cells(self, parts: dict[str, Rows]) -> None:
         train, config = parts["train"], self.config
@@ -135,7 +140,8 @@ class Disclosure:
             config.model.target == LINEAR and config.make_client().declaration.sends_moments
         )
         if isinstance(train.x, pd.DataFrame):
-            columns = {name: self._as_encoded(name, train.x[name].values) for name in train.x}
+            names = [name for name in train.x if name != EXTRA["person"]]
+            columns = {name: self._as_encoded(name, train.x[name].values) for name in names}
         elif is_regression or (config.model.target == LINEAR and train.x.ndim == 2):
             flat = train.x.reshape(len(train.y), -1)
             columns = {f"x{number + 1}": values for number, values in enumerate(flat.T)}
@@ -151,6 +157,7 @@ class Disclosure:
                     raise self._refusal(f"The interaction {name} singles out", "Leave it out")
         # A linear model only subtracts its offset.
         is_weighted = isinstance(train.y, pd.Categorical) or may_weigh_rows(config.tree)
+        is_weighted |= EXTRA["trials"] in columns
         if EXTRA["offset"] in columns and is_weighted:
             weights = np.exp((offset := columns[EXTRA["offset"]]) / 2 - offset.max() / 2)
             if cells.is_concentrated(weights, self.least):
@@ -296,7 +303,7 @@ class Disclosure:
 
     def _as_encoded(self, name: str, values: Any) -> cells.Column:
         """Levels that data.public doesn't list count as missing."""
-        if self.config.data.public and isinstance(values, pd.Categorical):
+        if self.config.data.public and isinstance(values, pd.Categorical) and not is_extra(name):
             return values.set_categories(public.levels(self.config.data, name))
         return values
 

@@ -19,7 +19,11 @@ from fedsim.base import console, files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError
 from fedsim.config.overrides import EDITION
+from fedsim.data.formula.design import is_extra
+from fedsim.data.rows import Rows
 from fedsim.data.statistics import without_extremes
+from fedsim.data.tables import cohort
+from fedsim.data.tables.settings import steps_of
 from fedsim.method.client import Client
 from fedsim.privacy.mechanism import Mechanism, Spend
 from fedsim.privacy.plan import Plan
@@ -170,7 +174,8 @@ def declared_phases(client: Client) -> dict[str, Summed]:
 def check_at_gate(gate: Gate, asked: dict[str, Asked], site: Site, client: Client) -> list[Cell]:
     """All that a run will ask, before any of it leaves. Gives the training rows' cross tables."""
     summed, train = declared_phases(client)[SCORE], asked["train"]
-    by_client = client.sends_rows and not site.allow_rows
+    by_client, declared = client.sends_rows and not site.allow_rows, client.declaration
+    train.declare(declared)
     gate.check(*train.sums(summed, np.unique(train.owners), by_client))
     for part, held_out in asked.items():
         try:
@@ -180,7 +185,11 @@ def check_at_gate(gate: Gate, asked: dict[str, Asked], site: Site, client: Clien
             raise RowsRefusal(
                 f"{error} That is among its {part} rows, so data.{part}_fraction=0 would do too."
             ) from None
-    return train.cross_tables(by_client, gate.table.persons) if summed == "terms" else []
+    if summed != "terms" and not declared.by:
+        return []
+    found = train.cross_tables(by_client, gate.table.persons)
+    # Where each client is judged by itself, only the weights' balance is a sum over them all.
+    return [c for c in found if not declared.fits_alone or any(map(is_extra, c.variables))]
 
 
 class SiteRun:
@@ -231,6 +240,8 @@ class SiteRun:
         site = self.site = self.site.for_run(tree)
         config = self.config = site.config(tree)
         self._private = config.privacy is not None
+        asked = tree["data"]  # a choice that only its operator has made is no step of the run's
+        self._flow_steps = cohort.step_names(steps_of(asked.get("where"), asked.get("weights")))
         client = config.make_client()
         if type(client).fit is not Client.fit:  # which takes every reply through the door
             raise InputError(
@@ -255,6 +266,8 @@ class SiteRun:
         only_totals = self.secure or len(self._data.names) == 1
         self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         self._scores_by_client = self._scores and not only_totals
+        if client.declaration.fits_alone:  # it has no model, and its terms' sums aren't judged
+            self._scores = self._scores_by_client = False
         if self._scores and self._data.too_few_to_score(self._scores_by_client):
             console.warn("The run gets no scores: a client has fewer training rows than min_cell.")
             self._scores = self._scores_by_client = False
@@ -290,6 +303,9 @@ class SiteRun:
         parts, self._fingerprint, remarks = self._data.split(self._first, self.secure)
         self._names, source = self._data.names, self._data.source
         self._asked = self._data.asked() if self._gate else {}
+        flow = self._data.flow() if self._gate and self._flow_steps else None
+        if self._flow_steps and not self._private:
+            remarks["flow"] = self._data.counted_flow(self._flow_steps, self._gate is not None)
         del self._data
         remarks = {} if self._private else remarks
         if (rules := self._rules) is not None:
@@ -309,8 +325,45 @@ class SiteRun:
         self._node = config.build_node(self._first, parts)
         self._cells: list[Cell] = []
         if self._gate is not None:
+            if flow is not None:
+                self._gate.check(*flow)
             self._cells = check_at_gate(self._gate, self._asked, self.site, self._node.client)
+            if flow is not None:
+                self._gate.admit(*flow, self._analyst)
+        self._withheld: set[int] = set()
+        if self._node.client.declaration.fits_alone:
+            clients = np.flatnonzero(parts["train"].sizes).tolist()
+            self._withheld = {
+                each for each in clients if not self._fits_alone(parts["train"], each)
+            }
         return {"about": to_json_array(remarks)}
+
+    def _fits_alone(self, train: Rows, client: int) -> bool:
+        """Whether the rules would let that client's own sums leave. The analyst isn't told why."""
+        try:
+            if self._in_force:
+                self._in_force.check_client(train, client)
+            if self._gate is not None:
+                own = self._asked["train"].of_client(client)
+                self._gate.check(*own.sums("terms", np.array([client]), False))
+                self._refuse_small(own.cross_tables(False, self._gate.table.persons), set())
+        except InputError as error:
+            console.warn(f"{self._names[client]} gives no estimates of its own. {error}")
+            return False
+        return True
+
+    def _small(self, cells: list[Cell], vouched: set[str]) -> list[Cell]:
+        few = (cell for cell in cells if 0 < cell.people < self.site.least_rows)
+        return [cell for cell in few if cell.is_counted and cell.name not in vouched]
+
+    def _refuse_small(self, cells: list[Cell], vouched: set[str]) -> None:
+        for cell in self._small(cells, vouched):
+            elsewhere = ", and the other sites have too few in it" if self.secure else ""
+            raise RowsRefusal(
+                f"The sums would give the cross table of {' and '.join(cell.variables)}, where "
+                f"a cell has fewer than {self.site.min_cell} people{elsewhere}. Leave one out, "
+                "or merge levels by a condition, as in I(stage > 2)."
+            )
 
     def _pass_the_gate(
         self, part: str, summed: Summed, clients: np.ndarray, by_client: bool = False
@@ -352,22 +405,20 @@ class SiteRun:
             raise InputError("The run's encoding lacks some of the classes.")
         # Under masks only a cell's total leaves, so it is enough if that is large.
         vouched = set(json.loads(step.get("vouched", "[]")) if self.secure else ())
-        for cell in self._cells:
-            if (
-                cell.is_counted
-                and 0 < cell.people < self.site.least_rows
-                and cell.name not in vouched
-            ):
-                elsewhere = ", and the other sites have too few in it" if self.secure else ""
-                raise RowsRefusal(
-                    f"The sums would give the cross table of {' and '.join(cell.variables)}, where "
-                    f"a cell has fewer than {self.site.min_cell} people{elsewhere}. Leave one out, "
-                    "or merge levels by a condition, as in I(stage > 2)."
-                )
+        declared = self._node.client.declaration
+        if not declared.by:
+            self._refuse_small(self._cells, vouched)
         self._total_rows = step["total_rows"]
         if self._in_force:
             self._in_force.check_batches(self._train_rows, self._total_rows)
         reply = self._node.encode({}, step)
+        held = self._node.client.site
+        held.withheld = self._withheld
+        if (gate := self._gate) is not None:
+            train = self._asked["train"]
+            train.join_intervals(vouched, gate.least, gate.table.persons)
+            held.intervals = train.intervals
+            held.undivided = {cell.variables[-1] for cell in self._small(self._cells, vouched)}
         if self._node.client.site.model.summed_metrics and self._least_scored > 1:
             raise InputError(
                 "The states of a module's summed_metrics can count single rows. Take them out, or "
@@ -499,6 +550,9 @@ class SiteRun:
             # A method may take no notice of the part that is named.
             for part in parts if phase in (SCORE, SCORES) else parts | {"train"}:
                 self._pass_the_gate(part, declared[phase], cohort.index, by_client)
+            if self._node.client.declaration.fits_alone and reply.rows:
+                for client in sorted(set(cohort.index.tolist()) - self._withheld):
+                    self._pass_the_gate("train", declared[phase], np.array([client]))
         if plan is not None and plan.bounds(phase) and plan.guarantee.trust != "central":
             self._ledger.charge(str(self.run), plan, self.secure)
 

@@ -208,6 +208,7 @@ class SecureRun(SiteRun):
             0 if self.site.rehearsal else remarks.get(name, 0) for name in ("warnings", "lost")
         ]
         self._counts = np.array([*(sizes.sum() for sizes in self.sizes.values()), *counts], int)
+        self._flow = np.array([*remarks.get("flow", {}).values()], int)
         # 2 for a cell with enough people, and 1 for one with half as many.
         least, cells = self.site.least_rows, [] if self._private else self._cells
         self._support = {
@@ -238,6 +239,7 @@ class SecureRun(SiteRun):
             raise InputError("It sends only masked sums, and the request has no keys for them.")
         if phase == masks.COLUMNS and hasattr(self, "_description") and self.run is None:
             sums, levels = {masks.COUNTS: self._counts}, json.loads(str(options["levels"]))
+            sums |= {masks.FLOW: self._flow} if len(self._flow) else {}
             if cells := json.loads(str(options["cells"])):
                 sums[masks.SUPPORT] = np.array([self._support.get(cell, 0) for cell in cells])
             if not self.config.data.public:

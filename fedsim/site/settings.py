@@ -25,7 +25,7 @@ from fedsim.data.source import DataSettings, Source
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.formats import SUFFIXES
 from fedsim.data.tables.reader import Cells, Csv
-from fedsim.data.tables.settings import NO_TARGET, without
+from fedsim.data.tables.settings import NO_TARGET, TableSettings, without
 from fedsim.site.budget import Budget
 from fedsim.site.cells import RowsRefusal, are_few
 from fedsim.site.charter import FEWEST_SITES, Charter
@@ -179,12 +179,15 @@ READING = ("na_values", "as_written", "level_order", "max_rows", "split_seed")
 # With the other keys a run could count rows that match a value of its choice, free of charge.
 FREE_UNDER_BUDGET = {"split_seed", "test_fraction", "validation_fraction", "scale", "public"}
 MODEL = {"target", "formula", "features", "task", "positive", "missing", "scale", "public"}
+# These choose and weigh rows, which only the gate of a published table can judge.
+CHOOSING = {"where", "weights", "person"}
 HOST = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 USUAL_CELL, LEAST_CELL = 5, 3
 
 
 FILE, FORMAT = "site.yaml", 2
-USUAL_METHODS = ("describe", "glm", "cox", "mixed")
+USUAL_METHODS = ("describe", "glm", "cox", "mixed", "km", "meta")
+ANY_PERSON = "person"
 NEEDS_NOISE = "Use a privacy mechanism with privacy.trust=local or distributed"
 
 
@@ -291,12 +294,30 @@ class Site:
             tree |= {"partition": _defaults("partition=natural")}
         config = check(tree)
         config.data.whole = self.rehearsal is not None
+        if isinstance(config.data, TableSettings) and not self.publishes:
+            self._refuse_excluded_choice(config.data)
         if self.publishes:
             assert isinstance(config.data, Csv)
             self.vocabulary.check_names(config.data)
+            self._check_person(config.data.person)
             if self.min_cell:
                 self.vocabulary.check_uses(config.data, tree["strategy"].get("family"))
         return config
+
+    def _refuse_excluded_choice(self, data: TableSettings) -> None:
+        if all(getattr(data, key) is None or self.data.get(key) for key in CHOOSING):
+            return
+        for name in [*data.read_besides, *_names(data.person)]:
+            if not without([name], _names(self.data.get("exclude"))):
+                raise InputError(f"The run uses {name}, which its operator excludes. Leave it out.")
+
+    def _check_person(self, name: str | None) -> None:
+        known = map(name_key, [ANY_PERSON, *_names(self.person)])
+        if name is not None and (name_key(name) not in known or name in self.vocabulary):
+            raise InputError(
+                f"It doesn't know people by {name}. Give data.person={ANY_PERSON}, which stands "
+                "for whatever `person` is in each site.yaml."
+            )
 
     @property
     def least_rows(self) -> int:
@@ -311,7 +332,9 @@ class Site:
     def open_file(self, features: list[str] | None = None, verbatim: Sequence[str] = ()) -> Cells:
         """With its operator's keys for reading it. `verbatim` are the columns of categories."""
         own = {
-            key: value for key, value in self.data.items() if key not in MODEL and value is not None
+            key: value
+            for key, value in self.data.items()
+            if key not in MODEL | CHOOSING and value is not None
         }
         own |= {"path": str(self._path("path")), "target": NO_TARGET}
         own["categorical"] = [*_names(own.get("categorical")), *verbatim]
@@ -513,6 +536,8 @@ class Site:
         return block | {"path": None, "as_written": as_written}
 
     def _is_operators(self, key: str) -> bool:
+        if key in CHOOSING:  # under a budget, the number of chosen rows would have no noise
+            return self.budget is not None or bool(self.min_cell and not self.publishes)
         # A published table's vocabulary leaves a run no way to choose rows by their values.
         if self.budget is not None and (
             self.is_noise_only or not (self.publishes and self.min_cell)

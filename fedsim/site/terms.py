@@ -26,6 +26,7 @@ def terms_of(config: Config, masked: bool) -> dict[str, Any]:
     # A run can give its method any name, so the code that answers is named too.
     terms |= {"code": config.tree["strategy"]["client"]["_target_"], "masked": masked}
     terms |= {"formula": config.tree["data"].get("formula"), "guarantee": None}
+    terms |= {"where": where} if (where := config.tree["data"].get("where")) else {}
     if (privacy := config.privacy) is not None:
         stated = {key: getattr(privacy, key) for key in ("mechanism", "epsilon", "delta", "trust")}
         terms["guarantee"] = stated | {"unit": config.strategy.unit}
@@ -51,6 +52,8 @@ def spelled(terms: dict[str, Any]) -> list[str]:
         lines += [f"Columns: {', '.join(terms['columns'])}", f"Target: {terms['target']}"]
     if terms.get("formula"):
         lines.append(f"Formula: {terms['formula']}")
+    if terms.get("where"):
+        lines.append(f"Rows: those with {terms['where']}")
     if (stated := terms.get("guarantee")) is not None:
         lines.append(
             f"Guarantee: ε={stated['epsilon']:g}, δ={stated['delta']:g} for each {stated['unit']}, "

@@ -105,6 +105,29 @@ class Binomial(Family):
         return sign * other, other * scipy.special.expit(sign * eta)
 
 
+class Proportion(Binomial):
+    """For the share of cases among a row's trials, which are its weight."""
+
+    def log_density(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        """It lacks the binomial coefficient."""
+        return y * scipy.special.log_expit(eta) + (1 - y) * scipy.special.log_expit(-eta)
+
+    def deviance(self, y: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        return -2 * (self.log_density(y, eta) + scipy.special.entr(y) + scipy.special.entr(1 - y))
+
+    def residuals_and_weights(
+        self, y: np.ndarray, eta: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        chance, other = self.mean(eta), self.mean(-eta)
+        return y * other - (1 - y) * chance, chance * other
+
+
+def log_choices(shares: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    """The logarithm of each row's binomial coefficient."""
+    cases = np.rint(shares * trials)
+    return -np.log1p(trials) - scipy.special.betaln(cases + 1, trials - cases + 1)
+
+
 class Poisson(Family):
     name, ratio = "poisson", "rate_ratio"
 
@@ -123,9 +146,16 @@ class Poisson(Family):
         return 2 * np.where(y > 0, y * (np.expm1(excess) - excess), self.mean(eta))
 
 
+class QuasiPoisson(Poisson):
+    """Its variance is φμ, where Pearson's statistic gives φ. It has no likelihood."""
+
+    name = "quasipoisson"
+
+
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (Gaussian(), Binomial(), Poisson())
+    family.name: family for family in (Gaussian(), Binomial(), Poisson(), QuasiPoisson())
 }
+PROPORTION = Proportion()
 
 
 # -- The target, and a linear model's outputs as predictions of it.
@@ -136,6 +166,7 @@ FAMILIES: dict[str, Family] = {
 FamilyName = Literal["auto", "gaussian", "binomial", "poisson"]
 FAMILY = "family"  # in a fitted model, and in its file's notes
 OWN = "own"  # in place of a family's name, where the model is a user's likelihood
+ORDINAL = "ordinal"  # likewise; the linear model's k-th output is then the log-odds of y > k
 FURTHER = "further"  # in a fitted model: such a likelihood's further parameters
 
 
@@ -165,13 +196,18 @@ class Response:
 
     @property
     def family(self) -> Family:
-        usual = "gaussian" if self.schema.classes is None else "binomial"
-        return FAMILIES[usual if self.name == "auto" else self.name]
+        if "trials" in self.schema.extra_names:
+            return PROPORTION
+        return self._usual if self.name == "auto" else FAMILIES[self.name]
+
+    @property
+    def _usual(self) -> Family:
+        return FAMILIES["gaussian" if self.schema.classes is None else "binomial"]
 
     @property
     def is_usual(self) -> bool:
         """Whether the family is the one that the schema's task implies."""
-        return self.name != OWN and self.family is Response(self.schema).family
+        return self.name not in (OWN, ORDINAL) and self.family is self._usual
 
     @cached_property
     def units(self) -> Schema:
@@ -193,13 +229,15 @@ class Response:
         """From the encoded target. Counts are whole again, and other numbers stay scaled."""
         if self._keeps_target:
             return y
-        if self.name == OWN:  # it may ask whether y is 0
+        if self.name in (OWN, "quasipoisson") or self.family is PROPORTION:  # 0 must be 0
             values = self._decoded(y)
             return np.where(self._is_near(y, values, np.rint(values)), np.rint(values), values)
         return np.rint(self._decoded(y)) if self.name == "poisson" else self._decoded(y)
 
     def not_counts(self, y: np.ndarray) -> int:
         """How many encoded targets are negative, or not whole."""
+        if self.name == "quasipoisson":  # it takes any amount
+            return int(np.count_nonzero(self.target(y) < 0))
         values = self._decoded(y)
         return int(np.count_nonzero(~self._is_near(y, values, np.rint(values).clip(0))))
 
@@ -212,27 +250,33 @@ class Response:
         eta = linear + np.reshape(offset, (-1, 1)) if np.ndim(offset) else linear
         if self.likelihood is not None:
             return self._predicted(self.likelihood, x.reshape(len(x), self.schema.inputs), eta)
+        if self.name == ORDINAL:
+            return np.log(class_chances(eta[:, :-1]).clip(1e-300))
         return eta if self.is_usual else self.family.mean(eta.astype(np.float64))
 
     def check(self, strategy: str) -> None:
         schema = self.schema
         if schema.outputs > 1:
-            remedy = "Make two with data.positive=[...], or use strategy=fedavg."
-            if self.name in ("gaussian", "poisson"):
+            remedy = (
+                "Make two with data.positive=[...], or use strategy=glm with "
+                "strategy.family=ordinal or multinomial."
+            )
+            if self.name in ("gaussian", "poisson", "quasipoisson"):
                 remedy = "If these are numbers, set data.task=regression."
             raise InputError(
                 f"strategy={strategy} fits a number or two classes, but {schema.target} has "
                 f"{listed(schema.classes or [])}. {remedy}"
             )
-        if self.name == "binomial" and schema.classes is None:
+        if self.name == "binomial" and schema.classes is None and self.family is not PROPORTION:
             raise InputError(
                 f"strategy.family=binomial needs two classes, but {schema.target} is a number. "
-                "Make two with data.positive=[...], or choose another family."
+                "Make two with data.positive=[...]; for counts of cases, write the target as "
+                "cbind(cases, total - cases); or choose another family."
             )
 
     @property
     def _keeps_target(self) -> bool:
-        return self.is_usual or (self.name == OWN and self.schema.classes is not None)
+        return self.is_usual or (self.name in (OWN, ORDINAL) and self.schema.classes is not None)
 
     def _predicted(self, likelihood: Likelihood, x: np.ndarray, eta: np.ndarray) -> np.ndarray:
         if likelihood.ones(self.schema):
@@ -265,6 +309,11 @@ class Response:
     @property
     def _shares(self) -> np.ndarray:
         return np.array(self.schema.class_shares)
+
+
+def class_chances(above: np.ndarray) -> np.ndarray:
+    """From the log-odds that y is above each class but the last."""
+    return -np.diff(scipy.special.expit(above), axis=1, prepend=1, append=0)
 
 
 # -- What a binomial or Poisson mixture predicts: Σ_k w_k μ(η_k), which is not μ(Σ_k w_k η_k).

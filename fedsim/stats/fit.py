@@ -1,6 +1,7 @@
 """A fitted regression: Wald's tests and 95% intervals, in files, the summary and the terminal."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,10 +10,20 @@ import numpy as np
 import pandas as pd
 import scipy  # it loads `special` on first use
 
+from fedsim.base.errors import InputError, listed
 from fedsim.data.schema import Schema
 
 UPPER = 0.975
 SMALLEST_PRINTED = 2e-16
+TABLES = {  # the files that may go with a fit, and their titles
+    "tests.csv": "Tests of whole terms",
+    "proportional_hazards.csv": "Test of proportional hazards",
+    "likelihood_ratio.csv": "Likelihood-ratio test against a smaller model, on the same rows",
+    "contrasts.csv": "Contrasts",
+    "standardised.csv": "Standardised means, with everyone given each level in turn",
+    "balance.csv": "Standardised differences between the treated and the others",
+    "heterogeneity.csv": "Heterogeneity between the sites",
+}
 
 
 @dataclass
@@ -27,6 +38,18 @@ class Fit:
     statistics: dict[str, Any] = field(default_factory=dict)  # for summary.json
     warnings: list[str] = field(default_factory=list)
     variances: np.ndarray | None = None  # of all terms, where the covariance lacks some
+    classes: Sequence[str] | None = None  # of each term, in a model with an equation for each
+    further: int = 0  # so many of the last terms are no coefficients, and have no ratio
+    title: str = ""
+    shown_last: int = 0  # the terminal has so many of the first terms at the end
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)  # more files, of those in TABLES
+
+    @property
+    def labels(self) -> list[str]:
+        """They tell all the terms apart."""
+        if self.classes is None:
+            return list(self.terms)
+        return [f"{term}[{name}]" for term, name in zip(self.terms, self.classes, strict=True)]
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -42,28 +65,123 @@ class Fit:
         quantile = special.ndtri(UPPER) if degrees is None else special.stdtrit(degrees, UPPER)
         table["low"] = table["estimate"] - quantile * table["std_error"]
         table["high"] = table["estimate"] + quantile * table["std_error"]
-        return table if self.ratio is None else with_ratio(table, self.ratio)
+        if self.classes is not None:
+            table.insert(0, "class", list(self.classes))
+        if self.ratio is None:
+            return table
+        table = with_ratio(table, self.ratio)
+        table.iloc[len(table) - self.further :, -3:] = np.nan
+        return table
 
-    def report(self, title: str, shown_last: int = 0) -> dict[str, Any]:
-        """The fields of a `Report`. The terminal has the first `shown_last` terms at the end."""
-        files, terms = {"coefficients.csv": self.table}, self.table.set_index("term")
+    def tests(self, wholes: Mapping[str, str]) -> pd.DataFrame:
+        """For tests.csv: that all the columns of a term have no effect. `wholes` names each's."""
+        covariance, is_known = self._covered
+        names = np.array([wholes.get(term, "") for term in self.terms])
+        names[len(names) - self.further :] = ""
+        found = {}
+        for name in filter(None, dict.fromkeys(names[is_known])):
+            chosen = is_known & (names == name)
+            errors = np.sqrt(np.diag(covariance)[chosen])
+            matrix = covariance[np.ix_(chosen, chosen)] / np.outer(errors, errors)
+            z = self.estimates[chosen] / errors
+            is_regular = np.linalg.eigvalsh(matrix)[0] > 1e-12  # not with very few clusters
+            wald = z @ np.linalg.solve(matrix, z) if is_regular else np.nan
+            found[name] = wald, len(z), self._degrees_of(chosen)
+        return chi_square_tests(found)
+
+    def combined(self, weights: Mapping[str, np.ndarray], at: np.ndarray | None = None) -> "Fit":
+        """Weighted sums of the estimates, by name; or values `at` which those are the gradients."""
+        (covariance, is_known), matrix = self._covered, np.array([*weights.values()])
+        values = matrix @ np.nan_to_num(self.estimates) if at is None else at
+        variances = np.vecdot(matrix @ covariance, matrix)
+        variances[matrix[:, ~is_known].any(axis=1)] = np.nan
+        degrees = None if self.degrees is None else np.array([*map(self._degrees_of, matrix != 0)])
+        ratio = self.ratio if at is None else None
+        return Fit(list(weights), values, None, degrees, ratio, variances=variances)
+
+    def contrasts(self, texts: Sequence[str]) -> pd.DataFrame:
+        """Each is a sum of terms, as in `stage=III - stage=II` or `10 * age`."""
+        return self.combined({text: self._weights(text) for text in texts}).table
+
+    def _weights(self, text: str) -> np.ndarray:
+        labels, weights, rest = self.labels, np.zeros(len(self.terms)), text.strip()
+        names = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+        part = re.compile(rf"([-+]?)\s*(?:(\d*\.?\d+)\s*\*\s*)?({names})\s*(?=[-+]|$)")
+        while match := part.match(rest):
+            weights[labels.index(match[3])] += float(match[1] + (match[2] or "1"))
+            rest = rest[match.end() :]
+        if rest or not weights.any():
+            raise InputError(
+                f"The contrast can't be read from {rest or text!r} on. Add or subtract terms, as "
+                f"in 'stage=III - stage=II' or '10 * age'. The terms are {listed(labels, 30)}."
+            )
+        if len(blank := np.array(labels)[(weights != 0) & ~self._covered[1]]):
+            raise InputError(f"The contrast needs {listed(blank)}, which has no error in this fit.")
+        return weights
+
+    @cached_property
+    def _covered(self) -> tuple[np.ndarray, np.ndarray]:
+        """The covariance of all terms, with 0 for those whose own is unknown, and the others."""
+        given = np.zeros((0, 0)) if self.covariance is None else self.covariance
+        whole = np.pad(np.nan_to_num(given), (len(self.terms) - len(given), 0))
+        return whole, np.diag(whole) > 0
+
+    def _degrees_of(self, chosen: np.ndarray) -> float:
+        if self.degrees is None:
+            return np.inf
+        return float(np.min(np.broadcast_to(self.degrees, len(chosen))[chosen], initial=1e12))
+
+    def report(self) -> dict[str, Any]:
+        """The fields of a `Report`."""
+        files, terms = {"coefficients.csv": self.table}, self.table.set_axis(self.labels)
         if self.covariance is not None:
-            covered = self.terms[len(self.terms) - len(self.covariance) :]
+            covered = self.labels[len(self.terms) - len(self.covariance) :]
             files["covariance.csv"] = covariance_table(covered, self.covariance)
-        if note := self.statistics.get("note"):
-            title = f"{title}. {note}"
+        title = ". ".join(filter(None, [self.title, self.statistics.get("note")]))
+        shown = {title: printed(self.table).iloc[np.roll(np.arange(len(terms)), -self.shown_last)]}
+        for name, table in self.tables.items():
+            if name != "tests.csv" or (table["degrees"] > 1).any():  # or it repeats the p-values
+                shown[TABLES[name]] = printed(table)
         result = {"coefficients": terms["estimate"], "std_errors": terms["std_error"]}
         return {
             "result": {name: values.to_dict() for name, values in result.items()} | self.statistics,
-            "files": files,
-            "shown": {title: self.printed().iloc[np.roll(np.arange(len(terms)), -shown_last)]},
+            "files": files | self.tables,
+            "shown": shown,
             "warnings": self.warnings,
         }
 
-    def printed(self) -> pd.DataFrame:
-        """For the terminal. It has one interval, which is the ratio's where there is a ratio."""
-        shown = self.table.drop(columns=["low", "high"] if self.ratio else [])
-        return shown.assign(p_value=printed_p_values(shown["p_value"]))
+
+def stored_fit(table: pd.DataFrame, covariance: pd.DataFrame, summary: dict[str, Any]) -> Fit:
+    """From coefficients.csv, covariance.csv and summary.json."""
+    result, degrees = summary["result"], None
+    if "degrees_of_freedom" in table:
+        degrees = table["degrees_of_freedom"].to_numpy()
+    elif result.get("errors") == "cluster":
+        degrees = summary["clients"] - 1
+    elif result.get("family") in ("gaussian", "quasipoisson") and not summary["privacy"]:
+        degrees = result["people"] - 1 if "people" in result else result["degrees_of_freedom"]
+    ratio = next((name for name in table if name.endswith("_ratio")), None)
+    matrix = covariance.iloc[:, 1:].to_numpy(np.float64)
+    fit = Fit(table["term"].tolist(), table["estimate"].to_numpy(), matrix, degrees, ratio)
+    fit.classes = table["class"].tolist() if "class" in table else None
+    return fit
+
+
+def chi_square_tests(tests: Mapping[str, tuple[float, float, float]]) -> pd.DataFrame:
+    """By name: the statistic, its degrees of freedom, and those of its variance for an F test."""
+    statistic, degrees, of_variance = np.reshape([*tests.values()], (-1, 3)).T
+    with np.errstate(all="ignore"):
+        by_f = scipy.special.fdtrc(degrees, of_variance, statistic / degrees)
+    p = np.where(np.isinf(of_variance), scipy.special.chdtrc(degrees, statistic), by_f)
+    table = {"term": list(tests), "chi_square": statistic, "degrees": degrees.astype(np.int64)}
+    return pd.DataFrame(table | {"p_value": np.maximum(p, np.finfo(float).tiny)})
+
+
+def printed(table: pd.DataFrame) -> pd.DataFrame:
+    """For people. It has one interval, which is the ratio's where there is a ratio."""
+    shown = table.drop(columns=[name for name in table if f"ratio_{name}" in table])
+    p_values = [name for name in shown if name.endswith("p_value")]
+    return shown.assign(**{name: printed_p_values(shown[name]) for name in p_values})
 
 
 def covariance_table(terms: Sequence[str], covariance: np.ndarray) -> pd.DataFrame:

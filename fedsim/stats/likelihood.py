@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from fedsim.base import settings
 from fedsim.base.errors import InputError
 from fedsim.data.schema import Schema
+from fedsim.stats.fit import to_terms
 
 Derivatives = tuple[Any, np.ndarray, np.ndarray]  # the value, the gradient and the curvature
 
@@ -22,11 +24,31 @@ class Sample:
     # Rows to predict have none of these.
     y: Any = None
     time: Any = None  # of Surv(time, event), where y is the event
-    sizes: Any = None  # each client's number of rows
+    sizes: Any = None  # each client's number of rows; with strata(), each stratum's
+    entry: Any = None  # of Surv(entry, time, event)
+    weights: Any = 1.0  # each multiplies its row's term
 
     def linear(self, theta: np.ndarray) -> np.ndarray:
         """η. Any further parameters, at the end of θ, take no part."""
         return self.x @ theta[: self.x.shape[1]] + self.offset
+
+    def total(self, terms: np.ndarray) -> np.ndarray:
+        """The weighted sum over the rows."""
+        return np.broadcast_to(self.weights, len(terms)) @ terms
+
+    def squares(self, columns: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+        return columns.T @ (columns * (self.weights * curvature)[:, None])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """θ as the rows of coefficients.csv."""
+
+    terms: list[str]
+    order: np.ndarray  # each term's place in θ
+    change: np.ndarray  # the matrix from θ to the terms, in the user's units
+    coefficients: int  # so many of the first terms belong to columns
+    classes: list[str] | None = None  # of each term, in a model with an equation for each
 
 
 class Likelihood(ABC):
@@ -57,6 +79,7 @@ class Likelihood(ABC):
     by_row: ClassVar[bool] = False
     intercept: ClassVar[bool] = True
     ratio: ClassVar[str | None] = None
+    longest_step: ClassVar[float | None] = None  # of η, where Newton's method may overshoot wildly
 
     def start(self, schema: Schema) -> dict[str, float]:
         """The further parameters by name, with their first values. Coefficients start at zero.
@@ -100,6 +123,35 @@ class Likelihood(ABC):
     def ones(self, schema: Schema) -> bool:
         """Whether `rows.x` ends in a column of ones. Otherwise any intercept is in the offset."""
         return self.intercept and schema.has_intercept and not self.by_row
+
+    def layout(self, schema: Schema) -> Layout:
+        inputs, ones, further = schema.inputs, int(self.ones(schema)), list(self.start(schema))
+        width = inputs + ones
+        change = np.eye(width + len(further))
+        change[:width, :width] = to_terms(schema)[1 - ones :, :width]
+        terms = ["intercept"] * ones + [*schema.terms, *further]
+        return Layout(terms, np.r_[inputs:width, :inputs, width : len(terms)], change, width)
+
+
+class Scored(Likelihood):
+    """One that heeds `rows.weights`, and can have robust errors though it isn't `by_row`."""
+
+    @abstractmethod
+    def scores(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
+        """Each row's part in the gradient, before its weight."""
+
+    def information(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
+        """That whose inverse is the estimates' covariance."""
+        return self.derivatives(theta, rows)[2]
+
+    def measures(self, theta: np.ndarray, rows: Sample) -> dict[str, Any]:
+        """Sums for the summary."""
+        return {}
+
+
+def summed_by(groups: np.ndarray | None, terms: np.ndarray) -> np.ndarray:
+    """The rows of each group added up, with groups numbered from 0. None keeps the rows apart."""
+    return terms if groups is None else pd.DataFrame(terms).groupby(groups).sum().to_numpy()
 
 
 def named_likelihood(block: Any) -> Likelihood:

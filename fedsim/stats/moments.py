@@ -213,3 +213,12 @@ def ridge(
         squares = np.where(slack > 1e-9, np.square(residuals), np.inf)
         errors[clients] = np.where(mask & (n > 1), squares, 0).sum(1)
     return theta, errors
+
+
+def standardised_difference(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """For each column, between the two groups (rows) that differ most: the later less the first."""
+    first, later = np.triu_indices(len(means), 1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        pairs = (means[later] - means[first]) / np.sqrt((variances[first] + variances[later]) / 2)
+    pairs = np.where(means[later] == means[first], 0, pairs)
+    return np.take_along_axis(pairs, np.abs(pairs).argmax(axis=0)[None], 0)[0]

@@ -8,6 +8,16 @@ tell the two apart.
 import numpy as np
 
 CODES = np.arange(-1, 10)  # a column with only these numbers may be a category
+FOLLOW_UP = "(follow-up)"  # among the described columns: the time for which each row was watched
+BINS = 512  # of a histogram from which quartiles are read
+
+
+def run_means(values: np.ndarray, least: int, otherwise: float) -> np.ndarray:
+    """In order, and each as the mean of a run of `least` or more. Too few are all `otherwise`."""
+    if len(values) < least:
+        return np.full(len(values), otherwise)
+    runs = np.arange(len(values)) * (len(values) // least) // len(values)
+    return (np.bincount(runs, np.sort(values)) / np.bincount(runs))[runs]
 
 
 def hidden_cells(counts: np.ndarray, least: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
-from fedsim.stats.fit import Fit, covariance_table, to_terms
+from fedsim.stats.fit import Fit, covariance_table, printed, to_terms
 from fedsim.stats.moments import cancels
 from fedsim.stats.roots import BEYOND_PRECISION, involved
 
@@ -129,14 +129,14 @@ def coefficient_report(
         title = f"Each group's log-odds that {schema.target} is {schema.classes[1]}"
     elif not method.gaussian:
         title = f"Each group's log of the mean of {schema.target}"
-    printed = groups.printed()
+    shown = printed(both)
     if both["std_error"].isna().all():
-        printed = printed.filter(["component", "term", "estimate", ratio])
+        shown = shown.filter(["component", "term", "estimate", ratio])
     note = " ".join(errors.notes)
     return Report(
         result={"errors": method.errors or "model", "note": note or None},
         files={"coefficients.csv": both[~at_means].reset_index(drop=True)} | errors.files,
-        shown=means.shown(title, printed[~at_means], printed[at_means], note),
+        shown=means.shown(title, shown[~at_means], shown[at_means], note),
         warnings=errors.warnings,
     )
 

@@ -19,9 +19,11 @@ from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats import roots
-from fedsim.stats.families import Family, Gaussian, Poisson
+from fedsim.stats.families import Family, Gaussian, Poisson, Proportion, QuasiPoisson
 from fedsim.stats.fit import Fit
 from fedsim.stats.likelihood import Likelihood
+
+from .weights import Weighing
 
 
 class RowSystem:
@@ -110,15 +112,17 @@ class Covariance:
     levels: np.ndarray  # the variance of each
 
     @classmethod
-    def of(cls, errors: str, system: RowSystem, spread: Reply, dispersion: float) -> "Covariance":
+    def of(
+        cls, errors: str, system: RowSystem, spread: Reply, dispersion: float, factor: float = 1
+    ) -> "Covariance":
         weights, rank = system.own_curvature, system.rank
         if errors == "model":
             return cls(
                 dispersion * np.eye(rank), np.zeros((len(weights), rank)), dispersion / weights
             )
-        if errors == "robust":
-            cross = spread["cross"] / weights[:, None]
-            return cls(spread["by_row"], cross, spread["own"] / weights / weights)
+        if errors != "cluster":  # the clients have summed each person's scores
+            rows, cross, own = (factor * spread[name] for name in ("by_row", "cross", "own"))
+            return cls(rows, cross / weights[:, None], own / weights / weights)
         meat = _by_client(system, spread)
         if spread.rows:  # a client's residuals sum to zero about its own intercept
             return cls(meat[:-1, :-1], np.zeros((len(weights), rank)), weights * np.nan)
@@ -174,7 +178,7 @@ FEW_EFFECTIVE = 10  # clients, counted by their shares of a term's variance
 class Estimates:
     likelihood: Likelihood
     schema: Schema  # in the linear predictor's units
-    errors: str
+    weighing: Weighing
     point: np.ndarray
     system: RowSystem
     separated: int  # how many rows are fitted with certainty
@@ -186,7 +190,7 @@ class Estimates:
         if self.by_site:
             names = self.federation.names[: self.federation.population]
             self.intercepts = [f"intercept[{name}]" for name in names]
-        self.used = self.federation.rows
+        self.used, self.errors = round(self.weighing.rows), self.weighing.errors
         self.freedom = self.used - self.system.rank - len(self.intercepts)
         self.deviance = self.system.reply["deviance"] * self.schema.target_scale**2
         self.aliased = self.system.aliased.columns
@@ -196,6 +200,8 @@ class Estimates:
         fit.statistics = {"log_likelihood": self._log_likelihood()}
         if isinstance(self.likelihood, Family):
             fit.statistics["deviance"] = self.deviance
+        if isinstance(self.likelihood, QuasiPoisson):
+            fit.statistics |= {"log_likelihood": None, "dispersion": self._dispersion()}
         fit.statistics["degrees_of_freedom"] = self.freedom
         fit.warnings = self._warnings_of_fit() + self._warnings_of_errors()
         return fit
@@ -214,7 +220,8 @@ class Estimates:
         # An intercept errs by its own noise, and by the slopes' errors over the distance to zero.
         lever = from_slopes - from_own * system.means
         levers, factor = lever @ system.factor, to_slopes[:, None] * system.factor
-        covariance = Covariance.of(self.errors, system, self._spread, self._dispersion())
+        few = self.weighing.factor(self.federation.population)
+        covariance = Covariance.of(self.errors, system, self._spread, self._dispersion(), few)
         variances = covariance.variances(from_own, levers, factor)
         if self.errors != "model":
             # What only one row or client informs has a score of 0 there, and would seem exact.
@@ -237,14 +244,17 @@ class Estimates:
 
     def _dispersion(self) -> float:
         """In the encoded target's units."""
-        if not self.is_linear:
+        if not isinstance(self.likelihood, Gaussian | QuasiPoisson):
             return 1.0
-        return self.system.reply["deviance"] / self.freedom if self.freedom > 0 else np.nan
+        squares = self.system.reply["deviance"] if self.is_linear else self._spread["pearson"]
+        return squares / self.freedom if self.freedom > 0 else np.nan
 
     def _degrees(self) -> int | None:
         if self.errors == "cluster":
             return self.federation.population - 1
-        return self.freedom if self.is_linear else None
+        if not isinstance(self.likelihood, Gaussian | QuasiPoisson):
+            return None
+        return self.weighing.people - 1 if self.errors == "person" else self.freedom
 
     def _log_likelihood(self) -> float:
         if not self.is_linear:
@@ -262,7 +272,8 @@ class Estimates:
             )
         if self.separated:
             rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"
-            has_classes = self.schema.classes and not isinstance(self.likelihood, Poisson)
+            has_classes = isinstance(self.likelihood, Proportion) or bool(self.schema.classes)
+            has_classes &= not isinstance(self.likelihood, Poisson)
             what = "separates the classes" if has_classes else "has only zeros"
             warnings.append(
                 f"{rows} fitted with certainty: a column or a site {what}. Estimates that are "
@@ -272,16 +283,10 @@ class Estimates:
         return warnings
 
     def _warnings_of_errors(self) -> list[str]:
-        clients = self.federation.population
-        if self.errors == "cluster":
-            few = (
-                f"Cluster errors from only {clients} clients are unreliable, and can be several "
-                "times too small. Report none that is smaller than with strategy.errors=model."
-            )
-            return [few] if clients < FEW_CLUSTERS else []
-        if self.separated or self.freedom <= 0:
-            return []
-        return self._warn_of_clients() + self._warn_of_dispersion()
+        few = few_clusters(self.weighing, self.federation.population)
+        if self.errors == "cluster" or self.separated or self.freedom <= 0:
+            return few
+        return few + self._warn_of_clients() + self._warn_of_dispersion()
 
     def _warn_of_clients(self) -> list[str]:
         ratios, clients = understated(self.system, self._spread)
@@ -309,16 +314,31 @@ class Estimates:
                 "clients, as in (1 + age | client)."
             )
         within = "strategy.site_intercepts=true compares rows only within each client."
-        return f"There are too few clients to estimate that. {within * bool(differing[-1])}".strip()
+        return (
+            "There are too few clients for cluster errors. strategy=meta shows how their effects "
+            f"differ. {within * bool(differing[-1])}"
+        ).strip()
 
     def _warn_of_dispersion(self) -> list[str]:
-        if not isinstance(self.likelihood, Poisson) or self.errors != "model":
+        if type(self.likelihood) not in (Poisson, Proportion) or self.errors != "model":
             return []
         pearson = self._spread["pearson"]
         ratio = pearson / self.freedom
         if ratio < MISLEADING**2 or special.chdtrc(self.freedom, pearson) > FALSE_ALARMS:
             return []
+        kind, others = "binomial", ""
+        if isinstance(self.likelihood, Poisson):
+            kind, others = "Poisson", ", or strategy.family=negative_binomial or quasipoisson"
         return [
-            f"The counts vary {ratio:.1f} times as much as Poisson counts do, so these errors may "
-            "be too small. Use strategy.errors=robust."
+            f"The counts vary {ratio:.1f} times as much as {kind} counts do. They are "
+            f"overdispersed, so these errors may be too small. Use strategy.errors=robust{others}."
         ]
+
+
+def few_clusters(weighing: Weighing, clients: int) -> list[str]:
+    count, what = (weighing.people, "people") if weighing.people else (clients, "clients")
+    warning = (
+        f"Cluster errors from only {count} {what} are unreliable, and can be several times too "
+        "small. Report none that is smaller than with strategy.errors=model."
+    )
+    return [warning] * (weighing.errors in ("cluster", "person") and count < FEW_CLUSTERS)

@@ -1,4 +1,4 @@
-"""A table of the cohort, overall and by site.
+"""A table of the cohort: overall, and by site or by the groups of one column.
 
 One round finds each column's mean c. Then each site gives its counts by level, and with n known
 cells, s = Σ(x − c) and q = Σ(x − c)², it has the mean c + s/n and the variance (q − s²/n)/(n − 1).
@@ -15,15 +15,20 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError, listed
-from fedsim.base.settings import Count
+from fedsim.base.errors import InputError, listed, suggest
+from fedsim.base.settings import Count, Name
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
-from fedsim.stats.suppression import CODES, hidden_cells
+from fedsim.stats.moments import standardised_difference
+from fedsim.stats.suppression import BINS, CODES, FOLLOW_UP, hidden_cells
+
+from .gathering import every_row
 
 COLUMNS = ["variable", "level", "site", "count", "share", "mean", "std", "suppressed"]
+QUARTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
+REACH = 4  # deviations to each side of the mean, in a histogram for quartiles
 OVERALL, MISSING = "(overall)", "(missing)"
 MOST_SHOWN = 7  # columns of sites that fit a terminal, with the total
 MOST_SITES = 500  # the smallest of any more are put together
@@ -77,21 +82,43 @@ def quantity_rows(
     return table
 
 
-def shown_cohort(table: pd.DataFrame, sites: int, least: int) -> dict[str, pd.DataFrame]:
-    """As in a paper, with a column for each site."""
-    cells = np.reshape([_cell(row) for row in table.to_dict("records")], (-1, sites))
-    wide = pd.DataFrame(cells[:, :MOST_SHOWN], columns=table["site"][: min(sites, MOST_SHOWN)])
-    labels = table[["variable", "level"]][::sites].reset_index(drop=True)
-    labels["variable"] = labels["variable"].mask(labels["variable"].duplicated(), "")
-    title = "The cohort: count (share), or mean ± standard deviation."
-    if table["suppressed"].any():
-        title += f" A * hides a count under {least}, or what would give one away."
-    if sites > MOST_SHOWN:
-        title += f" The file has {sites - MOST_SHOWN:,} more sites."
-    wide = pd.concat([labels, wide], axis=1)
+def with_quartiles(table: pd.DataFrame, quartiles: np.ndarray, least: int) -> pd.DataFrame:
+    """Of a quantity. They are some people's own values, so they take twice as many people."""
+    first = table[: len(quartiles)]
+    is_shown = first["mean"].notna() & (first["count"].fillna(0) >= 2 * least - 1)
+    return table.join(pd.DataFrame(quartiles, columns=[*QUARTILES])[is_shown])
+
+
+def with_differences(table: pd.DataFrame, columns: int) -> pd.DataFrame:
+    """The standardised difference between the groups, for each level and each quantity."""
+    share, mean, std = (table[n].to_numpy().reshape(-1, columns) for n in ("share", "mean", "std"))
+    is_quantity = (table["level"] == "").to_numpy().reshape(-1, columns)
+    means, variances = np.where(is_quantity, [mean, std**2], [share, share * (1 - share)])[..., 1:]
+    smd = standardised_difference(means.T, variances.T) if columns > 2 else np.nan * means[:, 0]
+    smd[~np.isfinite(smd) | np.isnan(means).any(axis=1)] = np.nan
+    return table.assign(smd=np.repeat(smd, columns))
+
+
+def as_in_a_paper(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """With a column for each site or group, and a line of its own for a median."""
+    lines, records = [], table.to_dict("records")
+    for cells in (
+        records[first : first + len(names)] for first in range(0, len(table), len(names))
+    ):
+        smd = [f"{cells[0]['smd']:.2f}".replace("nan", "")] if "smd" in table else []
+        lines.append([cells[0]["variable"], cells[0]["level"], *map(_cell, cells), *smd])
+        if any(medians := [*map(_median, cells)]):
+            lines.append([cells[0]["variable"], "median", *medians, *[""] * len(smd)])
+    columns = pd.Series(["variable", "level", *names, *["smd"] * ("smd" in table)])
     # A site may have any name, also that of another column.
-    repeats = wide.columns.to_series().groupby(level=0).cumcount()
-    return {title: wide.set_axis([f"{name}{' ' * n}" for name, n in repeats.items()], axis=1)}
+    repeats = columns.groupby(columns).cumcount()
+    wide = pd.DataFrame(lines, columns=columns + repeats.map(" ".__mul__))
+    return wide.assign(variable=wide["variable"].mask(wide["variable"].duplicated(), ""))
+
+
+def _median(row: dict[Any, Any]) -> str:
+    low, median, high = (row[name] for name in QUARTILES)
+    return "" if np.isnan(median) else f"{median:.5g} [{low:.5g}, {high:.5g}]"
 
 
 def _cell(row: dict[Any, Any]) -> str:
@@ -104,13 +131,45 @@ def _cell(row: dict[Any, Any]) -> str:
     return f"{row['count']:,.0f} ({row['share']:.1%})" if row["level"] else ""
 
 
+def _is_category(levels: list[Any] | None, center: float | None, counts: np.ndarray) -> bool:
+    """A mean and a deviation would give away the counts of a few codes."""
+    return bool(levels and (center is None or np.count_nonzero(counts[:-1, 0]) <= MOST_CODES))
+
+
+def _merged(sums: np.ndarray, places: np.ndarray) -> np.ndarray:
+    merged = np.zeros((places.max() + 1, *sums.shape[1:]), sums.dtype)
+    np.add.at(merged, places, sums[1:])
+    return np.concatenate([sums[:1], merged])
+
+
+def _read_off(histograms: np.ndarray, low: float, width: float) -> np.ndarray:
+    """Their quartiles, with no digit finer than a bin. One in an end's bin may lie beyond it."""
+    running = np.cumsum(histograms, axis=1)[:, None]
+    wanted = running[..., -1:] * np.array([*QUARTILES.values()])[:, None]
+    places = ((running < wanted).sum(axis=2) + (running <= wanted).sum(axis=2)) / 2
+    values = (low + width * (places + 0.5)).round(-int(np.ceil(np.log10(width))))
+    return np.where((places > 0) & (places < BINS - 1), values, np.nan)
+
+
 @dataclass(kw_only=True)
 class Describe(Strategy):
     min_cell: Count = 5
+    by: Name | None = None
 
     default_rounds = 1
     needs_every_client = True
-    declaration = Declaration(formula_parts=("no intercept", "offset", "random", "Surv", "strata"))
+    declaration = Declaration(
+        formula_parts=(
+            "no intercept",
+            "offset",
+            "random",
+            "Surv",
+            "entry",
+            "strata",
+            "cbind",
+            "person",
+        )
+    )
 
     def request(self, state: Arrays) -> Request:
         return Request("train", options={"numbers": json.dumps(self._numbers)})
@@ -122,48 +181,129 @@ class Describe(Strategy):
     def report(self, state: Arrays) -> Report:
         centers = dict(zip(self._numbers, state["means"].tolist(), strict=True))
         coded = {name: CODES.tolist() for name in np.array(self._numbers)[state["coded"]]}
+        coded.pop(FOLLOW_UP, None)
         columns = [(name, coded.get(name, v), centers.get(name)) for name, v in self._columns]
-        sites, sums = self._by_site(json.dumps(columns))
-        sites, sums = self._without_small_sites(sites, sums)
-        sums = {name: np.vstack([values.sum(axis=0), values]) for name, values in sums.items()}
+        names, sums = self._sums("tabulate", columns=json.dumps(columns))
+        for name in [name for name in sums if name.startswith("missing")]:
+            sums[name.replace("missing", "counts")][:, -1:] += sums.pop(name)
+        sizes = sums[f"counts{[*dict(self._columns)].index(self.by) if self.by else 0}"].sum(axis=1)
+        names, places = self._without_small(names, sizes[1:])
+        sums = {name: _merged(values, places) for name, values in sums.items()}
+        quartiles = self._quartiles(columns, sums, places)
 
-        sites = [OVERALL, *sites]
-        parts = [size_rows(sites, sums["counts0"].sum(axis=1))]
+        parts = [size_rows(names, _merged(sizes, places))]
         for number, (name, levels, center) in enumerate(columns):
-            counts = sums[f"counts{number}"].T
-            # A mean and a deviation would give away the counts of a few codes.
-            if levels and (center is None or counts[:-1].any(axis=1).sum() <= MOST_CODES):
-                parts.append(category_rows(name, sites, levels, counts, self.min_cell))
-            else:
-                counts = np.array([counts[:-1].sum(axis=0), counts[-1]])
-                moments = center, *sums[f"moments{number}"].T
-                parts.append(quantity_rows(name, sites, counts, moments, self.min_cell))
-        table = pd.concat(parts, ignore_index=True)[COLUMNS]
-        if self.federation.secure:  # the one sum is the total
-            table, sites = table[table["site"] == sites[0]].reset_index(drop=True), sites[:1]
+            if name != self.by:
+                own = sums[f"counts{number}"].T, sums.get(f"moments{number}")
+                parts.append(self._rows(name, levels, center, names, *own, quartiles.get(name)))
+        table = pd.concat(parts, ignore_index=True).reindex(columns=[*COLUMNS, *QUARTILES])
+        if self.by is not None:
+            table = with_differences(table, len(names)).rename(columns={"site": "group"})
+            table.insert(2, "site", OVERALL)
+        elif self.federation.secure:  # the one sum is the total
+            table, names = table[table["site"] == names[0]].reset_index(drop=True), names[:1]
+        wide = as_in_a_paper(table, names)
         return Report(
-            files={"cohort.csv": table.astype({"count": "Int64"})},
-            shown=shown_cohort(table, len(sites), self.min_cell),
+            files={"cohort.csv": table.astype({"count": "Int64"}), "table_one.csv": wide},
+            shown={
+                self._title(table, names): wide.drop(
+                    columns=wide.columns[2:][MOST_SHOWN : len(names)]
+                )
+            },
         )
+
+    def _rows(
+        self,
+        name: str,
+        levels: list[Any] | None,
+        center: float | None,
+        names: list[str],
+        counts: np.ndarray,
+        moments: Any,
+        quartiles: np.ndarray | None,
+    ) -> pd.DataFrame:
+        if is_withheld := np.isnan(counts).any():  # by a site; then only the total is known
+            counts = np.outer(counts[:, 0], np.arange(len(names)) < 2)
+        counts = np.rint(counts).astype(np.int64)
+        if _is_category(levels, center, counts):
+            table = category_rows(name, names, levels or [], counts, self.min_cell)
+        else:
+            counts = np.array([counts[:-1].sum(axis=0), counts[-1]])
+            table = quantity_rows(name, names, counts, (center, *moments.T), self.min_cell)
+            table = table if quartiles is None else with_quartiles(table, quartiles, self.min_cell)
+        if is_withheld:
+            hidden = table.index % len(names) > 0
+            table[table.columns[3:]] = table[table.columns[3:]][~hidden].reindex(table.index)
+            table["suppressed"] = hidden | (table["suppressed"] == 1)
+        return table
+
+    def _quartiles(self, columns: list[Any], sums: Arrays, places: np.ndarray) -> Arrays:
+        """Of each quantity, with a row for the total and each site."""
+        grids = []
+        for number, (name, levels, center) in enumerate(columns):
+            known = sums[f"counts{number}"][0, :-1].sum()
+            if known and not _is_category(levels, center, sums[f"counts{number}"].T):
+                std = np.sqrt(sums[f"moments{number}"][0, 1] / known) or 1e-9
+                grids.append((name, center - REACH * std, 2 * REACH * std / BINS))
+        if grids and self.federation.deployed:
+            counts = self._sums("histograms", grids=json.dumps(grids))[1]
+            return {
+                name: _read_off(_merged(counts[f"histogram{number}"], places), low, width)
+                for number, (name, low, width) in enumerate(grids)
+            }
+        federation, found = self.federation, {}
+        owners = np.repeat(np.arange(federation.population), federation.sizes["train"])
+        if self.by is not None:
+            owners = every_row(federation, column=self.by, apart="groups")[:, 0].astype(np.int64)
+        for name, _, _ in grids:
+            values, shares = pd.Series(every_row(federation, column=name)[:, 0]), QUARTILES.values()
+            each = values.groupby(places[owners]).quantile([*shares]).to_numpy()
+            found[name] = np.r_[values.quantile([*shares]), each].reshape(-1, 3)
+        return found
+
+    def _title(self, table: pd.DataFrame, names: list[str]) -> str:
+        title = "The cohort" + (f" by {self.by}" if self.by else "")
+        title += ": count (share), mean ± standard deviation, and median [quartiles]."
+        if self.federation.deployed and table["median"].notna().any():
+            title += " Sites send no one's value, so the quartiles are approximate."
+        if table["suppressed"].any():
+            title += f" A * hides a count under {self.min_cell}, or what would give one away."
+        if len(names) > MOST_SHOWN:
+            title += f" The file has {len(names) - MOST_SHOWN:,} more {self._kind}."
+        return title
+
+    @property
+    def _kind(self) -> str:
+        return "sites" if self.by is None else "groups"
 
     @property
     def _columns(self) -> list[tuple[str, list[str] | None]]:
         schema = self.federation.schema
         target = {} if schema.target == NO_TARGET else {schema.target: schema.classes}
-        return list((target | schema.columns).items())
+        time: Any = {FOLLOW_UP: None} if schema.is_survival else {}
+        return list((target | time | schema.columns).items())
 
     @property
     def _numbers(self) -> list[str]:
         return [name for name, levels in self._columns if levels is None]
 
-    def _by_site(self, columns: str) -> tuple[list[str], Arrays]:
-        answers = list(self._answers(columns))
-        sums = {name: np.vstack([each[name] for _, each in answers]) for name in answers[0][1]}
-        for name in [name for name in sums if name.startswith("missing")]:
-            sums[name.replace("missing", "counts")][:, -1:] += sums.pop(name)
-        return [name for names, _ in answers for name in names], sums
+    def _sums(self, phase: str, **options: str) -> tuple[list[str], Arrays]:
+        """The names of the sites or groups, and sums with a row for the total and each of them."""
+        if self.by is None:
+            answers = list(self._answers(phase, options))
+            sums = {name: np.vstack([each[name] for _, each in answers]) for name in answers[0][1]}
+            names = [name for names, _ in answers for name in names]
+            return names, {name: np.vstack([each.sum(axis=0), each]) for name, each in sums.items()}
+        whole, by_group = (
+            self.federation.ask(Request(phase, options=options | {"apart": apart})).sums
+            for apart in ("none", "groups")
+        )
+        sums = {
+            name: np.vstack([whole[name], each]) for name, each in by_group.items() if np.ndim(each)
+        }
+        return [*(dict(self._columns)[self.by] or ()), MISSING], sums
 
-    def _answers(self, columns: str) -> Iterator[tuple[list[str], Arrays]]:
+    def _answers(self, phase: str, options: dict[str, str]) -> Iterator[tuple[list[str], Arrays]]:
         """A node that may not tell its clients apart gives one sum, and counts as one site."""
         federation = self.federation
         for first, end in pairwise(
@@ -172,32 +312,37 @@ class Describe(Strategy):
             names = federation.names[first:end].tolist()
             apart = federation.scored[first:end].all() and not federation.secure
             by_client = len(names) > 1 and bool(apart)
-            request = Request("tabulate", options={"columns": columns, "by_client": by_client})
+            request = Request(
+                phase, options=options | {"apart": "clients" if by_client else "none"}
+            )
             reply = federation.ask(request, np.arange(first, end))
             if by_client:
                 yield names, reply.rows
             else:
                 yield [listed(names, 3)], {k: v for k, v in reply.sums.items() if np.ndim(v)}
 
-    def _without_small_sites(self, sites: list[str], sums: Arrays) -> tuple[list[str], Arrays]:
-        """The smallest are put together until they are enough, so all sizes can be shown."""
-        sizes = sums["counts0"].sum(axis=1)
-        order = np.argsort(sizes, kind="stable")
-        count = max(np.count_nonzero(sizes < self.min_cell), len(sites) - MOST_SITES)
-        if not count:
-            return sites, sums
-        count = max(count, np.count_nonzero(np.cumsum(sizes[order]) < self.min_cell) + 1)
-        small, kept = order[:count], np.sort(order[count:])
-        return [*(sites[site] for site in kept), f"({count:,} smallest sites)"], {
-            name: np.vstack([values[kept], values[small].sum(axis=0)])
-            for name, values in sums.items()
-        }
+    def _without_small(self, names: list[str], sizes: np.ndarray) -> tuple[list[str], np.ndarray]:
+        """The table's columns, and the place of each site or group after the total's.
+
+        The smallest are put together until they are enough, so all sizes can be shown.
+        """
+        order = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes == 0) :]
+        count = max(np.count_nonzero(sizes[order] < self.min_cell), len(order) - MOST_SITES)
+        if count:
+            count = max(count, np.count_nonzero(np.cumsum(sizes[order]) < self.min_cell) + 1)
+        kept, places = np.sort(order[count:]), np.zeros(len(sizes), np.int64)
+        places[kept], places[order[:count]] = np.arange(len(kept)), len(kept)
+        rest = [f"({count:,} smallest {self._kind})"] * bool(count)
+        return [OVERALL, *(names[each] for each in kept), *rest], places
 
     def check(self) -> None:
         federation = self.federation
         federation.require_everyone()
         if not federation.schema.columns:
             raise InputError("`fedsim describe` needs a table with named columns. Use data=csv.")
+        if self.by is not None and not dict(self._columns).get(self.by):
+            hint = suggest(self.by, [name for name, levels in self._columns if levels])
+            raise InputError(f"strategy.by: no described category is named {self.by}. {hint}")
         if federation.sizes["test"].any() or federation.sizes["validation"].any():
             raise InputError(
                 "`fedsim describe` takes all rows, so none can be held out. Leave out "

@@ -1,31 +1,37 @@
-"""Linear, logistic or Poisson regression, or that of a user's likelihood, by Newton's method."""
+"""A generalised linear model, or the regression of a user's likelihood, by Newton's method."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
+from fedsim.base.settings import Name
 from fedsim.method.declaration import Declaration
-from fedsim.method.strategy import Report
+from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
-from fedsim.stats.families import CAPPED_LOSS, OWN, FamilyName, Response
+from fedsim.stats.catalogue import COUNTS, OF_CLASSES, GlmFamily, check_target, glm_model
+from fedsim.stats.families import CAPPED_LOSS, ORDINAL, OWN, Poisson, Response
+from fedsim.stats.fit import Fit
 from fedsim.stats.likelihood import Likelihood
+from fedsim.stats.negative_binomial import LARGEST
 
+from . import standardised
 from .newton import Newton, rows_used
 
 MOST_COLUMNS = 4000
+PARTS = ("no intercept", "offset", "cbind", "weights", "person")
 
 
 @dataclass(kw_only=True)
 class Glm(Newton):
     site_intercepts: bool
-    family: FamilyName = "auto"
-    errors: Literal["model", "robust", "cluster"] = "model"
+    family: GlmFamily = "auto"
+    standardise: Name | None = None
 
     declaration = Declaration(
-        formula_parts=("no intercept", "offset"),
+        formula_parts=PARTS,
         private_halves={
             "any": (
                 "fedsim.strategies.regression.private.PrivateGlm",
@@ -35,8 +41,7 @@ class Glm(Newton):
     )
 
     def initial_state(self) -> Arrays:
-        if self.family == "poisson":
-            self._check_counts()
+        check_counts(self.federation, self.family)
         return super().initial_state()
 
     def request(self, state: Arrays) -> Request:
@@ -49,23 +54,38 @@ class Glm(Newton):
         point = self._step(state, reply)  # not downhill from zero, so only an absurd one is halved
         return state | {"point": point, "step": point, "deviance": np.array(CAPPED_LOSS)}
 
+    def fitted(self, state: Arrays) -> Arrays:
+        if self._model.by_row or self._own:
+            return super().fitted(state)
+        return linear_model(self._response, self.family, state["point"])
+
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
-        if self._own:
+        if self._own or not self._model.by_row:
             return super().metrics(state, reply)
         return {"deviance": reply["deviance"] * self._response.units.target_scale**2}
 
-    def report(self, state: Arrays) -> Report:
-        federation = self.federation
-        fit = self._fit(state, federation.ask(self._about("train", state["point"])), self.errors)
-        family = type(self._own).__name__ if self._own else self._response.family.name
-        fit.statistics |= {"family": family, "errors": self.errors} | rows_used(federation)
-        title = title_of(self._response) + (f", by {family}" if self._own else "")
-        title += "" if self.errors == "model" else f", with {self.errors} errors"
-        return Report(**fit.report(title, shown_last=federation.population * self.site_intercepts))
+    def estimates(self, state: Arrays) -> Fit:
+        federation, point = self.federation, state["point"]
+        fit = self._fit(state, federation.ask(self._about("train", point)))
+        family = self._response.family.name if self.family == "auto" and not self._own else None
+        family = type(self._own).__name__ if self._own else family or self.family
+        fit.statistics |= {"family": family} | rows_used(federation)
+        fit.title = title_of(self._response) + (f", by {family}" if self._own else "")
+        if "dispersion" in fit.statistics:
+            fit.title += f", with a dispersion of {fit.statistics['dispersion']:.3g}"
+        if self.standardise is not None and self.without is None:
+            request = self._about("standardised", point)
+            fit.tables["standardised.csv"] = standardised.means(
+                federation, self.standardise, request, fit, self._model, self._response.units
+            )
+        if self.family == "negative_binomial":
+            fit = _with_theta_apart(fit)
+        fit.shown_last = federation.population * self.site_intercepts
+        self._weighing.add_to(fit)
+        return fit
 
     def _built_in(self) -> tuple[Likelihood, Response]:
-        response = Response(self.federation.schema, self.family)
-        return response.family, response
+        return glm_model(self.federation.schema, self.family)
 
     @property
     def _by_site(self) -> bool:
@@ -73,50 +93,85 @@ class Glm(Newton):
 
     def _starts(self, state: Arrays) -> bool:
         """Counts may be far from e⁰, so their first round fits the logs of the counts instead."""
-        return self.family == "poisson" and bool(np.isinf(state["deviance"]))
+        return isinstance(self._model, Poisson) and bool(np.isinf(state["deviance"]))
 
     def check(self) -> None:
         schema = self.federation.schema
         self.federation.require_linear("glm")
-        super().check()
-        self._response.check("glm")
         if self._own and self.family != "auto":
             raise InputError("strategy.likelihood takes the place of strategy.family. Give one.")
-        if not self._model.by_row and (self.site_intercepts or self.errors != "model"):
+        check_target(schema, self.family, "glm", self.federation.has_ordered_target)
+        super().check()
+        if self.standardise is not None:
+            standardised.check(self.federation, self.standardise)
+        if not self._model.by_row and self.site_intercepts:
+            kind = f"strategy.family={self.family}"
             raise InputError(
-                "strategy.site_intercepts and strategy.errors need a likelihood that has "
-                "by_row = True. Leave them out."
+                f"{'A likelihood without by_row = True' if self._own else kind} has no "
+                "strategy.site_intercepts. Leave that out, and make the clients' column a term."
             )
         if self.site_intercepts and not schema.has_intercept:
             raise InputError(
                 "data.formula has no intercept, but strategy.site_intercepts=true gives each "
                 "client one. Take the 0 or -1 out of the formula."
             )
-        if self.errors == "cluster" and self.federation.population < 2:
+        columns = schema.inputs * (schema.outputs - 1 if self.family == "multinomial" else 1)
+        if columns > MOST_COLUMNS:
             raise InputError(
-                "strategy.errors=cluster needs several clients. Use strategy.errors=robust."
-            )
-        if schema.inputs > MOST_COLUMNS:
-            raise InputError(
-                f"strategy=glm takes up to {MOST_COLUMNS:,} columns, not {schema.inputs:,}. "
+                f"strategy=glm takes up to {MOST_COLUMNS:,} columns, not {columns:,}. "
                 "Use fewer, or strategy=fedavg."
             )
 
-    def _check_counts(self) -> None:
-        if rows := int(self.federation.ask(Request("not_counts"))["rows"]):
-            raise InputError(
-                f"strategy.family=poisson needs counts, but {self.federation.schema.target} is "
-                f"negative or not whole in {rows:,} of the rows. For a rate, give the count as "
-                "the target and add offset(log(EXPOSURE)) to data.formula."
-            )
+
+def check_counts(federation: Federation, family: str) -> None:
+    if family in COUNTS and (rows := int(federation.ask(Request("not_counts"))["rows"])):
+        wrong = "negative" if family == "quasipoisson" else "negative or not whole"
+        raise InputError(
+            f"strategy.family={family} needs counts, but {federation.schema.target} is {wrong} in "
+            f"{rows:,} of the rows. For a rate, give the count as the target and add "
+            "offset(log(EXPOSURE)) to data.formula."
+        )
+
+
+def linear_model(response: Response, family: str, theta: np.ndarray) -> Arrays:
+    """As `fitted` gives it, from the θ of a family's likelihood with summed derivatives."""
+    schema, outputs = response.schema, response.schema.outputs
+    weight, bias = np.zeros((outputs, schema.inputs)), np.zeros(outputs)
+    if family == "ordinal":
+        weight[:-1], bias[:-1] = theta[: schema.inputs], -theta[schema.inputs :]
+    else:
+        count = outputs - (family in OF_CLASSES)
+        each = theta[: count * (schema.inputs + schema.has_intercept)].reshape(count, -1)
+        weight[-count:], bias[-count:] = each[:, : schema.inputs], each[:, schema.inputs :].sum(1)
+    return {"parameters": np.r_[weight.ravel(), bias]} | response.mark
+
+
+def _with_theta_apart(fit: Fit) -> Fit:
+    log_theta, covariance = fit.estimates[-1], np.asarray(fit.covariance)
+    theta = float(np.exp(min(log_theta, LARGEST)))
+    error = theta * np.sqrt(covariance[-1, -1]) if log_theta < LARGEST - 2 else None
+    fit.statistics |= {"theta": theta, "theta_std_error": error}
+    fit.title += f", negative binomial with θ = {theta:.4g}"
+    if error is None:
+        fit.warnings.append(
+            "The counts vary no more than Poisson counts do, so θ is really infinite, and the fit "
+            "is that of strategy.family=poisson."
+        )
+    kept: Any = {"terms": fit.terms[:-1], "estimates": fit.estimates[:-1]}
+    return replace(fit, **kept, covariance=covariance[:-1, :-1], further=0)
 
 
 def title_of(response: Response) -> str:
     target, classes = response.schema.target, response.schema.classes
     if response.name == OWN:
         return f"Regression of {target}" + (f" being {classes[1]}" if classes else "")
-    if response.family.name == "poisson":
+    if response.name == ORDINAL:
+        return f"Log-odds of a higher {target}, in the order {' < '.join(classes or ())}"
+    if isinstance(response.family, Poisson):
         return f"Log of the mean count of {target}"
-    if response.family.name == "binomial" and classes:
-        return f"Log-odds that {target} is {classes[1]}, not {classes[0]}"
-    return f"Regression of {target}"
+    if response.family.name != "binomial":
+        return f"Regression of {target}"
+    if classes is None:
+        return f"Log-odds of {target}"
+    modelled = classes[1] if len(classes) == 2 else "each class"
+    return f"Log-odds that {target} is {modelled}, not {classes[0]}"

@@ -17,16 +17,21 @@ import numpy as np
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.method.federation import Federation
-from fedsim.method.strategy import Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import CAPPED_LOSS, FURTHER, OWN, Gaussian, Response
-from fedsim.stats.fit import Fit, to_terms
-from fedsim.stats.likelihood import Likelihood, named_likelihood
+from fedsim.stats.fit import Fit
+from fedsim.stats.likelihood import Layout, Likelihood, Scored, named_likelihood
 from fedsim.stats.roots import Aliased
 
-from .by_row import Estimates, RowSystem
+from .afterwards import Regression
+from .by_row import Estimates, RowSystem, few_clusters
+from .weights import Errors, Weighing, check_errors, require_scores
 
 TOLERANCE = 1e-12  # on the relative gain in the likelihood
+NO_LIKELIHOOD = (
+    "strategy.against compares likelihoods, which takes independent rows, the model's errors and "
+    "at most frequency weights. Leave it out, and read Wald's tests in tests.csv."
+)
 IMPUTED = (
     "This run began by filling missing cells with means, which the standard errors don't allow "
     "for. Start a new run, which uses the complete rows."
@@ -34,21 +39,25 @@ IMPUTED = (
 
 
 @dataclass(kw_only=True)
-class Newton(Strategy):
+class Newton(Regression):
     """The state's `point` is θ, and for a likelihood `by_row` then the intercepts."""
 
     likelihood: Any = None  # a block that names the user's own
+    errors: Errors = "auto"
 
-    needs_every_client = True
     aliased_if: ClassVar[str] = "constant"  # a term that is left out is this, or collinear
+    infinite_if: ClassVar[str] = "only one outcome"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._own = None if self.likelihood is None else named_likelihood(self.likelihood)
 
     @abstractmethod
     def _built_in(self) -> tuple[Likelihood, Response]: ...
 
     def initial_state(self) -> Arrays:
+        if self.against is not None:
+            _ = self._weighing  # so that it refuses before round 1
         start = {"point": self._start, "step": 0 * self._start}
         return start | {"deviance": np.array(np.inf), "done": np.array(False)}
 
@@ -67,6 +76,8 @@ class Newton(Strategy):
             half = state["step"] / 2
             return state | {"point": state["point"] - half, "step": half}
         step = self._step(state, reply)
+        if self._model.longest_step is not None:  # such a deviance has more rounding than its slope
+            gain, step = min(gain, reply["gradient"] @ step), self._shortened(step, reply)
         return {
             "point": state["point"] + step,
             "step": step,
@@ -97,7 +108,12 @@ class Newton(Strategy):
 
     def check(self) -> None:
         model, name = self._model, type(self._model).__name__
-        self.federation.require_everyone()
+        super().check()
+        check_errors(self.federation, self.errors)
+        schema = self.federation.schema
+        require_scores(model, schema, self.errors)
+        if self.against is not None and (self.errors not in ("auto", "model") or schema.balanced):
+            raise InputError(NO_LIKELIHOOD)
         if model.by_row and (self._further or not model.intercept):
             raise InputError(
                 f"With by_row, {name} must have an intercept and no further parameters. Leave "
@@ -106,11 +122,20 @@ class Newton(Strategy):
         if taken := self._further.keys() & {"intercept", *self.federation.schema.terms}:
             raise InputError(f"{name}.start names {listed(taken)}, as a term is named. Rename it.")
 
-    def _fit(self, state: Arrays, reply: Reply, errors: str = "model") -> Fit:
+    @cached_property
+    def _weighing(self) -> Weighing:
+        weighing = Weighing.of(self.federation, self.errors)
+        if self.against is not None and not (
+            weighing.errors == "model" and weighing.has_likelihood
+        ):
+            raise InputError(NO_LIKELIHOOD)
+        return weighing
+
+    def _fit(self, state: Arrays, reply: Reply) -> Fit:
         """`reply` is to the state's request."""
         converged = self.finished(state)
         if self._model.by_row:
-            fit = self._fit_by_row(state, reply, errors)
+            fit = self._fit_by_row(state, reply)
         else:
             fit = self._fit_of_sums(state, reply)
         fit.statistics["converged"] = converged
@@ -140,9 +165,13 @@ class Newton(Strategy):
     @property
     def _start(self) -> np.ndarray:
         federation, model = self.federation, self._model
-        intercepts = int(model.by_row or model.ones(federation.schema))
-        intercepts = federation.population if self._by_site else intercepts
-        return np.r_[np.zeros(federation.schema.inputs + intercepts), [*self._further.values()]]
+        intercepts = federation.population if self._by_site else 1
+        count = federation.schema.inputs + intercepts if model.by_row else self._layout.coefficients
+        return np.r_[np.zeros(count), [*self._further.values()]]
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return self._model.layout(self._response.units)
 
     @cached_property
     def _at_start(self) -> Reply:
@@ -158,10 +187,11 @@ class Newton(Strategy):
         self._at_start = reply
 
     def _about(self, phase: str, point: np.ndarray, step: np.ndarray | None = None) -> Request:
+        smaller = {} if self.without is None else {"without": self.without}
         if not self._model.by_row:
-            return Request(phase, {"theta": point})
+            return Request(phase, {"theta": point} | smaller)
         inputs = self.federation.schema.inputs
-        slopes, own = {"theta": point[:inputs]}, {"intercepts": point[inputs:]}
+        slopes, own = {"theta": point[:inputs]} | smaller, {"intercepts": point[inputs:]}
         if step is not None:
             slopes["theta_step"], own["intercepts_step"] = step[:inputs], step[inputs:]
         return Request(phase, slopes, own) if self._by_site else Request(phase, slopes | own)
@@ -187,7 +217,7 @@ class Newton(Strategy):
         directions = RowSystem(self.federation, request, reply, lambda: every).directions()
         return Aliased.of(directions.right[:, ~directions.real])
 
-    def _fit_by_row(self, state: Arrays, reply: Reply, errors: str) -> Fit:
+    def _fit_by_row(self, state: Arrays, reply: Reply) -> Fit:
         point, separated = state["point"], 0
         system = self._system(self._about("train", point), reply)
         # With so small a step no row's η rises, and a question to real sites is saved.
@@ -195,18 +225,19 @@ class Newton(Strategy):
             request = self._about("separated", point, system.step())
             separated = int(self.federation.ask(request)["separated"])
         point, units = system.without_aliased(point), self._response.units
-        return Estimates(self._model, units, errors, point, system, separated).fit()
+        return Estimates(self._model, units, self._weighing, point, system, separated).fit()
 
     # With summed derivatives.
 
     @cached_property
     def _left_out(self) -> np.ndarray:
         """The aliased columns, among θ. They are judged at the start, where rows weigh alike."""
-        inputs, left_out = self.federation.schema.inputs, np.zeros(len(self._start), bool)
-        order = np.r_[inputs : len(left_out) - len(self._further), :inputs]  # any intercept first
+        left_out = np.zeros(len(self._start), bool)
+        order = self._layout.order[: self._layout.coefficients]  # any intercept first
         curvature = self._at_start["curvature"][np.ix_(order, order)]
         # A curvature that has no intercept is a difference, and may be all rounding.
-        noise = 0 if self._model.intercept else 1e-14 * self.federation.rows
+        weight = self._weighing.statistics.get("sum_of_weights", self.federation.rows)
+        noise = 0 if self._model.intercept else 1e-14 * weight
         left_out[order] = Aliased.among(curvature, noise)
         return left_out
 
@@ -218,33 +249,68 @@ class Newton(Strategy):
         inverse[block] = vectors / np.maximum(values, 1e-15 * values.max(initial=1)) @ vectors.T
         return inverse
 
-    def _fit_of_sums(self, state: Arrays, reply: Reply) -> Fit:
-        schema, point = self._response.units, state["point"]
-        inputs, ones = schema.inputs, int(self._model.ones(schema))
-        terms = np.array(["intercept"] * ones + [*schema.terms, *self._further])
-        order = np.r_[inputs : inputs + ones, :inputs, inputs + ones : len(point)]  # θ as the terms
-        change, blank = np.eye(len(point)), self._left_out[order]
-        change[: inputs + ones, : inputs + ones] = to_terms(schema)[1 - ones :, : inputs + ones]
-        estimates, covariance = (
-            change @ point,
-            change @ self._inverse(reply["curvature"]) @ change.T,
+    def _shortened(self, step: np.ndarray, reply: Reply) -> np.ndarray:
+        """While the coefficients are far off, any further parameters wait for them."""
+        count, longest = self._layout.coefficients, self._model.longest_step
+        start = self._at_start["curvature"][:count, :count]
+        usual = np.abs(np.diag(start)).sum() / max(count, 1) or 1
+
+        def length(step: np.ndarray) -> float:
+            """About the root mean square of the change in η."""
+            squares = abs(step[:count] @ start @ step[:count]) / usual
+            return max(np.sqrt(squares), np.abs(step[count:]).max(initial=0)) / longest
+
+        moves = np.arange(len(step)) < count
+        alone = self._inverse(reply["curvature"] * np.outer(moves, moves)) @ (
+            reply["gradient"] * moves
         )
+        step = alone if length(alone) > 1 else step
+        return step / max(1, length(step))
+
+    def _covariance(self, state: Arrays, reply: Reply, statistics: dict[str, Any]) -> np.ndarray:
+        """Of θ. It adds the likelihood's own measures to `statistics`."""
+        errors = self._weighing.errors
+        if not isinstance(self._model, Scored):
+            return self._inverse(reply["curvature"])
+        request = replace(self._about("sandwich", state["point"]), options={"errors": errors})
+        sums = self.federation.ask(request).sums
+        statistics |= {"deviance": sums["deviance"]} if "deviance" in sums else {}
+        bread = self._inverse(sums["information"])
+        if errors == "model":
+            return bread
+        # As in R, a Cox model's has no factor for people.
+        is_plain = errors == "person" and self.federation.schema.is_survival
+        factor = 1 if is_plain else self._weighing.factor(self.federation.population)
+        return factor * bread @ sums["meat"] @ bread
+
+    def _fit_of_sums(self, state: Arrays, reply: Reply) -> Fit:
+        layout, point, clients = self._layout, state["point"], self.federation.population
+        terms, order, change = np.array(layout.terms), layout.order, layout.change
+        statistics, blank = {"log_likelihood": reply["deviance"] / -2}, self._left_out[order]
+        estimates = change @ point
+        covariance = change @ self._covariance(state, reply, statistics) @ change.T
         estimates[blank] = covariance[blank] = covariance[:, blank] = np.nan
-        fit = Fit(terms.tolist(), estimates, covariance, ratio=self._model.ratio)
-        fit.statistics["log_likelihood"] = reply["deviance"] / -2
+        degrees = clients - 1 if self._weighing.errors == "cluster" else None
+        fit = Fit(layout.terms, estimates, covariance, degrees, self._model.ratio, statistics)
+        fit.classes, fit.further = layout.classes, len(terms) - layout.coefficients
+        fit.warnings += few_clusters(self._weighing, clients)
+        schema = self.federation.schema
+        blank[layout.coefficients - schema.inputs + schema.fixed_inputs :] = False  # only random
         if blank.any():
             fit.warnings.append(
                 f"These terms are {self.aliased_if}, or follow from earlier terms, so they are "
-                f"left out and blank: {listed(terms[blank], 10)}."
+                f"left out and blank: {listed(dict.fromkeys(terms[blank]), 10)}."
             )
         # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1,
         # until the curvature has faded and the error dwarfs even a huge slope.
         has_faded = (np.abs(point[order]) > 100) & (fit.table["p_value"].to_numpy() > 0.99)
         endless = (np.abs(state["step"][order]) > 1e-2) | has_faded
+        endless[layout.coefficients :] &= self._own is not None  # fedsim's own speak for themselves
         if self.finished(state) and endless.any():
             fit.warnings.append(
-                f"The estimates of {listed(terms[endless], 10)} may really be infinite, as when a "
-                "level has no event. Merge rare levels, or leave those terms out."
+                f"The estimates of {listed(np.array(fit.labels)[endless], 10)} may really be "
+                f"infinite, as when a level has {self.infinite_if}. Merge rare levels, or leave "
+                "those terms out."
             )
         return fit
 

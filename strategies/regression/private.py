@@ -8,12 +8,13 @@ Every statistic has the bound 1: the clients divide by a radius that the request
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import Name, Names
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
 from fedsim.method.declaration import Declaration
@@ -22,12 +23,14 @@ from fedsim.method.strategy import Report, Strategy
 from fedsim.participation import All
 from fedsim.privacy.settings import PrivateForm, Statistic
 from fedsim.protocol.messages import Reply, Request
-from fedsim.stats.families import FamilyName, Response
+from fedsim.stats.catalogue import GlmFamily
+from fedsim.stats.families import FAMILIES, Response
 from fedsim.stats.fit import Fit, to_terms
 from fedsim.stats.moments import unpacked
 
 from .glm import title_of
 from .newton import rows_used
+from .weights import Errors
 
 # -- The ranges of a regression's terms, from the columns' public bounds.
 
@@ -222,7 +225,8 @@ def private_report(
     statistics |= {"intervals_withheld": bool(warnings)} | rows_used(federation)
     fit = Fit(terms, estimates, covariance, None, response.family.ratio, statistics, warnings)
     title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
-    return Report(**fit.report(title))
+    fit.title = title
+    return Report(**fit.report())
 
 
 # -- The rounds.
@@ -249,8 +253,11 @@ USUAL_CURVATURE = 0.17  # μ(1 − μ) of a row, where the noise hides it
 @dataclass(kw_only=True)
 class PrivateGlm(Strategy):
     site_intercepts: bool
-    family: FamilyName = "auto"
-    errors: Literal["model", "robust", "cluster"] = "model"
+    family: GlmFamily = "auto"
+    errors: Errors = "auto"
+    against: str | None = None
+    contrast: Names | None = None
+    standardise: Name | None = None
     likelihood: Any = None
 
     unit = "example"
@@ -367,7 +374,8 @@ class PrivateGlm(Strategy):
     def check(self) -> None:
         federation, schema = self.federation, self.federation.schema
         federation.require_linear("glm")
-        Response(schema, self.family).check("glm")
+        if self.family in FAMILIES or self.family == "auto":
+            Response(schema, self.family).check("glm")
         self._refuse_unsupported()
         if not isinstance(federation.participation, All):
             raise InputError(
@@ -388,7 +396,7 @@ class PrivateGlm(Strategy):
 
     def _refuse_unsupported(self) -> None:
         schema = self.federation.schema
-        if not Response(schema, self.family).is_usual:
+        if self.family not in ("auto", Response(schema).family.name):
             raise InputError(
                 "Private glm fits a number as gaussian, and two classes as binomial. "
                 f"Leave strategy.family={self.family} out, or use privacy=none."
@@ -398,7 +406,10 @@ class PrivateGlm(Strategy):
                 "Private glm knows no bound on the derivatives of strategy.likelihood. "
                 "Leave that out, or use privacy=none."
             )
-        if self.errors != "model":
+        for key in ("against", "contrast", "standardise"):
+            if getattr(self, key) is not None:
+                raise InputError(f"Private glm has no strategy.{key}. Leave it out, or privacy.")
+        if self.errors not in ("auto", "model"):
             raise InputError(
                 f"Private glm has no {self.errors} errors. "
                 "Leave strategy.errors out, or use privacy=none."

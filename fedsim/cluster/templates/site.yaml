@@ -27,8 +27,9 @@ person: null
 min_cell: 5
 
 # The methods that may run without this site's noise. Training, as by fedavg, can reveal rows, so
-# list such a method only if you accept that. null allows all, and [] none.
-methods: [describe, glm, cox, mixed]
+# list such a method only if you accept that. meta sends this site's own estimates, without
+# masks. null allows all, and [] none.
+methods: [describe, glm, cox, mixed, km, meta]
 
 # For all the runs together in which this site adds noise; unit may be client. With `colluders: 1`
 # in it, the other sites' noise counts too, but for that many sites. null allows no such run,

@@ -1,6 +1,7 @@
 """A formula's encoded columns. Each is a product of numbers and of levels' indicators."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -14,7 +15,8 @@ Product = list[list[Any]]  # each factor is [column, level], with None as a numb
 
 MOST_COLUMNS = 4_000
 # Columns of the rows that are no inputs. No statistic of them is ever taken.
-EXTRA = {"offset": "(offset)", "time": "(time)"}
+EXTRA = {name: f"({name})" for name in ("offset", "time", "entry", "trials", "weight", "person")}
+BALANCED = "(balance) "  # begins one that inverse-probability weights are to balance
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Design:
     extra: list[str]
     random: list[str] | None  # the names of the bar's columns
     random_only: int = 0  # so many of the last products have no fixed effect
+    strata: list[str] = field(default_factory=list)  # columns that divide a client's risk sets
 
     @property
     def terms(self) -> list[str]:
@@ -46,6 +49,28 @@ class Design:
             )
             column[np.isnan(column)] = mean
         return np.ascontiguousarray(x)
+
+
+def is_extra(column: str) -> bool:
+    return column in EXTRA.values() or column.startswith(BALANCED)
+
+
+def is_measured(column: str) -> bool:
+    """Whether it is one whose values may be checked for codes, ids and odd scales."""
+    return column in (EXTRA["offset"], EXTRA["time"]) or not is_extra(column)
+
+
+def cell_numbers(table: pd.DataFrame, levels: dict[str, Any]) -> np.ndarray:
+    """Each row's place in `itertools.product` of those columns' levels. NaN is none of them."""
+    cells = np.zeros(len(table))
+    for name, known in levels.items():
+        cells = cells * len(known) + _codes(table[name].values, known)
+    return cells
+
+
+def cell_names(levels: dict[str, Any]) -> list[str]:
+    each = ([f"{name}={level}" for level in known] for name, known in levels.items())
+    return [", ".join(cell) for cell in itertools.product(*each)]
 
 
 def term_name(product: Product) -> str:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import date
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,14 +17,14 @@ TOKEN = re.compile(
     r"""\s*(?:
       (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]))
     | (?P<name>(?!\d)[\w.]+) | `(?P<quoted>[^`]+)` | (?P<text>'[^']*'|"[^"]*")
-    | (?P<sign>\*\*|\|\||[<>=!]=|[-+*/:^~|&!<>(),=])
+    | (?P<sign>%in%|\*\*|\|\||[<>=!]=|[-+*/:^~|&!<>(),=])
     )""",
     re.VERBOSE,
 )
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 BINDING = {"~": 1, "|": 2, "||": 2, "&": 3} | dict.fromkeys(COMPARISONS, 5)
-BINDING |= {"+": 6, "-": 6, "*": 7, "/": 7, ":": 8, "^": 10}
-UNARY = {"!": 4, "+": 9, "-": 9}
+BINDING |= {"+": 6, "-": 6, "*": 7, "/": 7, "%in%": 8, ":": 9, "^": 11}
+UNARY = {"!": 4, "+": 10, "-": 10}
 
 
 class Tree(NamedTuple):
@@ -31,14 +33,19 @@ class Tree(NamedTuple):
     parts: tuple["Tree", ...] = ()
 
     def __str__(self) -> str:
-        parts = list(map(str, self.parts))
+        return self.spelled(gap="")
+
+    def spelled(self, gap: str = " ") -> str:
+        """With that gap on both sides of a sign."""
+        parts = [part.spelled(gap) for part in self.parts]
         if self.kind in ("call", "brackets"):
             return f"{self.word}({','.join(parts)})"
         if self.kind == "text":
             return f"'{self.word}'"
         if self.kind == "keyword":
             return f"{self.word}={parts[0]}"
-        return self.word.join(parts) if len(parts) == 2 else self.word + "".join(parts)
+        sign = self.word if self.word in ":^" else f"{gap}{self.word}{gap}"
+        return sign.join(parts) if len(parts) == 2 else self.word + "".join(parts)
 
     def is_operator(self, *signs: str) -> bool:
         return self.kind == "operator" and self.word in signs
@@ -48,14 +55,31 @@ def refusal(problem: str) -> InputError:
     return InputError(f"data.formula: {problem}")
 
 
-def arguments(call: Tree, *names: str) -> dict[str, Tree]:
+@contextmanager
+def in_key(key: str) -> Iterator[None]:
+    """For another key that is written as a formula is, whose refusals are to name it."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (str(error).replace("data.formula", key),)
+        raise
+    except RecursionError:
+        raise InputError(f"{key}: it is nested too deeply. Simplify it.") from None
+
+
+def arguments(call: Tree, *names: str, optional: tuple[str, ...] = ()) -> dict[str, Tree]:
     """By R's rule: those with keywords first, and the rest in order."""
     found = {part.word: part.parts[0] for part in call.parts if part.kind == "keyword"}
     rest = (part for part in call.parts if part.kind != "keyword")
-    found |= zip((name for name in names if name not in found), rest, strict=False)
-    if len(call.parts) != len(names) or found.keys() != set(names):
-        raise refusal(f"{call} must have the form {call.word}({', '.join(names)}).")
+    found |= zip((name for name in names + optional if name not in found), rest, strict=False)
+    if len(call.parts) != len(found) or not set(names) <= found.keys() <= {*names, *optional}:
+        form = ", ".join([*names, *(f"{name}=" for name in optional)])
+        raise refusal(f"{call} must have the form {call.word}({form}).")
     return found
+
+
+def operation(sign: str, *parts: Tree) -> Tree:
+    return Tree("operator", sign, parts)
 
 
 def tree_of(text: str) -> Tree:
@@ -74,8 +98,6 @@ def _tokens(text: str) -> list[Tree]:
         if not (match := TOKEN.match(text, place)):
             rest = text[place:].strip()
             fix = "Put an unusual column name in backticks, as in `blood pressure`."
-            if rest.startswith("%in%"):
-                fix = "Compare with each value in turn, as in I(stage == 'II' | stage == 'III')."
             raise refusal(f"it can't be read from {rest[:20]!r} on. {fix}")
         kind, place = str(match.lastgroup), match.end()
         word = match[kind][1:-1] if kind == "text" else match[kind]
@@ -133,6 +155,8 @@ def _unexpected(tokens: list[Tree]) -> InputError:
     if tokens[-1:] == [Tree("sign", "=")]:
         return refusal("'=' is out of place. To compare two values, write ==.")
     where = f"{tokens[-1].word!r} is out of place" if tokens else "it ends too early"
+    if tokens and tokens[-1].word.lower() in ("and", "or", "in", "&"):
+        return refusal(f"{where}. Write conditions as in age >= 40 & (sex == 'f' | ward %in% 1:3).")
     return refusal(
         f"{where}. Write it as in y ~ age * sex + log(dose), with backticks around a name that "
         "holds spaces."
@@ -143,14 +167,18 @@ def _unexpected(tokens: list[Tree]) -> InputError:
 #
 # As in R, a condition is 0 or 1, and NaN where a missing cell leaves it open.
 
-CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0}
+CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0, "Inf": np.inf}
+MOST_LISTED = 1_000  # values in c(), seq() or a range
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "sqrt": np.sqrt,
     "I": np.positive,
     "as.numeric": np.positive,
 }
-KNOWN = "factor, C, relevel, log, sqrt, as.numeric, I, ns, offset, strata and Surv"
+KNOWN = (
+    "factor, C, ordered, relevel, cut, log, sqrt, as.numeric, as.Date, is.na, I, ns, poly, offset, "
+    "strata, cbind and Surv"
+)
 
 
 class Cells(Protocol):
@@ -160,6 +188,11 @@ class Cells(Protocol):
 
     def days(self, first: str, second: str) -> list[np.ndarray] | None:
         """Both columns as numbers of days, if they hold dates."""
+
+    def dates(self, name: str) -> np.ndarray:
+        """As days since 1970."""
+
+    def missing(self, name: str) -> np.ndarray: ...
 
 
 def _condition(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -198,12 +231,23 @@ def columns_in(tree: Tree) -> Iterator[str]:
     """Anything that is no arithmetic is refused."""
     if tree.kind == "name":
         yield from [] if tree.word in CONSTANTS else [tree.word]
-    elif match := _level_test(tree):
+    elif match := _level_test(tree) or date_test(tree):
         yield match[0]
+    elif tree.is_operator("%in%"):
+        for test in membership(tree):
+            yield from columns_in(test)
+    elif tree[:2] == ("call", "is.na"):
+        if (column := arguments(tree, "x")["x"]).kind != "name":
+            raise refusal(f"{tree} needs a plain column, as in is.na(age).")
+        yield column.word
+    elif tree[:2] == ("call", "as.Date"):
+        _day(tree)
+    elif tree[:2] == ("call", "cluster"):
+        raise refusal(f"leave {tree} out, and give data.person={tree.parts[0]}.")
     elif tree.kind == "call" and tree.word not in FUNCTIONS:
         raise refusal(
-            f"{tree.word}() can't be used here. The functions are {KNOWN}, and only log, sqrt "
-            "and as.numeric may be part of arithmetic."
+            f"{tree.word}() can't be used here. The functions are {KNOWN}, and only log, sqrt, "
+            "as.numeric, as.Date and is.na may be part of arithmetic."
         )
     elif tree.kind == "call":
         yield from columns_in(arguments(tree, "x")["x"])
@@ -228,7 +272,7 @@ def subtracted_in(tree: Tree) -> Iterator[str]:
 def is_condition(tree: Tree) -> bool:
     if tree.kind in ("brackets", "keyword") or tree[:2] == ("call", "I"):
         return is_condition(tree.parts[0])
-    return tree.is_operator(*COMPARISONS, "!", "&", "|")
+    return tree.is_operator(*COMPARISONS, "!", "&", "|", "%in%") or tree[:2] == ("call", "is.na")
 
 
 def evaluate(tree: Tree, cells: Cells | None) -> Any:
@@ -239,6 +283,15 @@ def evaluate(tree: Tree, cells: Cells | None) -> Any:
         return cells.numbers(tree.word)
     if cells and (match := _level_test(tree)):
         return cells.equal(*match) if tree.word == "==" else _not(cells.equal(*match))
+    if cells and (dated := date_test(tree)):
+        sides = [cells.dates(p.word) if p.kind == "name" else dated[1] for p in tree.parts]
+        return OPERATORS[tree.word, 2](*sides)
+    if tree[:2] == ("call", "as.Date"):
+        return _day(tree)
+    if cells and tree[:2] == ("call", "is.na"):
+        return cells.missing(next(columns_in(tree))).astype(float)
+    if tree.is_operator("%in%"):  # as in R, a missing cell is in no list
+        return np.any([evaluate(test, cells) == 1 for test in membership(tree)], axis=0) * 1.0
     values = None
     if cells and tree.is_operator("-", *COMPARISONS) and _are_two_columns(tree.parts):
         values = cells.days(*(part.word for part in tree.parts))
@@ -260,3 +313,52 @@ def _level_test(tree: Tree) -> tuple[str, str] | None:
     words = {part.kind: part.word for part in tree.parts}
     is_test = tree.is_operator("==", "!=") and words.keys() == {"name", "text"}
     return (words["name"], words["text"]) if is_test else None
+
+
+def date_test(tree: Tree) -> tuple[str, float] | None:
+    """The column and the day, of seen >= '2020-01-01' or of seen - as.Date('2020-01-01')."""
+    if not (tree.is_operator("-", *COMPARISONS) and len(tree.parts) == 2) or _level_test(tree):
+        return None
+    for column, day in (tree.parts, tree.parts[::-1]):
+        if column.kind == "name" and (day.kind == "text" or day[:2] == ("call", "as.Date")):
+            return column.word, _day(day)
+    return None
+
+
+def _day(tree: Tree) -> float:
+    """Since 1970."""
+    text = arguments(tree, "x")["x"] if tree.kind == "call" else tree
+    try:
+        return float((date.fromisoformat(text.word) - date(1970, 1, 1)).days)
+    except ValueError:
+        raise refusal(
+            f"{tree} is no date. Write one as '2024-12-31'. A column of dates needs no as.Date(), "
+            "and levels are compared by == or %in%."
+        ) from None
+
+
+def membership(tree: Tree) -> list[Tree]:
+    """The conditions of which x %in% c(...) needs one."""
+    return [operation("==", tree.parts[0], value) for value in listed_values(tree.parts[1])]
+
+
+def listed_values(tree: Tree) -> list[Tree]:
+    """The texts or numbers of c(...), seq(from, to, by), from:to, or of a lone value."""
+    if tree[:2] == ("call", "c") or tree.kind == "brackets":
+        return [value for part in tree.parts for value in listed_values(part)]
+    if tree.kind == "text":
+        return [tree]
+    if not (tree.is_operator(":") or tree[:2] == ("call", "seq")):
+        return [Tree("number", f"{constant(tree):.15g}")]
+    given = arguments(tree, "from", "to", optional=("by",))
+    first, last = constant(given["from"]), constant(given["to"])
+    step = constant(given["by"]) if "by" in given else 1
+    if not (step > 0 and 0 <= (last - first) / step < MOST_LISTED):
+        raise refusal(f"{tree} must count upwards, and through at most {MOST_LISTED:,} values.")
+    return [Tree("number", f"{v:.12g}") for v in np.arange(first, last + step * 1e-9, step)]
+
+
+def constant(tree: Tree) -> float:
+    if list(columns_in(tree)):
+        raise refusal(f"{tree} must be a number, or a level in quotes, as in c(40,60) or c('a').")
+    return float(evaluate(tree, None))

@@ -98,6 +98,7 @@ Kind = Literal["auto", "numbers", "categories", "as_written"]
 SPREADSHEET_ERROR = re.compile(r"#(DIV/0|VALUE|REF|NUM|NULL|UNCALCULATED)!|#NAME\?|#{4,}")
 DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?")
 INITIALS = re.compile("(?!YES$)[A-Z]{2,5}")
+OPEN_ENDED, MOST_BANDS = re.compile(r"\d+\+"), 6  # as in the levels 0, 1, 2 and 3+
 BOOLEANS = {"true": "True", "false": "False"}
 
 
@@ -336,6 +337,8 @@ class Column:
         if not self.words:
             return False
         numbers = self._numbers[~np.isnan(self._numbers)]
+        if all(map(OPEN_ENDED.fullmatch, self.words)) and len(np.unique(numbers)) <= MOST_BANDS:
+            return True
         if len(numbers) >= (self._codes >= 0).sum() or len(np.unique(numbers)) > len(self.words):
             return False
         return self.holds_dates or not are_quantities(self.words, int((self._codes >= 0).sum()))

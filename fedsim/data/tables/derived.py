@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,10 +11,11 @@ from pandas.tseries.api import guess_datetime_format
 
 from fedsim.base.errors import InputError, listed
 from fedsim.data.formula.design import EXTRA
-from fedsim.data.formula.syntax import evaluate, refusal
+from fedsim.data.formula.syntax import Tree, evaluate, refusal
 from fedsim.data.formula.terms import ANY_CLIENT, CONDITION_LEVELS, Formula, Variable
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.column import DATE, Column, Kind
+from fedsim.data.tables.level_order import arranged
 from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
 
 # -- Columns of dates, and the column that says which rows are later.
@@ -111,43 +112,74 @@ def _seconds(texts: pd.Index, form: str) -> np.ndarray:
 class Derived:
     def __init__(
         self,
-        formula: Formula,
         read: Callable[[str, Kind], Column],
         date_format: str | None,
         whole: bool,
+        in_days: Collection[str] = (),
     ) -> None:
-        """Rows that aren't the `whole` may lack a level that a condition names."""
-        self._formula, self._read = formula, cache(read)
+        """Rows that aren't the `whole` may lack a level that a condition names.
+
+        The columns `in_days` are dates that have been made numbers already.
+        """
+        self._read, self._in_days = cache(read), set(map(name_key, in_days))
         self._date_format, self._whole = date_format, whole
         self._used: list[Column] = []  # by the variable at hand
         self.warnings: list[str] = []
 
     def features(
-        self, plain: Values, client: pd.Categorical | None, with_time: bool, is_complete: bool
+        self, formula: Formula, plain: Values, client: pd.Categorical | None, is_training: bool
     ) -> Values:
-        """`plain` has the columns that the formula takes as they are, but for the client's.
-
-        `is_complete` says that no row will be left out for a missing cell.
-        """
-        formula, x = self._formula, Values()
+        """`plain` has the columns that the formula takes as they are, but for the client's."""
+        x = Values()
         for variable in formula.variables:
             if variable.is_computed:
-                x |= self._computed(variable)
+                x |= self.computed(variable)
             else:
                 x[variable.name] = plain.get(variable.name, client)
+        for variable in formula.strata:
+            if variable.is_computed:
+                x |= self.computed(variable)
+            elif variable.name in plain:
+                x[variable.name] = plain[variable.name]
         if formula.offsets:
             x[EXTRA["offset"]] = np.sum([self.values(each) for each in formula.offsets], axis=0)
-        if formula.time and with_time:
-            x[EXTRA["time"]] = self.values(formula.time)
-        if is_complete:
-            _refuse_missing_extra(x)
+        if formula.time and is_training:
+            x[EXTRA["time"]] = time = self.values(formula.time)
+            if formula.entry:
+                x[EXTRA["entry"]] = entry = self.values(formula.entry)
+                if (early := time <= entry).any():
+                    raise self._used[0].error(
+                        early,
+                        "the row ends no later than it starts. Correct it, or leave such rows out "
+                        f"with 'data.where={formula.time.name} > {formula.entry.name}'.",
+                    )
+        if formula.counts and is_training:
+            x[EXTRA["trials"]] = self.values(formula.response)
         return x
 
-    def target(self) -> Column:
+    def target(self, formula: Formula) -> Column:
         """A computed target, as if the file held it."""
-        name = self._formula.response.name
-        frame = pd.DataFrame(self._computed(self._formula.response))
-        return Column([read_frame(frame, Layout(expected=[name]))], name, [])
+        name = formula.response.name
+        if formula.counts:
+            cases, others = map(self._counts, formula.counts)
+            values = {name: cases / np.where(cases + others > 0, cases + others, np.nan)}
+        else:
+            values = self.computed(formula.response)
+        return Column([read_frame(pd.DataFrame(values), Layout(expected=[name]))], name, [])
+
+    def _counts(self, variable: Variable) -> np.ndarray:
+        values = self.values(variable)
+        if (wrong := (values < 0) | (values % 1 > 0)).any():
+            problem = f"{variable.name} is negative or not whole, but cbind() needs two counts."
+            raise self._used[0].error(wrong, f"{problem} Write cbind(cases, total - cases).")
+        return values
+
+    def holds(self, condition: Tree) -> np.ndarray:
+        """False where a missing cell leaves it open."""
+        self._used = []
+        values = evaluate(condition, self)
+        self._warn([warning for column in self._used for warning in column.warnings])
+        return np.nan_to_num(values) != 0
 
     def values(self, variable: Variable) -> np.ndarray:
         self._used = []
@@ -187,6 +219,17 @@ class Derived:
             return None
         return [read_days(column, self._date_format) for column in columns]
 
+    def dates(self, name: str) -> np.ndarray:
+        column = self._column(name, "numbers")
+        if name_key(name) in self._in_days:
+            return column.numbers()
+        if not (column.is_missing.all() or has_dates(column, self._date_format)):
+            raise refusal(f"it compares {name} with a date, but that column holds no dates.")
+        return np.floor(read_days(column, self._date_format))  # any hour is on its day
+
+    def missing(self, name: str) -> np.ndarray:
+        return self._column(name, "auto").is_missing
+
     def _column(self, name: str, kind: Kind) -> Column:
         self._used.append(self._read(name, kind))
         return self._used[-1]
@@ -194,7 +237,15 @@ class Derived:
     def _warn(self, warnings: list[str]) -> None:
         self.warnings = list(dict.fromkeys(self.warnings + warnings))
 
-    def _computed(self, variable: Variable) -> Values:
+    def computed(self, variable: Variable) -> Values:
+        if variable.levels:
+            places = {name: float(place) for place, (name, _) in enumerate(variable.levels)}
+            tests = [self.holds(test) for _, test in variable.levels]
+            levels = pd.Categorical.from_codes(np.select(tests, range(len(tests)), -1), [*places])
+            return {variable.name: arranged(levels.remove_unused_categories(), places)}
+        if variable.degree:
+            values = self.values(variable)
+            return {name: values ** (power + 1) for power, name in enumerate(variable.names)}
         if variable.kind == "condition":
             codes = np.nan_to_num(self.values(variable), nan=-1).astype(np.int8)
             levels = pd.Categorical.from_codes(codes, CONDITION_LEVELS)
@@ -229,7 +280,7 @@ def check_roles(
             raise refusal(f"it uses {name}, which data.features lacks. Drop data.features.")
 
 
-def _refuse_missing_extra(x: Values) -> None:
+def refuse_missing_extra(x: Values) -> None:
     for role, name in EXTRA.items():
         if name in x and np.isnan(x[name]).any():
             raise InputError(

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +13,15 @@ import pandas as pd
 from fedsim.base.errors import InputError
 from fedsim.data import limits
 from fedsim.data.files import client_names, find_files, is_many
-from fedsim.data.formula.terms import Formula
+from fedsim.data.formula.design import EXTRA
+from fedsim.data.formula.syntax import in_key
 from fedsim.data.source import Loader, Source
 from fedsim.data.spelling import OTHER_MARK, repeat_ids
-from fedsim.data.tables.column import Column, Kind
-from fedsim.data.tables.derived import Derived, read_times
+from fedsim.data.tables import cohort
+from fedsim.data.tables.column import Column, Kind, level
+from fedsim.data.tables.derived import Derived, read_times, refuse_missing_extra
 from fedsim.data.tables.formats import ORIGINALS, SUFFIXES, open_table
+from fedsim.data.tables.level_order import arranged
 from fedsim.data.tables.settings import FILE_FORMS, NO_TARGET, TableColumns, without
 from fedsim.data.tables.sheet import (
     FRAME,
@@ -31,6 +36,9 @@ from fedsim.data.tables.sheet import (
     unnamed_warnings,
 )
 from fedsim.data.tables.target import read_target
+from fedsim.data.tables.weights import Propensity
+
+CENSORED = {"1": "0", "True": "False", "yes": "no"}  # by the class of an event
 
 
 @dataclass(frozen=True)
@@ -103,56 +111,109 @@ class TableReader(TableColumns):
         sheets = [_with_rows(table(layout).without_empty_rows()) for table in found.tables]
         if self.target == NO_TARGET:
             sheets = list(map(_with_blank_target, sheets))
-        sizes = [len(sheet.cells) for sheet in sheets]
         features = self._choose_features(sheets, len(files))
         warnings += self._check_form(self.location, sheets)
-        formula = self.parsed_formula
-        made = formula and self._derived(formula, sheets, self.whole)
-        is_computed = formula is not None and formula.response.is_computed
-        target = made.target() if made and is_computed else self._target(sheets)
+        sizes = [len(sheet.cells) for sheet in sheets]
+        is_test = np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None
+        owners = client = client_ids(sheets, self.client) if self.client else None
+        if not self.client and found.are_many:
+            names = client_names(files, self.location)
+            names += client_names(test_files, self.test_path or self.location)
+            owners = repeat_ids(names, sizes)
+        flow, kept = self._flow(sheets, warnings), None
+        if flow:
+            kept = np.flatnonzero([*flow.values()][-1])
+            sheets, owners = cohort.kept_sheets(sheets, kept), cohort.owners(owners, kept, warnings)
+            client = owners if self.client else None
+            is_test = None if is_test is None else is_test[kept]
+
+        formula, made = self.parsed_formula, self._derived(sheets, self.whole)
+        is_computed = formula and formula.response.is_computed
+        target = made.target(formula) if formula and is_computed else self._target(sheets)
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
-        client = client_ids(sheets, self.client) if self.client else None
         y, doubts = self._read_target(target, sheets, client)
-        if formula and made:
-            plain = self._read_features(
-                sheets, without(formula.plain, [self.client or ""]), warnings
-            )
-            x = made.features(plain, client, with_time=True, is_complete=self.missing != "drop")
-            warnings += made.warnings
+        if formula:
+            plain = without(formula.plain, [self.client or ""])
+            x = made.features(formula, self._read_features(sheets, plain, warnings), client, True)
         else:
             x = self._read_features(sheets, features, warnings)
-        warnings += target.warnings + doubts + case_warnings({**x, self.target: y})
+        x |= self._carried(sheets, made, owners)
+        if self.parts and self.missing != "drop":
+            refuse_missing_extra(x)
+        warnings += made.warnings + target.warnings + doubts + case_warnings({**x, self.target: y})
         if self.features is None:
             warnings += unnamed_warnings(sheets[0])
-
         if self.client:
             warnings += case_warnings({self.client: client})
-        elif found.are_many:
-            names = client_names(files, self.location)
-            names += client_names(test_files, self.test_path or self.location)
-            client = repeat_ids(names, sizes)
         time = None
         if self.time_column is not None:
             time = read_times(self._column(sheets, self.time_column, "numbers"), self.date_format)
         # Messages speak of the classes 0 and 1, which are not the column's own values.
         condition = self.positive and f"({self.target_name} in [{','.join(self.positive)}])"
         return Source(
-            x=_frame(x, sum(sizes)),
+            x=_frame(x, len(y)),
             y=y,
             target=condition or self.target_name,
-            client=client,
-            is_test=np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None,
+            client=owners,
+            is_test=is_test,
             time=time,
+            origin=kept,
+            flow=flow,
             warnings=warnings,
         )
+
+    def _flow(self, sheets: list[Sheet], warnings: list[str]) -> dict[str, np.ndarray]:
+        if not self.steps:
+            return {}
+        cells = Derived(partial(self._column, sheets), self.date_format, self.whole, self.in_days)
+        flow = cohort.flow(self.steps, sheets, cells)
+        warnings += cells.warnings
+        return flow
+
+    def _carried(self, sheets: list[Sheet], made: Derived, owners: Any) -> Values:
+        """Each row's weight and person."""
+        x = Values()
+        if isinstance(self.weights, Propensity):
+            x = self._inverse_probabilities(self.weights, sheets, made, owners)
+        elif self.weights is not None:
+            column = self._column(sheets, self.weights, "numbers")
+            x[EXTRA["weight"]] = column.numbers()
+            if (negative := column.numbers() < 0).any():
+                raise column.error(negative, "the weight is negative. Correct it.")
+        if self.person is not None:
+            column = self._column(sheets, self.person, "as_written")
+            if column.is_missing.any():
+                problem = "the person is missing. Fill it in, or remove the row."
+                raise column.error(column.is_missing, problem)
+            x[EXTRA["person"]] = column.categories(limited=False).codes.astype(np.float64)
+        return x
+
+    def _inverse_probabilities(
+        self, fit: Propensity, sheets: list[Sheet], made: Derived, owners: Any
+    ) -> Values:
+        formula, response = fit.parsed, fit.parsed.response
+        for name, sheet in product([formula.target, *formula.columns], sheets):
+            sheet.require(name, "the fit of data.weights has it")
+        names = without(formula.plain, [self.client or ""])
+        plain = {n: self._new_feature(sheets, n, fit.columns[n] is not None, []) for n in names}
+        with in_key("data.weights"):
+            x = made.features(formula, plain, owners, is_training=False)
+            if response.is_computed:
+                treatment = made.target(formula).categories()
+            else:
+                treatment = self._new_feature(sheets, response.name, True, [])
+        return fit.weigh(x, treatment, owners)
 
     def read_new(self, path: Path | pd.DataFrame, columns: dict[str, bool]) -> Source:
         formula = self.parsed_formula
         needed = list(columns)
         if formula:
-            needed = [name for v in (*formula.variables, *formula.offsets) for name in v.columns]
+            used = (*formula.variables, *formula.offsets)
+            needed = [name for each in used for name in each.columns]
+            strata = [name for each in formula.strata for name in each.columns]
+            needed += without(strata, [self.client or ""])
         layout = self._layout_for_new(needed)
         if isinstance(path, Path):
             files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
@@ -181,8 +242,9 @@ class TableReader(TableColumns):
         plain = without(formula.plain, [self.client or ""]) if formula else needed
         x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
         if formula:
-            made = self._derived(formula, sheets, whole=False)
-            x = made.features(x, client, with_time=False, is_complete=True)
+            made = self._derived(sheets, whole=False)
+            x = made.features(formula, x, client, is_training=False)
+            refuse_missing_extra(x)
             warnings += made.warnings
         warnings += case_warnings(x | ({self.client: client} if self.client else {}))
         return Source(
@@ -224,6 +286,12 @@ class TableReader(TableColumns):
         if client is not None:
             groups["client"] = client
         y, doubts = read_target(target, self.task, self.positive, self.whole, groups)
+        if (formula := self.parsed_formula) and formula.response.levels and not self.positive:
+            assert isinstance(y, pd.Categorical)
+            y = arranged(y, {level(n): at for at, (n, _) in enumerate(formula.response.levels)})
+        has_events = self.whole and "Surv" in self.parts and isinstance(y, pd.Categorical)
+        if has_events and (censored := CENSORED.get("/".join(y.categories))):  # nobody is
+            y = y.set_categories([censored, *y.categories])
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {target.name} has the one class {y.categories[0]}. "
@@ -231,13 +299,13 @@ class TableReader(TableColumns):
             )
         return y, doubts
 
-    def _derived(self, formula: Formula, sheets: list[Sheet], whole: bool) -> Derived:
+    def _derived(self, sheets: list[Sheet], whole: bool) -> Derived:
         def read(name: str, kind: Kind) -> Column:
             column = self._column(sheets, name, kind)
             self._check_missing(column)
             return column
 
-        return Derived(formula, read, self.date_format, whole)
+        return Derived(read, self.date_format, whole, self.in_days)
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
@@ -252,7 +320,7 @@ class TableReader(TableColumns):
         return Layout(
             expected=expected,
             client=self.client,
-            verbatim=[*self.as_written, *self.categorical, *classes],
+            verbatim=[*self.as_written, *self.categorical, *classes, *filter(None, [self.person])],
             namings=[self.columns] if self.columns else [],
             delimiter=self.delimiter,
             decimal=self.decimal or OTHER_MARK.get(self.thousands or ""),

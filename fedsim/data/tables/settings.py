@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
-from fedsim.data.formula.terms import CONDITION_LEVELS, Formula, parse
+from fedsim.data.formula.syntax import Tree, columns_in, operation
+from fedsim.data.formula.terms import CONDITION_LEVELS, Formula, criteria, parse
 from fedsim.data.source import DataSettings, Public, Scale
 from fedsim.data.spelling import name_key, tidy
 from fedsim.data.tables import derived
@@ -19,6 +20,7 @@ from fedsim.data.tables.column import Column, Kind, level
 from fedsim.data.tables.level_order import StoredOrder
 from fedsim.data.tables.sheet import Sheet, Values, check_encoded_size, client_ids, refuse_overlap
 from fedsim.data.tables.target import TaskName
+from fedsim.data.tables.weights import Propensity
 
 NO_TARGET = "(none)"  # as data.target, where a table is only described
 FILE_FORMS = ("columns", "delimiter", "encoding", "header_line", "sheet")  # no use to a DataFrame
@@ -37,6 +39,9 @@ class TableSettings(DataSettings):
     client: Name | None
     target: Name
     formula: str | None = None
+    where: str | None = None
+    weights: Name | Propensity | None = None
+    person: Name | None = None
     features: Names | None
     exclude: Names
     categorical: Names
@@ -56,6 +61,8 @@ class TableSettings(DataSettings):
     date_format: str | None
     # The training rows, where `fedsim.run` was given them in place of a file.
     frame: pd.DataFrame | None = field(init=False, default=None, repr=False, compare=False)
+    # The dates of a site's published table, which has them as days since 1970.
+    in_days: list[str] = field(init=False, default_factory=list, repr=False, compare=False)
 
     @property
     @abstractmethod
@@ -71,12 +78,31 @@ class TableSettings(DataSettings):
         return None if self.formula is None else parse(self.formula)
 
     @property
+    def parts(self) -> list[str]:
+        formula, given = self.parsed_formula, {"weights": self.weights, "person": self.person}
+        return [*(formula.parts if formula else ()), *filter(given.__getitem__, given)]
+
+    @property
+    def steps(self) -> list[Tree]:
+        return steps_of(self.where, self.weights)
+
+    @property
+    def read_besides(self) -> list[str]:
+        """The columns that choose and weigh the rows."""
+        names = [name for step in self.steps for name in columns_in(step)]
+        if isinstance(self.weights, Propensity):
+            names += [self.weights.parsed.target, *self.weights.parsed.columns]
+        return list(dict.fromkeys(names))
+
+    @property
     def public_columns(self) -> dict[str, Public]:
         """With the levels that the settings fix."""
         formula = self.parsed_formula
         variables = [formula.response, *formula.variables] if formula else []
         known: dict[str, Public] = {
-            each.name: [*CONDITION_LEVELS] for each in variables if each.kind == "condition"
+            each.name: [name for name, _ in each.levels] or [*CONDITION_LEVELS]
+            for each in variables
+            if each.kind in ("condition", "levels")
         }
         known |= {NO_TARGET: Scale(center=0, scale=1)} if self.target == NO_TARGET else {}
         return known | self.public | ({self.target_name: ["0", "1"]} if self.positive else {})
@@ -87,6 +113,8 @@ class TableSettings(DataSettings):
     def __post_init__(self) -> None:
         if formula := self.parsed_formula:
             self._adopt(formula)
+        if self.where is not None:
+            criteria(self.where)
         roles = [("data.target", self.target)]
         roles += [("data.client", self.client)] if self.client else []
         refuse_overlap(roles + [("data.features", name) for name in self.features or []])
@@ -106,11 +134,25 @@ class TableSettings(DataSettings):
         derived.check_roles(formula, self.target, self.client, self.features, self.exclude)
         self.features = without(formula.columns, [self.client or ""])
         factors = [each.name for each in formula.variables if each.kind == "factor"]
+        strata = [each.name for each in formula.strata if each.kind == "factor"]
+        factors += without(strata, [self.client or ""])
         self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
-        if formula.time or formula.response.kind in ("factor", "condition"):
+        if formula.time or formula.response.kind in ("factor", "condition", "levels"):
             if self.task == "regression":
                 raise InputError("data.formula's target has classes. Drop data.task=regression.")
             self.task = "classification"
+        if formula.counts:
+            if self.task == "classification" or self.positive:
+                raise InputError("cbind() gives a share. Drop data.task and data.positive.")
+            self.task = "regression"
+
+
+def steps_of(where: str | None, weights: object) -> list[Tree]:
+    """A row with no weight isn't among those used."""
+    steps = [] if where is None else criteria(where)
+    if not isinstance(weights, str | int):
+        return steps
+    return [*steps, operation("!=", Tree("name", str(weights)), Tree("number", "0"))]
 
 
 def without(names: list[str], left_out: list[str]) -> list[str]:
@@ -126,6 +168,8 @@ class TableColumns(TableSettings):
 
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
         roles = {"target": self.target, "client": self.client, "split": self.time_column}
+        weights = self.weights if isinstance(self.weights, str) else None
+        roles |= {"person": self.person, "weights": weights}
         for sheet in sheets:
             for key, name in roles.items():
                 if name is not None:
@@ -141,7 +185,8 @@ class TableColumns(TableSettings):
         if self.formula is not None:
             reason = "data.formula"
         if self.features is None:
-            left_out = ["", self.target, self.client or "", *self.exclude]
+            left_out = ["", self.target, *self.exclude]
+            left_out += filter(None, (self.client, self.person, weights))
             typed = {name_key(n): n for n in [*self.as_written, *self.na_values, *self.categorical]}
             features = [typed.get(name_key(n), n) for n in without(sheets[0].names, left_out)]
             reason = f"{sheets[0].file} has it; data.exclude would leave it out"
@@ -220,7 +265,7 @@ class TableColumns(TableSettings):
     def _client_as_feature(self, sheets: list[Sheet], warnings: list[str]) -> Values:
         """A formula may compare the clients, whose own numbers don't follow a stored order."""
         x, formula = Values(), self.parsed_formula
-        for name in formula.plain if formula and self.client else ():
+        for name in [v.name for v in formula.variables] if formula and self.client else ():
             is_client = name_key(name) == name_key(self.client or "")
             if is_client and (order := self._stored_order(sheets, name)):
                 x[name], more = order.arrange(client_ids(sheets, name))

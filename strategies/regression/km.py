@@ -1,0 +1,145 @@
+"""Kaplan–Meier curves for each group of a formula, with their medians and the log-rank test.
+
+A simulation uses every time. Sites send only counts over the intervals that the run names.
+"""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+import pandas as pd
+
+from fedsim.base.arrays import Arrays
+from fedsim.base.errors import InputError, listed
+from fedsim.data.formula.design import cell_names
+from fedsim.method.declaration import Declaration
+from fedsim.method.strategy import Report, Strategy
+from fedsim.protocol.messages import Reply, Request
+from fedsim.stats import curves
+from fedsim.stats.catalogue import check_events
+from fedsim.stats.curves import Times
+from fedsim.stats.fit import chi_square_tests, printed
+from fedsim.stats.likelihood import Sample
+
+from .gathering import every_row, survival_rows
+
+MOST_GROUPS = 50
+OVERALL = "(overall)"
+WITHIN = "log-rank within clients"
+ON_A_GRID = (
+    "These curves are on a grid: a life table, in which whoever is censored within an interval "
+    "counts as at risk for half of it. The medians are interpolated"
+)
+MOVED = (
+    "So that no count rests on a few people, a site has counted some in a neighbouring interval. "
+    "That can shift a curve a little; wider intervals in strategy.times avoid it."
+)
+Tables = dict[str, pd.DataFrame]  # by group
+
+
+@dataclass(kw_only=True)
+class KaplanMeier(Strategy):
+    times: Times | None = None
+
+    default_rounds = 1
+    needs_every_client = True
+    declaration = Declaration(formula_parts=("Surv", "entry", "strata"), predicts=False)
+
+    def request(self, state: Arrays) -> Request:
+        return Request("train")
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        return state | {name: reply[name] for name in ("observed", "expected", "variance")}
+
+    def finished(self, state: Arrays) -> bool:
+        return "observed" in state
+
+    def report(self, state: Arrays) -> Report:
+        report, is_grid = Report(), self.federation.deployed
+        tests = {WITHIN: (*curves.log_rank(state), np.inf)}
+        if is_grid:
+            drawn, sizes = self._life_tables(report)
+            shown = drawn
+        else:
+            drawn, shown, sizes, pooled = self._exact()
+            tests = {"log-rank": (*curves.log_rank(pooled), np.inf)} | tests
+        medians = pd.DataFrame({"group": self._groups, "rows": sizes})
+        medians["events"] = np.rint(state["observed"]).astype(np.int64)
+        medians = medians[medians["rows"] > 0]
+        for name, column in {"median": "survival", "low": "low", "high": "high"}.items():
+            medians[name] = [curves.median(each, column, is_grid) for each in drawn.values()]
+        report.files = {"survival.csv": _stacked(shown), "medians.csv": medians}
+        report.files |= {} if shown is drawn else {"curves.csv": _stacked(drawn)}
+
+        schema = self.federation.schema
+        event = f"{schema.target} is {(schema.classes or [])[-1]}"
+        report.shown[f"Median time until {event}, with its 95% interval"] = medians
+        if self.times:
+            title = ON_A_GRID if is_grid else "The share without the event, with its 95% interval"
+            report.shown[title] = report.files["survival.csv"].drop(columns="std_error")
+        report.result = {"events": int(medians["events"].sum()), "on_a_grid": is_grid}
+        report.result |= {
+            "rows_used": self.federation.rows,
+            "note": f"{ON_A_GRID}." * is_grid or None,
+        }
+        if len(medians) > 1:
+            report.files["tests.csv"] = table = chi_square_tests(tests)
+            report.shown["Whether the groups differ"] = printed(table)
+        return report
+
+    def _life_tables(self, report: Report) -> tuple[Tables, np.ndarray]:
+        reply, times = self.federation.ask(Request("counts")), np.array(self.times)
+        report.warnings += [MOVED] * bool(reply["moved"])
+        counts = zip(self._groups, reply["exits"], reply["entries"], strict=True)
+        tables = {name: curves.life_table(times, *both) for name, *both in counts if both[0].any()}
+        return tables, reply["exits"].sum(axis=(1, 2))
+
+    def _exact(self) -> tuple[Tables, Tables, np.ndarray, Arrays]:
+        """The whole curves, those at any stated times, the groups' sizes, and the test's sums."""
+        values, has_entry = (
+            every_row(self.federation),
+            "entry" in self.federation.schema.extra_names,
+        )
+        members = values[:, -1:] == np.arange(len(self._groups))
+        groups: dict[str, Sample] = {
+            name: survival_rows(values[chosen], has_entry)
+            for name, chosen in zip(self._groups, members.T, strict=True)
+            if chosen.any()
+        }
+        whole = shown = {name: curves.kaplan_meier(rows) for name, rows in groups.items()}
+        if self.times:
+            times = np.array(self.times)
+            shown = {name: curves.at_times(whole[name], groups[name], times) for name in whole}
+        everyone = replace(survival_rows(values, has_entry), x=members * 1.0)
+        return whole, shown, members.sum(axis=0), curves.log_rank_sums(everyone)
+
+    @property
+    def _groups(self) -> list[str]:
+        return [name or OVERALL for name in cell_names(self.federation.schema.factors)]
+
+    def check(self) -> None:
+        federation, schema = self.federation, self.federation.schema
+        check_events(schema, "km")
+        federation.require_everyone()
+        federation.require_linear("km")
+        if numbers := [name for name, levels in schema.factors.items() if levels is None]:
+            raise InputError(
+                f"strategy=km draws a curve for each group, but these are numbers: "
+                f"{listed(numbers)}. Divide them, as in cut(age, c(0,65,Inf)), or use strategy=cox."
+            )
+        if (count := prod(map(len, schema.factors.values()))) > MOST_GROUPS:
+            raise InputError(
+                f"strategy=km draws up to {MOST_GROUPS} curves, and the formula makes {count:,} "
+                "groups. Divide a number, as in cut(age, c(0,65,Inf)), or use fewer terms."
+            )
+        if federation.sizes["test"].any() or federation.sizes["validation"].any():
+            raise InputError("strategy=km scores nothing, so it takes all rows. Hold none out.")
+        if federation.deployed and not self.times:
+            raise InputError(
+                "Sites send no one's time, so strategy=km needs the times at which to count. Add "
+                "them, as in strategy.times=[180,365,730]."
+            )
+
+
+def _stacked(tables: Tables) -> pd.DataFrame:
+    return pd.concat(tables, names=["group"]).reset_index("group").reset_index(drop=True)
