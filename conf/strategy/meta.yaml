@@ -7,7 +7,7 @@ family: auto  # as for glm
 ties: efron  # as for cox
 errors: auto  # of a site's own fit: model or robust; auto is as for glm
 pooling: reml  # reml or dersimonian_laird estimates the variance between sites; fixed takes it as 0
-knapp_hartung: false  # true widens the intervals for the doubt about that variance, as few sites need
+knapp_hartung: false  # true makes the intervals allow for the doubt about that variance, as few sites need
 least_rows: 10  # a site with fewer is left out
 
 _about_:

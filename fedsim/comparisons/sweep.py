@@ -67,7 +67,7 @@ def _job(composed: DictConfig) -> float | None:
                 "rows. Add data.validation_fraction=0.2."
             )
         run = start(config)
-        return _score(run, metric, direction) if direction else None
+        return _score(run, metric, direction) if direction else _score_for_callbacks(run)
     except (InputError, RunError) as error:
         # Hydra goes on with the other jobs, and at the end raises only the first error.
         console.say(f"Job {job.job.num} failed: {error}", "red")
@@ -80,7 +80,14 @@ def _direction(sweeper: DictConfig) -> str | None:
     return None if direction is None else str(getattr(direction, "name", direction))
 
 
-def _score(run: Run, metric: str | None, direction: str | None) -> float:
+def _score_for_callbacks(run: Run) -> float | None:
+    """On the validation rows, or else on the test rows or the training rows."""
+    name = scoring.usual_metric(run).removeprefix("train_").removeprefix("test_")
+    names = (f"{part}_{name}" for part in ("validation", "test", "train"))
+    return next((scoring.score(run, each) for each in names if scoring.is_given(run, each)), None)
+
+
+def _score(run: Run, metric: str | None, direction: str) -> float:
     """On the validation rows, wherever a search would otherwise look at the test rows."""
     metric = metric or scoring.usual_metric(run).replace("train_", "test_")
     if "result.against" in metric:

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.base import console, files, given
+from fedsim.base import console, given
 from fedsim.base.errors import InputError, explained
 from fedsim.config.checking import check
 from fedsim.engine import frames, notebook, resuming
-from fedsim.engine.folder import RunFolder, new_path, refuse_used
+from fedsim.engine.folder import RunFolder, new_path
 from fedsim.engine.results import Run
 from fedsim.engine.resuming import stored_plan
 from fedsim.engine.study import (
@@ -19,6 +19,7 @@ from fedsim.engine.study import (
     Study,
     finish,
     prepare,
+    save_tables,
     saying_how_to_go_on,
     tabulate,
 )
@@ -61,17 +62,10 @@ def run(
 @explained()
 def describe(words: Sequence[str]) -> None:
     config = Study(()).config_to_describe(words)
-    folder = None if config.out is None else Path(config.out).expanduser().absolute()
-    if folder is not None:
-        refuse_used(folder)
     report = tabulate(config)
     for title, table in report.shown.items():
         console.show_table(title, table, most_rows=None)
-    folder = folder or new_path("describe")
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, table in report.files.items():
-        files.write_csv(folder / name, table)
-        console.say(f"Saved {folder / name}", stderr=False)
+    save_tables(report, Path(config.out or new_path("describe")))
 
 
 @explained()

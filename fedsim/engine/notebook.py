@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedsim.base import given
@@ -19,6 +20,10 @@ def words_with(overrides: Sequence[str], data: Any, model: Any) -> list[str]:
     """The words, with those that name a data set and a module that are given."""
     words = written_words.split(overrides) if isinstance(overrides, str) else list(overrides)
     typed = keys_of(words)
+    if isinstance(data, np.ndarray):
+        raise InputError(
+            "data is of type ndarray, which has no target. Give a DataFrame, or a pair (x, y)."
+        )
     if data is not None and not isinstance(data, pd.DataFrame):
         if typed.get("data", "torch") != "torch" or "data.factory" in typed:
             raise InputError("The words name data, and so does the argument `data`. Drop one.")

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from fedsim.base import console
+from fedsim.base import console, files
 from fedsim.base.errors import InputError, NodeLost, RunError, explained, explanation, listed
 from fedsim.base.settings import REQUIRED
 from fedsim.config import implied, overrides, written_words
@@ -127,7 +127,7 @@ class Study:
 
     @explained()
     def describe(self, *words: str) -> pd.DataFrame:
-        """The cohort's table, as in the cohort.csv of `fedsim describe`. It writes no file.
+        """The cohort's table, as in the cohort.csv of `fedsim describe`, which `out=` saves.
 
         Args:
             words: KEY=VALUE words for this table alone.
@@ -135,11 +135,13 @@ class Study:
         Example:
             study.describe("strategy.min_cell=10")
         """
-        if any(_key(word) == "out" for word in words):
-            raise InputError("describe() writes no file. Drop `out`, and save what it gives.")
         for_fits = FOR_TRAINING | FOR_SAMPLING
         shared = [w for w in self._words if _key(w) in OWN_KEYS or not _is_among(w, for_fits)]
-        return tabulate(self.config_to_describe([*shared, *words])).files["cohort.csv"]
+        config = self.config_to_describe([*shared, *words])
+        report = tabulate(config)
+        if config.out is not None:
+            save_tables(report, Path(config.out))
+        return report.files["cohort.csv"]
 
     def config_to_describe(self, words: Sequence[str]) -> Config:
         own = [word for word in words if _key(word) in OWN_KEYS]
@@ -259,6 +261,8 @@ def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Ru
 
 def tabulate(config: Config) -> Report:
     strategy = config.strategy
+    if config.out is not None:
+        refuse_used(Path(config.out).expanduser().absolute())
     with tempfile.TemporaryDirectory() as secrets_folder, config.runtime.session():
         federation = strategy.federation = connecting.connect(config)
         strategy.check()
@@ -273,6 +277,13 @@ def tabulate(config: Config) -> Report:
     if federation.secure:
         show_secure(secure_statement(federation, config))
     return report
+
+
+def save_tables(report: Report, folder: Path) -> None:
+    (folder := folder.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    for name, table in report.files.items():
+        files.write_csv(folder / name, table)
+    console.say(f"Saved {listed(report.files)} in {folder}", stderr=False)
 
 
 @explained()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torch.overrides import TorchFunctionMode
 
+from fedsim.base import given
 from fedsim.base.errors import InputError
 
 # -- Keeping a module of unknown code from carrying anything from one client's rows to the next's.
@@ -91,7 +92,7 @@ def unshared(
     `parts` are those of a module that was made and dropped. Only if something else keeps one of
     them is a copy needed, which not every module survives.
     """
-    if any(part() is not None for part in parts):
+    if name != given.MODULE and any(part() is not None for part in parts):
         gc.collect()  # it may only refer to itself
     is_held, whole = any(part() is not None for part in parts), parts[0]()
     module = make() if whole is None else whole

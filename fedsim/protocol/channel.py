@@ -78,6 +78,13 @@ class Channel:
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For a question whose answer is kept, and that only a resumed run has to ask again."""
+        counts = self.bytes_sent, self.bytes_received
+        yield
+        self.bytes_sent, self.bytes_received = counts
+
     def _copies(self, clients: np.ndarray) -> int:
         return len(clients) if self._counts_clients else 1
 

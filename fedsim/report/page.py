@@ -93,6 +93,8 @@ def warning_facts(study: RunSet) -> list[str]:
     found = _by_message(study.experiments, lambda summary: summary["warnings"])
     notes: list[str] = []
     shown = capped(found.items(), MOST_WARNINGS, "warnings", notes)
+    if study.is_analysis:
+        return [message + "".join(map(study.which_run, some)) for message, some in shown] + notes
     return [*(_about(message, some, study.experiments) for message, some in shown), *notes]
 
 
@@ -144,11 +146,13 @@ def _data_name(data: dict[str, Any]) -> str:
 # -- The page: its sections, filled into page.html.
 
 MOST_LISTED = 200  # clients
-SECTIONS = {
+STATISTICS = {
     "Survival": statistics.curve_charts,
     "Coefficients": coefficients.charts,
     "By site": statistics.site_charts,
     "Tests": statistics.test_charts,
+}
+SCORES = {
     "Cost of privacy": trends.against_epsilon,
     "Varied settings": trends.against_keys,
     "Groups": group_charts,
@@ -165,6 +169,7 @@ def write(
     drawing.refuse_foreign(out)
     study = RunSet(table.entries(), table.metric.name, table.metric.direction)
     svgs: dict[str, str] = {}
+    has_scores = not study.is_analysis
 
     def drawn(charts: Iterable[Chart]) -> list[tuple[Chart, list[dict[str, str]]]]:
         return [(chart, _images(chart, svgs)) for chart in charts]
@@ -177,17 +182,19 @@ def write(
             ),
             "By client": drawn(_site_tables(table)),
             "Calibration": drawn(calibration_charts(study, table.rankings)),
-            **{heading: drawn(charts(study)) for heading, charts in SECTIONS.items()},
+            **{heading: drawn(charts(study)) for heading, charts in STATISTICS.items()},
+            **{heading: drawn(charts(study)) for heading, charts in SCORES.items() if has_scores},
         }
     page = _template().render(
         **page_heading(study),
         mark=drawing.MARK,
+        has_scores=has_scores,
         verdicts=table.verdicts(),
         lead=lead,
         table=table.shown(),
         seeds=any(each.entries[1:] for each in study.experiments),
         meaning=study.explained(study.metric),
-        notes=[*table.notes(), *notes],
+        notes=[*(table.notes() if has_scores else ()), *notes],
         warnings=warning_facts(study),
         sections={heading: charts for heading, charts in sections.items() if charts},
         privacy=privacy_facts(study),
@@ -273,7 +280,8 @@ def report(paths: list[Path], out: Path | None) -> Path:
     metric = table.metric.name
     if any(len({run.config["seed"] for run in row.runs}) < len(row.runs) for row in rows):
         notes.append("Some runs share their settings and `seed`. Each still counts as a seed.")
-    if others := [run.folder for run in runs if scoring.usual_metric(run) != metric]:
+    others = [run.folder for run in runs if scoring.usual_metric(run) != metric]
+    if others and all(run.summary.get("predicts", True) for run in runs):
         notes.append(f"These runs have no {metric}; report them apart: {listed(others)}.")
     for note in notes:
         console.warn(note)

@@ -109,8 +109,15 @@ class RunSet:
             for entry in experiment.entries
         ]
 
+    @property
+    def is_analysis(self) -> bool:
+        """Whether its runs answer different questions, and so have no score to compare."""
+        return any(not entry.run.summary.get("predicts", True) for entry in self.entries)
+
     def which_run(self, experiment: Experiment) -> str:
         """What ends the title of a chart of its first run, where the page has several."""
+        if len(self.entries) > 1 and self.is_analysis:
+            return f" ({experiment.first.folder.name})"
         if len(self.entries) > 1:
             return f" ({experiment.label}, seed {experiment.first.config['seed']})"
         return ""

@@ -1,6 +1,7 @@
 """The rest of a study's page: its cohort, survival curves, a forest plot by site, and tests."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from fedsim.base import files
+from fedsim.data.tables.cohort import FLOW
 from fedsim.engine.results import Run
 from fedsim.report import coefficients, drawing, runs
 from fedsim.report.drawing import Chart
@@ -46,9 +48,15 @@ def _table_chart(title: str, table: pd.DataFrame, caption: str = "") -> Chart:
     return Chart("", title, caption, [], notes, [printed(table[:shown])])
 
 
-def flow_charts(study: RunSet) -> Iterator[Chart]:
-    title = "The rows that each step left out"
-    return _each(study, "flow.csv", lambda run: _table_chart(title, run.table("flow")))
+def flow_charts(study: RunSet) -> list[Chart]:
+    """One for all the runs, where they agree."""
+    charts = [*_each(study, "flow.csv", lambda run: _table_chart(FLOW, run.table("flow")))]
+    if (
+        len(charts) == len(study.experiments)
+        and len({str(c.tables[0].values) for c in charts}) == 1
+    ):
+        return [replace(charts[0], title=FLOW)]
+    return charts
 
 
 def cohort_chart(path: Path) -> Chart:

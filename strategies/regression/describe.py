@@ -202,7 +202,8 @@ class Describe(Strategy):
             table.insert(2, "site", OVERALL)
         elif self.federation.secure:  # the one sum is the total
             table, names = table[table["site"] == names[0]].reset_index(drop=True), names[:1]
-        wide = as_in_a_paper(table, names)
+        headings = [names[0], *(f"{self.by}={n}" if self.by else n for n in names[1:])]
+        wide = as_in_a_paper(table, headings)
         return Report(
             files={"cohort.csv": table.astype({"count": "Int64"}), "table_one.csv": wide},
             shown={

@@ -89,7 +89,8 @@ class MixedGlm(Newton):
 
     @cached_property
     def _design(self) -> Arrays:
-        moments = self.federation.ask(Request("moments"))["moments"]
+        with self.federation.channel.uncounted():
+            moments = self.federation.ask(Request("moments"))["moments"]
         return design(self.federation.schema, moments, self.without)
 
     @cached_property

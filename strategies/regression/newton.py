@@ -124,7 +124,8 @@ class Newton(Regression):
 
     @cached_property
     def _weighing(self) -> Weighing:
-        weighing = Weighing.of(self.federation, self.errors)
+        with self.federation.channel.uncounted():
+            weighing = Weighing.of(self.federation, self.errors)
         if self.against is not None and not (
             weighing.errors == "model" and weighing.has_likelihood
         ):
@@ -176,7 +177,8 @@ class Newton(Regression):
     @cached_property
     def _at_start(self) -> Reply:
         """Only a resumed run has to ask again."""
-        return self.federation.ask(self._about("train", self._start))
+        with self.federation.channel.uncounted():
+            return self.federation.ask(self._about("train", self._start))
 
     def _begin(self, reply: Reply) -> None:
         if self._own and reply["deviance"] >= CAPPED_LOSS:
@@ -211,10 +213,11 @@ class Newton(Regression):
         """They are judged with rows that weigh alike."""
         request = self._about("train", self._start)
         request = replace(request, options={"even": True})
-        reply = self.federation.ask(request)
         inputs = self.federation.schema.inputs
         every = Aliased(np.ones(inputs, bool), np.eye(inputs))
-        directions = RowSystem(self.federation, request, reply, lambda: every).directions()
+        with self.federation.channel.uncounted():
+            reply = self.federation.ask(request)
+            directions = RowSystem(self.federation, request, reply, lambda: every).directions()
         return Aliased.of(directions.right[:, ~directions.real])
 
     def _fit_by_row(self, state: Arrays, reply: Reply) -> Fit:

@@ -7,7 +7,7 @@ import numpy as np
 from fedsim.aggregation.door import Door, Plain, Query, Stage, Step
 from fedsim.protocol.messages import Reply, Request
 
-ORDER = ["COMPRESS", "CLIP", "NOISE", "RULES", "MASK"]
+ORDER = ["ATTACK", "COMPRESS", "CLIP", "NOISE", "RULES", "MASK"]
 
 
 class Noting(Stage):
@@ -34,7 +34,7 @@ def test_a_node_sums_after_each_and_checks_before_any_seal():
     calls, request, chunk = [], Request("any"), SimpleNamespace(ids=np.arange(3))
     door = Door(*(Noting(step, calls) for step in reversed(Step)))
     total = door.each(request, Reply(terms={"x": np.zeros(3)}), chunk)
-    assert door.seal(request, total, chunk)["x"] == 3 * 5 * 2**5
+    assert door.seal(request, total, chunk)["x"] == 3 * 6 * 2**6
     assert calls == [(hook, step) for hook in ("each", "check", "seal") for step in ORDER]
 
 

@@ -12,7 +12,7 @@ import pytest
 import fedsim
 from fedsim.cli import main
 from fedsim.config.checking import load_config
-from fedsim.config.options import option_files
+from fedsim.config.options import OPTIONAL_GROUPS, option_files
 from tests.support.helpers import fedsim_command, save, unequal_table
 
 REQUIRED = {
@@ -34,7 +34,8 @@ def empty_folder(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_every_option_composes_and_is_listed(capsys, group, name):
     option = f"{group}={name}"
-    assert load_config([option, *REQUIRED.get(option, "").split()]).rounds > 0
+    needed = "strategy=fedavg" if group in OPTIONAL_GROUPS else REQUIRED.get(option, "")
+    assert load_config([option, *needed.split()]).rounds > 0
     assert main(["list"]) == main(["list", f"{group}={name}"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert any(line[0] == f"{group}={name}" and len(line) > 2 for line in lines if line)

@@ -1,5 +1,7 @@
 """A comparison holds rows out, and scores all its methods on the same ones."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,9 +27,8 @@ def table(tmp_path, monkeypatch):
 
 def held_out(*words):
     """By method, the numbers of training and test rows."""
-    folder = compare(words)
-    assert folder.name == "1.10"
-    runs = map(fedsim.load, (folder / "runs").iterdir())
+    compare(words)
+    runs = map(fedsim.load, Path("1.10/runs").iterdir())
     return {
         run.summary["strategy"]: tuple(run.clients[["train_rows", "test_rows"]].sum())
         for run in runs

@@ -7,6 +7,7 @@ from hydra.experimental.callback import Callback
 
 import fedsim
 from fedsim.cli import main
+from tests.support.studies import cohort
 
 SMALL = ["data=mixture", "data.clients=6", "data.rows=10", "strategy=fedavg", "rounds=3"]
 RETURNED = []
@@ -42,7 +43,18 @@ def test_a_sweeps_jobs_give_their_scores(tmp_path, fraction, part):
 )
 @pytest.mark.slow
 def test_a_search_must_aim_the_right_way(tmp_path, monkeypatch, capsys, fraction, message):
-    monkeypatch.setattr("fedsim.engine.experiment._direction", lambda sweeper: "maximize")
+    monkeypatch.setattr("fedsim.comparisons.sweep._direction", lambda sweeper: "maximize")
     words = [f"data.validation_fraction={fraction}", f"out={tmp_path}/sweep"]
     assert main(["run", "-m", *SMALL, *words]) != 0
     assert message in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.slow
+def test_a_search_goes_by_any_metric_on_the_validation_rows(tmp_path, monkeypatch):
+    RETURNED.clear()
+    monkeypatch.setattr("fedsim.comparisons.sweep._direction", lambda sweeper: "maximize")
+    cohort().to_csv(tmp_path / "t.csv", index=False)
+    words = [f"+hydra.callbacks.own._target_={__name__}.Recorder", "metric=auc", "strategy=glm"]
+    words += ["data=csv", f"data.path={tmp_path}/t.csv", "data.client=site", "data.formula=ill~age"]
+    assert main(["run", "-m", *words, "data.validation_fraction=0.3", f"out={tmp_path}/s"]) == 0
+    assert [fedsim.load(tmp_path / "s/0").summary["metrics"]["validation_auc"]] == RETURNED

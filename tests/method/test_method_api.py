@@ -92,7 +92,7 @@ def test_a_personal_model_made_by_gradients_has_the_shared_statistics(run, own, 
     monkeypatch.setattr(Client, "personal", personal)
     saved = tensors(run(own, NORMED))
     assert saved["0.running_mean"].any()
-    assert (saved["personal/0.running_mean"] == saved["0.running_mean"]).all()
+    assert "personal/0.weight" in saved and "personal/0.running_mean" not in saved  # all share it
 
 
 @pytest.mark.parametrize("width", [3, 5, 8])

@@ -4,12 +4,16 @@ import itertools
 import json
 import re
 import shutil
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
+from fedsim.strategies.regression.meta import Meta
 from flwr.app import ConfigRecord, RecordDict
 
+import fedsim
 from fedsim.protocol.messages import ErrorCode
 from fedsim.site import gate
 from fedsim.site.published import publish
@@ -33,6 +37,63 @@ TERMS = {
 }
 for cut, sign in itertools.product((40, 50, 75), (">", ">=")):
     TERMS[f"I(age {sign} {cut})"] = lambda t, cut=cut, sign=sign: t.eval(f"age {sign} {cut}")
+# The steps of data.where, and the rows that each keeps.
+STEPS = {
+    "age >= 40": lambda t: t["age"] >= 40,
+    "age > 40": lambda t: t["age"] > 40,
+    "age < 75": lambda t: t["age"] < 75,
+    "stage %in% c(0, 1)": lambda t: t["stage"].isin([0, 1]),
+    "(sex == 'f' | flag == 1)": lambda t: (t["sex"] == "f") | (t["flag"] == 1),
+    "!is.na(dose)": lambda t: t["dose"].notna(),
+}
+
+
+@dataclass
+class Command:
+    terms: list
+    holds_out: bool = False
+    steps: tuple = ()
+    kind: str = "plain"  # or weighted, meta, km, or by for a cohort's table by sex
+    time: int = 0  # of a curve
+
+    @classmethod
+    def drawn(cls, rng):
+        terms = [*rng.choice(list(TERMS), rng.integers(1, 4), replace=False)]
+        if "factor(stage)" in terms and "I(stage > 1)" in terms:
+            terms.remove("I(stage > 1)")
+        steps = tuple(rng.choice(list(STEPS), rng.choice([0, 0, 0, 1, 2]), replace=False))
+        kind = rng.choice(["plain", "plain", "plain", "weighted", "meta", "km", "by"])
+        terms = {"km": ["sex"], "by": ["sex", "age"]}.get(kind, terms)
+        return cls(
+            terms, kind == "plain" and rng.random() < 0.3, steps, kind, rng.choice([200, 205])
+        )
+
+    @property
+    def words(self):
+        target = "Surv(days, died)" if self.kind == "km" else "y"
+        words = [f"data.formula={target} ~ {' + '.join(self.terms)}", "runtime.secure=false"]
+        words += [f"data.where={' & '.join(self.steps)}"] * bool(self.steps)
+        own = {"weighted": ["data.weights=w"], "meta": ["strategy=meta"], "by": ["strategy.by=sex"]}
+        own["km"] = ["strategy=km", f"strategy.times=[{self.time}]"]
+        return words + own.get(self.kind, []) + ["data.test_fraction=0.2"] * self.holds_out
+
+    def released(self, table, is_held):
+        """The rows after each step. Of those that have all its columns: their number and sums."""
+        rows, vectors = np.ones(len(table), bool), [np.ones(len(table))] * bool(self.steps)
+        for step in self.steps:
+            vectors.append(rows := rows & STEPS[step](table).to_numpy())
+        used = [name for name in table if re.search(rf"\b{name}\b", " ".join(self.terms))]
+        used += ["days", "died"] if self.kind == "km" else ["y"]
+        used += ["w"] * (self.kind == "weighted")
+        rows = rows & table[used].notna().all(axis=1).to_numpy() & ~(is_held & self.holds_out)
+        columns = [np.ones(len(table)), *(TERMS[term](table) for term in self.terms)]
+        columns += [table["died"], table["days"] > self.time] if self.kind == "km" else [table["y"]]
+        if self.kind == "by":
+            columns += [table[name] * (table["sex"] == "f") for name in ("age", "y")]
+        columns = np.nan_to_num(np.column_stack(columns).astype(float)) * rows[:, None]
+        vectors += [columns, *[columns * table[["w"]].fillna(0).values] * (self.kind == "weighted")]
+        vectors = np.column_stack(vectors).astype(float)
+        return vectors[:, vectors.any(axis=0)]
 
 
 def make_table(seed):
@@ -43,7 +104,9 @@ def make_table(seed):
     table |= {"flag": (rng.random(rows) < 0.3).astype(int), "sex": rng.choice(["f", "m"], rows)}
     table |= {"stage": rng.choice(3, rows, p=[0.6, 0.33, 0.07])}
     shares = np.array([0, 0, *rng.permutation([0, 0.01, 0.06, 0.25])])
-    return pd.DataFrame(table).mask(rng.random((rows, 6)) < shares)
+    gaps = pd.DataFrame(table).mask(rng.random((rows, 6)) < shares)
+    more = {"days": rng.integers(1, 400, rows), "died": rng.integers(0, 2, rows)}
+    return gaps.assign(**more, w=rng.uniform(0.5, 2, rows).round(2))
 
 
 def few_people(vectors, most):
@@ -73,16 +136,22 @@ class Replay:
     def __init__(self, hospitals):
         self._hospitals, self._sessions, self.commands = hospitals, itertools.count(), []
 
-    def record(self, formula, words):
+    def record(self, command):
         sent = []
         self._hospitals.tamper = lambda site, content, deliver: deliver(
             sent.append(content) or content
         )
-        self._hospitals.fit(formula, f"{words} runtime.secure=false")
+        words = [*self._hospitals.words(), *command.words]
+        if command.kind == "by":
+            with fedsim.connect([*words[:3], "runtime.secure=false"]) as study:
+                study.describe(*words[3:])
+        else:
+            with suppress(fedsim.RunError):  # one site's estimates can't be pooled
+                fedsim.run(words)
         self.commands.append(next(c for c in sent if c["config"]["phase"] == "train"))
 
     def is_answered(self, hospitals, number):
-        """Its set-up and its first round, which gives all the sums of a linear regression."""
+        """Its set-up and its first round, by which all its sums have passed the gate."""
         content, name = self.commands[number], f"{next(self._sessions):032x}"
         steps = json.loads(content["setup"]["steps"])
         steps[-1]["run"] = name
@@ -101,32 +170,17 @@ class Replay:
         return True
 
 
-def released(table, is_held, terms):
-    """Over the rows that have all its columns: their number, and each column's sum."""
-    used = [name for name in table if re.search(rf"\b{name}\b", " ".join(terms))]
-    rows = table[[*used, "y"]].notna().all(axis=1).to_numpy() & ~is_held
-    columns = [np.ones(len(table)), table["y"], *(TERMS[term](table) for term in terms)]
-    vectors = np.nan_to_num(np.column_stack(columns).astype(float)) * rows[:, None]
-    return vectors[:, vectors.any(axis=0)]
-
-
 def test_no_sequence_of_commands_singles_out_a_few_people(tmp_path, monkeypatch):
-    rng, asked = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     monkeypatch.setattr(gate.files.os, "fsync", lambda _: None)
     template = Hospitals(
         tmp_path / "all", {"a": pd.concat(map(make_table, range(30)))}, monkeypatch
     )
-    template.set(secure=False, min_cell=None)
+    template.set(secure=False, min_cell=None, allow_rows=True)
+    monkeypatch.setattr(Meta, "check", lambda self: None)  # it wants several sites
     replay = Replay(template)
-    for _ in range(40):
-        terms, holds_out = (
-            [*rng.choice(list(TERMS), rng.integers(1, 4), replace=False)],
-            rng.random() < 0.2,
-        )
-        if "factor(stage)" in terms and "I(stage > 1)" in terms:
-            terms.remove("I(stage > 1)")
-        replay.record(f"y ~ {' + '.join(terms)}", "data.test_fraction=0.2" * holds_out)
-        asked.append((terms, holds_out))
+    for command in (asked := [Command.drawn(rng) for _ in range(50)]):
+        replay.record(command)
 
     answers, exposed_by_all = [], 0
     for seed in range(TABLES):
@@ -139,10 +193,7 @@ def test_no_sequence_of_commands_singles_out_a_few_people(tmp_path, monkeypatch)
             hospitals.restart("a")
             given, wanted = [], []
             for number in rng.choice(len(asked), COMMANDS):
-                terms, holds_out = asked[number]
-                wanted.append(
-                    released(table, holds_out & (published.folds[table.index] == 2), terms)
-                )
+                wanted.append(asked[number].released(table, published.folds[table.index] == 2))
                 answers.append(replay.is_answered(hospitals, number))
                 given += wanted[-1:] * answers[-1]
             assert not given or not few_people(np.column_stack(given), LEAST - 1)

@@ -1,5 +1,8 @@
 """A whole study at three sites as they come, against a simulation of their published tables."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import yaml
 from pytest import approx
 
 import fedsim
+from fedsim.cli import main
 from fedsim.stats.suppression import run_means
 from tests.support.hospitals import Hospitals
 from tests.support.studies import cohort, fit, numbers
@@ -179,3 +183,20 @@ def test_a_site_takes_only_conditions_that_it_can_judge(tmp_path, monkeypatch):
     hospitals.set(columns="all")
     with pytest.raises(fedsim.InputError, match="its operator sets that key"):
         ask(hospitals, "ill ~ sbp", "data.where=age > 65")
+
+
+def test_the_analysts_tutorial_runs_at_sites_as_it_does_in_a_simulation(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/tutorial-analyst.md").read_text()
+    making, script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(making + script, simulated := {})
+    tables = {path.stem: pd.read_csv(path) for path in Path("hospitals").iterdir()}
+    words = Hospitals(tmp_path / "sites", tables, monkeypatch).words()
+    exec(re.sub("SITES = .*", f"SITES = {words}", script), real := {})
+    for run, name in [("cox", "proportional_hazards"), ("cox", "flow"), ("by_site", "sites")]:
+        pd.testing.assert_frame_equal(real[run].table(name), simulated[run].table(name), rtol=1e-6)
+    assert main(["report", "runs"]) == 0
+    shown = Path("runs/report.html").read_text()
+    for title in ("The cohort", "km: Surv", "Test of proportional", "own fit", "each step left"):
+        assert title in shown
+    assert shown.count("<img") == 6 and "test_mse" not in shown

@@ -30,6 +30,9 @@ COLUMNS = f"{TABLE} data.features=[x,z,ward]"
 NUMBER, CLASS = f"{COLUMNS} data.target=y", f"{COLUMNS} data.target=event"
 NETWORK = f"{NUMBER} model=mlp model.hidden=[4]"
 SURVIVAL = f"{TABLE} data.formula=Surv(time,event)~x+ward"
+WHOLE = "data.test_fraction=0 data.formula="
+CURVES = f"{TABLE} strategy.times=[0.5,1] {WHOLE}Surv(time,event)~ward"
+OWN_FITS = f"{TABLE} {WHOLE}y~x+z"
 BOUNDS = "data.public={x:{low:10,high:90},z:{low:-3,high:3},ward:[p,q,r],event:[0,1]}"
 GENERATED = "data=mixture data.clients=12 data.rows=10 data.test_fraction=0.2"
 NOISE = "privacy.noise_source=seed privacy"
@@ -87,7 +90,9 @@ METHODS = {
     ),
     "glm": Method(CLASS, EXACT, fits=GLM, is_private=True),
     "ifca": Method(f"{NUMBER} strategy.components=2 strategy.restarts=2", sends_rows=True),
+    "km": Method(CURVES, EXACT, fits=("Surv",)),
     "local": Method(NUMBER, sends_rows=True),
+    "meta": Method(OWN_FITS, EXACT, fits=("Surv", *GLM), sends_rows=True),
     "mixed": Method(NUMBER, EXACT, fits=("random", *GLM), sends_rows=True),
     "oracle": Method(GENERATED),
     "pooled": Method(NUMBER, no_sites="can't run on 3 sites"),
@@ -111,10 +116,12 @@ FORMS = {
     "fedem in private": Method(
         f"{GENERATED} data.clients=200 {NOISE}=gaussian strategy.components=2 rounds=6"
     ),
+    "glm of counts": Method(f"{CLASS} strategy.family=negative_binomial data.weights=time", 1e-6),
+    "mixed logistic": Method(f"{CLASS} strategy.points=3", 1e-5),
     "glm in private": Method(f"{CLASS} {BOUNDS} {NOISE}=gaussian rounds=null"),
 }
 WITHOUT_UPDATES = {"blend", "cox", "dp_sgd", "fedem", "finetune", "flower", "glm", "ifca", "local"}
-WITHOUT_UPDATES |= {"mixed", "oracle", "pooled", "qagg"}
+WITHOUT_UPDATES |= {"km", "meta", "mixed", "oracle", "pooled", "qagg"}
 ALL = METHODS | FORMS
 ON_TABLES = [name for name, method in METHODS.items() if method.words.startswith(TABLE)]
 
@@ -230,7 +237,7 @@ def test_it_declares_each_phase_that_it_asks_for_to_a_sites_gate(trials, run, mo
     fit, undeclared = fedsim.Client.fit, set()
 
     def watched(client, parameters, config):
-        undeclared.update({config["phase"]} - {*declared_phases(client), NEWTON_SUMS})
+        undeclared.update({config["phase"]} - {*declared_phases(client), NEWTON_SUMS, "_every_row"})
         return fit(client, parameters, config)
 
     monkeypatch.setattr(fedsim.Client, "fit", watched)
@@ -241,6 +248,10 @@ def test_it_declares_each_phase_that_it_asks_for_to_a_sites_gate(trials, run, mo
 @each(ON_TABLES)
 def test_its_folder_predicts_what_its_clients_scored(trials, name):
     stored, rows = fedsim.load(trials.first(name)[0].folder), trials.test_rows
+    if METHODS[name].words in (CURVES, OWN_FITS):
+        with pytest.raises(fedsim.InputError, match="no model to predict with"):
+            stored.predict(rows)
+        return
     predicted, metrics = stored.predict(rows)["prediction"], stored.summary["metrics"]
     if METHODS[name].words == SURVIVAL:  # a relative hazard has no score, and any scale
         design = np.c_[rows["x"], rows["ward"] == "q", rows["ward"] == "r"]

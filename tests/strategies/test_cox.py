@@ -120,7 +120,7 @@ def test_it_resumes(fit):
     ("formula", "word", "message"),
     [
         ("event ~ age", "seed=0", "Surv"),
-        (f"{FORMULA} + strata(ward)", "seed=0", "must be the clients"),
+        (f"{FORMULA} + strata(log(age))", "seed=0", "needs a plain column"),
         (FORMULA, "strategy.ties=exact", "efron"),
     ],
 )

@@ -27,7 +27,7 @@ def describe(tmp_path):
             words += (f"data.path={tmp_path}/table.csv", "data.client=site")
         outcome = [] if any("formula" in word for word in words) else ["data.target=y"]
         assert main(["describe", "data=csv", *outcome, f"out={folder}", *words]) == 0
-        assert [file.name for file in folder.iterdir()] == ["cohort.csv"]
+        assert {file.name for file in folder.iterdir()} == {"cohort.csv", "table_one.csv"}
         found = pd.read_csv(folder / "cohort.csv", dtype={"level": str}).fillna({"level": ""})
         return found.set_index(["variable", "level", "site"]).sort_index()
 

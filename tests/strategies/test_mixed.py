@@ -148,7 +148,7 @@ def test_warnings(fit, change, message):
 @pytest.mark.parametrize(
     ("change", "formula", "message"),
     [
-        (lambda t: t.assign(y=np.where(t["y"] > 4, "p", "q")), None, "y has classes"),
+        (lambda t: t.assign(y=np.resize([*"pqr"], len(t))), None, "a number or two classes"),
         (lambda t: t.assign(site=0), None, "two clients or more"),
         (lambda t: t.assign(site=t.index), None, "one with several rows"),
         (lambda t: t.assign(y=t["a"] - t["b"]), None, "give y exactly"),

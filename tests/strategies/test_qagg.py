@@ -8,7 +8,6 @@ from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import Request
 from fedsim.training.trainer import Trainer
 from tests.support.helpers import (
-    assert_same_bits,
     assert_same_model,
     connected,
     save,
@@ -303,7 +302,9 @@ def test_a_client_gets_and_sends_only_the_models_that_it_has_weight_in(run, monk
     assert sparse.summary["bytes_sent"] == uses * size
     assert sparse.summary["bytes_received"] == uses * (size + 8)
     monkeypatch.setattr("fedsim.strategies.personal.learners.OWN_MODELS", "unused")
-    assert_same_bits(sparse.folder, run(words).folder)
+    dense = run(words)
+    assert_same_model(sparse, dense, 0)
+    assert dense.summary["bytes_sent"] > sparse.summary["bytes_sent"]
 
 
 def test_mixed_models_follow_their_recursion(run):

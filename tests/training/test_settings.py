@@ -66,7 +66,7 @@ def test_a_transforms_randomness_is_keyed(run, words, strategy):
         (f"data.transform={__name__}.shortened", r"the same shape, \(6,\), but gives \(5,\)"),
         ("data.transform=torch.nn.Identity", "must be a function"),
         ("strategy.local.steps=3 strategy.epochs=2", "Set only one"),
-        ("strategy.local.optimizer=lion", "'sgd' or 'adam'"),
+        ("strategy.local.optimizer=lion", "'sgd', 'adam' or 'adamw'"),
         ("strategy.local.momentun=0.5", r"Did you mean strategy\.local\.momentum"),
     ],
 )

@@ -6,9 +6,10 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count, Name
@@ -30,7 +31,7 @@ class ImageFolder(common.ArrayReader):
     """The keys are explained in conf/data/image_folder.yaml."""
 
     path: Path
-    size: Count | None
+    size: Annotated[Count, Field(le=4096)] | None
     client_file: Path | None
     lazy: Laziness = "auto"
     workers: common.Workers = 0

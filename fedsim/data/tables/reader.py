@@ -38,7 +38,8 @@ from fedsim.data.tables.sheet import (
 from fedsim.data.tables.target import read_target
 from fedsim.data.tables.weights import Propensity
 
-CENSORED = {"1": "0", "True": "False", "yes": "no"}  # by the class of an event
+# The classes of a survival model, where every row has the event.
+UNCENSORED = {("1",): ["0", "1"], ("True",): ["False", "True"], ("yes",): ["no", "yes"]}
 
 
 @dataclass(frozen=True)
@@ -289,9 +290,8 @@ class TableReader(TableColumns):
         if (formula := self.parsed_formula) and formula.response.levels and not self.positive:
             assert isinstance(y, pd.Categorical)
             y = arranged(y, {level(n): at for at, (n, _) in enumerate(formula.response.levels)})
-        has_events = self.whole and "Surv" in self.parts and isinstance(y, pd.Categorical)
-        if has_events and (censored := CENSORED.get("/".join(y.categories))):  # nobody is
-            y = y.set_categories([censored, *y.categories])
+        if self.whole and "Surv" in self.parts and isinstance(y, pd.Categorical):
+            y = y.set_categories(UNCENSORED.get(tuple(y.categories), y.categories))
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {target.name} has the one class {y.categories[0]}. "

@@ -1,4 +1,4 @@
-"""The mixed model against statsmodels on chem97, and with ten times the clients."""
+"""Mixed models against statsmodels and glmer on chem97, and with ten times the clients."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,15 @@ import pandas as pd
 
 from benchmarks import table
 from benchmarks.bench import THREADS, Bench, Failure
+from benchmarks.peers import glmer
 
 FIXED = "score ~ gcsecnt + gender + age"
 RANDOM = {"A random intercept": "1", "A random intercept and slope": "gcsecnt"}
+LOGISTIC = {
+    "Logistic, a random intercept": ("1", 1),
+    "Logistic, by quadrature at 15 points": ("1", 15),
+    "Logistic, a random intercept and slope": ("gcsecnt", 1),
+}
 
 
 def measure(bench: Bench) -> str:
@@ -51,9 +57,25 @@ def measure(bench: Bench) -> str:
         larger = [ours(many, random)[0] for _ in range(bench.repeats)]
         lines.append(table.costs(f"{name}, against `MixedLM`", mine, other, 1))
         lines.append(table.costs("Ten times the clients, against our own time", larger, mine, 12))
+    for name, (random, points) in LOGISTIC.items() if glmer.is_installed() else ():
+        formula = f"I(score >= 8) ~ gcsecnt + gender + age + ({random} | school)"
+        words = [
+            "data=csv",
+            f"data.path={few}",
+            f"data.formula={formula}",
+            f"strategy.points={points}",
+        ]
+        mine, results = zip(
+            *(worker("ours.timed_run", words) for _ in range(bench.repeats)), strict=True
+        )
+        other, best = peer("peers.glmer.run", few, formula, points)
+        if not -1e-3 < (gap := results[0].summary["result"]["log_likelihood"] - best) < 1:
+            raise Failure(f"{name}: the log-likelihoods differ by {gap}.")
+        lines.append(table.costs(f"{name}, against `glmer`", mine, [other], 1))
     note = (
         f"`{FIXED}` by REML on {len(rows):,} rows of {rows['school'].nunique():,} schools, on "
         f"{THREADS} threads, from reading the file to the results. Our log-likelihood is within "
-        f"{max(map(abs, gaps)):.0e} of statsmodels'. The larger table has each school ten times."
+        f"{max(map(abs, gaps)):.0e} of statsmodels'. The larger table has each school ten times. "
+        "The logistic models, which need R and lme4, are of a score of 8 or more."
     )
     return table.render(lines, "Against", note)

@@ -117,14 +117,10 @@ def test_random_rows_follow_the_split_seed_and_leave_the_generators_alone(give):
     [
         (Made(lambda i: (torch.ones(i + 1), 0)), r"row 1 .*shape \(2,\).*pad"),
         ({"a": (X, Y), "b": (X[:, 0], Y)}, r"\['b'\]: x has shape \(3,\)"),
-        (Made(lambda i: {"image": 1, "label": 0}), "dict with the keys image, label"),
-        (Made(lambda i: ((X[0], X[0]), 0)), "tuple of 2 arrays"),
         (Made(lambda i: (X[0], None)), "NoneType"),
-        (Made(lambda i: ("words", 0)), "x is text"),
+        (Made(lambda i: ("words", 0)), "must hold rows of numbers"),
         (Made(lambda i: (X[0] / i, 0)), "row 0 .*missing, infinite"),
         (Made(lambda i: {}[i]), r"raised KeyError: 0 \(.*test_own_data.py, line"),
-        (Made(lambda i: (torch.zeros(1000), 0), 10**7), "37.3 GiB .* limit is 8 GiB"),
-        (TensorDataset(X, Y, Y), "tuple of 3 parts"),
         ((X, Y[:3]), "40 rows in x and 3 in y"),
         ((Stream(), Stream()), '"train": ..., "test"'),
         (DataLoader(Stream()), r"\.dataset"),
@@ -138,6 +134,13 @@ def test_random_rows_follow_the_split_seed_and_leave_the_generators_alone(give):
 def test_factory_refusals(give, data, message):
     with pytest.raises(InputError, match=message):
         give(data).load()
+
+
+def test_rows_that_must_be_held_have_a_limit(give):
+    reader = give(Made(lambda i: (torch.zeros(1000), 0), 10**7))
+    reader.lazy = False
+    with pytest.raises(InputError, match=r"37\.3 GiB .* held in memory is 8 GiB"):
+        reader.load()
 
 
 def test_one_data_set_runs_resumes_and_predicts(give, run, tmp_path):
@@ -241,7 +244,7 @@ def test_images_are_torchvisions_and_a_folder_is_predicted(tmp_path, run):
     assert trained.predict(root / "val")["file"][3] == str(root / "val/dog/0.png")
     with pytest.raises(InputError, match=r"12 × 10 pixels.*data\.size"):
         reader(*words).load()
-    with pytest.raises(InputError, match="limit is 8 GiB"):
+    with pytest.raises(InputError, match="less than or equal to 4096"):
         reader(*words, "data.size=20000").load()
     (root / "val/dog/9.png").write_text("no image")
     with pytest.raises(InputError, match=r"9\.png can't be read"):

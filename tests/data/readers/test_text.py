@@ -18,7 +18,7 @@ from fedsim.comparisons.design import config_of, design
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
 from fedsim.data.tables.encoder import Encoder
-from fedsim.engine.experiment import start
+from fedsim.engine.study import start
 from tests.support.helpers import tensors
 
 transformers = pytest.importorskip("transformers")
