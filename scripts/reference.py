@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the argument parser and the files in conf/."""
+"""Writes docs/reference/config.md from the argument parser and the files in conf/."""
 
 import argparse
 import re
@@ -11,12 +11,13 @@ from fedsim.config import catalogue
 from fedsim.config.catalogue import keys_of
 from fedsim.config.options import BUILT_IN, OPTIONAL_GROUPS, option_files
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "config.md"
 INTRODUCTION = """\
 <!-- `python scripts/reference.py` writes this page. Edit the parser or conf/ instead. -->
-# Reference
+# Commands and keys
 
-This page lists the commands, and the options and keys of [the config](running.md#config). \
+This page lists the commands, and the options and keys of \
+[the config](../guides/running.md#config). \
 Each key is shown with its default, and `???` means that you must give a value. \
 To see all the keys of one option together:
 
@@ -35,7 +36,7 @@ def page() -> str:
 
 
 def commands(parser: argparse.ArgumentParser, purpose: str = "") -> Iterator[str]:
-    own = [a for a in parser._actions if a.dest != "help"]
+    own = [a for a in parser._actions if a.dest != "help" and a.help != argparse.SUPPRESS]
     groups = [a for a in own if isinstance(a, argparse._SubParsersAction)]
     if not groups:
         yield item(" ".join([parser.prog, *map(usage, own)]), purpose)

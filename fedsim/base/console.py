@@ -37,19 +37,19 @@ def warn(message: str) -> None:
 
 
 def show_table(title: str, frame: pd.DataFrame, most_rows: int | None = MOST_ROWS) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name, kind in frame.dtypes.items():
         numeric = pd.api.types.is_numeric_dtype(kind)
         table.add_column(_text(str(name)), justify="right" if numeric else "left", overflow="fold")
     for row in frame.iloc[:most_rows].itertuples(index=False):
-        table.add_row(*(_text(_number(cell)) for cell in row))
+        table.add_row(*(_text(as_read(cell)) for cell in row))
     if most_rows and len(frame) > most_rows:
         table.caption = f"and {len(frame) - most_rows:,} more rows"
     say(title, "bold", stderr=False)
     console = Console()
     if not console.is_terminal:
         console.width = 160
-    console.print(table)
+    console.print(table, "")
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def progress_bar(
         def show(line: dict[str, Any]) -> None:
             nonlocal logged
             latest.update({key: line[key] for key in WATCHED if key in line})
-            scores = "  ".join(f"{key} {_number(value)}" for key, value in latest.items())
+            scores = "  ".join(f"{key} {as_read(value)}" for key, value in latest.items())
             bar.update(task, completed=line["round"], scores=scores)
             if not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
                 logged = time.monotonic()
@@ -96,10 +96,14 @@ def working(title: str) -> Iterator[Callable[[float], None]]:
         yield lambda share: show({"round": int(100 * share)})
 
 
-def _number(value: Any) -> str:
-    if value is None or (isinstance(value, float) and np.isnan(value)):
-        return ""
-    return f"{value:.5g}" if isinstance(value, float | np.floating) else str(value)
+def as_read(value: Any) -> str:
+    """A table's cell for people: five digits, and an exponent only where it saves many zeros."""
+    if not isinstance(value, float | np.floating):
+        return "" if value is None or value is pd.NA else str(value)
+    if 1e-7 <= abs(value) < 1e12:
+        digits = 5 if abs(value) < 1e5 else len(f"{abs(value):.0f}")
+        return np.format_float_positional(value, digits, fractional=False, trim="-")
+    return "" if np.isnan(value) else f"{value + 0:.5g}"
 
 
 def _text(words: str, style: str = "", stderr: bool = False) -> Text:

@@ -1,6 +1,7 @@
 """What a run shows of itself: before its first round, after its last, and in TensorBoard."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +18,8 @@ from fedsim.base.errors import InputError, counted, listed
 from fedsim.data.dataset import LEFT_OUT
 from fedsim.engine.folder import RunFolder
 from fedsim.method.federation import Federation
+
+NOTABLE_BYTES = 10**8
 
 
 def show_data(federation: Federation, hides_clients: bool) -> None:
@@ -35,6 +38,8 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
         f", with {trained.min():,} to {trained.max():,} training rows each "
         f"(median {np.median(trained):,.0f})"
     )
+    if trained.min() == trained.max():
+        each = f", with {counted(int(trained[0]), 'training row')} each"
     each *= federation.has_own_sizes and not hides_clients
     say(f"Clients  {federation.population:,}{each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
@@ -45,7 +50,7 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
         cells = federation.missing.drop(columns=LEFT_OUT, errors="ignore")
         counts = [f"{name} {count:,}" for name, count in cells.sum().items()]
         say(f"Missing  {listed(counts, 20)} (by client in missing.csv)")
-    if federation.state_bytes:
+    if federation.state_bytes > NOTABLE_BYTES or federation.state_on_disk:
         place = "on disk" if federation.state_on_disk else "in memory"
         place = "at their sites" if federation.deployed else place
         say(f"State    the clients keep {filesize.decimal(federation.state_bytes)}, {place}")
@@ -66,7 +71,11 @@ def show_summary(
         "bold",
         stderr=False,
     )
-    for title, frame in (tables | {"Scores": score_table(summary["metrics"])}).items():
+    scores = score_table(summary["metrics"])
+    is_inference = any("std_error" in frame for frame in tables.values())
+    if is_inference and len(scores) and not summary["privacy"]:  # its result is the estimates
+        scores = scores[~scores["score"].str.startswith("train_")]
+    for title, frame in (tables | {"Scores": scores}).items():
         if len(frame):
             show_table(title, frame)
     if (privacy := summary["privacy"]) and privacy["kind"] == "rehearsal":
@@ -92,7 +101,9 @@ def show_secure(secure: dict[str, Any]) -> None:
 def score_table(metrics: dict[str, Any]) -> pd.DataFrame:
     rows = []
     for name, value in metrics.items():
-        if isinstance(value, float) and not name.startswith("constant_"):
+        if isinstance(value, float) and not re.search(
+            "^constant_|_(predicted|observed)_share$", name
+        ):
             spread = metrics.get(f"{name}_spread", {})
             rows.append(
                 {
@@ -103,7 +114,7 @@ def score_table(metrics: dict[str, Any]) -> pd.DataFrame:
                     "worst tenth": spread.get("worst_decile"),
                 }
             )
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
 def require_tensorboard() -> None:

@@ -79,8 +79,9 @@ def statement(plan: Plan, not_covered: list[str], run: RunFacts) -> dict[str, An
 
 def headline(plan: Plan) -> str:
     guarantee = plan.guarantee
+    unit = "row" if guarantee.unit == "example" else guarantee.unit
     return (
-        f"ε={guarantee.epsilon:g}, δ={guarantee.delta:g} for each {guarantee.unit}, with "
+        f"ε={guarantee.epsilon:g}, δ={guarantee.delta:g} for each {unit}, with "
         f"{guarantee.trust} trust and {AMPLIFICATIONS[guarantee.amplification]}"
     )
 

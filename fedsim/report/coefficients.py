@@ -16,7 +16,7 @@ from fedsim.engine.results import Run
 from fedsim.report import drawing, runs
 from fedsim.report.drawing import Chart
 from fedsim.report.runs import MOST_PANELS, RunSet, capped
-from fedsim.stats.fit import printed_p_values, with_ratio
+from fedsim.stats.fit import printed, with_ratio
 
 MOST_ROWS = 500  # of the table
 GROUPINGS = ("group", "component", "class", "client")  # columns that tell a term's rows apart
@@ -71,8 +71,6 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     ratio = next((name for name in table if name.endswith("_ratio")), None)
     if ratio and "ratio_low" not in table:
         table = with_ratio(table, ratio)
-    if "p_value" in table:
-        table["p_value"] = printed_p_values(table["p_value"])
 
     # An intercept is on another scale than the effects, and would squeeze them.
     is_intercept = table["term"].str.fullmatch(r"(?s)intercept(\[.*\])?")
@@ -86,7 +84,7 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     panels = (
         [forest(drawn, _labels(drawn), None if is_intercept.all() else ratio)] if len(drawn) else []
     )
-    tables = [table, *_variances(result)]
+    tables = [printed(table), *_variances(result)]
     return Chart("coefficients", _model(run, table), CAPTION, panels, notes, tables)
 
 
@@ -116,7 +114,8 @@ def _read(run: Run) -> pd.DataFrame:
 def _labels(table: pd.DataFrame) -> pd.Series:
     labels = table["term"]
     for name in table.columns.intersection(GROUPINGS):
-        labels = labels + f" ({name} " + table[name] + ")"
+        if table[name].nunique() > 1:
+            labels = labels + f", {'group' if name == 'component' else name} " + table[name]
     return labels
 
 

@@ -9,9 +9,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import jinja2
-import pandas as pd
 
 from fedsim.base import console
+from fedsim.base.console import as_read
 from fedsim.base.errors import InputError, counted, listed
 from fedsim.config import trust
 from fedsim.engine.folder import RunFolder
@@ -241,14 +241,8 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["cell"] = _cell
+    environment.filters["cell"] = as_read
     return environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-
-
-def _cell(value: Any) -> str:
-    if pd.isna(value):
-        return ""
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 # -- Finding the runs, and telling their methods and cases apart.

@@ -303,7 +303,7 @@ class ComparisonTable:
 
         metric, sent, status = self.metric.name, numbers["bytes_sent"], numbers["status"]
         score = text(metric, "{:.4g}") + (
-            text("std", " ± {:.2g}") if numbers["std"] > 1e-12 else ""
+            text("std", " ± {:.2g}") if numbers["std"] > 1e-7 * abs(numbers[metric]) else ""
         )
         chosen = [
             f"{k.rpartition('.')[2]}={v}" + ("*" if k in row.at_edge else "")

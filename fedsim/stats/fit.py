@@ -14,7 +14,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.schema import Schema
 
 UPPER = 0.975
-SMALLEST_PRINTED = 2e-16
+SMALLEST_PRINTED = 0.0001
 TABLES = {  # the files that may go with a fit, and their titles
     "tests.csv": "Tests of whole terms",
     "proportional_hazards.csv": "Test of proportional hazards",
@@ -180,8 +180,10 @@ def chi_square_tests(tests: Mapping[str, tuple[float, float, float]]) -> pd.Data
 def printed(table: pd.DataFrame) -> pd.DataFrame:
     """For people. It has one interval, which is the ratio's where there is a ratio."""
     shown = table.drop(columns=[name for name in table if f"ratio_{name}" in table])
+    if {"estimate", "std_error"} <= {*shown}:  # rounding leaves such as -8.5e-14 for a true zero
+        shown["estimate"] *= ~(shown["estimate"].abs() < 1e-9 * shown["std_error"])
     p_values = [name for name in shown if name.endswith("p_value")]
-    return shown.assign(**{name: printed_p_values(shown[name]) for name in p_values})
+    return shown.assign(**{name: _printed_p_values(shown[name]) for name in p_values})
 
 
 def covariance_table(terms: Sequence[str], covariance: np.ndarray) -> pd.DataFrame:
@@ -204,6 +206,6 @@ def with_ratio(table: pd.DataFrame, name: str) -> pd.DataFrame:
     return table.drop(columns=list(sources), errors="ignore").assign(**ratios)
 
 
-def printed_p_values(values: pd.Series) -> pd.Series:
+def _printed_p_values(values: pd.Series) -> pd.Series:
     text = values.map("{:.3g}".format).mask(values < SMALLEST_PRINTED, f"<{SMALLEST_PRINTED:g}")
     return text.mask(values.isna(), "")

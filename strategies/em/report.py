@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedsim.base.errors import listed
+from fedsim.base.errors import counted, listed
 from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
@@ -308,7 +308,7 @@ def report(search: Search) -> Report:
     converged = bool(np.all(search.running.size != size))
     inference = coefficient_report(search.method, best, order, means, _aliased(search), converged)
     title = (
-        f"{size} groups, with log-likelihood {chosen['log_likelihood']:.2f}, "
+        f"{counted(size, 'group')}, with log-likelihood {chosen['log_likelihood']:.2f}, "
         f"BIC {chosen['bic']:.2f} and ICL {chosen['icl']:.2f}"
     )
     if search.method.components != "auto":

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.arrays import Arrays
+from fedsim.base.console import as_read
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.base.settings import Count, Name
 from fedsim.data.tables.settings import NO_TARGET
@@ -118,12 +119,15 @@ def as_in_a_paper(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 
 def _median(row: dict[Any, Any]) -> str:
     low, median, high = (row[name] for name in QUARTILES)
-    return "" if np.isnan(median) else f"{median:.5g} [{low:.5g}, {high:.5g}]"
+    return "" if np.isnan(median) else f"{as_read(median)} [{as_read(low)}, {as_read(high)}]"
 
 
 def _cell(row: dict[Any, Any]) -> str:
     if not np.isnan(row["mean"]):
-        return f"{row['mean']:.5g}" + ("" if np.isnan(row["std"]) else f" ± {row['std']:.3g}")
+        if not row["std"] > 0:
+            return as_read(row["mean"]) + " ± 0" * (row["std"] == 0)
+        digits = max(2 - int(np.floor(np.log10(row["std"]))), 0)
+        return f"{row['mean']:z,.{digits}f} ± {row['std']:,.{digits}f}"
     if row["suppressed"]:
         return "*"
     if np.isnan(row["share"]):

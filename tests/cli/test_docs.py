@@ -14,9 +14,9 @@ import pytest
 from fedsim.cli import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIALS = [ROOT / "docs/tutorial-analyst.md", ROOT / "docs/tutorial-researcher.md"]
-HAS_ITS_OWN_TEST = ROOT / "docs/tutorial-federation.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
+TUTORIALS = [ROOT / "docs/tutorials/analyst.md", ROOT / "docs/tutorials/researcher.md"]
+HAS_ITS_OWN_TEST = ROOT / "docs/tutorials/federation.md"
 BLOCK = re.compile(
     r"(?:^In `(?P<file>[^`]+)`[^\n]*\n\n)?^```(?P<language>\w+)\n(?P<code>.*?)^```"
     r"|^    (?P<command>fedsim (?:[^\n\\]|\\\n)+)",
@@ -39,8 +39,7 @@ def write_what_the_reader_has():
     exam = pd.DataFrame({"school": school, "standLRT": before, "normexam": after})
     exam.to_csv("exam.csv", index=False)
     exam.drop(columns="normexam").to_csv("new_pupils.csv", index=False)
-    women = {"district": school, "age": before, "urban": np.arange(160) % 2, "use": after > 0}
-    pd.DataFrame(women).to_csv("contraception.csv", index=False)
+    exec(BLOCK.search(TUTORIALS[0].read_text())["code"], {})  # the hospitals
     Path("my_models.py").write_text(OWN_MODULE)
 
 
@@ -54,6 +53,11 @@ def blocks(page):
     ]
 
 
+def form(text):
+    """Without the numbers, whose last digits depend on the machine, and without the spacing."""
+    return " ".join(re.sub(r"-?\d[\d.,]*", "0", text).split())
+
+
 def write_file(block):
     Path(block["file"]).parent.mkdir(parents=True, exist_ok=True)
     Path(block["file"]).write_text(block["code"])
@@ -65,7 +69,7 @@ def write_file(block):
     [page for page in PAGES if page != HAS_ITS_OWN_TEST and blocks(page)],
     ids=lambda page: page.name,
 )
-def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
+def test_what_a_page_shows_works(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if page not in TUTORIALS:  # those start from an empty folder
         write_what_the_reader_has()
@@ -78,6 +82,9 @@ def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
         else:
             words = shlex.split(block["command"].replace("\\\n", " "), comments=True)
             assert main(words[1:]) == 0, block["command"]
+            printed = form("".join(capsys.readouterr()))
+            if shown := re.match(r"\s*```text\n(.*?)```", block.string[block.end() :], re.DOTALL):
+                assert [line for line in shown[1].splitlines() if form(line) not in printed] == []
     for table in Path("runs").rglob("table.csv"):
         shown = table.with_name("report.html").read_text()
         assert all(f">{method}<" in shown for method in pd.read_csv(table)["method"])
@@ -99,10 +106,22 @@ def test_no_command_of_a_tutorial_is_skipped(page):
 def test_the_reference_is_current():
     script = runpy.run_path(str(ROOT / "scripts/reference.py"))
     current = script["PAGE"].read_text() == script["page"]()
-    assert current, "docs/reference.md is out of date. Run `python scripts/reference.py`."
+    assert current, "The reference is out of date. Run `python scripts/reference.py`."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_runs(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(path.parent)
+    monkeypatch.setattr(sys, "argv", [str(path)])
+    runpy.run_path(str(path), run_name="__main__")
+    assert any(Path("runs").rglob("summary.json"))
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page

@@ -1,7 +1,5 @@
 """A client's own term of the loss, and a strategy's own choice of clients."""
 
-import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,15 +12,11 @@ from torch.nn.functional import cosine_similarity
 import fedsim
 from tests.support import loops
 
-MANUAL = Path(__file__).parents[2] / "docs/extending.md"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_the_manuals_moon_equals_a_plain_loop(train, tmp_path, monkeypatch):
-    code = re.search(r"In `moon.py`:\n\n```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
-    assert len(code.splitlines()) < 25
-    (tmp_path / "moon.py").write_text(code)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "moon", raising=False)
+def test_the_examples_moon_equals_a_plain_loop(train, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
     net, data = loops.problem()
     x = loops.vector(net)
     last = dict.fromkeys(data, x)
@@ -40,7 +34,7 @@ def test_the_manuals_moon_equals_a_plain_loop(train, tmp_path, monkeypatch):
             last[name] = x + changes[name]
         x = x + loops.weighted_mean(changes, data)
     assert (x - loops.fedavg(net, data, 3)).abs().max() > 1e-3
-    loops.assert_ends_at(train(net, data, "rounds=3 strategy.client._target_=moon.Moon"), x)
+    loops.assert_ends_at(train(net, data, "rounds=3 strategy.client._target_=own_method.Moon"), x)
 
 
 @dataclass(kw_only=True)

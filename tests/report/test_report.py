@@ -349,6 +349,9 @@ def test_in_a_browser(mixture, personal, sweep, tmp_path):
             tab.set_viewport_size({"width": width, "height": 800})
             tab.emulate_media(media=media)
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            if width == 360:  # no table has to be scrolled sideways
+                boxes = "[...document.querySelectorAll('.scroll')]"
+                assert tab.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)")
         browser.close()
     assert [url for url in requests if not url.startswith("data:")] == [out.as_uri()]
     assert not complaints

@@ -1,4 +1,4 @@
-"""docs/tutorial-federation.md, followed block by block, with each member on a host of its own."""
+"""docs/tutorials/federation.md, followed block by block, with each member on a host of its own."""
 
 import re
 import shlex
@@ -13,7 +13,7 @@ import fedsim
 from tests.support.helpers import COMMAND, coefficients, wait_for
 from tests.support.hosts import SERVER, Hosts
 
-PAGE = Path(__file__).parents[2] / "docs/tutorial-federation.md"
+PAGE = Path(__file__).parents[2] / "docs/tutorials/federation.md"
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SITES = ["north", "south", "west"]
 OWN_TERMINAL = ("fedsim cluster server", "fedsim cluster node", "fedsim run")

@@ -186,7 +186,7 @@ def test_a_site_takes_only_conditions_that_it_can_judge(tmp_path, monkeypatch):
 
 
 def test_the_analysts_tutorial_runs_at_sites_as_it_does_in_a_simulation(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/tutorial-analyst.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/tutorials/analyst.md").read_text()
     making, script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(making + script, simulated := {})

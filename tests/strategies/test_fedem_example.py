@@ -16,7 +16,7 @@ PUBLIC = "data.public={" + ",".join(f"{name}:{{center:1,scale:2}}" for name in "
 
 def printed_rows(text, term):
     rows = re.findall(rf"^ *\d+ +{re.escape(term)} +(.*)$", text, re.MULTILINE)
-    return np.array([row.replace("<2e-16", "0").split() for row in rows], float)
+    return np.array([row.replace("<0.0001", "0").split() for row in rows], float)
 
 
 def test_the_example_ends_without_a_warning_and_shows_life_expectancies(run, capsys, tmp_path):

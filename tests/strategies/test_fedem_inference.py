@@ -185,7 +185,7 @@ def test_refusals(run, tmp_path, family, words, message):
 
 
 def covered(family, seed, folder):
-    """Whether each coefficient's interval holds the truth, or NaN. docs/fedem.md has 200 seeds."""
+    """Whether each coefficient's interval holds the truth, or NaN."""
     data = save(generated(family, seed, clients=200), folder)
     method = connected(data, TWO, f"strategy.family={family} seed={seed}")
     state = method.initial_state()

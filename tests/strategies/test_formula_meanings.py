@@ -61,7 +61,7 @@ def test_a_ratio_stands_beside_its_own_interval(fit, capsys):
 
 def test_a_tiny_p_value_is_never_zero(fit, capsys):
     assert 0 < fit("y ~ x").coefficients["p_value"][1] < 1e-300
-    assert "<2e-16" in capsys.readouterr().out
+    assert "<0.0001" in capsys.readouterr().out
 
 
 def test_conditions_follow_the_logic_of_missing_cells(fit):

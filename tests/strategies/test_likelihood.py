@@ -17,7 +17,7 @@ from fedsim.stats import cox
 from tests.support.secure import SITES, assert_only_masks, make_cluster
 from tests.support.sites import Wire, configure
 
-MANUAL = (Path(__file__).parents[2] / "docs/regression.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/guides/regression.md").read_text()
 PROBIT = re.search(r"In `probit.py`:\n\n```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 OTHERS = """
 import numpy as np
