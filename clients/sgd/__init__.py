@@ -6,6 +6,7 @@ from typing import Literal
 from fedsim.base.settings import Count, NonNegative, Positive
 from fedsim.method.client import Client, mean_change
 from fedsim.method.declaration import Declaration
+from fedsim.privacy.settings import TRAIN
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.optimum import newton_sums
@@ -54,5 +55,14 @@ class FedAvgClient(LocalSgd):
     clip: Positive | Literal["auto", "adaptive"] | None
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        clip = None if isinstance(self.clip, str) else self.clip
-        return mean_change(self, request["parameters"], cohort, how=self, clip=clip)
+        return mean_change(self, request["parameters"], cohort, how=self, clip=self._fixed_clip)
+
+    def numbers_per_client(self, request: Request) -> int:
+        """Changes that go straight into a running sum take no room."""
+        is_summed = not (self.site.private or self.site.door.takes_updates or self._fixed_clip)
+        is_plain = type(self) is FedAvgClient and request.phase == TRAIN
+        return 1 if is_summed and is_plain else self.site.model.size
+
+    @property
+    def _fixed_clip(self) -> float | None:
+        return None if isinstance(self.clip, str) else self.clip

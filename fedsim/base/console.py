@@ -100,8 +100,8 @@ def as_read(value: Any) -> str:
     """A table's cell for people: five digits, and an exponent only where it saves many zeros."""
     if not isinstance(value, float | np.floating):
         return "" if value is None or value is pd.NA else str(value)
-    if 1e-7 <= abs(value) < 1e12:
-        digits = 5 if abs(value) < 1e5 else len(f"{abs(value):.0f}")
+    if 1e-7 <= (size := abs(float(value))) < 1e12:
+        digits = 5 if size < 1e5 else len(f"{size:.0f}")
         return np.format_float_positional(value, digits, fractional=False, trim="-")
     return "" if np.isnan(value) else f"{value + 0:.5g}"
 

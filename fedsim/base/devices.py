@@ -1,5 +1,6 @@
 """Where torch computes, and its random numbers there."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,7 @@ def pick_device(name: str) -> torch.device:
         return CPU
     if not torch.cuda.is_available():
         raise InputError("device=cuda, but torch finds no GPU. Use device=cpu or device=auto.")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with this
     if fault := _fault():
         problem = f"This build of torch can't run on the GPU ({fault})."
         if name == "cuda":
@@ -27,6 +29,9 @@ def pick_device(name: str) -> torch.device:
     # TF32 has too few digits to pass the trials of the fast paths, and a seed must fix the result.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    # Or `index_add` and `scatter_add`, as for tokens' embeddings, would add in any order.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -59,11 +64,13 @@ def global_generator(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Modules draw from torch's global generator, so key it for a while and then put it back."""
-    generator = global_generator(device)
-    before = generator.get_state()
-    generator.manual_seed(seed)
+    """Keys torch's global generators for a while. torchvision always draws from the CPU's."""
+    generators = [global_generator(each) for each in {CPU, device}]
+    before = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
     try:
         yield
     finally:
-        generator.set_state(before)
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)

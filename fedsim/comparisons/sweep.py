@@ -84,7 +84,8 @@ def _score_for_callbacks(run: Run) -> float | None:
     """On the validation rows, or else on the test rows or the training rows."""
     name = scoring.usual_metric(run).removeprefix("train_").removeprefix("test_")
     names = (f"{part}_{name}" for part in ("validation", "test", "train"))
-    return next((scoring.score(run, each) for each in names if scoring.is_given(run, each)), None)
+    given = (each for each in names if each in run.summary["metrics"])
+    return next((scoring.score(run, each) for each in given), None)
 
 
 def _score(run: Run, metric: str | None, direction: str) -> float:

@@ -48,7 +48,7 @@ def check_divergence(
         progress.fruitless_rounds = progress.fruitless_rounds + 1 if fruitless else 0
     offset = schema.target_mean - schema.target_center
     usual_loss = (schema.target_variance + offset**2) / schema.target_scale**2 or 1
-    largest = np.abs(parameters).max()
+    largest = np.maximum(parameters.max(), -parameters.min())
     if not largest <= DIVERGED_PARAMETER * usual_loss**0.5:
         sign = f"a parameter reached {largest:.3g}"
     elif not line.get("train_loss", 0) <= DIVERGED_LOSS * usual_loss:

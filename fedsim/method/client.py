@@ -30,14 +30,11 @@ from fedsim.protocol.messages import (
     merge,
     split_rows,
 )
-from fedsim.protocol.state import ClientStates, Cohort
+from fedsim.protocol.state import COHORT_NUMBERS, ClientStates, Cohort
 from fedsim.training.settings import Sgd
 
 if TYPE_CHECKING:
     from fedsim.training.trainer import Trainer
-
-
-COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
 
 
 class Client(NumPyClient):
@@ -144,7 +141,7 @@ class Client(NumPyClient):
         order = np.argsort(-cohort.sizes, kind="stable") if self.largest_first else None
         step = max(1, COHORT_NUMBERS // self.numbers_per_client(request))
         # No trial proves that code keeps units apart, so where it matters it gets them apart.
-        foreign_model = door.protects and not model.vetted
+        foreign_model = door.protects and not self.site.keeps_units_apart
         foreign_client = door.protects and not is_built_in(self)
         if (foreign_model or foreign_client) and door.clips(request.phase):
             step = 1
@@ -219,7 +216,9 @@ def mean_change(
         if np.isfinite(total).all() and np.isfinite(losses).all():
             weight, loss = cohort.sizes.sum(), cohort.sizes @ losses
             return Reply({"update": total, "weight": weight, "loss": loss, "non_finite": 0})
-        return _weighted(*trainer.sgd(start, cohort, how), cohort.sizes)  # to find whose
+        step = max(1, COHORT_NUMBERS // site.model.size)  # again, to find whose
+        chunks = (cohort[first : first + step] for first in range(0, len(cohort), step))
+        return merge(_weighted(*trainer.sgd(start, each, how), each.sizes) for each in chunks)
     changes, losses = trainer.sgd(start, cohort, how)
     lengths = clipping.clip(changes[:, : site.model.trainable], clip)
     losses[~np.isfinite(lengths)] = np.nan

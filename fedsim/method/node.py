@@ -72,7 +72,7 @@ class PrivateEvaluation(Client):
     def _chunks(self, request: Request, cohort: Cohort) -> Iterator[Reply]:
         site = self.site
         # As in training, code that isn't fedsim's own sees one unit at a time.
-        apart = site.door.protects and not (site.model.vetted and is_built_in(self._client))
+        apart = site.door.protects and not (site.keeps_units_apart and is_built_in(self._client))
         measure = self._scales if request.phase == SCALES else self._scores
         step = 1 if apart else len(cohort)
         for part in (slice(first, first + step) for first in range(0, len(cohort), step)):
@@ -126,7 +126,7 @@ class PrivateEvaluation(Client):
             return model.own_outputs(own, rows.x, rows.sizes)
         outputs = []
         for x in (rows.x[row : row + 1] for row in range(len(rows.x))) if by_row else [rows.x]:
-            if not model.vetted:
+            if not self.site.keeps_units_apart:
                 model.network.forget(strict=True)
             outputs.append(model.outputs(shared if own is None else own[0], x))
         return np.concatenate(outputs)

@@ -101,6 +101,15 @@ class NodeData:
     def train(self) -> Rows:
         return self.parts["train"]
 
+    @property
+    def keeps_units_apart(self) -> bool:
+        """Whether the model may take many units at once where the noise is real."""
+        if self.model.vetted:
+            return True
+        from fedsim.training.trial import keeps_units_apart
+
+        return keeps_units_apart(self.model.network)
+
     def trainer_for(self, rows: Rows) -> "Trainer":
         from fedsim.training.trainer import Trainer
 

@@ -1,10 +1,12 @@
 """Any torch module as a Model."""
 
+import copy
 import ctypes
 import inspect
 import platform
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -28,6 +30,7 @@ from fedsim.models.objective import Head, Objective, Scale
 from fedsim.models.probing import Effects, Inputs, ModuleState, refuse_lost_changes
 from fedsim.models.trials import TRIAL_ROWS, Mixing, Trials
 
+LORA = "fedsim.models.text.Lora"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -250,6 +253,35 @@ class Network(Model):
     def vetted(self) -> bool:
         return is_built_in(self.name)
 
+    @property
+    def has_known_encoder(self) -> bool:
+        """Whether it is `model=lora` on an encoder of transformers that keeps rows apart."""
+        return self.name == LORA and bool(self.module.is_known) and not isolation.has_global_hooks()
+
+    def with_module(self, module: nn.Module, inputs: Inputs) -> "Network":
+        """For a module that has the same vector and outputs, but takes other inputs."""
+        other = copy.copy(self)
+        other.module, other.inputs, other.kernels = module, inputs, {}
+        other.numbers_per_row = probing.measure(module, inputs)[0]
+        vars(other).pop("_holders", None)
+        return other
+
+    def move(self, device: torch.device) -> None:
+        self.device = device
+        self.module.to(device)
+
+    @contextmanager
+    def on_cpu(self) -> Iterator[None]:
+        """For trials, which leave no trace. On a card, one bad index would end the process."""
+        device = self.device
+        self.move(CPU)
+        try:
+            yield
+        finally:
+            self.move(device)
+            self.load(self.shared(self.initial))
+            self.module.zero_grad()
+
     def forget(self, strict: bool = False) -> None:
         """Puts back what the module keeps outside the vector. Once `strict`, it stays so."""
         if self._start is None or (strict and not self._start.strict):
@@ -263,6 +295,13 @@ class Network(Model):
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
+
+    def shared(self, array: np.ndarray) -> Tensor:
+        """As `tensor`, only to be read: a large array isn't copied."""
+        if array.size < CHUNK or array.dtype != np.float32 or min(array.strides) < 0:
+            return self.tensor(array)
+        with warnings.catch_warnings(action="ignore"):  # of an array that is read-only
+            return torch.from_numpy(array).to(self.device)
 
     def rows(self, x: np.ndarray) -> Tensor:
         """Encoded rows, in the type that the module takes. It may share their memory."""
@@ -345,7 +384,7 @@ class Network(Model):
         self, parameters: np.ndarray, x: np.ndarray, rows: int | None = None
     ) -> Iterator[tuple[slice, Any]]:
         """What the module gives for the rows, as it is evaluated."""
-        self.load(self.tensor(parameters))
+        self.load(self.shared(parameters))
         self.module.eval()
         step = rows or max(
             TRIAL_ROWS if self.batched_scores else 1, self.chunk // self.numbers_per_row

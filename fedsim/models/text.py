@@ -1,13 +1,19 @@
 """Fine-tuning a pretrained text encoder."""
 
+import copy
+from typing import Any
+
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from fedsim.base.errors import InputError
 from fedsim.base.settings import Count
-from fedsim.data.tables.encoder import Encoder, find
+from fedsim.data.tables.encoder import Encoder, find, pooled, real_tokens
 
 QUERIES_AND_VALUES = {"query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj"}
+# Stacks of plain layers, in which no text acts on another. A mixture of experts might let it.
+KNOWN = {"bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta"}
 # Of the embedding that the head sees. With it, one rate suits the head and the adapters.
 LENGTH = 8.0
 
@@ -55,9 +61,48 @@ class Lora(nn.Module):
                 module.p = 0.0
         self.head = nn.Linear(self.encoder.width, outputs)
         nn.init.zeros_(self.head.weight)
+        self.is_known = self.encoder.body.config.model_type in KNOWN
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(LENGTH * normalize(self.encoder(x)))
+
+    def halves(self) -> tuple[nn.Module, nn.Module]:
+        """The layers below the first adapter, and the rest. They share this module's weights."""
+        lower, upper = (
+            copy.deepcopy(self, {id(p): p for p in self.parameters()}) for _ in range(2)
+        )
+        below, above = (
+            next(m for m in each.modules() if type(m) is nn.ModuleList) for each in (lower, upper)
+        )
+        first = [any(p.requires_grad for p in layer.parameters()) for layer in above].index(True)
+        adapted = dict(list(above.named_children())[first:])
+        del below[first:]
+        above._modules = {**adapted}  # under their old numbers, which name their weights
+        lower.encoder.__class__, upper.encoder.__class__ = _Lower, _Upper
+        upper.encoder.body.embeddings = _AsGiven()
+        return lower.encoder, upper
+
+
+class _Lower(Encoder):
+    """For each token, whether it is padding, and then its state."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        states = self.states(x, real_tokens(x[:, 1]))
+        return torch.cat(
+            [x[:, 1, :, None], pad(states, (0, 0, 0, x.shape[2] - states.shape[1]))], 2
+        )
+
+
+class _Upper(Encoder):
+    def forward(self, x: Tensor) -> Tensor:
+        mask = real_tokens(x[:, :, 0])
+        given = x[:, : mask.shape[1], 1:].contiguous()
+        return pooled(self.body(inputs_embeds=given, attention_mask=mask).last_hidden_state, mask)
+
+
+class _AsGiven(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return next(t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.dim() == 3)
 
 
 class Adapted(nn.Module):

@@ -190,9 +190,21 @@ def to_record(arrays: Mapping[str, Any]) -> ArrayRecord:
     record = ArrayRecord()
     for name, value in arrays.items():
         array = np.asarray(value, order="C")
-        data = _npy_header(array.dtype.str, array.shape) + array.reshape(-1).view(np.uint8).data
+        data = _as_npy(array)
         record[name] = Array(_name(array.dtype), array.shape, "numpy.ndarray", data)
     return record
+
+
+def _as_npy(array: np.ndarray) -> bytes:
+    """One that `from_record` gave still lies in its bytes, and needs no copy."""
+    header, source = _npy_header(array.dtype.str, array.shape), getattr(array.base, "base", None)
+    if (
+        type(source) is bytes
+        and len(source) == len(header) + array.nbytes
+        and source.startswith(header)
+    ):
+        return source
+    return header + array.reshape(-1).view(np.uint8).data
 
 
 def from_record(record: ArrayRecord) -> Arrays:

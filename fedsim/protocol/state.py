@@ -211,6 +211,8 @@ def refuse_without_room(needed: int, folder: Path) -> None:
 
 # -- The clients that a node computes together.
 
+COHORT_NUMBERS = 2**23 - 2**10  # in a chunk; as float32, just under what the allocator reuses
+
 
 @dataclass(frozen=True)
 class Cohort:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedsim.base.devices import chunk_size
 from fedsim.data.rows import CHUNK
 from fedsim.models.network import Network, Stack
-from fedsim.protocol.state import Cohort
+from fedsim.protocol.state import COHORT_NUMBERS, Cohort
 from fedsim.training import optimisers
 from fedsim.training.layers import (
     BATCHED_LAYERS,
@@ -105,6 +105,7 @@ class BatchedLoop:
         self._kernel, self._network, self._feed = kernel, kernel.network, feed
         self._chunk = kernel.chunks * chunk_size(kernel.network.device, CHUNK)
         self._plain = PlainLoop(kernel.network, feed)
+        self._most_clients = chunk_size(self._network.device, COHORT_NUMBERS) // self._network.size
 
     def sgd(
         self,
@@ -125,30 +126,34 @@ class BatchedLoop:
                 continue
             anchors = network.stack(starts[part])
             extra = [] if correction is None else network.stack(correction[part])
-            ends, losses[part] = self._descend(anchors, group, hyperparameters, extra)
+            ends, losses[part] = self._descend(anchors, group, hyperparameters, extra, [])
             into = network.stack(changes[part])
             for end, anchor, change in zip(ends, anchors, into, strict=True):
                 torch.sub(end, anchor, out=change)
         return changes, losses
 
-    def summed_sgd(
-        self, start: Tensor, cohort: Cohort, hyperparameters: Hyperparameters
-    ) -> tuple[Tensor, np.ndarray]:
-        """As `sgd`, but the changes are only summed, each times its client's rows."""
-        network = self._network
-        total, losses = torch.zeros_like(start), np.zeros(len(cohort))
+    def add_sgd(
+        self, start: Tensor, cohort: Cohort, hyperparameters: Hyperparameters, total: Tensor
+    ) -> np.ndarray:
+        """As `sgd`, but each change is only added to the total, times its client's rows."""
+        network, losses, ends = self._network, np.zeros(len(cohort)), Stack()
         for part, group in self._groups(cohort, hyperparameters.batch_size):
-            starts, sizes = start.expand(len(group), -1), network.tensor(group.sizes)
             if self._is_for_the_loop(group):
-                changes, losses[part] = self._plain.sgd(starts, group, hyperparameters, None)
-                total.addmv_(changes.T, sizes)
+                losses[part] = self._plain.add_sgd(start, group, hyperparameters, total)
                 continue
-            anchors = network.stack(starts)
-            ends, losses[part] = self._descend(anchors, group, hyperparameters, [])
+            anchors, sizes = (
+                network.stack(start.expand(len(group), -1)),
+                network.tensor(group.sizes),
+            )
+            ends, losses[part] = self._descend(anchors, group, hyperparameters, [], ends)
             into = network.views(total).values()
             for end, anchor, tensor in zip(ends, anchors, into, strict=True):
-                tensor.view(-1).addmv_(end.sub_(anchor).view(len(group), -1).T, sizes)
-        return total, losses
+                changes = end.sub_(anchor).view(len(group), -1)
+                if len(group) == 1:  # at which addmv is slow
+                    tensor.view(-1).add_(changes[0], alpha=int(group.sizes[0]))
+                else:
+                    tensor.view(-1).addmv_(changes.T, sizes)
+        return losses
 
     def gradients(
         self, points: Tensor, cohort: Cohort, batch_size: int | None, step: int
@@ -183,10 +188,18 @@ class BatchedLoop:
             tensor[lone] = rows
 
     def _descend(
-        self, anchors: Stack, group: Cohort, hyperparameters: Hyperparameters, correction: Stack
+        self,
+        anchors: Stack,
+        group: Cohort,
+        hyperparameters: Hyperparameters,
+        correction: Stack,
+        spare: Stack,
     ) -> tuple[Stack, np.ndarray]:
+        """`spare` is an earlier result, whose memory it may use: fresh pages are slow."""
         # Each tensor in a block of its own, as baddbmm is three times slower on views.
-        own = [self._network.empty(anchor.shape).copy_(anchor) for anchor in anchors]
+        if not spare or len(spare[0]) != len(group):
+            spare = [self._network.empty(anchor.shape) for anchor in anchors]
+        own = [room.copy_(anchor) for room, anchor in zip(spare, anchors, strict=True)]
         trained = own[: self._network.trainable_tensors]
         optimiser = (
             None if hyperparameters.is_plain_sgd else optimisers.for_many(hyperparameters, trained)
@@ -226,7 +239,8 @@ class BatchedLoop:
             numbers = widths[first] * self._network.numbers_per_row + cohort.sizes[first]
             half_as_wide = np.searchsorted(-widths, -(widths[first] // 2))
             alike = half_as_wide if widths[first] > FREE_PADDING else len(widths)
-            part = slice(first, min(int(alike), first + max(1, self._chunk // int(numbers))))
+            most = min(self._chunk // int(numbers), self._most_clients)
+            part = slice(first, min(int(alike), first + max(1, most)))
             yield part, cohort[part]
             first = part.stop
 
@@ -373,5 +387,5 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for child in module:
             yield from _layers(child)
-    else:
+    elif type(module) is not nn.Identity:
         yield module

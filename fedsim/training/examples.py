@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fedsim.base.devices import seeded
+from fedsim.base.devices import CPU, seeded
 from fedsim.base.errors import InputError, listed
 from fedsim.models.network import Network
 from fedsim.training.factored import Block, Factored, Formed
@@ -42,10 +42,10 @@ class PerExample:
 
     def __init__(self, network: Network, layout: torch.memory_format) -> None:
         self._network, self._layout = network, layout
-        self._module = copy.deepcopy(network.module).train().to(memory_format=layout)
-        self._parameters = [p for p in self._module.parameters() if p.requires_grad]
+        self.module = copy.deepcopy(network.module).train().to(memory_format=layout)
+        self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._calls: list[tuple[nn.Module, Tensor, GradientEdge]] = []
-        for layer in self._module.modules():
+        for layer in self.module.modules():
             if any(p.requires_grad for p in layer.parameters(recurse=False)):
                 layer.register_forward_hook(self._keep)
 
@@ -61,10 +61,10 @@ class PerExample:
         )
 
         network, self._calls = self._network, []
-        values = network.views(network.tensor(at)).values()
+        values = network.views(network.shared(at)).values()
         for parameter, value in zip(self._parameters, values, strict=False):
             parameter.data = value.to(memory_format=self._layout) if value.dim() == 4 else value
-        losses = network.objective.losses(self._module(x), y)
+        losses = network.objective.losses(self.module(x), y)
         calls, self._calls = self._calls, []
         output_gradients = torch.autograd.grad(losses.sum(), [edge for _, _, edge in calls])
         uses: dict[Tensor, list[Block]] = defaultdict(list)
@@ -82,11 +82,14 @@ class PerExample:
 def per_example(network: Network) -> PerExample | None:
     """For a module that can be batched. None unless a trial gives the plain loop's gradients."""
     if "per_example" not in network.kernels:
-        usable = choose_path(network).keeps_rows_apart and not network.has_penalty
-        usable = usable and not any(map(_has_no_formula, network.module.modules()))
-        with seeded(0, network.device):
-            network.kernels["per_example"] = _tried(network) if usable else None
-        network.load(network.tensor(network.initial))
+        usable = network.has_known_encoder or choose_path(network).keeps_rows_apart
+        lacks = network.has_penalty or any(map(_has_no_formula, network.module.modules()))
+        with network.on_cpu(), seeded(0, CPU):
+            found = network.kernels["per_example"] = (
+                _tried(network) if usable and not lacks else None
+            )
+        if found is not None:
+            found.module.to(network.device)
     return network.kernels["per_example"]
 
 
@@ -94,7 +97,7 @@ def _has_no_formula(layer: nn.Module) -> bool:
     """What a trial could miss. Dropout here would not be keyed."""
     if isinstance(layer, nn.Embedding):
         return bool(type(layer) is not nn.Embedding or layer.max_norm or layer.scale_grad_by_freq)
-    return isinstance(layer, nn.modules.dropout._DropoutNd)
+    return isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
 
 
 def _tried(network: Network) -> PerExample | None:

@@ -3,8 +3,8 @@
 It runs every module that fedsim accepts, and the faster paths are checked against it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,22 +36,30 @@ class Batch:
     real_rows: list[int]
     seeds: list[int]
 
+    def with_inputs(self, x: Tensor) -> "Batch":
+        return replace(self, x=x)
+
 
 class Feed:
-    def __init__(self, network: Network, rows: Rows, transform: Transform | None) -> None:
-        self._network, self.transform = network, transform
-        self.x = rows.x if isinstance(rows.x, LazyRows) else network.rows(rows.x)
-        self.y = network.labels(rows.y)
+    def __init__(
+        self, network: Network, rows: Rows, transform: Transform | None, x: Tensor | None = None
+    ) -> None:
+        """`x` takes the place of the rows' own inputs."""
+        self.network, self.transform, self.y = network, transform, network.labels(rows.y)
+        self.x: Any = x
+        if x is None:
+            self.x = rows.x if isinstance(rows.x, LazyRows) else network.rows(rows.x)
+
+    def inputs(self, rows: np.ndarray) -> Tensor:
+        if isinstance(self.x, LazyRows):
+            return self.network.rows(self.x[rows])
+        room = (len(rows), *self.x.shape[1:])
+        x = self.network.empty(room) if self.x.is_floating_point() else self.x.new_empty(room)
+        return torch.index_select(self.x, 0, upload(rows, x.device), out=x)
 
     def batch(self, draw: Draw) -> Batch:
         index, shape = upload(draw.rows.ravel(), self.y.device), draw.rows.shape
-        room = (len(index), *self.x.shape[1:])
-        if isinstance(self.x, LazyRows):
-            x = self._network.rows(self.x[draw.rows.ravel()])
-        else:
-            x = self._network.empty(room) if self.x.is_floating_point() else self.x.new_empty(room)
-            torch.index_select(self.x, 0, index, out=x)
-        x = x.view(*shape, *room[1:])
+        x = self.inputs(draw.rows.ravel()).unflatten(0, shape)
         y = self.y.index_select(0, index).view(*shape, *self.y.shape[1:])
         weights = upload(draw.weights, self.y.device)
         batch = Batch(x, y, weights, draw.counts.tolist(), draw.seeds)
@@ -111,29 +119,55 @@ class PlainLoop:
         network = self._network
         changes, losses = network.empty(starts.shape), np.zeros(len(cohort))
         for client, start in enumerate(starts):
-            parameters = network.load(start)[: network.trainable_tensors]
-            optimiser, seen = optimisers.for_one(hyperparameters, parameters), 0
-            anchors = network.views(start).values()
-            extra = None if correction is None else network.views(correction[client]).values()
-            alone = cohort[client : client + 1]
-            term = hyperparameters.term and self._bound(hyperparameters.term, alone)
-            for draw in local_draws(alone, hyperparameters):
-                seen += draw.counts[0]
-                if (loss := self._backward(draw, term)) is None:
-                    continue
-                losses[client] += loss * draw.counts[0]
-                for weights, anchor in (
-                    zip(parameters, anchors, strict=False) if hyperparameters.mu else ()
-                ):
-                    _add_to_gradient(weights, hyperparameters.mu * (weights.detach() - anchor))
-                for weights, more in zip(parameters, extra or (), strict=False):
-                    _add_to_gradient(weights, more)
-                if hyperparameters.clip is not None:
-                    torch.nn.utils.clip_grad_norm_(parameters, hyperparameters.clip)
-                optimiser.step()
-            torch.sub(_flat(network.live()), start, out=changes[client])
-            losses[client] /= seen
+            extra = None if correction is None else correction[client]
+            losses[client] = self._descend(
+                start, cohort[client : client + 1], hyperparameters, extra
+            )
+            for end, anchor, change in self._beside(start, changes[client]):
+                torch.sub(end, anchor, out=change)
         return changes, losses
+
+    def add_sgd(
+        self, start: Tensor, cohort: Cohort, hyperparameters: Hyperparameters, total: Tensor
+    ) -> np.ndarray:
+        """As `sgd`, but each change is only added to the total, times its client's rows."""
+        losses = np.zeros(len(cohort))
+        for client, rows in enumerate(cohort.sizes.tolist()):
+            losses[client] = self._descend(
+                start, cohort[client : client + 1], hyperparameters, None
+            )
+            for end, anchor, tensor in self._beside(start, total):
+                tensor.add_(end - anchor, alpha=rows)
+        return losses
+
+    def _beside(self, *vectors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Each of the module's tensors, with its part of each vector."""
+        parts = (self._network.views(vector).values() for vector in vectors)
+        return zip(map(Tensor.detach, self._network.live()), *parts, strict=True)
+
+    def _descend(
+        self, start: Tensor, client: Cohort, how: Hyperparameters, correction: Tensor | None
+    ) -> float:
+        """Leaves the trained parameters in the module, and gives the mean loss."""
+        network = self._network
+        parameters = network.load(start)[: network.trainable_tensors]
+        optimiser, total, seen = optimisers.for_one(how, parameters), 0.0, 0
+        anchors = network.views(start).values() if how.mu else ()
+        extra = () if correction is None else network.views(correction).values()
+        term = how.term and self._bound(how.term, client)
+        for draw in local_draws(client, how):
+            seen += draw.counts[0]
+            if (loss := self._backward(draw, term)) is None:
+                continue
+            total += loss * draw.counts[0]
+            for weights, anchor in zip(parameters, anchors, strict=False):
+                _add_to_gradient(weights, how.mu * (weights.detach() - anchor))
+            for weights, more in zip(parameters, extra, strict=False):
+                _add_to_gradient(weights, more)
+            if how.clip is not None:
+                torch.nn.utils.clip_grad_norm_(parameters, how.clip)
+            optimiser.step()
+        return total / seen
 
     def gradients(
         self, points: Tensor, cohort: Cohort, batch_size: int | None, step: int
@@ -143,7 +177,7 @@ class PlainLoop:
             self._network.load(at)
             draw = next(draws(cohort[client : client + 1], batch_size, step, shuffle=True))
             losses[client] = self._backward(draw) or 0.0
-            gradients[client] = gradient_and_buffer_changes(self._network, at)
+            _take_gradient(self._network, at, gradients[client])
         return gradients, losses
 
     def _bound(self, term: Term, client: Cohort) -> BoundTerm:
@@ -205,7 +239,7 @@ def backward(
 
 def batch_gradients(network: Network, points: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """For each client, its gradient with its buffers' changes, and its loss. No penalty."""
-    gradients, losses = [], []
+    gradients, losses = torch.empty_like(points, memory_format=torch.contiguous_format), []
     for client, at in enumerate(points):
         one = slice(client, client + 1)
         network.load(at)
@@ -213,17 +247,23 @@ def batch_gradients(network: Network, points: Tensor, batch: Batch) -> tuple[Ten
         x, y, weights = batch.x[one].clone(), batch.y[one], batch.weights[one]
         own = Batch(x, y, weights, batch.real_rows[one], batch.seeds[one])
         losses.append(backward(network, own, penalised=False) or 0.0)
-        gradients.append(gradient_and_buffer_changes(network, at))
-    return torch.stack(gradients), points.new_tensor(losses)
+        _take_gradient(network, at, gradients[client])
+    return gradients, points.new_tensor(losses)
 
 
-def gradient_and_buffer_changes(network: Network, at: Tensor) -> Tensor:
-    """After a backward pass from the vector `at`."""
-    tensors, count = network.live(), network.trainable_tensors
-    gradients = [torch.zeros_like(t) if t.grad is None else t.grad for t in tensors[:count]]
-    vector = _flat([*gradients, *tensors[count:]])
-    vector[network.trainable :] -= at[network.trainable :]
-    return vector
+def _take_gradient(network: Network, at: Tensor, into: Tensor) -> None:
+    """After a backward pass from the vector `at`. The buffers' places get their changes."""
+    for place, (tensor, part) in enumerate(
+        zip(network.live(), network.views(into).values(), strict=True)
+    ):
+        if place >= network.trainable_tensors:
+            part.copy_(tensor.detach())
+        elif tensor.grad is None:
+            part.zero_()
+        else:
+            part.copy_(tensor.grad)
+            tensor.grad = None
+    into[network.trainable :] -= at[network.trainable :]
 
 
 def _put_back(network: Network, buffers: list[Tensor]) -> None:
@@ -233,7 +273,3 @@ def _put_back(network: Network, buffers: list[Tensor]) -> None:
 
 def _add_to_gradient(weights: Tensor, more: Tensor) -> None:
     weights.grad = more.clone() if weights.grad is None else weights.grad.add_(more)
-
-
-def _flat(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])

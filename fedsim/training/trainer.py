@@ -15,6 +15,7 @@ from fedsim.protocol.state import Cohort
 from fedsim.training.batched import BatchedLoop
 from fedsim.training.examples import PerExample, per_example
 from fedsim.training.frozen import FrozenCopies
+from fedsim.training.frozen_part import past_frozen_part
 from fedsim.training.plain import Feed, PlainLoop, Transform
 from fedsim.training.settings import (
     BufferChanges,
@@ -24,7 +25,7 @@ from fedsim.training.settings import (
     check_batch_size,
     draws,
 )
-from fedsim.training.trial import choose_path
+from fedsim.training.trial import choose_path, keeps_units_apart
 
 
 class Trainer:
@@ -45,13 +46,16 @@ class Trainer:
         """
         self._least_rows = least_rows
         self.network, self._rows, self._rounds = network, rows, rounds
+        self._batches = not protects or keeps_units_apart(network)
         self._feed = Feed(network, rows, transform)
-        self._kernel = choose_path(network, protects).kernel
         self._plain = PlainLoop(network, self._feed)
-        self._loop: PlainLoop | BatchedLoop = self._plain
+        if self._batches:
+            self._feed = past_frozen_part(self._feed, rows)
+        kernel = choose_path(self._feed.network).kernel if self._batches else None
+        self._loop: PlainLoop | BatchedLoop = PlainLoop(self._feed.network, self._feed)
+        if kernel is not None:
+            self._loop = BatchedLoop(kernel, self._feed)
         self._frozen: FrozenCopies | None = None
-        if self._kernel is not None:
-            self._loop = BatchedLoop(self._kernel, self._feed)
         self._buffers: BufferChanges | None = None
 
     def sgd(
@@ -134,11 +138,9 @@ class Trainer:
         self, start: np.ndarray, cohort: Cohort, how: Sgd
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `sgd`, but the changes are only summed, each times its client's rows."""
-        if isinstance(self._loop, PlainLoop):
-            changes, losses = self.sgd(start, cohort, how)
-            return np.einsum("c,cp->p", cohort.sizes.astype(changes.dtype), changes), losses
-        hyperparameters = self._hyperparameters(how, cohort)
-        total, losses = self._loop.summed_sgd(self._each(start, cohort)[0], cohort, hyperparameters)
+        hyperparameters, at = self._hyperparameters(how, cohort), self._each(start, cohort)[0]
+        total = self.network.empty(at.shape).zero_()
+        losses = self._loop.add_sgd(at, cohort, hyperparameters, total)
         return total.cpu().numpy(), losses
 
     def gradients(
@@ -202,7 +204,7 @@ class Trainer:
 
     @property
     def _examples(self) -> PerExample | None:
-        return None if self._kernel is None else per_example(self.network)
+        return per_example(self._feed.network) if self._batches else None
 
     @contextmanager
     def following_buffers(self) -> Iterator[BufferChanges]:
@@ -219,4 +221,4 @@ class Trainer:
     def _each(self, vectors: np.ndarray, cohort: Cohort) -> Tensor:
         if np.any(np.diff(cohort.sizes) > 0):
             raise ValueError("The trainer needs a cohort with its largest clients first.")
-        return self.network.tensor(vectors).expand(len(cohort), -1)
+        return self.network.shared(vectors).expand(len(cohort), -1)

@@ -2,18 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fedsim.base.devices import seeded
+from fedsim.base.devices import CPU, seeded
 from fedsim.data.rows import CHUNK
-from fedsim.models import probing
+from fedsim.models import probing, sealing
 from fedsim.models.isolation import has_global_hooks
 from fedsim.models.network import Network
 from fedsim.training import plain
@@ -21,149 +20,7 @@ from fedsim.training.batched import BatchedKernel, DenseKernel, Kernel
 from fedsim.training.layers import has_batched_form
 from fedsim.training.mapped import MappedKernel
 from fedsim.training.plain import Batch
-
-# -- Showing that a `forward` treats rows one by one, from the operations that it runs.
-#
-# Many clients' rows can then pass through it together. An operation that isn't listed here counts
-# as one that mixes rows, and so does any branch on a row's values.
-
-
-def _names(text: str) -> set[str]:
-    return set(text.split())
-
-
-ROWS = 13  # so that few other axes are as long
-ABOUT_A_TENSOR = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
-ELEMENTWISE = _names(
-    """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv true_divide
-    pow rpow neg abs sign square sqrt rsqrt reciprocal exp expm1 log log1p log2 sin cos erf floor
-    ceil round clamp clip clamp_min clamp_max minimum maximum where masked_fill nan_to_num eq ne lt
-    le gt ge and or invert logical_not relu relu6 leaky_relu elu selu celu gelu silu mish tanh
-    sigmoid softplus softsign hardtanh hardswish hardsigmoid logsigmoid log_sigmoid threshold clone
-    contiguous detach to float long bool int double type_as zeros_like ones_like full_like
-    binary_cross_entropy_with_logits mse_loss l1_loss smooth_l1_loss huber_loss"""
-)
-# These change the first axis's length if they act along it.
-BY_SHAPE = _names(
-    """get view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute
-    movedim expand expand_as cat concat stack chunk split unbind sum mean prod amax amin max min
-    argmax std var norm linalg_norm linalg_vector_norm logsumexp pad interpolate one_hot linear
-    conv1d conv2d layer_norm group_norm embedding max_pool1d max_pool2d avg_pool1d avg_pool2d
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d cross_entropy
-    nll_loss new_zeros new_ones new_full bmm"""
-)
-ALONG_AN_AXIS = {"softmax": 1, "log_softmax": 1, "cumsum": 1, "normalize": 2}  # where `dim` comes
-FILLED = {"zeros", "ones", "full"}
-
-
-class Mixes(Exception):
-    """With the reason, in words."""
-
-
-def row_mixing(network: Network, x: Tensor, y: Tensor) -> str | None:
-    """Why the module and its loss aren't known to keep ROWS rows apart, or None if they are."""
-    module, tracer = network.module.train(), _Tracer(network.module, x)
-    with ExitStack() as hooks:
-        for layer in module.modules():
-            hooks.enter_context(layer.register_forward_pre_hook(tracer.enter))
-            hooks.enter_context(layer.register_forward_hook(tracer.leave))
-        try:
-            with tracer:
-                outputs = module(x)
-                if network.objective.own_loss:
-                    tracer.layers.append(module)
-                    tracer.by_row[id(y)] = y
-                    network.objective.losses(outputs, y)
-        except Mixes as reason:
-            return f"{tracer.where} {reason}"
-        calls = tracer.calls
-        parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        loss = network.objective.losses(outputs, y).sum()
-        gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    if tracer.calls > calls:
-        return "it runs some layers again to find their gradients"
-    # torch.optim leaves such a parameter alone, where a gradient of zero would let it decay.
-    unused = [name for name, each in zip(parameters, gradients, strict=True) if each is None]
-    return f"{unused[0]} has no gradient" if unused else None
-
-
-def layer_name(name: str, layer: nn.Module) -> str:
-    return f"layer {name} ({type(layer).__name__})" if name else type(layer).__name__
-
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, x: Tensor) -> None:
-        super().__init__()
-        self._names = {layer: name for name, layer in module.named_modules()}
-        self._trained = {id(p) for p in module.parameters() if p.requires_grad}
-        self.by_row = {id(x): x}  # tensors that depend on the rows, kept so that no id comes twice
-        self.layers: list[nn.Module] = []  # those that are running, the innermost last
-        self.calls, self.where = 0, ""
-
-    def enter(self, layer: nn.Module, inputs: Any) -> None:
-        self.layers.append(layer)
-        self.calls += 1
-
-    def leave(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        self.layers.pop()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, layer = kwargs or {}, self.layers[-1]
-        name, self.where = func.__name__.strip("_"), layer_name(self._names[layer], layer)
-        if type(layer) in (nn.Dropout, nn.Dropout2d):  # batched with each client's own masks
-            name, kwargs = "clone", kwargs | {"training": False}
-        generator, result = torch.get_rng_state(), func(*args, **kwargs)
-        given, made = list(_tensors([args, kwargs])), list(_tensors(result))
-        if not torch.equal(generator, torch.get_rng_state()):
-            raise Mixes(f"draws random numbers with `{name}`")
-        if name in ABOUT_A_TENSOR and not made:
-            return result
-        rows = [each for each in given if id(each) in self.by_row]
-        weights = {id(each) for each in given} & self._trained
-        if weights - {id(p) for p in layer.parameters(recurse=False)}:
-            raise Mixes("uses another layer's parameters directly")
-        if not rows:
-            if weights or (name not in FILLED and any(ROWS in each.shape for each in made)):
-                raise Mixes(f"calls `{name}` on something other than the rows")
-            return result
-        if not torch.is_grad_enabled():
-            raise Mixes("has a gradient of its own making")
-        keeps_rows = made and all(each.shape[:1] == (ROWS,) for each in made)
-        in_place = any(each is given[0] and each is not rows[0] for each in made)
-        if in_place or not (keeps_rows and _acts_within_rows(name, args, kwargs, rows, made[0])):
-            raise Mixes(f"calls `{name}`, which isn't known to keep rows apart there")
-        self.by_row |= {id(each): each for each in made}
-        return result
-
-
-def _acts_within_rows(name: str, args: Any, kwargs: Any, rows: list[Tensor], made: Tensor) -> bool:
-    if name in ELEMENTWISE:  # or broadcasting would move the rows to another axis
-        return all(each.dim() == made.dim() for each in rows)
-    if name in ALONG_AN_AXIS:
-        place = ALONG_AN_AXIS[name]
-        axis = args[place] if len(args) > place else kwargs.get("dim")
-        return isinstance(axis, int) and axis % made.dim() != 0
-    if name == "getitem":
-        index = args[1] if isinstance(args[1], tuple) else (args[1],)
-        plain = all(isinstance(each, int | slice | type(...) | None) for each in index)
-        return plain and index[0] in (slice(None), ...)
-    if name == "matmul":
-        alike = len(rows) == 2 and rows[0].dim() == rows[1].dim() > 2
-        return alike or (rows[0] is args[0] and len(rows) == 1 and args[1].dim() <= 2)
-    return name in BY_SHAPE
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
-# -- The choice, and its trials.
+from fedsim.training.tracing import ROWS, layer_name, mixing_in, row_mixing
 
 # The fastest first. A `forward` that calls `view` on an image needs the ordinary layout.
 KERNELS: list[Callable[[Network], Kernel]] = [
@@ -177,6 +34,7 @@ NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # Past these, a step's time is its arithmetic, which torch's own layers do better.
 MOST_MAPPED_PER_ROW, MOST_MAPPED_PARAMETERS = 2**15, 2**17
+TRAINS_ALONE = 2**22  # parameters, from which a chunk has room for only one client
 
 
 @dataclass(frozen=True)
@@ -198,14 +56,50 @@ class TrainingPath:
 
 def choose_path(network: Network, protects: bool = False) -> TrainingPath:
     """It never depends on anyone's rows, so the server and all nodes choose alike."""
-    if protects and not network.vetted:
+    if protects and not keeps_units_apart(network):
         return TrainingPath(None, "real noise needs your own code to see one unit at a time")
     if "path" not in network.kernels:
-        with seeded(0, network.device):
-            network.kernels["path"] = _chosen(network)
-        network.load(network.tensor(network.initial))
-        network.module.zero_grad()
+        with network.on_cpu(), seeded(0, CPU):
+            path = network.kernels["path"] = _chosen(network)
+        if path.kernel is not None:
+            path.kernel.module.to(network.device)
     return network.kernels["path"]
+
+
+def keeps_units_apart(network: Network) -> bool:
+    """Whether real noise can rest on a batch's rows not acting on each other.
+
+    A trial of a user's code can't show that. So the code is sealed, and the record is traced.
+    """
+    if network.vetted or network.has_known_encoder:
+        return True
+    if "sealed" not in network.kernels:
+        with network.on_cpu(), seeded(0, CPU):
+            network.kernels = {"sealed": _sealed(network)}  # earlier kernels hold its own code
+    return network.kernels["sealed"]
+
+
+def _sealed(network: Network) -> bool:
+    module = network.module
+    if network.objective.own_loss or next(
+        chain(obstacles(network), _obstacles_by_layer(network)), ""
+    ):
+        return False
+    batch, point = trial_batch(network, 1, ROWS), trial_points(network, 1)
+
+    def behaviour() -> Tensor:
+        gradient, x = plain_gradients(network, point, batch), batch.x[0].clone()
+        return torch.cat([gradient[0], module.eval()(x).detach().flatten()])
+
+    with suppress(Exception):  # whatever the reason, it can take one unit at a time
+        before = behaviour()
+        sealing.seal(module)
+        is_same = torch.equal(before, behaviour())
+        mixes = mixing_in(module.eval(), batch.x[0].clone()) or _counts_rows(network, False)
+        if is_same and not (mixes or next(_obstacles_by_layer(network), "")):
+            return True
+    sealing.unseal(module)
+    return False
 
 
 def trial_batch(network: Network, clients: int, rows: int) -> Batch:
@@ -224,7 +118,7 @@ def plain_gradients(network: Network, points: Tensor, batch: Batch) -> Tensor:
 
 
 def _chosen(network: Network) -> TrainingPath:
-    if obstacle := next(_obstacles(network), None):
+    if obstacle := next(obstacles(network), None):
         return TrainingPath(None, obstacle)
     by_layer = next(_obstacles_by_layer(network), None)
     # A plain stack has no `forward` of its own to vouch for, and may hold BatchNorm.
@@ -241,7 +135,7 @@ def _chosen(network: Network) -> TrainingPath:
     return TrainingPath(kernel)
 
 
-def _obstacles(network: Network) -> Iterator[str]:
+def obstacles(network: Network) -> Iterator[str]:
     """To any kernel."""
     module, effects = network.module, network.effects
     if network.is_adapted:
@@ -281,10 +175,10 @@ def _obstacles_by_layer(network: Network) -> Iterator[str]:
             yield reason
 
 
-def _counts_rows(network: Network) -> str | None:
+def _counts_rows(network: Network, training: bool = True) -> str | None:
     """No trace shows a test such as `len(x) == 1`, so one row is tried in batches of many sizes."""
     most = int(np.clip(CHUNK // network.numbers_per_row, 2, BATCH_SIZES[-1]))
-    x, module = trial_batch(network, 1, most).x[0], network.module.train()
+    x, module = trial_batch(network, 1, most).x[0], network.module.train(training)
     with torch.no_grad(), _without_dropout(module):
         sizes = [size for size in BATCH_SIZES if size < most] + [most]
         alone, *others = (probing.first_tensor(module(x[:size].clone()))[0] for size in sizes)
@@ -296,15 +190,16 @@ def _counts_rows(network: Network) -> str | None:
 
 def _tried(network: Network, makers: list[Callable[[Network], Kernel]]) -> Kernel | None:
     """Two clients' gradients on random rows, with the dropout layers switched off."""
-    at, batch = _trial_points(network), trial_batch(network, 2, 4)
-    batch.weights[1, 3], batch.real_rows[1] = 0, 3
+    clients = 1 if network.size > TRAINS_ALONE else 2
+    at, batch = trial_points(network, clients), trial_batch(network, clients, 4)
+    batch.weights[-1, 3], batch.real_rows[-1] = 0, 3
     for make in makers:
         with suppress(Exception):  # whatever the reason, the loop can run what this can't
-            kernel, found = make(network), torch.zeros_like(at)
+            kernel = make(network)
             with _without_dropout(network.module), _without_dropout(kernel.module):
-                expected = plain_gradients(network, at, batch)
+                expected, found = plain_gradients(network, at, batch), torch.zeros_like(at)
                 kernel.add_gradients(network.stack(at), batch, network.stack(found), 1.0)
-            if _agree(network, found, expected):
+            if agree(network, found, expected):
                 return kernel
     return None
 
@@ -314,7 +209,7 @@ def _obstacle_to_mapping(network: Network) -> str | None:
     numbers = sum(each.numel() for each in network.module.parameters())
     if network.numbers_per_row > MOST_MAPPED_PER_ROW or numbers > MOST_MAPPED_PARAMETERS:
         return "it is too large to gain from `vmap`"
-    at, batch = _trial_points(network), trial_batch(network, 2, 4)
+    at, batch = trial_points(network, 2), trial_batch(network, 2, 4)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # it would loop
@@ -323,22 +218,26 @@ def _obstacle_to_mapping(network: Network) -> str | None:
     except Exception as error:  # whatever the reason, the loop can run what this can't
         reason = str(error).partition("\n")[0].partition(". ")[0].removeprefix("vmap: ")
         return f"`vmap` can't run it ({reason})"
-    if _agree(network, torch.cat([each.reshape(2, -1) for each in found], 1), expected):
+    if agree(network, torch.cat([each.reshape(2, -1) for each in found], 1), expected):
         return None
     return "`vmap` gives other gradients on trial rows"
 
 
-def _trial_points(network: Network) -> Tensor:
-    at, count = network.tensor(network.initial).repeat(2, 1), network.trainable
-    at[:, :count] *= 1 + 0.1 * torch.randn_like(at[:, :count])
-    at[:, :count] += 0.01 * torch.randn_like(at[:, :count])
+def trial_points(network: Network, clients: int) -> Tensor:
+    at = network.shared(network.initial).repeat(clients, 1)
+    for weights in network.stack(at)[: network.trainable_tensors]:
+        noise = torch.randn_like(weights)
+        weights.addcmul_(weights, noise, value=0.1).add_(noise.normal_(), alpha=0.01)
     return at
 
 
-def _agree(network: Network, found: Tensor, expected: Tensor) -> bool:
-    """The gradients, and on their own scale the buffers' changes."""
-    parts = np.s_[:, : network.trainable], np.s_[:, network.trainable :]
-    return all((found - expected)[part].norm() <= 1e-3 * expected[part].norm() for part in parts)
+def agree(network: Network, found: Tensor, expected: Tensor) -> bool:
+    """The gradients, and on their own scale the buffers' changes. `found` is used up."""
+    parts, gaps = (
+        (np.s_[:, : network.trainable], np.s_[:, network.trainable :]),
+        found.sub_(expected),
+    )
+    return all(gaps[part].norm() <= 1e-3 * expected[part].norm() for part in parts)
 
 
 @contextmanager

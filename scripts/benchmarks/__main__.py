@@ -14,7 +14,7 @@ from benchmarks.bench import Bench, Failure
 
 SECTIONS = (
     *("deployment", "secure", "pfl", "layers", "flower", "app"),
-    *("em", "mixed", "private", "ray", "csv", "sizes"),
+    *("em", "mixed", "private", "large", "ray", "csv", "sizes"),
 )
 
 

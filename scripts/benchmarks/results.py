@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Failure
+from benchmarks.machine import peak_gigabytes
 
 Tensors = dict[str, np.ndarray]
 
@@ -16,6 +17,7 @@ class Result:
     seconds: list[float]  # of each round
     tensors: Tensors = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
+    peak: float = field(default_factory=peak_gigabytes)  # of its process, until it was made
 
     @property
     def per_round(self) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 CLASSES, PIXELS, IMAGE = 10, 784, (1, 28, 28)
-HIDDEN, LR, BATCH = 128, 0.05, 10
+HIDDEN, WIDE, LR, BATCH = 128, 4096, 0.05, 10
 TOKENS, VOCABULARY, FEATURES = 20, 80, 20  # of the rows in the section `layers`
 CLIP, BETA = 1.0, 0.5  # of the clipping methods
 

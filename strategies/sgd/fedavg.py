@@ -44,7 +44,9 @@ class FedAvg(MayAdapt, Optimiser):
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
         direction, memory = self.direction(memory, total / weight)
-        return (1 - self.weight_decay) * x + self.server_lr * direction, memory
+        # A large model's time goes in passes over these vectors, so factors of 1 are skipped.
+        kept = (1 - self.weight_decay) * x if self.weight_decay else x
+        return kept + (direction if self.server_lr == 1 else self.server_lr * direction), memory
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,7 @@
 """Choosing a device."""
 
+import os
+
 import pytest
 import torch
 
@@ -34,8 +36,26 @@ def test_a_card_is_set_to_full_precision_and_to_repeat_itself(monkeypatch):
     cudnn = torch.backends.cudnn
     for flag, value in {"allow_tf32": True, "deterministic": False, "benchmark": True}.items():
         monkeypatch.setattr(cudnn, flag, value)
-    assert devices.pick_device("auto").type == "cuda"
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    try:
+        assert devices.pick_device("auto").type == "cuda"
+        assert torch.are_deterministic_algorithms_enabled()  # for `index_add` and `scatter_add`
+        assert os.environ.pop("CUBLAS_WORKSPACE_CONFIG") == ":4096:8"
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert (cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark) == (False, True, False)
+
+
+def test_on_a_card_the_cpus_generator_is_seeded_too(monkeypatch):
+    """torchvision's transforms draw from it, wherever the image is."""
+    own = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (own,))
+    before = torch.get_rng_state()
+    with devices.seeded(7, torch.device("cuda", 0)):
+        drawn = torch.rand(3), torch.rand(3, generator=own)
+    expected = torch.rand(3, generator=torch.Generator().manual_seed(7))
+    assert all(torch.equal(each, expected) for each in drawn)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.slow

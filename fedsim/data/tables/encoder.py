@@ -127,6 +127,17 @@ def tokenize(folder: Path, texts: list[str], max_tokens: int) -> np.ndarray:
     return rows
 
 
+def real_tokens(padding: Tensor) -> Tensor:
+    """The attention mask, up to the end of the longest text."""
+    real = padding < 1
+    real[:, 0] = True
+    return real[:, : int(real.any(0).nonzero().max()) + 1].long()
+
+
+def pooled(states: Tensor, mask: Tensor) -> Tensor:
+    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 class Encoder(nn.Module):
     """From the rows of `tokenize` to the mean of the last layer over each text's own tokens."""
 
@@ -147,13 +158,13 @@ class Encoder(nn.Module):
         self.width: int = self.body.config.hidden_size
 
     def forward(self, x: Tensor) -> Tensor:
+        mask = real_tokens(x[:, 1])
+        return pooled(self.states(x, mask), mask)
+
+    def states(self, x: Tensor, mask: Tensor) -> Tensor:
         # The core tries a module on zeros and random floats, so any numbers must do.
-        ids, real = x[:, 0].long().clamp(0, self.body.config.vocab_size - 1), x[:, 1] < 1
-        real[:, 0] = True
-        end = int(real.any(0).nonzero().max()) + 1
-        mask = real[:, :end].long()
-        states = self.body(input_ids=ids[:, :end], attention_mask=mask).last_hidden_state
-        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        ids = x[:, 0, : mask.shape[1]].long().clamp(0, self.body.config.vocab_size - 1)
+        return self.body(input_ids=ids, attention_mask=mask).last_hidden_state
 
     def embed(
         self, rows: np.ndarray, device: torch.device, tick: Callable[[float], None]

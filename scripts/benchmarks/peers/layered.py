@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from benchmarks.peers import networks
+from benchmarks.peers import large, networks
 from benchmarks.results import Result, Start, Tensors
 from benchmarks.workloads import BATCH, CLASSES, FEATURES, LR, TOKENS, VOCABULARY
 
@@ -50,10 +50,20 @@ def network(model: str, tensors: Tensors) -> nn.Module:
 
 
 def run(path: Path, model: str, start: Start) -> Result:
-    module, clients, seconds = network(model, start.tensors), networks.clients(path, model), []
-    own = {name: t for name, t in module.state_dict().items() if t.is_floating_point()}
+    return _fedavg(network(model, start.tensors), networks.clients(path, model), start, LR)
+
+
+def run_large(path: Path, model: str, start: Start, lr: float) -> Result:
+    module = large.network(model, path, start.tensors)
+    return _fedavg(module, networks.clients(path, model), start, lr)
+
+
+def _fedavg(
+    module: nn.Module, clients: list[tuple[Tensor, Tensor]], start: Start, lr: float
+) -> Result:
+    own, seconds = {name: module.state_dict()[name] for name in start.tensors}, []
     shared = {name: tensor.clone() for name, tensor in own.items()}
-    optimiser = torch.optim.SGD(module.parameters(), LR)
+    optimiser = torch.optim.SGD([p for p in module.parameters() if p.requires_grad], lr)
     for cohort in start.cohorts:
         began, rows = time.perf_counter(), sum(len(clients[client][1]) for client in cohort)
         mean = {name: torch.zeros_like(tensor) for name, tensor in own.items()}

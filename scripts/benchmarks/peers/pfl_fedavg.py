@@ -19,7 +19,7 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
-from benchmarks.peers import layered, networks
+from benchmarks.peers import large, layered, networks
 from benchmarks.results import Result, Start
 from benchmarks.workloads import BATCH, LR
 
@@ -54,7 +54,11 @@ def run_layered(path: Path, model: str, start: Start) -> Result:
     return _fedavg(layered.network(model, start.tensors), path, model, start)
 
 
-def _fedavg(network: nn.Module, path: Path, model: str, start: Start) -> Result:
+def run_large(path: Path, model: str, start: Start, lr: float) -> Result:
+    return _fedavg(large.network(model, path, start.tensors), path, model, start, lr)
+
+
+def _fedavg(network: nn.Module, path: Path, model: str, start: Start, lr: float = LR) -> Result:
     module, clock = Classifier(network), Clock()
     users = [Dataset(rows) for rows in networks.clients(path, model)]
     data = FederatedDataset(users.__getitem__, chain.from_iterable(start.cohorts).__next__)
@@ -68,7 +72,7 @@ def _fedavg(network: nn.Module, path: Path, model: str, start: Start) -> Result:
         backend=SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
         model=PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1)),
         model_train_params=NNTrainHyperParams(
-            local_learning_rate=LR, local_num_epochs=1, local_batch_size=BATCH
+            local_learning_rate=lr, local_num_epochs=1, local_batch_size=BATCH
         ),
         callbacks=[clock],
         send_metrics_to_platform=False,

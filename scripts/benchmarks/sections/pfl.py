@@ -10,7 +10,7 @@ from benchmarks.bench import THREADS, Bench, Failure, Worker
 from benchmarks.results import agree
 from benchmarks.workloads import W1, W2, W3, Workload
 
-AT_LEAST = {W1: 25, W2: 6, W3: 2}
+AT_LEAST = {W1: 25, W2: 6, W3: 3.5}
 UNEQUAL_AT_MOST = 1.5
 PYTHON = Path(sys.prefix, "pfl/bin/python")  # scripts/benchmark makes it
 

@@ -38,7 +38,7 @@ def _clip21(bench: Bench, ours: Worker, peer: Worker) -> list[str]:
         gaps.append(agree("Clip21-SGD2M", one.tensors, other.tensors, start.tensors))
         mine.append(one.per_round)
         theirs.append(other.per_round)
-    row = table.costs("Clip21-SGD2M against a hand-batched loop", mine, theirs, 1.25)
+    row = table.costs("Clip21-SGD2M against a hand-batched loop", mine, theirs, 1.2)
     return [*row, f"{max(gaps):.0e}"]
 
 
@@ -83,7 +83,7 @@ def _dp_sgd(bench: Bench, ours: Worker, peer: Worker, workload: Workload) -> lis
         gap = agree(name, end, exact.tensors, start)
         rows.append(
             [
-                *table.costs(name, mine, seconds, 0.8 if ghost and workload.model == "mlp" else 1),
+                *table.costs(name, mine, seconds, 0.9 if ghost and workload.model == "mlp" else 1),
                 f"{gap:.0e}",
             ]
         )

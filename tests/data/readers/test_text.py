@@ -19,6 +19,7 @@ from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
 from fedsim.data.tables.encoder import Encoder
 from fedsim.engine.study import start
+from fedsim.models import text as text_models
 from tests.support.helpers import tensors
 
 transformers = pytest.importorskip("transformers")
@@ -241,8 +242,8 @@ def test_private_lora_needs_no_other_keys_and_moves_only_its_own_weights(run, da
     result = run(data, words)
     assert result.summary["strategy"] == "dp_sgd"
     found = {
-        name.removeprefix("encoder.body.").replace(".frozen", ""): value
-        for name, value in tensors(result).items()
+        name.removeprefix("encoder.body.").replace(".frozen", ""): value.numpy()
+        for name, value in result.module().state_dict().items()
     }
     for name, value in load_file(bert / "model.safetensors").items():
         if "pooler" not in name:
@@ -252,6 +253,27 @@ def test_private_lora_needs_no_other_keys_and_moves_only_its_own_weights(run, da
     assert all(value.all() for value in own)
     with pytest.raises(InputError, match="has 1 layers that model=lora can adapt"):
         run(data, "model=lora data.client=site")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedavg strategy.lr=0.5", "dp_sgd strategy.clip=0.01"])
+def test_loras_lower_layers_are_run_once_with_the_plain_loops_result(
+    run, data, bert, tmp_path, monkeypatch, method
+):
+    config = transformers.BertConfig.from_pretrained(bert, num_hidden_layers=3)
+    transformers.BertModel(config).save_pretrained(deep := tmp_path / "deep")
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(deep)
+    words = f"{data} data.encoder={deep} model=lora data.client=site strategy={method} rounds=4"
+    calls, forward = [], text_models._Lower.forward
+    monkeypatch.setattr(
+        text_models._Lower, "forward", lambda *a: calls.append(len(a[1])) or forward(*a)
+    )
+    fast = tensors(run(words))
+    assert calls[2:] == [32]  # after two trials, all the training rows
+    monkeypatch.setattr(text_models, "KNOWN", ())
+    for name, value in tensors(run(words)).items():
+        np.testing.assert_allclose(fast[name], value, rtol=1e-3, atol=1e-7, err_msg=name)
+    assert len(calls) == 3
 
 
 class Lora(torch.nn.Module):
@@ -283,8 +305,8 @@ def test_with_lora_only_the_adapters_and_the_head_move(run, data, bert, private)
     assert saved["server/parameters"].shape == (trained,)
     assert max(array.size for array in saved.values()) == trained
     found = {
-        name.removeprefix("body.base_model.model.").replace(".base_layer", ""): value
-        for name, value in tensors(result).items()
+        name.removeprefix("body.base_model.model.").replace(".base_layer", ""): value.numpy()
+        for name, value in result.module().state_dict().items()
     }
     for name, value in load_file(bert / "model.safetensors").items():
         np.testing.assert_array_equal(found[name], value, err_msg=name)

@@ -1,0 +1,58 @@
+"""Replacing a module's own code by a record of the torch operations that it runs.
+
+The record can't branch, count its calls or keep anything, so what trial rows show of it holds for
+all rows.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+
+class _OneLayer(fx.Tracer):
+    """It records a layer's own `forward`, and only calls the layers inside it."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+
+def seal(module: nn.Module) -> None:
+    """In place. It raises whatever stops a recording, such as a test of a value or a shape."""
+    for layer in module.modules():
+        kind = type(layer)
+        is_torchs = all(each.__module__.startswith("torch.nn.") for each in kind.__mro__[:-1])
+        if is_torchs or kind.forward is nn.Module.forward:
+            continue
+        if kind.__call__ is not nn.Module.__call__:
+            raise NotImplementedError("it has a `__call__` of its own")
+        if kind.forward is not nn.Sequential.forward:
+            layer.__class__ = _sealed_class(layer)
+
+
+def unseal(module: nn.Module) -> None:
+    for layer in module.modules():
+        layer.__class__ = vars(type(layer)).get("_unsealed", type(layer))
+
+
+def _sealed_class(layer: nn.Module) -> type[nn.Module]:
+    if len(inspect.signature(layer.forward).parameters) != 1:
+        raise NotImplementedError("a `forward` takes several arguments")
+    records = {mode: _record(layer.train(mode)) for mode in (False, True)}
+
+    def forward(self: nn.Module, x: Tensor) -> Any:
+        return records[self.training](self, x)
+
+    kind = type(layer)
+    return type(kind.__name__, (kind,), {"forward": forward, "_unsealed": kind})
+
+
+def _record(layer: nn.Module) -> Callable[[nn.Module, Tensor], Any]:
+    graph = _OneLayer().trace(layer)
+    for node in graph.nodes:
+        home = getattr(node.target, "__module__", None) or "torch"
+        is_own = home.partition(".")[0] not in ("torch", "_operator", "builtins", "math")
+        if node.op == "call_function" and is_own:
+            raise NotImplementedError("it calls a function that hides from the recording")
+    return type(fx.GraphModule(layer, graph)).forward

@@ -1,0 +1,85 @@
+"""A release batches a user's module only if a record of its code is known to keep rows apart."""
+
+import numpy as np
+import pytest
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+import fedsim
+from fedsim.privacy.mechanism import Mechanism
+from tests.support import loops
+
+RELEASE = "data.test_fraction=0 privacy=gaussian privacy.score_share=0"
+RELEASE += " participation=all data.public={y:[0,1,2]} rounds=1"
+CLIP, CALLS = 0.05, []
+
+
+class Counts(loops.Net):
+    """After the trials, it would take each row's mean with the others."""
+
+    def forward(self, x):
+        CALLS.append(None)
+        return super().forward(x - x.mean(0) if len(CALLS) > 1000 else x)
+
+
+class Views(loops.Net):
+    def forward(self, x):
+        return super().forward(x.view(x.size(0), 2, 2).flatten(1) * torch.ones(4))
+
+
+@fx.wrap
+def hidden(x):
+    return x
+
+
+OTHERS = {
+    "branch on values": lambda self, x: -x if x.max() > 1e3 else x,
+    "branch on the batch": lambda self, x: -x if len(x) == 77 else x,
+    "batch's size": lambda self, x: x / x.size(0),
+    "mixing when scored": lambda self, x: x if self.training else x - x.mean(0),
+    "shift of rows": lambda self, x: x + functional.pad((x - 1e3).relu(), (0, 0, 1, -1)),
+    "rows as weights": lambda self, x: x + functional.linear(x, (x - 1e3).relu()).sum(1, True),
+    "hidden function": lambda self, x: hidden(x),
+}
+
+
+def released(folder, monkeypatch, module, data):
+    """The sum before its noise."""
+    seen, method = [], f"strategy=dp_sgd strategy.clip={CLIP}"
+    monkeypatch.setattr(Mechanism, "update", lambda _, total, *more: seen.append(total) or total)
+    fedsim.run(f"{RELEASE} {method} out={folder}/run", data=data, model=module)
+    return seen[0]
+
+
+def clipped_sum(net, data):
+    total, start = 0, loops.vector(net)
+    for x, y in data.values():
+        for row in range(len(y)):
+            gradient = -loops.change(net, start, (x[row : row + 1], y[row : row + 1])) / loops.LR
+            total += gradient * min(1, CLIP / gradient.norm())
+    return total.numpy()
+
+
+@pytest.mark.parametrize("kind", [loops.Net, Views, Counts])
+def test_a_sealed_module_is_batched_and_its_own_code_sees_no_real_row(
+    tmp_path, monkeypatch, capsys, kind
+):
+    net, data = loops.problem(2)
+    module, expected = kind(), clipped_sum(net, data)
+    module.load_state_dict(net.state_dict())
+    CALLS.clear()
+    say = lambda *_, **__: CALLS.extend([None] * 1000)  # noqa: E731
+    monkeypatch.setattr("fedsim.engine.loop.learn_scales", say)  # which comes just before round 1
+    np.testing.assert_allclose(released(tmp_path, monkeypatch, module, data), expected, atol=1e-4)
+    assert "Training batched" in capsys.readouterr().err
+    assert type(module) is kind
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_any_other_gets_one_row_at_a_time(tmp_path, monkeypatch, capsys, name):
+    net, data = loops.problem(2)
+    first = type("First", (nn.Module,), {"forward": OTHERS[name]})()
+    found = released(tmp_path, monkeypatch, nn.Sequential(first, net), data)
+    np.testing.assert_allclose(found, clipped_sum(net, data), atol=1e-4)
+    assert "one unit at a time" in capsys.readouterr().err
