@@ -84,7 +84,7 @@ def _score_for_callbacks(run: Run) -> float | None:
     """On the validation rows, or else on the test rows or the training rows."""
     name = scoring.usual_metric(run).removeprefix("train_").removeprefix("test_")
     names = (f"{part}_{name}" for part in ("validation", "test", "train"))
-    given = (each for each in names if each in run.summary["metrics"])
+    given = (each for each in names if run.summary["metrics"].get(each) is not None)
     return next((scoring.score(run, each) for each in given), None)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
+LARGE_PRODUCT = 2**22  # multiplications
 
 
 @dataclass
@@ -65,8 +66,12 @@ class BatchedLayer(nn.Module):
 
 def times(x: Tensor, matrices: Tensor) -> Tensor:
     """One large product if the clients share their matrix."""
-    if matrices.stride(0):
+    if matrices.stride(0) and len(matrices) > 1:
         return torch.bmm(x, matrices)
+    is_large = x.numel() * matrices.shape[2] >= LARGE_PRODUCT
+    if is_large and x.is_cpu and matrices.stride(1) == 1 and torch.backends.mkldnn.is_available():
+        # On AMD's cores, oneDNN is twice as fast as the MKL behind `mm`.
+        return torch.ops.mkldnn._linear_pointwise(x, matrices[0].T, None, "none", [], "")
     out = x.new_empty(*x.shape[:2], matrices.shape[2])  # no view, which autograd would object to
     torch.mm(x.flatten(0, 1), matrices[0], out=out.flatten(0, 1))
     return out

@@ -30,8 +30,9 @@ class DpSgd(MayAdapt, Optimiser):
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        m = self.momentum * memory.get("m", 0) + total / weight
-        return x - self.lr * m - self.weight_decay * x, {"m": m}
+        m = self.momentum * memory.get("m", 0) + total / weight if self.momentum else total / weight
+        x = x - self.lr * m - self.weight_decay * x if self.weight_decay else -self.lr * m + x
+        return x, {"m": m} if self.momentum else {}
 
     def private_form(self) -> PrivateForm:
         form = PrivateForm(decay=1 - self.weight_decay, momentum=self.momentum)

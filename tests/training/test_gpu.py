@@ -3,17 +3,21 @@
 import numpy as np
 import pytest
 import torch
+from torchvision.transforms import RandomHorizontalFlip
 
 from tests.support.helpers import assert_same_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 ROWS = "strategy=dp_sgd privacy=bisr participation.per_round=16"
+FLIP = RandomHorizontalFlip()
 CASES = [
     ("images", "model=mlp strategy=fedavg"),
     ("images", "model=cnn strategy=fedavg"),
     ("images", "model=cnn strategy=clip21_sgd2m"),
     ("images", f"model=cnn {ROWS}"),
+    ("images", f"model=cnn strategy=fedavg data.transform={__name__}.FLIP"),
+    ("tokens", f"model=transformer {ROWS}"),
     ("tokens", "model=lstm strategy=fedavg"),
     ("tokens", "model=transformer strategy=fedavg"),
 ]
