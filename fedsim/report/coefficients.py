@@ -84,7 +84,7 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     panels = (
         [forest(drawn, _labels(drawn), None if is_intercept.all() else ratio)] if len(drawn) else []
     )
-    tables = [printed(table), *_variances(result)]
+    tables = [table.assign(**printed(table)), *_variances(result)]
     return Chart("coefficients", _model(run, table), CAPTION, panels, notes, tables)
 
 

@@ -74,7 +74,7 @@ def test_what_was_understood_is_printed(run, capsys):
     for phrase in (
         "regression of lifeExp",
         "year, continent (5 levels)",
-        "142, with 9 to 9 training",
+        "142, with 9 training",
     ):
         assert phrase in printed
 

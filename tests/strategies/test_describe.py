@@ -37,7 +37,7 @@ def describe(tmp_path):
 def test_the_table_matches_pandas(describe, capsys):
     table = cohort()
     found = describe(table)
-    assert "50 ± 8.19" in capsys.readouterr().out and not found["suppressed"].any()
+    assert "50.00 ± 8.19" in capsys.readouterr().out and not found["suppressed"].any()
     for site, rows in [("(overall)", table), *table.groupby("site")]:
         own = found.xs(site, level="site")
         assert own.loc[("(rows)", ""), "count"] == len(rows)
