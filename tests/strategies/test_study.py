@@ -9,6 +9,8 @@ from scipy import integrate, optimize, special, stats
 import fedsim
 from tests.support.studies import cohort, fit, numbers
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "gaussian": ("sbp ~ age + stage",),
     "binomial": ("ill ~ age + stage",),
