@@ -43,9 +43,8 @@ from fedsim.runtimes.local import LocalRuntime, simulated_data
 def matched_filter(plan: Plan, seen: np.ndarray, turns: np.ndarray) -> np.ndarray:
     """The projection on what a canary with those turns would add."""
     expected = _whitened(plan, turns.astype(float))
-    return (expected * _whitened(plan, seen)).sum(axis=0) / np.maximum(
-        np.linalg.norm(expected, axis=0), 1e-6
-    )
+    lengths = np.maximum(np.linalg.norm(expected, axis=0), 1e-6)
+    return (expected * _whitened(plan, seen)).sum(axis=0) / lengths
 
 
 def likelihood_ratio(plan: Plan, seen: np.ndarray, rate: float) -> np.ndarray:
@@ -174,13 +173,11 @@ def _tapped_run(config: Config) -> Wiretap:
                 if isinstance(stage, NoiseByClient):
                     stage.after_noise = tap.overhearing(stage.after_noise)
             site.door = Door(LoudTerms(tap, _rows_before(config, site.first)), *site.door.stages)
-        arrays = to_record(strategy.initial_state())
+        arrays, grid = to_record(strategy.initial_state()), federation.channel.grid
         for round_ in range(1, plan.schedule.rounds + 1):
             if plan.statistics and strategy.finished(from_record(arrays)):
                 break
-            messages = strategy.configure_train(
-                round_, arrays, ConfigRecord(), federation.channel.grid
-            )
+            messages = strategy.configure_train(round_, arrays, ConfigRecord(), grid)
             arrays, _ = strategy.aggregate_train(round_, tap.send(messages))
         if plan.statistics:  # the report may ask for some
             strategy.report(from_record(arrays))
@@ -224,10 +221,8 @@ def _scores(tap: Wiretap, config: Config) -> Scores:
 def _public_turns(config: Config, plan: Plan, canaries: int) -> np.ndarray:
     """Who takes part in which round, if the schedule is public."""
     federation, participation = config.strategy.federation, config.participation
-    turns, rounds = (
-        np.zeros((plan.schedule.rounds, canaries), bool),
-        range(1, plan.schedule.rounds + 1),
-    )
+    turns = np.zeros((plan.schedule.rounds, canaries), bool)
+    rounds = range(1, plan.schedule.rounds + 1)
     if plan.guarantee.unit == "client":
         schedule = participation.schedule(canaries, canaries, federation.rng)
         for round_ in rounds:
@@ -258,7 +253,8 @@ def audit(words: Sequence[str], trials: int = 2000) -> Finding:
     uses_defaults = "experiment" not in given and "privacy=none" not in words
     given |= values.keys()
     # These have a participation of their own, which the audit should then attack.
-    given |= {"participation"} if {"privacy=band_mf", "privacy=auto"} & {*words} else set()
+    if "privacy=band_mf" in words or "privacy=auto" in words:
+        given.add("participation")
     if uses_defaults:
         values = {key: value for key, value in DEFAULTS.items() if key not in given} | values
     tree = overrides.compose([*overrides.as_words(values), *words])
@@ -274,9 +270,8 @@ def _rate(config: Config) -> float:
     if getattr(config.participation, "per_round", None) is None:
         return RATE
     dataset = simulated_data(config)[0]
-    units = (
-        len(dataset.rows["train"][0]) if config.strategy.unit == "example" else dataset.population
-    )
+    by_row = config.strategy.unit == "example"
+    units = len(dataset.rows["train"][0]) if by_row else dataset.population
     if (period := config.participation.period(units)) > MOST_PERIOD:
         raise InputError(
             f"An audit can take up to {MOST_PERIOD:,} rounds between turns, not {period:,}."

@@ -9,7 +9,6 @@ import pandas as pd
 
 from fedsim.aggregation import masks, secure
 from fedsim.aggregation.door import Plain, Query
-from fedsim.aggregation.secure import Secure
 from fedsim.base.errors import counted
 from fedsim.config.config import Config
 from fedsim.data.contrasts import with_formula
@@ -29,7 +28,8 @@ from fedsim.protocol.messages import DESCRIPTION, Reply, Request
 def connect(config: Config) -> Federation:
     grid, census = config.runtime.open(config)
     channel = Channel(grid, census.bounds, counts_clients=not config.runtime.deployed)
-    aggregator = Secure(channel) if config.runtime.masks_sums() else Plain(channel)
+    is_masked = config.runtime.masks_sums()
+    aggregator = secure.Secure(channel) if is_masked else Plain(channel)
 
     def ask(phase: str, **options: Any) -> Reply:
         request = Request(phase, options=options)
@@ -38,8 +38,8 @@ def connect(config: Config) -> Federation:
     described = ask("node.describe")
     descriptions = told = described[DESCRIPTION]
     vouched: list[str] = []  # the cells that some site has too few people in, and all have enough
-    sizes, has_own_sizes = described.rows, config.shows_sizes or not config.runtime.masks_sums()
-    if config.runtime.masks_sums():
+    sizes, has_own_sizes = described.rows, config.shows_sizes or not is_masked
+    if is_masked:
         levels = {} if config.data.public else secure.all_levels(told)
         totals = ask(masks.COLUMNS, levels=json.dumps(levels), cells=json.dumps(census.cells)).sums
         *rows, warnings, lost = totals[masks.COUNTS].tolist()
@@ -61,7 +61,7 @@ def connect(config: Config) -> Federation:
     if config.runtime.deployed:
         census.warnings.extend([w for w in _spelling_warnings(schema) if w not in census.warnings])
     if config.is_release:  # all the others tell of the rows
-        census.warnings = [DEALT_AT_RANDOM] * (DEALT_AT_RANDOM in census.warnings)
+        census.warnings = [DEALT_AT_RANDOM] if DEALT_AT_RANDOM in census.warnings else []
         census.missing, census.flow = None, {}
     if config.start is not None:
         schema = config.start.encoding_for(schema)
@@ -97,7 +97,7 @@ def connect(config: Config) -> Federation:
         rounds=config.rounds,
         deployed=config.runtime.deployed,
         must_cover=config.must_cover,
-        secure=config.runtime.masks_sums(),
+        secure=is_masked,
         formula=config.data.parsed_formula,
         has_ordered_target=_has_ordered_target(config, descriptions),
         clock=clock,

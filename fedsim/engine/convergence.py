@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedsim.base.arrays import Arrays
 from fedsim.engine import folder
 from fedsim.engine.loop import Loop
 from fedsim.method.declaration import is_built_in
@@ -29,9 +28,9 @@ OFF = (
 DRIFTING = f"{NOT_A_FIT}: some coefficients were still moving steadily. Raise rounds."
 
 
-def judge(loop: Loop, fitted: Arrays, personal: np.ndarray | None) -> Report:
+def judge(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> Report:
     """`converged` in its result is None where that can't be told."""
-    federation, parameters = loop.federation, fitted["parameters"]
+    federation = loop.federation
     if loop.strategy.finished(loop.checkpoint.server):  # it has a rule of its own, or is exact
         return Report()
     if groups := _groups(loop, parameters, personal):
@@ -88,9 +87,8 @@ def _gaps(
     """For each group, the coefficients that are far from its fit, in the user's units."""
     schema, classes = federation.schema, federation.schema.classes
     for parameters, clients in groups:
-        theta = np.column_stack(list(federation.model.to_tensors(parameters).values())).astype(
-            float
-        )
+        tensors = federation.model.to_tensors(parameters)
+        theta = np.column_stack(list(tensors.values())).astype(float)
         sums = federation.ask(Request(NEWTON_SUMS, {"theta": theta}), clients).sums
         rows = int(federation.sizes["train"][clients].sum())
         newton = NewtonStep.of(sums, theta.shape, rows, classes is not None)
@@ -103,12 +101,10 @@ def _gaps(
         if classes is not None and len(classes) > 2:
             about["class"] = np.array(classes)[output]
         apart = np.abs(newton.step[output, term - 1]) / newton.errors[output, term - 1]
-        yield pd.DataFrame(
-            about
-            | {
-                "term": np.array(["intercept", *schema.terms])[term],
-                "estimate": schema.coefficients(theta)[output, term],
-                "after_the_step": schema.coefficients(fit)[output, term],
-                "standard_errors_apart": apart,
-            }
-        )
+        columns = {
+            "term": np.array(["intercept", *schema.terms])[term],
+            "estimate": schema.coefficients(theta)[output, term],
+            "after_the_step": schema.coefficients(fit)[output, term],
+            "standard_errors_apart": apart,
+        }
+        yield pd.DataFrame(about | columns)

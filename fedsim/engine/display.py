@@ -20,6 +20,7 @@ from fedsim.engine.folder import RunFolder
 from fedsim.method.federation import Federation
 
 NOTABLE_BYTES = 10**8
+NOT_A_SCORE = re.compile("^constant_|_(predicted|observed)_share$")
 
 
 def show_data(federation: Federation, hides_clients: bool) -> None:
@@ -34,13 +35,15 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
     trained = sizes["train"][: federation.population]
     unseen = len(federation.names) - federation.population
     others = f"; {unseen:,} more never train" if unseen else ""
-    each = (
-        f", with {trained.min():,} to {trained.max():,} training rows each "
-        f"(median {np.median(trained):,.0f})"
-    )
-    if trained.min() == trained.max():
+    if hides_clients or not federation.has_own_sizes:
+        each = ""
+    elif trained.min() == trained.max():
         each = f", with {counted(int(trained[0]), 'training row')} each"
-    each *= federation.has_own_sizes and not hides_clients
+    else:
+        each = (
+            f", with {trained.min():,} to {trained.max():,} training rows each "
+            f"(median {np.median(trained):,.0f})"
+        )
     say(f"Clients  {federation.population:,}{each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
     if (flow := federation.flow_table) is not None:
@@ -66,11 +69,8 @@ def show_summary(
 ) -> None:
     rounds, clients = counted(summary["rounds"], "round"), counted(summary["clients"], "client")
     seconds = summary["timing"]["seconds_total"]
-    say(
-        f"\n{summary['strategy']}: {rounds} with {clients} in {seconds:.1f} s\n",
-        "bold",
-        stderr=False,
-    )
+    heading = f"{summary['strategy']}: {rounds} with {clients} in {seconds:.1f} s"
+    say(f"\n{heading}\n", "bold", stderr=False)
     scores = score_table(summary["metrics"])
     is_inference = any("std_error" in frame for frame in tables.values())
     if is_inference and len(scores) and not summary["privacy"]:  # its result is the estimates
@@ -99,21 +99,17 @@ def show_secure(secure: dict[str, Any]) -> None:
 
 
 def score_table(metrics: dict[str, Any]) -> pd.DataFrame:
-    rows = []
-    for name, value in metrics.items():
-        if isinstance(value, float) and not re.search(
-            "^constant_|_(predicted|observed)_share$", name
-        ):
-            spread = metrics.get(f"{name}_spread", {})
-            rows.append(
-                {
-                    "score": name,
-                    "model": value,
-                    "constant": metrics.get(f"constant_{name}"),
-                    "median client": spread.get("median"),
-                    "worst tenth": spread.get("worst_decile"),
-                }
-            )
+    rows = [
+        {
+            "score": name,
+            "model": value,
+            "constant": metrics.get(f"constant_{name}"),
+            "median client": metrics.get(f"{name}_spread", {}).get("median"),
+            "worst tenth": metrics.get(f"{name}_spread", {}).get("worst_decile"),
+        }
+        for name, value in metrics.items()
+        if isinstance(value, float) and not NOT_A_SCORE.search(name)
+    ]
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 

@@ -13,7 +13,6 @@ from fedsim.config.checking import check
 from fedsim.engine import frames, notebook, resuming
 from fedsim.engine.folder import RunFolder, new_path
 from fedsim.engine.results import Run
-from fedsim.engine.resuming import stored_plan
 from fedsim.engine.study import (
     OnRound,
     Study,
@@ -96,7 +95,7 @@ def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str]
         frames.require_file(config, folder, overrides)
         config.runtime.recall(folder.secrets)
         with config.runtime.session(), saying_how_to_go_on(config, folder):
-            plan = stored_plan(config, folder)
+            plan = resuming.stored_plan(config, folder)
             with resuming.finding_data(config, folder):
                 plan = prepare(config, plan)
             return finish(config, folder, plan, started)

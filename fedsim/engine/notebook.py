@@ -27,7 +27,9 @@ def words_with(overrides: Sequence[str], data: Any, model: Any) -> list[str]:
     if data is not None and not isinstance(data, pd.DataFrame):
         if typed.get("data", "torch") != "torch" or "data.factory" in typed:
             raise InputError("The words name data, and so does the argument `data`. Drop one.")
-        words += ["data=torch"] * ("data" not in typed) + [f"data.factory={given.DATA}"]
+        if "data" not in typed:
+            words.append("data=torch")
+        words.append(f"data.factory={given.DATA}")
     if model is not None:
         if typed.keys() & {"model", "model._target_"}:
             raise InputError("The words name a model, and so does the argument `model`. Drop one.")
@@ -84,5 +86,7 @@ def as_html(summary: dict[str, Any], folder: object) -> str:
     privacy = summary["privacy"] or {}
     notes = [*filter(None, [privacy.get("guarantee")]), *summary["warnings"], f"Saved in {folder}"]
     scores = score_table(summary["metrics"])
-    table = scores.to_html(index=False, na_rep="", float_format="{:.4g}".format) * (len(scores) > 0)
+    table = ""
+    if len(scores):
+        table = scores.to_html(index=False, na_rep="", float_format="{:.4g}".format)
     return f"<p><b>{escape(title)}</b></p>{table}" + "".join(f"<p>{escape(n)}</p>" for n in notes)

@@ -64,9 +64,8 @@ def learn_scales(config: Config, plan: Plan, secrets_folder: Path) -> None:
     if not path.exists():
         mean, variance = _estimated(federation, plan)
         files.write_arrays(path, {"mean": mean, "variance": variance}, {})
-    schema = pooled_schema(
-        config, [_described(federation, files.read_arrays(path)[0])], federation.target
-    )
+    description = _described(federation, files.read_arrays(path)[0])
+    schema = pooled_schema(config, [description], federation.target)
     learnt = {name: getattr(schema, name) for name in LEARNT}
     federation.ask(Request(RESCALE, options={"scales": json.dumps(learnt)}))
     federation.schema = federation.model.schema = replace(federation.schema, **learnt)
@@ -166,16 +165,16 @@ def noisy_scores(federation: Federation, plan: Plan, fitted: Arrays) -> dict[str
             continue
         sizes = federation.sizes[part]
         units = sizes.sum() if federation.unit == "example" else np.count_nonzero(sizes)
-        name, key, size = (
-            ("error", "mse", cap) if "error" in reply.sums else ("right", "accuracy", 1)
-        )
+        if "error" in reply.sums:
+            name, key, size = "error", "mse", cap
+        else:
+            name, key, size = "right", "accuracy", 1
         found[f"{part}_rows"] = int(sizes.sum())
         found[f"{part}_{key}"] = size * float(np.clip(0.5 + reply[name].item() / units, 0, 1))
         found[f"{part}_{key}_noise"] = size * plan.deviation(SCORES, name, len(everyone)) / units
         if "odds" in reply.sums:
-            found[f"{part}_auc"] = _auc(
-                reply["odds"], plan.deviation(SCORES, "odds", len(everyone))
-            )
+            noise = plan.deviation(SCORES, "odds", len(everyone))
+            found[f"{part}_auc"] = _auc(reply["odds"], noise)
     return found
 
 

@@ -19,7 +19,6 @@ from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.planning import RunFacts, make_plan, unit_noise
 from fedsim.privacy.settings import SCORES, PrivateForm
-from fedsim.privacy.statement import plan_warnings
 
 OWN_CODE = (
     "your own code for the client, the model or the rows, if it reads another unit's rows, or "
@@ -63,7 +62,7 @@ def announce(plan: Plan, config: Config) -> None:
             f"         strategy={config.strategy_name} needs the noise at each client, so its "
             "trust is always local, which is stronger than central."
         )
-    for message in plan_warnings(plan, _facts(config)):
+    for message in statement.plan_warnings(plan, _facts(config)):
         config.strategy.federation.warnings.append(message)
         console.warn(message)
 

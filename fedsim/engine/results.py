@@ -20,15 +20,17 @@ from fedsim.base.settings import build
 from fedsim.config.migrations import imputed_unlisted
 from fedsim.config.trust import OTHER_KEYS, Untrusted, all_of, vetted
 from fedsim.data.arrays.images import ImageFolder
+from fedsim.data.formula.design import cell_names
 from fedsim.data.partition import Natural
 from fedsim.data.schema import Schema, numbered
 from fedsim.data.source import Source
-from fedsim.engine import chances, frames, notebook
+from fedsim.engine import frames, notebook
 from fedsim.engine.folder import RunFolder
 from fedsim.models.model import Model
 from fedsim.models.settings import ModelSettings
 from fedsim.protocol.messages import from_json_array
 from fedsim.stats.cox import PartialLikelihood
+from fedsim.stats.curves import estimates
 from fedsim.stats.families import FAMILY, GROUPS, OWN, POSTERIOR, PRIOR, Response, mixed_outputs
 from fedsim.stats.fit import stored_fit
 from fedsim.stats.likelihood import named_likelihood
@@ -127,6 +129,40 @@ def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
             console.warn(f"{name} has levels that training lacked, {taken}: {listed(unseen)}.")
         unknown |= (column.isna() if levels is None else ~column.isin(levels)).to_numpy()
     return unknown
+
+
+def _survival_chances(
+    source: Source,
+    schema: Schema,
+    relative: pd.Series,
+    baseline: pd.DataFrame,
+    covariance: pd.DataFrame,
+) -> pd.DataFrame:
+    """At a Cox run's stated times, from its baseline.csv and covariance.csv.
+
+    With the baseline's cumulative hazard H, its variance v and its mean terms m, a row with the
+    terms x and the relative hazard r has the cumulative hazard rH, with the variance
+
+        r² (v + H² (x − m)ᵀ Var β (x − m))
+    """
+    clients, count = baseline["client"].unique(), len(relative)
+    owners = source.client
+    if owners is None:
+        owners = pd.Categorical([clients[0] if len(clients) == 1 else None] * count)
+    if not owners.isin(clients).all():
+        console.warn("Only a row of a client that was in the fit gets chances of survival.")
+    strata = np.array([*cell_names(schema.strata), None])
+    places = np.nan_to_num(schema.extra(source.x).get("stratum", np.zeros(count)), nan=-1)
+    wanted = pd.MultiIndex.from_arrays([np.asarray(owners), strata[places.astype(np.int64)]])
+    x = schema.encode_features(source.x) * schema.scale + schema.center
+    matrix, columns = np.nan_to_num(covariance.iloc[:, 1:].to_numpy(np.float64)), Arrays()
+    for time, rows in baseline.groupby("time"):
+        own = rows.fillna({"stratum": ""}).set_index(["client", "stratum"]).reindex(wanted)
+        hazard, away = own["hazard"].to_numpy(), x - own.iloc[:, -x.shape[1] :].to_numpy()
+        variance = own["hazard_variance"].to_numpy() + hazard**2 * np.vecdot(away @ matrix, away)
+        found = estimates(relative.to_numpy() * hazard, relative.to_numpy() * np.sqrt(variance))
+        columns |= {f"{name}_{time:g}": values for name, values in found.items()}
+    return pd.DataFrame(columns)
 
 
 # -- The run.
@@ -262,8 +298,9 @@ class Run:
             if len(then) != len(now) or not np.allclose(then, now, 1e-6, 1e-9):
                 raise InputError("The rows have changed since this run. Fit the model anew.")
             table, known = again.table(name), self.summary["warnings"]
-        for message in (each for each in again.summary["warnings"] if each not in known):
-            console.warn(message)
+        for message in again.summary["warnings"]:
+            if message not in known:
+                console.warn(message)
         return table
 
     def _table(self, name: str, *text_columns: str) -> pd.DataFrame:
@@ -373,7 +410,7 @@ class Run:
         table = predictions(source, response, tensors, self.config, model)
         if self._folder.result("baseline.csv").is_file():
             stored = self.table("baseline"), self.table("covariance")
-            table = table.join(chances.survival(source, schema, table["prediction"], *stored))
+            table = table.join(_survival_chances(source, schema, table["prediction"], *stored))
         if isinstance(path, pd.DataFrame):
             return table.set_axis(index)
         if isinstance(reader, ImageFolder):

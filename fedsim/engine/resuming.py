@@ -92,9 +92,10 @@ DOWNLOAD, ADDRESS = "data.download", "runtime.address"
 @contextmanager
 def given_again(folder: RunFolder, words: Sequence[str]) -> Iterator[Sequence[str]]:
     """Functions may stand in for the objects that Python gave a run. Gives the other words."""
-    stored, objects = {each.target for each in trust.named(folder.read_config())}, {}
+    stored = {each.target for each in trust.named(folder.read_config())}
+    objects = {}
     for key, target in (("data.factory", given.DATA), ("model._target_", given.MODULE)):
-        for word in (word for word in words if word.startswith(f"{key}=") and target in stored):
+        for word in [word for word in words if word.startswith(f"{key}=") and target in stored]:
             allow_imports(str(Path.cwd()))
             objects[target] = locate(word.partition("=")[2], key)()
             words = [other for other in words if other != word]
@@ -146,9 +147,8 @@ def _changed(folder: RunFolder, tree: dict[str, Any], overrides: Sequence[str]) 
     others = [key for key in keys if key.partition(".")[2] in tree.get(key.partition(".")[0], ())]
     allowed = ("rounds", "device", *_data_paths(tree), *others)
     values = parse_values(overrides, allowed, ["resume", str(folder.path)], tree)
-    if "runtime.cluster" in values and not (
-        values["runtime.cluster"] and tree["runtime"]["cluster"]
-    ):
+    cluster = values.get("runtime.cluster")
+    if "runtime.cluster" in values and not (cluster and tree["runtime"]["cluster"]):
         raise InputError("A run can't move between real sites and a rehearsal. Start a new run.")
     values.pop(DOWNLOAD, None)  # it holds for this command alone
     if "device" in values and "device" in tree.get("data", ()):  # where text is encoded

@@ -23,14 +23,7 @@ from fedsim.data.formula.terms import criteria
 from fedsim.data.source import Loader
 from fedsim.data.tables.cohort import FLOW
 from fedsim.data.tables.settings import NO_TARGET
-from fedsim.engine import connecting, frames
-from fedsim.engine.display import (
-    require_tensorboard,
-    show_data,
-    show_secure,
-    show_summary,
-    tensorboard_writer,
-)
+from fedsim.engine import connecting, display, frames
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder, refuse_used
 from fedsim.engine.loop import Loop, begin
 from fedsim.engine.results import Run
@@ -275,12 +268,13 @@ def tabulate(config: Config) -> Report:
     for message in federation.warnings:
         console.warn(message)
     if federation.secure:
-        show_secure(secure_statement(federation, config))
+        display.show_secure(secure_statement(federation, config))
     return report
 
 
 def save_tables(report: Report, folder: Path) -> None:
-    (folder := folder.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    folder = folder.expanduser().absolute()
+    folder.mkdir(parents=True, exist_ok=True)
     for name, table in report.files.items():
         files.write_csv(folder / name, table)
     console.say(f"Saved {listed(report.files)} in {folder}", stderr=False)
@@ -294,10 +288,10 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
         refuse_used(Path(config.out).expanduser())
     with config.runtime.session():
         plan = prepare(config)
-        if (federation := config.strategy.federation).state_on_disk:
-            refuse_without_room(
-                federation.state_bytes, Path(config.out or "runs").expanduser().absolute()
-            )
+        federation = config.strategy.federation
+        if federation.state_on_disk:
+            place = Path(config.out or "runs").expanduser().absolute()
+            refuse_without_room(federation.state_bytes, place)
         folder = RunFolder.create(config.out, config.strategy_name, config.tree)
         with folder.locked(), saying_how_to_go_on(config, folder):
             return finish(config, folder, plan, started, on_round)
@@ -306,10 +300,10 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
 def prepare(config: Config, plan: Plan | None = None) -> Plan | None:
     """All that comes before round 1, and can refuse the run."""
     if config.tensorboard:
-        require_tensorboard()
+        display.require_tensorboard()
     strategy = config.strategy
     federation = strategy.federation = connecting.connect(config)
-    show_data(federation, config.hides_clients)
+    display.show_data(federation, config.hides_clients)
     config.participation.size(federation.units)
     if config.privacy is not None:
         from fedsim.engine import protection  # it needs SciPy, which is slow to load
@@ -353,29 +347,29 @@ def _attempt(
     progress.planned = progress.planned or folder.read_config()["rounds"]
     folder.write_goal(config.tree)
     watchers = [console.progress_bar(config.strategy_name, progress.round, config.rounds)]
-    watchers += [tensorboard_writer(folder, progress.metrics_bytes)] if config.tensorboard else []
+    if config.tensorboard:
+        watchers.append(display.tensorboard_writer(folder, progress.metrics_bytes))
     with ExitStack() as stack:
         callbacks = [stack.enter_context(watcher) for watcher in watchers]
         loop.run(callbacks if on_round is None else [*callbacks, on_round])
     warned = list(loop.federation.warnings)
     loop.federation.warnings.extend(_early_end_warnings(loop, plan))
-    with folder.new_results(config.tree) as loop.folder:
-        summary, shown = write_results(loop)
-    show_summary(summary, shown, folder.path, already_warned=warned)
+    with folder.new_results(config.tree) as draft:
+        summary, shown = write_results(loop, draft)
+    display.show_summary(summary, shown, folder.path, already_warned=warned)
     return Run(folder.path)
 
 
 def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
-    planned, made = (
-        plan.schedule.rounds if plan else loop.progress.planned or 0,
-        loop.progress.round,
-    )
+    made = loop.progress.round
+    planned = plan.schedule.rounds if plan else loop.progress.planned or 0
     if loop.progress.is_ruined:
         yield (
             f"Training diverged under the attack in round {made:,}, and was ended. The scores are "
             "those of the model before that round."
         )
-    if loop.progress.is_ruined or made >= planned or loop.strategy.finished(loop.checkpoint.server):
+        return
+    if made >= planned or loop.strategy.finished(loop.checkpoint.server):
         return
     ended = f"The run was ended after {made:,} of its {planned:,} planned rounds."
     if plan is not None and plan.own_releases and not plan.protects:

@@ -20,6 +20,7 @@ from fedsim.config.config import Config
 from fedsim.data import threads
 from fedsim.data.schema import Schema
 from fedsim.engine import convergence
+from fedsim.engine.folder import RunFolder
 from fedsim.engine.loop import Loop
 from fedsim.engine.private_evaluation import noisy_scores
 from fedsim.engine.results import CLIENT_NAMES, PERSONAL
@@ -126,11 +127,8 @@ def _poll(federation: Federation, fitted: Arrays, options: dict[str, Any]) -> Re
     part, warnings = options["part"], federation.warnings
     clients = federation.scorable(part)
     reply = federation.poll(federation.about_model(SCORE, fitted, **options), clients)
-    if (
-        federation.secure
-        and not len(clients)
-        and (federation.sizes[part] * federation.scored).any()
-    ):
+    has_rows = (federation.sizes[part] * federation.scored).any()
+    if federation.secure and has_rows and not len(clients):
         warnings.append(
             f"There are no {part} scores, as a secure sum needs {part} rows at every site."
         )
@@ -197,58 +195,68 @@ MODEL_NAME = re.compile(r"(?!(train|validation|test|constant|seen|unseen)(_|$))[
 MOST_COEFFICIENTS = 10**6  # past this many, clients' own coefficients are only in the model file
 
 
-def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+def write_results(loop: Loop, folder: RunFolder) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     """Returns the summary, and the tables to show with it."""
-    strategy, federation, folder = loop.strategy, loop.federation, loop.folder
-    state = loop.checkpoint.server
+    strategy, federation, state = loop.strategy, loop.federation, loop.checkpoint.server
     report = strategy.report(state)
     fitted = strategy.fitted(state)
     scores = final_scores(loop, fitted)
-    parameters = fitted["parameters"]
     own, owners = _personal(loop, fitted)
-    personal = own.get("personal")
     for name, other in report.models.items():
         _check_model(name, other, federation)
         path = folder.model.with_stem(f"model_{name}")
-        _write_model(loop, path, {"parameters": other}, {}, owners)
+        _write_model(federation, path, {"parameters": other}, {}, owners)
         shutil.copymode(folder.config, path)  # safetensors ignores the umask
         scores.add(name, final_scores(loop, {"parameters": other}, **{SHARED: True}))
     privacy, spent = _privacy(loop)
 
+    tables = _tables(loop, scores, report.clients | spent) | report.files
+    schema, verdict, predicts = federation.schema, Report(), strategy.declaration.predicts
+    has_terms = predicts and federation.linear and not (schema.unit_rows or schema.target_shape)
+    if has_terms and "coefficients.csv" not in tables:
+        parameters, personal = fitted["parameters"], own.get("personal")
+        tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
+        if "converged" not in report.result:
+            verdict = convergence.judge(loop, parameters, personal)
+    result = report.result | verdict.result | _modelled(schema)
+    if "coefficients.csv" in tables:
+        tables["coefficients.csv"] = convergence.marked(tables["coefficients.csv"], result)
+    threads.both(
+        lambda: _write_model(federation, folder.model, fitted, own, owners),
+        lambda: _write_tables(folder.path, tables),
+        federation.population,
+    )
+
+    summary = _summary(loop, scores.metrics, result, privacy, [*report.warnings, *verdict.warnings])
+    files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
+    return summary, report.shown | verdict.shown
+
+
+def _tables(loop: Loop, scores: FinalScores, by_client: Arrays) -> dict[str, pd.DataFrame]:
+    """Those that any method may have, by their files' names."""
+    federation, tables = loop.federation, scores.tables()
     clients = pd.DataFrame({"client": federation.names})
     for part, sizes in federation.sizes.items():
         clients[f"{part}_rows"] = sizes if federation.has_own_sizes else np.nan
-    tables = scores.tables() | {
-        "clients.csv": clients.join(
-            [
-                pd.DataFrame(report.clients | spent | _simulated(federation)).convert_dtypes(),
-                *scores.by_client,
-            ]
-        )
-    }
-    if loop.config.hides_clients:
-        tables["clients.csv"] = tables["clients.csv"][:0]
+    reported = pd.DataFrame(by_client | _simulated(federation)).convert_dtypes()
+    clients = clients.join([reported, *scores.by_client])
+    tables["clients.csv"] = clients[:0] if loop.config.hides_clients else clients
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")
     if (flow := federation.flow_table) is not None:
         tables["flow.csv"] = flow
-    schema, verdict, predicts = federation.schema, Report(), strategy.declaration.predicts
-    tables |= report.files
-    has_terms = predicts and federation.linear and not (schema.unit_rows or schema.target_shape)
-    if has_terms and "coefficients.csv" not in tables:
-        tables["coefficients.csv"] = _coefficients(federation, parameters, personal, owners)
-        if "converged" not in report.result:
-            verdict = convergence.judge(loop, fitted, personal)
-    result = report.result | verdict.result | _modelled(schema)
-    if "coefficients.csv" in tables:
-        tables["coefficients.csv"] = convergence.marked(tables["coefficients.csv"], result)
-    threads.both(
-        lambda: _write_model(loop, folder.model, fitted, own, owners),
-        lambda: _write_tables(folder.path, tables),
-        federation.population,
-    )
+    return tables
 
+
+def _summary(
+    loop: Loop,
+    metrics: dict[str, Any],
+    result: dict[str, Any],
+    privacy: dict[str, Any] | None,
+    warnings: list[str],
+) -> dict[str, Any]:
+    federation, declaration = loop.federation, loop.strategy.declaration
     updates = {
         name: getattr(loop.progress, name) for name in ("dropped", "non_finite", "malformed")
     }
@@ -259,13 +267,8 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "rounds": loop.progress.round,
         "clients": federation.population,
         "versions": _versions(),
-        "warnings": [
-            *dict.fromkeys(federation.warnings),
-            *report.warnings,
-            *verdict.warnings,
-            *_warnings(loop, scores.metrics),
-        ],
-        "metrics": scores.metrics,
+        "warnings": [*dict.fromkeys(federation.warnings), *warnings, *_warnings(loop, metrics)],
+        "metrics": metrics,
         "updates": None if privacy else updates,
         # It would give away the sizes of secret cohorts.
         "bytes_sent": None if loop.has_secret_cohorts else loop.progress.bytes_sent,
@@ -277,14 +280,13 @@ def write_results(loop: Loop) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "result": result,
         "privacy": privacy,
     }
-    if directions := strategy.declaration.directions:
-        summary["directions"] = dict(directions)
-    if not predicts:
+    if declaration.directions:
+        summary["directions"] = dict(declaration.directions)
+    if not declaration.predicts:
         summary["predicts"] = False
     if federation.secure:
         summary["secure"] = secure_statement(federation, loop.config)
-    files.write_text(folder.summary, files.to_json(summary, indent=2) + "\n")
-    return summary, report.shown | verdict.shown
+    return summary
 
 
 def _simulated(federation: Federation) -> Arrays:
@@ -338,8 +340,10 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[Arrays, pd.Index]:
     return reply.rows, federation.names[reply.clients]
 
 
-def _write_model(loop: Loop, path: Path, fitted: Arrays, own: Arrays, owners: pd.Index) -> None:
-    federation, model = loop.federation, loop.federation.model
+def _write_model(
+    federation: Federation, path: Path, fitted: Arrays, own: Arrays, owners: pd.Index
+) -> None:
+    model = federation.model
     shared, left_out = model.to_tensors(fitted["parameters"]), model.left_out()
     tensors = shared | {
         name: each for name, each in model.constants.items() if name not in left_out
@@ -355,9 +359,11 @@ def _write_model(loop: Loop, path: Path, fitted: Arrays, own: Arrays, owners: pd
         tensors |= {PERSONAL + name: own_rows[name] for name in kept}
         tensors[CLIENT_NAMES] = to_json_array(owners.tolist())
     response = Response.marked(federation.schema, fitted)
-    family = {} if response.is_usual else {FAMILY: response.name}
-    notes = {"schema": federation.schema.stored(), **family}
-    notes |= {"left_out": left_out} if left_out else {}
+    notes: dict[str, Any] = {"schema": federation.schema.stored()}
+    if not response.is_usual:
+        notes[FAMILY] = response.name
+    if left_out:
+        notes["left_out"] = left_out
     files.write_arrays(path, tensors, notes, files.SLIM_FORMAT if is_slim else files.FORMAT)
 
 
@@ -389,13 +395,8 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         warnings.append(f"{count:,} replies were malformed, and were left out.")
     if count := loop.progress.unanswered:
         warnings.append(f"Requests that a site did not answer: {count:,}. The run went on without.")
-    for name, sign in (
-        ("test_mse", 1),
-        ("train_mse", 1),
-        ("test_accuracy", -1),
-        ("train_accuracy", -1),
-    ):
-        score = metrics.get(name)
+    for name in ("test_mse", "train_mse", "test_accuracy", "train_accuracy"):
+        score, sign = metrics.get(name), 1 if name.endswith("_mse") else -1
         if score is None or not loop.federation.schema.target_variance:
             continue
         if np.isnan(score):

@@ -16,7 +16,7 @@ from fedsim.training.settings import Local, local_settings
 SAID = re.compile(r"The module's (\w+) depends on its batch, and is scored on (.+?)\. ")
 
 
-def batch_warning(name: str, size: int | None) -> str:
+def _batch_warning(name: str, size: int | None) -> str:
     batches = f"batches of {size:,} rows" if size else "all of a client's rows at once"
     return (
         f"The module's {name} depends on its batch, and is scored on {batches}. Compare it only "
@@ -52,8 +52,7 @@ def check_training(config: Config) -> None:
         from fedsim.training.trial import choose_path
 
         _check_own_scores(config)
-        protects = config.privacy is not None and config.privacy.noise_source == "entropy"
-        console.say(f"Training {choose_path(federation.model.network, protects)}")
+        console.say(f"Training {choose_path(federation.model.network, config.is_release)}")
 
 
 def _check_room_for_rule(config: Config) -> None:
@@ -78,7 +77,7 @@ def _check_own_scores(config: Config) -> None:
             "reduction='none') does. Or train on batches, with strategy=fedavg."
         )
     for name in sorted(network.mixing.sized):
-        warning = batch_warning(name, getattr(config.make_client(), "batch_size", None))
+        warning = _batch_warning(name, getattr(config.make_client(), "batch_size", None))
         federation.warnings.append(warning)
         console.warn(warning)
 
