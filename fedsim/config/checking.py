@@ -7,22 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedsim.aggregation.updates import UpdateSteps
 from fedsim.base import given
 from fedsim.base.errors import InputError
 from fedsim.base.renames import current
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import implied, migrations, options, overrides, research
+from fedsim.config import implied, migrations, options, overrides
 from fedsim.config.config import Config, RunSettings, Runtime
-from fedsim.config.implied import refuse_unfit
-from fedsim.config.overrides import with_stated_groups
 from fedsim.data.dataset import site_stratifies
 from fedsim.data.partition import Iid, Natural
 from fedsim.data.tables.reader import Csv
+from fedsim.method.adapter import FlowerAdapter
 from fedsim.method.client import Client
 from fedsim.method.declaration import Declaration, is_built_in
 from fedsim.method.strategy import Strategy
 from fedsim.models.settings import ModelSettings
-from fedsim.privacy.settings import Privacy
+from fedsim.privacy.settings import UPDATE, Privacy
 from fedsim.training.settings import Local, local_settings
 
 # -- Whether a private run is a release or a rehearsal, and the settings that a release refuses.
@@ -32,7 +32,7 @@ REHEARSE = (
 )
 
 
-def decide_noise(tree: dict[str, Any], runtime: Runtime, is_measuring: bool) -> None:
+def _decide_noise(tree: dict[str, Any], runtime: Runtime, is_measuring: bool) -> None:
     """Puts what `privacy.noise_source=auto` stands for in its place."""
     source = tree["privacy"].get("noise_source") if "mechanism" in tree["privacy"] else None
     if source == "seed" and runtime.deployed:
@@ -47,7 +47,7 @@ def decide_noise(tree: dict[str, Any], runtime: Runtime, is_measuring: bool) -> 
         tree["privacy"] = tree["privacy"] | {"noise_source": source}
 
 
-def refuse_uncovered(config: Config, scores_in_rounds: bool) -> None:
+def _refuse_uncovered(config: Config, scores_in_rounds: bool) -> None:
     """With these settings, the rows would show in a release by a way that has no noise."""
     if scores_in_rounds:
         raise InputError(
@@ -74,7 +74,7 @@ GROUPS = ("strategy", "data", "partition", "model", "participation", "privacy", 
 
 
 def load_config(words: Sequence[str], is_measuring: bool = False) -> Config:
-    return check(with_stated_groups(overrides.compose(words), words), is_measuring)
+    return check(overrides.with_stated_groups(overrides.compose(words), words), is_measuring)
 
 
 def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
@@ -93,7 +93,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
 
     runtime = build("runtime", tree["runtime"])
     runtime.adapt(tree)
-    decide_noise(tree, runtime, is_measuring)
+    _decide_noise(tree, runtime, is_measuring)
     privacy = _privacy(tree["privacy"])
     name, strategy, make_client = _method(tree["strategy"], privacy)
     if privacy is not None and make_client().declaration.steps_after_noise:
@@ -113,7 +113,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
         data.frame = given.present_data()
     if tree["model"].get("_target_") == given.MODULE or tree["data"].get("factory") == given.DATA:
         runtime.check_given_objects()
-    refuse_unfit(data.parts, name, strategy.declaration.formula_parts, privacy is not None)
+    implied.refuse_unfit(data.parts, name, strategy.declaration.formula_parts, privacy is not None)
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)
@@ -136,10 +136,10 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     config.stratifies = site_stratifies(strategy.unit if is_covered else None)
     migrations.restore_defaults(config)
     if config.must_cover:
-        refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
+        _refuse_uncovered(config, scores_in_rounds=bool(chosen_every))
     if config.is_release:
         config.evaluate_every = tree["evaluate_every"] = 0
-    research.add_to(config)
+    _add_optional_groups(config)
     return config
 
 
@@ -157,9 +157,8 @@ def _model(tree: dict[str, Any], strategy: Strategy) -> dict[str, Any]:
     if block.get("norm") == "auto":  # in any model: a batch's statistics would mix its rows
         by_row = "mechanism" in tree["privacy"] or strategy.unit == "example"
         block["norm"] = "group" if by_row else "batch"
-    return block | {
-        key: tree["data"].get(key) for key in options.from_data(current(str(block.get("_target_"))))
-    }
+    from_data = options.from_data(current(str(block.get("_target_"))))
+    return block | {key: tree["data"].get(key) for key in from_data}
 
 
 def _privacy(block: dict[str, Any]) -> Privacy | None:
@@ -195,16 +194,15 @@ def _method(
         del settings["local"]
     for_server, for_client = arguments("strategy", settings, server, client)
     for base, keys in ((Strategy, for_server), (Client, for_client)):
-        for key in keys.keys() & {*dir(base), *base.__annotations__}:
+        if clashes := keys.keys() & {*dir(base), *base.__annotations__}:
+            key = clashes.pop()
             raise InputError(f"strategy.{key} would hide {base.__name__}.{key}. Rename that field.")
     if server.unit != client.unit:
         raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
     name = str(block.get("name", server.__name__))
     strategy, make_client = server(**for_server), partial(client, **for_client)
-    if isinstance(for_client.get("local"), Local) and local_settings(make_client()).schedule in (
-        "cosine",
-        "linear",
-    ):
+    has_local = isinstance(for_client.get("local"), Local)
+    if has_local and local_settings(make_client()).schedule in ("cosine", "linear"):
         strategy.extendable = False
     return name, strategy, make_client
 
@@ -230,3 +228,61 @@ def _subclass(block: object, key: str, base: type) -> Any:
             "To run one of Flower's own strategies, use strategy=flower strategy.stock=NAME."
         )
     return found
+
+
+# -- The groups that a config may leave out: rules, attacks, compression and the clock.
+
+
+def _add_optional_groups(config: Config) -> None:
+    """Builds them, and refuses any that couldn't take effect, or hold, in this run."""
+    built = {group: _built(group, config.tree.get(group)) for group in options.OPTIONAL_GROUPS}
+    if not any(built.values()):
+        return
+    client = config.make_client()
+    config.speeds = built["clock"]
+    config.update_steps = UpdateSteps(
+        names=client.declaration.updates or (() if is_built_in(client) else (UPDATE,)),
+        attack=built["attack"],
+        compression=built["compression"],
+        rule=built["aggregate"],
+    )
+    for group in filter(built.get, built):
+        if obstacle := _obstacle(group, config):
+            raise InputError(f"This run can't have {group}=, as {obstacle}")
+
+
+def _built(group: str, block: Any) -> Any:
+    if block is None:
+        return None
+    if not isinstance(block, dict) or "_target_" not in block:
+        names = ", ".join(options.option_files()[group])
+        raise InputError(f"The keys of {group} need an option. Add {group}= with one of {names}.")
+    return build(group, block)
+
+
+def _obstacle(group: str, config: Config) -> str | None:
+    strategy, name = config.strategy, config.strategy_name
+    if isinstance(strategy, FlowerAdapter):
+        return f"strategy={name} reads each client's reply itself. Use strategy=fedavg."
+    if group == "clock":
+        return _obstacle_to_clock(config)
+    if strategy.unit != "client" or not config.update_steps.names:
+        return f"the clients of strategy={name} send no update of their own. Use strategy=fedavg."
+    if group == "attack":
+        return "sites run no attacks. Use runtime=local." if config.runtime.deployed else None
+    if config.privacy is not None:
+        return "privacy lets the server see only a noisy sum, and no client's update. Drop one."
+    if config.runtime.masks_sums():
+        return "secure sums hide each client's update. Drop it, or add runtime.secure=false."
+    return None
+
+
+def _obstacle_to_clock(config: Config) -> str | None:
+    if config.is_release or config.runtime.masks_sums():
+        return "it would show the clients' sizes. Drop it, or simulate with no secret noise."
+    if config.strategy.unit != "client" or config.strategy.needs_every_client:
+        return (
+            f"the clients of strategy={config.strategy_name} take no turns of their own. "
+            "Use strategy=fedavg."
+        )
+    return None

@@ -1,6 +1,5 @@
 """The defaults that follow from a formula, from a method, and from a network."""
 
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,8 @@ from fedsim.config.options import BUILT_IN, group_keys, is_inference
 from fedsim.data.files import is_many
 from fedsim.data.formula.terms import ANY_CLIENT, Formula, parse
 
-# -- `data.formula` and its like as words of a command, and the strategies that can fit it.
+# -- The strategies that can fit a formula.
 
-FORMULAS = r"data\.(?:formula|where)|strategy\.(?:against|contrast)"
-UNQUOTED = re.compile(rf"(\+*(?:{FORMULAS}))=(?!null$|[\"'\[])(.*)", re.DOTALL)
 # Each special part in words, with a strategy that fits it.
 PARTS = {
     "no intercept": ("a model with no intercept", "glm"),

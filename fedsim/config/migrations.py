@@ -45,7 +45,9 @@ def imputed_unlisted(tree: dict[str, Any]) -> bool:
 
 def not_covered(config: Config) -> list[str]:
     """What a release may have given away before it was resumed."""
-    return ["any scores that an earlier version of fedsim has logged"] * (config.edition == 1)
+    if config.edition > 1:
+        return []
+    return ["any scores that an earlier version of fedsim has logged"]
 
 
 def with_sizes(components: list[dict[str, Any]], clients: pd.DataFrame) -> list[dict[str, Any]]:

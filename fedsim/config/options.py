@@ -45,7 +45,7 @@ class AboutModel:
 ABOUT_KINDS = {"strategy": AboutStrategy, "model": AboutModel}
 
 
-def checked_about(keys: dict[str, Any], file: Path) -> Any:
+def _checked_about(keys: dict[str, Any], file: Path) -> Any:
     """The block among the `keys` that an option's own file gives to its group."""
     kind, block = ABOUT_KINDS[file.parent.name], keys[ABOUT]
     if not isinstance(block, dict):
@@ -60,8 +60,8 @@ def checked_about(keys: dict[str, Any], file: Path) -> Any:
     if "from_data" in block and "_target_" not in keys:
         raise InputError(f"{file}: {ABOUT} is found by the model's class. Add its `_target_`.")
     for problem, grid in block.get("suits", {}).items():
-        for key in (key for key, values in grid.items() if values == []):
-            raise InputError(f"{file}: {ABOUT}.suits.{problem}.{key} is empty. Give it a value.")
+        if empty := [f"{ABOUT}.suits.{problem}.{key}" for key in grid if grid[key] == []]:
+            raise InputError(f"{file}: {empty[0]} is empty. Give it a value.")
     return about
 
 
@@ -202,12 +202,13 @@ def _set_by(group: str, option: str, find: Callable[[str], Path | None]) -> dict
             found |= _set_by(group, entry.removeprefix(f"/{group}/").partition("@")[0], find)
         else:
             found |= {key.removeprefix("override /"): name for key, name in entry.items()}
-    tree = _nested(tree, file)
-    _drop_about(tree, file, group, _package(group, package))
-    package = _package(group, package) or group
-    for key, value in (tree if package == "_global_" else {package: tree}).items():
-        is_block = isinstance(value, dict)
-        found |= {f"{key}.{name}": v for name, v in value.items()} if is_block else {key: value}
+    tree, package = _nested(tree, file), _package(group, package)
+    _drop_about(tree, file, group, package)
+    for key, value in (tree if package == "_global_" else {package or group: tree}).items():
+        if isinstance(value, dict):
+            found |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            found[key] = value
     return found
 
 
@@ -226,7 +227,7 @@ def _drop_about(tree: dict[str, Any], file: Path, group: str, package: str | Non
     """Before Hydra can merge it with a parent's."""
     keys = _block(tree, group, package)
     if ABOUT in keys and file.parent.name in ABOUT_KINDS and not file.name.startswith("_"):
-        checked_about(written.settled(keys), file)
+        _checked_about(written.settled(keys), file)
         del keys[ABOUT]
     if any(isinstance(block, dict) and ABOUT in block for block in (tree, *tree.values())):
         raise misplaced_about(file)
@@ -307,8 +308,7 @@ def _read(file: Path) -> tuple[dict[str, Any], str | None]:
 @lru_cache(maxsize=256)
 def _parsed(text: str) -> Any:
     """None unless it is a mapping."""
-    is_mapping = isinstance(yaml.compose(text), yaml.MappingNode | None)
-    if not is_mapping:
+    if not isinstance(yaml.compose(text), yaml.MappingNode | None):
         return None
     tree: Any = OmegaConf.to_container(OmegaConf.create(written.marked_yaml(text)))
     for key in tree:
@@ -353,21 +353,22 @@ def _check_groups(tree: dict[str, Any], file: Path, own_group: str) -> None:
 
 def declared_strategies(own: bool = True) -> dict[str, AboutStrategy]:
     """Those that declare something, by rank. The user's `own` are in conf/."""
-    found = {file.stem: checked_about(keys, file) for file, keys in _declaring("strategy", own)}
+    found = {file.stem: _checked_about(keys, file) for file, keys in _declaring("strategy", own)}
     return dict(sorted(found.items(), key=lambda item: (item[1].rank, item[0])))
 
 
 def about_strategy(name: str) -> AboutStrategy:
     """By the name that a run has stored."""
     file = option_files()["strategy"].get(name)
-    keys = _keys(file) if file else {}
-    return checked_about(keys, file) if file and ABOUT in keys else AboutStrategy()
+    if file and ABOUT in (keys := _keys(file)):
+        return _checked_about(keys, file)
+    return AboutStrategy()
 
 
 def is_inference(block: Mapping[Any, Any]) -> bool:
-    """Of the method in a `about_strategy` block, which may build on one that says so."""
+    """Of the method in a `strategy` block, which may build on one that says so."""
     return any(
-        checked_about(keys, file).inference
+        _checked_about(keys, file).inference
         for file, keys in _declaring("strategy", own=True)
         if isinstance(keys[ABOUT], dict) and "inference" in keys[ABOUT]
         if _identity(block) & (_identity(keys) | {file.stem})
@@ -385,7 +386,7 @@ def from_data(target: object) -> list[str]:
         key
         for file, keys in _declaring("model", own=True)
         if keys.get("_target_") == target
-        for key in checked_about(keys, file).from_data
+        for key in _checked_about(keys, file).from_data
     ]
 
 

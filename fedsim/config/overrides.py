@@ -20,13 +20,14 @@ from yaml import YAMLError
 from fedsim.base import written
 from fedsim.base.errors import InputError, suggest
 from fedsim.config import implied, options, written_words
-from fedsim.config.implied import UNQUOTED
 from fedsim.config.options import ABOUT, ABOUT_KINDS, misplaced_about, option_files
 from fedsim.config.written_words import quoted
 
 Settings = dict[str, str]  # values as they are typed, by key
 
 EDITION = 2  # of the defaults; see migrations.py
+FORMULAS = r"data\.(?:formula|where)|strategy\.(?:against|contrast)"
+UNQUOTED = re.compile(rf"(\+*(?:{FORMULAS}))=(?!null$|[\"'\[])(.*)", re.DOTALL)
 PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
 # Hydra's own config groups, which only a sweep uses.
 SWEEP_GROUPS = (
@@ -86,19 +87,26 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
             "level of its file, under no header or `# @package _global_`."
         )
     client = tree["strategy"].get("client") if isinstance(tree.get("strategy"), dict) else None
-    for key in client.keys() - {"_target_"} if isinstance(client, dict) else ():
+    if isinstance(client, dict) and (idle := client.keys() - {"_target_"}):
+        key = idle.pop()
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
-    if isinstance(tree.get("data"), dict) and isinstance(file := tree["data"].get("public"), str):
-        from fedsim.data.public import read_public_file  # it loads pandas
-
-        tree["data"]["public"] = read_public_file(file)  # so that it is stored, and reaches sites
-    if isinstance(tree.get("data"), dict) and isinstance(name := tree["data"].get("weights"), str):
-        from fedsim.config.propensity import weights_named
-
-        tree["data"]["weights"] = weights_named(name)  # likewise
+    if isinstance(tree.get("data"), dict):
+        _read_in_files(tree["data"])
     if tree.setdefault("edition", EDITION) != EDITION:
         raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree
+
+
+def _read_in_files(data: dict[str, Any]) -> None:
+    """A file's contents replace its name, so that they are stored, and reach sites."""
+    if isinstance(data.get("public"), str):
+        from fedsim.data.public import read_public_file  # it loads pandas
+
+        data["public"] = read_public_file(data["public"])
+    if isinstance(data.get("weights"), str):
+        from fedsim.config.propensity import weights_named
+
+        data["weights"] = weights_named(data["weights"])
 
 
 def keys_given(words: Sequence[str]) -> set[str]:

@@ -27,12 +27,8 @@ def weights_named(name: str) -> str | dict[str, Any]:
         raise InputError(f"{folder / 'summary.json'} is damaged. {files.RESTORE}") from None
     schema = files.read_arrays(folder / "model.safetensors")[1]["schema"]
     is_logistic = result.get("family") == "binomial" and "variances" not in result
-    if not (
-        data.get("formula")
-        and is_logistic
-        and len(schema["classes"] or ()) == 2
-        and "errors" in result
-    ):
+    has_two_classes = len(schema["classes"] or ()) == 2
+    if not (data.get("formula") and is_logistic and has_two_classes and "errors" in result):
         raise InputError(f"data.weights: {folder} holds no logistic fit by glm. {FIT_ONE}")
     if not result["converged"]:
         raise InputError(f"data.weights: the fit in {folder} had not converged. Raise its rounds.")
