@@ -86,40 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--out", metavar="FILE", type=_absolute, help="the page to write")
 
-    privacy = add(
-        "privacy", commands.privacy, "compare the noise of the mechanisms, without training"
+    _add_privacy(
+        add("privacy", commands.privacy, "compare the noise of the mechanisms, without training")
     )
-    privacy.add_argument(
-        "--rounds", type=int, required=True, metavar="N", help="how long training lasts"
-    )
-    privacy.add_argument(
-        "--participations",
-        type=int,
-        required=True,
-        metavar="K",
-        help="the most rounds that one unit is in",
-    )
-    privacy.add_argument(
-        "--min-separation",
-        type=int,
-        required=True,
-        metavar="B",
-        help="the fewest rounds between its turns",
-    )
-    privacy.add_argument(
-        "--bands",
-        type=lambda v: int(v) if v.isdigit() else v,
-        default="auto",
-        metavar="P",
-        help="how many rounds' noise is correlated (default: auto)",
-    )
-    privacy.add_argument(
-        "--momentum", type=float, default=0.0, metavar="β", help="the optimiser's momentum"
-    )
-    privacy.add_argument("--decay", type=float, default=1.0, metavar="α", help="1 − weight decay")
-    privacy.add_argument("--epsilon", type=float, required=True, metavar="E", help="the budget's ε")
-    privacy.add_argument("--delta", type=float, required=True, metavar="D", help="the budget's δ")
-    privacy.add_argument("--json", action="store_true", help="print JSON")
 
     audit = add("audit", commands.audit, "measure a lower bound on ε, beside the claimed one")
     _add_words(audit, "as for `fedsim run`")
@@ -173,6 +142,29 @@ def _add_trust(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_privacy(privacy: argparse.ArgumentParser) -> None:
+    for flag, metavar, meaning in (
+        ("--rounds", "N", "how long training lasts"),
+        ("--participations", "K", "the most rounds that one unit is in"),
+        ("--min-separation", "B", "the fewest rounds between its turns"),
+    ):
+        privacy.add_argument(flag, type=int, required=True, metavar=metavar, help=meaning)
+    privacy.add_argument(
+        "--bands",
+        type=lambda v: int(v) if v.isdigit() else v,
+        default="auto",
+        metavar="P",
+        help="how many rounds' noise is correlated (default: auto)",
+    )
+    privacy.add_argument(
+        "--momentum", type=float, default=0.0, metavar="β", help="the optimiser's momentum"
+    )
+    privacy.add_argument("--decay", type=float, default=1.0, metavar="α", help="1 − weight decay")
+    privacy.add_argument("--epsilon", type=float, required=True, metavar="E", help="the budget's ε")
+    privacy.add_argument("--delta", type=float, required=True, metavar="D", help="the budget's δ")
+    privacy.add_argument("--json", action="store_true", help="print JSON")
+
+
 def _add_flower(flower: argparse.ArgumentParser) -> None:
     flower.description = (
         "Run an unchanged Flower app in this process. Such a run has no batching of clients, "
@@ -197,9 +189,17 @@ def _add_flower(flower: argparse.ArgumentParser) -> None:
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:
-    add = _subcommands(cluster)
+    add_command = _subcommands(cluster)
+
+    def add(
+        name: str, command: object, purpose: str, whose: str | None = None
+    ) -> argparse.ArgumentParser:
+        """Each of them works on a folder."""
+        added = add_command(name, command, purpose)
+        added.add_argument("folder", metavar="FOLDER", type=_absolute, help=whose)
+        return added
+
     init = add("init", commands.cluster_init, "make the server's folder, and an invitation")
-    init.add_argument("folder", metavar="FOLDER", type=_absolute)
     init.add_argument(
         "--address",
         required=True,
@@ -215,9 +215,11 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     init.add_argument("--sites", nargs="+", help=argparse.SUPPRESS)  # so that it can be explained
 
     join = add(
-        "join", commands.cluster_join, "make a site's or an analyst's own keys, and its card"
+        "join",
+        commands.cluster_join,
+        "make a site's or an analyst's own keys, and its card",
+        "its name is the member's",
     )
-    join.add_argument("folder", metavar="FOLDER", type=_absolute, help="its name is the member's")
     join.add_argument(
         "--invitation", required=True, metavar="FILE", type=_absolute, help="from the coordinator"
     )
@@ -225,19 +227,17 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     role.add_argument("--data", metavar="FILE", type=_absolute, help="the site's data")
     role.add_argument("--analyst", action="store_true", help="join as an analyst")
 
-    members = add("add", commands.cluster_add, "put members' cards in the charter")
-    members.add_argument("folder", metavar="FOLDER", type=_absolute, help="the server's")
+    members = add("add", commands.cluster_add, "put members' cards in the charter", "the server's")
     members.add_argument("cards", nargs="+", metavar="CARD", type=_absolute)
 
-    trust = add("trust", commands.cluster_trust, "pin the charter, and show its fingerprint")
-    trust.add_argument("folder", metavar="FOLDER", type=_absolute, help="the member's")
+    trust = add(
+        "trust", commands.cluster_trust, "pin the charter, and show its fingerprint", "the member's"
+    )
     trust.add_argument("charter", metavar="CHARTER", type=_absolute)
 
-    server = add("server", commands.cluster_server, "run the SuperLink and its gateway")
-    server.add_argument("folder", metavar="FOLDER", type=_absolute)
+    add("server", commands.cluster_server, "run the SuperLink and its gateway")
 
     node = add("node", commands.cluster_node, "run a site's node")
-    node.add_argument("folder", metavar="FOLDER", type=_absolute)
     node.add_argument(
         "--patience",
         type=float,
@@ -247,18 +247,13 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     )
 
     check = add(
-        "check",
-        commands.cluster_check,
-        "show a site's published table, and try its connection",
+        "check", commands.cluster_check, "show a site's published table, and try its connection"
     )
-    check.add_argument("folder", metavar="FOLDER", type=_absolute)
     _add_words(check, "a run to try, as for `fedsim run`")
 
-    log = add("log", commands.cluster_log, "show all that a site has sent, run by run")
-    log.add_argument("folder", metavar="FOLDER", type=_absolute)
+    add("log", commands.cluster_log, "show all that a site has sent, run by run")
 
     approve = add("approve", commands.cluster_approve, "show a site's held runs, or let one go on")
-    approve.add_argument("folder", metavar="FOLDER", type=_absolute)
     approve.add_argument(
         "id",
         nargs="?",

@@ -23,10 +23,9 @@ from fedsim.comparisons.design import (
     on_same_rows,
     with_formulas_method,
 )
-from fedsim.comparisons.running import Job, Outcome, Runner, runner
+from fedsim.comparisons.running import Job, Outcome, Runner, runner, workers
 from fedsim.comparisons.store import Store
 from fedsim.comparisons.suitable import with_suitable_methods
-from fedsim.comparisons.workers import workers
 from fedsim.config.overrides import Settings, as_words
 from fedsim.data.partition import Artificial
 from fedsim.engine import notebook
@@ -34,7 +33,7 @@ from fedsim.engine.results import Run
 from fedsim.engine.training_checks import require_equal_batches
 from fedsim.report import scoring
 from fedsim.report.standings import Row
-from fedsim.report.table import ComparisonTable
+from fedsim.report.table import ASIDES, ComparisonTable
 from fedsim.runtimes.local import LocalRuntime
 
 VALIDATION_FRACTION = "0.2"  # for a grid, unless the data's own is set
@@ -71,7 +70,9 @@ def compare(overrides: Sequence[str] = (), data: Any = None, model: Any = None) 
         typed = notebook.keys_of(texts)
         if "data.path" in typed:
             raise InputError("Both data.path and a DataFrame are given. Drop one.")
-        texts += ["data=csv"] * ("data" not in typed) + ["data.path=null"]
+        if "data" not in typed:
+            texts.append("data=csv")
+        texts.append("data.path=null")
     with given.using(data, model):
         plan = design(texts)
         if plan.jobs > 1 and not (data is None and model is None):
@@ -104,7 +105,7 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> pd.Da
             raise kind(f"No run finished. {first}")
         table = ComparisonTable(rows, plan.metric, plan.direction)
         store.claim_results(texts)
-        publish(table, store.folder)
+        _publish(table, store.folder)
     if faults := sum(len(row.faults) for row in rows):
         raise RunError(f"{faults} runs failed, and are missing from the table.")
     numbers = table.numbers()
@@ -264,10 +265,9 @@ def _name(plan: Design) -> str:
 # -- A comparison's results: on the terminal, as tables and as a page.
 
 MOST_PRINTED = 12  # clients
-ASIDES = ("Brier", "worst tenth", "sent", "time", "chosen")
 
 
-def publish(table: ComparisonTable, folder: Path) -> None:
+def _publish(table: ComparisonTable, folder: Path) -> None:
     from fedsim.report import latex, page  # they need Matplotlib, which is slow to load
 
     saved = {
@@ -290,10 +290,8 @@ def _print(table: ComparisonTable) -> None:
     shown = table.shown()
     width = sum(max(len(name), shown[name].astype(str).str.len().max()) + 2 for name in shown)
     if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:  # it would break words
-        keys, asides = (
-            shown.columns[: shown.columns.get_loc(table.metric.name)],
-            shown.filter(ASIDES),
-        )
+        keys = shown.columns[: shown.columns.get_loc(table.metric.name)]
+        asides = shown.filter(ASIDES)
         console.show_table(table.title, shown.drop(columns=asides.columns), most_rows=None)
         console.show_table("More about each", shown[keys].join(asides), most_rows=None)
     else:

@@ -17,6 +17,7 @@ from fedsim.config.overrides import Settings, as_words
 from fedsim.data.formula.terms import parse
 
 Choices = dict[str, list[str]]
+Parsed = dict[tuple[str, str], list[str]]  # by (method's label, key); a shared key's label is empty
 
 OWN = re.compile(r"([\w.+-]+):(?=[\w.]+=)")
 SEEDS = ["0", "1", "2"]
@@ -59,7 +60,7 @@ class Design:
     def check_size(self, folds: int = 1) -> None:
         grids = [prod(map(len, own.values())) for own in self.methods.values()]
         each = sum(points for points in grids if points > 1) + len(grids) * len(self.seeds)
-        fewer = ", or hold out a share of the clients with data.split=clients" * (folds > 1)
+        fewer = ", or hold out a share of the clients with data.split=clients" if folds > 1 else ""
         if (count := each * folds * prod(map(len, self.shared.values()))) > MOST_RUNS:
             raise InputError(
                 f"That is {count:,} runs, over the {MOST_RUNS:,} allowed. Vary less{fewer}."
@@ -94,6 +95,21 @@ def design(words: Sequence[str]) -> Design:
         if in_file.get(key) is not None:
             value = overrides.quoted(str(in_file[key])) if key == "out" else str(in_file[key])
             stored.setdefault(("", key), [value])
+    parsed = _overridden(stored, given)
+    found = _from_shared({key: values for (label, key), values in parsed.items() if not label})
+    own = {pair: values for pair, values in parsed.items() if pair[0]}
+    found = _with_own(found, own, typed=[label for label, _ in given])
+    has_formula = "data.formula" in found.shared or in_file.get("data.formula")
+    for label, choices in found.methods.items():
+        if label in option_files()["strategy"] and label != implied.AUTO:
+            choices.setdefault("strategy", [label])
+        elif "strategy" not in choices | found.shared and not (chosen or has_formula):
+            raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
+    return found
+
+
+def _overridden(stored: Parsed, given: Parsed) -> Parsed:
+    """The stored words, less those that the given ones replace, and then the given ones."""
     if ("", "metric") in given:  # the experiment's direction was that of its own metric
         stored.pop(("", "direction"), None)
     if ("", "strategy") in given and ("", "method") not in given:
@@ -102,8 +118,11 @@ def design(words: Sequence[str]) -> Design:
     # or an exception to the experiment's shared value: those are what make the method.
     typed = {key for label, key in given.keys() - stored.keys() if not label}
     replaced = typed.difference(option_files())
-    parsed = {pair: values for pair, values in stored.items() if pair[1] not in replaced} | given
-    shared = {key: values for (label, key), values in parsed.items() if not label}
+    return {pair: values for pair, values in stored.items() if pair[1] not in replaced} | given
+
+
+def _from_shared(shared: Choices) -> Design:
+    """The keys that steer the comparison itself are taken out of `shared`."""
     labels = shared.pop("method", None)
     methods: dict[str, Choices] = {label: {} for label in labels or ()}
     if not labels:
@@ -120,19 +139,10 @@ def design(words: Sequence[str]) -> Design:
     if direction and not single["metric"]:
         raise InputError("direction= is about a metric of your own. Name that with metric=.")
     seeds = shared.pop("seed", SEEDS)
-    found = Design(shared, methods, seeds, single["metric"], single["out"], int(jobs), direction)
-    own = {pair: values for pair, values in parsed.items() if pair[0]}
-    found = _with_own(found, own, typed=[label for label, _ in given])
-    has_formula = "data.formula" in shared or in_file.get("data.formula")
-    for label, choices in found.methods.items():
-        if label in option_files()["strategy"] and label != implied.AUTO:
-            choices.setdefault("strategy", [label])
-        elif "strategy" not in choices | shared and not (chosen or has_formula):
-            raise InputError(f"The method {label} has no strategy. Add {label}:strategy=NAME.")
-    return found
+    return Design(shared, methods, seeds, single["metric"], single["out"], int(jobs), direction)
 
 
-def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[str]) -> Design:
+def _with_own(found: Design, own: Parsed, typed: list[str]) -> Design:
     methods = {label: dict(choices) for label, choices in found.methods.items()}
     for (label, key), values in own.items():
         if key.partition(".")[0] in SHARED:
@@ -147,8 +157,7 @@ def _with_own(found: Design, own: dict[tuple[str, str], list[str]], typed: list[
     return replace(found, methods=methods)
 
 
-def _parsed(texts: Sequence[str]) -> dict[tuple[str, str], list[str]]:
-    """The values of each (method's label, key). Shared keys have an empty label."""
+def _parsed(texts: Sequence[str]) -> Parsed:
     parsed = {}
     for text in texts:
         label = match[1] if (match := OWN.match(text)) else ""

@@ -1,12 +1,16 @@
 """Making a comparison's runs, one after another or side by side, under one progress bar."""
 
+import gc
 import io
 import json
+import multiprocessing
+import os
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
@@ -17,8 +21,9 @@ from rich.console import Console
 
 from fedsim.base import console
 from fedsim.base.errors import Diverged, InputError, RunError, explanation
+from fedsim.base.processes import environment, refuse_windows
 from fedsim.comparisons.design import config_of
-from fedsim.comparisons.store import Store, forget_starts, note_start
+from fedsim.comparisons.store import Store, forget_start, note_start
 from fedsim.config import trust
 from fedsim.config.checking import check
 from fedsim.config.overrides import Settings, as_words
@@ -35,8 +40,8 @@ class Runner:
     def __init__(
         self, store: Store, pool: Executor | None, jobs: int, total: int, bar: progress.Progress
     ) -> None:
-        self._pool = pool
-        self._store, self._jobs, self._total, self._bar = store, jobs, total, bar
+        self._store, self._pool, self._bar = store, pool, bar
+        self._jobs, self._total = jobs, total
         self._task = bar.add_task("", total=total, left="")
         self._done, self._seconds = 0, list[float]()
         self._ahead: set[Path] = set()
@@ -151,7 +156,46 @@ def _finish(tree: dict[str, Any], path: Path) -> None:
         return
     if path.exists():
         shutil.rmtree(path)
-    forget_starts(path)
+    forget_start(path)
     # Noted after a round, so that a run that is killed can go on; or at the end, if it has none.
     study.start(config, lambda line: note_start(config, path))
     note_start(config, path)
+
+
+# -- The processes. They are forked from one that has done the imports.
+
+THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+@contextmanager
+def workers(jobs: int) -> Iterator[Executor | None]:
+    """None for one job, which is done in this process. The imports go on in the background."""
+    if jobs == 1:
+        yield None
+        return
+    refuse_windows(f"jobs={jobs}", ", or use jobs=1")
+    from multiprocessing import forkserver
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    share = str(max(1, (os.cpu_count() or 1) // jobs))
+    with environment(**{name: os.environ.get(name, share) for name in THREAD_LIMITS}):
+        forkserver.ensure_running()
+    pool = ProcessPoolExecutor(jobs, context, _prepare_worker, (gc.get_threshold(),))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _prepare_worker(threshold: tuple[int, int, int]) -> None:
+    gc.freeze()  # or each collection would copy the pages that all the workers share
+    gc.set_threshold(*threshold)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """If that is killed, a worker would wait for its next run for ever."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)

@@ -32,14 +32,11 @@ CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitio
 
 
 def code_digests(config: Config) -> list[str]:
-    found = [_of_fedsim(), *map(_digest, _own_files(config))]
+    found = [_of_fedsim()]
+    found += [_digest(_files(module, config.workdir)) for module in _own_modules(config)]
     if config.init is not None:  # if it has no model, the run will say so
         found.append(_digest(config.init.glob("model.safetensors")))
     return found
-
-
-def _own_files(config: Config) -> list[set[Path]]:
-    return [_files(name, config.workdir) for name in _own_modules(config)]
 
 
 def _own_modules(config: Config) -> list[str]:
@@ -115,25 +112,25 @@ def _digest(files: Iterable[Path]) -> str:
 # -- The weights that a run of a user's module starts from. Its constructor may load them anywhere.
 
 
-def has_own_module(config: Config) -> bool:
+def _has_own_module(config: Config) -> bool:
     """A built-in model's weights follow from its config and fedsim's code."""
     return not config.model.target.startswith("fedsim.")
 
 
 def note_start(config: Config, run: Path) -> None:
     """Once the run has begun, as only then is the encoding of its rows known."""
-    if has_own_module(config) and not (path := _record(run)).exists():
+    if _has_own_module(config) and not (path := _record(run)).exists():
         schema = config.strategy.federation.schema
         path.parent.mkdir(exist_ok=True)
         record = {"schema": schema.stored(), "checksum": _checksum(config, schema)}
         files.write_text(path, json.dumps(record))
 
 
-def forget_starts(run: Path) -> None:
+def forget_start(run: Path) -> None:
     _record(run).unlink(missing_ok=True)
 
 
-def starts_alike(config: Config, run: Path) -> bool:
+def _starts_alike(config: Config, run: Path) -> bool:
     """Whether the constructor still gives the weights that the run began with."""
     try:
         record = json.loads(_record(run).read_text())
@@ -165,14 +162,8 @@ def _checksum(config: Config, schema: Schema) -> int:
 
 # -- The folder.
 
-RESULTS = (
-    "command.txt",
-    "table.csv",
-    "table.tex",
-    "by_client.csv",
-    "report.html",
-    "report_figures",
-)
+COMMAND = "command.txt"
+RESULTS = (COMMAND, "table.csv", "table.tex", "by_client.csv", "report.html", "report_figures")
 
 
 class Store:
@@ -197,14 +188,14 @@ class Store:
         name = re.sub(r"[^\w.-]", "_", config.strategy_name)
         first = self.folder / "runs" / f"{name}_{self._digest(config)}"
         path, numbers = first, count(2)
-        while has_own_module(config) and path.exists() and not starts_alike(config, path):
+        while _has_own_module(config) and path.exists() and not _starts_alike(config, path):
             path = first.with_name(f"{first.name}_{next(numbers)}")
         return path
 
     def claim_results(self, texts: Sequence[str]) -> None:
         """Set aside the table and the page of any other command."""
         texts = [text for text in texts if not text.startswith("jobs=")]  # it changes no result
-        command, path = shlex.join(["fedsim", "compare", *texts]) + "\n", self.folder / RESULTS[0]
+        command, path = shlex.join(["fedsim", "compare", *texts]) + "\n", self.folder / COMMAND
         if path.exists() and path.read_bytes() != command.encode():
             places = (self.folder / "earlier" / str(number) for number in count(1))
             place = next(place for place in places if not place.exists())

@@ -10,7 +10,6 @@ from fedsim.comparisons import folds
 from fedsim.comparisons.design import Choices, Design, config_of
 from fedsim.config import implied, overrides
 from fedsim.config.config import Config
-from fedsim.config.implied import method_for
 from fedsim.config.options import OPTIONAL_GROUPS, Problem, declared_strategies
 from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.connecting import connect
@@ -32,7 +31,7 @@ def with_suitable_methods(design: Design) -> Design:
     methods = {}
     candidates = _candidates(_problems(federation, private))
     if config.data.parsed_formula and not private:
-        candidates.setdefault(method_for(config.data.parsed_formula), {})
+        candidates.setdefault(implied.method_for(config.data.parsed_formula), {})
     for name, choices in candidates.items():
         try:
             own = config_of(settings | {"strategy": name})

@@ -15,7 +15,6 @@ from fedsim.base import console
 from fedsim.base.errors import InputError, RunError
 from fedsim.config import overrides, written_words
 from fedsim.config.checking import check
-from fedsim.config.overrides import with_stated_groups
 from fedsim.engine.folder import new_path, refuse_used
 from fedsim.engine.results import Run
 from fedsim.engine.study import start
@@ -52,7 +51,8 @@ def _job(composed: DictConfig) -> float | None:
     console.say(f"\nJob {job.job.num}: {' '.join(map(written_words.unmarked, words))}", "bold")
     try:
         places = [word for word in typed["hydra"] if word.startswith("hydra.searchpath=")]
-        tree = with_stated_groups(overrides.resolve(composed, [*words, *places]), words)
+        tree = overrides.resolve(composed, [*words, *places])
+        tree = overrides.with_stated_groups(tree, words)
         if tree.get("out") is not None:
             raise InputError(f"A sweep takes `out` only from the command. Add out={tree['out']}.")
         metric, direction = tree.pop("metric", None), _direction(job.sweeper)
@@ -99,8 +99,7 @@ def _score(run: Run, metric: str | None, direction: str) -> float:
     else:
         raise InputError(f"The job gives no {name}. {scoring.hint(run, name)}")
     better = scoring.Metric.of(name, None, [run]).direction or scoring.usual_direction(name)
-    if (
-        wanted := {"higher": "maximize", "lower": "minimize"}.get(str(better), direction)
-    ) != direction:
+    wanted = {"higher": "maximize", "lower": "minimize"}.get(str(better), direction)
+    if wanted != direction:
         raise InputError(f"A job's score is its {name}. Set hydra.sweeper.direction={wanted}.")
     return scoring.score(run, name)

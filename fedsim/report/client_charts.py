@@ -12,9 +12,9 @@ from fedsim.config.options import about_strategy
 from fedsim.data.schema import Schema
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
-from fedsim.report import drawing, runs
+from fedsim.report import drawing
 from fedsim.report.drawing import Chart
-from fedsim.report.runs import MOST_DETAILED, MOST_SERIES, RunSet, capped, read_clients
+from fedsim.report.runs import MOST_DETAILED, MOST_SERIES, RunSet, capped, read_clients, reading
 
 # -- What federated EM found: the groups' regressions, their members, and BIC by their number.
 
@@ -180,13 +180,13 @@ def weight_charts(study: RunSet) -> Iterator[Chart]:
     ]
     left_out: list[str] = []
     for experiment in capped(weighted, MOST_DETAILED, "experiments with weights", left_out):
-        chart = _chart(experiment.first, list(left_out))
+        chart = _weights(experiment.first, list(left_out))
         chart.title += study.which_run(experiment)
         yield chart
 
 
-def _chart(run: Run, notes: list[str]) -> Chart:
-    weights, targets = _read(run)
+def _weights(run: Run, notes: list[str]) -> Chart:
+    weights, targets = _read_weights(run)
     weights = weights.iloc[_by_similarity(weights.to_numpy())]
     others = weights.drop(columns=weights.index).sum().sort_values(ascending=False, kind="stable")
     sources = [*weights.index, *others.index][:MOST_CLIENTS]
@@ -207,10 +207,10 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     return Chart("weights", "Who learns from whom", CAPTION, [axes], notes)
 
 
-def _read(run: Run) -> tuple[pd.DataFrame, int]:
+def _read_weights(run: Run) -> tuple[pd.DataFrame, int]:
     """Some targets' weights on all the sources, and the number of targets."""
     kinds = {"target": str, "source": str, "weight": float}
-    with runs.reading(path := RunFolder(run.folder).result("weights.csv")):
+    with reading(path := RunFolder(run.folder).result("weights.csv")):
         pairs = pd.read_csv(path, dtype=kinds, keep_default_na=False)
     targets = np.asarray(pairs["target"].unique())
     shown = targets[drawing.evenly(len(targets), MOST_CLIENTS)]
@@ -218,7 +218,7 @@ def _read(run: Run) -> tuple[pd.DataFrame, int]:
     table = pairs.pivot(index="target", columns="source", values="weight").loc[shown].fillna(0)
     table = table.rename(index=files.from_csv_cell, columns=files.from_csv_cell)
 
-    sizes = runs.read_clients(run).set_index("client")["train_rows"].iloc[: run.summary["clients"]]
+    sizes = read_clients(run).set_index("client")["train_rows"].iloc[: run.summary["clients"]]
     weights = table.reindex(columns=sizes.index, fill_value=0.0)
     if "" in table:  # no source stands for everyone, in proportion to their rows
         weights += np.outer(table[""], sizes / sizes.sum())

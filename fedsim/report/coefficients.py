@@ -13,9 +13,9 @@ from fedsim.base.errors import listed
 from fedsim.config.migrations import with_intervals
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
-from fedsim.report import drawing, runs
+from fedsim.report import drawing
 from fedsim.report.drawing import Chart
-from fedsim.report.runs import MOST_PANELS, RunSet, capped
+from fedsim.report.runs import MOST_PANELS, RunSet, capped, reading
 from fedsim.stats.fit import printed, with_ratio
 
 MOST_ROWS = 500  # of the table
@@ -50,7 +50,7 @@ def charts(study: RunSet) -> Iterator[Chart]:
 
 def _has_errors(run: Run) -> bool:
     path = RunFolder(run.folder).result("coefficients.csv")
-    with runs.reading(path):
+    with reading(path):
         return path.is_file() and {"term", "estimate", "std_error"} <= {*pd.read_csv(path, nrows=0)}
 
 
@@ -62,12 +62,15 @@ def _chart(run: Run, notes: list[str]) -> Chart:
         for name in FIGURES
         if isinstance(result.get(name), int | float)
     ]
-    notes += [f"The fit: {'; '.join(figures)}."] if figures else []
+    if figures:
+        notes.append(f"The fit: {'; '.join(figures)}.")
     if "modelled_class" in result:
         classes = result["modelled_class"], result.get("reference_class")
         notes.append("The model is of the outcome {}, as against {}.".format(*classes))
-    notes += [result["note"]] if isinstance(result.get("note"), str) else []
-    notes += [AT_ZERO] if result.get("column_means") else []
+    if isinstance(result.get("note"), str):
+        notes.append(result["note"])
+    if result.get("column_means"):
+        notes.append(AT_ZERO)
     ratio = next((name for name in table if name.endswith("_ratio")), None)
     if ratio and "ratio_low" not in table:
         table = with_ratio(table, ratio)
@@ -76,14 +79,14 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     is_intercept = table["term"].str.fullmatch(r"(?s)intercept(\[.*\])?")
     drawn = table if is_intercept.all() else table[~is_intercept]
     drawn = drawn[np.isfinite(drawn[["estimate", "low", "high"]]).all(axis=1)]
-    drawn = drawn[drawn[ratio].notna()] if ratio else drawn  # as an ordinal model's cuts have none
+    if ratio:  # an ordinal model's cuts have none
+        drawn = drawn[drawn[ratio].notna()]
     drawn = drawn.iloc[capped(range(len(drawn)), drawing.MOST_NAMED, "points of the plot", notes)]
     if len(table) > MOST_ROWS:
         notes.append(f"The table has {MOST_ROWS} of the {len(table):,} rows of coefficients.csv.")
         table = pd.concat([table[~is_intercept], table[is_intercept]])[:MOST_ROWS]
-    panels = (
-        [forest(drawn, _labels(drawn), None if is_intercept.all() else ratio)] if len(drawn) else []
-    )
+    drawn_ratio = None if is_intercept.all() else ratio
+    panels = [forest(drawn, _labels(drawn), drawn_ratio)] if len(drawn) else []
     tables = [table.assign(**printed(table)), *_variances(result)]
     return Chart("coefficients", _model(run, table), CAPTION, panels, notes, tables)
 
@@ -103,7 +106,7 @@ def _model(run: Run, table: pd.DataFrame) -> str:
 
 
 def _read(run: Run) -> pd.DataFrame:
-    with runs.reading(path := RunFolder(run.folder).result("coefficients.csv")):
+    with reading(path := RunFolder(run.folder).result("coefficients.csv")):
         names = dict.fromkeys(("term", *GROUPINGS), files.from_csv_cell)
         table = pd.read_csv(path, converters=names, keep_default_na=False, na_values=[""])
         numbers = table.columns.intersection(["estimate", "std_error", "p_value", "low", "high"])

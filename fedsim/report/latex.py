@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.report.drawing import printable
-from fedsim.report.table import ComparisonTable
+from fedsim.report.table import ASIDES, ComparisonTable
 
 MINUS = re.compile(r"(?<!\S)-(?=\d)")
 SPELLED = str.maketrans(
@@ -27,7 +27,6 @@ SPELLED = str.maketrans(
         "δ": r"$\delta$",
     }
 )
-ASIDES = ["Brier", "worst tenth", "sent", "time", "chosen"]  # a page has no room for them
 CAPITALS = re.compile(r"\b(mse|rmse|mae|auc|f1)\b")
 
 
@@ -45,7 +44,8 @@ def for_a_paper(table: ComparisonTable) -> str:
         shown[name] = scores.where(means.notna() & (numbers["status"] == ""), shown[name])
     best = shown.index[shown.get("difference", shown[name]) == "best"]
     bold = [(row, shown.columns.get_loc(name)) for row in best]
-    printed = shown.drop(columns=ASIDES, errors="ignore").rename(columns=_heading)
+    printed = shown.drop(columns=ASIDES, errors="ignore")  # a page has no room for them
+    printed = printed.rename(columns=_heading)
     lines = [table.title, *table.notes()]
     return "".join(f"% {' '.join(line.split())}\n" for line in lines) + tabular(printed, bold)
 

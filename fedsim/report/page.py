@@ -16,9 +16,16 @@ from fedsim.base.errors import InputError, counted, listed
 from fedsim.config import trust
 from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
-from fedsim.report import coefficients, drawing, scoring, statistics, trends
-from fedsim.report.client_charts import group_charts, weight_charts
-from fedsim.report.drawing import Chart, figures_folder, refuse_foreign
+from fedsim.report import (
+    client_charts,
+    coefficients,
+    drawing,
+    score_charts,
+    scoring,
+    statistics,
+    trends,
+)
+from fedsim.report.drawing import Chart
 from fedsim.report.runs import (
     MOST_DETAILED,
     Experiment,
@@ -29,12 +36,6 @@ from fedsim.report.runs import (
     methods_and_cases,
     option_name,
     shared_settings,
-)
-from fedsim.report.score_charts import (
-    calibration_charts,
-    curve_charts,
-    difference_charts,
-    spread_charts,
 )
 from fedsim.report.standings import Row
 from fedsim.report.table import ComparisonTable
@@ -155,10 +156,10 @@ STATISTICS = {
 SCORES = {
     "Cost of privacy": trends.against_epsilon,
     "Varied settings": trends.against_keys,
-    "Groups": group_charts,
-    "Weights": weight_charts,
-    "Clients": spread_charts,
-    "Training": curve_charts,
+    "Groups": client_charts.group_charts,
+    "Weights": client_charts.weight_charts,
+    "Clients": score_charts.spread_charts,
+    "Training": score_charts.curve_charts,
 }
 
 
@@ -175,13 +176,13 @@ def write(
         return [(chart, _images(chart, svgs)) for chart in charts]
 
     with drawing.our_look():
-        lead = drawn(difference_charts(study, table.rankings))
+        lead = drawn(score_charts.difference_charts(study, table.rankings))
         sections = {
             "Cohort": drawn(
                 [*statistics.flow_charts(study), *map(statistics.cohort_chart, cohorts)]
             ),
             "By client": drawn(_site_tables(table)),
-            "Calibration": drawn(calibration_charts(study, table.rankings)),
+            "Calibration": drawn(score_charts.calibration_charts(study, table.rankings)),
             **{heading: drawn(charts(study)) for heading, charts in STATISTICS.items()},
             **{heading: drawn(charts(study)) for heading, charts in SCORES.items() if has_scores},
         }
@@ -263,8 +264,8 @@ def report(paths: list[Path], out: Path | None) -> Path:
     out = out or (paths[0] if len(paths) == 1 else Path("runs").absolute()) / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out names the page, so it must end in .html, unlike {out}.")
-    refuse_foreign(out)
-    figures = figures_folder(out)
+    drawing.refuse_foreign(out)
+    figures = drawing.figures_folder(out)
     for path in (figures, *figures.glob(".*"), *out.parent.glob(".*.part")):
         trust.refuse_link(path)
 

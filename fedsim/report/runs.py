@@ -243,17 +243,13 @@ def methods_and_cases(runs: Sequence[Run]) -> list[tuple[str, Case]]:
     models = [option_name(config[f"model{TARGET}"]) for config in configs]
     if len(set(models)) > 1 and f"model{TARGET}" not in keys:
         methods = [f"{method} ({model})" for method, model in zip(methods, models, strict=True)]
-    cases = [
-        {
-            key.removesuffix(TARGET): option_name(config[key])
-            if key.endswith(TARGET)
-            else config[key]
-            for key in keys
-            if key in config
-        }
-        for config in configs
-    ]
+    cases = [dict(_as_chosen(k, config[k]) for k in keys if k in config) for config in configs]
     return list(zip(methods, cases, strict=True))
+
+
+def _as_chosen(key: str, value: str) -> tuple[str, str]:
+    """A `_target_` as its group and its option's name."""
+    return (key.removesuffix(TARGET), option_name(value)) if key.endswith(TARGET) else (key, value)
 
 
 def _settings(run: Run) -> Case:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from fedsim.engine.results import Run
 from fedsim.metrics.ranking import CALIBRATION_FILE
-from fedsim.report import drawing, runs
+from fedsim.report import drawing
 from fedsim.report.drawing import Chart
 from fedsim.report.runs import (
     MOST_PANELS,
@@ -17,8 +17,10 @@ from fedsim.report.runs import (
     Experiment,
     RunSet,
     capped,
+    read_clients,
     read_history,
     read_optional,
+    reading,
 )
 from fedsim.report.standings import Ranking, Row
 
@@ -75,17 +77,18 @@ TRAINING = ("error", "gradient_norm", "log_likelihood", "train_loss", "deviance"
 def curve_charts(study: RunSet) -> Iterator[Chart]:
     """The scores; and what training logs, if no score is logged or nothing is compared."""
     scores = dict.fromkeys([study.metric.removeprefix("result."), study.usual_metric])
-    found = [chart for column in scores if (chart := _chart(study, column))]
+    found = [chart for column in scores if (chart := _curve_chart(study, column))]
     for axis in ("bytes_up", "clock") if len(study.experiments) > 1 else ("clock",):
-        found += filter(None, [_chart(study, next(iter(scores)), axis)])
+        if chart := _curve_chart(study, next(iter(scores)), axis):
+            found.append(chart)
     for column in TRAINING:
         wanted = column not in scores and (not found or len(study.experiments) == 1)
-        if wanted and (chart := _chart(study, column)):
+        if wanted and (chart := _curve_chart(study, column)):
             found.append(chart)
     yield from found
 
 
-def _chart(study: RunSet, column: str, axis: str = "round") -> Chart | None:
+def _curve_chart(study: RunSet, column: str, axis: str = "round") -> Chart | None:
     notes: list[str] = []
     cases = {}
     for title, experiments in study.panels(notes).items():
@@ -219,7 +222,7 @@ def _scores(experiment: Experiment, column: str, notes: list[str]) -> np.ndarray
     seeds = int(np.clip(MOST_SCORES // experiment.first.summary["clients"], 1, MOST_SEEDS))
     scores = [np.empty(0)]
     for entry in capped(experiment.entries, seeds, "seeds", notes):
-        with runs.reading(path := entry.run.folder / "clients.csv"):
+        with reading(path := entry.run.folder / "clients.csv"):
             table = pd.read_csv(path, usecols=column.__eq__, dtype=float)
         scores.append(table.to_numpy().ravel())
     pooled = np.concatenate(scores)
@@ -249,7 +252,7 @@ def _spread_panel(
 
 
 def _worst(study: RunSet, column: str) -> pd.DataFrame:
-    clients = runs.read_clients(study.entries[0].run)
+    clients = read_clients(study.entries[0].run)
     pick = clients.nsmallest if study.rises(column) else clients.nlargest
     worst = pick(MOST_WORST, column).dropna(subset=column)
     rows = f"{column.partition('_')[0]}_rows"

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fedsim.base.errors import Diverged
 from fedsim.config.overrides import Settings, as_words
@@ -143,7 +142,8 @@ def _budget(row: Row) -> tuple[float | None, ...]:
 def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:
     shared = shared_settings([row.case for row in rows])
     rows = sorted(rows, key=lambda row: metric.loss(row.mean(metric.name)))
-    best, its_scores = rows[0], _scores(rows[0], metric.name) if rows[1:] else None
+    best = rows[0]
+    its_scores = _scores(best, metric.name) if len(rows) > 1 else None
 
     def standing(row: Row) -> Standing:
         own = {key: value for key, value in row.case.items() if key not in shared}
@@ -155,10 +155,9 @@ def _ranking(rows: list[Row], metric: Metric, alone: bool) -> Ranking:
             counts = metric.name.endswith("_accuracy")
             margin = paired.margin(scores, its_scores, _seeds(row) == _seeds(best), counts)
         difference = score - best.mean(metric.name)
-        difference *= abs(difference) > 1e-12 * abs(score)  # a mean of seeds rounds
-        return Standing(
-            row, label, difference + 0.0, float(np.maximum(margin, ROUNDING * abs(score)))
-        )
+        if abs(difference) <= 1e-12 * abs(score):  # a mean of seeds rounds
+            difference = 0.0
+        return Standing(row, label, difference, float(np.maximum(margin, ROUNDING * abs(score))))
 
     epsilon = _budget(best)[0]
     case = " ".join(as_words(shared)) or (f"ε={epsilon:g}" if epsilon else "no privacy")
@@ -178,15 +177,11 @@ def _scores(row: Row, metric: str) -> paired.Scores | None:
     columns = [name, "validation_rows" if "validation_" in name else "test_rows"]
     sums = []
     for runs in row.by_seed():
-        tables = [_groups(run) for run in scoring.counted(runs, metric)]
+        tables = [read_optional(run, GROUPS_FILE) for run in scoring.counted(runs, metric)]
         if not all(column in table for table in tables for column in columns):
             return None
         sums.append(np.sum([table[columns].to_numpy(float).T for table in tables], axis=0))
     return paired.Scores(by_seed, *np.swapaxes(sums, 0, 1))
-
-
-def _groups(run: Run) -> pd.DataFrame:
-    return read_optional(run, GROUPS_FILE)
 
 
 def _are(names: list[str]) -> str:

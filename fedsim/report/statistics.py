@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ BY_SITE = (
 
 def _each(study: RunSet, name: str, draw: Callable[[Run], Chart]) -> Iterator[Chart]:
     """For the experiments that have that file."""
-    having, notes = [e for e in study.experiments if (e.first.folder / name).is_file()], list[str]()
+    having = [each for each in study.experiments if (each.first.folder / name).is_file()]
+    notes: list[str] = []
     for experiment in capped(having, MOST_PANELS, f"experiments with {name}", notes):
         with runs.reading(experiment.first.folder / name):
             chart = draw(experiment.first)
@@ -51,10 +53,8 @@ def _table_chart(title: str, table: pd.DataFrame, caption: str = "") -> Chart:
 def flow_charts(study: RunSet) -> list[Chart]:
     """One for all the runs, where they agree."""
     charts = [*_each(study, "flow.csv", lambda run: _table_chart(FLOW, run.table("flow")))]
-    if (
-        len(charts) == len(study.experiments)
-        and len({str(c.tables[0].values) for c in charts}) == 1
-    ):
+    distinct = {str(chart.tables[0].values) for chart in charts}
+    if len(charts) == len(study.experiments) and len(distinct) == 1:
         return [replace(charts[0], title=FLOW)]
     return charts
 
@@ -68,14 +68,14 @@ def cohort_chart(path: Path) -> Chart:
 
 
 def test_charts(study: RunSet) -> Iterator[Chart]:
-    for name, title in TABLES.items():
+    for name in TABLES:
+        yield from _each(study, name, partial(_tests, name))
 
-        def draw(run: Run, name: str = name, title: str = title) -> Chart:
-            is_log_rank = name == "tests.csv" and run.summary["strategy"] == "km"
-            heading = "Whether the curves differ" if is_log_rank else title
-            return _table_chart(heading, run.table(name.removesuffix(".csv")))
 
-        yield from _each(study, name, draw)
+def _tests(name: str, run: Run) -> Chart:
+    is_log_rank = name == "tests.csv" and run.summary["strategy"] == "km"
+    heading = "Whether the curves differ" if is_log_rank else TABLES[name]
+    return _table_chart(heading, run.table(name.removesuffix(".csv")))
 
 
 # -- Survival curves.
@@ -142,10 +142,9 @@ def _by_site(run: Run) -> Chart:
         heaviest = own.sort_values("weight", ascending=False).index
         own = own.loc[sorted(capped(heaviest, MOST_SITES, "sites", notes))]
         panels.append(_forest(own, term, " ".join(term[key] for key in keys), ratio))
-    title = (
-        f"Each site's own fit: {run.config['data'].get('formula') or run.config['data']['target']}"
-    )
-    return Chart("sites", title, BY_SITE, panels, list(dict.fromkeys(notes)))
+    data = run.config["data"]
+    title = f"Each site's own fit: {data.get('formula') or data['target']}"
+    return Chart("sites", title, BY_SITE, panels, notes)
 
 
 def _forest(own: pd.DataFrame, term: dict[Any, Any], name: str, ratio: str | None) -> Axes:

@@ -21,14 +21,13 @@ from fedsim.engine.folder import RunFolder
 from fedsim.engine.results import Run
 from fedsim.metrics.scores import OBSERVED, PREDICTED
 from fedsim.report import scoring
-from fedsim.report.runs import Entry, is_rehearsal, option_name, read_clients
+from fedsim.report.runs import MOST_SEEDS, Entry, is_rehearsal, option_name, read_clients
 from fedsim.report.scoring import Metric
 from fedsim.report.standings import Ranking, Row, rankings
 
 # -- Tables of the methods by client: which suits whom, and what each predicts there.
 
 MOST_CLIENTS = 5000
-MOST_SEEDS = 20
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def _by_client(row: Row, metric: str) -> pd.DataFrame:
 # -- What a reader must know before comparing one row of a table with another.
 
 
-def caveats(rows: list[Row], metric: scoring.Metric) -> Iterator[str]:
+def caveats(rows: list[Row], metric: Metric) -> Iterator[str]:
     """For the rows that have a finished run."""
     varied = {key for row in rows for key in row.case}
     if any(row.at_edge for row in rows):
@@ -144,13 +143,15 @@ def _about_scores(rows: list[Row], metric: str) -> Iterator[str]:
         yield "There are no test rows, so these scores favour whatever overfits."
 
 
-def about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
+def _about_intervals(rankings: list[Ranking], metric: str) -> Iterator[str]:
     others = [each for ranking in rankings for each in ranking.standings[1:]]
     if not others:
         return
     about_rows = scoring.is_about_rows(others[0].row.runs[0], metric)
     if sure := [each for each in others if np.isfinite(each.margin)]:
-        luck = ["the held-out rows"] * about_rows + ["the seeds"] * bool(sure[0].row.by_seed()[1:])
+        luck = ["the held-out rows"] if about_rows else []
+        if len(sure[0].row.by_seed()) > 1:
+            luck.append("the seeds")
         yield (
             "A difference is from the best row. Its interval is paired, and allows for the luck of "
             f"{' and of '.join(luck)}."
@@ -200,6 +201,7 @@ def _clips(run: Run) -> bool:
 # -- The table itself.
 
 MOST_VERDICTS = 12
+ASIDES = ["Brier", "worst tenth", "sent", "time", "chosen"]  # the columns that matter least
 LEFT_OUT = "left out"  # the key of a fold's case
 
 
@@ -207,9 +209,7 @@ class ComparisonTable:
     def __init__(self, rows: list[Row], metric: str | None, direction: str | None = None) -> None:
         self._rows, self._first = rows, next(row.runs[0] for row in rows if row.runs)
         runs = (run for row in rows for run in row.runs)
-        self.metric = scoring.Metric.of(
-            metric or scoring.usual_metric(self._first), direction, runs
-        )
+        self.metric = Metric.of(metric or scoring.usual_metric(self._first), direction, runs)
         if metric and np.isnan([row.mean(metric) for row in rows]).all():
             raise InputError(f"No run has metric={metric}. {scoring.hint(self._first, metric)}")
         self.rankings = rankings(rows, self.metric)
@@ -243,7 +243,7 @@ class ComparisonTable:
     def notes(self) -> list[str]:
         rows = self._rows
         notes = list(caveats([row for row in rows if row.runs], self.metric))
-        notes += about_intervals(self._contested, self.metric.name)
+        notes += _about_intervals(self._contested, self.metric.name)
         if self._marks:
             meanings = "; ".join(f"({mark}) {promise}" for promise, mark in self._marks.items())
             notes.append(f"These ε mean different things, so don't compare them: {meanings}.")
@@ -302,9 +302,10 @@ class ComparisonTable:
             return "" if pd.isna(numbers.get(key)) else form.format(numbers[key])
 
         metric, sent, status = self.metric.name, numbers["bytes_sent"], numbers["status"]
-        score = text(metric, "{:.4g}") + (
-            text("std", " ± {:.2g}") if numbers["std"] > 1e-7 * abs(numbers[metric]) else ""
-        )
+        score = text(metric, "{:.4g}")
+        if numbers["std"] > 1e-7 * abs(numbers[metric]):
+            score += text("std", " ± {:.2g}")
+        difference, interval = self._difference(row)
         chosen = [
             f"{k.rpartition('.')[2]}={v}" + ("*" if k in row.at_edge else "")
             for k, v in row.chosen.items()
@@ -313,7 +314,8 @@ class ComparisonTable:
         return {
             **{key: numbers[key] for key in ("method", *self._keys) if key != "privacy.epsilon"},
             metric: f"{score} (some seeds {status})" if score and status else score or status,
-            **self._difference(row),
+            "difference": difference,
+            "95% interval": interval,
             "Brier": text("test_brier", "{:.3f}") if metric != "test_brier" else "",
             "worst tenth": text("worst_decile", "{:.4g}"),
             "ε": (text("epsilon", "{:g}") or row.case.get("privacy.epsilon", "")) + mark,
@@ -322,16 +324,17 @@ class ComparisonTable:
             "chosen": " ".join(chosen),
         }
 
-    def _difference(self, row: Row) -> dict[str, str]:
+    def _difference(self, row: Row) -> tuple[str, str]:
+        """From the best of its rivals, and the interval of that."""
         for ranking in self._contested:
             best, *rest = ranking.standings
             if row is best.row:
-                return {"difference": "best", "95% interval": ""}
-            for each in (each for each in rest if each.row is row):
-                gap, low, high = _alike(each.margin, each.difference, each.low, each.high)
-                interval = "" if np.isnan(each.margin) else f"{low} to {high}"
-                return {"difference": gap, "95% interval": interval}
-        return {"difference": "", "95% interval": ""}
+                return "best", ""
+            for each in rest:
+                if each.row is row:
+                    gap, low, high = _alike(each.margin, each.difference, each.low, each.high)
+                    return gap, "" if np.isnan(each.margin) else f"{low} to {high}"
+        return "", ""
 
 
 def _alike(margin: float, *values: float) -> list[str]:
