@@ -279,6 +279,7 @@ class Network(Model):
             yield
         finally:
             self.move(device)
+            self.module.train()  # every layer, as a trial may have set the mode of only some
             self.load(self.shared(self.initial))
             self.module.zero_grad()
 

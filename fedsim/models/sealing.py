@@ -8,14 +8,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 
 class _OneLayer(fx.Tracer):
     """It records a layer's own `forward`, and only calls the layers inside it."""
 
+    proxy_buffer_attributes = True  # or what it makes of a buffer would be kept as a constant
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
+
+    def create_arg(self, a: Any) -> Any:
+        """A device is recorded as that of the rows, since the recording is made on the CPU."""
+        if isinstance(a, torch.device):
+            rows = next(iter(self.graph.nodes))
+            return self.graph.call_function(getattr, (rows, "device"))
+        return super().create_arg(a)
 
 
 def seal(module: nn.Module) -> None:
@@ -23,11 +33,11 @@ def seal(module: nn.Module) -> None:
     for layer in module.modules():
         kind = type(layer)
         is_torchs = all(each.__module__.startswith("torch.nn.") for each in kind.__mro__[:-1])
-        if is_torchs or kind.forward is nn.Module.forward:
+        if is_torchs:
             continue
         if kind.__call__ is not nn.Module.__call__:
             raise NotImplementedError("it has a `__call__` of its own")
-        if kind.forward is not nn.Sequential.forward:
+        if kind.forward not in (nn.Module.forward, nn.Sequential.forward):
             layer.__class__ = _sealed_class(layer)
 
 

@@ -14,7 +14,7 @@ from fedsim.models import probing
 from fedsim.models.network import Network
 from fedsim.training import trial
 from fedsim.training.plain import Feed
-from fedsim.training.tracing import ROWS, Watch, mixing_in
+from fedsim.training.tracing import ROWS, Watch
 
 MOST_KEPT = 2**29  # numbers on a node, which is 2 GiB
 
@@ -57,13 +57,12 @@ def past_frozen_part(whole: Feed, rows: Rows) -> Feed:
 
 
 def _halves(network: Network) -> tuple[nn.Module, Network] | None:
-    if next(trial.obstacles(network), None) or network.objective.own_loss:
+    if any(trial.obstacles(network)) or network.objective.own_loss:
         return None
     batch = trial.trial_batch(network, 1, ROWS)
     with suppress(Exception):  # whatever the reason, the whole module can run
         module: Any = network.module.train()
-        split = module.halves() if network.has_known_encoder else _split(module, batch.x[0])
-        lower, upper = (half.train() for half in split)
+        lower, upper = module.halves() if network.has_known_encoder else _split(network)
         with torch.no_grad():
             features = lower(batch.x[0].clone())
             if not torch.equal(features, lower(batch.x[0].clone())):
@@ -77,11 +76,15 @@ def _halves(network: Network) -> tuple[nn.Module, Network] | None:
     return None
 
 
-def _split(module: nn.Module, x: Tensor) -> tuple[nn.Module, nn.Module]:
+def _split(network: Network) -> tuple[nn.Module, nn.Module]:
     """The frozen layers that take the rows one after another, and the module without them."""
-    watch = Watch(module, x.clone())
-    lower = nn.Sequential(*watch.first_frozen_layers())
+    module, samples = network.module, trial.trial_inputs(network)
+    watch = Watch(module.train(), samples[0].clone())
+    layers = list(watch.first_frozen_layers())
+    # A copy with the same weights stays in the mode that it trains in, while the module is scored.
+    lower = copy.deepcopy(nn.Sequential(*layers), {id(p): p for p in module.parameters()})
     is_random = any(isinstance(m, nn.modules.dropout._DropoutNd) and m.p for m in lower.modules())
-    if is_random or not list(lower.parameters()) or mixing_in(lower, x.clone()):
+    is_unsafe = is_random or watch.reads_values
+    if is_unsafe or not list(lower.parameters()) or trial.mixes_rows(lower, samples):
         raise NotImplementedError("no frozen layers that are known to treat each row alike")
-    return lower, copy.deepcopy(module, {id(layer): nn.Identity() for layer in lower})
+    return lower, copy.deepcopy(module, {id(layer): nn.Identity() for layer in layers})

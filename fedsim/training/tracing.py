@@ -21,6 +21,7 @@ def _names(text: str) -> set[str]:
 
 
 ROWS = 13  # so that few other axes are as long
+MORE_ROWS = 17  # for a second look, as no other axis is as long as both
 ABOUT_A_TENSOR = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
 ELEMENTWISE = _names(
     """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv true_divide
@@ -40,6 +41,8 @@ BY_SHAPE = _names(
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d cross_entropy
     nll_loss new_zeros new_ones new_full bmm"""
 )
+# Given an axis more, these would carry all the rows to each.
+BROADCASTING = {"expand", "expand_as", "max", "min"}
 WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "embedding"}
 ALONG_AN_AXIS = {"softmax": 1, "log_softmax": 1, "cumsum": 1, "normalize": 2}  # where `dim` comes
 FILLED = {"zeros", "ones", "full"}
@@ -50,7 +53,7 @@ class Mixes(Exception):
 
 
 def row_mixing(network: Network, x: Tensor, y: Tensor) -> str | None:
-    """Why the module and its loss aren't known to keep ROWS rows apart, or None if they are."""
+    """Why the module and its loss aren't known to keep the rows apart, or None if they are."""
     module, tracer = network.module.train(), _Tracer(network.module, x)
     with _following(module, tracer):
         try:
@@ -101,6 +104,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._names = {layer: name for name, layer in module.named_modules()}
         self._trained = {id(p) for p in module.parameters() if p.requires_grad}
+        self._rows = len(x)
         self.by_row = {id(x): x}  # tensors that depend on the rows, kept so that no id comes twice
         self.layers: list[nn.Module] = []  # those that are running, the innermost last
         self.calls, self.where = 0, ""
@@ -130,12 +134,12 @@ class _Tracer(TorchFunctionMode):
         if weights - {id(p) for p in layer.parameters(recurse=False)}:
             raise Mixes("uses another layer's parameters directly")
         if not rows:
-            if weights or (name not in FILLED and any(ROWS in each.shape for each in made)):
+            if weights or (name not in FILLED and any(self._rows in each.shape for each in made)):
                 raise Mixes(f"calls `{name}` on something other than the rows")
             return result
         if not torch.is_grad_enabled():
             raise Mixes("has a gradient of its own making")
-        keeps_rows = made and all(each.shape[:1] == (ROWS,) for each in made)
+        keeps_rows = made and all(each.shape[:1] == (self._rows,) for each in made)
         in_place = any(each is given[0] and each is not rows[0] for each in made)
         if in_place or not (keeps_rows and _acts_within_rows(name, args, kwargs, rows, made[0])):
             raise Mixes(f"calls `{name}`, which isn't known to keep rows apart there")
@@ -146,6 +150,8 @@ class _Tracer(TorchFunctionMode):
 def _acts_within_rows(name: str, args: Any, kwargs: Any, rows: list[Tensor], made: Tensor) -> bool:
     if name in ELEMENTWISE:  # or broadcasting would move the rows to another axis
         return all(each.dim() == made.dim() for each in rows)
+    if name in BROADCASTING:
+        return all(each.dim() >= made.dim() for each in rows)
     if name in ALONG_AN_AXIS:
         place = ALONG_AN_AXIS[name]
         axis = args[place] if len(args) > place else kwargs.get("dim")
@@ -174,6 +180,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 # -- Which frozen layers the rows pass before anything else sees them.
 
+TO_PYTHON = _names("bool int index float item tolist numpy array equal allclose is_nonzero")
+
 
 class Watch(TorchFunctionMode):
     def __init__(self, module: nn.Module, x: Tensor) -> None:
@@ -183,6 +191,7 @@ class Watch(TorchFunctionMode):
         self._inside: nn.Module | None = None
         self._calls: Counter[nn.Module] = Counter()
         self._used: set[int] = set()  # tensors that an operation outside the chain has taken
+        self.reads_values = False  # as a branch does, which other rows may take another way
         with _following(module, self), self:
             module(x)
 
@@ -210,4 +219,8 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         if self._inside is None:
             self._used |= {*map(id, _tensors([args, kwargs]))} & {*map(id, self._passed)}
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        self.reads_values |= func.__name__.strip("_") in TO_PYTHON and not isinstance(
+            result, Tensor
+        )
+        return result

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from fedsim.training.batched import BatchedKernel, DenseKernel, Kernel
 from fedsim.training.layers import has_batched_form
 from fedsim.training.mapped import MappedKernel
 from fedsim.training.plain import Batch
-from fedsim.training.tracing import ROWS, layer_name, mixing_in, row_mixing
+from fedsim.training.tracing import MORE_ROWS, ROWS, layer_name, mixing_in, row_mixing
 
 # The fastest first. A `forward` that calls `view` on an image needs the ordinary layout.
 KERNELS: list[Callable[[Network], Kernel]] = [
@@ -81,25 +80,35 @@ def keeps_units_apart(network: Network) -> bool:
 
 def _sealed(network: Network) -> bool:
     module = network.module
-    if network.objective.own_loss or next(
-        chain(obstacles(network), _obstacles_by_layer(network)), ""
-    ):
+    if network.objective.own_loss or any(obstacles(network)) or any(_obstacles_by_layer(network)):
         return False
     batch, point = trial_batch(network, 1, ROWS), trial_points(network, 1)
 
     def behaviour() -> Tensor:
+        module.train()  # a `forward` that sets a layer's mode has also done so while recorded
         gradient, x = plain_gradients(network, point, batch), batch.x[0].clone()
         return torch.cat([gradient[0], module.eval()(x).detach().flatten()])
 
     with suppress(Exception):  # whatever the reason, it can take one unit at a time
         before = behaviour()
         sealing.seal(module)
-        is_same = torch.equal(before, behaviour())
-        mixes = mixing_in(module.eval(), batch.x[0].clone()) or _counts_rows(network, False)
-        if is_same and not (mixes or next(_obstacles_by_layer(network), "")):
+        is_same, samples = torch.equal(before, behaviour()), trial_inputs(network)
+        mixes = any(mixes_rows(module.train(mode), samples) for mode in (False, True))
+        if is_same and not mixes and not any(_obstacles_by_layer(network)):
             return True
     sealing.unseal(module)
     return False
+
+
+def trial_inputs(network: Network) -> list[Tensor]:
+    """For `mixes_rows`: two batches to trace, and the largest that it tries."""
+    return [trial_batch(network, 1, rows).x[0] for rows in (ROWS, MORE_ROWS, _most_rows(network))]
+
+
+def mixes_rows(module: nn.Module, samples: list[Tensor]) -> bool:
+    """Whether a row's output may depend on its batch, in the mode that the module is in."""
+    *traced, largest = samples
+    return any(mixing_in(module, x.clone()) for x in traced) or _counts_rows(module, largest)
 
 
 def trial_batch(network: Network, clients: int, rows: int) -> Batch:
@@ -168,24 +177,28 @@ def _obstacles_by_layer(network: Network) -> Iterator[str]:
     if not network.vetted:
         batch = trial_batch(network, 1, ROWS)
         try:
-            reason = row_mixing(network, batch.x[0], batch.y[0]) or _counts_rows(network)
+            reason = row_mixing(network, batch.x[0], batch.y[0])
+            if not reason:
+                x = trial_batch(network, 1, _most_rows(network)).x[0]
+                if _counts_rows(network.module.train(), x):
+                    reason = "a row's output depends on the size of its batch"
         except Exception as error:  # real rows may yet suit it
             reason = f"it fails on trial rows ({error})"
         if reason:
             yield reason
 
 
-def _counts_rows(network: Network, training: bool = True) -> str | None:
+def _most_rows(network: Network) -> int:
+    return int(np.clip(CHUNK // network.numbers_per_row, 2, BATCH_SIZES[-1]))
+
+
+def _counts_rows(module: nn.Module, x: Tensor) -> bool:
     """No trace shows a test such as `len(x) == 1`, so one row is tried in batches of many sizes."""
-    most = int(np.clip(CHUNK // network.numbers_per_row, 2, BATCH_SIZES[-1]))
-    x, module = trial_batch(network, 1, most).x[0], network.module.train(training)
     with torch.no_grad(), _without_dropout(module):
-        sizes = [size for size in BATCH_SIZES if size < most] + [most]
+        sizes = [size for size in BATCH_SIZES if size < len(x)] + [len(x)]
         alone, *others = (probing.first_tensor(module(x[:size].clone()))[0] for size in sizes)
     slack = 1e-4 * float(alone.nan_to_num(0, 0, 0).abs().max()) + 1e-7
-    if all(torch.allclose(other, alone, 0, slack, equal_nan=True) for other in others):
-        return None
-    return "a row's output depends on the size of its batch"
+    return not all(torch.allclose(other, alone, 0, slack, equal_nan=True) for other in others)
 
 
 def _tried(network: Network, makers: list[Callable[[Network], Kernel]]) -> Kernel | None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from fedsim.training import frozen_part
 from tests.support import loops
@@ -55,3 +56,60 @@ def test_features_that_change_are_not_kept(train, computed, words):
         net.body.append(nn.Dropout(0.001))
     train(net, data, f"rounds=1 {words}")
     assert not computed
+
+
+class Flips(loops.Net):
+    """It augments a batch now and then, and so in no trial."""
+
+    def forward(self, x):
+        return super().forward(x.flip(1) if torch.rand(()) < 1e-6 else x)
+
+
+class Wraps(nn.Module):
+    def __init__(self, after):
+        super().__init__()
+        self.layer, self.after = nn.Linear(4, 6), after
+
+    def forward(self, x):
+        return self.after(self, self.layer(x))
+
+
+class KeepsBodyEvaluating(loops.Net):
+    def train(self, mode=True):
+        super().train(mode).body.eval()
+        return self
+
+
+BODIES = {
+    "norm of the batch": (loops.Net, lambda _, x: functional.layer_norm(x, x.shape)),
+    "scaled in training": (loops.Net, lambda self, x: 2 * x if self.training else x),
+    "no dropout": (KeepsBodyEvaluating, lambda self, x: functional.dropout(x, 0.5, self.training)),
+}
+
+
+def test_nor_are_those_of_rows_that_a_branch_may_change(train, computed):
+    net, data = Flips(), loops.problem()[1]
+    net.body.requires_grad_(False)
+    train(net, data, "rounds=1")
+    assert not computed
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_frozen_body_gets_the_plain_loops_batches_and_mode(train, name):
+    (kind, after), data = BODIES[name], loops.problem()[1]
+    net = kind()
+    net.body = Wraps(after).requires_grad_(False)
+    loops.assert_ends_at(train(net, data, "rounds=2"), loops.fedavg(net, data, 2))
+
+
+def test_scoring_between_rounds_changes_no_later_features(train, monkeypatch):
+    inputs = frozen_part.Features.inputs
+
+    def after_scoring(self, rows):
+        self._whole.network.module.eval()
+        return inputs(self, rows)
+
+    monkeypatch.setattr(frozen_part.Features, "inputs", after_scoring)
+    net, data = loops.problem()
+    net.body = Wraps(BODIES["scaled in training"][1]).requires_grad_(False)
+    loops.assert_ends_at(train(net, data, "rounds=1"), loops.fedavg(net, data, 1))

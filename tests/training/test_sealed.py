@@ -1,5 +1,7 @@
 """A release batches a user's module only if a record of its code is known to keep rows apart."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ from torch import fx, nn
 from torch.nn import functional
 
 import fedsim
+from fedsim.models import sealing
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.training import tracing
 from tests.support import loops
 
 RELEASE = "data.test_fraction=0 privacy=gaussian privacy.score_share=0"
@@ -83,3 +87,81 @@ def test_any_other_gets_one_row_at_a_time(tmp_path, monkeypatch, capsys, name):
     found = released(tmp_path, monkeypatch, nn.Sequential(first, net), data)
     np.testing.assert_allclose(found, clipped_sum(net, data), atol=1e-4)
     assert "one unit at a time" in capsys.readouterr().err
+
+
+class OwnCall(nn.Module):
+    def __call__(self, x):
+        return x - x.mean(0) if len(x) == 77 else x
+
+
+class Caps(nn.Module):
+    """With as many columns as a trial has rows, turning them over changes no shape."""
+
+    def forward(self, x):
+        columns = functional.pad(x, (0, tracing.ROWS - 4)).transpose(0, 1)
+        return columns.minimum(columns.mean(1, True) + 1e3).transpose(0, 1)[:, :4]
+
+
+class Pairs(nn.Module):
+    def forward(self, x):
+        return x + (torch.max(x[:, :1], x[:, 0]) - 1e3).relu().sum(1, True)
+
+
+@pytest.mark.parametrize("kind", [OwnCall, Caps, Pairs])
+def test_nor_is_a_layer_batched_that_mixes_only_rare_rows(tmp_path, monkeypatch, capsys, kind):
+    net, data = loops.problem(2)
+    released(tmp_path, monkeypatch, nn.Sequential(kind(), net), data)
+    assert "one unit at a time" in capsys.readouterr().err
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(1.0)  # so that the loop needs none of fedsim's masks
+
+    def forward(self, x):
+        return x + self.dropout(x if x.dim() == 2 else x.flatten(1))
+
+
+class Unrecordable(loops.Net):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, x):
+        return self.head(self.block(self.body(x)))
+
+
+class SetsMode(loops.Net):
+    def __init__(self):
+        super().__init__()
+        self.body.append(nn.Dropout(0.5))
+
+    def forward(self, x):
+        self.body.eval()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Unrecordable, SetsMode])
+def test_each_layer_trains_in_the_mode_that_the_plain_loop_gives_it(tmp_path, monkeypatch, kind):
+    net, data = kind(), loops.problem(2)[1]
+    found = released(tmp_path, monkeypatch, net, data)
+    np.testing.assert_allclose(found, clipped_sum(net, data), atol=1e-4)
+
+
+class Centres(loops.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        return super().forward(x.to(next(self.parameters()).device) - self.mean.view(1, 4))
+
+
+def test_a_record_follows_the_modules_buffers_and_device():
+    sealed, x = Centres(), torch.randn(5, 4)
+    plain = copy.deepcopy(sealed)
+    sealing.seal(sealed)
+    sealed.mean.fill_(2), plain.mean.fill_(2)
+    assert torch.equal(sealed(x), plain(x))
+    assert sealed.to("meta")(x.to("meta")).is_meta
