@@ -73,14 +73,9 @@ def explanation(error: BaseException) -> str | None:
     if isinstance(error, InputError | RunError):
         return None
     number = error.errno if isinstance(error, OSError) else None
-    if (
-        isinstance(error, MemoryError)
-        or number == errno.ENOMEM
-        or (
-            isinstance(error, RuntimeError | ValueError | ImportError)
-            and NO_MEMORY.search(str(error))
-        )
-    ):
+    may_be_memory = isinstance(error, RuntimeError | ValueError | ImportError)
+    says_memory = may_be_memory and NO_MEMORY.search(str(error))
+    if isinstance(error, MemoryError) or number == errno.ENOMEM or says_memory:
         return (
             "There is not enough memory. Close other programs, or use a smaller model, fewer "
             "rows or fewer clients a round. A lower runtime.state_mb moves clients' state to disk."

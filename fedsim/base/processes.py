@@ -81,11 +81,14 @@ def stop_on_sigterm() -> None:
 @contextmanager
 def environment(**values: str | None) -> Iterator[None]:
     """Set, for a while, those that are not None."""
-    before = {name: os.environ.get(name) for name, value in values.items() if value is not None}
-    os.environ.update({name: str(values[name]) for name in before})
+    given = {name: str(value) for name, value in values.items() if value is not None}
+    before = {name: os.environ.get(name) for name in given}
+    os.environ.update(given)
     try:
         yield
     finally:
         for name, value in before.items():
-            del os.environ[name]
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -112,14 +112,10 @@ def _full(group: str, key: str) -> str:
 
 def _parameters(target: Callable[..., Any], keys: Iterable[str]) -> list[inspect.Parameter]:
     """The named parameters of `target`, with its **kwargs standing for all other `keys`."""
-    try:
-        signature = inspect.signature(target, eval_str=True)
-    except NameError:  # annotations that only a type checker can resolve
-        signature = inspect.signature(target)
-    every = signature.parameters.values()
-    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if any(p.kind is p.VAR_KEYWORD for p in every):
-        others = [key for key in keys if key not in signature.parameters and key.isidentifier()]
+    every = written.parameters(target)
+    named = [p for p in every.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if any(p.kind is p.VAR_KEYWORD for p in every.values()):
+        others = [key for key in keys if key not in every and key.isidentifier()]
         named += [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in others]
     return named
 

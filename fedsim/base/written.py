@@ -97,13 +97,16 @@ def takes_text(kind: Any, text: str, value: object) -> bool:
     return _item(kind) is not Any and takes_text(_item(kind), text, value)  # a list of one
 
 
+def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target, eval_str=True).parameters
+    except NameError:  # annotations that only a type checker can resolve
+        return inspect.signature(target).parameters
+
+
 def fields(target: Callable[..., Any]) -> dict[str, Any]:
     """The types of its parameters."""
-    try:
-        signature = inspect.signature(target, eval_str=True)
-    except NameError:
-        signature = inspect.signature(target)
-    return {n: p.annotation for n, p in signature.parameters.items() if p.annotation is not p.empty}
+    return {n: p.annotation for n, p in parameters(target).items() if p.annotation is not p.empty}
 
 
 def _options(kind: Any) -> Iterator[Any]:
