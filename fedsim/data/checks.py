@@ -61,14 +61,14 @@ def _is_far(value: float, rows: int, total: int, others: np.ndarray) -> bool:
     """So many `rows` of the `total` have it. `others` are the other values, in order."""
     text, low, high = code_label(value, None), others[0], others[-1]
     gap, spread = max(low - value, value - high), high - low
-    is_measured, is_repeated = len(others) >= MEASURED, rows >= REPEATED
+    is_repeated = rows >= REPEATED
     if is_code(text):
         if value <= -9 and low >= 0:
             return bool(is_repeated or gap > spread / 4)
         if abs(value) < 10:  # a count can reach 9 by chance
             return bool(is_repeated and gap >= max(3, spread))
         return bool(gap > spread * (0.5 if is_repeated else 1 if abs(value) > 100 else 3))
-    if not (is_measured and is_repeated and rows < total / 2):
+    if not (len(others) >= MEASURED and is_repeated and rows < total / 2):
         return False
     if text in ALSO_REAL and low > 0:  # where the measurements end well short of zero
         quartiles = others[len(others) // 4], others[-1 - len(others) // 4]
@@ -178,16 +178,12 @@ def suspicions(source: Source, training: np.ndarray) -> list[str]:
 
 
 def _held_out_levels(source: Source, training: np.ndarray) -> Iterator[str]:
-    columns = (
-        {name: source.x[name].values for name in source.x}
-        if isinstance(source.x, pd.DataFrame)
-        else {}
-    )
+    columns = source.columns
     for name, column in (columns | {source.target: source.y}).items():
         if isinstance(column, pd.Categorical):
             counts = np.bincount(column.codes[training] + 1, minlength=len(column.categories) + 1)
             unseen = column.categories[counts[1:] == 0]
-            if rows := len(unseen) and column.isin(unseen).sum():
+            if len(unseen) and (rows := column.isin(unseen).sum()):
                 effect = "They count as missing" if name in columns else "No model can learn them"
                 yield (
                     f"{rows:,} held-out rows have values of {name} that no training row has: "
@@ -283,7 +279,8 @@ def _site_warnings(source: Source, client: pd.Categorical) -> Iterator[str]:
                 "If that stands for a missing value, declare it in data.na_values."
             )
     if isinstance(source.y, pd.Categorical):
-        classes, absent = source.y.categories, np.ones((len(names), len(source.y.categories)), bool)
+        classes = source.y.categories
+        absent = np.ones((len(names), len(classes)), bool)
         absent[np.repeat(np.arange(len(names)), lengths), source.y.codes[rows]] = False
         lacking = [
             f"{names[site]} (no {listed(classes[absent[site]], 3)})"

@@ -9,7 +9,7 @@ from fedsim.data.formula.design import Design, Product, check_size, term_name
 from fedsim.data.formula.syntax import refusal, subtracted_in
 from fedsim.data.formula.terms import Formula, Terms, Variable
 from fedsim.data.schema import Schema
-from fedsim.data.spelling import name_key
+from fedsim.data.spelling import is_among
 from fedsim.data.tables.column import level
 
 MOST_STRATA = 10**6
@@ -28,8 +28,13 @@ def with_formula(plain: Schema, formula: Formula, is_standard: bool) -> Schema:
         for product in _products(plain, formula.random):
             random.append(term_name(known.setdefault(frozenset(map(tuple, product)), product)))
         products = list(known.values())
-    given = {"offset": formula.offsets, "time": formula.time, "entry": formula.entry}
-    extra = [name for name, used in (given | {"trials": formula.counts}).items() if used]
+    given = {
+        "offset": formula.offsets,
+        "time": formula.time,
+        "entry": formula.entry,
+        "trials": formula.counts,
+    }
+    extra = [name for name, used in given.items() if used]
     strata = list(dict.fromkeys(v.name for v in formula.strata if v.name in plain.columns))
     if (count := prod(len(plain.columns[name] or ()) for name in strata)) > MOST_STRATA:
         raise refusal(f"it makes {count:,} strata, and the limit is {MOST_STRATA:,}. Use fewer.")
@@ -56,7 +61,7 @@ def _refuse_time_as_term(formula: Formula) -> None:
     ends = set(formula.time.columns) - set(subtracted_in(formula.time.value))
     for variable in (*formula.variables, *formula.offsets):
         for name in variable.columns:
-            if name_key(name) in map(name_key, ends):
+            if is_among(name, ends):
                 raise refusal(
                     f"{name} is the survival time, so a term of it would predict the outcome from "
                     f"itself. Take {variable.name} out of the terms."

@@ -211,7 +211,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """Changes when a value, an owner or a part does."""
         x = self.source.x
-        columns = [x[name].values for name in x] if isinstance(x, pd.DataFrame) else [x]
+        columns = self.source.columns.values() if isinstance(x, pd.DataFrame) else [x]
         layout = [array for arrays in self.rows.values() for array in arrays]
         sums = threads.each(_checksum, [self.names, *columns, self.source.y, *layout], len(x))
         return hashlib.sha256(str(sums).encode()).hexdigest()
@@ -244,10 +244,8 @@ def partition_and_split(
     is_site_of_others = settings.test_client is not None and not settings.whole
     if not (trains.any() or is_site_of_others):
         raise InputError("Every row is a test row, so there is nothing to train on.")
-    for held, fraction in (
-        (TEST, settings.test_fraction),
-        (VALIDATION, settings.validation_fraction),
-    ):
+    fractions = {TEST: settings.test_fraction, VALIDATION: settings.validation_fraction}
+    for held, fraction in fractions.items():
         if fraction and source.folds is None and not (is_site_of_others or np.any(parts == held)):
             warnings.append(
                 f"No row could be held out as a {PARTS[held]} row, as each client must keep one "

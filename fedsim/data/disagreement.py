@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -158,15 +159,16 @@ def verdict_warnings(
 
 def _on_another_scale(verdicts: np.ndarray) -> np.ndarray:
     """One odd site is in all the others' rest, so only the clearest verdicts count."""
-    larger, smaller, above, far_below, below = (
-        np.flatnonzero(verdicts == kind) for kind in list(Verdict)[1 : Verdict.BELOW + 1]
-    )
-    larger = larger if len(larger) or len(smaller) == 1 else above
+    sites = {kind: np.flatnonzero(verdicts == kind) for kind in Verdict}
+    larger, smaller = sites[Verdict.LARGER_SCALE], sites[Verdict.SMALLER_SCALE]
+    if not len(larger) and len(smaller) != 1:
+        larger = sites[Verdict.FAR_ABOVE]
     if len(larger) or len(smaller):  # of two sides, the one with fewer sites is the odd one
         return min(filter(len, (larger, smaller)), key=len)
     if len(verdicts) > FEW_SITES:  # some of many keep to a narrow part of the range
         return larger
-    below = np.union1d(far_below, below)
+    far_below = sites[Verdict.FAR_BELOW]
+    below = np.union1d(far_below, sites[Verdict.BELOW])
     return below if len(far_below) or 2 <= len(below) <= len(verdicts) - 2 else larger
 
 
@@ -187,22 +189,18 @@ def client_warnings(dataset: Dataset) -> list[str]:
 
     def about(column: tuple[str, Any]) -> list[str]:
         name, values = column[0], column[1][chosen]
-        if isinstance(values, pd.Categorical):
-            verdicts, detail = _levels(values, owners, len(names))
-        else:
-            verdicts, detail = _numbers(values, owners, len(names))
+        judge = _levels if isinstance(values, pd.Categorical) else _numbers
+        verdicts, detail = judge(values, owners, len(names))
         return verdict_warnings(name, verdicts, names, detail) if verdicts.any() else []
 
-    return [
-        text for each in threads.each(about, _columns(source).items(), len(rows)) for text in each
-    ]
+    found = threads.each(about, _columns(source).items(), len(rows))
+    return [warning for warnings in found for warning in warnings]
 
 
 def _columns(source: Source) -> dict[str, Any]:
     """A table's, with the target. An offset may well be the size of a site."""
-    assert isinstance(source.x, pd.DataFrame)
-    names = [name for name in filter(is_measured, source.x) if name != EXTRA["offset"]]
-    named = {name: source.x[name].values for name in names}
+    named = {name: values for name, values in source.columns.items() if is_measured(name)}
+    named.pop(EXTRA["offset"], None)
     if EXTRA["time"] in named:
         named["The survival time"] = named.pop(EXTRA["time"])
     return named | {source.target: source.y}
@@ -239,9 +237,8 @@ def _numbers(values: np.ndarray, owners: np.ndarray, count: int) -> Judged:
     codes, coded = scattered_codes(values, owners, count)
     if coded.any():
         spelled = listed(checks.code_label(code, None) for code in codes)
-        return (
-            coded > 0
-        ) * Verdict.FAR_CODE, lambda i: f" ({spelled} in {counted(coded[i], 'row')})"
+        verdicts = (coded > 0) * Verdict.FAR_CODE
+        return verdicts, lambda i: f" ({spelled} in {counted(coded[i], 'row')})"
     if (absent := np.isnan(values)).any():
         values, owners = values[~absent], owners[~absent]
     sizes = np.bincount(owners, minlength=count)
@@ -272,10 +269,8 @@ def _levels(values: pd.Categorical, owners: np.ndarray, count: int) -> Judged:
     np.add.at(counts, (suspects.searchsorted(owners[theirs]), used.searchsorted(codes[theirs])), 1)
     own = own_levels(counts, pooled[used], count)
     verdicts[suspects] = own.any(axis=1) * Verdict.OWN_LEVELS
-    return (
-        verdicts,
-        lambda i: f" ({listed(values.categories[used[own[suspects.searchsorted(i)]]])})",
-    )
+    levels = values.categories[used]
+    return verdicts, lambda i: f" ({listed(levels[own[suspects.searchsorted(i)]])})"
 
 
 # -- Sites that hold the same rows, in any order and however their files were saved.
@@ -309,8 +304,8 @@ def find_copies(source: Source, client: pd.Categorical) -> tuple[list[list[str]]
     alike = np.flatnonzero(pd.Series(tables).duplicated(keep=False) & (sizes >= FEWEST_COPIED))
     groups = pd.Series(alike).groupby(tables[alike], sort=False)
     copies, warnings = [], []
-    for _, group in zip(range(20), groups, strict=False):
-        members = group[1].to_numpy()
+    for _, group in islice(groups, 20):
+        members = group.to_numpy()
         own, names = owners == members[0], list(client.categories[members])
         # In an experiment all sites have the same inputs, and few outcomes may well agree too.
         is_designed = np.count_nonzero(designs == designs[members[0]]) > len(members)
@@ -362,11 +357,10 @@ def _overlaps(rows: np.ndarray, owners: np.ndarray, names: pd.Index) -> Iterator
 
 def _hashes(source: Source, chosen: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
     """Of each row's inputs, and of its target."""
-    assert isinstance(source.x, pd.DataFrame)
-    targets = _cells(source.y[chosen])
+    columns, targets = source.columns, _cells(source.y[chosen])
     inputs = np.zeros(len(targets), np.uint64)
-    for name in sorted(source.x):
-        column = source.x[name].values
+    for name in sorted(columns):
+        column = columns[name]
         if not _names_clients(column, source.client):
             inputs += _cells(column[chosen])
             inputs *= ODD

@@ -38,9 +38,11 @@ def first_files(folders: Iterable[Path], is_wanted: Callable[[Path], bool]) -> l
 
 def _first_file(folder: Path, is_wanted: Callable[[Path], bool]) -> Path | None:
     for parent, folders, names in os.walk(folder):
-        is_run = not RUN_FILES.isdisjoint(names)
-        folders[:] = [] if is_run else sorted(name for name in folders if name[0] != ".")
-        for name in [] if is_run else sorted(names):
+        if not RUN_FILES.isdisjoint(names):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        for name in sorted(names):
             if is_wanted(file := Path(parent, name)):
                 return file
     return None

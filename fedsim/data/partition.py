@@ -293,8 +293,7 @@ def _column(source: Source, name: str, continuous: bool) -> np.ndarray:
     if name in (LABEL, source.target):
         require_one_label(source, "This partitioner")
         return source.y if continuous and isinstance(source.y, np.ndarray) else strata(source.y)
-    others = {n: source.x[n].values for n in source.x} if isinstance(source.x, pd.DataFrame) else {}
-    others |= {} if source.client is None else {"client": source.client}
+    others = source.columns | ({} if source.client is None else {"client": source.client})
     if name not in others:
         hint = suggest(str(name), [LABEL, *others])
         raise InputError(f"partition.options.partition_by: there is no column {name}. {hint}")

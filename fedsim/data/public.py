@@ -20,7 +20,7 @@ from fedsim.data.formula.design import is_extra
 from fedsim.data.rows import Rows
 from fedsim.data.schema import shape_of
 from fedsim.data.source import Bounds, DataSettings, Public, Source
-from fedsim.data.spelling import name_key, tidy
+from fedsim.data.spelling import is_among, look_up, name_key, tidy
 from fedsim.data.statistics import Description
 from fedsim.data.tables import level_order
 from fedsim.data.tables.column import level
@@ -41,7 +41,7 @@ def describe(parts: dict[str, Rows], settings: DataSettings) -> Description:
         return {"target": target, "columns": {n: _column(settings, n, x[n].values) for n in x}}
     ids = parts["train"].vocabulary
     # Token ids are looked up, and need no scale.
-    scaled = settings.scale == "standard" and (ids is None or "x" in map(name_key, given))
+    scaled = settings.scale == "standard" and (ids is None or is_among("x", given))
     moments = _column(settings, "x", x) if scaled else None
     return {"target": target, **shape_of(x), "moments": moments, "ids": ids}
 
@@ -53,8 +53,8 @@ def levels(settings: DataSettings, name: str) -> list[str]:
 def with_listed_classes(source: Source, settings: DataSettings) -> Source:
     """Rows of other classes get the first. Refusing them would tell which classes there are."""
     if _are_labels(source.y):
-        count = len(_target(settings, source.y)["levels"])
-        return replace(source, y=np.where(source.y < count, source.y, 0))
+        is_listed = source.y < len(_target(settings, source.y)["levels"])
+        return replace(source, y=np.where(is_listed, source.y, 0))
     if not isinstance(source.y, pd.Categorical):
         return source
     classes = list(_column(settings, settings.target_name, source.y)["levels"])
@@ -92,8 +92,7 @@ def with_listed_levels(source: Source, settings: DataSettings, missing: str | No
 
 
 def entry_for(settings: DataSettings, name: str) -> Public | None:
-    given = settings.public_columns
-    return next((v for n, v in given.items() if name_key(n) == name_key(name)), None)
+    return look_up(settings.public_columns, name)
 
 
 def _are_labels(y: Any) -> bool:
@@ -131,8 +130,8 @@ def _column(settings: DataSettings, name: str, values: Any) -> Description:
         if not isinstance(entry, list) or not entry:
             raise InputError(f"{name} holds categories. List them: 'data.public.{name}=[a,b]'.")
         spelled = tidy if settings.keeps_as_written(name) else level
-        # A blank stays as it is: in a text, it can be the next character.
         order = level_order.order_of(values)
+        # A blank stays as it is: in a text, it can be the next character.
         listing: Description = {"levels": {spelled(value) or value: 1 for value in entry}}
         return listing | ({"order": order} if order else {})
     if entry is None or isinstance(entry, list):

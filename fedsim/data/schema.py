@@ -90,11 +90,9 @@ class Regression(Task):
 
     def predictions(self, outputs: np.ndarray) -> pd.DataFrame:
         values = outputs.astype(np.float64) * np.ravel(self.scale) + np.ravel(self.center)
-        return (
-            numbered("prediction", values)
-            if self.shape
-            else pd.DataFrame({"prediction": values[:, 0]})
-        )
+        if self.shape:
+            return numbered("prediction", values)
+        return pd.DataFrame({"prediction": values[:, 0]})
 
     def describe(self) -> str:
         several = f", with {self.places:,} outputs a row" if self.shape else ""
@@ -138,9 +136,8 @@ class Classification(Task):
         chances = np.exp(self._log_probabilities(outputs))
         if not self.shape:
             table = pd.DataFrame({"prediction": np.array(self.classes)[chances.argmax(axis=1)]})
-            return table.join(
-                pd.DataFrame(chances, columns=self.classes).add_prefix("probability_")
-            )
+            names = [f"probability_{name}" for name in self.classes]
+            return table.join(pd.DataFrame(chances, columns=names))
         table = numbered("prediction", chances.argmax(axis=1).reshape(-1, self.places))
         if len(self.classes) > 2:
             return table
@@ -384,17 +381,17 @@ class Schema:
         ]
         x, step = np.empty((len(table), self.inputs)), max(4096, 2**18 // max(1, self.inputs))
 
-        def encode_block(start: int) -> None:
+        def encode_block(span: slice) -> None:
             # It is put together by columns, in the cache, and then turned.
-            rows, first = np.empty(x[start : start + step].shape, order="F"), 0
+            rows, first = np.empty(x[span].shape, order="F"), 0
             for column, levels in zip(columns, self.columns.values(), strict=True):
-                block = column[start : start + step, None]
+                block = column[span, None]
                 unknown = np.isnan(block) if levels is None else block < 0
                 block = block if levels is None else block == np.arange(1, len(levels))
                 end = first + block.shape[1]
                 filled = np.where(unknown, self.fill[first:end], block) if unknown.any() else block
                 rows[:, first:end], first = filled, end
-            x[start : start + step] = self._scaled(rows)
+            x[span] = self._scaled(rows)
 
-        threads.each(encode_block, range(0, len(table), step), len(table))
+        threads.each(encode_block, threads.blocks(len(table), step), len(table))
         return x

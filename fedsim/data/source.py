@@ -49,6 +49,11 @@ class Source:
     # Whether nothing else holds x, so that a node that needs all of it may have it to change.
     disposable: bool = False
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        """A table's, each as an array or a Categorical. Other inputs have none."""
+        return {n: self.x[n].values for n in self.x} if isinstance(self.x, pd.DataFrame) else {}
+
     def take(self, rows: np.ndarray, *warnings: str) -> "Source":
         """Those rows, with a warning of any client that has none left."""
         taken = {}

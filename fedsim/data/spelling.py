@@ -4,12 +4,15 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import listed
+
+T = TypeVar("T")
 
 # -- Names, ids and numbers.
 
@@ -34,6 +37,17 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     return " ".join(tidy(name).casefold().split())
+
+
+def is_among(name: str, names: Iterable[str]) -> bool:
+    """Whatever the case and spacing, as columns' names are matched."""
+    return name_key(name) in map(name_key, names)
+
+
+def look_up(entries: Mapping[str, T], name: str) -> T | None:
+    """A column's entry, whatever the case and spacing of its name."""
+    key = name_key(name)
+    return next((entry for each, entry in entries.items() if name_key(each) == key), None)
 
 
 def loose_key(label: str) -> str:

@@ -213,9 +213,15 @@ def _array_features(descriptions: list[Description]) -> Description:
             mean, variance = mean.mean(keepdims=True), variance.mean(keepdims=True) + mean.var()
         center, scale = mean.tolist(), _deviation(variance)
     ids = [d.get("ids") for d in descriptions]
-    features = {"columns": {}, "shape": shape, "center": center, "scale": scale, "fill": []}
-    features["parts"] = descriptions[0].get("parts")
-    return features | {"vocabulary": None if None in ids else max(filter(None, ids))}
+    return {
+        "columns": {},
+        "shape": shape,
+        "center": center,
+        "scale": scale,
+        "fill": [],
+        "parts": descriptions[0].get("parts"),
+        "vocabulary": None if None in ids else max(filter(None, ids)),
+    }
 
 
 def _target(parts: list[Description], name: str, scale: str, is_event: bool) -> Description:
@@ -259,6 +265,9 @@ def _several_outputs(moments: Description, standard: bool) -> Description:
         "output_scales": scales.tolist(),
         # The rest describe the encoded outputs as a whole.
         "target_variance": float(np.mean((variance + (mean - centers) ** 2) / scales**2)),
-        **{"target_mean": 0.0, "target_center": 0.0, "target_scale": 1.0},
-        **{"classes": None, "class_shares": None},
+        "target_mean": 0.0,
+        "target_center": 0.0,
+        "target_scale": 1.0,
+        "classes": None,
+        "class_shares": None,
     }

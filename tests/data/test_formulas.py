@@ -12,8 +12,8 @@ import fedsim
 from fedsim.base.errors import InputError
 from fedsim.cli import main
 from fedsim.config.checking import load_config
-from fedsim.data.formula.splines import natural_basis
 from fedsim.data.formula.terms import parse
+from fedsim.data.tables.derived import natural_basis
 from fedsim.method.declaration import Declaration
 
 RNG = np.random.default_rng(0)

@@ -17,7 +17,7 @@ from fedsim.data.tables.target import TaskName
 
 # -- Targets of several values a row: outputs, labels, or a label for each token.
 
-FEW_CLASSES = 100
+MANY_CLASSES = 100
 QUANTITY = "If the values are quantities, set data.task=regression."
 
 
@@ -46,7 +46,7 @@ def shaped_target(y: np.ndarray, task: TaskName, name: object) -> tuple[np.ndarr
             f"Each row of {name} has exactly one label that is 1, yet its {y.shape[1]:,} labels "
             "are learnt apart. If they are one-hot classes, give y.argmax(1) as the target."
         )
-    elif task == "auto" and classes > max(FEW_CLASSES, known.size / 5):
+    elif task == "auto" and classes > max(MANY_CLASSES, known.size / 5):
         warnings.append(f"The labels of {name} are taken as {classes:,} classes. {QUANTITY}")
     return y.astype(np.int64), warnings
 
@@ -57,7 +57,6 @@ Shape = Annotated[list[Count], Field(min_length=1)]
 Place = Callable[[int], str]  # names a row in a message
 Workers = Annotated[int, Field(ge=0, le=256, strict=True)]
 CHANNELS = (1, 3, 4)
-MANY_CLASSES = 100
 
 
 class ArrayReader(DataSettings):
@@ -141,10 +140,10 @@ def one_a_row(values: np.ndarray, rows: int, name: str) -> np.ndarray:
     values = values.reshape(rows)
     if values.dtype.kind == "f":
         check_finite(values, rows_of(name))
-    elif (
-        values.dtype.kind in "US" and not (lengths := np.char.str_len(np.char.strip(values))).all()
-    ):
-        raise InputError(f"{rows_of(name)(int(np.argmin(lengths)))} is empty. Fill it in.")
+    elif values.dtype.kind in "US":
+        lengths = np.char.str_len(np.char.strip(values))
+        if not lengths.all():
+            raise InputError(f"{rows_of(name)(int(np.argmin(lengths)))} is empty. Fill it in.")
     return values
 
 

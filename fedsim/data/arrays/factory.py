@@ -18,7 +18,7 @@ from fedsim.data.spelling import repeat_ids
 from fedsim.data.tables.target import TaskName
 
 if TYPE_CHECKING:
-    from fedsim.data.arrays.pieces import Numbered, Piece
+    from fedsim.data.arrays.items import Numbered, Piece
 
 
 @dataclass(kw_only=True)
@@ -37,28 +37,26 @@ class TorchData(common.ArrayReader):
     def load(self) -> Source:
         # Here, so that checking a config doesn't import torch.
         from fedsim.data.arrays import items
-        from fedsim.data.arrays.items import seeded_draws
-        from fedsim.data.arrays.pieces import Numbered, held, pieces_of, users_code
 
         if self.factory is None:
             raise InputError("data.factory has no value. Add data.factory=module.function.")
         name = "data" if self.factory == given.DATA else f"{self.factory}()"
-        with users_code(f"data.factory={self.factory}"):
+        with items.users_code(f"data.factory={self.factory}"):
             factory = locate(self.factory, "data.factory")
             if not callable(factory):
                 raise InputError(f"data.factory={self.factory} is no function. Name one.")
             # Seeded after the import, which happens only once in a process.
-            with seeded_draws(self.split_seed):
+            with items.seeded_draws(self.split_seed):
                 pieces = [
                     piece._replace(data=items.checked(piece.data, piece.name))
-                    for piece in pieces_of(factory(), name)
+                    for piece in items.pieces_of(factory(), name)
                 ]
                 reader = items.Reader(name, sum(items.length(piece.data) for piece in pieces))
-                rows = Numbered(pieces, reader)
+                rows = items.Numbered(pieces, reader)
                 if self._is_lazy(rows):
                     x, targets = rows.lazily(self.workers)
                 else:
-                    x, targets = held(pieces, reader, name)
+                    x, targets = items.held(pieces, reader, name)
         return self._source(pieces, x, targets, name, reader.warnings)
 
     def _is_lazy(self, rows: "Numbered") -> bool:

@@ -34,7 +34,7 @@ class Fetcher:
     """It reads every row once at the start, and from then on refuses one that has changed."""
 
     def __init__(self, item: Callable[[int], Item], place: Callable[[int], str], workers: int):
-        self._items, self._place, self._workers = Items(item), place, workers
+        self._item, self._place, self._workers = item, place, workers
         self._batches: list[list[int]] = []
         self._loader: DataLoader | None = None
 
@@ -73,19 +73,13 @@ class Fetcher:
         return rows
 
     def _each(self, index: np.ndarray) -> Iterator[Item]:
-        for item in self._from_workers(index) if self._workers else self._here(index):
-            if isinstance(item, InputError):
-                raise item
-            yield item
+        return self._from_workers(index) if self._workers else map(self._item, index.tolist())
 
-    def _here(self, index: np.ndarray) -> Iterator[Item | InputError]:
-        return map(self._items.__getitem__, index.tolist())
-
-    def _from_workers(self, index: np.ndarray) -> Iterator[Item | InputError]:
+    def _from_workers(self, index: np.ndarray) -> Iterator[Item]:
         size = min(MOST_AT_ONCE, -(-len(index) // self._workers))
         self._batches[:] = [index[at : at + size].tolist() for at in range(0, len(index), size)]
         if self._loader is None:
-            items: Any = self._items
+            items: Any = Items(self._item)
             self._loader = DataLoader(
                 items,
                 batch_sampler=self._batches,
@@ -94,4 +88,8 @@ class Fetcher:
                 persistent_workers=True,
                 generator=torch.Generator(),  # or it would draw from the global one
             )
-        return (item for batch in self._loader for item in batch)
+        for batch in self._loader:
+            for item in batch:
+                if isinstance(item, InputError):
+                    raise item
+                yield item

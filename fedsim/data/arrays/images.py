@@ -84,13 +84,14 @@ class ImageFolder(common.ArrayReader):
 
     def _pixels(self, files: list[Path]) -> Any:
         shape = (3, self.size, self.size) if self.size else self._image(files[0]).shape
-        if is_wanted(self.lazy, len(files), 4 * int(np.prod(shape))):
+        row_bytes = 4 * int(np.prod(shape))
+        if is_wanted(self.lazy, len(files), row_bytes):
             from fedsim.data.arrays.fetching import Fetcher
 
             places = [str(file) for file in files].__getitem__
             return Fetcher(partial(self._item, files), places, self.workers).scan(len(files))[0]
         fix = "Leave data.lazy out, or set a smaller data.size."
-        limits.check_memory("The images", len(files), 4 * int(np.prod(shape)), fix)
+        limits.check_memory("The images", len(files), row_bytes, fix)
         x = np.empty((len(files), *shape), np.float32)
         for row, file in zip(x, files, strict=True):
             if (image := self._image(file)).shape != shape:

@@ -127,13 +127,12 @@ class Leaf(common.ArrayReader):
         train, warnings = self._read(train_path, "data.path", coding)
         test, more = self._read(test_path, "data.test_path", coding) if test_path else ([], [])
         y, doubts = self._labels(train + test, coding)
+        sizes = [sum(len(user.x) for user in part) for part in (train, test) if part]
         return Source(
             x=common.join_inputs([user.x for user in train + test], self.path),
             y=y,
             client=_clients(train + test),
-            is_test=common.mark_test(
-                [sum(len(u.x) for u in part) for part in (train, test) if part]
-            ),
+            is_test=common.mark_test(sizes),
             vocabulary=None if coding is None else coding.vocabulary,
             warnings=warnings + more + doubts,
         )
@@ -183,7 +182,7 @@ def _targets(user: User) -> np.ndarray:
     for row, shape in enumerate(shapes):
         if shape is None or shape != shapes[0]:
             raise InputError(
-                f"{common.rows_of(user.place)(row)}: the label is {json.dumps(user.y[row])[:40]}. "
+                f"{rows_of(user.place)(row)}: the label is {json.dumps(user.y[row])[:40]}. "
                 "Make it one number or text, or give every row a list of as many numbers, "
                 f"padded with {NO_LABEL}."
             )
@@ -273,6 +272,6 @@ def _numbers(rows: list[Any], place: str) -> np.ndarray:
     else:
         return np.stack(parsed)
     raise InputError(
-        f"{common.rows_of(place)(index)}: x must be numbers, as many as in the other rows. "
+        f"{rows_of(place)(index)}: x must be numbers, as many as in the other rows. "
         "Correct the row. Text is read only in the forms of Shakespeare and Sent140."
     )

@@ -92,9 +92,7 @@ def _row(place: str, line: int, fields: list[str], labelled: bool) -> Row:
             raise InputError(f"{place}: feature {index} is given twice. Remove one.")
         else:
             features[int(index)] = value
-    return Row(
-        line, label, np.array(list(features), dtype=np.int64), np.array([*features.values()])
-    )
+    return Row(line, label, np.array([*features], np.int64), np.array([*features.values()]))
 
 
 def _labels(rows: list[Row]) -> np.ndarray:

@@ -50,6 +50,9 @@ class Tree(NamedTuple):
     def is_operator(self, *signs: str) -> bool:
         return self.kind == "operator" and self.word in signs
 
+    def is_call(self, function: str) -> bool:
+        return self.kind == "call" and self.word == function
+
 
 def refusal(problem: str) -> InputError:
     return InputError(f"data.formula: {problem}")
@@ -112,14 +115,14 @@ def _expression(tokens: list[Tree], binding: int) -> Tree:
     while tokens and tokens[-1].kind == "sign" and BINDING.get(tokens[-1].word, 0) > binding:
         sign = tokens.pop().word
         right = _expression(tokens, UNARY["-"] if sign == "^" else BINDING[sign])
-        left = Tree("operator", sign, (left, right))
+        left = operation(sign, left, right)
     return left
 
 
 def _operand(tokens: list[Tree]) -> Tree:
     for sign, binding in UNARY.items():
         if _takes(tokens, sign):
-            return Tree("operator", sign, (_expression(tokens, binding),))
+            return operation(sign, _expression(tokens, binding))
     if _takes(tokens, "("):
         inner = _expression(tokens, 0)
         if not _takes(tokens, ")"):
@@ -230,19 +233,20 @@ OPERATORS: dict[tuple[str, int], Callable[..., Any]] = {
 def columns_in(tree: Tree) -> Iterator[str]:
     """Anything that is no arithmetic is refused."""
     if tree.kind == "name":
-        yield from [] if tree.word in CONSTANTS else [tree.word]
+        if tree.word not in CONSTANTS:
+            yield tree.word
     elif match := _level_test(tree) or date_test(tree):
         yield match[0]
     elif tree.is_operator("%in%"):
         for test in membership(tree):
             yield from columns_in(test)
-    elif tree[:2] == ("call", "is.na"):
+    elif tree.is_call("is.na"):
         if (column := arguments(tree, "x")["x"]).kind != "name":
             raise refusal(f"{tree} needs a plain column, as in is.na(age).")
         yield column.word
-    elif tree[:2] == ("call", "as.Date"):
+    elif tree.is_call("as.Date"):
         _day(tree)
-    elif tree[:2] == ("call", "cluster"):
+    elif tree.is_call("cluster"):
         raise refusal(f"leave {tree} out, and give data.person={tree.parts[0]}.")
     elif tree.kind == "call" and tree.word not in FUNCTIONS:
         raise refusal(
@@ -270,15 +274,17 @@ def subtracted_in(tree: Tree) -> Iterator[str]:
 
 
 def is_condition(tree: Tree) -> bool:
-    if tree.kind in ("brackets", "keyword") or tree[:2] == ("call", "I"):
+    if tree.kind in ("brackets", "keyword") or tree.is_call("I"):
         return is_condition(tree.parts[0])
-    return tree.is_operator(*COMPARISONS, "!", "&", "|", "%in%") or tree[:2] == ("call", "is.na")
+    return tree.is_operator(*COMPARISONS, "!", "&", "|", "%in%") or tree.is_call("is.na")
 
 
 def evaluate(tree: Tree, cells: Cells | None) -> Any:
     """For a tree that `columns_in` has accepted. One that names no column needs no `cells`."""
-    if tree.kind == "number" or (tree.kind == "name" and tree.word in CONSTANTS):
-        return CONSTANTS[tree.word] if tree.word in CONSTANTS else float(tree.word)
+    if tree.kind == "name" and tree.word in CONSTANTS:
+        return CONSTANTS[tree.word]
+    if tree.kind == "number":
+        return float(tree.word)
     if cells and tree.kind == "name":
         return cells.numbers(tree.word)
     if cells and (match := _level_test(tree)):
@@ -286,9 +292,9 @@ def evaluate(tree: Tree, cells: Cells | None) -> Any:
     if cells and (dated := date_test(tree)):
         sides = [cells.dates(p.word) if p.kind == "name" else dated[1] for p in tree.parts]
         return OPERATORS[tree.word, 2](*sides)
-    if tree[:2] == ("call", "as.Date"):
+    if tree.is_call("as.Date"):
         return _day(tree)
-    if cells and tree[:2] == ("call", "is.na"):
+    if cells and tree.is_call("is.na"):
         return cells.missing(next(columns_in(tree))).astype(float)
     if tree.is_operator("%in%"):  # as in R, a missing cell is in no list
         return np.any([evaluate(test, cells) == 1 for test in membership(tree)], axis=0) * 1.0
@@ -305,7 +311,7 @@ def evaluate(tree: Tree, cells: Cells | None) -> Any:
 
 
 def _are_two_columns(parts: tuple[Tree, ...]) -> bool:
-    return [part.kind == "name" and part.word not in CONSTANTS for part in parts] == [True, True]
+    return len(parts) == 2 and all(p.kind == "name" and p.word not in CONSTANTS for p in parts)
 
 
 def _level_test(tree: Tree) -> tuple[str, str] | None:
@@ -320,7 +326,7 @@ def date_test(tree: Tree) -> tuple[str, float] | None:
     if not (tree.is_operator("-", *COMPARISONS) and len(tree.parts) == 2) or _level_test(tree):
         return None
     for column, day in (tree.parts, tree.parts[::-1]):
-        if column.kind == "name" and (day.kind == "text" or day[:2] == ("call", "as.Date")):
+        if column.kind == "name" and (day.kind == "text" or day.is_call("as.Date")):
             return column.word, _day(day)
     return None
 
@@ -344,11 +350,11 @@ def membership(tree: Tree) -> list[Tree]:
 
 def listed_values(tree: Tree) -> list[Tree]:
     """The texts or numbers of c(...), seq(from, to, by), from:to, or of a lone value."""
-    if tree[:2] == ("call", "c") or tree.kind == "brackets":
+    if tree.is_call("c") or tree.kind == "brackets":
         return [value for part in tree.parts for value in listed_values(part)]
     if tree.kind == "text":
         return [tree]
-    if not (tree.is_operator(":") or tree[:2] == ("call", "seq")):
+    if not (tree.is_operator(":") or tree.is_call("seq")):
         return [Tree("number", f"{constant(tree):.15g}")]
     given = arguments(tree, "from", "to", optional=("by",))
     first, last = constant(given["from"]), constant(given["to"])

@@ -297,13 +297,14 @@ def _refuse_two_spellings(formula: Formula) -> None:
 
 
 def _with_response(tree: Tree) -> Formula:
-    if tree[:2] == ("call", "Surv"):
+    if tree.is_call("Surv"):
         times = ("time", "time2") if len(tree.parts) == 3 else ("time",)
         given = arguments(tree, *times, "event")
-        event, (*entry, time) = given["event"], (number(given[name]) for name in times)
+        *entry, time = (number(given[name]) for name in times)
+        event = given["event"]
         response = variable(event) if event.kind == "name" else computed(event)
         return Formula(response, time, entry[0] if entry else None)
-    if tree[:2] == ("call", "cbind"):
+    if tree.is_call("cbind"):
         given = arguments(tree, "cases", "others")
         cases, others = number(given["cases"]), number(given["others"])
         both = operation("+", cases.value, others.value)
@@ -350,10 +351,10 @@ def _summands(tree: Tree) -> Iterator[tuple[bool, Tree]]:
 
 
 def _takes_special(tree: Tree, formula: Formula) -> bool:
-    if tree[:2] == ("call", "offset"):
+    if tree.is_call("offset"):
         formula.offsets.append(number(arguments(tree, "x")["x"]))
         return True
-    if tree[:2] == ("call", "strata"):
+    if tree.is_call("strata"):
         formula.is_stratified = True
         formula.strata += [_factor(tree, x) for x in tree.parts if x != Tree("name", ANY_CLIENT)]
         return True

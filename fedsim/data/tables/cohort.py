@@ -9,7 +9,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.formula.syntax import Tree, columns_in, in_key
 from fedsim.data.source import Source
 from fedsim.data.tables.derived import Derived
-from fedsim.data.tables.sheet import Sheet
+from fedsim.data.tables.sheet import Sheet, row_counts
 
 EVERYONE, COMPLETE = "(all rows)", "(complete rows)"  # the first step and the last
 FLOW = "The rows that each step left out"
@@ -21,7 +21,7 @@ class NoCohort(InputError):
 
 def flow(steps: list[Tree], sheets: list[Sheet], cells: Derived) -> dict[str, np.ndarray]:
     """As in `Source.flow`."""
-    left = np.ones(sum(len(sheet.cells) for sheet in sheets), bool)
+    left = np.ones(sum(row_counts(sheets)), bool)
     remaining = {EVERYONE: left}
     for step in steps:
         for name in columns_in(step):
@@ -40,7 +40,7 @@ def flow(steps: list[Tree], sheets: list[Sheet], cells: Derived) -> dict[str, np
 
 def kept_sheets(sheets: list[Sheet], kept: np.ndarray) -> list[Sheet]:
     """Rows keep their places in the files, for messages."""
-    firsts = np.cumsum([0, *(len(sheet.cells) for sheet in sheets)])
+    firsts = np.cumsum([0, *row_counts(sheets)])
     each = np.split(kept, np.searchsorted(kept, firsts[1:-1]))
     return [
         replace(sheet, cells=sheet.cells.iloc[rows - first].copy())

@@ -26,7 +26,13 @@ from fedsim.data.spelling import (
     to_number,
 )
 from fedsim.data.tables.level_order import StoredOrder
-from fedsim.data.tables.sheet import Sheet, distinct, label_differences, with_borrowed_labels
+from fedsim.data.tables.sheet import (
+    Sheet,
+    distinct,
+    label_differences,
+    row_counts,
+    with_borrowed_labels,
+)
 
 # -- Noticing a point that may group thousands, where it would pass for a decimal mark.
 
@@ -73,7 +79,7 @@ def largest_wholes(sheets: list[Sheet], name: str, missing: frozenset[str]) -> l
     """One for each file whose column holds only whole numbers."""
     largest = []
     for sheet in sheets:
-        texts = {spell(value) for value in distinct(sheet.column(name))[1]} - missing - {"", "0"}
+        texts = set(sheet.spelled_values(name)) - missing - {"", "0"}
         if texts and all(map(WHOLE.fullmatch, texts)):
             largest.append(max(texts, key=lambda text: abs(float(text))))
     return largest
@@ -133,10 +139,7 @@ class Column:
         self.stored_order: StoredOrder | None = None  # without one, levels go by name
         self._vocabulary: dict[str, int] = {}
         self._spellings: list[tuple[dict[int, str], np.ndarray]] = []
-        read = map(self._read, sheets, self._labels)
-        numbers, codes = zip(
-            *(map(self._read_as_written, sheets) if self.as_written else read), strict=True
-        )
+        numbers, codes = zip(*map(self._read, sheets, self._labels), strict=True)
         self._numbers = np.concatenate(numbers) if len(sheets) > 1 else numbers[0]
         self.words = list(self._vocabulary)
         # Each cell's index in `words`, or -1.
@@ -148,7 +151,9 @@ class Column:
 
     @cached_property
     def _largest_wholes(self) -> list[str]:
-        return largest_wholes(self._sheets, self.name, self._absent) if self._sheets[1:] else []
+        if len(self._sheets) == 1:
+            return []
+        return largest_wholes(self._sheets, self.name, self._absent)
 
     def _is_absent(self, text: str) -> bool:
         return text in MISSING or self._is_declared_absent(text) or text in self._dots
@@ -158,12 +163,14 @@ class Column:
 
     def _takes_labels(self, kind: Kind) -> bool:
         """Labels on only some values, such as 99 for "refused", leave the column a quantity."""
-        if not any(self._labels) or kind in ("as_written", "categories"):
-            return any(self._labels) and kind == "categories"
+        if not any(self._labels) or kind == "as_written":
+            return False
+        if kind == "categories":
+            return True
         known = {each for own in self._labels for pair in own.items() for each in pair}
         is_covered, labelled = True, list[str]()
         for sheet, own in zip(self._sheets, self._labels, strict=True):
-            codes = map(spell, distinct(sheet.column(self.name))[1])
+            codes = sheet.spelled_values(self.name)
             present = {c for c in codes if not self._is_absent(c)} - self._absent_codes(own)
             is_covered &= present <= known
             labelled += [f"{code} ({text})" for code, text in own.items() if code in present]
@@ -205,6 +212,9 @@ class Column:
         return np.full(len(codes), np.nan), np.array([*words, -1], dtype=np.int32)[codes]
 
     def _read(self, sheet: Sheet, own: dict[str, str]) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's number, and its index among the words."""
+        if self.as_written:
+            return self._read_as_written(sheet)
         cells = sheet.column(self.name)
         if not self.declared_categorical and not sheet.points_in_doubt:
             self.warnings += point_doubts(
@@ -280,7 +290,7 @@ class Column:
         return self.is_labelled and any(text in own for own in self._labels)
 
     def _by_sheet(self, rows: np.ndarray) -> list[np.ndarray]:
-        return np.split(rows, np.cumsum([len(sheet.cells) for sheet in self._sheets])[:-1])
+        return np.split(rows, np.cumsum(row_counts(self._sheets))[:-1])
 
     def _warn(self, warnings: list[str]) -> None:
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
@@ -339,9 +349,10 @@ class Column:
         numbers = self._numbers[~np.isnan(self._numbers)]
         if all(map(OPEN_ENDED.fullmatch, self.words)) and len(np.unique(numbers)) <= MOST_BANDS:
             return True
-        if len(numbers) >= (self._codes >= 0).sum() or len(np.unique(numbers)) > len(self.words):
+        word_cells = int((self._codes >= 0).sum())
+        if len(numbers) >= word_cells or len(np.unique(numbers)) > len(self.words):
             return False
-        return self.holds_dates or not are_quantities(self.words, int((self._codes >= 0).sum()))
+        return self.holds_dates or not are_quantities(self.words, word_cells)
 
     def numbers(self) -> np.ndarray:
         self._refuse_spreadsheet_errors()

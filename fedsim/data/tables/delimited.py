@@ -165,7 +165,7 @@ class _Reading:
         return next(full, self.sample[0])
 
     def merit(self) -> tuple[int, ...]:
-        if self.header and not (self.layout.namings and self.layout.header_line):
+        if self.header and not self.layout.replaces_header:
             hits, widths = self._hits(self.header), [len(self.header.cells)]
         else:
             hits, widths = 0, [len(names) for names in self.layout.namings]
@@ -178,11 +178,7 @@ class _Reading:
 
     def has_row_names(self) -> bool:
         """R's write.table starts each row with a name of its own, which the header passes over."""
-        if (
-            self.header is None
-            or not self.body
-            or (self.layout.namings and self.layout.header_line)
-        ):
+        if self.header is None or not self.body or self.layout.replaces_header:
             return False
         if self.width != len(self.header.cells) + 1:
             return False
@@ -200,7 +196,7 @@ class _Reading:
 
     def names(self, file: str) -> list[str]:
         namings, header = self.layout.namings, self.header
-        if header is None or (namings and self.layout.header_line):
+        if header is None or self.layout.replaces_header:
             for names in namings:
                 if len(names) == self.width:
                     return names
@@ -356,11 +352,8 @@ def _parse_regular(
         return None
     # pandas pads a short row without a word, so the fields are counted where that is simple.
     start = _start(data, dialect)
-    if (
-        dialect.delimiter != " "
-        and dialect.width > 1
-        and data.find(dialect.quote.encode(), start) < 0
-    ):
+    is_delimited = dialect.delimiter != " " and dialect.width > 1
+    if is_delimited and data.find(dialect.quote.encode(), start) < 0:
         is_full = _count(data, dialect.delimiter, start) == rows * (dialect.width - 1)
     else:
         is_full = not is_blank(cells[dialect.width - 1]).any()
@@ -382,30 +375,24 @@ def _rows(file: str, data: bytes, dialect: Dialect) -> Iterator[Record]:
             yield record
         elif any(map(tidy, record.cells)):
             column = dialect.names[min(count, dialect.width - 1)] or min(count + 1, dialect.width)
-            problem, fix = (
-                (f"ends before column {column}", "Complete the line or remove it.")
-                if count < dialect.width
-                else (f"goes on after column {column}", "Quote cells that hold the delimiter.")
-            )
+            if count < dialect.width:
+                problem = f"ends before column {column}. Complete the line or remove it."
+            else:
+                problem = f"goes on after column {column}. Quote cells that hold the delimiter."
             raise InputError(
                 f"{file}, line {record.line}: the row has {count} fields instead of "
-                f"{dialect.width}, and {problem}. {fix}"
+                f"{dialect.width}, and {problem}"
             )
 
 
 def _check_quotes(file: str, record: Record, lines: list[bytes], dialect: Dialect) -> None:
     """A stray quote would swallow the lines up to the next one."""
-    text = (line.decode() for line in lines)
+    text, delimiter = (line.decode() for line in lines), dialect.delimiter
+    reader = csv.reader(
+        text, delimiter=delimiter, quotechar=dialect.quote, skipinitialspace=True, strict=True
+    )
     try:
-        list(
-            csv.reader(
-                text,
-                delimiter=dialect.delimiter,
-                quotechar=dialect.quote,
-                skipinitialspace=True,
-                strict=True,
-            )
-        )
+        list(reader)
     except csv.Error:
         raise InputError(
             f"{file}, line {record.line}: a quote ({dialect.quote}) is opened and not closed. "

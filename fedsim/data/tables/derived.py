@@ -7,13 +7,14 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import scipy  # it loads `interpolate`, which is slow, on first use
 from pandas.tseries.api import guess_datetime_format
 
 from fedsim.base.errors import InputError, listed
 from fedsim.data.formula.design import EXTRA
 from fedsim.data.formula.syntax import Tree, evaluate, refusal
 from fedsim.data.formula.terms import ANY_CLIENT, CONDITION_LEVELS, Formula, Variable
-from fedsim.data.spelling import name_key
+from fedsim.data.spelling import is_among, name_key
 from fedsim.data.tables.column import DATE, Column, Kind
 from fedsim.data.tables.level_order import arranged
 from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
@@ -121,7 +122,7 @@ class Derived:
 
         The columns `in_days` are dates that have been made numbers already.
         """
-        self._read, self._in_days = cache(read), set(map(name_key, in_days))
+        self._read, self._in_days = cache(read), in_days
         self._date_format, self._whole = date_format, whole
         self._used: list[Column] = []  # by the variable at hand
         self.warnings: list[str] = []
@@ -221,7 +222,7 @@ class Derived:
 
     def dates(self, name: str) -> np.ndarray:
         column = self._column(name, "numbers")
-        if name_key(name) in self._in_days:
+        if is_among(name, self._in_days):
             return column.numbers()
         if not (column.is_missing.all() or has_dates(column, self._date_format)):
             raise refusal(f"it compares {name} with a date, but that column holds no dates.")
@@ -252,10 +253,22 @@ class Derived:
             return {variable.name: levels.remove_unused_categories()}
         if not variable.knots:
             return {variable.name: self.values(variable)}
-        from fedsim.data.formula.splines import natural_basis  # SciPy is slow to load
-
         basis = natural_basis(self.values(variable), variable.knots)
         return dict(zip(variable.names, np.ascontiguousarray(basis.T), strict=True))
+
+
+def natural_basis(x: np.ndarray, knots: tuple[float, ...]) -> np.ndarray:
+    """Natural cubic splines, in the basis that R's `ns` has.
+
+    It has a column for each knot but one. Beyond the first and the last knot it is linear.
+    """
+    low, high = knots[0], knots[-1]
+    padded = np.r_[[low] * 3, knots, [high] * 3]
+    cubics = scipy.interpolate.BSpline(padded, np.eye(len(knots) + 2)[:, 1:], 3)
+    inside = np.clip(x, low, high)
+    values = cubics(inside) + (x - inside)[:, None] * cubics(inside, 1)
+    # The combinations whose second derivative is zero at both ends.
+    return values @ np.linalg.qr(cubics([low, high], 2).T, mode="complete")[0][:, 2:]
 
 
 def check_roles(
@@ -274,9 +287,9 @@ def check_roles(
             f"clients, which the word {ANY_CLIENT} always stands for."
         )
     for name in formula.columns:
-        if name_key(name) in map(name_key, exclude):
+        if is_among(name, exclude):
             raise refusal(f"it uses {name}, which data.exclude leaves out. Drop one.")
-        if features is not None and name_key(name) not in map(name_key, [*features, client or ""]):
+        if features is not None and not is_among(name, [*features, client or ""]):
             raise refusal(f"it uses {name}, which data.features lacks. Drop data.features.")
 
 

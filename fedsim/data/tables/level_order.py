@@ -13,8 +13,8 @@ from typing import Any
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
-from fedsim.data.spelling import spell, to_number
-from fedsim.data.tables.sheet import Sheet, distinct, label_differences
+from fedsim.data.spelling import to_number
+from fedsim.data.tables.sheet import Sheet, label_differences
 
 Order = dict[str, float]
 
@@ -156,8 +156,7 @@ class StoredOrder:
     def _order(self, sheet: Sheet) -> Order:
         order: Order = {}
         if self.is_labelled and (own := sheet.labels(self.name)):
-            unlabelled = map(spell, distinct(sheet.column(self.name))[1])
-            codes = dict.fromkeys([*own, *unlabelled])
+            codes = dict.fromkeys([*own, *sheet.spelled_values(self.name)])
             if sheet.column(self.name).dtype.kind in "fiu":  # Stata also labels .a to .z
                 places = {c: number for c in codes if (number := to_number(c)) is not None}
             else:
@@ -177,9 +176,7 @@ class StoredOrder:
         listing = sheet.listing(self.name)
         if listing is None or listing.is_declared:
             return False
-        return not self.whole or listing.levels == [
-            *map(spell, distinct(sheet.column(self.name))[1])
-        ]
+        return not self.whole or listing.levels == sheet.spelled_values(self.name)
 
     def _despite_doubt(self, orders: dict[str, Order]) -> tuple[Order, list[str]]:
         if not orders:
@@ -213,10 +210,10 @@ class StoredOrder:
         """A file's own list may have been made from its rows, so the public one stands for it."""
         places: Order = {self.spelled(level): place for place, level in enumerate(public)}
         stored, used = (in_order(values.categories, each) for each in (order, places))
-        warnings = [
-            f"The first level of {self.name} is {first}, as in data.public, and not the file's "
-            f"{stored[0]}. List the levels in the file's order to keep that."
-            for first in used[:1]
-            if first != stored[0]
-        ]
+        warnings = []
+        if used and used[0] != stored[0]:
+            warnings.append(
+                f"The first level of {self.name} is {used[0]}, as in data.public, and not the "
+                f"file's {stored[0]}. List the levels in the file's order to keep that."
+            )
         return arranged(values, places), warnings

@@ -33,6 +33,7 @@ from fedsim.data.tables.sheet import (
     client_ids,
     open_frame,
     refuse_totals,
+    row_counts,
     unnamed_warnings,
 )
 from fedsim.data.tables.target import read_target
@@ -51,6 +52,9 @@ class Files:
     are_many: bool  # as in a folder, whose files are the clients
     warnings: list[str]
     tables: Iterable[OpenTable]  # of them all, in order
+
+    def sheets(self, layout: Layout) -> list[Sheet]:
+        return [_with_rows(table(layout).without_empty_rows()) for table in self.tables]
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,13 @@ class TableReader(TableColumns):
     def header(self) -> list[str]:
         """The names of the first file's columns."""
         first = find_files(self.location, "data.path", SUFFIXES, ORIGINALS)[0][0]
-        named = [*filter(None, [self.client]), *(self.features or []), *self.exclude]
-        return list(filter(None, _sheet(first, self._layout(self.columns or named)).names))
+        layout = self._layout(self.columns or [*self._named, *self.exclude])
+        return list(filter(None, _sheet(first, layout).names))
 
     def cells(self) -> Cells:
         """It requires the columns in `features`, and has no target."""
-        layout = self._layout(
-            self.columns or [*filter(None, [self.client]), *(self.features or [])]
-        )
-        sheets = [_with_rows(t(layout).without_empty_rows()) for t in self._open(layout).tables]
+        layout = self._layout(self.columns or self._named)
+        sheets = self._open(layout).sheets(layout)
         self._check_form(self.location, sheets)
         names = self._choose_features(list(map(_with_blank_target, sheets)), len(sheets))
 
@@ -100,21 +102,18 @@ class TableReader(TableColumns):
             return found
 
         client = client_ids(sheets, self.client) if self.client else None
-        return Cells(
-            names, sum(len(each.cells) for each in sheets), column, client, self.date_format
-        )
+        return Cells(names, sum(row_counts(sheets)), column, client, self.date_format)
 
     def load(self) -> Source:
-        named = [self.target, *filter(None, [self.client]), *(self.features or [])]
-        layout = self._layout(self.columns or without(named, [NO_TARGET]))
+        layout = self._layout(self.columns or without([self.target, *self._named], [NO_TARGET]))
         found = self.held or self._open(layout)
         files, test_files, warnings = found.training, found.test, list(found.warnings)
-        sheets = [_with_rows(table(layout).without_empty_rows()) for table in found.tables]
+        sheets = found.sheets(layout)
         if self.target == NO_TARGET:
             sheets = list(map(_with_blank_target, sheets))
         features = self._choose_features(sheets, len(files))
         warnings += self._check_form(self.location, sheets)
-        sizes = [len(sheet.cells) for sheet in sheets]
+        sizes = row_counts(sheets)
         is_test = np.arange(sum(sizes)) >= sum(sizes[: len(files)]) if test_files else None
         owners = client = client_ids(sheets, self.client) if self.client else None
         if not self.client and found.are_many:
@@ -129,14 +128,16 @@ class TableReader(TableColumns):
             is_test = None if is_test is None else is_test[kept]
 
         formula, made = self.parsed_formula, self._derived(sheets, self.whole)
-        is_computed = formula and formula.response.is_computed
-        target = made.target(formula) if formula and is_computed else self._target(sheets)
+        if formula and formula.response.is_computed:
+            target = made.target(formula)
+        else:
+            target = self._target(sheets)
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
         y, doubts = self._read_target(target, sheets, client)
         if formula:
-            plain = without(formula.plain, [self.client or ""])
+            plain = self._without_client(formula.plain)
             x = made.features(formula, self._read_features(sheets, plain, warnings), client, True)
         else:
             x = self._read_features(sheets, features, warnings)
@@ -197,7 +198,7 @@ class TableReader(TableColumns):
         formula, response = fit.parsed, fit.parsed.response
         for name, sheet in product([formula.target, *formula.columns], sheets):
             sheet.require(name, "the fit of data.weights has it")
-        names = without(formula.plain, [self.client or ""])
+        names = self._without_client(formula.plain)
         plain = {n: self._new_feature(sheets, n, fit.columns[n] is not None, []) for n in names}
         with in_key("data.weights"):
             x = made.features(formula, plain, owners, is_training=False)
@@ -214,7 +215,7 @@ class TableReader(TableColumns):
             used = (*formula.variables, *formula.offsets)
             needed = [name for each in used for name in each.columns]
             strata = [name for each in formula.strata for name in each.columns]
-            needed += without(strata, [self.client or ""])
+            needed += self._without_client(strata)
         layout = self._layout_for_new(needed)
         if isinstance(path, Path):
             files, warnings = find_files(path, "FILE", SUFFIXES, ORIGINALS)
@@ -232,15 +233,14 @@ class TableReader(TableColumns):
             client = client_ids(sheets, self.client)
         sizes = [len(_with_rows(sheet).cells) for sheet in sheets]
         if self.client is None and self._has_many_files and isinstance(path, Path):
-            client = repeat_ids(
-                client_names(files, self.location if path.exists() else path), sizes
-            )
+            names = client_names(files, self.location if path.exists() else path)
+            client = repeat_ids(names, sizes)
 
         for name in needed:
             for sheet in sheets:
                 sheet.require(name, "the model was trained on it")
 
-        plain = without(formula.plain, [self.client or ""]) if formula else needed
+        plain = self._without_client(formula.plain) if formula else needed
         x = {name: self._new_feature(sheets, name, columns[name], warnings) for name in plain}
         if formula:
             made = self._derived(sheets, whole=False)
@@ -255,6 +255,11 @@ class TableReader(TableColumns):
             client=client,
             warnings=warnings,
         )
+
+    @property
+    def _named(self) -> list[str]:
+        """The clients' column and the features, by which the header is found."""
+        return [*filter(None, [self.client]), *(self.features or [])]
 
     @property
     def _has_many_files(self) -> bool:
@@ -282,7 +287,7 @@ class TableReader(TableColumns):
     ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
         groups = {}
         if self.positive and len(sheets) > 1:
-            sizes = [len(sheet.cells) for sheet in sheets]
+            sizes = row_counts(sheets)
             groups["file"] = repeat_ids([sheet.file for sheet in sheets], sizes)
         if client is not None:
             groups["client"] = client
@@ -309,7 +314,7 @@ class TableReader(TableColumns):
 
     def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
-        rows = sum(len(sheet.cells) for sheet in sheets)
+        rows = sum(row_counts(sheets))
         limits.check_size(path, rows, "rows", limits.ROWS, "Take a sample.")
         for sheet in sheets:
             refuse_totals(sheet, self.client)
@@ -370,8 +375,9 @@ def _load_from(held: Files, reader: TableReader) -> Source:
 
 
 def _opened(table: Path | pd.DataFrame, layout: Layout, is_held: bool = False) -> OpenTable:
-    is_file = isinstance(table, Path)
-    return open_table(table, layout, is_held) if is_file else open_frame(table, layout)
+    if isinstance(table, Path):
+        return open_table(table, layout, is_held)
+    return open_frame(table, layout)
 
 
 def _sheet(table: Path | pd.DataFrame, layout: Layout) -> Sheet:

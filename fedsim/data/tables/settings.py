@@ -14,7 +14,7 @@ from fedsim.base.settings import Count, Name, Names
 from fedsim.data.formula.syntax import Tree, columns_in, operation
 from fedsim.data.formula.terms import CONDITION_LEVELS, Formula, criteria, parse
 from fedsim.data.source import DataSettings, Public, Scale
-from fedsim.data.spelling import name_key, tidy
+from fedsim.data.spelling import is_among, look_up, name_key, tidy
 from fedsim.data.tables import derived
 from fedsim.data.tables.column import Column, Kind, level
 from fedsim.data.tables.level_order import StoredOrder
@@ -71,7 +71,8 @@ class TableSettings(DataSettings):
 
     @property
     def target_name(self) -> str:
-        return self.target if self.formula is None else parse(self.formula).response.name
+        formula = self.parsed_formula
+        return formula.response.name if formula else self.target
 
     @property
     def parsed_formula(self) -> Formula | None:
@@ -80,7 +81,7 @@ class TableSettings(DataSettings):
     @property
     def parts(self) -> list[str]:
         formula, given = self.parsed_formula, {"weights": self.weights, "person": self.person}
-        return [*(formula.parts if formula else ()), *filter(given.__getitem__, given)]
+        return [*(formula.parts if formula else ()), *(key for key in given if given[key])]
 
     @property
     def steps(self) -> list[Tree]:
@@ -104,11 +105,15 @@ class TableSettings(DataSettings):
             for each in variables
             if each.kind in ("condition", "levels")
         }
-        known |= {NO_TARGET: Scale(center=0, scale=1)} if self.target == NO_TARGET else {}
+        if self.target == NO_TARGET:
+            known[NO_TARGET] = Scale(center=0, scale=1)
         return known | self.public | ({self.target_name: ["0", "1"]} if self.positive else {})
 
     def keeps_as_written(self, column: str) -> bool:
-        return name_key(column) in map(name_key, self.as_written)
+        return is_among(column, self.as_written)
+
+    def _without_client(self, names: list[str]) -> list[str]:
+        return without(names, [self.client or ""])
 
     def __post_init__(self) -> None:
         if formula := self.parsed_formula:
@@ -132,10 +137,10 @@ class TableSettings(DataSettings):
 
     def _adopt(self, formula: Formula) -> None:
         derived.check_roles(formula, self.target, self.client, self.features, self.exclude)
-        self.features = without(formula.columns, [self.client or ""])
+        self.features = self._without_client(formula.columns)
         factors = [each.name for each in formula.variables if each.kind == "factor"]
         strata = [each.name for each in formula.strata if each.kind == "factor"]
-        factors += without(strata, [self.client or ""])
+        factors += self._without_client(strata)
         self.categorical = list(dict.fromkeys([*self.categorical, *factors]))
         if formula.time or formula.response.kind in ("factor", "condition", "levels"):
             if self.task == "regression":
@@ -181,10 +186,10 @@ class TableColumns(TableSettings):
                 if not any(sheet.has(name) for sheet in sheets):
                     sheets[0].require(name, f"data.{key}")
 
-        features, reason = without(self.features or [], self.exclude), "data.features"
-        if self.formula is not None:
-            reason = "data.formula"
-        if self.features is None:
+        if self.features is not None:
+            features = without(self.features, self.exclude)
+            reason = "data.features" if self.formula is None else "data.formula"
+        else:
             left_out = ["", self.target, *self.exclude]
             left_out += filter(None, (self.client, self.person, weights))
             typed = {name_key(n): n for n in [*self.as_written, *self.na_values, *self.categorical]}
@@ -201,8 +206,7 @@ class TableColumns(TableSettings):
     def _column(
         self, sheets: list[Sheet], name: str, kind: Kind = "auto", is_settled: bool = False
     ) -> Column:
-        key = name_key(name)
-        na_values = next((v for n, v in self.na_values.items() if name_key(n) == key), [])
+        na_values = look_up(self.na_values, name) or []
         if self.keeps_as_written(name):
             kind = "as_written"
         elif kind == "auto" and self._is_categorical(sheets, name):
@@ -214,7 +218,7 @@ class TableColumns(TableSettings):
         listings = [sheet.listing(name) for sheet in sheets if self.level_order == "stored"]
         is_factor = any(listing and listing.is_declared for listing in listings)
         is_listed = bool(self._public_levels(name))
-        return is_factor or is_listed or name_key(name) in map(name_key, self.categorical)
+        return is_factor or is_listed or is_among(name, self.categorical)
 
     def _stored_order(
         self, sheets: list[Sheet], name: str, column: Column | None = None
@@ -233,8 +237,10 @@ class TableColumns(TableSettings):
         )
 
     def _public_levels(self, name: str) -> list[str] | None:
-        entry = next((v for n, v in self.public.items() if name_key(n) == name_key(name)), [])
-        return (entry if isinstance(entry, list) else []) if self.public else None
+        if not self.public:
+            return None
+        entry = look_up(self.public, name)
+        return entry if isinstance(entry, list) else []
 
     def _check_missing(self, column: Column) -> None:
         if self.missing == "error" and column.is_missing.any():
@@ -265,8 +271,10 @@ class TableColumns(TableSettings):
     def _client_as_feature(self, sheets: list[Sheet], warnings: list[str]) -> Values:
         """A formula may compare the clients, whose own numbers don't follow a stored order."""
         x, formula = Values(), self.parsed_formula
-        for name in [v.name for v in formula.variables] if formula and self.client else ():
-            is_client = name_key(name) == name_key(self.client or "")
+        if not (formula and self.client):
+            return x
+        for name in (variable.name for variable in formula.variables):
+            is_client = name_key(name) == name_key(self.client)
             if is_client and (order := self._stored_order(sheets, name)):
                 x[name], more = order.arrange(client_ids(sheets, name))
                 warnings += more

@@ -41,6 +41,11 @@ class Layout:
     usual_delimiter: str | None = None
     usual_sheet: str | None = None
 
+    @property
+    def replaces_header(self) -> bool:
+        """Whether the file has a header, whose names yield to one of the `namings`."""
+        return bool(self.namings and self.header_line)
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -75,6 +80,9 @@ class Sheet:
             positions.setdefault(name_key(name), []).append(position)
         return positions
 
+    def _position(self, name: str) -> int:
+        return self._positions[name_key(name)][0]
+
     def has(self, name: str) -> bool:
         return name_key(name) in self._positions
 
@@ -104,17 +112,21 @@ class Sheet:
             )
         return self.cells[positions[0]]
 
+    def spelled_values(self, name: str) -> list[str]:
+        """The column's different values, as text."""
+        return list(map(spell, distinct(self.column(name))[1]))
+
     def labels(self, name: str) -> dict[str, str]:
-        return self.value_labels.get(self._positions[name_key(name)][0], {})
+        return self.value_labels.get(self._position(name), {})
 
     def listing(self, name: str) -> Listing | None:
-        return self.listings.get(self._positions[name_key(name)][0])
+        return self.listings.get(self._position(name))
 
     def holds_durations(self, name: str) -> bool:
-        return self._positions[name_key(name)][0] in self.durations
+        return self._position(name) in self.durations
 
     def unsettled_text(self, name: str) -> pd.Series | None:
-        position = self._positions[name_key(name)][0]
+        position = self._position(name)
         if position not in self.unsettled:
             return None
         cells = self.cells[position]
@@ -140,6 +152,10 @@ class Sheet:
 
 # A table that has been read into memory. Which columns a layout names can change its sheet.
 OpenTable = Callable[[Layout], Sheet]
+
+
+def row_counts(sheets: list[Sheet]) -> list[int]:
+    return [len(sheet.cells) for sheet in sheets]
 
 
 def plain(cells: pd.Series) -> pd.Series:
@@ -318,8 +334,9 @@ def refuse_overlap(roles: list[tuple[str, str]]) -> None:
 
 def refuse_totals(sheet: Sheet, client: str | None) -> None:
     """A spreadsheet's last row may sum up the others, and would pass for a client."""
-    last = len(sheet.cells) - 1
-    for position, name in enumerate(sheet.names if last >= 0 else []):
+    if (last := len(sheet.cells) - 1) < 0:
+        return
+    for position, name in enumerate(sheet.names):
         if position >= 3 and not (client and name_key(name) == name_key(client)):
             continue
         cells = sheet.cells[position]

@@ -13,7 +13,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.settings import Count, Name, Names
 from fedsim.data import limits
 from fedsim.data.source import Source
-from fedsim.data.spelling import name_key, spell
+from fedsim.data.spelling import look_up, spell
 from fedsim.data.tables.reader import Csv
 from fedsim.data.tables.sheet import Layout, Sheet, Values, distinct, refuse_overlap
 
@@ -85,7 +85,7 @@ class Text(Csv):
         return self._texts(sheets)
 
     def _texts(self, sheets: list[Sheet]) -> np.ndarray:
-        absent = {name_key(n): v for n, v in self.na_values.items()}.get(name_key(self.text), [])
+        absent = look_up(self.na_values, self.text) or []
         parts = []
         for sheet in sheets:
             codes, values = distinct(sheet.column(self.text))
@@ -99,7 +99,6 @@ class Text(Csv):
     def _encoded(self, source: Source, cache: bool) -> Source:
         # Here, so that checking a config doesn't import torch.
         from fedsim.data.tables import encoder
-        from fedsim.data.tables.encoder import cached_embeddings, embed
 
         texts = source.x[self.text].tolist()
         count, fix = 2 * len(texts) * self.max_tokens, "Lower data.max_tokens or data.max_rows."
@@ -108,9 +107,9 @@ class Text(Csv):
         if self.form == "tokens":
             x = encoder.tokenize(folder, texts, self.max_tokens)
         elif cache:
-            x = cached_embeddings(folder, texts, self.max_tokens, self.device)
+            x = encoder.cached_embeddings(folder, texts, self.max_tokens, self.device)
         else:  # rows to predict, perhaps on a machine without the training's device
-            x = embed(folder, texts, self.max_tokens, "auto")
+            x = encoder.embed(folder, texts, self.max_tokens, "auto")
         empty = texts.count("")
         warning = f"{empty:,} rows have no text, and are encoded as an empty one."
         return replace(source, x=x, warnings=source.warnings + ([warning] if empty else []))

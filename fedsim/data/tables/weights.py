@@ -1,7 +1,5 @@
 """Inverse-probability weights, which each client computes from an earlier fit's coefficients."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 import scipy  # it loads `special` on first use
@@ -33,10 +31,11 @@ class Propensity(BaseModel, extra="forbid"):
         """By name, the column and level of the treatment, and then of each covariate."""
         factors: list[tuple[str, str | None]] = [(self.parsed.response.name, self.treatment[1])]
         for name, levels in self.columns.items():
-            shown: Sequence[str | None] = (
-                levels[len(levels) == 2 :] if levels else [None]
-            )  # one of two is enough
-            factors += [(name, level) for level in shown]
+            if not levels:
+                factors.append((name, None))
+            else:
+                shown = levels[1:] if len(levels) == 2 else levels  # one of two is enough
+                factors += [(name, level) for level in shown]
         return {term_name([list(factor)]): factor for factor in factors}
 
     def weigh(self, x: Values, treatment: pd.Categorical, client: pd.Categorical | None) -> Values:
