@@ -58,11 +58,10 @@ def to_fixed_point(
     if not fits:
         data = random(values.size * width)
     else:
-        flat = values.ravel()
-        exact = values.dtype == object
-        whole = (
-            [round(v * 2 ** (4 * width)) for v in flat] if exact else blurred(flat, width, random)
-        )
+        if values.dtype == object:  # exact fractions
+            whole = [round(value * 2 ** (4 * width)) for value in values.ravel()]
+        else:
+            whole = blurred(values.ravel(), width, random)
         data = b"".join((number + offset).to_bytes(width, "little") for number in whole)
     return np.frombuffer(data, np.uint8).reshape(*values.shape, width), fits
 

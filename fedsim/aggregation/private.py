@@ -55,7 +55,8 @@ class Clip(Stage):
     def each(self, request: Request, reply: Reply, chunk: Cohort) -> Reply:
         phase, bounds = request.phase, self._plan.bounds(request.phase)
         # Outside the plan's phases `updates` is a sum like any other, which the server lists.
-        for name in sorted(reply.terms.keys() - (bounds or {UPDATE})):
+        if uncovered := reply.terms.keys() - (bounds or {UPDATE}):
+            name = min(uncovered)
             raise RunError(
                 f"The clients' '{phase}' gives the term '{name}', which the privacy plan doesn't "
                 f"cover. Declare it in the PrivateForm, as Statistic('{phase}', '{name}', ...)."
@@ -106,7 +107,7 @@ class Noise(Stage):
         if plan.has_update(phase):
             self.spend.charge(cohort.index, cohort.round)
             if UPDATE not in sums:
-                sums[UPDATE] = np.zeros(self._trainable + _adapts(plan))
+                sums[UPDATE] = _no_update(plan, self._trainable)
             if adds_noise:
                 sums[UPDATE] = self._noisy_update(sums[UPDATE], cohort)
         if adds_noise:
@@ -306,16 +307,10 @@ class Private(Stage):
         return query
 
     def open(self, query: Query, reply: Reply) -> Reply:
-        request = query.request
-        if self.plan.bounds(request.phase):
+        if self.plan.bounds(query.request.phase):
             return self._release(reply)
-        if request.phase == EXPORT:
-            for name in sorted({*reply.sums, *reply.rows} - {"personal", "num-examples"}):
-                self.uncovered.add_sum(EXPORT, name)
-        if request.phase == EXPORT and "personal" in reply.rows:
-            given = request.rows.get("personal")  # the server made these from what was released
-            if given is None or not np.array_equal(given[reply.clients], reply["personal"]):
-                self.uncovered.add_own_models()
+        if query.request.phase == EXPORT:
+            self._list_exported(query.request, reply)
         return reply
 
     def attendance(self, counts: dict[str, int]) -> dict[str, int]:
@@ -347,6 +342,14 @@ class Private(Stage):
             self._norm.restore(snapshot)
         self._released = {phase: int(snapshot[RELEASES + phase]) for phase in self._released}
 
+    def _list_exported(self, request: Request, reply: Reply) -> None:
+        for name in sorted({*reply.sums, *reply.rows} - {"personal", "num-examples"}):
+            self.uncovered.add_sum(EXPORT, name)
+        if "personal" in reply.rows:
+            given = request.rows.get("personal")  # the server made these from what was released
+            if given is None or not np.array_equal(given[reply.clients], reply["personal"]):
+                self.uncovered.add_own_models()
+
     def _release(self, reply: Reply) -> Reply:
         """What the strategy gets in place of the reply, also when nobody answered."""
         plan, query, phase = self.plan, self._query, self._query.request.phase
@@ -362,11 +365,7 @@ class Private(Stage):
             number = self._released.get(phase)
             sums |= self.mechanism.statistics(phase, sums, number, reply.clients, [SERVER])
         if plan.has_update(phase):
-            total = (
-                sums[UPDATE]
-                if UPDATE in sums
-                else np.zeros(self._model.trainable + bool(self._norm))
-            )
+            total = sums[UPDATE] if UPDATE in sums else _no_update(plan, self._model.trainable)
             if central:
                 steps = {SERVER: query.round - 1}
                 total = self.mechanism.update(total, query.round, reply.clients, steps)
@@ -399,6 +398,11 @@ class Private(Stage):
 
 def _adapts(plan: Plan) -> bool:
     return plan.update is not None and plan.update.adaptive
+
+
+def _no_update(plan: Plan, trainable: int) -> np.ndarray:
+    """The sum over nobody. An adaptive clip's statistic is one more number."""
+    return np.zeros(trainable + _adapts(plan))
 
 
 def _diagnostics(plan: Plan, reply: Reply) -> dict[str, Any]:

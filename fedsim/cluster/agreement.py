@@ -60,64 +60,44 @@ def take_census(
             f"Columns that some site lacks are left out: {listed(unshared, 30)}."
         )
         return census, settled_parts
-    sites = grid.sites
     settled = settled_kinds(list(outlines.values()))
     _check_layouts({site: outline["layout"] | settled for site, outline in outlines.items()})
-    # Clients that never train have the last numbers.
-    sites = sorted(sites, key=lambda site: bool(_untrained(outlines[site])))
-    grid.reorder(sites)
-    outlines = {site: outlines[site] for site in sites}
-    for site in sites[:-1]:
-        if untrained := _untrained(outlines[site]):
-            raise InputError(
-                f"At site {site}, these clients have only test rows: {listed(untrained)}. "
-                "Only one site may have such clients. Remove their rows, or let some train."
-            )
-    names, warnings = _names(outlines)
+    outlines = _untrained_last(outlines)
+    grid.reorder(list(outlines))
+    census = _number_clients(grid, outlines, settled, empty, secure)
+    if "mechanism" not in tree["privacy"]:  # which has no exact scores in any case
+        census.warnings += _kept_scores(outlines, secure)
+    return census, list(settled)
+
+
+def _number_clients(
+    grid: SiteGrid,
+    outlines: dict[str, Any],
+    settled: dict[str, str],
+    empty: list[str],
+    secure: bool,
+) -> Census:
+    """The sites then split their rows, and remark on them."""
+    sites, (names, warnings) = grid.sites, _names(outlines)
     if empty:
         warnings.append(f"These sites take no part, as {WHY_EMPTY}: {listed(empty)}.")
     counts = [len(outline["names"]) for outline in outlines.values()]
     bounds = np.cumsum([0, *counts])
-    shared = {"kinds": json.dumps(settled)} if settled else {}
-    remarks = grid.split(bounds, shared)
-    warnings += _blanked(outlines) + _left_out(dict(zip(sites, remarks, strict=True)), outlines)
+    remarks = grid.split(bounds, {"kinds": json.dumps(settled)} if settled else {})
+    by_site = dict(zip(sites, remarks, strict=True))
+    warnings += _blanked(outlines) + _left_out(by_site, outlines) + _remarked(by_site)
     if imputing := [site for site, outline in outlines.items() if outline.get("imputes_unlisted")]:
         console.warn(  # at once, as a private run keeps no warnings about the data
             f"At {listed(imputing)}, any level that data.public doesn't list is imputed, whatever "
             "data.missing says, as a budget doesn't let a run choose which rows count. List every "
             "level, or have data.public set in site.yaml."
         )
-    missing = {}
-    for site, remark in zip(sites, remarks, strict=True):
-        if count := remark.get("warnings"):
-            noun = "warning" if count == 1 else "warnings"
-            warnings.append(
-                f"Site {site} has {count} {noun} about its data. "
-                "Ask its operator to look at the node's output."
-            )
-        for part in remark.get("withheld", ()):
-            warnings.append(f"Site {site} leaves {part} rows unscored, as they are under min_cell.")
-        for client, cells in (remark.get("missing") or {}).items():
-            missing[client if client in names else f"{site}/{client}"] = cells
-    scored = np.repeat([outline["scores"] for outline in outlines.values()], counts)
-    silent = [site for site, outline in outlines.items() if not outline["scores"]]
-    if silent and secure:
+    gives_scores = [outline["scores"] for outline in outlines.values()]
+    scored = np.repeat(gives_scores, counts)
+    if secure and not all(gives_scores):
         scored[:] = False
-    if "mechanism" in tree["privacy"]:  # it has no exact scores in any case
-        silent = []
-    if silent and secure:
-        warnings.append(
-            f"The run has no scores, as a secure sum needs every site, and these keep theirs: "
-            f"{listed(silent)}. A site does so if it has fewer training rows than min_cell."
-        )
-    elif silent:
-        warnings.append(
-            f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
-            "set allow_rows if a site has several clients. "
-            "A site also keeps them if it has a client with fewer rows than min_cell."
-        )
     lists = [set(each["methods"]) for each in outlines.values() if each.get("methods") is not None]
-    census = Census(
+    return Census(
         methods=set.intersection(*lists) if lists else None,
         names=names,
         population=sum(outline["trained"] for outline in outlines.values()),
@@ -125,7 +105,7 @@ def take_census(
         target=outlines[sites[0]]["target"],
         fingerprint=hashlib.sha256(json.dumps([sites, names.tolist()]).encode()).hexdigest(),
         warnings=warnings,
-        missing=_table(missing) if missing else None,
+        missing=_missing_cells(by_site, names),
         imputed=any(remark.get("imputed") for remark in remarks),
         scored=scored,
         most_groups={
@@ -136,7 +116,6 @@ def take_census(
         cells=sorted({cell for remark in remarks for cell in remark.get("cells", ())}),
         kept_back=np.repeat([not each.get("rows", True) for each in outlines.values()], counts),
     )
-    return census, list(settled)
 
 
 def _open(grid: SiteGrid, opening: dict[str, Any], secure: bool) -> dict[str, Any]:
@@ -159,7 +138,7 @@ def _unshared(outlines: dict[str, Any]) -> list[str]:
 
 def _refuse_too_few(sites: list[str], empty: list[str], secure: bool) -> None:
     if len(sites) - len(empty) < (FEWEST_SITES if secure else 1):
-        masks = f", and secure sums need {FEWEST_SITES} sites" * secure
+        masks = f", and secure sums need {FEWEST_SITES} sites" if secure else ""
         raise InputError(
             f"At {listed(empty)}, {WHY_EMPTY}{masks}. Leave out the emptiest columns, which "
             "`fedsim describe` shows."
@@ -190,6 +169,35 @@ def _left_out(remarks: dict[str, Any], outlines: dict[str, Any]) -> list[str]:
     return warnings
 
 
+def _remarked(remarks: dict[str, Any]) -> list[str]:
+    warnings = []
+    for site, remark in remarks.items():
+        if count := remark.get("warnings"):
+            noun = "warning" if count == 1 else "warnings"
+            warnings.append(
+                f"Site {site} has {count} {noun} about its data. "
+                "Ask its operator to look at the node's output."
+            )
+        for part in remark.get("withheld", ()):
+            warnings.append(f"Site {site} leaves {part} rows unscored, as they are under min_cell.")
+    return warnings
+
+
+def _kept_scores(outlines: dict[str, Any], secure: bool) -> list[str]:
+    if not (silent := [site for site, outline in outlines.items() if not outline["scores"]]):
+        return []
+    if secure:
+        return [
+            "The run has no scores, as a secure sum needs every site, and these keep theirs: "
+            f"{listed(silent)}. A site does so if it has fewer training rows than min_cell."
+        ]
+    return [
+        f"Scores stay at these sites, and are left out: {listed(silent)}. Their operators can "
+        "set allow_rows if a site has several clients. "
+        "A site also keeps them if it has a client with fewer rows than min_cell."
+    ]
+
+
 def _flow(remarks: list[dict[str, Any]]) -> dict[str, int]:
     steps = [each["flow"] for each in remarks if "flow" in each]
     return {step: sum(each[step] for each in steps) for step in (steps[0] if steps else ())}
@@ -197,6 +205,18 @@ def _flow(remarks: list[dict[str, Any]]) -> dict[str, int]:
 
 def _untrained(outline: dict[str, Any]) -> list[str]:
     return outline["names"][outline["trained"] :]
+
+
+def _untrained_last(outlines: dict[str, Any]) -> dict[str, Any]:
+    """Clients that never train must have the last numbers."""
+    sites = sorted(outlines, key=lambda site: bool(_untrained(outlines[site])))
+    for site in sites[:-1]:
+        if untrained := _untrained(outlines[site]):
+            raise InputError(
+                f"At site {site}, these clients have only test rows: {listed(untrained)}. "
+                "Only one site may have such clients. Remove their rows, or let some train."
+            )
+    return {site: outlines[site] for site in sites}
 
 
 def _check_layouts(layouts: dict[str, dict[str, str]]) -> None:
@@ -220,7 +240,14 @@ def _names(outlines: dict[str, Any]) -> tuple[pd.Index, list[str]]:
     return pd.Index([f"{site}/{name}" for site, name in pairs], dtype=str), [warning]
 
 
-def _table(missing: dict[str, dict[str, int]]) -> pd.DataFrame:
+def _missing_cells(remarks: dict[str, Any], names: pd.Index) -> pd.DataFrame | None:
+    missing = {
+        client if client in names else f"{site}/{client}": cells
+        for site, remark in remarks.items()
+        for client, cells in (remark.get("missing") or {}).items()
+    }
+    if not missing:
+        return None
     return pd.DataFrame.from_dict(missing, "index").fillna(0).astype(int).rename_axis("client")
 
 

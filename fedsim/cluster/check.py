@@ -18,12 +18,12 @@ from fedsim.data.tables.reader import TableReader
 from fedsim.site import published, terms
 from fedsim.site.charter import FEWEST_SITES, unpinned
 from fedsim.site.data import SiteData
+from fedsim.site.gate import small_cells
 from fedsim.site.rules import ROWS_REFUSED, sends_unallowed_rows
 from fedsim.site.run import Holdings, check_at_gate
-from fedsim.site.settings import Site
+from fedsim.site.settings import ANY_TARGET, Site
 
 CONNECT_SECONDS = 10
-ANY_TARGET = "(the run's)"
 
 
 def check(folder: Path, words: list[str]) -> None:
@@ -92,7 +92,7 @@ def _show_run(site: Site, holdings: Holdings, words: list[str]) -> None:
     sizes = data.rehearsed_sizes(masked, refusing=bool(words))
     if holdings.gate is not None and site.budget is None:
         cells = check_at_gate(holdings.gate, data.asked(), site, config.make_client())
-        thin = [c.variables for c in cells if c.is_counted and 0 < c.people < site.least_rows]
+        thin = [cell.variables for cell in small_cells(cells, site.least_rows)]
         for names in map(" and ".join, dict.fromkeys(thin)):
             console.warn(
                 f"The cross table of {names} has a small cell here. The run is refused unless its "

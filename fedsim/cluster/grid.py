@@ -325,10 +325,8 @@ class SiteGrid(LocalGrid):
         self._recalled = recalled
         self._has_keys, self.known_to_differ = False, link.known_to_differ
         self._introductions: Introductions = {site: {} for site in sites}
-        self._strategy, self._validator = (
-            strategy,
-            ReplyValidator(by_row=strategy.unit == "example"),
-        )
+        self._strategy = strategy
+        self._validator = ReplyValidator(by_row=strategy.unit == "example")
         # The sites that missed their latest request, each with the connection that it then had.
         self._silent: dict[str, tuple[int, str] | None] = {}
 
@@ -403,12 +401,9 @@ class SiteGrid(LocalGrid):
     ) -> tuple[dict[str, RecordDict], dict[str, ErrorCode]]:
         options = next(iter(contents.values()))["config"]
         phase = str(options["phase"])
+        together = frozenset(contents)
         # An earlier run of the link has agreed on keys. A site that has lost its own will say so.
-        if (
-            phase == KEY
-            and not self._has_keys
-            and (together := frozenset(contents)) in self._link.keys
-        ):
+        if phase == KEY and not self._has_keys and together in self._link.keys:
             self._has_keys = True
             return self._link.keys[together], {}
         spare = len(self._nodes) - self._quorum
@@ -425,9 +420,10 @@ class SiteGrid(LocalGrid):
             del outcome.replies[site]
             outcome.errors[site] = ErrorCode.MALFORMED
         restarted = [site for site, why in outcome.errors.items() if why == ErrorCode.NEW_KEY]
-        for site in (*outcome.replies, *restarted):
+        heard = {*outcome.replies, *restarted}
+        for site in heard:
             self._silent.pop(site, None)
-        missed = [site for site in contents if site not in (*outcome.replies, *restarted)]
+        missed = [site for site in contents if site not in heard]
         if missed:
             errors = {site: outcome.errors.get(site, ErrorCode.ABSENT) for site in missed}
             self._do_without(errors, unasked, may_miss, phase)
@@ -438,7 +434,7 @@ class SiteGrid(LocalGrid):
             for site, reply in outcome.replies.items():
                 self._introductions[site][phase] = reply
         if phase == KEY:
-            self._has_keys, self._link.keys[frozenset(contents)] = True, outcome.replies
+            self._has_keys, self._link.keys[together] = True, outcome.replies
         if phase == BEGIN:
             secrets_folder = Path(str(options["secrets_folder"]))
             store_introductions(secrets_folder, self._introductions, str(options["run"]))

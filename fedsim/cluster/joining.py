@@ -13,7 +13,7 @@ from fedsim.cluster import analyst, flower, network, templates
 from fedsim.cluster.draft import draft
 from fedsim.cluster.folder import Invitation
 from fedsim.cluster.node import LOGIN
-from fedsim.site.budget import Ledger
+from fedsim.site.budget import LEDGER, Ledger
 from fedsim.site.charter import CARD, CHARTER, NAME, Card, Charter, Identity
 from fedsim.site.settings import FILE, FORMAT, Site, parse_address
 
@@ -23,9 +23,8 @@ def join(
 ) -> None:
     """Given again, it takes the invitation's address and certificate, and keeps all else."""
     parse_address(invitation.server, "The invitation's address")
-    if (folder / "cluster.yaml").exists() or (
-        folder / (FILE if is_analyst else analyst.FILE)
-    ).exists():
+    other_roles = ("cluster.yaml", FILE if is_analyst else analyst.FILE)
+    if any((folder / file).exists() for file in other_roles):
         raise InputError(f"{folder} already has another role in a study. Give a new folder.")
     if data is not None and not data.exists():
         raise InputError(f"--data: there is no {data}. Give the site's file.")
@@ -85,8 +84,8 @@ def _join_as_site(
     Card(role="site", login=login, **own).write(folder / CARD)
     templates.write_service("node", folder)
     if not path.exists():
-        if not (folder / "ledger.json").exists():
-            files.write_text(folder / "ledger.json", Ledger.EMPTY)
+        if not (folder / LEDGER).exists():
+            files.write_text(folder / LEDGER, Ledger.EMPTY)
         files.write_text(path, templates.filled(FILE, format=FORMAT, name=own["name"]))
     text = SettingsText(path)
     if is_bundle:
@@ -143,7 +142,11 @@ class SettingsText:
         files.write_text(self._path, self._text)
 
     def _find(self, key: str, within: str | None = None) -> Any:
-        node = yaml.compose(self._text) if within is None else (self._find(within) or [0, 0])[1]
+        """YAML's nodes of the key and of its value, or None."""
+        if within is None:
+            node = yaml.compose(self._text)
+        else:
+            node = block[1] if (block := self._find(within)) else None
         pairs = node.value if isinstance(node, yaml.MappingNode) else ()
         return next((pair for pair in pairs if pair[0].value == key), None)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -90,36 +90,20 @@ class FlowerRuntime(Runtime):
 
     def open(self, config: Config) -> tuple[Grid, Census]:
         if config.privacy is not None and not config.data.public:
-            if self.cluster is None:
-                simulated_data(config)  # it writes the form for a user's own data
-            elif (features := getattr(config.data, "features", None)) is not None:
-                formula = config.data.parsed_formula
-                names = [n for v in formula.variables for n in v.names] if formula else features
-                require_public(dict.fromkeys([*names, config.data.target_name]), config.data)
-            raise InputError(
-                "On a cluster, a private run can't learn its columns' scales and levels from the "
-                "data. Give each as a public value, the target too, as in "
-                "'data.public={age:{center:55,scale:10},sex:[f,m],outcome:[no,yes]}'."
-            )
+            self._ask_for_public(config)
         if self.secure:
             check_secure_run(config)
         tree = {key: value for key, value in config.tree.items() if key not in ("out", "runtime")}
         if self.cluster is None:
             return self._rehearse(config, tree)
-        if not isinstance(config.partition, Natural) or config.data.split == "clients":
-            raise InputError(
-                "On a cluster, use partition=natural, and split rows, not clients. "
-                "`fedsim compare data.split=each_client` leaves out each client in turn."
-            )
-        if isinstance(config.partition, Auto) and config.partition.has_settings:
-            raise InputError("On a cluster, the sites have the clients. Drop the partition's keys.")
+        _refuse_partitions(config)
         tree["data"] = {k: v for k, v in tree["data"].items() if k not in PATHS}
         if "factory" in tree["data"] and tree["data"]["factory"] is None:
             del tree["data"]["factory"]
         del tree["workdir"]
-        grid, sites = self._join(config, *self._keeper._reach(None))
+        grid = self._join(config, *self._keeper._reach(None))
         # A resume must find the same sites.
-        config.tree["runtime"] = config.tree["runtime"] | {"sites": sites}
+        config.tree["runtime"] = config.tree["runtime"] | {"sites": grid.sites}
         census, self._settled = take_census(grid, tree, self.masks_sums(), self._run)
         self._grid, sites = grid, grid.sites
         if (name := config.data.test_client) is not None and not (
@@ -137,7 +121,7 @@ class FlowerRuntime(Runtime):
     def compare_sites(
         self, config: Config, told: list[Description], whole: list[Description], target: str
     ) -> list[str]:
-        """As `comparison.findings`. A rehearsal has compared its clients already."""
+        """As `local.findings`. A rehearsal has compared its clients already."""
         if self.cluster is None:
             return []
         orders = level_order.site_warnings(dict(zip(self._grid.sites, told, strict=True)), target)
@@ -150,20 +134,35 @@ class FlowerRuntime(Runtime):
         whole = [] if config.data.public else whole
         return orders + compare_sites(self._grid, told, whole, target, self._resuming)
 
+    def _ask_for_public(self, config: Config) -> NoReturn:
+        if self.cluster is None:
+            simulated_data(config)  # it writes the form for a user's own data
+        elif (features := getattr(config.data, "features", None)) is not None:
+            formula = config.data.parsed_formula
+            names = [n for v in formula.variables for n in v.names] if formula else features
+            require_public(dict.fromkeys([*names, config.data.target_name]), config.data)
+        raise InputError(
+            "On a cluster, a private run can't learn its columns' scales and levels from the "
+            "data. Give each as a public value, the target too, as in "
+            "'data.public={age:{center:55,scale:10},sex:[f,m],outcome:[no,yes]}'."
+        )
+
     def _rehearse(self, config: Config, tree: dict[str, Any]) -> tuple[Grid, Census]:
         dataset, known = simulated_data(config)
         known.warnings += findings(dataset, config, self._resuming)
         del dataset
-        grid = self._join(config, *self._keeper._reach(len(known.bounds) - 1))[0]
+        grid = self._join(config, *self._keeper._reach(len(known.bounds) - 1))
         told = take_census(grid, tree, self.masks_sums())[0]
         return grid, replace(known, scored=told.scored, most_groups=told.most_groups)
 
     def _reach(self, count: int | None) -> Reached:
         """The real sites, or so many throw-away ones."""
-        if count not in self._reached and count is not None:
+        if count in self._reached:
+            return self._reached[count]
+        if count is not None:
             console.say(f"Starting a throw-away cluster of {count} nodes on loopback")
             self._reached[count] = self._cleanup.enter_context(throw_away(count, self.masks_sums()))
-        elif count not in self._reached:
+        else:
             assert self.cluster is not None
             analyst = Analyst.open(self.cluster)
             link = self._cleanup.enter_context(analyst.connected())
@@ -172,7 +171,7 @@ class FlowerRuntime(Runtime):
 
     def _join(
         self, config: Config, link: Link, known: list[str], check: Callable[[], None]
-    ) -> tuple[SiteGrid, list[str]]:
+    ) -> SiteGrid:
         if not (names := self.sites or known):
             raise InputError("The charter has no site. Have their cards added, and pin it again.")
         # In natural order, which numbers their clients.
@@ -190,8 +189,7 @@ class FlowerRuntime(Runtime):
         online = self._wait_for(link, set(wanted) & set(known), check)
         sites = self._taking_part(wanted, online)
         quorum = self.min_nodes or len(sites)
-        grid = SiteGrid(link, sites, self.deadline, quorum, config.strategy, self._recalled)
-        return grid, sites
+        return SiteGrid(link, sites, self.deadline, quorum, config.strategy, self._recalled)
 
     def _wait_for(self, link: Link, sites: set[str], check: Callable[[], None]) -> set[str]:
         """Those that are online in time."""
@@ -230,3 +228,13 @@ class FlowerRuntime(Runtime):
             f"These sites did not connect in {self.wait:g} s: {listed(absent)}. Start their "
             f"nodes. {advice}"
         )
+
+
+def _refuse_partitions(config: Config) -> None:
+    if not isinstance(config.partition, Natural) or config.data.split == "clients":
+        raise InputError(
+            "On a cluster, use partition=natural, and split rows, not clients. "
+            "`fedsim compare data.split=each_client` leaves out each client in turn."
+        )
+    if isinstance(config.partition, Auto) and config.partition.has_settings:
+        raise InputError("On a cluster, the sites have the clients. Drop the partition's keys.")

@@ -78,7 +78,7 @@ class Approvals:
     def covers(self, analyst: str, opening: dict[str, Any]) -> bool:
         """Whether the operator has approved her study, and this run is a part of it."""
         path = self._folder / f"{analyst}.study"
-        if not path.exists() or (study := _read(path, "until"))["until"] < _today().isoformat():
+        if not path.exists() or _has_ended(study := _read(path, "until")):
             return False
         tree = json.loads(opening["config"])
         if not is_among(in_current_names(tree), study["methods"]):
@@ -129,8 +129,8 @@ class Approvals:
 
     def _take_decision(self, request: Request, used: Path) -> None:
         held = self._folder / f"{request.digest}.held"
-        if held.with_suffix(".decided").exists():
-            held.with_suffix(".decided").replace(used)
+        if (decided := held.with_suffix(".decided")).exists():
+            decided.replace(used)
             files.sync_folder(self._folder)
             held.unlink(missing_ok=True)
             return
@@ -197,7 +197,7 @@ def show_held(folder: Path) -> None:
         if len(_refusals(path)) >= MOST_REFUSALS:
             _show_suspended(folder, path, stderr=False)
     for path in _stored(folder, ".study"):
-        if _read(path, "until")["until"] >= _today().isoformat():
+        if not _has_ended(_read(path, "until")):
             _show_study(path)
 
 
@@ -217,11 +217,16 @@ def approve_study(
     if columns is not None and not site.publishes:
         raise InputError("--columns needs a published table. List its `columns` in site.yaml.")
     for name in columns or ():
-        site.vocabulary[name]
+        site.vocabulary.require(name)
     (folder / FOLDER).mkdir(mode=0o700, exist_ok=True)
     study = {"until": until.isoformat(), "methods": methods or site.methods, "columns": columns}
-    _write(path := folder / FOLDER / f"{analyst}.study", study | {"when": record.now()})
+    path = folder / FOLDER / f"{analyst}.study"
+    _write(path, study | {"when": record.now()})
     _show_study(path)
+
+
+def _has_ended(study: dict[str, Any]) -> bool:
+    return study["until"] < _today().isoformat()
 
 
 def _show_study(path: Path) -> None:
@@ -239,9 +244,9 @@ def decide(folder: Path, name: str, approved: bool) -> None:
     for path in _stored(folder, ".refusals" if approved else ".study"):
         if path.stem == name:
             path.unlink()
-            return console.say(
-                f"{name} can go on." if approved else f"Each run of {name} will wait.", stderr=False
-            )
+            outcome = f"{name} can go on." if approved else f"Each run of {name} will wait."
+            console.say(outcome, stderr=False)
+            return
     found = [path for path in _held(folder) if path.stem[:DIGITS] == name]
     if len(found) != 1:
         raise InputError(

@@ -66,9 +66,9 @@ class Levels:
 def blanked(levels: Levels) -> np.ndarray:
     """Whether each cell is missing in the published table. A row of such cells is left out."""
     blank = levels.codes < 0
-    for column, alone in enumerate(~np.eye(blank.shape[1], dtype=bool)):
+    for column, others in enumerate(~np.eye(blank.shape[1], dtype=bool)):
         rows = np.flatnonzero(~blank[:, column])
-        blank[rows, column] = levels.exposed(rows, alone)[:, 0]
+        blank[rows, column] = levels.exposed(rows, blank=others)[:, 0]
     result, left = np.ones_like(blank), np.ones(len(blank), bool)
     for rows in _by_pattern(blank):
         if len(rows) >= LARGE and len(safe := levels.safe_part(rows, blank[rows[0]])) >= LARGE:
@@ -79,7 +79,8 @@ def blanked(levels: Levels) -> np.ndarray:
     # Whoever is still left can join a pattern that already has all their levels.
     groups = [rows for rows in _by_pattern(result) if not left[rows[0]]]
     for rows in sorted(groups, key=lambda rows: result[rows[0]].sum()):
-        fitting = np.flatnonzero(left & (blank <= (pattern := result[rows[0]])).all(axis=1))
+        pattern = result[rows[0]]
+        fitting = np.flatnonzero(left & (blank <= pattern).all(axis=1))
         for codes in levels.codes.T[~pattern]:
             fitting = fitting[np.isin(codes[fitting], codes[rows])]
         result[fitting], left[fitting] = pattern, False
@@ -101,7 +102,7 @@ class Pool:
         chosen: list[np.ndarray] = []
         candidates, worth = self._candidates(), self._worth([])
         while len(self._rows):
-            rests = [chosen] * (len(chosen) < MOST_CHOSEN)
+            rests = [chosen] if len(chosen) < MOST_CHOSEN else []
             rests += [chosen[:n] + chosen[n + 1 :] for n in range(len(chosen))]
             for rest in rests:
                 trial = max(([*rest, each] for each in candidates), key=self._worth)
@@ -154,11 +155,8 @@ def folds(
             best, wanted = rows[:0], round(share * len(left))
             for draw in range(DRAWS):
                 keys = randomness.client_keys(seed, "fold", 2 * draw + part, people[left])
-                best = max(
-                    best,
-                    _held(levels, left[np.argsort(keys, kind="stable")], wanted, mask),
-                    key=len,
-                )
+                shuffled = left[np.argsort(keys, kind="stable")]
+                best = max(best, _held(levels, shuffled, wanted, mask), key=len)
                 if len(best) >= wanted:
                     break
             parts[best], left = part, np.setdiff1d(left, best)

@@ -23,6 +23,8 @@ from fedsim.base.settings import Whole
 from fedsim.privacy.plan import Guarantee, Plan
 from fedsim.privacy.settings import TRAIN, UPDATE, Delta, Epsilon
 
+LEDGER = "ledger.json"  # in a site's folder
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
@@ -157,10 +159,9 @@ class Ledger:
             )
         if plan.guarantee.unit == "example" and budget.unit == "client":
             raise InputError("Its budget protects whole clients, which a run on rows does not.")
+        price = 0.0 if run in self.runs else self._price(_entry(plan, masked, self._units))
+        total = self.spent(price)
         # The allowance is for the rounding of two bisections, when one run takes the whole budget.
-        total = self.spent(
-            0.0 if run in self.runs else self._price(_entry(plan, masked, self._units))
-        )
         if not total <= budget.epsilon * (1 + 1e-9):
             per_person = " It is charged for a whole person, who can have several rows there."
             amplified = " A site counts no amplification: use participation=cyclic."

@@ -104,12 +104,15 @@ class Vocabulary:
         return name_key(name) in self._columns
 
     def __getitem__(self, name: str) -> Column:
+        self.require(name)
+        return self._columns[name_key(name)]
+
+    def require(self, name: str) -> None:
         if name not in self:
             raise InputError(
                 f"It doesn't publish a column {name}. It has {listed(self.names, 40)}. Its "
                 "operator can add or rename one under `columns` in site.yaml."
             )
-        return self._columns[name_key(name)]
 
     @property
     def dates(self) -> list[str]:
@@ -119,7 +122,7 @@ class Vocabulary:
     def check_names(self, data: TableSettings) -> None:
         for name in [data.target, *(data.features or ()), *data.read_besides]:
             if name != NO_TARGET:
-                self[name]
+                self.require(name)
 
     def check_uses(self, data: TableSettings, family: str | None) -> None:
         formula = data.parsed_formula

@@ -23,9 +23,8 @@ from fedsim.site.charter import MOST_SITES
 #
 # Each site hashes its table to a point of Curve25519, and multiplies that by a secret of its own.
 # It then multiplies the other sites' points too. Multiplications commute, so two sites' points
-# agree
-# once both have been applied, just if their tables do. No guess at a table can be tested without
-# its site's secret.
+# agree once both have been applied, just if their tables do. No guess at a table can be tested
+# without its site's secret.
 
 PRIME, A = 2**255 - 19, 486662  # the curve is y² = x³ + A x² + x
 
@@ -106,7 +105,7 @@ class SiteComparison:
         if own is None or pooled is None or name in self._serial:
             return Verdict.AGREES
         if "levels" in own:
-            found = own_levels(own["levels"], pooled["levels"], sites, self._least)
+            found = _has_own_levels(own["levels"], pooled["levels"], sites, self._least)
             return Verdict.OWN_LEVELS if found else Verdict.AGREES
         if own["count"] < self._least:
             return Verdict.AGREES
@@ -114,6 +113,6 @@ class SiteComparison:
         return Verdict(disagreement.of_numbers(*moments, pooled, sites)[0])
 
 
-def own_levels(own: dict[str, int], pooled: dict[str, int], sites: int, least: int) -> bool:
+def _has_own_levels(own: dict[str, int], pooled: dict[str, int], sites: int, least: int) -> bool:
     counts = np.array([[own.get(level, 0) for level in pooled]])
     return bool(disagreement.own_levels(counts, np.array([*pooled.values()]), sites, least).any())

@@ -71,7 +71,8 @@ def settled_kinds(outlines: list[dict[str, Any]]) -> dict[str, str]:
     values = {value for outline in outlines for value in outline.get("values", ())}
     if sure <= {NUMBERS}:
         kind = CATEGORIES if len(values) == 2 and not sure else NUMBERS
-        kinds |= {TARGET: kind} if any(each[TARGET] != kind for each in layouts) else {}
+        if any(each[TARGET] != kind for each in layouts):
+            kinds[TARGET] = kind
     return kinds
 
 
@@ -106,31 +107,14 @@ class SiteData:
         least_held_out: int | None = None,
     ) -> None:
         self._site, self._config, self._published = site, config, published
+        self._is_private = config.privacy is not None
         self._least_held_out = least_held_out or site.least_rows
-        if published is None:
-            with _unquoted(is_private=config.privacy is not None):
-                source = config.load_rows()
-        else:
-            source = self._from_table(published)
-        if site.least_rows > 1:
-            self._refuse_chosen_rows(source)
-        # A table's files would each be a client, and their names would leave the site.
-        unnamed = getattr(config.data, "client", "") is None
-        if site.rehearsal is None and (source.client is None or unnamed):
-            source = replace(source, client=repeat_ids([site.name], [len(source.y)]))
-        self._open_target = None if site.rehearsal else open_target(source, config.data)
-        if (classes := self._open_target) is not None and config.data.public:
-            self._open_target = None  # the public value says what it is
-            if (entry := public.entry_for(config.data, config.data.target_name)) is not None:
-                kind = CATEGORIES if isinstance(entry, list) else NUMBERS
-                source = with_target(source, classes, kind)
         self._missing = config.unlisted_levels
         # The clients' sizes have no noise, so a run could count the rows of any level for free.
         self._is_imputing = site.budget is not None and site.data.get("public") is None
-        if site.budget is not None:
-            source = public.with_listed_classes(source, config.data)
-        if config.data.public:
-            source = self._with_listed_levels(source)
+        source = self._read()
+        self._open_target = None if site.rehearsal else open_target(source, config.data)
+        source = self._with_public_values(source)
         self._adopt(source)
         self._settings = _in_own_names(config.data, site.name, source)
         dataset = self._dataset(0)
@@ -139,6 +123,32 @@ class SiteData:
         self.names = dataset.names[slice(*self._range)]
         self._trained = min(dataset.population, self._range[1]) - self._range[0]
         self._sizes = np.diff(dataset.rows["train"][1])[slice(*self._range)]
+
+    def _read(self) -> Source:
+        site, config = self._site, self._config
+        if self._published is None:
+            with _unquoted(self._is_private):
+                source = config.load_rows()
+        else:
+            source = self._from_table(self._published)
+        if site.least_rows > 1:
+            self._refuse_chosen_rows(source)
+        # A table's files would each be a client, and their names would leave the site.
+        unnamed = getattr(config.data, "client", "") is None
+        if site.rehearsal is None and (source.client is None or unnamed):
+            return replace(source, client=repeat_ids([site.name], [len(source.y)]))
+        return source
+
+    def _with_public_values(self, source: Source) -> Source:
+        data = self._config.data
+        if (classes := self._open_target) is not None and data.public:
+            self._open_target = None  # the public value says what it is
+            if (entry := public.entry_for(data, data.target_name)) is not None:
+                kind = CATEGORIES if isinstance(entry, list) else NUMBERS
+                source = with_target(source, classes, kind)
+        if self._site.budget is not None:
+            source = public.with_listed_classes(source, data)
+        return self._with_listed_levels(source) if data.public else source
 
     def _from_table(self, published: Published) -> Source:
         site, data = self._site, self._config.data
@@ -151,9 +161,9 @@ class SiteData:
         data.frame = table.set_axis(pd.Index(origin + 1, name=ROW_OF_FILE))
         data.in_days, self._everyone = site.vocabulary.dates, origin
         target = [name for name in table if name_key(name) == name_key(data.target)]
-        if self._config.privacy is None and target and table[target[0]].isna().all():
+        if not self._is_private and target and table[target[0]].isna().all():
             raise NoRows
-        with _unquoted(is_private=self._config.privacy is not None):
+        with _unquoted(self._is_private):
             source = data.load()
         origin = origin if source.origin is None else origin[source.origin]
         folds = published.folds[origin] if site.least_rows > 1 else None
@@ -269,12 +279,9 @@ class SiteData:
         missing = None if dataset.missing is None else dataset.missing.to_dict("index")
         if missing is not None and are_few(dataset.missing, self._site.min_cell or 1):
             missing = None
-        remarks = {
-            "warnings": len(warnings),
-            "missing": missing,
-            "imputed": bool(dataset.imputed),
-        }
-        remarks |= {"withheld": self._undrawn} if self._undrawn else {}
+        remarks = {"warnings": len(warnings), "missing": missing, "imputed": bool(dataset.imputed)}
+        if self._undrawn:
+            remarks["withheld"] = self._undrawn
         lost = len(self._source.y) - len(dataset.source.y)
         if lost >= (1 if masked else self._site.min_cell or 1):
             remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the analyst is told so
@@ -343,8 +350,8 @@ class SiteData:
 
     def _split_by(self, settings: DataSettings, first: int) -> Dataset:
         config = self._config
-        stratify = site_stratifies(None if config.privacy is None else config.strategy.unit)
-        with _unquoted(is_private=config.privacy is not None):
+        stratify = site_stratifies(config.strategy.unit if self._is_private else None)
+        with _unquoted(self._is_private):
             return partition_and_split(
                 self._source, settings, config.partition, config.seed, first, stratify
             )
@@ -397,6 +404,7 @@ def _refuse_naming_columns(source: Source, is_table: bool) -> None:
 
 @contextmanager
 def _unquoted(is_private: bool = True) -> Iterator[None]:
+    """A reader's error stays here. Only a run without noise is told that no row is left."""
     try:
         yield
     except InputError as error:

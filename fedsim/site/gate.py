@@ -8,7 +8,7 @@ gate refuses a new one if some combination would then be zero for all but a few 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 from pathlib import Path
@@ -178,6 +178,11 @@ class Cell:
     is_counted: bool  # by the run's sums
 
 
+def small_cells(found: list[Cell], least: int, vouched: Container[str] = ()) -> list[Cell]:
+    """Those whose few people the sums would count, unless other sites have enough there."""
+    return [c for c in found if c.is_counted and 0 < c.people < least and c.name not in vouched]
+
+
 @dataclass
 class Asked:
     """Some rows of the published table, with a run's variables as it has computed them."""
@@ -260,11 +265,8 @@ class Asked:
 
     def _by_group(self, by: str) -> Sums:
         """Within each group: which cells are known, and each quantity's sum."""
-        groups, factors, sums = (
-            _columns({by: [self._as_levels(by)]}, len(self.rows)),
-            self._factors(),
-            {},
-        )
+        groups = _columns({by: [self._as_levels(by)]}, len(self.rows))
+        factors, sums = self._factors(), {}
         for name, values in self.variables.items():
             own = [~pd.isna(values), *([] if name in factors else [np.nan_to_num(values)])]
             sums[f"{name} by {by}"] = np.column_stack([each[:, None] * groups for each in own])
@@ -325,9 +327,8 @@ class Asked:
             for cell in _cells({n: factors[n] for n in names}, persons, uncounted.isdisjoint(names))
         ]
         for kind, places in self.intervals.items():  # `join_intervals` sees to those that are small
-            found += _cells(
-                self._curves(kind) | {kind: cells.as_categories(places)}, persons, False
-            )
+            table = self._curves(kind) | {kind: cells.as_categories(places)}
+            found += _cells(table, persons, is_counted=False)
         return found
 
     def join_intervals(self, vouched: set[str], least: int, people: np.ndarray | None) -> None:
@@ -365,14 +366,7 @@ class Asked:
 def _cells(
     factors: dict[str, pd.Categorical], persons: np.ndarray | None, is_counted: bool
 ) -> list[Cell]:
-    found = _people_by_cell(factors, persons)
-    return [Cell(name, tuple(factors), count, is_counted) for name, count in found]
-
-
-def _people_by_cell(
-    factors: dict[str, pd.Categorical], persons: np.ndarray | None
-) -> Iterator[tuple[str, int]]:
-    """Of every cell, the empty ones too. A cell has the same name at all sites."""
+    """Every cell of the cross table, the empty ones too. A cell has the same name at all sites."""
     used = [factor.remove_unused_categories() for factor in factors.values()]
     shape, rows = [len(factor.categories) for factor in used], len(used[0])
     if math.prod(shape) > MOST_CELLS:
@@ -381,16 +375,17 @@ def _people_by_cell(
             "interactions, or fewer levels."
         )
     if not all(shape):
-        return
+        return []
     known = np.min([factor.codes for factor in used], axis=0) >= 0
     places = np.ravel_multi_index([factor.codes[known] for factor in used], shape)
     if persons is not None:
         places = np.unique(places * rows + persons[known]) // rows
     counts = np.bincount(places, minlength=math.prod(shape)).tolist()
-    for levels, count in zip(
-        product(*(f.categories.astype(str) for f in used)), counts, strict=True
-    ):
-        yield json.dumps(dict(zip(factors, levels, strict=True))), count
+    crossed = product(*(factor.categories.astype(str) for factor in used))
+    return [
+        Cell(json.dumps(dict(zip(factors, levels, strict=True))), tuple(factors), count, is_counted)
+        for levels, count in zip(crossed, counts, strict=True)
+    ]
 
 
 def _columns(term: cells.Term, rows: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import pandas as pd
 from flwr.app import Message, RecordDict
 
 from fedsim.base import console, files
-from fedsim.protocol.messages import SETUP, ErrorCode, from_json_array, from_record
+from fedsim.protocol.messages import DESCRIBE, SETUP, ErrorCode, from_json_array, from_record
 from fedsim.site import terms
 from fedsim.site.comparison import COMPARE
 from fedsim.site.run import SiteRun
@@ -36,9 +37,7 @@ def now() -> str:
 def append_entry(folder: Path, entry: dict[str, Any]) -> None:
     """It is on disk when this returns."""
     line = json.dumps({"format": files.FORMAT, "time": now()} | entry, separators=(",", ":"))
-    with open(
-        folder / RECORD_FILE, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)
-    ) as file:
+    with open(folder / RECORD_FILE, "a+b", opener=partial(os.open, mode=0o600)) as file:
         if size := file.seek(0, os.SEEK_END):
             file.seek(size - 1)
             line = line if file.read(1) == b"\n" else "\n" + line  # a crash tore the last one
@@ -142,14 +141,14 @@ class AuditLog:
         if not known.get("told"):  # at any phase, as a node that was restarted skips the first
             known["told"] = True
             console.say("A run is opening:")
-            for line in terms.spelled(known):
-                console.say(f"  {terms.one_line(line)}")
+            for line in spelled(known):
+                console.say(f"  {one_line(line)}")
             warnings = terms.exposure(visit.site, visit.config, visit.secure)
-        if phase == "node.describe" and "columns" in known:  # the first with statistics of the rows
+        if phase == DESCRIBE and "columns" in known:  # the first with statistics of the rows
             sizes = visit.sizes["train"]
             warnings += terms.few_rows(visit.site, visit.config, sizes, len(known["columns"]))
         if phase == COMPARE and "verdicts" in known:
-            console.say(terms.one_line(terms.spelled({"verdicts": known["verdicts"]})[0]))
+            console.say(one_line(spelled({"verdicts": known["verdicts"]})[0]))
         for warning in warnings:
             console.warn(warning)
 
@@ -193,9 +192,9 @@ class Session:
     sizes: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
     def add(self, entry: dict[str, Any]) -> None:
-        self.last, terms = entry["time"], self.terms | entry.get("terms", {})
-        spelled(terms)  # damage shows here, and spoils only this line
-        self.terms = terms
+        self.last, known = entry["time"], self.terms | entry.get("terms", {})
+        spelled(known)  # damage shows here, and spoils only this line
+        self.terms = known
         if "error" in entry:
             event = f"{EVENTS.get(entry['error'], entry['error'])}, at {entry['phase']}"
             self.events[f"{event}: {entry['reason']}" if entry["reason"] else event] += 1

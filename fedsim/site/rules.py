@@ -3,7 +3,7 @@
 A refusal reaches the server, so it names a column or a sum, but no value.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +47,12 @@ def sends_unallowed_rows(site: Site, client: Client) -> bool:
     return client.sends_rows and not (site.allow_rows or declared.rows_are_terms or is_gated)
 
 
+def parts_read(request: Request, parts: Iterable[str]) -> set[str]:
+    """Those whose rows a reply may rest on. A method may take no notice of which is named."""
+    named = {request.options.get("part", "train")} & set(parts)
+    return named if request.phase in (SCORE, SCORES) else named | {"train"}
+
+
 class Rules(Stage):
     """`disclosure` is None where min_cell doesn't apply. `admit` asks the gate or the ledger."""
 
@@ -78,8 +84,8 @@ class Rules(Stage):
             raise InputError("It sends only coarse scores, and no AUC by group.")
         sums = coarse_scores(reply.sums, self._least)
         if ALL_COARSE in request.options and "histograms" in sums:  # a 500th of the bytes
-            cells = sums["histograms"].shape[-1]
-            starts = np.ceil(np.arange(BINS) * cells / BINS).astype(np.int64)
+            fine_bins = sums["histograms"].shape[-1]
+            starts = np.ceil(np.arange(BINS) * fine_bins / BINS).astype(np.int64)
             sums["histograms"] = np.add.reduceat(sums["histograms"], starts, axis=-1)
         return replace(reply, sums=sums)
 
@@ -136,13 +142,12 @@ class Disclosure:
     def _check_cells(self, parts: dict[str, Rows]) -> None:
         train, config = parts["train"], self.config
         self._check_target(parts)
-        is_regression = (
-            config.model.target == LINEAR and config.make_client().declaration.sends_moments
-        )
+        is_linear = config.model.target == LINEAR
+        is_regression = is_linear and config.make_client().declaration.sends_moments
         if isinstance(train.x, pd.DataFrame):
             names = [name for name in train.x if name != EXTRA["person"]]
             columns = {name: self._as_encoded(name, train.x[name].values) for name in names}
-        elif is_regression or (config.model.target == LINEAR and train.x.ndim == 2):
+        elif is_regression or (is_linear and train.x.ndim == 2):
             flat = train.x.reshape(len(train.y), -1)
             columns = {f"x{number + 1}": values for number, values in enumerate(flat.T)}
         else:
@@ -159,10 +164,11 @@ class Disclosure:
         is_weighted = isinstance(train.y, pd.Categorical) or may_weigh_rows(config.tree)
         is_weighted |= EXTRA["trials"] in columns
         if EXTRA["offset"] in columns and is_weighted:
-            weights = np.exp((offset := columns[EXTRA["offset"]]) / 2 - offset.max() / 2)
+            offset = columns[EXTRA["offset"]]
+            weights = np.exp(offset / 2 - offset.max() / 2)
             if cells.is_concentrated(weights, self.least):
                 raise self._refusal("The offset puts nearly all the weight on", "Give its log()")
-        if is_regression or (config.model.target == LINEAR and isinstance(train.x, pd.DataFrame)):
+        if is_regression or (is_linear and isinstance(train.x, pd.DataFrame)):
             self._check_design(terms, columns, train)
 
     def check_batches(self, rows: int, total_rows: int) -> None:
@@ -193,9 +199,7 @@ class Disclosure:
     def check_reply(self, client: Client, request: Request, reply: Reply, cohort: Cohort) -> None:
         """The server chooses whom it asks, for which part of the rows, and for which levels."""
         site, phase = client.site, request.phase
-        parts = {request.options.get("part", "train")} & site.parts.keys()
-        # A method may take no notice of the part that is named.
-        for part in parts if phase in (SCORE, SCORES) else parts | {"train"}:
+        for part in parts_read(request, site.parts):
             sizes = site.parts[part].sizes[cohort.index]
             if reply.rows and not (phase == SCORE and self.masked):
                 self._check_clients(sizes)
@@ -399,11 +403,11 @@ def coarsened(histograms: np.ndarray, least: int = FEWEST_ROWS) -> np.ndarray:
 
 def _coarsened(counts: np.ndarray, least: int) -> np.ndarray:
     """Neighbouring rows go in groups, each counted in the middle of the wide bin of its mean."""
-    cells = np.repeat(np.arange(len(counts)), counts)
-    if len(cells) < least:
+    places = np.repeat(np.arange(len(counts)), counts)
+    if len(places) < least:
         return np.zeros_like(counts)
-    groups = np.arange(len(cells)) * (len(cells) // least) // len(cells)
+    groups = np.arange(len(places)) * (len(places) // least) // len(places)
     width = len(counts) / BINS
-    means = np.bincount(groups, cells) / np.bincount(groups)
+    means = np.bincount(groups, places) / np.bincount(groups)
     middles = ((means // width + 0.5) * width).astype(np.int64)
     return np.bincount(middles[groups], minlength=len(counts))

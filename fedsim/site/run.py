@@ -21,7 +21,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.config.overrides import EDITION
 from fedsim.data.formula.design import is_extra
 from fedsim.data.rows import Rows
-from fedsim.data.statistics import without_extremes
+from fedsim.data.statistics import Description, without_extremes
 from fedsim.data.tables import cohort
 from fedsim.data.tables.settings import steps_of
 from fedsim.method.client import Client
@@ -44,13 +44,20 @@ from fedsim.protocol.messages import (
     to_json_array,
 )
 from fedsim.protocol.state import Cohort, DiskStates
-from fedsim.site.budget import Ledger
+from fedsim.site.budget import LEDGER, Ledger
 from fedsim.site.cells import RowsRefusal
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
 from fedsim.site.data import NoRows, SiteData, without_small_parts
-from fedsim.site.gate import Asked, Cell, Gate, Summed
+from fedsim.site.gate import Asked, Cell, Gate, Summed, small_cells
 from fedsim.site.published import Published, publish
-from fedsim.site.rules import ROWS_REFUSED, Disclosure, Rules, least_scored, sends_unallowed_rows
+from fedsim.site.rules import (
+    ROWS_REFUSED,
+    Disclosure,
+    Rules,
+    least_scored,
+    parts_read,
+    sends_unallowed_rows,
+)
 from fedsim.site.settings import Site
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
@@ -144,6 +151,15 @@ def versions() -> dict[str, str]:
     return {"fedsim": version("flwr-fedsim"), "Flower": version("flwr").rpartition(".")[0]}
 
 
+def _check_versions(theirs: dict[str, str]) -> None:
+    for name, own in versions().items():
+        if theirs.get(name) != own:
+            raise InputError(
+                f"It has {name} {own}, but the analyst has {theirs.get(name)}. "
+                "Install the same on both."
+            )
+
+
 @dataclass(frozen=True)
 class Holdings:
     """What a site's runs share. It is read once, when the node starts."""
@@ -159,7 +175,7 @@ class Holdings:
         most = published.most_of_a_person() if published else {}
         if published is not None and site.min_cell and not site.is_noise_only:
             gate = Gate(site.folder, published, site.min_cell)
-        ledger = Ledger(site.folder / "ledger.json", site.budget, most)
+        ledger = Ledger(site.folder / LEDGER, site.budget, most)
         return cls(ledger, published, gate, most.get("example", 1))
 
 
@@ -178,9 +194,10 @@ def check_at_gate(gate: Gate, asked: dict[str, Asked], site: Site, client: Clien
     train.declare(declared)
     gate.check(*train.sums(summed, np.unique(train.owners), by_client))
     for part, held_out in asked.items():
+        if held_out is train:
+            continue
         try:
-            if held_out is not train:
-                gate.check(*held_out.sums(summed, np.unique(held_out.owners), False))
+            gate.check(*held_out.sums(summed, np.unique(held_out.owners), False))
         except RowsRefusal as error:
             raise RowsRefusal(
                 f"{error} That is among its {part} rows, so data.{part}_fraction=0 would do too."
@@ -203,6 +220,7 @@ class SiteRun:
         self._admitted: set[tuple[Any, ...]] = set()  # by the gate
         self._steps: list[dict[str, Any]] = []
         self._reply: dict[str, Any] = {}  # to the latest of them
+        self._description: Description = {}  # of its training rows, once it has given one
         self.run: str | None = None
         self.plan: Plan | None = None
         self.comparison: SiteComparison | None = None
@@ -225,14 +243,10 @@ class SiteRun:
             return pack_reply(self._compare(str(options["phase"]), str(options["question"])), {})
         return self._serve(message, options)
 
+    # The steps of the set-up, in order.
+
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
-        theirs = json.loads(step["versions"])
-        for name, own in versions().items():
-            if theirs.get(name) != own:
-                raise InputError(
-                    f"It has {name} {own}, but the analyst has {theirs.get(name)}. "
-                    "Install the same on both."
-                )
+        _check_versions(json.loads(step["versions"]))
         if self.site.secure and not self.secure:
             raise InputError(MASKED_ONLY)
         # The run that it starts from is the analyst's, and comes as the first parameters.
@@ -240,42 +254,61 @@ class SiteRun:
         site = self.site = self.site.for_run(tree)
         config = self.config = site.config(tree)
         self._private = config.privacy is not None
+        self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
         asked = tree["data"]  # a choice that only its operator has made is no step of the run's
         self._flow_steps = cohort.step_names(steps_of(asked.get("where"), asked.get("weights")))
         client = config.make_client()
-        if type(client).fit is not Client.fit:  # which takes every reply through the door
-            raise InputError(
-                f"{type(client).__name__}.fit could send what its rules never see. Write the "
-                "client with `train` and other phases, and leave `fit` as it is."
-            )
-        if config.update_steps.attack is not None:
-            raise InputError("It runs no attacks. Simulate them with runtime=local.")
-        if sends_unallowed_rows(site, client) or (
-            config.update_steps.sends_each and not site.allow_rows
-        ):
-            raise InputError(ROWS_REFUSED)
+        self._check_method(client)
         self._allows_rows = site.allow_rows or client.sends_rows
         self._by_client = client.sends_rows and not site.allow_rows
-        if self._private and not config.data.public:
-            raise InputError("A private run must give its columns' scales in data.public.")
         least_held_out = 1 if self._is_older(step.get("resumes")) else None
         try:
             self._data = SiteData(site, config, self._holdings.published, least_held_out)
         except NoRows:
             return {"about": to_json_array({"empty": self._attest_no_rows(step)})}
+        self._choose_scores(client)
+        self._choose_rules()
+        allowed = {
+            "scores": self._scores,
+            "rows": self._allows_rows,
+            "coarse": self._least_scored > 1,
+            "methods": site.methods,
+        }
+        return {"about": to_json_array(self._data.outline() | allowed)}
+
+    def _check_method(self, client: Client) -> None:
+        site, steps = self.site, self.config.update_steps
+        if type(client).fit is not Client.fit:  # which takes every reply through the door
+            raise InputError(
+                f"{type(client).__name__}.fit could send what its rules never see. Write the "
+                "client with `train` and other phases, and leave `fit` as it is."
+            )
+        if steps.attack is not None:
+            raise InputError("It runs no attacks. Simulate them with runtime=local.")
+        if sends_unallowed_rows(site, client) or (steps.sends_each and not site.allow_rows):
+            raise InputError(ROWS_REFUSED)
+        if self._private and not self.config.data.public:
+            raise InputError("A private run must give its columns' scales in data.public.")
+
+    def _choose_scores(self, client: Client) -> None:
+        """Whether the run gets exact scores, whether for each client, and how coarse they are."""
+        site = self.site
         only_totals = self.secure or len(self._data.names) == 1
-        self._scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
-        self._scores_by_client = self._scores and not only_totals
+        scores = (site.allow_scores or not self._private) and (site.allow_rows or only_totals)
         if client.declaration.fits_alone:  # it has no model, and its terms' sums aren't judged
-            self._scores = self._scores_by_client = False
-        if self._scores and self._data.too_few_to_score(self._scores_by_client):
+            scores = False
+        if scores and self._data.too_few_to_score(by_client=not only_totals):
             console.warn("The run gets no scores: a client has fewer training rows than min_cell.")
-            self._scores = self._scores_by_client = False
-        self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
-        rows_each, self._rules = self._holdings.rows_each, None
+            scores = False
+        self._scores, self._scores_by_client = scores, scores and not only_totals
+        self._least_scored = least_scored(site, self._holdings.rows_each)
+
+    def _choose_rules(self) -> None:
+        """A run that is charged to the budget meets neither the gate nor min_cell's refusals."""
+        site, self._rules = self.site, None
         if site.min_cell:
-            self._rules = Disclosure(site.min_cell, config, self.secure, rows_each)
-        self._least_scored = least_scored(site, rows_each)
+            rows_each = self._holdings.rows_each
+            self._rules = Disclosure(site.min_cell, self.config, self.secure, rows_each)
         # Any noise is chosen by the run, so only the operator's budget says that it is enough.
         is_charged = site.budget is not None
         if is_charged and not self._adds_noise:
@@ -284,13 +317,6 @@ class SiteRun:
             )
         self._in_force = None if is_charged else self._rules
         self._gate = None if is_charged else self._holdings.gate
-        allowed = {
-            "scores": self._scores,
-            "rows": self._allows_rows,
-            "coarse": self._least_scored > 1,
-            "methods": site.methods,
-        }
-        return {"about": to_json_array(self._data.outline() | allowed)}
 
     def _attest_no_rows(self, opening: dict[str, Any]) -> str:
         """So that the other sites go on without it."""
@@ -352,15 +378,11 @@ class SiteRun:
             return False
         return True
 
-    def _small(self, cells: list[Cell], vouched: set[str]) -> list[Cell]:
-        few = (cell for cell in cells if 0 < cell.people < self.site.least_rows)
-        return [cell for cell in few if cell.is_counted and cell.name not in vouched]
-
     def _refuse_small(self, cells: list[Cell], vouched: set[str]) -> None:
-        for cell in self._small(cells, vouched):
+        if small := small_cells(cells, self.site.least_rows, vouched):
             elsewhere = ", and the other sites have too few in it" if self.secure else ""
             raise RowsRefusal(
-                f"The sums would give the cross table of {' and '.join(cell.variables)}, where "
+                f"The sums would give the cross table of {' and '.join(small[0].variables)}, where "
                 f"a cell has fewer than {self.site.min_cell} people{elsewhere}. Leave one out, "
                 "or merge levels by a condition, as in I(stage > 2)."
             )
@@ -368,18 +390,15 @@ class SiteRun:
     def _pass_the_gate(
         self, part: str, summed: Summed, clients: np.ndarray, by_client: bool = False
     ) -> None:
-        if (
-            self._gate is not None
-            and (key := (part, summed, clients.tobytes(), by_client)) not in self._admitted
-        ):
+        key = part, summed, clients.tobytes(), by_client
+        if self._gate is not None and key not in self._admitted:
             self._gate.admit(*self._asked[part].sums(summed, clients, by_client), self._analyst)
             self._admitted.add(key)
 
     def _describe(self, step: dict[str, Any]) -> dict[str, Any]:
+        everyone = np.arange(len(self._names))
         for part in self._asked:
-            self._pass_the_gate(
-                part, "columns" if part == "train" else "rows", np.arange(len(self._names))
-            )
+            self._pass_the_gate(part, "columns" if part == "train" else "rows", everyone)
         reply = self._node.describe({}, step)
         description = from_json_array(reply[DESCRIPTION])
         self._classes = set(description["target"].get("levels", []))
@@ -394,7 +413,7 @@ class SiteRun:
         return reply | {DESCRIPTION: to_json_array(description)}
 
     def _compare(self, phase: str, question: str) -> dict[str, Any]:
-        if self.comparison is None or not hasattr(self, "_description"):
+        if self.comparison is None or not self._description:
             raise InputError(f"It does not answer '{phase}' in this run.")
         own = None if self.config.data.public else self._description
         return self.comparison.answer(phase, question, own)
@@ -405,8 +424,7 @@ class SiteRun:
             raise InputError("The run's encoding lacks some of the classes.")
         # Under masks only a cell's total leaves, so it is enough if that is large.
         vouched = set(json.loads(step.get("vouched", "[]")) if self.secure else ())
-        declared = self._node.client.declaration
-        if not declared.by:
+        if not self._node.client.declaration.by:
             self._refuse_small(self._cells, vouched)
         self._total_rows = step["total_rows"]
         if self._in_force:
@@ -418,8 +436,9 @@ class SiteRun:
             train = self._asked["train"]
             train.join_intervals(vouched, gate.least, gate.table.persons)
             held.intervals = train.intervals
-            held.undivided = {cell.variables[-1] for cell in self._small(self._cells, vouched)}
-        if self._node.client.site.model.summed_metrics and self._least_scored > 1:
+            small = small_cells(self._cells, self.site.least_rows, vouched)
+            held.undivided = {cell.variables[-1] for cell in small}
+        if held.model.summed_metrics and self._least_scored > 1:
             raise InputError(
                 "The states of a module's summed_metrics can count single rows. Take them out, or "
                 "have its operator set `allow_rows: true` and `min_cell: null` in site.yaml."
@@ -432,24 +451,14 @@ class SiteRun:
         if not RUN_ID.fullmatch(run) or (run != resumed and self._is_older(resumed)):
             raise RunError("The run has no valid id.")
         plan = self.plan = Plan.from_stored(json.loads(step["plan"])) if self._private else None
-        if plan is not None and not (plan.protects and plan.guarantee.unit == client.unit):
-            raise InputError("The privacy plan has seeded noise, or is not this method's.")
-        if plan is not None and self._adds_noise and plan.guarantee.trust == "central":
-            raise InputError("The run's config has the site add noise, but its plan doesn't.")
-        sharing = len(self.site.charter.sites) if self.secure else None
-        if plan is not None and plan.guarantee.distributed and plan.guarantee.sites != sharing:
-            raise InputError(
-                "The privacy plan shares its noise among other sites than its charter's."
-            )
+        if plan is not None:
+            self._check_plan(plan, client)
         if self.site.budget is not None:
             self._ledger.check(run, plan, self.secure)
-        # A throw-away cluster is removed, so its state goes with the run's checkpoint.
-        rehearsing = self.site.rehearsal is not None
-        folder = (
-            Path(step["secrets_folder"], self.site.name)
-            if rehearsing
-            else self.site.folder / "runs" / run
-        )
+        if self.site.rehearsal is None:
+            folder = self.site.folder / "runs" / run
+        else:  # a throw-away cluster is removed, so its state goes with the run's checkpoint
+            folder = Path(step["secrets_folder"], self.site.name)
         # A replayed step still says `fresh`, though the run is under way.
         new = self._claim(folder, step["fresh"] and not replayed and run not in self._ledger.runs)
         self._clients = len(client.site.train.sizes)
@@ -477,6 +486,18 @@ class SiteRun:
         console.say(f"Run {run}: {self.config.strategy_name}{kind}")
         return {}
 
+    def _check_plan(self, plan: Plan, client: Client) -> None:
+        guarantee = plan.guarantee
+        if not (plan.protects and guarantee.unit == client.unit):
+            raise InputError("The privacy plan has seeded noise, or is not this method's.")
+        if self._adds_noise and guarantee.trust == "central":
+            raise InputError("The run's config has the site add noise, but its plan doesn't.")
+        sharing = len(self.site.charter.sites) if self.secure else None
+        if guarantee.distributed and guarantee.sites != sharing:
+            raise InputError(
+                "The privacy plan shares its noise among other sites than its charter's."
+            )
+
     def _stages(self) -> list[Stage]:
         """The site's own, which follow those of any privacy plan."""
         client, least = self._node.client, self._least_scored
@@ -486,6 +507,8 @@ class SiteRun:
         if self.plan is None or not self.plan.bounds(SCALES):
             raise RunError("Only a run with private scales can change its encoding.")
         return self._node.rescale({}, step)
+
+    # What the site has kept of the run.
 
     def _is_older(self, run: object) -> bool:
         """Whether an earlier release began it here. It then keeps its split and its last batches.
@@ -523,6 +546,8 @@ class SiteRun:
         digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
         return {"format": files.FORMAT, "data": self._fingerprint, "terms": digest}
 
+    # The requests that follow the set-up.
+
     def _serve(self, message: Message, options: ConfigRecord) -> RecordDict:
         if self.run is None:
             raise RunError("The run has not been set up.")
@@ -546,9 +571,7 @@ class SiteRun:
                     f"'{phase}': 'rows'}})`."
                 )
             by_client = self._by_client and bool(reply.rows) and phase != SCORE
-            parts = {request.options.get("part", "train")} & self._asked.keys()
-            # A method may take no notice of the part that is named.
-            for part in parts if phase in (SCORE, SCORES) else parts | {"train"}:
+            for part in parts_read(request, self._asked):
                 self._pass_the_gate(part, declared[phase], cohort.index, by_client)
             if self._node.client.declaration.fits_alone and reply.rows:
                 for client in sorted(set(cohort.index.tolist()) - self._withheld):

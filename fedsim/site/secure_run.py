@@ -179,11 +179,8 @@ class SecureRun(SiteRun):
         return [*super()._stages(), self._mask]
 
     def _open(self, step: dict[str, Any]) -> dict[str, Any]:
-        sites, keys, empty = (
-            self.site.charter.sites,
-            self._mask.keys,
-            json.loads(step.get("empty", "{}")),
-        )
+        sites, keys = self.site.charter.sites, self._mask.keys
+        empty = json.loads(step.get("empty", "{}"))
         # A site that has no rows for the run would add nothing to any sum.
         needed = [
             s for s in sorted(sites) if not keys.has_no_rows(s, step["config"], empty.get(s, ""))
@@ -214,10 +211,7 @@ class SecureRun(SiteRun):
         self._support = {
             c.name: min(2, 2 * c.people // least) for c in cells if CLIENT not in c.variables
         }
-        told = {
-            "withheld": remarks.get("withheld", []),
-            "cells": list(self._support),
-        }
+        told = {"withheld": remarks.get("withheld", []), "cells": list(self._support)}
         # Rounded down to a power of two, as the number of rows follows from it.
         groups = {part: self._most_groups(part) for part in self.sizes if part != "train"}
         rounded = {part: 2 ** count.bit_length() // 2 for part, count in groups.items()}
@@ -237,13 +231,8 @@ class SecureRun(SiteRun):
             return pack_reply({"key": to_json_array(mask.keys.entry)}, {})
         if masks.KEYS not in options:
             raise InputError("It sends only masked sums, and the request has no keys for them.")
-        if phase == masks.COLUMNS and hasattr(self, "_description") and self.run is None:
-            sums, levels = {masks.COUNTS: self._counts}, json.loads(str(options["levels"]))
-            sums |= {masks.FLOW: self._flow} if len(self._flow) else {}
-            if cells := json.loads(str(options["cells"])):
-                sums[masks.SUPPORT] = np.array([self._support.get(cell, 0) for cell in cells])
-            if not self.config.data.public:
-                sums |= column_sums(self._description, levels, mask.keys.secret)
+        if phase == masks.COLUMNS and self._description and self.run is None:
+            sums = self._column_sums(options)
             return pack_reply(mask.masked(sums, Request(masks.COLUMNS, options=dict(options))), {})
         if phase == SCORE and GROUPED in options:
             self._refuse_uneven_groups(options)
@@ -251,6 +240,17 @@ class SecureRun(SiteRun):
         # Flower's count of examples is among the masked sums, and no number stands beside those.
         content["metrics"] = MetricRecord({CHANGED: 1} if CHANGED in content["metrics"] else {})
         return content
+
+    def _column_sums(self, options: ConfigRecord) -> Arrays:
+        """What the set-up would have told of its rows, were there no masks."""
+        sums, levels = {masks.COUNTS: self._counts}, json.loads(str(options["levels"]))
+        if len(self._flow):
+            sums[masks.FLOW] = self._flow
+        if cells := json.loads(str(options["cells"])):
+            sums[masks.SUPPORT] = np.array([self._support.get(cell, 0) for cell in cells])
+        if not self.config.data.public:
+            sums |= column_sums(self._description, levels, self._mask.keys.secret)
+        return sums
 
     def _most_groups(self, part: str) -> int:
         return min(scores.RANDOM_GROUPS, int(self.sizes[part].sum()) // self._least_scored)

@@ -88,9 +88,8 @@ def _halves(block: Any) -> Halves:
 def _built_in(name: str) -> Halves:
     if name == "describe":
         return DESCRIBE
-    return _halves(
-        overrides.compose([f"strategy={'glm' if name == PRIVATE_GLM else name}"])["strategy"]
-    )
+    option = "glm" if name == PRIVATE_GLM else name
+    return _halves(overrides.compose([f"strategy={option}"])["strategy"])
 
 
 # -- The `data` keys that a run may set, with the values by which it could pick out rows refused.
@@ -100,7 +99,7 @@ USUAL_FRACTION = 0.2
 FRACTION_STEP = 0.05  # two shares that are closer could hold out the same rows but one
 
 
-def refuse_split(asked: dict[str, Any], own: dict[str, Any], is_ruled: bool) -> None:
+def _refuse_split(asked: dict[str, Any], own: dict[str, Any], is_ruled: bool) -> None:
     """`own` is what the operator has set, and `is_ruled` says that `min_cell` applies."""
     if "split" not in own and str(asked.get("split")).startswith("last:"):
         raise InputError(
@@ -123,7 +122,7 @@ def refuse_split(asked: dict[str, Any], own: dict[str, Any], is_ruled: bool) -> 
             )
 
 
-def refuse_excluded(asked: dict[str, Any], own: dict[str, Any]) -> None:
+def _refuse_excluded(asked: dict[str, Any], own: dict[str, Any]) -> None:
     """The reader itself refuses an excluded column as the target, or in a formula."""
     excluded = {name_key(name) for name in _names(own.get("exclude"))}
     for key in ("features", "categorical", "public"):
@@ -188,6 +187,7 @@ USUAL_CELL, LEAST_CELL = 5, 3
 FILE, FORMAT = "site.yaml", 2
 USUAL_METHODS = ("describe", "glm", "cox", "mixed", "km", "meta")
 ANY_PERSON = "person"
+ANY_TARGET = "(the run's)"  # stands in for it, where there is no run yet
 NEEDS_NOISE = "Use a privacy mechanism with privacy.trust=local or distributed"
 
 
@@ -253,6 +253,11 @@ class Site:
         except InputError as error:
             raise InputError(f"{path}: {str(error).replace(' to the command', '')}") from None
         return site
+
+    @property
+    def given_data(self) -> dict[str, Any]:
+        """The keys of `data` that its operator has set. null leaves a key to the run."""
+        return {key: value for key, value in self.data.items() if value is not None}
 
     @property
     def publishes(self) -> bool:
@@ -331,11 +336,7 @@ class Site:
 
     def open_file(self, features: list[str] | None = None, verbatim: Sequence[str] = ()) -> Cells:
         """With its operator's keys for reading it. `verbatim` are the columns of categories."""
-        own = {
-            key: value
-            for key, value in self.data.items()
-            if key not in MODEL | CHOOSING and value is not None
-        }
+        own = {key: value for key, value in self.given_data.items() if key not in MODEL | CHOOSING}
         own |= {"path": str(self._path("path")), "target": NO_TARGET}
         own["categorical"] = [*_names(own.get("categorical")), *verbatim]
         if features is not None:
@@ -396,7 +397,7 @@ class Site:
         what = PRIVATE_GLM if is_clipped and halves == _built_in("glm") else "that"
         if self.budget is None:
             can = f"{NEEDS_NOISE}, if it has a budget. Or its operator can"
-        instead = f" {TRY_GLM}" * ("glm" in (allowed or ()))
+        instead = f" {TRY_GLM}" if "glm" in (allowed or ()) else ""
         raise InputError(
             f"It doesn't allow the run's method, which is {halves[0]} with {halves[1]}.{instead} "
             f"{can} add {what} to `{key}` in site.yaml, which has {listed(named, 30) or 'none'}."
@@ -418,8 +419,9 @@ class Site:
             if self.person is not None:
                 raise InputError("`person` needs a published table. List its `columns`.")
             return
-        unfit = [key for key in ("factory", "test_path") if self.data.get(key) is not None]
-        unfit += ["split"] * (self.data.get("split") not in (None, "rows"))
+        unfit = [key for key in ("factory", "test_path") if key in self.given_data]
+        if self.data.get("split") not in (None, "rows"):
+            unfit.append("split")
         if unfit:
             raise InputError(
                 f"A published table can't have data.{unfit[0]}. Remove that, or set "
@@ -440,7 +442,7 @@ class Site:
         for key in self.data:
             if key not in known:
                 raise InputError(settings.unknown_key("data", str(key), known))
-        own = {key: value for key, value in self.data.items() if value is not None}
+        own = self.given_data
         if "factory" not in own:
             self._check_path()
         fitting = [block for block in readers if own.keys() <= block.keys()]
@@ -449,7 +451,7 @@ class Site:
         block = next((block for block in fitting if "target" in block), fitting[0]) | own
         is_table = "path" in own and self._path("path").suffix.lower() in SUFFIXES
         if block.get("target") == settings.REQUIRED and not (self.is_noise_only and is_table):
-            block["target"] = "(the run's)"
+            block["target"] = ANY_TARGET
         settings.build("data", block)
         for key in own.keys() & CODE:  # now, and not when the first run comes
             settings.allow_imports(str(self.folder.absolute()))
@@ -481,12 +483,10 @@ class Site:
             raise InputError(
                 "It trains only on its own file. Name the file's kind, as in data=csv."
             )
-        own = {key: value for key, value in self.data.items() if value is not None}
+        own = self.given_data
         if self.publishes:
             self._refuse_reshaping(asked)
-            own = {
-                key: value for key, value in own.items() if key not in ("exclude", "categorical")
-            }
+            own = {k: v for k, v in own.items() if k not in ("exclude", "categorical")}
         if dropped := [f"data.{key}" for key in own if key not in usual]:
             raise InputError(
                 f"Its operator sets {listed(dropped)}, which the run's reader doesn't take. "
@@ -495,8 +495,15 @@ class Site:
         if "path" not in usual and "factory" not in own:
             raise InputError("Its operator sets no data.factory. Have site.yaml changed.")
         own |= {key: str(self._path(key)) for key in PATHS if key in own}
-        refuse_split(asked, own, self.least_rows > 1)
-        refuse_excluded(asked, own)
+        _refuse_split(asked, own, self.least_rows > 1)
+        _refuse_excluded(asked, own)
+        block = self._merged(asked, own, usual)
+        return self._for_published(block) if self.publishes else block
+
+    def _merged(
+        self, asked: dict[str, Any], own: dict[str, Any], usual: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Each of the reader's keys, from the run, from the operator or from the defaults."""
         block = {"_target_": asked["_target_"]}
         for key in usual.keys() - block.keys():
             default = usual[key]
@@ -513,7 +520,7 @@ class Site:
                 block[key] = fixed
             else:
                 block[key] = wish
-        return self._for_published(block) if self.publishes else block
+        return block
 
     def _refuse_reshaping(self, asked: dict[str, Any]) -> None:
         if asked["_target_"] != _defaults("data=csv")["_target_"]:
@@ -595,8 +602,9 @@ def _readers() -> dict[str, dict[str, Any]]:
 
 def _kinds(data: Any) -> dict[str, Any]:
     """The types of those keys that need one, from the first reader that has each."""
+    marked = [key for key in data if written.has_marks(data[key])] if isinstance(data, dict) else []
     kinds = {}
-    for key in (k for k in data if written.has_marks(data[k])) if isinstance(data, dict) else ():
+    for key in marked:
         blocks = (_defaults("data=csv"), *_readers().values())
         if block := next((block for block in blocks if key in block), None):
             kind = written_words.kind_of({"data": block}, f"data.{key}")

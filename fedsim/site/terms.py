@@ -10,6 +10,7 @@ from fedsim.config import overrides
 from fedsim.config.config import Config
 from fedsim.data.tables.reader import TableReader
 from fedsim.site.budget import Ledger
+from fedsim.site.data import COLUMN
 from fedsim.site.settings import USUAL_METHODS, Site, is_among, reader_defaults
 
 ROWS_A_COLUMN = 3  # with fewer, a regression's sums come near to fixing the rows
@@ -26,7 +27,8 @@ def terms_of(config: Config, masked: bool) -> dict[str, Any]:
     # A run can give its method any name, so the code that answers is named too.
     terms |= {"code": config.tree["strategy"]["client"]["_target_"], "masked": masked}
     terms |= {"formula": config.tree["data"].get("formula"), "guarantee": None}
-    terms |= {"where": where} if (where := config.tree["data"].get("where")) else {}
+    if where := config.tree["data"].get("where"):
+        terms["where"] = where
     if (privacy := config.privacy) is not None:
         stated = {key: getattr(privacy, key) for key in ("mechanism", "epsilon", "delta", "trust")}
         terms["guarantee"] = stated | {"unit": config.strategy.unit}
@@ -36,7 +38,7 @@ def terms_of(config: Config, masked: bool) -> dict[str, Any]:
 def columns_of(outline: dict[str, Any]) -> dict[str, Any]:
     """From a site's reply to the opening step."""
     layout = outline["layout"]
-    columns = [part.removeprefix("column ") for part in layout if part.startswith("column ")]
+    columns = [part.removeprefix(COLUMN) for part in layout if part.startswith(COLUMN)]
     rows = [f"(rows {layout['a row']})"] if "a row" in layout else []
     return {"columns": columns + rows, "target": outline["target"]}
 
