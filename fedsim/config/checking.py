@@ -143,12 +143,14 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     return config
 
 
-def targets(block: Any) -> Iterator[str]:
-    """All the classes and functions that a config names."""
-    for key, value in block.items() if isinstance(block, dict) else ():
-        if key == "_target_" or (key == "stock" and "." in str(value)):
+def targets(block: Any, group: object = None) -> Iterator[str]:
+    """All the classes and functions that a config names, in its lists too."""
+    entries = enumerate(block) if isinstance(block, list) else ()
+    for key, value in block.items() if isinstance(block, dict) else entries:
+        is_stock = group == "strategy" and key == "stock"  # a column may have that name too
+        if key == "_target_" or (is_stock and "." in str(value)):
             yield str(value)
-        yield from targets(value)
+        yield from targets(value, group or key)
 
 
 def _model(tree: dict[str, Any], strategy: Strategy) -> dict[str, Any]:
