@@ -49,11 +49,10 @@ class CoxClient(NewtonClient):
         line = Timeline(sample_of(rows, rows.x, rows.y))
 
         def among(chosen: np.ndarray) -> np.ndarray:
+            if not chosen.any():
+                return np.array([0, 0])
             columns = (eta[line.row], -line.moment, line.event, line.stratum)
-            found = (
-                concordant_pairs(*(each[chosen] for each in columns)) if chosen.any() else (0, 0)
-            )
-            return np.array(found)
+            return np.array(concordant_pairs(*(each[chosen] for each in columns)))
 
         found = among(line.sign > 0)
         if "entry" in rows.extra:  # less the pairs with a row that hadn't entered yet

@@ -51,10 +51,11 @@ class DescribeClient(Client):
         for number, (name, levels, center) in enumerate(json.loads(request.options["columns"])):
             values = self._column(name, cohort)
             missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
-            places, width = np.zeros(len(values), np.int64), len(levels or "1") + 1
+            places, width = np.zeros(len(values), np.int64), len(levels) + 1 if levels else 2
             if levels is not None and name not in self.site.quantities:
                 places = pd.Index(levels).get_indexer(values)
-            counts = np.bincount((owners * width + places % width)[~missing], None, count * width)
+            cells = owners * width + places % width  # any other value, at −1, goes last
+            counts = np.bincount(cells[~missing], minlength=count * width)
             own = {"counts": counts, "missing": np.bincount(owners[missing], minlength=count)}
             if center is not None:
                 away = np.nan_to_num(values - center)
@@ -84,9 +85,9 @@ class DescribeClient(Client):
         """Each row's place in the sums, and how many places there are."""
         if request.options["apart"] == "groups" and self.by is not None:
             schema = self.site.schema
-            levels = schema.classes if self.by == schema.target else schema.columns[self.by]
-            places = pd.Index(levels or []).get_indexer(self._column(self.by, cohort))
-            return places % (len(levels or ()) + 1), len(levels or ()) + 1
+            levels = (schema.classes if self.by == schema.target else schema.columns[self.by]) or []
+            places = pd.Index(levels).get_indexer(self._column(self.by, cohort))
+            return places % (len(levels) + 1), len(levels) + 1
         if request.options["apart"] == "clients":
             return np.repeat(np.arange(len(cohort)), cohort.sizes), len(cohort)
         return np.zeros(cohort.sizes.sum(), np.int64), 1

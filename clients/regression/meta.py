@@ -32,12 +32,11 @@ class MetaClient(NewtonClient):
     )
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
-        layout, units = self._likelihood.layout(self._response.units), self._response.units
+        units = self._response.units
+        layout = self._likelihood.layout(units)
         start = np.r_[np.zeros(layout.coefficients), [*self._likelihood.start(units).values()]]
-        own, is_robust = (
-            OwnFit(self._likelihood, layout, start),
-            request.options["errors"] != "model",
-        )
+        own = OwnFit(self._likelihood, layout, start)
+        is_robust = request.options["errors"] != "model"
         estimates, variances = np.full((2, len(cohort), len(start)), np.nan)
         for place, number in enumerate(cohort.index):
             if cohort.sizes[place] < self.least_rows or number in self.site.withheld:

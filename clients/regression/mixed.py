@@ -54,9 +54,8 @@ class MixedClient(Client):
             at_zero = model.family.log_density(rows.y, 0 * rows.y)
             at_zero += model.family.deviance(rows.y, 0 * rows.y) / 2
             sums = {"deviance": -2 * value, "gradient": gradient, "curvature": curvature}
-            return Reply(
-                sums | {"saturated": rows.total(at_zero) + np.sum(choices_of(held, rows.y))}
-            )
+            sums["saturated"] = rows.total(at_zero) + np.sum(choices_of(held, rows.y))
+            return Reply(sums)
         r, c, within = self._split(cohort, request["to_z"], request["to_u"])
         each = [_sums(r, c, within, factor) for factor in request["factors"]]
         return Reply({name: np.array([sums[name] for sums in each]) for name in each[0]})

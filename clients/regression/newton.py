@@ -62,7 +62,9 @@ class NewtonClient(Client):
         value, gradient, curvature = self._derivatives(request, rows)
         if not self._likelihood.by_row:
             sums = {"deviance": -2 * value, "gradient": gradient, "curvature": curvature}
-            return Reply(sums | ({} if self._likelihood.intercept else {"total": rows.x.sum(0)}))
+            if not self._likelihood.intercept:
+                sums["total"] = rows.x.sum(0)
+            return Reply(sums)
         weighted = rows.x * curvature[:, None]
         sums = {
             "curvature": rows.x.T @ weighted,
@@ -109,9 +111,8 @@ class NewtonClient(Client):
         held, likelihood, theta = self._rows(cohort), self._likelihood, request["theta"]
         rows, errors = self._sample(request, cohort, held), request.options["errors"]
         assert isinstance(likelihood, Scored)
-        sums = {"information": likelihood.information(theta, rows)} | likelihood.measures(
-            theta, rows
-        )
+        sums = {"information": likelihood.information(theta, rows)}
+        sums |= likelihood.measures(theta, rows)
         if errors != "model":
             scores = likelihood.scores(theta, rows) * np.reshape(rows.weights, (-1, 1))
             scores = summed_by(held.owners if errors == "cluster" else people_of(held), scores)
@@ -120,14 +121,15 @@ class NewtonClient(Client):
 
     def weights(self, request: Request, cohort: Cohort) -> Reply:
         """Their sums and the number of people, and by treatment the covariates' sums."""
-        rows, sums = self._rows(cohort), dict[str, Any]()
+        rows = self._rows(cohort)
+        sums: dict[str, Any] = {}
         if (people := people_of(rows)) is not None:
             sums["people"] = people.max() + 1
         if (weights := rows.extra.get("weight")) is not None:
             sums |= {"total": weights.sum(), "squares": weights @ weights}
             sums["fractional"] = int((weights % 1).any())
         if (columns := rows.extra.get("balanced")) is not None:
-            arms = (columns[:, 0] == np.c_[0, 1].T) * 1.0
+            arms = np.array([columns[:, 0] == 0, columns[:, 0] == 1], float)
             columns = np.column_stack([np.ones(len(columns)), columns[:, 1:]])
             sums |= {"plain": arms @ columns, "second": arms @ np.square(columns)}
             sums["weighted"] = arms * weights @ columns
@@ -142,8 +144,7 @@ class NewtonClient(Client):
         At a finite optimum the step is nil beside η, however extreme a row is.
         """
         rows = self._sample(request, cohort)
-        own = np.broadcast_to(request["intercepts_step"], len(cohort))
-        rise = rows.x @ request["theta_step"] + np.repeat(own, cohort.sizes)
+        rise = rows.x @ request["theta_step"] + _for_each_row(request["intercepts_step"], cohort)
         return Reply({"separated": np.count_nonzero(self._are_separated(request, rows, rise))})
 
     def score(self, request: Request, cohort: Cohort) -> Reply:
@@ -182,9 +183,7 @@ class NewtonClient(Client):
         x = x * ~request["without"] if "without" in request.arrays else x
         offset = self._response.offset(rows)
         if self._likelihood.by_row:
-            offset = offset + np.repeat(
-                np.broadcast_to(request["intercepts"], len(cohort)), cohort.sizes
-            )
+            offset = offset + _for_each_row(request["intercepts"], cohort)
         elif self._likelihood.ones(self.site.schema):
             x = np.column_stack([x, np.ones(len(x))])
         return sample_of(rows, x, self._response.target(rows.y), offset)
@@ -210,8 +209,10 @@ class NewtonClient(Client):
 
     def _reply(self, sums: Arrays, terms: Arrays, cohort: Cohort, firsts: Any = None) -> Reply:
         """The `terms` are summed for each intercept. They are the rows', unless `firsts` differ."""
-        firsts = np.cumsum(cohort.sizes) - cohort.sizes if firsts is None else firsts
-        firsts = firsts if self.sends_rows else np.array([0])
+        if not self.sends_rows:
+            firsts = [0]
+        elif firsts is None:
+            firsts = np.cumsum(cohort.sizes) - cohort.sizes
         own = {name: np.add.reduceat(values, firsts) for name, values in terms.items()}
         return Reply(sums, own) if self.sends_rows else Reply(sums | own)
 
@@ -245,6 +246,11 @@ def choices_of(rows: Rows, shares: np.ndarray) -> np.ndarray | float:
     if "trials" not in rows.extra:
         return 0.0
     return rows.extra.get("weight", 1) * log_choices(shares, rows.extra["trials"])
+
+
+def _for_each_row(intercepts: np.ndarray, cohort: Cohort) -> np.ndarray:
+    """From one for all clients, or one for each."""
+    return np.repeat(np.broadcast_to(intercepts, len(cohort)), cohort.sizes)
 
 
 def _in_basis(request: Request, rows: Sample) -> np.ndarray:

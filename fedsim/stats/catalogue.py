@@ -34,7 +34,8 @@ def glm_model(schema: Schema, family: str) -> tuple[Likelihood, Response]:
         return Ordinal(), Response(schema, ORDINAL)
     if family == "multinomial":
         return Multinomial(), Response(schema)
-    return Response(schema, family).family, Response(schema, family)
+    response = Response(schema, family)
+    return response.family, response
 
 
 def any_model(schema: Schema, family: str, ties: Ties, own: Any) -> tuple[Likelihood, Response]:
@@ -60,7 +61,7 @@ def check_target(schema: Schema, family: str, strategy: str, is_ordered: bool) -
         )
     if not all(schema.class_shares or ()):
         raise InputError(f"A class of {target} has only held-out rows. Hold out fewer.")
-    if family == "ordinal" and not (is_ordered or all(map(_is_number, classes))):
+    if family == "ordinal" and not is_ordered and None in map(to_number, classes):
         levels = ", ".join(f"'{name}'" for name in classes)
         raise InputError(
             f"The classes of {target} are words, whose order the file doesn't give. Put them in "
@@ -83,7 +84,3 @@ def check_events(schema: Schema, strategy: str) -> None:
             f"{schema.target} has the values {listed(schema.classes or ())}, and it isn't "
             "clear which are events. Name those in data.positive=[...]."
         )
-
-
-def _is_number(text: str) -> bool:
-    return to_number(text) is not None

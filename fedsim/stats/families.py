@@ -222,7 +222,9 @@ class Response:
         schema = self.schema
         if self._keeps_target:
             return schema.task
-        mean = schema.target_mean if schema.classes is None else self._values @ self._shares
+        mean = schema.target_mean
+        if schema.classes is not None:
+            mean = self._values @ np.array(schema.class_shares)
         return Regression(target=schema.target, shape=(), mean=mean, center=0.0, scale=1.0)
 
     def target(self, y: np.ndarray) -> np.ndarray:
@@ -305,10 +307,6 @@ class Response:
             return np.array(self.schema.classes, np.float64)
         except ValueError:
             return np.arange(2.0)
-
-    @property
-    def _shares(self) -> np.ndarray:
-        return np.array(self.schema.class_shares)
 
 
 def class_chances(above: np.ndarray) -> np.ndarray:

@@ -162,9 +162,8 @@ def stored_fit(table: pd.DataFrame, covariance: pd.DataFrame, summary: dict[str,
         degrees = result["people"] - 1 if "people" in result else result["degrees_of_freedom"]
     ratio = next((name for name in table if name.endswith("_ratio")), None)
     matrix = covariance.iloc[:, 1:].to_numpy(np.float64)
-    fit = Fit(table["term"].tolist(), table["estimate"].to_numpy(), matrix, degrees, ratio)
-    fit.classes = table["class"].tolist() if "class" in table else None
-    return fit
+    terms, classes = table["term"].tolist(), table["class"].tolist() if "class" in table else None
+    return Fit(terms, table["estimate"].to_numpy(), matrix, degrees, ratio, classes=classes)
 
 
 def chi_square_tests(tests: Mapping[str, tuple[float, float, float]]) -> pd.DataFrame:

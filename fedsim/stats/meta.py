@@ -118,7 +118,8 @@ def pooled(y: np.ndarray, v: np.ndarray, how: Pooling, knapp_hartung: bool) -> d
     by_moments = max(0, q / degrees - 1) * typical
     between = _reml(y, v) if how == "reml" else by_moments
     i2 = between / (between + typical)
-    between *= how != "fixed"
+    if how == "fixed":
+        between = 0.0
 
     w = 1 / (v + between)
     estimate, variance = np.average(y, weights=w), 1 / w.sum()

@@ -35,10 +35,11 @@ class NegativeBinomial(Scored):
         by_size = bend + by_eta - scores[:, -1] - y * (1 - p) - size * p
         curvature = np.pad(rows.squares(rows.x, by_eta), (0, 1))
         if theta[-1] < LARGEST:
-            curvature[-1, :-1] = curvature[:-1, -1] = rows.total(
-                rows.x * (size * p - by_eta)[:, None]
-            )
-        curvature[-1, -1] = rows.total(by_size) if theta[-1] < LARGEST else 1
+            cross = rows.total(rows.x * (size * p - by_eta)[:, None])
+            curvature[-1, :-1] = curvature[:-1, -1] = cross
+            curvature[-1, -1] = rows.total(by_size)
+        else:
+            curvature[-1, -1] = 1
         return value, rows.total(scores), curvature
 
     def scores(self, theta: np.ndarray, rows: Sample) -> np.ndarray:

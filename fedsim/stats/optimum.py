@@ -57,10 +57,9 @@ class NewtonStep:
     def of(cls, sums: Arrays, shape: tuple[int, int], rows: int, classes: bool) -> "NewtonStep":
         curvature, covariance = sums["curvature"], inverse(sums["curvature"])
         step = covariance @ sums["gradient"]
-        # The floor keeps an exact fit from being judged by its rounding.
-        dispersion = (
-            1.0 if classes else max((sums["squares"] - step @ sums["gradient"]) / rows, 1e-4)
-        )
+        dispersion = 1.0
+        if not classes:  # the floor keeps an exact fit from being judged by its rounding
+            dispersion = max((sums["squares"] - step @ sums["gradient"]) / rows, 1e-4)
         squares = np.diag(curvature).reshape(shape)
         spread = np.sqrt(np.maximum(squares, 1e-300) / np.maximum(squares[:, -1:], 1e-300))
         errors = np.sqrt(dispersion * np.diag(covariance).clip(0)).reshape(shape)

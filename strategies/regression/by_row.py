@@ -74,10 +74,12 @@ class RowSystem:
 
     def ask_in_basis(self, phase: str, basis: np.ndarray) -> Reply:
         """A question at the same point, about the columns less their `means`, times the basis."""
-        request, means = self.request, {"means": self.means}
-        arrays, rows = request.arrays | {"basis": basis}, request.rows
-        arrays, rows = (arrays, rows | means) if rows else (arrays | means, rows)
-        return self.federation.ask(replace(request, phase=phase, arrays=arrays, rows=rows))
+        arrays, rows = self.request.arrays | {"basis": basis}, dict(self.request.rows)
+        if rows:  # each site has its own intercept
+            rows["means"] = self.means
+        else:
+            arrays["means"] = self.means
+        return self.federation.ask(replace(self.request, phase=phase, arrays=arrays, rows=rows))
 
     def without_aliased(self, point: np.ndarray) -> np.ndarray:
         """The slopes and intercepts that give the same fit with no aliased column."""
@@ -184,10 +186,11 @@ class Estimates:
     separated: int  # how many rows are fitted with certainty
 
     def __post_init__(self) -> None:
-        self.federation, self.by_site = self.system.federation, bool(self.system.reply.rows)
+        self.federation = self.system.federation
         self.is_linear = isinstance(self.likelihood, Gaussian)
+        self.has_dispersion = isinstance(self.likelihood, Gaussian | QuasiPoisson)
         self.intercepts = ["intercept"] if self.schema.has_intercept else []
-        if self.by_site:
+        if self.system.reply.rows:
             names = self.federation.names[: self.federation.population]
             self.intercepts = [f"intercept[{name}]" for name in names]
         self.used, self.errors = round(self.weighing.rows), self.weighing.errors
@@ -244,7 +247,7 @@ class Estimates:
 
     def _dispersion(self) -> float:
         """In the encoded target's units."""
-        if not isinstance(self.likelihood, Gaussian | QuasiPoisson):
+        if not self.has_dispersion:
             return 1.0
         squares = self.system.reply["deviance"] if self.is_linear else self._spread["pearson"]
         return squares / self.freedom if self.freedom > 0 else np.nan
@@ -252,7 +255,7 @@ class Estimates:
     def _degrees(self) -> int | None:
         if self.errors == "cluster":
             return self.federation.population - 1
-        if not isinstance(self.likelihood, Gaussian | QuasiPoisson):
+        if not self.has_dispersion:
             return None
         return self.weighing.people - 1 if self.errors == "person" else self.freedom
 
@@ -313,11 +316,13 @@ class Estimates:
                 "Use strategy=mixed, with a random slope for each such term that varies within "
                 "clients, as in (1 + age | client)."
             )
-        within = "strategy.site_intercepts=true compares rows only within each client."
-        return (
+        remedy = (
             "There are too few clients for cluster errors. strategy=meta shows how their effects "
-            f"differ. {within * bool(differing[-1])}"
-        ).strip()
+            "differ."
+        )
+        if differing[-1]:
+            remedy += " strategy.site_intercepts=true compares rows only within each client."
+        return remedy
 
     def _warn_of_dispersion(self) -> list[str]:
         if type(self.likelihood) not in (Poisson, Proportion) or self.errors != "model":
@@ -337,8 +342,9 @@ class Estimates:
 
 def few_clusters(weighing: Weighing, clients: int) -> list[str]:
     count, what = (weighing.people, "people") if weighing.people else (clients, "clients")
-    warning = (
+    if weighing.errors not in ("cluster", "person") or count >= FEW_CLUSTERS:
+        return []
+    return [
         f"Cluster errors from only {count} {what} are unreliable, and can be several times too "
         "small. Report none that is smaller than with strategy.errors=model."
-    )
-    return [warning] * (weighing.errors in ("cluster", "person") and count < FEW_CLUSTERS)
+    ]

@@ -61,9 +61,9 @@ class Cox(Newton):
         else:
             fit.title = f"Hazard that {event}, within {listed(['clients', *schema.strata])}"
             fit.statistics["null_log_likelihood"] = self._at_start["deviance"] / -2
-        fit.title += f": {events:,} events in {self.federation.rows:,} rows"
+        fit.title += f": {events:,} events in {federation.rows:,} rows"
         fit.title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
-        fit.statistics |= {**concordances, "events": events, "rows_used": self.federation.rows}
+        fit.statistics |= {**concordances, "events": events, "rows_used": federation.rows}
         self._weighing.add_to(fit)
         if not self._own and self.without is None and not self._left_out.all():
             self._test_proportions(state["point"], reply["curvature"], fit)
@@ -89,8 +89,8 @@ class Cox(Newton):
         """The score test for the terms times g(t), as in R's cox.zph."""
         request = self._about("proportional", point)
         if self.transform == "km":
-            has_entry = "entry" in self.federation.schema.extra_names
-            curve = curves.kaplan_meier(survival_rows(every_row(self.federation), has_entry))
+            rows = survival_rows(every_row(self.federation), self.federation.schema)
+            curve = curves.kaplan_meier(rows)
             steps = {"times": curve["time"].to_numpy(), "g": np.r_[0, 1 - curve["survival"]]}
             request = replace(request, arrays=request.arrays | steps)
         reply, kept = self.federation.ask(request), ~self._left_out
@@ -101,18 +101,16 @@ class Cox(Newton):
             values, vectors = np.linalg.eigh(np.nan_to_num(rest[np.ix_(chosen, chosen)]))
             real = values > 1e-11 * np.diag(reply["second"])[chosen].max()
             along = (reply["gradient"][chosen] @ vectors)[real]
-            tests[name] = (
-                along @ (along / values[real]) if real.any() else np.nan,
-                real.sum(),
-                np.inf,
-            )
+            statistic = along @ (along / values[real]) if real.any() else np.nan
+            tests[name] = statistic, real.sum(), np.inf
         fit.tables["proportional_hazards.csv"] = table = chi_square_tests(tests)
         each, overall = table[:-1], table["p_value"].iloc[-1]
         fit.statistics["proportional_hazards_p_value"] = overall
         failing = each["term"][each["p_value"] < FALSE_ALARMS / len(each)]
         if overall < FALSE_ALARMS or len(failing):
+            which = f" for {listed(failing)}" if len(failing) else ""
             fit.warnings.append(
-                f"The hazards aren't proportional{' for ' * bool(len(failing))}{listed(failing)} "
+                f"The hazards aren't proportional{which} "
                 f"(p = {table['p_value'].min():.2g}), so a ratio here is only an average over "
                 "time. Put such a term in strata(), or look at its curves with strategy=km."
             )

@@ -8,7 +8,7 @@ The table hides whatever would give a small count away. In its arrays, site 0 is
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ OVERALL, MISSING = "(overall)", "(missing)"
 MOST_SHOWN = 7  # columns of sites that fit a terminal, with the total
 MOST_SITES = 500  # the smallest of any more are put together
 MOST_CODES = 5  # a column with more different codes is a quantity
+PARTS = ("no intercept", "offset", "random", "Surv", "entry", "strata", "cbind", "person")
 
 
 def size_rows(sites: list[str], rows: np.ndarray) -> pd.DataFrame:
@@ -102,18 +103,17 @@ def with_differences(table: pd.DataFrame, columns: int) -> pd.DataFrame:
 
 def as_in_a_paper(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """With a column for each site or group, and a line of its own for a median."""
-    lines, records = [], table.to_dict("records")
-    for cells in (
-        records[first : first + len(names)] for first in range(0, len(table), len(names))
-    ):
-        smd = [f"{cells[0]['smd']:.2f}".replace("nan", "")] if "smd" in table else []
+    lines, records, has_smd = [], table.to_dict("records"), "smd" in table
+    for first in range(0, len(table), len(names)):
+        cells = records[first : first + len(names)]
+        smd = [f"{cells[0]['smd']:.2f}".replace("nan", "")] if has_smd else []
         lines.append([cells[0]["variable"], cells[0]["level"], *map(_cell, cells), *smd])
-        if any(medians := [*map(_median, cells)]):
-            lines.append([cells[0]["variable"], "median", *medians, *[""] * len(smd)])
-    columns = pd.Series(["variable", "level", *names, *["smd"] * ("smd" in table)])
+        if any(medians := [_median(cell) for cell in cells]):
+            lines.append([cells[0]["variable"], "median", *medians, *([""] if has_smd else [])])
+    columns = pd.Series(["variable", "level", *names, *(["smd"] if has_smd else [])])
     # A site may have any name, also that of another column.
     repeats = columns.groupby(columns).cumcount()
-    wide = pd.DataFrame(lines, columns=columns + repeats.map(" ".__mul__))
+    wide = pd.DataFrame(lines, columns=columns + repeats.map(lambda count: " " * count))
     return wide.assign(variable=wide["variable"].mask(wide["variable"].duplicated(), ""))
 
 
@@ -125,7 +125,7 @@ def _median(row: dict[Any, Any]) -> str:
 def _cell(row: dict[Any, Any]) -> str:
     if not np.isnan(row["mean"]):
         if not row["std"] > 0:
-            return as_read(row["mean"]) + " ± 0" * (row["std"] == 0)
+            return as_read(row["mean"]) + (" ± 0" if row["std"] == 0 else "")
         digits = max(2 - int(np.floor(np.log10(row["std"]))), 0)
         return f"{row['mean']:z,.{digits}f} ± {row['std']:,.{digits}f}"
     if row["suppressed"]:
@@ -162,18 +162,7 @@ class Describe(Strategy):
 
     default_rounds = 1
     needs_every_client = True
-    declaration = Declaration(
-        formula_parts=(
-            "no intercept",
-            "offset",
-            "random",
-            "Surv",
-            "entry",
-            "strata",
-            "cbind",
-            "person",
-        )
-    )
+    declaration = Declaration(formula_parts=PARTS)
 
     def request(self, state: Arrays) -> Request:
         return Request("train", options={"numbers": json.dumps(self._numbers)})
@@ -184,13 +173,16 @@ class Describe(Strategy):
 
     def report(self, state: Arrays) -> Report:
         centers = dict(zip(self._numbers, state["means"].tolist(), strict=True))
-        coded = {name: CODES.tolist() for name in np.array(self._numbers)[state["coded"]]}
+        coded = dict.fromkeys(compress(self._numbers, state["coded"]), CODES.tolist())
         coded.pop(FOLLOW_UP, None)
-        columns = [(name, coded.get(name, v), centers.get(name)) for name, v in self._columns]
+        columns = [
+            (name, levels, centers.get(name)) for name, levels in (self._columns | coded).items()
+        ]
         names, sums = self._sums("tabulate", columns=json.dumps(columns))
         for name in [name for name in sums if name.startswith("missing")]:
             sums[name.replace("missing", "counts")][:, -1:] += sums.pop(name)
-        sizes = sums[f"counts{[*dict(self._columns)].index(self.by) if self.by else 0}"].sum(axis=1)
+        counted = list(self._columns).index(self.by) if self.by else 0
+        sizes = sums[f"counts{counted}"].sum(axis=1)
         names, places = self._without_small(names, sizes[1:])
         sums = {name: _merged(values, places) for name, values in sums.items()}
         quartiles = self._quartiles(columns, sums, places)
@@ -208,13 +200,10 @@ class Describe(Strategy):
             table, names = table[table["site"] == names[0]].reset_index(drop=True), names[:1]
         headings = [names[0], *(f"{self.by}={n}" if self.by else n for n in names[1:])]
         wide = as_in_a_paper(table, headings)
+        beyond_the_terminal = wide.columns[2:][MOST_SHOWN : len(names)]
         return Report(
             files={"cohort.csv": table.astype({"count": "Int64"}), "table_one.csv": wide},
-            shown={
-                self._title(table, names): wide.drop(
-                    columns=wide.columns[2:][MOST_SHOWN : len(names)]
-                )
-            },
+            shown={self._title(table, names): wide.drop(columns=beyond_the_terminal)},
         )
 
     def _rows(
@@ -282,15 +271,16 @@ class Describe(Strategy):
         return "sites" if self.by is None else "groups"
 
     @property
-    def _columns(self) -> list[tuple[str, list[str] | None]]:
+    def _columns(self) -> dict[str, Any]:
+        """The levels of each, or None for numbers."""
         schema = self.federation.schema
         target = {} if schema.target == NO_TARGET else {schema.target: schema.classes}
-        time: Any = {FOLLOW_UP: None} if schema.is_survival else {}
-        return list((target | time | schema.columns).items())
+        time = {FOLLOW_UP: None} if schema.is_survival else {}
+        return {**target, **time, **schema.columns}
 
     @property
     def _numbers(self) -> list[str]:
-        return [name for name, levels in self._columns if levels is None]
+        return [name for name, levels in self._columns.items() if levels is None]
 
     def _sums(self, phase: str, **options: str) -> tuple[list[str], Arrays]:
         """The names of the sites or groups, and sums with a row for the total and each of them."""
@@ -306,17 +296,16 @@ class Describe(Strategy):
         sums = {
             name: np.vstack([whole[name], each]) for name, each in by_group.items() if np.ndim(each)
         }
-        return [*(dict(self._columns)[self.by] or ()), MISSING], sums
+        return [*(self._columns[self.by] or ()), MISSING], sums
 
     def _answers(self, phase: str, options: dict[str, str]) -> Iterator[tuple[list[str], Arrays]]:
         """A node that may not tell its clients apart gives one sum, and counts as one site."""
         federation = self.federation
-        for first, end in pairwise(
-            federation.bounds[[0, -1]] if federation.secure else federation.bounds
-        ):
+        bounds = federation.bounds[[0, -1]] if federation.secure else federation.bounds
+        for first, end in pairwise(bounds):
             names = federation.names[first:end].tolist()
-            apart = federation.scored[first:end].all() and not federation.secure
-            by_client = len(names) > 1 and bool(apart)
+            may_tell = federation.scored[first:end].all() and not federation.secure
+            by_client = len(names) > 1 and may_tell
             request = Request(
                 phase, options=options | {"apart": "clients" if by_client else "none"}
             )
@@ -337,7 +326,7 @@ class Describe(Strategy):
             count = max(count, np.count_nonzero(np.cumsum(sizes[order]) < self.min_cell) + 1)
         kept, places = np.sort(order[count:]), np.zeros(len(sizes), np.int64)
         places[kept], places[order[:count]] = np.arange(len(kept)), len(kept)
-        rest = [f"({count:,} smallest {self._kind})"] * bool(count)
+        rest = [f"({count:,} smallest {self._kind})"] if count else []
         return [OVERALL, *(names[each] for each in kept), *rest], places
 
     def check(self) -> None:
@@ -345,8 +334,8 @@ class Describe(Strategy):
         federation.require_everyone()
         if not federation.schema.columns:
             raise InputError("`fedsim describe` needs a table with named columns. Use data=csv.")
-        if self.by is not None and not dict(self._columns).get(self.by):
-            hint = suggest(self.by, [name for name, levels in self._columns if levels])
+        if self.by is not None and not self._columns.get(self.by):
+            hint = suggest(self.by, [name for name, levels in self._columns.items() if levels])
             raise InputError(f"strategy.by: no described category is named {self.by}. {hint}")
         if federation.sizes["test"].any() or federation.sizes["validation"].any():
             raise InputError(

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Request
 from fedsim.stats.likelihood import Sample
@@ -17,7 +18,7 @@ def every_row(federation: Federation, **options: Any) -> np.ndarray:
     return federation.ask(request)["values"]
 
 
-def survival_rows(values: np.ndarray, has_entry: bool) -> Sample:
+def survival_rows(values: np.ndarray, schema: Schema) -> Sample:
     """As one stratum. `values` begin with the event, the time and any entry."""
-    entry = values[:, 2] if has_entry else None
+    entry = values[:, 2] if "entry" in schema.extra_names else None
     return Sample(values[:, :0], 0, values[:, 0], values[:, 1], [len(values)], entry)

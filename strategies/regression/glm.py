@@ -1,13 +1,14 @@
 """A generalised linear model, or the regression of a user's likelihood, by Newton's method."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed, suggest
 from fedsim.base.settings import Name
+from fedsim.data.schema import Schema
 from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
@@ -17,7 +18,6 @@ from fedsim.stats.fit import Fit
 from fedsim.stats.likelihood import Likelihood
 from fedsim.stats.negative_binomial import LARGEST
 
-from . import standardised
 from .newton import Newton, rows_used
 
 MOST_COLUMNS = 4000
@@ -67,20 +67,22 @@ class Glm(Newton):
     def estimates(self, state: Arrays) -> Fit:
         federation, point = self.federation, state["point"]
         fit = self._fit(state, federation.ask(self._about("train", point)))
-        family = self._response.family.name if self.family == "auto" and not self._own else None
-        family = type(self._own).__name__ if self._own else family or self.family
+        if self._own:
+            family = type(self._own).__name__
+        else:
+            family = self._response.family.name if self.family == "auto" else self.family
         fit.statistics |= {"family": family} | rows_used(federation)
         fit.title = title_of(self._response) + (f", by {family}" if self._own else "")
         if "dispersion" in fit.statistics:
             fit.title += f", with a dispersion of {fit.statistics['dispersion']:.3g}"
         if self.standardise is not None and self.without is None:
             request = self._about("standardised", point)
-            fit.tables["standardised.csv"] = standardised.means(
+            fit.tables["standardised.csv"] = _standardised_means(
                 federation, self.standardise, request, fit, self._model, self._response.units
             )
         if self.family == "negative_binomial":
             fit = _with_theta_apart(fit)
-        fit.shown_last = federation.population * self.site_intercepts
+        fit.shown_last = federation.population if self.site_intercepts else 0
         self._weighing.add_to(fit)
         return fit
 
@@ -103,12 +105,14 @@ class Glm(Newton):
         check_target(schema, self.family, "glm", self.federation.has_ordered_target)
         super().check()
         if self.standardise is not None:
-            standardised.check(self.federation, self.standardise)
+            _check_standardise(self.federation, self.standardise)
         if not self._model.by_row and self.site_intercepts:
             kind = f"strategy.family={self.family}"
+            if self._own:
+                kind = "A likelihood without by_row = True"
             raise InputError(
-                f"{'A likelihood without by_row = True' if self._own else kind} has no "
-                "strategy.site_intercepts. Leave that out, and make the clients' column a term."
+                f"{kind} has no strategy.site_intercepts. Leave that out, and make the clients' "
+                "column a term."
             )
         if self.site_intercepts and not schema.has_intercept:
             raise InputError(
@@ -157,8 +161,10 @@ def _with_theta_apart(fit: Fit) -> Fit:
             "The counts vary no more than Poisson counts do, so θ is really infinite, and the fit "
             "is that of strategy.family=poisson."
         )
-    kept: Any = {"terms": fit.terms[:-1], "estimates": fit.estimates[:-1]}
-    return replace(fit, **kept, covariance=covariance[:-1, :-1], further=0)
+    terms, estimates = fit.terms[:-1], fit.estimates[:-1]
+    return replace(
+        fit, terms=terms, estimates=estimates, covariance=covariance[:-1, :-1], further=0
+    )
 
 
 def title_of(response: Response) -> str:
@@ -175,3 +181,78 @@ def title_of(response: Response) -> str:
         return f"Log-odds of {target}"
     modelled = classes[1] if len(classes) == 2 else "each class"
     return f"Log-odds that {target} is {modelled}, not {classes[0]}"
+
+
+# -- Standardised means: the mean prediction with everyone given one level, and their differences.
+#
+# Their errors come from the summed gradient by the delta method, for the people in the study.
+
+MOST_LEVELS = 50
+
+
+def _check_standardise(federation: Federation, name: str) -> None:
+    schema, formula = federation.schema, federation.formula
+    if name not in schema.columns:
+        raise InputError(
+            f"strategy.standardise: no term is {name}. {suggest(name, schema.columns)}"
+        )
+    if schema.columns[name] is None and not _is_flag(schema, name):
+        raise InputError(
+            f"strategy.standardise needs categories, or 0 and 1, but {name} is another number. "
+            f"Make it factor({name}), or divide it with cut()."
+        )
+    if len(schema.columns[name] or ()) > MOST_LEVELS:
+        raise InputError(f"strategy.standardise takes up to {MOST_LEVELS} levels. Merge some.")
+    used = [*formula.variables, *formula.offsets] if formula else []
+    own = {column for each in used if each.name == name for column in each.columns}
+    if others := [each.name for each in used if each.name != name and own & {*each.columns}]:
+        raise InputError(
+            f"strategy.standardise can't set {name} while {listed(others)} stays as it is. Write "
+            "a product with : or *, or leave that term out."
+        )
+
+
+def _is_flag(schema: Schema, name: str) -> bool:
+    """Whether it has the variance that its mean would give a column of 0 and 1."""
+    if name not in schema.terms:
+        return False
+    mean, deviation = (each[schema.terms.index(name)] for each in (schema.fill, schema.scale))
+    return bool(np.isclose(deviation**2, mean * (1 - mean), rtol=1e-9, atol=0))
+
+
+def _standardised_means(
+    federation: Federation, name: str, request: Request, fit: Fit, model: Likelihood, units: Schema
+) -> pd.DataFrame:
+    """For standardised.csv. `request` has the fitted point, and `units` are those of η."""
+    reply = federation.ask(request)
+    values = reply["means"] / reply["weight"] * units.target_scale + units.target_center
+    gradients = _by_terms(reply, model, units) / reply["weight"] * units.target_scale
+    # Where a term of the column is left out, its rows say nothing of some of these predictions.
+    wholes = dict(zip(units.terms, units.whole_terms, strict=True))
+    is_own = np.array([name in f"{wholes.get(term)}".split(":") for term in fit.terms])
+    if (is_own & np.isnan(fit.estimates)).any():
+        fit.warnings.append(f"A term of {name} has no estimate, so it has no standardised means.")
+        values, gradients = values * np.nan, gradients * np.nan
+    gradients[..., np.isnan(fit.estimates)] = 0
+
+    levels = [f"{name}={level}" for level in units.columns[name] or ("0", "1")]
+    names = [*levels, *(f"{level} - {levels[0]}" for level in levels[1:])]
+    values, gradients = (np.concatenate([each, each[1:] - each[0]]) for each in (values, gradients))
+    tables = []
+    for place in range(values.shape[1]):
+        by_name = dict(zip(names, gradients[:, place], strict=True))
+        tables.append(table := fit.combined(by_name, values[:, place]).table)
+        table.loc[: len(levels) - 1, "p_value"] = np.nan  # nobody asks whether a mean is 0
+        if values.shape[1] > 1:
+            table.insert(0, "class", (units.classes or [])[place])
+    return pd.concat(tables, ignore_index=True)
+
+
+def _by_terms(reply: Reply, model: Likelihood, units: Schema) -> np.ndarray:
+    """The gradients for each level and class, by the fit's terms in the user's units."""
+    if not model.by_row:
+        return reply["gradient"] @ np.linalg.inv(model.layout(units).change)
+    to_slopes, to_intercept, _ = units.to_user_units()
+    own = reply["own_gradient"].T[:, None] / to_intercept[-1]
+    slopes = (reply["gradient"] - own.sum(-1, keepdims=True) * to_intercept[:-1]) / to_slopes
+    return np.concatenate([own, slopes], -1) if units.has_intercept else slopes

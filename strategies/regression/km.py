@@ -19,7 +19,6 @@ from fedsim.stats import curves
 from fedsim.stats.catalogue import check_events
 from fedsim.stats.curves import Times
 from fedsim.stats.fit import chi_square_tests, printed
-from fedsim.stats.likelihood import Sample
 
 from .gathering import every_row, survival_rows
 
@@ -69,7 +68,8 @@ class KaplanMeier(Strategy):
         for name, column in {"median": "survival", "low": "low", "high": "high"}.items():
             medians[name] = [curves.median(each, column, is_grid) for each in drawn.values()]
         report.files = {"survival.csv": _stacked(shown), "medians.csv": medians}
-        report.files |= {} if shown is drawn else {"curves.csv": _stacked(drawn)}
+        if shown is not drawn:
+            report.files["curves.csv"] = _stacked(drawn)
 
         schema = self.federation.schema
         event = f"{schema.target} is {(schema.classes or [])[-1]}"
@@ -77,10 +77,11 @@ class KaplanMeier(Strategy):
         if self.times:
             title = ON_A_GRID if is_grid else "The share without the event, with its 95% interval"
             report.shown[title] = report.files["survival.csv"].drop(columns="std_error")
-        report.result = {"events": int(medians["events"].sum()), "on_a_grid": is_grid}
-        report.result |= {
+        report.result = {
+            "events": int(medians["events"].sum()),
+            "on_a_grid": is_grid,
             "rows_used": self.federation.rows,
-            "note": f"{ON_A_GRID}." * is_grid or None,
+            "note": f"{ON_A_GRID}." if is_grid else None,
         }
         if len(medians) > 1:
             report.files["tests.csv"] = table = chi_square_tests(tests)
@@ -89,20 +90,18 @@ class KaplanMeier(Strategy):
 
     def _life_tables(self, report: Report) -> tuple[Tables, np.ndarray]:
         reply, times = self.federation.ask(Request("counts")), np.array(self.times)
-        report.warnings += [MOVED] * bool(reply["moved"])
+        if reply["moved"]:
+            report.warnings.append(MOVED)
         counts = zip(self._groups, reply["exits"], reply["entries"], strict=True)
         tables = {name: curves.life_table(times, *both) for name, *both in counts if both[0].any()}
         return tables, reply["exits"].sum(axis=(1, 2))
 
     def _exact(self) -> tuple[Tables, Tables, np.ndarray, Arrays]:
         """The whole curves, those at any stated times, the groups' sizes, and the test's sums."""
-        values, has_entry = (
-            every_row(self.federation),
-            "entry" in self.federation.schema.extra_names,
-        )
+        values, schema = every_row(self.federation), self.federation.schema
         members = values[:, -1:] == np.arange(len(self._groups))
-        groups: dict[str, Sample] = {
-            name: survival_rows(values[chosen], has_entry)
+        groups = {
+            name: survival_rows(values[chosen], schema)
             for name, chosen in zip(self._groups, members.T, strict=True)
             if chosen.any()
         }
@@ -110,7 +109,7 @@ class KaplanMeier(Strategy):
         if self.times:
             times = np.array(self.times)
             shown = {name: curves.at_times(whole[name], groups[name], times) for name in whole}
-        everyone = replace(survival_rows(values, has_entry), x=members * 1.0)
+        everyone = replace(survival_rows(values, schema), x=members * 1.0)
         return whole, shown, members.sum(axis=0), curves.log_rank_sums(everyone)
 
     @property

@@ -74,24 +74,22 @@ class Meta(Strategy):
                 "terms, or the pooled fit."
             )
         found = pd.DataFrame(
-            [
-                pooled(y[known], v[known], self.pooling, self.knapp_hartung)
-                if sum(known) > 1
-                else {}
-                for y, v, known in zip(estimates.T, variances.T, is_known.T, strict=True)
-            ]
+            pooled(y[known], v[known], self.pooling, self.knapp_hartung) if sum(known) > 1 else {}
+            for y, v, known in zip(estimates.T, variances.T, is_known.T, strict=True)
         )
 
         def fit_of(values: np.ndarray, variances: np.ndarray, degrees: Any = None) -> Fit:
-            more: Any = {"classes": layout.classes, "further": len(terms) - layout.coefficients}
-            return Fit(terms, values, None, degrees, likelihood.ratio, variances=variances, **more)
+            fit = Fit(terms, values, None, degrees, likelihood.ratio, variances=variances)
+            fit.classes, fit.further = layout.classes, len(terms) - layout.coefficients
+            return fit
 
         counts = is_known.sum(axis=0)
         degrees = np.maximum(counts - 1, 1) if self.knapp_hartung else None
         fit = fit_of(found["estimate"].to_numpy(), found["variance"].to_numpy(), degrees)
         spread = fit.table.filter(["class", "term"]).assign(sites=counts).join(found[HETEROGENEITY])
-        for name in HETEROGENEITY[-2:] if fit.ratio else ():
-            spread[f"ratio_{name}"] = np.exp(spread[name].clip(-700, 700))
+        if fit.ratio:
+            for name in ("prediction_low", "prediction_high"):
+                spread[f"ratio_{name}"] = np.exp(spread[name].clip(-700, 700))
         fit.tables["heterogeneity.csv"] = spread
         fit.title = "Hazard ratios" if schema.is_survival else glm.title_of(response)
         fit.title += f", pooled over {is_known.any(axis=1).sum():,} sites by {NAMES[self.pooling]}"
@@ -153,8 +151,9 @@ class Meta(Strategy):
             "ties": self.ties != "efron" and (not schema.is_survival or self.likelihood),
             "knapp_hartung": self.knapp_hartung and self.pooling == "fixed",
         }
-        for key in filter(idle.__getitem__, idle):
-            raise InputError(f"strategy.{key} has no effect on this model. Leave it out.")
+        for key, is_idle in idle.items():
+            if is_idle:
+                raise InputError(f"strategy.{key} has no effect on this model. Leave it out.")
         if self.errors == "cluster":
             raise InputError("A site's own fit has one cluster. Use strategy.errors=robust.")
         check_errors(federation, self.errors)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
+import numpy as np
 import pandas as pd
 from pydantic import Field, StrictBool
 
@@ -15,10 +16,21 @@ from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.catalogue import check_target
 from fedsim.stats.families import FamilyName, Gaussian, Response
+from fedsim.stats.fit import Fit
+from fedsim.stats.likelihood import Likelihood
+from fedsim.stats.mixed_glm import MixedLikelihood
 
-from .afterwards import Regression
-from .mixed_glm import MixedGlm
-from .mixed_linear import LinearMixed
+from .glm import check_counts, linear_model, title_of
+from .inference import Regression
+from .mixed_linear import (
+    LinearMixed,
+    design,
+    fixed_terms,
+    random_statistics,
+    random_terms,
+    warnings_of_variances,
+)
+from .newton import Newton, rows_used
 
 
 @dataclass(kw_only=True)
@@ -53,7 +65,7 @@ class Mixed(Strategy):
     def report(self, state: Arrays) -> Report:
         report = self._method.report(state)
         spread = pd.DataFrame(report.result["variances"].items(), columns=["term", "variance"])
-        title = "Variances between clients" + ", and of rows" * self._is_linear
+        title = "Variances between clients" + (", and of rows" if self._is_linear else "")
         report.shown[title] = spread.assign(std_dev=spread["variance"] ** 0.5)
         return report
 
@@ -71,8 +83,10 @@ class Mixed(Strategy):
                 "strategy=mixed needs two clients or more, and one with several rows, to tell the "
                 "clients' variance from the rows'. Check data.client, or use strategy=glm."
             )
-        if self.points > 1 if self._is_linear else self.reml is True:
-            key = "points" if self._is_linear else "reml"
+        key, is_set = (
+            ("points", self.points > 1) if self._is_linear else ("reml", self.reml is True)
+        )
+        if is_set:
             raise InputError(f"strategy.{key} has no effect on this family. Leave it out.")
         self._method.check()
 
@@ -82,10 +96,97 @@ class Mixed(Strategy):
 
     @cached_property
     def _method(self) -> Regression:
-        keys: Any = {"against": self.against, "contrast": self.contrast}
         if self._is_linear:
-            method: Regression = LinearMixed(reml=bool(self.reml), **keys)
+            method: Regression = LinearMixed(reml=bool(self.reml))
         else:
-            method = MixedGlm(family=self.family, points=self.points, **keys)
+            method = MixedGlm(family=self.family, points=self.points)
+        method.against, method.contrast = self.against, self.contrast
         method.federation = self.federation
         return method
+
+
+# -- A logistic or Poisson one, by Newton's method on `fedsim.stats.mixed_glm`'s likelihood.
+#
+# As in lme4's glmer, the errors come from the curvature over all the parameters.
+
+MOST_PARAMETERS = 300
+ZERO = 1e-4  # a smaller deviation of the clients' effects on η is none
+
+
+@dataclass(kw_only=True)
+class MixedGlm(Newton):
+    family: FamilyName
+    points: int
+
+    def initial_state(self) -> Arrays:
+        check_counts(self.federation, self.family)
+        return super().initial_state()
+
+    def fitted(self, state: Arrays) -> Arrays:
+        """The fixed effects, and what a client needs to add its own."""
+        own = {"theta": state["point"], "to_z": self._to_z}
+        return linear_model(self._response, self.family, state["point"]) | own
+
+    def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
+        return {"log_likelihood": reply["saturated"] - reply["deviance"] / 2}
+
+    def estimates(self, state: Arrays) -> Fit:
+        federation, model = self.federation, self._model
+        assert isinstance(model, MixedLikelihood)
+        reply = federation.ask(self.request(state))
+        whole = self._fit(state, reply)
+        fixed = slice(len(fixed_terms(federation.schema)))
+        covariance = np.asarray(whole.covariance)[fixed, fixed]
+        fit = Fit(whole.terms[fixed], whole.estimates[fixed], covariance, ratio=model.family.ratio)
+        axes, lengths, _ = np.linalg.svd(model.factor(state["point"]))
+        factor = self._design["to_z"] @ (axes * np.where(lengths < ZERO, 0, lengths))
+        random, singular = random_statistics(self._response.units, factor), bool(lengths[-1] < ZERO)
+        fit.statistics = whole.statistics | self.metrics(state, reply) | random
+        fit.statistics |= {"singular": singular, "family": model.family.name, "points": self.points}
+        fit.statistics |= rows_used(federation)
+        fit.warnings = whole.warnings
+        fit.warnings += warnings_of_variances(federation, random["variances"], singular)
+        how = "Laplace's method" if self.points == 1 else f"quadrature at {self.points} points"
+        fit.title = f"{title_of(self._response)}, within a client, by {how}"
+        return fit
+
+    def check(self) -> None:
+        federation, schema = self.federation, self.federation.schema
+        effects = len(random_terms(schema))
+        if self.points > 1 and effects > 1:
+            raise InputError(
+                "Quadrature is for one random term. Leave strategy.points out, or keep one."
+            )
+        if schema.inputs + effects**2 > MOST_PARAMETERS:
+            raise InputError(
+                f"A mixed logistic or Poisson model takes about {MOST_PARAMETERS} parameters. "
+                "Use fewer columns, or fewer random terms."
+            )
+        if federation.population == federation.rows and schema.classes:
+            raise InputError("Each client has one row, so their variance can't be told. Use glm.")
+        Regression.check(self)
+
+    def _built_in(self) -> tuple[Likelihood, Response]:
+        response = Response(self.federation.schema, self.family)
+        return MixedLikelihood(response.family, self._to_z, self.points), response
+
+    def _about(self, phase: str, point: np.ndarray, step: np.ndarray | None = None) -> Request:
+        return Request(phase, {"theta": point, "to_z": self._to_z})
+
+    @property
+    def _to_z(self) -> np.ndarray:
+        """Without the row for y, which no random term uses."""
+        return self._design["to_z"][:-1]
+
+    @cached_property
+    def _design(self) -> Arrays:
+        with self.federation.channel.uncounted():
+            moments = self.federation.ask(Request("moments"))["moments"]
+        return design(self.federation.schema, moments, self.without)
+
+    @cached_property
+    def _left_out(self) -> np.ndarray:
+        """With the columns that have only a random effect."""
+        left_out, count = np.zeros(len(self._start), bool), self._layout.coefficients
+        left_out[self._layout.order[:count]] = ~self._design["kept"][-count:]
+        return left_out

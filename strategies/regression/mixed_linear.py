@@ -11,7 +11,6 @@ from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
@@ -22,7 +21,7 @@ from fedsim.stats.fit import Fit
 from fedsim.stats.moments import pack
 from fedsim.stats.roots import Aliased
 
-from .afterwards import Regression
+from .inference import Regression
 from .mixed_search import Profile, Steps, deviance, profile
 from .newton import IMPUTED, rows_used
 
@@ -50,7 +49,8 @@ def design(schema: Schema, moments: np.ndarray, without: np.ndarray | None) -> A
     moments = moments / moments[-2, -2]
     columns = np.eye(len(moments))[:, np.r_[schema.inputs, : schema.inputs]]  # as `all_terms`
     is_fixed = np.isin(all_terms(schema), fixed_terms(schema))
-    is_fixed[1:] &= True if without is None else ~without
+    if without is not None:
+        is_fixed[1:] &= ~without
     to_x, kept = _orthonormal(columns * is_fixed, moments)
     start = to_x @ (to_x.T @ moments[:, -1])
     residual = np.eye(len(moments))[-1] - start
@@ -95,25 +95,6 @@ CONVERGED = 1e-6  # the deviance can fall by less than this
 FEW_CLIENTS = 5
 
 
-def _estimates(
-    federation: Federation, state: Arrays, parameters: np.ndarray, freedom: int, reml: bool
-) -> Fit:
-    schema, steps = federation.schema, Steps(Profile.stored(state))
-    fit = _fixed_effects(schema, state, steps, parameters, freedom)
-    random = random_statistics(schema, np.sqrt(state["variance"]) * state["to_z"] @ state["factor"])
-    variances = random["variances"]
-    variances["residual"] = float(state["variance"]) * schema.target_scale**2
-    fit.title = f"Fixed effects on {schema.target}, by {'REML' if reml else 'maximum likelihood'}"
-    fit.statistics = {
-        **random,
-        "log_likelihood": log_likelihood(schema, state, freedom, reml),
-        "singular": not steps.lengths.all(),
-        "converged": bool(state["gain"] < CONVERGED),
-    } | rows_used(federation)
-    fit.warnings = _warnings(federation, state, steps, fit.table, variances)
-    return fit
-
-
 def log_likelihood(schema: Schema, state: Arrays, freedom: int, reml: bool) -> float:
     """REML's value depends on the columns' units, so it is given for the user's."""
     change = _to_user_units(schema, state["to_u"][:, :-1])[state["kept"]] / schema.target_scale
@@ -150,7 +131,8 @@ def random_statistics(schema: Schema, factor: np.ndarray) -> dict[str, Any]:
     """For the summary. `factor` gives a client's effects on the columns from standard normals."""
     terms = random_terms(schema)
     factor = _to_user_units(schema, factor)[[all_terms(schema).index(term) for term in terms]]
-    random, covariances = factor @ factor.T, dict[str, dict[str, float]]()
+    random = factor @ factor.T
+    covariances: dict[str, dict[str, float]] = {}
     for i, j in combinations(range(len(terms)), 2):
         covariances.setdefault(terms[i], {})[terms[j]] = float(random[i, j])
     variances = dict(zip(terms, np.diag(random).tolist(), strict=True))
@@ -186,15 +168,9 @@ def _undetermined(steps: Steps) -> bool:
     return bool(np.abs(np.linalg.eigvalsh(changes @ steps.at.hessian @ changes.T)).min() < 1e-7)
 
 
-def _warnings(
-    federation: Federation,
-    state: Arrays,
-    steps: Steps,
-    fixed: pd.DataFrame,
-    variances: dict[str, float],
-) -> list[str]:
+def _warnings(federation: Federation, state: Arrays, steps: Steps, fit: Fit) -> list[str]:
     warnings = []
-    if len(blank := fixed["term"][fixed["estimate"].isna()]):
+    if len(blank := np.array(fit.terms)[np.isnan(fit.estimates)]):
         warnings.append(
             "These columns are constant, or collinear with earlier ones, so they are left out and "
             f"have no estimate: {listed(blank, 10)}."
@@ -207,7 +183,8 @@ def _warnings(
         )
         warnings += warnings_of_variances(federation, {}, False)
     else:
-        warnings += warnings_of_variances(federation, variances, not steps.lengths.all())
+        variances, singular = fit.statistics["variances"], fit.statistics["singular"]
+        warnings += warnings_of_variances(federation, variances, singular)
     if federation.imputed:
         warnings.append(IMPUTED)
     if not state["gain"] < CONVERGED:
@@ -289,8 +266,23 @@ class LinearMixed(Regression):
         return {"log_likelihood": log_likelihood(schema, state, freedom, self.reml)}
 
     def estimates(self, state: Arrays) -> Fit:
-        parameters, freedom = self.fitted(state)["parameters"], self._freedom(state)
-        return _estimates(self.federation, state, parameters, freedom, self.reml)
+        federation, schema = self.federation, self.federation.schema
+        steps, freedom = Steps(Profile.stored(state)), self._freedom(state)
+        fit = _fixed_effects(schema, state, steps, self.fitted(state)["parameters"], freedom)
+        factor = np.sqrt(state["variance"]) * state["to_z"] @ state["factor"]
+        random = random_statistics(schema, factor)
+        random["variances"]["residual"] = float(state["variance"]) * schema.target_scale**2
+        how = "REML" if self.reml else "maximum likelihood"
+        fit.title = f"Fixed effects on {schema.target}, by {how}"
+        fit.statistics = {
+            **random,
+            "log_likelihood": log_likelihood(schema, state, freedom, self.reml),
+            "singular": not steps.lengths.all(),
+            "converged": bool(state["gain"] < CONVERGED),
+            **rows_used(federation),
+        }
+        fit.warnings = _warnings(federation, state, steps, fit)
+        return fit
 
     def _another(self) -> Self:
         return replace(self, reml=False)  # REML can't compare models with other fixed effects

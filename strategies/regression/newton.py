@@ -23,8 +23,8 @@ from fedsim.stats.fit import Fit
 from fedsim.stats.likelihood import Layout, Likelihood, Scored, named_likelihood
 from fedsim.stats.roots import Aliased
 
-from .afterwards import Regression
 from .by_row import Estimates, RowSystem, few_clusters
+from .inference import Regression
 from .weights import Errors, Weighing, check_errors, require_scores
 
 TOLERANCE = 1e-12  # on the relative gain in the likelihood
@@ -119,16 +119,15 @@ class Newton(Regression):
                 f"With by_row, {name} must have an intercept and no further parameters. Leave "
                 "by_row out, and give the derivatives by theta."
             )
-        if taken := self._further.keys() & {"intercept", *self.federation.schema.terms}:
+        if taken := self._further.keys() & {"intercept", *schema.terms}:
             raise InputError(f"{name}.start names {listed(taken)}, as a term is named. Rename it.")
 
     @cached_property
     def _weighing(self) -> Weighing:
         with self.federation.channel.uncounted():
             weighing = Weighing.of(self.federation, self.errors)
-        if self.against is not None and not (
-            weighing.errors == "model" and weighing.has_likelihood
-        ):
+        is_comparable = weighing.errors == "model" and weighing.has_likelihood
+        if self.against is not None and not is_comparable:
             raise InputError(NO_LIKELIHOOD)
         return weighing
 
@@ -211,8 +210,7 @@ class Newton(Regression):
     @cached_property
     def _aliased(self) -> Aliased:
         """They are judged with rows that weigh alike."""
-        request = self._about("train", self._start)
-        request = replace(request, options={"even": True})
+        request = replace(self._about("train", self._start), options={"even": True})
         inputs = self.federation.schema.inputs
         every = Aliased(np.ones(inputs, bool), np.eye(inputs))
         with self.federation.channel.uncounted():
@@ -264,9 +262,8 @@ class Newton(Regression):
             return max(np.sqrt(squares), np.abs(step[count:]).max(initial=0)) / longest
 
         moves = np.arange(len(step)) < count
-        alone = self._inverse(reply["curvature"] * np.outer(moves, moves)) @ (
-            reply["gradient"] * moves
-        )
+        inverse = self._inverse(reply["curvature"] * np.outer(moves, moves))
+        alone = inverse @ (reply["gradient"] * moves)
         step = alone if length(alone) > 1 else step
         return step / max(1, length(step))
 
@@ -277,7 +274,8 @@ class Newton(Regression):
             return self._inverse(reply["curvature"])
         request = replace(self._about("sandwich", state["point"]), options={"errors": errors})
         sums = self.federation.ask(request).sums
-        statistics |= {"deviance": sums["deviance"]} if "deviance" in sums else {}
+        if "deviance" in sums:
+            statistics["deviance"] = sums["deviance"]
         bread = self._inverse(sums["information"])
         if errors == "model":
             return bread

@@ -18,7 +18,6 @@ from fedsim.base.settings import Name, Names
 from fedsim.data.schema import Schema
 from fedsim.data.statistics import Description
 from fedsim.method.declaration import Declaration
-from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report, Strategy
 from fedsim.participation import All
 from fedsim.privacy.settings import PrivateForm, Statistic
@@ -188,7 +187,7 @@ def last_newton_step(
     }
 
 
-# -- A private regression's tables, in the layout of the plain one's.
+# -- The rounds, and the tables in the layout of the plain fit's.
 
 HIDDEN = (
     "the noise hides some combination of the terms, and the estimates may be far off. Use fewer "
@@ -200,37 +199,6 @@ UNSETTLED = (
     "one class is very rare, or the terms nearly separate the classes. Use fewer terms, more rows "
     "or a larger privacy.epsilon."
 )
-
-
-def private_report(
-    federation: Federation,
-    response: Response,
-    parameters: np.ndarray,
-    covariance: np.ndarray,
-    *,
-    clear: bool,
-    converged: bool,
-) -> Report:
-    """`covariance` is that of the model's parameters."""
-    schema = federation.schema
-    kept = slice(0 if schema.has_intercept else 1, None)
-    terms = ["intercept", *schema.terms][kept]
-    matrix = to_terms(schema)[kept]
-    covariance, warnings = matrix @ covariance @ matrix.T, []
-    if not (clear and converged):
-        covariance[:] = np.nan
-        warnings.append(f"There are no intervals, as {UNSETTLED if clear else HIDDEN}")
-    estimates = schema.coefficients(parameters[None])[0, kept]
-    statistics = {"family": response.family.name, "errors": "model", "converged": converged}
-    statistics |= {"intervals_withheld": bool(warnings)} | rows_used(federation)
-    fit = Fit(terms, estimates, covariance, None, response.family.ratio, statistics, warnings)
-    title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
-    fit.title = title
-    return Report(**fit.report())
-
-
-# -- The rounds.
-
 MOST_COLUMNS = 200  # each row's terms have half the square of this many numbers
 PASSES, STEPS = 2, 6
 LINEAR = (
@@ -304,9 +272,8 @@ class PrivateGlm(Strategy):
         is_linear = phase == "residuals"
         squares, noise = self._sum(reply, phase, "curvature", radius**2 / (1 if is_linear else 4))
         curvature = NoisyMatrix.of(unpacked(squares), noise)
-        gradient, noise = self._sum(
-            reply, phase, "gradient", radius * (RESIDUAL if is_linear else 1)
-        )
+        bound = radius * RESIDUAL if is_linear else radius
+        gradient, noise = self._sum(reply, phase, "gradient", bound)
         if self.finished(state):
             return state | last_newton_step(state, gradient, noise, curvature, is_linear)
         return state | self._cautious_step(state, gradient, noise, curvature)
@@ -319,15 +286,23 @@ class PrivateGlm(Strategy):
         return {"parameters": matrix @ state["basis"] @ state["point"] + shift}
 
     def report(self, state: Arrays) -> Report:
-        matrix = self._box.to_parameters()[0] @ state["basis"]
-        return private_report(
-            self.federation,
-            Response(self.federation.schema, self.family),
-            self.fitted(state)["parameters"],
-            matrix @ state["covariance"] @ matrix.T,
-            clear=bool(state["clear"]),
-            converged=bool(state["converged"]),
-        )
+        schema = self.federation.schema
+        response = Response(schema, self.family)
+        kept = slice(0 if schema.has_intercept else 1, None)
+        to_parameters = self._box.to_parameters()[0] @ state["basis"]
+        change = to_terms(schema)[kept]
+        covariance = change @ (to_parameters @ state["covariance"] @ to_parameters.T) @ change.T
+        converged, warnings = bool(state["converged"]), []
+        if not (state["clear"] and converged):
+            covariance[:] = np.nan
+            warnings.append(f"There are no intervals, as {UNSETTLED if state['clear'] else HIDDEN}")
+        terms = ["intercept", *schema.terms][kept]
+        estimates = schema.coefficients(self.fitted(state)["parameters"][None])[0, kept]
+        statistics = {"family": response.family.name, "errors": "model", "converged": converged}
+        statistics |= {"intervals_withheld": bool(warnings)} | rows_used(self.federation)
+        fit = Fit(terms, estimates, covariance, None, response.family.ratio, statistics, warnings)
+        fit.title = f"{title_of(response)}, of complete rows, with errors that allow for the noise"
+        return Report(**fit.report())
 
     @cached_property
     def _box(self) -> Box:
