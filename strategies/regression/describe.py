@@ -239,7 +239,9 @@ class Describe(Strategy):
             if known and not _is_category(levels, center, sums[f"counts{number}"].T):
                 std = np.sqrt(sums[f"moments{number}"][0, 1] / known) or 1e-9
                 grids.append((name, center - REACH * std, 2 * REACH * std / BINS))
-        if grids and self.federation.deployed:
+        if not grids:
+            return {}
+        if self.federation.deployed:
             counts = self._sums("histograms", grids=json.dumps(grids))[1]
             return {
                 name: _read_off(_merged(counts[f"histogram{number}"], places), low, width)

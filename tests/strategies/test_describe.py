@@ -6,6 +6,7 @@ import pytest
 
 from fedsim.cli import main
 from fedsim.cluster import grid
+from tests.support.hospitals import Hospitals
 from tests.support.sites import Wire, configure, founded
 
 
@@ -91,6 +92,18 @@ def test_a_site_that_keeps_its_clients_to_itself_is_one_column(describe, tmp_pat
     configure(wire.cluster.bundle("a"), allow_rows=True)
     wire.restart("a")
     pd.testing.assert_frame_equal(describe(None, *words), describe(table))
+
+
+def test_sites_describe_groups_by_categories_alone(describe, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    levels = {"y": ["no", "yes"], "arm": ["drug", "placebo"], "sex": ["F", "M"]}
+    table = pd.DataFrame({name: rng.choice(each, 600) for name, each in levels.items()})
+    sites = {"a": table[:200], "b": table[200:400], "c": table[400:]}
+    hospitals = Hospitals(tmp_path, sites, monkeypatch)
+    found = describe(None, *hospitals.words(), "data.formula=y ~ arm + sex", "strategy.by=arm")
+    counts = found.loc["sex"].reset_index().pivot(index="level", columns="group", values="count")
+    expected = pd.crosstab(table["sex"], table["arm"])
+    assert counts[levels["arm"]].to_dict() == expected.to_dict()
 
 
 @pytest.mark.parametrize(
