@@ -146,8 +146,6 @@ def keep_own_results(
 # -- The client.
 
 DWARFED = 0.01  # a range, in an encoded column
-
-
 PHASES = ["train", "moments", "magnified", "own_moments", "spread", "posterior", "members"]
 PHASES += ["certainty", "information", "not_counts"]
 
@@ -220,8 +218,11 @@ class FedEmClient(Client):
 
     def answer(self, request: Request, cohort: Cohort) -> Reply:
         # Here, as a phase sees only a chunk of the clients.
-        if request.phase == "members" and request.options["final"] and len(cohort):
-            self._keep_own_results(request, cohort)
+        is_final = request.phase == "members" and request.options["final"]
+        if is_final and self.site.keep is not None and len(cohort):
+            posterior = super().answer(replace(request, phase="posterior"), cohort)["posterior"]
+            theta = request["theta"][0, request["order"]]
+            keep_own_results(self.site, self._response.units, cohort, posterior, theta)
         return super().answer(request, cohort)
 
     def certainty(self, request: Request, cohort: Cohort) -> Reply:
@@ -235,9 +236,10 @@ class FedEmClient(Client):
         theta, posterior = request["theta"][0, :size], self._posterior(request, cohort)[0][0, :size]
         variance = request["variance"][0, :size] if self._gaussian else np.ones(size)
         fit = theta, variance, posterior, request["basis"]
-        source: GaussianClients | Design
-        if not (self._gaussian and (sums := (source := self._clients(cohort)).information(*fit))):
-            sums = (source := self._design(cohort)).information(*fit)
+        source = self._clients(cohort) if self._gaussian else self._design(cohort)
+        if (sums := source.information(*fit)) is None:  # the moments have too few digits
+            source = self._design(cohort)
+            sums = source.information(*fit)
         # How evenly a group's clients share what is known in each of the request's directions.
         known = np.stack(list(map(source.curvatures, theta, request["directions"])))
         shares = known * posterior[:, None]
@@ -267,8 +269,8 @@ class FedEmClient(Client):
             response.family, request[GROUPS], weights, rows.x, response.offset(rows)
         )
         # They are scored as the one input of a model that passes it on.
-        identity = LinearModel(replace(self.site.schema, shape=[1]), "cpu"), np.array([1.0, 0.0])
-        return score_clients(*identity, replace(rows, x=outputs), request, groups)
+        model, identity = LinearModel(replace(self.site.schema, shape=[1]), "cpu"), np.r_[1.0, 0.0]
+        return score_clients(model, identity, replace(rows, x=outputs), request, groups)
 
     def numbers_per_client(self, request: Request) -> int:
         components = request["weights"].size if "weights" in request.arrays else 1
@@ -289,13 +291,6 @@ class FedEmClient(Client):
         ranges = np.maximum.reduceat(x, firsts) - np.minimum.reduceat(x, firsts)
         return np.count_nonzero((ranges > 0) & (ranges < DWARFED), axis=0)
 
-    def _keep_own_results(self, request: Request, cohort: Cohort) -> None:
-        if self.site.keep is None:
-            return
-        posterior = super().answer(replace(request, phase="posterior"), cohort)["posterior"]
-        theta = request["theta"][0, request["order"]]
-        keep_own_results(self.site, self._response.units, cohort, posterior, theta)
-
     def _posterior(self, request: Request, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """w, as (starts, components, clients), and log-likelihoods, as (starts, clients)."""
         if self._gaussian:
@@ -311,7 +306,10 @@ class FedEmClient(Client):
         return weights
 
     def _clients(self, cohort: Cohort) -> GaussianClients:
-        return GaussianClients(cohort.sizes, self._moments(cohort), lambda: self._roots(cohort))
+        first, last = cohort.index[0], cohort.index[-1]
+        neighbours = last - first + 1 == len(cohort)  # whose moments need no copy
+        moments = self._all_moments[slice(first, last + 1) if neighbours else cohort.index]
+        return GaussianClients(cohort.sizes, moments, lambda: self._roots(cohort))
 
     @property
     def _precision(self) -> dict[str, int]:
@@ -331,11 +329,6 @@ class FedEmClient(Client):
 
     def _roots(self, cohort: Cohort) -> np.ndarray:
         return np.triu(unpack(self._all_roots[cohort.index]))
-
-    def _moments(self, cohort: Cohort) -> np.ndarray:
-        first, last = cohort.index[0], cohort.index[-1]
-        neighbours = last - first + 1 == len(cohort)
-        return self._all_moments[slice(first, last + 1) if neighbours else cohort.index]
 
     @cached_property
     def _all_moments(self) -> np.ndarray:

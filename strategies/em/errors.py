@@ -80,8 +80,9 @@ class Information:
         mean = reply["score"] / clients  # it is 0 at the peak, but for the weights' part
         scatter = reply["outer"] - clients * np.multiply.outer(mean, mean)
         even = reply["shares"] ** 2 / np.maximum(reply["squares"], 1e-300)
-        spread = reply["complete"], scatter, even
-        return cls(fit, filled, directions, basis, score, values, vectors, *spread)
+        return cls(
+            fit, filled, directions, basis, score, values, vectors, reply["complete"], scatter, even
+        )
 
     @property
     def curved(self) -> np.ndarray:

@@ -5,7 +5,6 @@ From the clients' sums Σ_j w_jk M_j, which hold A_k = Σ w_jk XᵀX and b_k = �
     θ_k = A_k⁻¹ b_k        σ_k² = Σ_j w_jk rss_jk / Σ_j w_jk n_j        π_k = Σ_j w_jk / m
 
 The paper fixes σ and π, and starts near the truth. We learn them, and search over many starts.
-Binary and count targets have their M-step in fedem_newton.py.
 """
 
 from dataclasses import dataclass, replace
@@ -22,16 +21,15 @@ from fedsim.stats.families import GROUPS, PRIOR
 from fedsim.stats.moments import inverse, least_squares, rank, unpack
 from fedsim.stats.roots import FAINT
 
-from . import report
 from .errors import Information
 from .regressions import (
-    ASK,
     ROUGH_VARIANCE,
     EmSettings,
     Regressions,
     StoredMoments,
     null_directions,
 )
+from .report import error_of, report
 from .search import IMPROVEMENT, Search
 from .starts import EMPTY, Fits, Starts, tie
 
@@ -100,7 +98,7 @@ def newton_finish(method: EmSettings, fit: Fits) -> Fits:
     return fit
 
 
-# -- The M-step of federated EM for mixtures of regressions (Tao, Chandak, Kulkarni 2024).
+# -- The method, with the M-step of a gaussian mixture.
 
 MOST_SUMS = 2**26  # numbers in a reply
 MOST_MOMENTS = 2**30  # numbers that the clients keep
@@ -129,7 +127,7 @@ class FedEm(EmSettings):
 
         theta[used] = solved.theta
         if self.learn_weights:
-            weights = fits.shares(reply["members"], self.federation.population)
+            weights = fits.shares(members, self.federation.population)
         collapsed = np.zeros_like(used)
         if self.sigma is None:
             variance[used] = solved.variance
@@ -142,7 +140,7 @@ class FedEm(EmSettings):
 
     def request(self, state: Arrays) -> Request:
         if self.exchange == "once":
-            return ASK
+            return Request("own_moments")
         return Request("train", self.search(state).running.mixtures())
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:
@@ -211,10 +209,16 @@ class FedEm(EmSettings):
         return best.mixtures() | shared | self.response.mark
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
-        return report.progress(self.search(state))
+        search = self.search(state)
+        best = search.best
+        return {
+            "log_likelihood": search.in_user_units(best.log_likelihood)[0],
+            "components": best.size[0],
+            "starts_running": len(search.running),
+        } | error_of(self.federation, best.theta[0, : best.size[0]])
 
     def report(self, state: Arrays) -> Report:
-        return report.report(self.search(state))
+        return report(self.search(state))
 
     def _check_counts(self) -> None:
         if rows := int(self.federation.ask(Request("not_counts"))["rows"]):

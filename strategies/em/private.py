@@ -5,7 +5,6 @@ components, merges them halfway, and gives a weighted mean of the later rounds' 
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -212,12 +211,13 @@ class Step:
         weight = 1 + (1 - trust) * prior.mean(axis=0) + trust * weights[:, 0] / members
         rate = STRETCH * self.usual_bound / (members * np.clip(weight, 0.4, 2))
 
-        slopes, steps = gradients * rate[:, None], gradients * rate[:, None]
+        slopes = gradients * rate[:, None]
+        steps = slopes.copy()
         jitter = width * (noise[3] * rate) ** 2  # the noise's part in the squared step
-        for k in range(len(old)) if self.shares[-1] else ():
-            unit = self.gram_bound / members[k]
-            inverse = np.linalg.inv(repaired(grams[k] * unit, noise[4] * unit))
-            steps[k], jitter[k] = inverse @ slopes[k], jitter[k] * np.trace(inverse) / width
+        if self.shares[-1]:  # the clients have sent XᵀX
+            for k, unit in enumerate(self.gram_bound / members):
+                inverse = np.linalg.inv(repaired(grams[k] * unit, noise[4] * unit))
+                steps[k], jitter[k] = inverse @ slopes[k], jitter[k] * np.trace(inverse) / width
         length = np.vecdot(steps, slopes)  # squared, and in σ, which no true step passes
         steps /= np.sqrt(np.maximum(length, 1))[:, None]
         gain = np.clip(length - jitter, 0, 1)
@@ -274,19 +274,15 @@ def report(federation: Federation, fitted: Arrays) -> Report:
         | error_of(federation, fitted["theta"]),
         files={"coefficients.csv": table},
         shown={title: overview} | regressions,
-        warnings=list(_warnings(counts, noise)),
+        warnings=[
+            f"Component {number} has too few clients to be told from the noise, so its "
+            "coefficients mean little. Use fewer components, or a larger privacy.epsilon."
+            for number in numbers[counts < max(2.5 * noise, 1)]
+        ],
     )
 
 
-def _warnings(counts: np.ndarray, noise: float) -> Iterator[str]:
-    for k in np.flatnonzero(counts < max(2.5 * noise, 1)):
-        yield (
-            f"Component {k + 1} has too few clients to be told from the noise, so its coefficients "
-            "mean little. Use fewer components, or a larger privacy.epsilon."
-        )
-
-
-# -- Federated EM that protects clients, for mixtures of linear regressions.
+# -- The method.
 
 ROUNDS = Statistic(TRAIN, "sums", 1.0, 1 - MAGNITUDES.share - POOLED.share - MEMBERS.share)
 FEWEST_ROUNDS = 4

@@ -1,5 +1,4 @@
-"""Each component's weighted least squares: from the round's sums, or where those have too few
-digits, from a second question to the clients."""
+"""What EM's M-step, search and report all build on: its config keys, and its regressions."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,9 +18,43 @@ from fedsim.stats.moments import cancels, pack, rank, ranked_least_squares, unpa
 
 from .starts import EMPTY, Fits
 
-# -- `exchange=once`: the server holds every client's moments, and answers the search's questions.
 
-ASK = Request("own_moments")
+@dataclass(kw_only=True)
+class EmSettings(Strategy):
+    components: Count | Literal["auto"]
+    max_components: Count
+    starts: Count
+    patience: Whole
+    tolerance: NonNegative
+    learn_weights: bool
+    sigma: Positive | None
+    start_radius: NonNegative | None
+    family: FamilyName = "auto"
+    exchange: Literal["rounds", "once"] = "rounds"
+    errors: Literal["cluster", "model"] | None = None  # a stored run that lacks it has the model's
+
+    @property
+    def response(self) -> Response:
+        return Response(self.federation.schema, self.family)
+
+    @property
+    def gaussian(self) -> bool:
+        return self.response.family.name == "gaussian"
+
+    @property
+    def learns_noise(self) -> bool:
+        return self.gaussian and self.sigma is None
+
+    def candidates(self) -> list[int]:
+        """The numbers of components to try."""
+        if self.start_radius is not None:
+            return [len(self.federation.truth["theta"])]
+        if self.components == "auto":
+            return list(range(1, min(self.max_components, self.federation.population) + 1))
+        return [self.components]
+
+
+# -- `exchange=once`: the server holds every client's moments, and answers the search's questions.
 
 
 @dataclass(frozen=True)
@@ -59,7 +92,9 @@ class StoredMoments:
         return Reply(clients.sums(fits, posterior, log_likelihood))
 
 
-# -- Each component's weighted least squares: from the round's sums, or where those have too few.
+# -- Each component's weighted least squares.
+#
+# It comes from the round's sums, or where those have too few digits, from a second question.
 
 ROUGH_VARIANCE = 1e-10  # as a share of the target's: the least that the round's sums can tell
 
@@ -134,41 +169,3 @@ def null_directions(federation: Federation, pooled: np.ndarray) -> np.ndarray:
     root, errors = ask_roots(federation, Fits.one(len(gram)), pooled[None], np.array([True]))
     directions = roots.Directions.of(root[0, :, :-1], errors[0, :-1])
     return directions.right[:, ~directions.real]
-
-
-# -- The config keys of federated EM, which its M-step, its search and its report all read.
-
-
-@dataclass(kw_only=True)
-class EmSettings(Strategy):
-    components: Count | Literal["auto"]
-    max_components: Count
-    starts: Count
-    patience: Whole
-    tolerance: NonNegative
-    learn_weights: bool
-    sigma: Positive | None
-    start_radius: NonNegative | None
-    family: FamilyName = "auto"
-    exchange: Literal["rounds", "once"] = "rounds"
-    errors: Literal["cluster", "model"] | None = None  # a stored run that lacks it has the model's
-
-    @property
-    def response(self) -> Response:
-        return Response(self.federation.schema, self.family)
-
-    @property
-    def gaussian(self) -> bool:
-        return self.response.family.name == "gaussian"
-
-    @property
-    def learns_noise(self) -> bool:
-        return self.gaussian and self.sigma is None
-
-    def candidates(self) -> list[int]:
-        """The numbers of components to try."""
-        if self.start_radius is not None:
-            return [len(self.federation.truth["theta"])]
-        if self.components == "auto":
-            return list(range(1, min(self.max_components, self.federation.population) + 1))
-        return [self.components]

@@ -264,15 +264,6 @@ class Members:
 # -- The whole report, with its warnings.
 
 
-def progress(search: Search) -> dict[str, float]:
-    best = search.best
-    return {
-        "log_likelihood": search.in_user_units(best.log_likelihood)[0],
-        "components": best.size[0],
-        "starts_running": len(search.running),
-    } | error_of(search.method.federation, best.theta[0, : best.size[0]])
-
-
 def report(search: Search) -> Report:
     federation, best = search.method.federation, search.best
     schema, size = search.method.response.units, int(best.size[0])

@@ -146,9 +146,8 @@ class Search:
         overtaken = (fits.log_likelihood + tie(lead) < lead) & (hope < lead + IMPROVEMENT)
         # Too many components creep upwards for thousands of rounds, and BIC won't choose them.
         best_case = self.bic(fits.log_likelihood + 3 * HORIZON * gain, fits.size)
-        outranked = (fits.size != best.size) & (
-            best_case > self.bic(best.log_likelihood, best.size)
-        )
+        to_beat = self.bic(best.log_likelihood, best.size)
+        outranked = (fits.size != best.size) & (best_case > to_beat)
         given_up = (outranked | ~fits.sound) & (fits.age >= GRACE)
         return overtaken & (fits.age >= YOUNGEST), given_up
 
@@ -158,9 +157,8 @@ class Search:
         method, running, waves = self.method, self.running, self.waves.copy()
         for size in sizes:
             waves[size] += 1
-            theta, variance, weights = self._draw(
-                size, method.federation.rng("starts", size, waves[size])
-            )
+            rng = method.federation.rng("starts", size, waves[size])
+            theta, variance, weights = self._draw(size, rng)
             if self.careful:
                 # A client with extreme columns pins any component in which it has the least
                 # share. With little variance, the first E-step gives each client to just one.

@@ -224,9 +224,11 @@ def beaten_starts(fits: Fits, gain: np.ndarray) -> np.ndarray:
     for size, age in set(zip(fits.size[judged].tolist(), fits.age[judged].tolist(), strict=True)):
         wave = np.flatnonzero((fits.size == size) & (fits.age == age))
         ranked = wave[_best_first(promise[wave])]
+        survivors = 1
         if age < ALONE_AFTER:
             ranked = ranked[np.argsort(~fits.sound[ranked], kind="stable")]
-        lost[ranked[-(-len(wave) // 2) if age < ALONE_AFTER else 1 :]] = True
+            survivors = (len(wave) + 1) // 2
+        lost[ranked[survivors:]] = True
     return lost
 
 

@@ -37,7 +37,7 @@ class Ifca(Strategy):
             return state
         step = reply["delta"] / np.maximum(reply["rows"], 1)[..., None]
         # A few clients can't judge the restarts, so earlier rounds stand in for the absent rows.
-        absent = 1 - reply["weight"] / self.federation.sizes["train"].sum()
+        absent = 1 - reply["weight"] / self.federation.rows
         totals = {name: absent * state[name] + reply[name] for name in ("losses", "rows")}
         return {"theta": state["theta"] + step, **totals}
 

@@ -51,6 +51,15 @@ class PersonalSettings(Strategy):
                 )
         return np.unique(names.get_indexer(self.targets)) if self.targets else np.arange(len(names))
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """Of the clients that train."""
+        return self.federation.sizes["train"][: self.federation.population]
+
+    def alone(self, targets: np.ndarray) -> np.ndarray:
+        """For each target, a row of weights that are all on itself."""
+        return 1.0 * (targets[:, None] == np.arange(self.federation.population))
+
     def with_own(self, shared: np.ndarray, own: np.ndarray) -> Arrays:
         """A client that is no target gets the global model."""
         personal = np.tile(shared, (self.federation.population, 1))
@@ -58,7 +67,7 @@ class PersonalSettings(Strategy):
         return {"parameters": shared, "personal": personal}
 
 
-# -- The learner.
+# -- Mixing losses.
 
 POOLED = (0.0, 0.25, 0.5, 0.75)
 OWN, FROM_SCRATCH = -1, -2  # in place of a proposal: the target alone, from the global model or not
@@ -86,10 +95,9 @@ class SgdLearner:
         shuffled = federation.rng("validated").permutation(method.target_ids)
         clients = np.sort(shuffled[: min(room, MOST_VALIDATED)])
         proposed = method.propose(0, {number: clients for number in branches if number >= 0})
-        proposed[OWN] = self._alone(clients)
-        state = self._start_models(
-            clients, np.concatenate([proposed[number] for number in branches])
-        )
+        proposed[OWN] = method.alone(clients)
+        weights = np.concatenate([proposed[number] for number in branches])
+        state = self._start_models(clients, weights)
         with console.working("Choosing the weights on validation rows") as tick:
             for round_ in range(1, federation.rounds + 1):
                 tick(round_ / federation.rounds)
@@ -111,7 +119,7 @@ class SgdLearner:
         self, chosen: np.ndarray, proposed: np.ndarray, overall: np.ndarray
     ) -> Arrays:
         targets, alone = self.method.target_ids, self.recipes["proposal"].to_numpy()[chosen] < 0
-        weights = np.where(alone[:, None], self._alone(targets), proposed)
+        weights = np.where(alone[:, None], self.method.alone(targets), proposed)
         return self._start_models(targets, weights) | {"chosen": chosen, "proposed": proposed}
 
     def request(self, state: Arrays, fold: int = -1) -> Request:
@@ -147,16 +155,76 @@ class SgdLearner:
                 "Name some clients in strategy.targets, or use a smaller model."
             )
 
-    def _alone(self, clients: np.ndarray) -> np.ndarray:
-        return 1.0 * (clients[:, None] == np.arange(self.federation.population))
-
     def _start_models(self, clients: np.ndarray, branches: np.ndarray) -> Arrays:
-        federation = self.federation
-        sizes = federation.sizes["train"][: federation.population]
-        weights = np.concatenate([[sizes / sizes.sum()], self._alone(clients), branches])
+        federation, sizes = self.federation, self.method.sizes
+        weights = np.concatenate([[sizes / sizes.sum()], self.method.alone(clients), branches])
         return {
             "weights": weights,
             "models": np.tile(federation.model.initial, (len(weights), 1)),
             "unbranched": np.array(1 + len(clients)),
             "warm_rounds": np.array(int(self.method.warm_share * federation.rounds)),
         }
+
+
+# -- Mixing parameters, and not losses. This form of Q-aggregation is ours.
+#
+# The warm rounds are FedAvg's. After them each client k trains only its own model θ_k, and then
+#
+#     θ_t ← Σ_k ω_tk θ_k
+#
+# So a client gets and sends one model a round, but no model minimises the paper's weighted loss.
+
+
+class MixingLearner:
+    """It has one recipe, as a search would cost many times the training."""
+
+    def __init__(self, method: PersonalSettings) -> None:
+        self.method, self.federation = method, method.federation
+        self.recipes = pd.DataFrame({"proposal": [0], "pooled": [0.0]})
+
+    def initial_state(
+        self, chosen: np.ndarray, proposed: np.ndarray, overall: np.ndarray
+    ) -> Arrays:
+        federation = self.federation
+        return {
+            "models": np.tile(federation.model.initial, (1 + federation.population, 1)),
+            "warm_rounds": np.array(int(self.method.warm_share * federation.rounds)),
+            "chosen": chosen,
+            "proposed": proposed,
+        }
+
+    def request(self, state: Arrays) -> Request:
+        if state["warm_rounds"]:
+            models, weights = state["models"][:1], self._everyone[:, None]
+        else:
+            models, weights = state["models"][1:], np.eye(self.federation.population)
+        return Request("train", {"models": models}, {"weights": weights}, {OWN_MODELS: True})
+
+    def update(self, state: Arrays, reply: Reply) -> Arrays:
+        models, targets = state["models"].copy(), self.method.target_ids
+        if state["warm_rounds"]:
+            models[:] = models[0] + reply["update"]
+        else:
+            trained = models[1:] + reply["update"]
+            models[:] = self._everyone.astype(trained.dtype) @ trained
+            models[1 + targets] = state["proposed"].astype(trained.dtype) @ trained
+        return {"models": models, "warm_rounds": np.maximum(state["warm_rounds"] - 1, 0)}
+
+    def models(self, state: Arrays) -> tuple[np.ndarray, None, np.ndarray]:
+        """The global model, no local ones, and the targets' personal ones."""
+        return state["models"][0], None, state["models"][1 + self.method.target_ids]
+
+    def shares(self, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        none = np.zeros(len(self.method.target_ids))
+        return none, none
+
+    def check(self) -> None:
+        if self.federation.population * self.federation.model.size > MOST_NUMBERS:
+            raise InputError(
+                f"The clients' models would hold more than {MOST_NUMBERS:,} numbers. "
+                "Use fewer clients, or a smaller model."
+            )
+
+    @property
+    def _everyone(self) -> np.ndarray:
+        return self.method.sizes / self.method.sizes.sum()

@@ -20,7 +20,7 @@ from fedsim.base.settings import Count, NonNegative, Positive
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Request
 
-from .mixing import MixingLearner
+from .learners import MixingLearner
 from .weighted import Learner, Personal
 
 # -- Convex quadratic programs over the simplex, by an active-set method.
@@ -37,10 +37,10 @@ def minimise_on_simplex(
     """
     diagonal = gram.diagonal()
     scale = max(diagonal.max(), 1e-100)
-    support = (
-        np.flatnonzero(start) if start is not None else np.atleast_1d(np.argmin(diagonal + linear))
-    )
-    weights = np.ones(1) if start is None else start[support]
+    if start is None:
+        support, weights = np.array([np.argmin(diagonal + linear)]), np.ones(1)
+    else:
+        support, weights = np.flatnonzero(start), start[start != 0]
     best = np.inf
     while True:
         support, weights = _descend(gram, linear, support, weights, 1e-13 * scale)
@@ -175,7 +175,7 @@ class Qagg(Personal):
     def _pooled_scales(self) -> tuple[np.ndarray, np.ndarray]:
         """With these, x as a whole has variance 1, and so has y."""
         federation = self.federation
-        sums, rows = federation.ask(Request("spread")), federation.sizes["train"].sum()
+        sums, rows = federation.ask(Request("spread")), federation.rows
         center = sums["sum"] / rows
         variance = np.maximum(sums["squares"] / rows - center**2, 0)
         variance[: federation.schema.inputs] = variance[: federation.schema.inputs].sum()
@@ -203,7 +203,7 @@ class Qagg(Personal):
             "bytes_from_each_client": 8 * size,
             "bytes_to_each_target": 8 * size * federation.population,
         }
-        values = federation.sizes["train"][: federation.population] * (federation.schema.inputs + 1)
+        values = self.sizes * (federation.schema.inputs + 1)
         if exposed := np.count_nonzero(values < size):
             report.warnings.append(
                 f"{exposed:,} clients have fewer values (rows × columns) than the {size:,} numbers "

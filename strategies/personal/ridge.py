@@ -123,14 +123,12 @@ class RidgeLearner:
                 tested = clients[held[clients, -3] > 0]
                 if not len(tested):
                     continue
-                proposed = method.propose(
-                    fold, dict.fromkeys(range(len(method.proposals())), tested)
-                )
+                wanted = dict.fromkeys(range(len(method.proposals())), tested)
+                proposed = method.propose(fold, wanted)
                 means, everyone = _mean_moments(kept)
                 trace = _trace(means, everyone)
-                mixed = np.stack(
-                    [*(proposed[p] @ means for p in sorted(proposed)), 0 * kept[tested]], 1
-                )
+                each = [proposed[number] @ means for number in sorted(proposed)]
+                mixed = np.stack([*each, 0 * kept[tested]], 1)  # the last is for proposal −1
                 for t, own_mixes in zip(tested, mixed, strict=True):
                     mix = _mix(kept[t], own_mixes[mixes["proposal"]], everyone, mixes)
                     theta = _solve(mix.repeat(len(self._ridges), axis=0), ridges, trace)
@@ -190,9 +188,8 @@ class RidgeLearner:
             name: values.to_numpy()[state["chosen"]] for name, values in self.recipes.items()
         }
         trace = _trace(means, everyone)
-        theta = _solve(
-            _mix(own, state["proposed"] @ means, everyone, columns), columns["ridge"], trace
-        )
+        mixed = _mix(own, state["proposed"] @ means, everyone, columns)
+        theta = _solve(mixed, columns["ridge"], trace)
         shared_ridge, own_ridge = state["baseline_ridges"]
         models = [
             _solve(everyone[None], shared_ridge, trace),
@@ -301,9 +298,8 @@ def _solve(moments: np.ndarray, ridge: np.ndarray, trace: float) -> np.ndarray:
         return solve_by_elimination(moments, ridge + trace, 1 + trace)
     matrices = unpack(moments)
     slopes = np.arange(matrices.shape[1] - 2)
-    matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + trace * (
-        1 + matrices[:, slopes, slopes]
-    )
+    diagonal = matrices[:, slopes, slopes]
+    matrices[:, slopes, slopes] += np.reshape(ridge, (-1, 1)) + trace * (1 + diagonal)
     return np.linalg.solve(matrices[:, :-1, :-1], matrices[:, :-1, -1:])[..., 0]
 
 

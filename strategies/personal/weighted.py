@@ -20,8 +20,7 @@ from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Reply, Request
 
-from .learners import PersonalSettings, SgdLearner
-from .mixing import MixingLearner
+from .learners import MixingLearner, PersonalSettings, SgdLearner
 from .ridge import RidgeLearner
 
 # -- Whom each client learned from, and what it gained.
@@ -32,8 +31,7 @@ MOST_PAIRS = 10**6  # past this many, the weight spread over everyone is one row
 
 
 def report(method: PersonalSettings, learner: Learner, state: Arrays) -> Report:
-    federation, targets = method.federation, method.target_ids
-    sizes = federation.sizes["train"][: federation.population]
+    federation, targets, sizes = method.federation, method.target_ids, method.sizes
     own, pooled = learner.shares(state)
     direct = (1 - own - pooled).clip(0)[:, None] * state["proposed"]
     direct[np.arange(len(targets)), targets] += own
@@ -215,8 +213,7 @@ class FineTune(Personal):
         return [{}]
 
     def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        everyone = np.arange(self.federation.population)
-        return {number: 1.0 * (targets[:, None] == everyone) for number, targets in wanted.items()}
+        return {number: self.alone(targets) for number, targets in wanted.items()}
 
 
 @dataclass(kw_only=True)
@@ -227,9 +224,7 @@ class Oracle(Personal):
         return [{}]
 
     def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        population = self.federation.population
-        labels = self.federation.truth["labels"][:population]
-        sizes = self.federation.sizes["train"][:population]
+        labels, sizes = self.federation.truth["labels"][: self.federation.population], self.sizes
         peers = {
             number: (labels[targets, None] == labels) * sizes for number, targets in wanted.items()
         }

@@ -30,7 +30,9 @@ class DpSgd(MayAdapt, Optimiser):
     def step(
         self, x: np.ndarray, total: np.ndarray, weight: float, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        m = self.momentum * memory.get("m", 0) + total / weight if self.momentum else total / weight
+        m = total / weight
+        if self.momentum:
+            m = self.momentum * memory.get("m", 0) + m
         x = x - self.lr * m - self.weight_decay * x if self.weight_decay else -self.lr * m + x
         return x, {"m": m} if self.momentum else {}
 

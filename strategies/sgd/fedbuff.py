@@ -10,6 +10,7 @@ is asked for its update only in the round in which that arrives.
 """
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,8 @@ class FedBuff(Strategy):
 
     def _fill_buffer(self, state: Arrays) -> None:
         """A client whose update waits in the buffer begins again only after the step."""
-        step, now, arrived = int(state["steps"][-1]), float(state["now"]), list[int]()
+        step, now = int(state["steps"][-1]), float(state["now"])
+        arrived: list[int] = []
         began, due = state["began"].copy(), state["due"].copy()
         rng = self.federation.rng("fedbuff", step)
         while len(arrived) < self._buffer:
@@ -119,4 +121,4 @@ class FedBuff(Strategy):
 
     @property
     def _buffer(self) -> int:
-        return self.buffer or min(USUAL_BUFFER, -(-self._concurrency // 3))
+        return self.buffer or min(USUAL_BUFFER, ceil(self._concurrency / 3))
