@@ -419,7 +419,7 @@ class Site:
             if self.person is not None:
                 raise InputError("`person` needs a published table. List its `columns`.")
             return
-        unfit = [key for key in ("factory", "test_path") if key in self.given_data]
+        unfit: list[str] = [key for key in ("factory", "test_path") if key in self.given_data]
         if self.data.get("split") not in (None, "rows"):
             unfit.append("split")
         if unfit:
