@@ -212,7 +212,8 @@ class Asked:
         variables |= {name: x[name].values for name in x if name != EXTRA["person"]}
         made_of = {name: [name] for name in variables}
         for each in [formula.response, *formula.variables, *formula.strata] if formula else ():
-            made_of |= dict.fromkeys(each.names, each.columns)
+            # A stratum may be the clients' column, which is none of the variables.
+            made_of |= {name: each.columns for name in each.names if name in variables}
         coded = {
             name: column
             for name, (column, *others) in made_of.items()
@@ -308,7 +309,7 @@ class Asked:
             pairs = ({str(by): factors[by], name: factors[name]} for name in factors if name != by)
             return [cell for pair in pairs for cell in _cells(pair, persons, is_counted=True)]
         # A product with a number of three values or more is no count, unless its square is there.
-        numbers = {n for n in self.coded if factors[n] is not self.variables[n]}
+        numbers = {n for n in self.coded if not isinstance(self.variables[n], pd.Categorical)}
         uncounted = {
             name
             for name in numbers

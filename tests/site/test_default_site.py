@@ -197,6 +197,21 @@ def test_site_intercepts_equal_a_term_for_the_site(hospitals):
     np.testing.assert_allclose(found.loc[terms, "estimate"], np.linalg.lstsq(x, table["sbp"])[0])
 
 
+def test_a_stratum_may_be_the_sites_column_of_clients(tmp_path, monkeypatch):
+    from statsmodels.duration.hazard_regression import PHReg
+
+    hospitals = Hospitals(
+        tmp_path, {site: patients(n) for n, site in enumerate("abc")}, monkeypatch
+    )
+    number, flag = {"kind": "number"}, {"kind": "number", "levels": [0, 1]}
+    hospitals.set(columns={"age": number, "days": number, "died": flag}, data={"client": "ward"})
+    found = coefficients(hospitals.fit("Surv(days, died) ~ age + strata(ward)"))
+    rows = hospitals.published()
+    wards = (rows["site"] + rows["ward"]).to_numpy()
+    expected = PHReg(rows["days"], rows[["age"]], rows["died"], strata=wards, ties="efron").fit()
+    np.testing.assert_allclose(found.loc[["age"], "estimate"], expected.params, rtol=1e-5)
+
+
 def test_thresholds_count_people(tmp_path, monkeypatch):
     """Each has five rows, and one is alone on a ward."""
     visits = {}
