@@ -11,7 +11,6 @@ from fedsim.base.arrays import Arrays
 from fedsim.data.rows import CHUNK, Rows, spans
 from fedsim.data.schema import Classification, log_probabilities
 from fedsim.metrics import ranking, whole_sets
-from fedsim.metrics.ranking import pooled_auc
 from fedsim.models.model import Model
 from fedsim.protocol.messages import INFLUENCE, Reply, Request
 from fedsim.stats.families import Response
@@ -46,7 +45,7 @@ def pool(reply: Reply, part: str, population: int) -> dict[str, Any]:
     metrics |= {f"{part}_{name}": value for name, value in means(totals).items()}
     if "histograms" in reply.sums:
         are_numbers = not np.isnan(reply["log_loss"]).any()
-        metrics[f"{part}_auc"] = pooled_auc(reply["histograms"]) if are_numbers else None
+        metrics[f"{part}_auc"] = ranking.pooled_auc(reply["histograms"]) if are_numbers else None
     metrics |= {f"constant_{part}_{n}": v for n, v in means(totals, "constant_").items()}
     if not reply.rows:
         return metrics

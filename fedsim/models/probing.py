@@ -46,6 +46,8 @@ def refuse_unsupported(module: nn.Module, name: str) -> None:
                 f"{name}: {place or 'the module'} is TorchScript, whose layers can't be inspected. "
                 "Give the module as it is before torch.jit.script or torch.jit.trace."
             )
+    if module.train() is not module:
+        raise InputError(f"{name}.train(mode) must end with `return self`, as torch's own does.")
     if complex_ones := [n for n, tensor in module.named_parameters() if tensor.is_complex()]:
         raise InputError(
             f"{name} has complex parameters, and fedsim sends only real numbers: "

@@ -107,8 +107,7 @@ def _epsilon(history: list[tuple[float, float, int]], delta: float, slack: float
 # -- Banded noise amplified by cyclic Poisson sampling (Choquette-Choo et al., arXiv 2306.08153).
 #
 # With p bands and p groups that take turns, no two of a unit's columns of C overlap. The run is
-# then
-# ⌈n/p⌉ Poisson-sampled Gaussian steps, each of sensitivity ‖c‖, at p times the rate.
+# then ⌈n/p⌉ Poisson-sampled Gaussian steps, each of sensitivity ‖c‖, at p times the rate.
 
 POINTS = np.linspace(-8, 8, 2001)  # of a standard normal
 CELLS = 2**14
@@ -120,10 +119,8 @@ def cyclic_poisson_estimate(
     """A quick guess at the noise for unit sensitivity, which serves only to choose p."""
     delta = max(delta, 1e-10)  # an FFT resolves no less
     sigma = gaussian_sigma(epsilon, delta)
-    unamplified, evaluation = (
-        sigma * np.sqrt(steps / (1 - evaluation_share)),
-        np.sqrt(evaluation_share) / sigma,
-    )
+    unamplified = sigma * np.sqrt(steps / (1 - evaluation_share))
+    evaluation = np.sqrt(evaluation_share) / sigma
     cells = CELLS * (8 if steps > 10_000 else 1)
     losses = fft.fftfreq(cells) * 8 * (epsilon + 4 / sigma)
     cell, top = losses[1], 2 * epsilon + 4 / sigma

@@ -185,7 +185,6 @@ class Plan:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
-        stored = {"adaptive": False} | stored
         if stored["trust"] != "distributed":
             stored = stored | dict.fromkeys(SHARING_KEYS, 0)
 

@@ -1,7 +1,7 @@
 """Making the plan from a method's private form and the public facts of a run."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,14 +70,12 @@ def why_public(settings: Privacy, form: PrivateForm, run: RunFacts) -> str | Non
 
 # -- `privacy=auto`: of the plans that a run allows, the one with the least noise in the iterates.
 
-Planner = Callable[[Privacy, PrivateForm, RunFacts], Plan]  # for a mechanism that is named
-
 UNAMPLIFIED = ("gaussian", "band_mf", "blt", "band_inv_mf")  # BSR and BISR are special cases
 LEAST_GAIN = 0.005  # for which a later candidate is preferred
 BUDGETS = "a site's budget would count no amplification"
 
 
-def chosen_plan(settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: Planner) -> Plan:
+def chosen_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
     """It reads only the settings and the public facts of the run, so choosing costs no privacy."""
     if form.clip is None:
         plan = plan_with(replace(settings, mechanism="gaussian"), form, run)
@@ -85,7 +83,7 @@ def chosen_plan(settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: 
     public = why_public(settings, form, run)
     if isinstance(run.participation, Auto) and run.deployed and settings.trust != "central":
         public = public or BUDGETS
-    first, *others = _candidates(settings, form, run, plan_with, secret=not public)
+    first, *others = _candidates(settings, form, run, secret=not public)
     best = first
     for plan in others:
         if _error(plan) < (1 - LEAST_GAIN) * _error(best):
@@ -110,7 +108,7 @@ def chosen_plan(settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: 
 
 
 def _candidates(
-    settings: Privacy, form: PrivateForm, run: RunFacts, plan_with: Planner, secret: bool
+    settings: Privacy, form: PrivateForm, run: RunFacts, secret: bool
 ) -> Iterator[Plan]:
     def plan(mechanism: str, kind: type | None = None) -> Plan:
         # A stand-in has the same keys. Its plan must hold for the draws that the run will make.
@@ -157,7 +155,7 @@ ACCOUNTABLE = (All, Uniform, Poisson, Cyclic, CyclicPoisson, BallsInBins, Auto)
 def make_plan(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:
     if settings.mechanism != "auto":
         return plan_with(settings, form, run)
-    return chosen_plan(settings, form, run, plan_with)
+    return chosen_plan(settings, form, run)
 
 
 def plan_with(settings: Privacy, form: PrivateForm, run: RunFacts) -> Plan:

@@ -141,10 +141,8 @@ class BatchedLoop:
             if self._is_for_the_loop(group):
                 losses[part] = self._plain.add_sgd(start, group, hyperparameters, total)
                 continue
-            anchors, sizes = (
-                network.stack(start.expand(len(group), -1)),
-                network.tensor(group.sizes),
-            )
+            anchors = network.stack(start.expand(len(group), -1))
+            sizes = network.tensor(group.sizes)
             ends, losses[part] = self._descend(anchors, group, hyperparameters, [], ends)
             into = network.views(total).values()
             for end, anchor, tensor in zip(ends, anchors, into, strict=True):

@@ -55,10 +55,7 @@ class PerExample:
 
     def gradients(self, at: np.ndarray, x: Tensor, y: Tensor) -> tuple[Factored, np.ndarray]:
         """A gradient and a loss for each row."""
-        from fedsim.training.row_formulas import (
-            joined,  # Opacus is slow to import
-            layer_blocks,  # Opacus is slow to import
-        )
+        from fedsim.training.row_formulas import joined, layer_blocks  # Opacus is slow to import
 
         network, self._calls = self._network, []
         values = network.views(network.shared(at)).values()
@@ -85,9 +82,8 @@ def per_example(network: Network) -> PerExample | None:
         usable = network.has_known_encoder or choose_path(network).keeps_rows_apart
         lacks = network.has_penalty or any(map(_has_no_formula, network.module.modules()))
         with network.on_cpu(), seeded(0, CPU):
-            found = network.kernels["per_example"] = (
-                _tried(network) if usable and not lacks else None
-            )
+            found = _tried(network) if usable and not lacks else None
+        network.kernels["per_example"] = found
         if found is not None:
             found.module.to(network.device)
     return network.kernels["per_example"]

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def _halves(network: Network) -> tuple[nn.Module, Network] | None:
         inputs = probing.Inputs(tuple(features.shape[1:]), torch.float32, 0)
         rest, point = network.with_module(upper, inputs), trial.trial_points(network, 1)
         expected = trial.plain_gradients(network, point, batch)
-        found = trial.plain_gradients(rest, point, batch.with_inputs(features[None]))
+        found = trial.plain_gradients(rest, point, replace(batch, x=features[None]))
         if features.dtype == torch.float32 and trial.agree(network, found, expected):
             return lower, rest
     return None

@@ -17,7 +17,7 @@ BETA2, EPSILON = 0.999, 1e-8  # Adam's
 class LocalOptimiser(ABC):
     """Its state has a row for each client. Those that still have batches are a prefix."""
 
-    def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
+    def __init__(self, hyperparameters: Hyperparameters) -> None:
         self.hyperparameters = hyperparameters
 
     def step(self, parameters: Stack, gradients: Stack) -> None:
@@ -43,7 +43,7 @@ class Momentum(LocalOptimiser):
     """m ← momentum · m + g."""
 
     def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
-        super().__init__(hyperparameters, parameters)
+        super().__init__(hyperparameters)
         self._m = (
             [torch.zeros_like(each) for each in parameters] if hyperparameters.momentum else []
         )
@@ -61,7 +61,7 @@ class Adam(LocalOptimiser):
     """m̂ / (√v̂ + ε), with each client's bias corrected for its own number of steps."""
 
     def __init__(self, hyperparameters: Hyperparameters, parameters: Stack) -> None:
-        super().__init__(hyperparameters, parameters)
+        super().__init__(hyperparameters)
         self._m, self._v = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
         self._steps = parameters[0].new_zeros(len(parameters[0]), dtype=torch.float64)
 

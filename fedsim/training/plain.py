@@ -4,7 +4,7 @@ It runs every module that fedsim accepts, and the faster paths are checked again
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +35,6 @@ class Batch:
     weights: Tensor
     real_rows: list[int]
     seeds: list[int]
-
-    def with_inputs(self, x: Tensor) -> "Batch":
-        return replace(self, x=x)
 
 
 class Feed:

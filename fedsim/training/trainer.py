@@ -1,5 +1,6 @@
 """Local training for a whole cohort, by the fastest path that gives the plain loop's result."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedsim.data.rows import Rows
@@ -14,7 +16,6 @@ from fedsim.models.network import Network
 from fedsim.protocol.state import Cohort
 from fedsim.training.batched import BatchedLoop
 from fedsim.training.examples import PerExample, per_example
-from fedsim.training.frozen import FrozenCopies
 from fedsim.training.frozen_part import past_frozen_part
 from fedsim.training.plain import Feed, PlainLoop, Transform
 from fedsim.training.settings import (
@@ -26,6 +27,28 @@ from fedsim.training.settings import (
     draws,
 )
 from fedsim.training.trial import choose_path, keeps_units_apart
+
+MOST_COPIES = 4
+
+
+class FrozenCopies:
+    """Copies of the module at other parameters, for a term of the loss to compare with."""
+
+    def __init__(self, network: Network) -> None:
+        network.load(network.tensor(network.initial))  # which drops what a `forward` left in it
+        self._network = network
+        self._template = copy.deepcopy(network.module).requires_grad_(False)
+        self._kept: list[tuple[np.ndarray, nn.Module]] = []  # the latest first
+
+    def at(self, parameters: np.ndarray) -> nn.Module:
+        for place, (vector, module) in enumerate(self._kept):
+            if np.array_equal(vector, parameters):
+                self._kept.insert(0, self._kept.pop(place))
+                return module
+        module = copy.deepcopy(self._template)
+        module.load_state_dict(self._network.views(torch.tensor(parameters)), strict=False)
+        self._kept = [(parameters.copy(), module.eval()), *self._kept[: MOST_COPIES - 1]]
+        return module
 
 
 class Trainer:
@@ -130,9 +153,8 @@ class Trainer:
         hyperparameters = self._hyperparameters(how, cohort)
         if hyperparameters.steps is not None:
             return np.full(len(cohort), hyperparameters.steps)
-        return hyperparameters.epochs * -(
-            -cohort.sizes // (hyperparameters.batch_size or cohort.sizes)
-        )
+        batches = -(-cohort.sizes // (hyperparameters.batch_size or cohort.sizes))
+        return hyperparameters.epochs * batches
 
     def summed_sgd(
         self, start: np.ndarray, cohort: Cohort, how: Sgd

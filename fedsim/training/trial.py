@@ -246,10 +246,8 @@ def trial_points(network: Network, clients: int) -> Tensor:
 
 def agree(network: Network, found: Tensor, expected: Tensor) -> bool:
     """The gradients, and on their own scale the buffers' changes. `found` is used up."""
-    parts, gaps = (
-        (np.s_[:, : network.trainable], np.s_[:, network.trainable :]),
-        found.sub_(expected),
-    )
+    parts = np.s_[:, : network.trainable], np.s_[:, network.trainable :]
+    gaps = found.sub_(expected)
     return all(gaps[part].norm() <= 1e-3 * expected[part].norm() for part in parts)
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fedsim.base.errors import InputError
 from fedsim.training import frozen_part
 from tests.support import loops
 
@@ -113,3 +114,12 @@ def test_scoring_between_rounds_changes_no_later_features(train, monkeypatch):
     net, data = loops.problem()
     net.body = Wraps(BODIES["scaled in training"][1]).requires_grad_(False)
     loops.assert_ends_at(train(net, data, "rounds=1"), loops.fedavg(net, data, 1))
+
+
+def test_a_train_that_returns_nothing_is_told_so(train):
+    class Forgets(loops.Net):
+        def train(self, mode=True):
+            super().train(mode).body.eval()
+
+    with pytest.raises(InputError, match="must end with `return self`"):
+        train(Forgets(), loops.problem()[1])

@@ -165,3 +165,10 @@ def test_a_record_follows_the_modules_buffers_and_device():
     sealed.mean.fill_(2), plain.mean.fill_(2)
     assert torch.equal(sealed(x), plain(x))
     assert sealed.to("meta")(x.to("meta")).is_meta
+
+
+def test_after_a_release_the_module_is_the_users_own_again(tmp_path, train):
+    net, data = loops.with_frozen_body(), loops.problem()[1]
+    run = fedsim.run(f"{RELEASE} strategy=dp_sgd out={tmp_path}/run", data=data, model=net)
+    assert type(run.module()) is loops.Net
+    loops.assert_ends_at(train(net, data, "rounds=2"), loops.fedavg(net, data, 2))
