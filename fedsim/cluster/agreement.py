@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
+from fedsim.base.settings import locate
 from fedsim.cluster.grid import SiteGrid
 from fedsim.config.config import Config
 from fedsim.data import dataset, disagreement
@@ -65,7 +66,8 @@ def take_census(
     outlines = _untrained_last(outlines)
     grid.reorder(list(outlines))
     census = _number_clients(grid, outlines, settled, empty, secure)
-    if "mechanism" not in tree["privacy"]:  # which has no exact scores in any case
+    client = locate(tree["strategy"]["client"]["_target_"], "strategy.client._target_")
+    if "mechanism" not in tree["privacy"] and not client.declaration.fits_alone:  # or it has none
         census.warnings += _kept_scores(outlines, secure)
     return census, list(settled)
 

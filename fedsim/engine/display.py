@@ -69,6 +69,8 @@ def show_summary(
 ) -> None:
     rounds, clients = counted(summary["rounds"], "round"), counted(summary["clients"], "client")
     seconds = summary["timing"]["seconds_total"]
+    if secure := summary.get("secure"):
+        show_secure(secure)
     heading = f"{summary['strategy']}: {rounds} with {clients} in {seconds:.1f} s"
     say(f"\n{heading}\n", "bold", stderr=False)
     scores = score_table(summary["metrics"])
@@ -85,8 +87,6 @@ def show_summary(
         say("Private release", "bold", stderr=False)
         say(f"{privacy['guarantee']}\nNot covered:", stderr=False)
         say("".join(f"  - {item}\n" for item in privacy["not_covered"]), stderr=False)
-    if secure := summary.get("secure"):
-        show_secure(secure)
     for message in summary["warnings"]:
         if message not in already_warned:
             warn(message)
@@ -94,11 +94,13 @@ def show_summary(
 
 
 def show_secure(secure: dict[str, Any]) -> None:
-    say("Secure sums", "bold", stderr=False)
-    say("".join(f"  - {sentence}\n" for sentence in secure["statement"]), stderr=False)
+    say("\nSecure sums", "bold", stderr=False)
+    say("\n".join(f"  - {sentence}" for sentence in secure["statement"]), stderr=False)
 
 
 def score_table(metrics: dict[str, Any]) -> pd.DataFrame:
+    if not any(name.startswith("seen_") for name in metrics):  # then `unseen_` repeats the rest
+        metrics = {name: value for name, value in metrics.items() if "unseen_" not in name}
     rows = [
         {
             "score": name,

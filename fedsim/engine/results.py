@@ -328,6 +328,10 @@ class Run:
         """
         if device not in ("auto", "cpu", "cuda"):
             raise InputError(f"device={device} must be auto, cpu or cuda.")
+        if not isinstance(path, str | Path | pd.DataFrame):
+            raise InputError(
+                "predict takes a file's path or a DataFrame. For arrays and tensors, call module()."
+            )
         with self._vetted(download):
             return self._predict(path, device)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.base.errors import counted
 from fedsim.config import overrides
 from fedsim.config.config import Config
 from fedsim.data.tables.reader import TableReader
@@ -47,7 +48,8 @@ def spelled(terms: dict[str, Any]) -> list[str]:
     """A line for each of the terms that is known."""
     lines = [f"Analyst: {terms['analyst']}"] if "analyst" in terms else []
     if "code" in terms:
-        lines.append(f"Method: {terms['method']} ({terms['code']}), up to {terms['rounds']} rounds")
+        rounds = counted(terms["rounds"], "round")
+        lines.append(f"Method: {terms['method']} ({terms['code']}), up to {rounds}")
     elif "method" in terms:
         lines.append(f"Method: {terms['method']}")
     if "columns" in terms:

@@ -195,6 +195,7 @@ def test_the_analysts_tutorial_runs_at_sites_as_it_does_in_a_simulation(tmp_path
     exec(re.sub("SITES = .*", f"SITES = {words}", script), real := {})
     for run, name in [("cox", "proportional_hazards"), ("cox", "flow"), ("by_site", "sites")]:
         pd.testing.assert_frame_equal(real[run].table(name), simulated[run].table(name), rtol=1e-6)
+    assert real["by_site"].summary["warnings"] == simulated["by_site"].summary["warnings"]
     assert main(["report", "runs"]) == 0
     shown = Path("runs/report.html").read_text()
     for title in ("The cohort", "km: Surv", "Test of proportional", "own fit", "each step left"):
