@@ -11,7 +11,6 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
-from fedsim.base.settings import locate
 from fedsim.cluster.grid import SiteGrid
 from fedsim.config.config import Config
 from fedsim.data import dataset, disagreement
@@ -66,8 +65,8 @@ def take_census(
     outlines = _untrained_last(outlines)
     grid.reorder(list(outlines))
     census = _number_clients(grid, outlines, settled, empty, secure)
-    client = locate(tree["strategy"]["client"]["_target_"], "strategy.client._target_")
-    if "mechanism" not in tree["privacy"] and not client.declaration.fits_alone:  # or it has none
+    has_no_model = all(each.get("fits_alone") for each in outlines.values())
+    if "mechanism" not in tree["privacy"] and not has_no_model:  # or it has no exact scores anyway
         census.warnings += _kept_scores(outlines, secure)
     return census, list(settled)
 

@@ -270,6 +270,7 @@ class SiteRun:
         self._choose_rules()
         allowed = {
             "scores": self._scores,
+            "fits_alone": client.declaration.fits_alone,
             "rows": self._allows_rows,
             "coarse": self._least_scored > 1,
             "methods": site.methods,
