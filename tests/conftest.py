@@ -43,6 +43,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Each full collection of garbage walks all of torch and transformers, for half a second.
 gc.set_threshold(20_000)
 
+# No test can cut the power, so this process needn't wait for the disk. Those that it starts do.
+os.fsync = lambda descriptor: None
+
 LONGEST_FIRST = ["hospitals", "secure", "ray", "outages"]  # of the groups that share processes
 
 

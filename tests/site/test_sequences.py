@@ -172,7 +172,6 @@ class Replay:
 
 def test_no_sequence_of_commands_singles_out_a_few_people(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(gate.files.os, "fsync", lambda _: None)
     template = Hospitals(
         tmp_path / "all", {"a": pd.concat(map(make_table, range(30)))}, monkeypatch
     )

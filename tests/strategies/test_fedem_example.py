@@ -84,6 +84,7 @@ def test_intercepts_at_the_means_are_those_of_a_centred_table(run, tmp_path, cap
     result = run(save(centred.eval("a = a + 50"), tmp_path), words).summary["result"]
     shown = printed_rows(capsys.readouterr().out, "intercept at the columns' means")
     printed = expected.drop(columns=["low", "high"] if "ratio_low" in expected else [])
+    printed["p_value"] *= printed["p_value"] >= 0.0001  # a smaller one is shown as <0.0001
     np.testing.assert_allclose(shown, printed.iloc[:, 2:].to_numpy(float), rtol=5e-3, atol=1e-6)
     assert result["column_means"] == pytest.approx({"a": 50, "b": 0, "c": 0}, abs=1e-5)
     stored = [each["intercept_at_means"] for each in result["components"]]
