@@ -340,6 +340,8 @@ def _log_chance(own: np.ndarray, everyone: np.ndarray) -> float:
 
 def _overlaps(rows: np.ndarray, owners: np.ndarray, names: pd.Index) -> Iterator[str]:
     """Two sites that share most of the smaller one's rows, as two exports of one file do."""
+    if np.diff(np.sort(rows)).all():  # no row is there twice, which sorting shows soonest
+        return
     held = pd.DataFrame({"row": rows, "owner": owners})
     held = held[held["row"].duplicated(keep=False)].drop_duplicates()
     sharers = held.groupby("row")["owner"].agg(["first", "last", "size"])
