@@ -73,7 +73,8 @@ def _of_scales(own: Moments, rest: Moments, rows: np.ndarray, sites: int) -> np.
     # A unit multiplies the mean and the deviation alike, so it shifts the logarithms.
     (place, spread), (rest_place, rest_spread) = _log_normal(*own), _log_normal(*rest)
     is_far = (np.abs(place - rest_place) > far * (spread + rest_spread)) & (mean * rest_mean > 0)
-    is_far &= (np.abs(size) > np.log(1.8)) & (np.abs(rest_mean) > rest_deviation / 5)
+    least = 1.8 if sites > FEW_SITES else 1.5  # a mile is 1.6 km
+    is_far &= (np.abs(size) > np.log(least)) & (np.abs(rest_mean) > rest_deviation / 5)
     is_multiple = is_far & (np.abs(width - size) < np.log(2)) & (width / size > 0.4)
     # A unit with another zero moves the mean, as does standardising or a logarithm.
     distance = np.abs(mean - rest_mean) / (deviation + rest_deviation)

@@ -66,6 +66,13 @@ def test_the_site_with_another_unit_is_named_alone(found, sites, column, change)
     assert named.startswith(f"{column} is on another scale at s1 (") and named.count("mean") == 1
 
 
+@pytest.mark.parametrize("factor", [0.62, 1 / 0.62])
+def test_haemoglobin_in_the_other_unit(found, factor):
+    table = study(4).assign(haemoglobin=lambda t: 13.5 + 1.5 * t.pop("change"))
+    (message,) = found(changed(table, "haemoglobin", lambda value: value * factor))
+    assert message.startswith("haemoglobin is on another scale at s1 (")
+
+
 def test_two_sites_and_two_camps(found):
     (message,) = found(changed(study(2), "age", lambda age: age * 12))
     assert "s0 (mean 5" in message and "s1 (mean 6" in message
