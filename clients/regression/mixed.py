@@ -87,7 +87,8 @@ class MixedClient(Client):
         rows, response = self.site.train.of(cohort.index), self._response
         ones = np.ones((len(rows.y), int(self.site.schema.has_intercept)))
         x, y = np.column_stack([rows.x, ones]), response.target(rows.y).astype(np.float64)
-        model = MixedLikelihood(response.family, request["to_z"], self.points)
+        is_correlated = "uncorrelated" not in request.arrays
+        model = MixedLikelihood(response.family, request["to_z"], self.points, is_correlated)
         return model, sample_of(rows, x, y, response.offset(rows)), rows
 
     def _columns(self, cohort: Cohort) -> np.ndarray:

@@ -29,6 +29,7 @@ class MixedLikelihood(Likelihood):
     family: Family
     to_z: np.ndarray  # from the encoded columns and a column of ones
     points: int = 1
+    is_correlated: bool = True  # otherwise Λ is diagonal
 
     longest_step = 1.5
 
@@ -112,7 +113,8 @@ class MixedLikelihood(Likelihood):
 
     @property
     def _triangle(self) -> tuple[np.ndarray, ...]:
-        return np.tril_indices(self.to_z.shape[1])
+        count = self.to_z.shape[1]
+        return np.tril_indices(count) if self.is_correlated else np.diag_indices(count)
 
 
 def _firsts(rows: Sample) -> np.ndarray:

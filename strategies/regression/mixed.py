@@ -24,6 +24,8 @@ from .glm import check_counts, linear_model, title_of
 from .inference import Regression
 from .mixed_linear import (
     LinearMixed,
+    are_correlated,
+    check_uncorrelated,
     design,
     fixed_terms,
     random_statistics,
@@ -88,6 +90,7 @@ class Mixed(Strategy):
         )
         if is_set:
             raise InputError(f"strategy.{key} has no effect on this family. Leave it out.")
+        check_uncorrelated(federation)
         self._method.check()
 
     @property
@@ -124,7 +127,7 @@ class MixedGlm(Newton):
 
     def fitted(self, state: Arrays) -> Arrays:
         """The fixed effects, and what a client needs to add its own."""
-        own = {"theta": state["point"], "to_z": self._to_z}
+        own = self._about("train", state["point"]).arrays
         return linear_model(self._response, self.family, state["point"]) | own
 
     def metrics(self, state: Arrays, reply: Reply) -> dict[str, float]:
@@ -140,7 +143,8 @@ class MixedGlm(Newton):
         fit = Fit(whole.terms[fixed], whole.estimates[fixed], covariance, ratio=model.family.ratio)
         axes, lengths, _ = np.linalg.svd(model.factor(state["point"]))
         factor = self._design["to_z"] @ (axes * np.where(lengths < ZERO, 0, lengths))
-        random, singular = random_statistics(self._response.units, factor), bool(lengths[-1] < ZERO)
+        random = random_statistics(self._response.units, factor, model.is_correlated)
+        singular = bool(lengths[-1] < ZERO)
         fit.statistics = whole.statistics | self.metrics(state, reply) | random
         fit.statistics |= {"singular": singular, "family": model.family.name, "points": self.points}
         fit.statistics |= rows_used(federation)
@@ -168,10 +172,12 @@ class MixedGlm(Newton):
 
     def _built_in(self) -> tuple[Likelihood, Response]:
         response = Response(self.federation.schema, self.family)
-        return MixedLikelihood(response.family, self._to_z, self.points), response
+        is_correlated = are_correlated(self.federation)
+        return MixedLikelihood(response.family, self._to_z, self.points, is_correlated), response
 
     def _about(self, phase: str, point: np.ndarray, step: np.ndarray | None = None) -> Request:
-        return Request(phase, {"theta": point, "to_z": self._to_z})
+        apart = {} if are_correlated(self.federation) else {"uncorrelated": np.ones(1)}
+        return Request(phase, {"theta": point, "to_z": self._to_z} | apart)
 
     @property
     def _to_z(self) -> np.ndarray:
@@ -182,7 +188,7 @@ class MixedGlm(Newton):
     def _design(self) -> Arrays:
         with self.federation.channel.uncounted():
             moments = self.federation.ask(Request("moments"))["moments"]
-        return design(self.federation.schema, moments, self.without)
+        return design(self.federation, moments, self.without)
 
     @cached_property
     def _left_out(self) -> np.ndarray:

@@ -43,10 +43,28 @@ def random_terms(schema: Schema) -> list[str]:
     return schema.random_terms or ["intercept"]
 
 
-def design(schema: Schema, moments: np.ndarray, without: np.ndarray | None) -> Arrays:
+def are_correlated(federation: Federation) -> bool:
+    formula = federation.formula
+    return not (formula and formula.random) or formula.random.is_correlated
+
+
+def check_uncorrelated(federation: Federation) -> None:
+    """lme4 keeps the columns of one term correlated, which is seldom what || is meant to say."""
+    if are_correlated(federation):
+        return
+    assert federation.formula and federation.formula.random
+    for each in (each for term in federation.formula.random.products for each in term):
+        if federation.schema.columns.get(each.name) or len(each.names) > 1:
+            raise InputError(
+                f"data.formula: || takes terms that are one number each, and {each.name} isn't. "
+                "Use a single |, or write a level as a number, as in as.numeric(arm == 'new')."
+            )
+
+
+def design(federation: Federation, moments: np.ndarray, without: np.ndarray | None) -> Arrays:
     """`to_z` and `to_u`; `start`, the least-squares fit, which U's y is the residual of; and
     `kept`, the terms that aren't collinear with earlier ones."""
-    moments = moments / moments[-2, -2]
+    schema, moments = federation.schema, moments / moments[-2, -2]
     columns = np.eye(len(moments))[:, np.r_[schema.inputs, : schema.inputs]]  # as `all_terms`
     is_fixed = np.isin(all_terms(schema), fixed_terms(schema))
     if without is not None:
@@ -60,15 +78,18 @@ def design(schema: Schema, moments: np.ndarray, without: np.ndarray | None) -> A
             "clients and rows. Leave out any column that is made from it, or use strategy=glm."
         )
 
-    random = random_terms(schema)
-    if "intercept" not in random:  # then a slope turns about the user's zero, not about the mean
+    random, is_correlated = random_terms(schema), are_correlated(federation)
+    if not ("intercept" in random and is_correlated):  # then a slope turns about the user's zero
         columns[-2, 1:] = -schema.to_user_units()[1][:-1] / schema.target_scale
-    to_z, apart = _orthonormal(columns[:, [all_terms(schema).index(t) for t in random]], moments)
+    own = columns[:, [all_terms(schema).index(term) for term in random]]
+    to_z, apart = _orthonormal(own, moments)
     if not apart.all():
         raise InputError(
             "These random terms are constant, or collinear with the others: "
             f"{listed(np.array(random)[~apart])}. Put fewer terms before the bar."
         )
+    if not is_correlated:  # combinations of them would be
+        to_z = own / np.sqrt(np.diag(own.T @ moments @ own))
     to_u = np.column_stack([to_x, residual])
     return {"to_z": to_z, "to_u": to_u, "start": start[:-1], "kept": kept}
 
@@ -127,13 +148,15 @@ def _fixed_effects(
     return fit
 
 
-def random_statistics(schema: Schema, factor: np.ndarray) -> dict[str, Any]:
+def random_statistics(schema: Schema, factor: np.ndarray, is_correlated: bool) -> dict[str, Any]:
     """For the summary. `factor` gives a client's effects on the columns from standard normals."""
     terms = random_terms(schema)
     factor = _to_user_units(schema, factor)[[all_terms(schema).index(term) for term in terms]]
+    if not is_correlated:  # each normal moves one term, and the rest is rounding
+        factor = factor * (np.abs(factor) > 1e-12 * np.abs(factor).max(axis=0))
     random = factor @ factor.T
     covariances: dict[str, dict[str, float]] = {}
-    for i, j in combinations(range(len(terms)), 2):
+    for i, j in combinations(range(len(terms)), 2) if is_correlated else ():
         covariances.setdefault(terms[i], {})[terms[j]] = float(random[i, j])
     variances = dict(zip(terms, np.diag(random).tolist(), strict=True))
     return {"variances": variances, "covariances": covariances}
@@ -164,7 +187,7 @@ def warnings_of_variances(
 def _undetermined(steps: Steps) -> bool:
     """Whether some change to Ψ leaves the deviance as it is."""
     outer = steps.axes.T[:, None, :, None] * steps.axes.T[None, :, None, :]
-    changes = pack(outer + outer.mT)[np.triu_indices(len(outer))]
+    changes = pack(outer + outer.mT)[np.triu_indices(len(outer))][steps.entries]
     return bool(np.abs(np.linalg.eigvalsh(changes @ steps.at.hessian @ changes.T)).min() < 1e-7)
 
 
@@ -209,7 +232,7 @@ class LinearMixed(Regression):
 
     def initial_state(self) -> Arrays:
         moments = self.federation.ask(Request("moments"))["moments"]
-        state = design(self.federation.schema, moments, self.without)
+        state = design(self.federation, moments, self.without)
         rows, effects = self.federation.rows, state["kept"].sum()
         if rows <= effects + 1:
             raise InputError(
@@ -246,7 +269,7 @@ class LinearMixed(Regression):
         else:
             at = Profile.stored(state)
         radius = min(1.0, float(state["radius"]) * (4 if fall > rounding else 1 / 16))
-        steps = Steps(at)
+        steps = Steps(at, are_correlated(self.federation))
         factors = [steps.newton(radius * share) for share in (2, 0.4, 0.1)]
         factors += [steps.scoring(radius * share) for share in (1, 0.3, 4, 30)]
         search = {"axes": steps.axes, "factor": steps.factor, "factors": factors}
@@ -267,10 +290,11 @@ class LinearMixed(Regression):
 
     def estimates(self, state: Arrays) -> Fit:
         federation, schema = self.federation, self.federation.schema
-        steps, freedom = Steps(Profile.stored(state)), self._freedom(state)
+        is_correlated, freedom = are_correlated(federation), self._freedom(state)
+        steps = Steps(Profile.stored(state), is_correlated)
         fit = _fixed_effects(schema, state, steps, self.fitted(state)["parameters"], freedom)
         factor = np.sqrt(state["variance"]) * state["to_z"] @ state["factor"]
-        random = random_statistics(schema, factor)
+        random = random_statistics(schema, factor, is_correlated)
         random["variances"]["residual"] = float(state["variance"]) * schema.target_scale**2
         how = "REML" if self.reml else "maximum likelihood"
         fit.title = f"Fixed effects on {schema.target}, by {how}"

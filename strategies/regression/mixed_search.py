@@ -101,18 +101,24 @@ class Steps:
 
     So a step of length 1 is a long one, whatever the columns' units and the clients' sizes. The
     steps give Λ along these axes. Clients turn Z to match, which keeps the derivatives' digits.
+    Where the terms aren't correlated, Ψ stays diagonal, so the axes are only scaled and reordered.
     """
 
-    def __init__(self, at: Profile) -> None:
-        values, vectors = np.linalg.eigh(at.precision)
+    def __init__(self, at: Profile, is_correlated: bool) -> None:
+        q = len(at.factor)
+        free = np.ones((q, q)) if is_correlated else np.eye(q)  # the entries of Ψ that may change
+        values, vectors = np.linalg.eigh(at.precision * free)
         roots = np.sqrt(np.maximum(values, 1e-15 * values[-1]))
-        turn, lengths, _ = np.linalg.svd((vectors * roots).T @ at.factor)
+        if is_correlated:
+            turn, lengths, _ = np.linalg.svd((vectors * roots).T @ at.factor)
+        else:
+            turn, lengths = np.eye(q), np.linalg.norm((vectors * roots).T @ at.factor, axis=1)
         self.axes = vectors / roots @ turn
         self.lengths = np.where(lengths**2 > ZERO, lengths, 0)
         self.at, self.factor = at, self.axes * self.lengths
 
-        q = len(lengths)
-        self.moves = np.tril(unpack(np.eye(len(at.gradient))))  # of Λ, by parameter
+        self.entries = pack(free) > 0
+        self.moves = np.tril(unpack(np.eye(len(at.gradient))[self.entries]))  # of Λ, by parameter
         moves = self.axes @ self.moves
         self.jacobian = _products(moves, self.factor)
         self.gradient = self.jacobian @ at.gradient
@@ -122,7 +128,7 @@ class Steps:
         self.curvatures = np.maximum(np.abs(values), FLAT * max(np.abs(values).max(), 1))
 
         by_psi = unpack(at.gradient) / (2 - np.eye(q))
-        self.slope = self.axes.T @ by_psi @ self.axes
+        self.slope = self.axes.T @ by_psi @ self.axes * free
 
     def solve(self, gradients: np.ndarray, damping: float = 0) -> np.ndarray:
         return gradients @ self.vectors / (self.curvatures + damping) @ self.vectors.T

@@ -50,6 +50,26 @@ def test_a_computed_target_with_two_values_gets_a_logistic_regression(fit, targe
     assert run.summary["result"]["modelled_class"] == modelled
 
 
+def test_more_of_rs_functions_and_a_target_without_brackets(fit):
+    terms = "exp(x) + log10(abs(x)) + pmin(x, 1) + ifelse(no=0, test=dead, yes=x)"
+    run = fit(f"y - ecog ~ {terms} + cut(x, c(-Inf, 0, Inf), right=F)")
+    x = columns(np.exp(X), np.log10(abs(X)), X.clip(max=1), TABLE["dead"] * X, X >= 0)
+    expected = OLS(TABLE["y"] - TABLE["ecog"], x).fit()
+    np.testing.assert_allclose(run.coefficients["estimate"], expected.params, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("formula", "problem", "rows"),
+    [
+        ("Surv(y, dead) ~ ecog", "y is negative", TABLE["y"] < 0),
+        ("y ~ cut(ecog, c(0, 1, 3))", "cut(ecog) has none of its levels", TABLE["ecog"] == 0),
+        ("cbind(dead, ecog) ~ x", "cbind() are 0", TABLE["dead"] + TABLE["ecog"] == 0),
+    ],
+)
+def test_rows_that_a_formula_makes_odd_are_counted(fit, formula, problem, rows):
+    assert f"{problem} in {rows.sum()} of the rows" in " ".join(fit(formula).summary["warnings"])
+
+
 def test_a_ratio_stands_beside_its_own_interval(fit, capsys):
     found = fit("dead ~ x").coefficients
     expected = np.exp(Logit(TABLE["dead"], columns(X)).fit(disp=0).conf_int())
@@ -100,7 +120,10 @@ def test_a_reference_level_with_one_reading_is_taken(fit, term, reference):
         ("y ~ I(ecog %in% c(1, x))", "must be a number, or a level in quotes"),
         ("y ~ poly(x, 2)", "Add raw=TRUE"),
         ("y ~ cut(x, 3)", "three different breaks"),
-        ("y ~ x + (x || site)", "all correlated"),
+        ("y ~ x + (arm || site)", "one number each, and arm isn't"),
+        ("y ~ I(0 < x < 1)", "Join two conditions with &"),
+        ("y ~ I(ecog == 1 | 2)", "bare number"),
+        ("Surv(y, dead) ~ x * strata(arm)", "a term of its own"),
         ("y ~ x + (1 | site) + (0 + x | site)", "before one bar"),
         ("y ~ factor(ecog) + (ecog | site)", "written in two ways"),
     ],

@@ -114,6 +114,11 @@ def _expression(tokens: list[Tree], binding: int) -> Tree:
     left = _operand(tokens)
     while tokens and tokens[-1].kind == "sign" and BINDING.get(tokens[-1].word, 0) > binding:
         sign = tokens.pop().word
+        if sign in COMPARISONS and left.is_operator(*COMPARISONS):  # it would compare a 0 or 1
+            raise refusal(
+                f"{left.spelled()} is compared again. Join two conditions with &, as in "
+                "40 < age & age < 60."
+            )
         right = _expression(tokens, UNARY["-"] if sign == "^" else BINDING[sign])
         left = operation(sign, left, right)
     return left
@@ -174,14 +179,20 @@ CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0, "Inf": np.inf}
 MOST_LISTED = 1_000  # values in c(), seq() or a range
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
     "sqrt": np.sqrt,
+    "abs": np.abs,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "ifelse": lambda test, yes, no: np.where(np.isnan(test), np.nan, np.where(test, yes, no)),
     "I": np.positive,
     "as.numeric": np.positive,
 }
-KNOWN = (
-    "factor, C, ordered, relevel, cut, log, sqrt, as.numeric, as.Date, is.na, I, ns, poly, offset, "
-    "strata, cbind and Surv"
-)
+PARAMETERS = {"pmin": ("x", "y"), "pmax": ("x", "y"), "ifelse": ("test", "yes", "no")}
+WHOLE_TERMS = "factor, C, ordered, relevel, cut, ns, poly, offset, strata, cbind and Surv"
 
 
 class Cells(Protocol):
@@ -248,13 +259,23 @@ def columns_in(tree: Tree) -> Iterator[str]:
         _day(tree)
     elif tree.is_call("cluster"):
         raise refusal(f"leave {tree} out, and give data.person={tree.parts[0]}.")
+    elif tree.is_call("strata"):
+        raise refusal(
+            f"{tree} must be a term of its own. For an effect in each stratum, write it as in "
+            "drug + drug:sex + strata(sex)."
+        )
     elif tree.kind == "call" and tree.word not in FUNCTIONS:
         raise refusal(
-            f"{tree.word}() can't be used here. The functions are {KNOWN}, and only log, sqrt, "
-            "as.numeric, as.Date and is.na may be part of arithmetic."
+            f"{tree.word}() can't be used here. Arithmetic may hold {', '.join(FUNCTIONS)}, "
+            f"as.Date and is.na, and a whole term or target {WHOLE_TERMS}."
         )
+    elif tree.is_operator("&", "|") and any(part.kind == "number" for part in tree.parts):
+        raise refusal(f"{tree.spelled()} joins a bare number. List values as in stage %in% c(1,2).")
+    elif tree.is_operator("||"):
+        raise refusal(f"{tree.spelled()} needs a single |.")
     elif tree.kind == "call":
-        yield from columns_in(arguments(tree, "x")["x"])
+        for part in _operands(tree):
+            yield from columns_in(part)
     elif tree.kind in ("number", "brackets") or tree.is_operator(*(s for s, _ in OPERATORS)):
         for part in tree.parts:
             yield from columns_in(part)
@@ -263,6 +284,14 @@ def columns_in(tree: Tree) -> Iterator[str]:
             f"{tree} is no arithmetic. Use numbers, columns, + - * / ^, and conditions such as "
             "age > 65 & arm == 'treated'."
         )
+
+
+def _operands(tree: Tree) -> list[Tree]:
+    """Of a function, in the order of its parameters."""
+    if tree.kind != "call":
+        return list(tree.parts)
+    given = arguments(tree, *(names := PARAMETERS.get(tree.word, ("x",))))
+    return [given[name] for name in names]
 
 
 def subtracted_in(tree: Tree) -> Iterator[str]:
@@ -301,7 +330,7 @@ def evaluate(tree: Tree, cells: Cells | None) -> Any:
     values = None
     if cells and tree.is_operator("-", *COMPARISONS) and _are_two_columns(tree.parts):
         values = cells.days(*(part.word for part in tree.parts))
-    values = values or [evaluate(part, cells) for part in tree.parts]
+    values = values or [evaluate(part, cells) for part in _operands(tree)]
     if tree.kind in ("brackets", "keyword"):
         return values[0]
     with np.errstate(all="ignore"):  # the reader refuses what isn't finite, with its line

@@ -59,7 +59,10 @@ class Variable:
 def variable(tree: Tree) -> Variable:
     if tree.kind == "name":
         if tree.word == ".":
-            raise refusal("`.` would differ from site to site. Name the columns.")
+            raise refusal(
+                "`.` would differ from site to site. Name the columns. To use all, give "
+                "data.target and strategy=glm in place of the formula."
+            )
         return Variable(tree.word, "column", tree)
     if tree.kind != "call":
         raise refusal(f"{tree} is no term. Put it inside I(), as in I(age^2) or I(age > 65).")
@@ -117,8 +120,8 @@ def _bands(call: Tree) -> Variable:
             f"{call} needs three different breaks or more, so that all sites use the same, as in "
             "cut(age, c(-Inf,40,65,Inf))."
         )
-    is_right = "right" not in given or bool(constant(given["right"]))
-    has_both = "include.lowest" in given and bool(constant(given["include.lowest"]))
+    is_right = "right" not in given or _is_true(given["right"])
+    has_both = "include.lowest" in given and _is_true(given["include.lowest"])
     names, tests = [], []
     for low, high in pairwise(breaks):
         has_low = not is_right or (has_both and low == breaks[0])
@@ -143,7 +146,7 @@ def _with_levels(
 
 def _polynomial(call: Tree) -> Variable:
     given = arguments(call, "x", "degree", optional=("raw",))
-    if "raw" not in given or not constant(given["raw"]):
+    if "raw" not in given or not _is_true(given["raw"]):
         raise refusal(
             f"{call} would need a basis that is made from all the rows. Add raw=TRUE, which gives "
             "the same fit and tests, in plain powers."
@@ -166,6 +169,11 @@ def _spline(call: Tree) -> Variable:
     if len(ends) != 2 or len(inner) > MOST_KNOTS or not is_rising:
         raise refusal(f"{call} needs two boundaries, and up to {MOST_KNOTS} knots between them.")
     return Variable(f"ns({given['x']})", "number", number(given["x"]).value, knots=knots)
+
+
+def _is_true(tree: Tree) -> bool:
+    """Only in a switch are T and F sure to be no columns."""
+    return tree.word == "T" if tree.word in ("T", "F") else bool(constant(tree))
 
 
 def _constants(tree: Tree) -> list[float]:
@@ -206,6 +214,7 @@ class Terms:
 
     products: list[Term] = field(default_factory=list)  # main effects first
     has_intercept: bool = True
+    is_correlated: bool = True  # as random terms are, unless they stand before ||
 
 
 @dataclass
@@ -309,7 +318,7 @@ def _with_response(tree: Tree) -> Formula:
         cases, others = number(given["cases"]), number(given["others"])
         both = operation("+", cases.value, others.value)
         return Formula(Variable(f"share({cases.name})", "number", both), counts=(cases, others))
-    response = variable(tree)
+    response = variable(tree) if tree.kind in ("name", "call") else computed(tree)
     if response.knots or response.degree or response.reference:
         raise refusal(f"{tree} can't be the target. data.positive chooses a class.")
     return Formula(response)
@@ -361,12 +370,12 @@ def _takes_special(tree: Tree, formula: Formula) -> bool:
     if not (tree.kind == "brackets" and tree.parts[0].is_operator("|", "||")):
         return False
     slopes, group = tree.parts[0].parts
-    if tree.parts[0].word == "||" or formula.random:
+    if formula.random:
         raise refusal(
-            "the only groups are the clients, and their random terms are all correlated. "
-            "Put them before one bar, as in (1 + age | school)."
+            "the only groups are the clients. Put all random terms before one bar, as in "
+            "(1 + age | school), or before || if they aren't to be correlated."
         )
-    formula.random = _right_side(slopes, None)
+    formula.random = replace(_right_side(slopes, None), is_correlated=tree.parts[0].word == "|")
     if not (formula.random.products or formula.random.has_intercept):
         raise refusal(f"{tree} has no random term. Write (1 | {group}).")
     if group.kind != "name":

@@ -109,6 +109,9 @@ def _seconds(texts: pd.Index, form: str) -> np.ndarray:
 
 # -- The columns that a formula makes of a table's.
 
+EARLY = "They count as ending before all others. Correct them, or leave them out with data.where."
+AS_MISSING = "They count as having a missing cell."
+
 
 class Derived:
     def __init__(
@@ -146,7 +149,9 @@ class Derived:
             x[EXTRA["offset"]] = np.sum([self.values(each) for each in formula.offsets], axis=0)
         if formula.time and is_training:
             x[EXTRA["time"]] = time = self.values(formula.time)
-            if formula.entry:
+            if not formula.entry:
+                self._remark(time < 0, f"{formula.time.name} is negative", EARLY)
+            else:
                 x[EXTRA["entry"]] = entry = self.values(formula.entry)
                 if (early := time <= entry).any():
                     raise self._used[0].error(
@@ -163,6 +168,7 @@ class Derived:
         name = formula.response.name
         if formula.counts:
             cases, others = map(self._counts, formula.counts)
+            self._remark(cases + others == 0, "Both counts of cbind() are 0", AS_MISSING)
             values = {name: cases / np.where(cases + others > 0, cases + others, np.nan)}
         else:
             values = self.computed(formula.response)
@@ -238,10 +244,17 @@ class Derived:
     def _warn(self, warnings: list[str]) -> None:
         self.warnings = list(dict.fromkeys(self.warnings + warnings))
 
+    def _remark(self, rows: np.ndarray, problem: str, fate: str) -> None:
+        """Not at a site, whose number of warnings would tell if any row is past a chosen value."""
+        if self._whole and rows.any():
+            self._warn([f"{problem} in {rows.sum():,} of the rows. {fate}"])
+
     def computed(self, variable: Variable) -> Values:
         if variable.levels:
             places = {name: float(place) for place, (name, _) in enumerate(variable.levels)}
             tests = [self.holds(test) for _, test in variable.levels]
+            is_placed = np.any([*tests, *(column.is_missing for column in self._used)], axis=0)
+            self._remark(~is_placed, f"{variable.name} has none of its levels", AS_MISSING)
             levels = pd.Categorical.from_codes(np.select(tests, range(len(tests)), -1), [*places])
             return {variable.name: arranged(levels.remove_unused_categories(), places)}
         if variable.degree:
