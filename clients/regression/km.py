@@ -15,7 +15,7 @@ from fedsim.protocol.state import Cohort
 from fedsim.stats.curves import Times, intervals, log_rank_sums
 
 from .gathering import placed, survival_columns
-from .newton import by_stratum, sample_of
+from .newton import by_stratum, sample_of, weight_sums
 
 
 @dataclass(kw_only=True)
@@ -32,7 +32,7 @@ class KaplanMeierClient(Client):
     def train(self, request: Request, cohort: Cohort) -> Reply:
         members = self._groups(cohort)[:, None] == np.arange(self._count)
         rows = by_stratum(replace(self.site.train.of(cohort.index), x=members * 1.0))
-        return Reply(log_rank_sums(sample_of(rows, rows.x, rows.y)))
+        return Reply(log_rank_sums(replace(sample_of(rows, rows.x, rows.y), weights=1.0)))
 
     def counts(self, request: Request, cohort: Cohort) -> Reply:
         rows, groups, times = self.site.train, self._groups(cohort), self.times or []
@@ -45,9 +45,14 @@ class KaplanMeierClient(Client):
         moved = any((told[name] != true[name])[chosen].any() for name in true)
         return Reply({"exits": exits, "entries": entries, "moved": int(moved)})
 
+    def weights(self, request: Request, cohort: Cohort) -> Reply:
+        """Only in a simulation, so it is none of the declared phases."""
+        return Reply(weight_sums(self.site.train.of(cohort.index)))
+
     def _every_row(self, request: Request, cohort: Cohort) -> Reply:
-        columns = survival_columns(self.site.train.of(cohort.index))
-        return placed(request, cohort, *columns, self._groups(cohort))
+        rows = self.site.train.of(cohort.index)
+        more = [rows.extra.get(name, np.ones(len(rows.y))) for name in ("weight", "stratum")]
+        return placed(request, cohort, *survival_columns(rows), *more, self._groups(cohort))
 
     def numbers_per_client(self, request: Request) -> int:
         return 4 * (self._count + 4) * max(1, int(self.site.train.sizes.mean()))

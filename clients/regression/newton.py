@@ -120,20 +120,7 @@ class NewtonClient(Client):
         return Reply(sums)
 
     def weights(self, request: Request, cohort: Cohort) -> Reply:
-        """Their sums and the number of people, and by treatment the covariates' sums."""
-        rows = self._rows(cohort)
-        sums: dict[str, Any] = {}
-        if (people := people_of(rows)) is not None:
-            sums["people"] = people.max() + 1
-        if (weights := rows.extra.get("weight")) is not None:
-            sums |= {"total": weights.sum(), "squares": weights @ weights}
-            sums["fractional"] = int((weights % 1).any())
-        if (columns := rows.extra.get("balanced")) is not None:
-            arms = np.array([columns[:, 0] == 0, columns[:, 0] == 1], float)
-            columns = np.column_stack([np.ones(len(columns)), columns[:, 1:]])
-            sums |= {"plain": arms @ columns, "second": arms @ np.square(columns)}
-            sums["weighted"] = arms * weights @ columns
-        return Reply(sums)
+        return Reply(weight_sums(self._rows(cohort)))
 
     def not_counts(self, request: Request, cohort: Cohort) -> Reply:
         return Reply({"rows": self._response.not_counts(self.site.train.of(cohort.index).y)})
@@ -232,6 +219,22 @@ def sample_of(rows: Rows, x: np.ndarray, y: np.ndarray, offset: Any = 0.0) -> Sa
         sizes = np.bincount(runs(rows.owners, extra["stratum"]))
     weights = extra.get("weight", 1.0) * extra.get("trials", 1.0)
     return Sample(x, offset, y, extra.get("time"), sizes, extra.get("entry"), weights)
+
+
+def weight_sums(rows: Rows) -> dict[str, Any]:
+    """The weights' sums and the number of people, and by treatment the covariates' sums."""
+    sums: dict[str, Any] = {}
+    if (people := people_of(rows)) is not None:
+        sums["people"] = people.max() + 1
+    if (weights := rows.extra.get("weight")) is not None:
+        sums |= {"total": weights.sum(), "squares": weights @ weights}
+        sums["fractional"] = int((weights % 1).any())
+    if (columns := rows.extra.get("balanced")) is not None:
+        arms = np.array([columns[:, 0] == 0, columns[:, 0] == 1], float)
+        columns = np.column_stack([np.ones(len(columns)), columns[:, 1:]])
+        sums |= {"plain": arms @ columns, "second": arms @ np.square(columns)}
+        sums["weighted"] = arms * weights @ columns
+    return sums
 
 
 def people_of(rows: Rows) -> np.ndarray | None:

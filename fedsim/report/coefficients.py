@@ -31,6 +31,7 @@ FIGURES = (
     "people",
     "effective_rows",
 )
+ERRORS = {"robust": "robust", "cluster": "clustered by client", "person": "clustered by person"}
 CAPTION = (
     "Each point is an estimate, and its line is the 95% interval. A line that crosses the dashed "
     "one is compatible with no effect. An estimate is for one unit of its column, so their sizes "
@@ -64,6 +65,12 @@ def _chart(run: Run, notes: list[str]) -> Chart:
     ]
     if figures:
         notes.append(f"The fit: {'; '.join(figures)}.")
+    if "weights" in result:
+        notes.append(f"The rows have {result['weights']} weights.")
+    if errors := ERRORS.get(str(result.get("errors"))):
+        notes.append(f"The errors are {errors}.")
+    if result.get("family") == "ordinal":
+        notes.append("An odds ratio above 1 means a higher class.")
     if "modelled_class" in result:
         classes = result["modelled_class"], result.get("reference_class")
         notes.append("The model is of the outcome {}, as against {}.".format(*classes))

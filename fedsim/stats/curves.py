@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.settings import Positive
-from fedsim.stats.cox import Timeline
+from fedsim.stats.cox import RiskSets, Timeline
 from fedsim.stats.fit import UPPER
 from fedsim.stats.likelihood import Sample
 
@@ -28,25 +28,62 @@ Times = Annotated[
 HALF = 0.5 + 1e-8  # what is half but for rounding is half
 
 
-def kaplan_meier(rows: Sample) -> pd.DataFrame:
-    """Of one group, at each time when a row leaves."""
+def kaplan_meier(rows: Sample, is_robust: bool = False) -> pd.DataFrame:
+    """Of one group, at each time when a row leaves. Its counts are sums of any weights."""
     line = Timeline(rows)
-    events, exits = line.by_moment(line.event * 1), line.by_moment((line.sign > 0) * 1)
+    weights = _weights(rows)[line.row]
+    events, exits = line.by_moment(line.event * weights), line.by_moment((line.sign > 0) * weights)
+    left = line.at_risk(np.ones((len(weights), 1)))[:, 0] - line.by_moment(line.event * 1)
     counts = {
         "time": np.minimum.reduceat(line.time, line.firsts),
-        "at_risk": line.at_risk(np.ones((len(line.row), 1), np.int64))[:, 0],
+        # Rounding mustn't leave anyone where all have the event.
+        "at_risk": np.where(left > 0, line.at_risk(weights[:, None])[:, 0], events),
         "events": events,
         "censored": exits - events,
     }
     table = pd.DataFrame(counts)[exits > 0][::-1].reset_index(drop=True)
-    return _with_survival(table, table["at_risk"].to_numpy())
+    table = _with_survival(table, table["at_risk"].to_numpy())
+    if not is_robust:
+        return table
+    error = _jackknife(line, weights, counts["at_risk"], events)[exits > 0][::-1]
+    with np.errstate(divide="ignore"):
+        return table.assign(**estimates(-np.log(table["survival"].to_numpy()), error))
+
+
+def _weights(rows: Sample) -> np.ndarray:
+    return rows.weights if np.ndim(rows.weights) else np.ones(len(rows.y), np.int64)
+
+
+def _jackknife(line: Timeline, weights: np.ndarray, n: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """The robust error of log S at each moment, as in R's survfit.
+
+    With G as Greenwood's sum, a row's influence is its weight times G's rise since its entry, less
+    1/(n − d) once it has had the event.
+    """
+
+    def until(terms: np.ndarray) -> np.ndarray:
+        return np.cumsum(terms[::-1])[::-1]
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        jump = np.where(d > 0, 1 / (n - d), 0)
+        g = until(np.where(d > 0, jump * d / n, 0))
+        entered = np.zeros(line.row.max() + 1)
+        entered[line.row[line.sign < 0]] = g[line.moment[line.sign < 0]]
+        start, squares = entered[line.row], weights**2.0
+        final = g[line.moment] - start - np.where(line.event, jump[line.moment], 0)
+        gone = until(line.by_moment((line.sign > 0) * squares * final**2))
+        terms = squares[:, None] * start[:, None] ** np.arange(3)
+        terms[~np.isfinite(start)] = 0  # they entered once the curve was at 0
+        staying = line.at_risk(terms) - line.by_moment(terms * (line.sign > 0)[:, None])
+        return np.sqrt(gone + staying[:, 0] * g**2 - 2 * staying[:, 1] * g + staying[:, 2])
 
 
 def at_times(curve: pd.DataFrame, rows: Sample, times: np.ndarray) -> pd.DataFrame:
     """With the counts since the time before. Past the last row's time, a curve is unknown."""
     passed = np.searchsorted(curve["time"], times, "right")
     entry = -np.inf if rows.entry is None else rows.entry
-    table = {"time": times, "at_risk": [np.sum((entry < t) & (t <= rows.time)) for t in times]}
+    at_risk = [_weights(rows) @ ((entry < t) & (t <= rows.time)) for t in times]
+    table = {"time": times, "at_risk": at_risk}
     for name in ("events", "censored"):
         table[name] = np.diff(np.r_[0, curve[name].cumsum()][passed], prepend=0)
     is_known = (times <= rows.time.max()) | (curve["survival"].iloc[-1] == 0)
@@ -108,8 +145,8 @@ def median(curve: pd.DataFrame, column: str, is_grid: bool) -> float:
 def log_rank_sums(rows: Sample) -> Arrays:
     """Within strata. `rows.x` has a column of 0 and 1 for each group."""
     line = Timeline(rows)
-    members = rows.x[line.row]
-    events = line.by_moment(line.event * 1.0)
+    members = (rows.x * _weights(rows)[:, None])[line.row]
+    events = line.by_moment(line.event * members.sum(axis=1))
     at_risk, events = line.at_risk(members)[events > 0], events[events > 0]
     everyone = at_risk.sum(axis=1)
     shares = at_risk / everyone[:, None]
@@ -119,6 +156,12 @@ def log_rank_sums(rows: Sample) -> Arrays:
         "expected": events @ shares,
         "variance": np.diag(spread @ shares) - shares.T @ (spread[:, None] * shares),
     }
+
+
+def robust_log_rank_sums(rows: Sample) -> Arrays:
+    """For weights that aren't counts: those of Cox's robust score test, by Breslow's rule."""
+    scores = RiskSets(np.zeros(rows.x.shape[1]), rows, "breslow").scores() * rows.weights[:, None]
+    return {"observed": scores.sum(axis=0), "expected": np.zeros(1), "variance": scores.T @ scores}
 
 
 def log_rank(sums: Arrays) -> tuple[float, int]:

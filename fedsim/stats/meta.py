@@ -16,6 +16,7 @@ from fedsim.stats.moments import COLLINEAR
 
 Pooling = Literal["reml", "dersimonian_laird", "fixed"]
 MOST_STEPS = 60
+FADED = 1e-7  # of one row's information at the start, which is less than any event gives
 
 
 @dataclass
@@ -62,7 +63,8 @@ class OwnFit:
         `count` is the number of rows that they stand for.
         """
         likelihood, change = self.likelihood, self.layout.change
-        values, vectors = np.linalg.eigh(likelihood.derivatives(self.start, rows)[2])
+        at_start = likelihood.derivatives(self.start, rows)[2]
+        values, vectors = np.linalg.eigh(at_start)
         real = np.abs(values) > COLLINEAR * max(np.abs(values).max(), 1e-3 * len(rows.y))
         basis, null = vectors[:, real], vectors[:, ~real]
         theta, step, curvature = self._maximum(rows, basis)
@@ -81,6 +83,9 @@ class OwnFit:
         sizes = np.linalg.norm(change, axis=1)
         is_unknown = np.linalg.norm(change @ null, axis=1) > 1e-6 * sizes
         is_unknown |= (np.abs(change @ step) > 1e-3 * sizes) | ~(variances > 0)  # or it is infinite
+        # Where another term is infinite, all the rows that inform this one may be certain.
+        usual = np.vecdot(change @ _inverse(at_start, basis), change) * max(values.max(), 1)
+        is_unknown |= np.vecdot(lever, change) * FADED > usual
         return np.where(is_unknown, np.nan, change @ theta), np.where(is_unknown, np.nan, variances)
 
     def _maximum(self, rows: Sample, basis: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -30,9 +30,10 @@ from .gathering import every_row
 COLUMNS = ["variable", "level", "site", "count", "share", "mean", "std", "suppressed"]
 QUARTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
 REACH = 4  # deviations to each side of the mean, in a histogram for quartiles
-OVERALL, MISSING = "(overall)", "(missing)"
+OVERALL, MISSING, RARE = "(overall)", "(missing)", "(rare levels)"
 MOST_SHOWN = 7  # columns of sites that fit a terminal, with the total
 MOST_SITES = 500  # the smallest of any more are put together
+MOST_RARE = 10  # more rare levels are put together, as their names may be people's own values
 MOST_CODES = 5  # a column with more different codes is a quantity
 PARTS = ("no intercept", "offset", "random", "Surv", "entry", "strata", "cbind", "person")
 
@@ -48,6 +49,10 @@ def category_rows(
     """`counts` has a row for each level, and a last one for the missing cells."""
     present = counts[:, 0] > 0
     counts, levels = counts[present], np.array([*map(str, levels), MISSING])[present].tolist()
+    rare = (counts[:, 0] < least) & (np.array(levels) != MISSING)
+    if rare.sum() > MOST_RARE:
+        counts = np.vstack([counts[~rare], counts[rare].sum(axis=0)])
+        levels = [*compress(levels, ~rare), RARE]
     hidden = hidden_cells(counts, least)
     visible = np.where(hidden, np.nan, counts)
     return pd.DataFrame(

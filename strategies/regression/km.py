@@ -4,6 +4,7 @@ A simulation uses every time. Sites send only counts over the intervals that the
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -18,9 +19,11 @@ from fedsim.protocol.messages import Reply, Request
 from fedsim.stats import curves
 from fedsim.stats.catalogue import check_events
 from fedsim.stats.curves import Times
-from fedsim.stats.fit import chi_square_tests, printed
+from fedsim.stats.fit import TABLES, chi_square_tests, printed
+from fedsim.stats.likelihood import Sample
 
 from .gathering import every_row, survival_rows
+from .weights import Weighing
 
 MOST_GROUPS = 50
 OVERALL = "(overall)"
@@ -42,7 +45,7 @@ class KaplanMeier(Strategy):
 
     default_rounds = 1
     needs_every_client = True
-    declaration = Declaration(formula_parts=("Surv", "entry", "strata"), predicts=False)
+    declaration = Declaration(formula_parts=("Surv", "entry", "strata", "weights"), predicts=False)
 
     def request(self, state: Arrays) -> Request:
         return Request("train")
@@ -55,13 +58,15 @@ class KaplanMeier(Strategy):
 
     def report(self, state: Arrays) -> Report:
         report, is_grid = Report(), self.federation.deployed
-        tests = {WITHIN: (*curves.log_rank(state), np.inf)}
+        sums = {WITHIN: state}
         if is_grid:
             drawn, sizes = self._life_tables(report)
             shown = drawn
         else:
-            drawn, shown, sizes, pooled = self._exact()
-            tests = {"log-rank": (*curves.log_rank(pooled), np.inf)} | tests
+            values = every_row(self.federation)
+            drawn, shown = self._exact(values)
+            sizes = np.bincount(values[:, -1].astype(np.int64), minlength=len(self._groups))
+            sums = self._test_sums(values, state)
         medians = pd.DataFrame({"group": self._groups, "rows": sizes})
         medians["events"] = np.rint(state["observed"]).astype(np.int64)
         medians = medians[medians["rows"] > 0]
@@ -73,7 +78,8 @@ class KaplanMeier(Strategy):
 
         schema = self.federation.schema
         event = f"{schema.target} is {(schema.classes or [])[-1]}"
-        report.shown[f"Median time until {event}, with its 95% interval"] = medians
+        weighed = f", by {self._weighing.weights} weights" if self._weighing.weights else ""
+        report.shown[f"Median time until {event}{weighed}, with its 95% interval"] = medians
         if self.times:
             title = ON_A_GRID if is_grid else "The share without the event, with its 95% interval"
             report.shown[title] = report.files["survival.csv"].drop(columns="std_error")
@@ -83,7 +89,16 @@ class KaplanMeier(Strategy):
             "rows_used": self.federation.rows,
             "note": f"{ON_A_GRID}." if is_grid else None,
         }
+        if weighed:
+            report.result |= self._weighing.statistics
+            report.result["note"] = (
+                f"The curves and tests are{weighed[1:]}, whose sums are the numbers at risk."
+            )
+        if (balance := self._weighing.balance) is not None:
+            report.files["balance.csv"] = report.shown[TABLES["balance.csv"]] = balance
+            report.warnings += self._weighing.imbalance()
         if len(medians) > 1:
+            tests = {name: (*curves.log_rank(each), np.inf) for name, each in sums.items()}
             report.files["tests.csv"] = table = chi_square_tests(tests)
             report.shown["Whether the groups differ"] = printed(table)
         return report
@@ -96,21 +111,46 @@ class KaplanMeier(Strategy):
         tables = {name: curves.life_table(times, *both) for name, *both in counts if both[0].any()}
         return tables, reply["exits"].sum(axis=(1, 2))
 
-    def _exact(self) -> tuple[Tables, Tables, np.ndarray, Arrays]:
-        """The whole curves, those at any stated times, the groups' sizes, and the test's sums."""
-        values, schema = every_row(self.federation), self.federation.schema
-        members = values[:, -1:] == np.arange(len(self._groups))
+    def _exact(self, values: np.ndarray) -> tuple[Tables, Tables]:
+        """The whole curves, and those at any stated times."""
         groups = {
-            name: survival_rows(values[chosen], schema)
-            for name, chosen in zip(self._groups, members.T, strict=True)
-            if chosen.any()
+            name: self._sample(values[chosen])
+            for number, name in enumerate(self._groups)
+            if (chosen := values[:, -1] == number).any()
         }
-        whole = shown = {name: curves.kaplan_meier(rows) for name, rows in groups.items()}
-        if self.times:
-            times = np.array(self.times)
-            shown = {name: curves.at_times(whole[name], groups[name], times) for name in whole}
-        everyone = replace(survival_rows(values, schema), x=members * 1.0)
-        return whole, shown, members.sum(axis=0), curves.log_rank_sums(everyone)
+        is_robust = self._weighing.errors == "robust"
+        whole = {name: curves.kaplan_meier(rows, is_robust) for name, rows in groups.items()}
+        if not self.times:
+            return whole, whole
+        times = np.array(self.times)
+        return whole, {name: curves.at_times(whole[name], groups[name], times) for name in whole}
+
+    def _test_sums(self, values: np.ndarray, unweighted: Arrays) -> dict[str, Arrays]:
+        """Both tests are within any strata. The clients have summed the `unweighted` second."""
+        federation, strata = self.federation, values[:, -2]
+        is_robust = self._weighing.errors == "robust"
+
+        def within(sets: np.ndarray) -> Arrays:
+            rows = values[np.argsort(sets, kind="stable")]
+            members = rows[:, -1:] == np.arange(len(self._groups))
+            sizes = np.unique(sets, return_counts=True)[1]
+            sample = replace(self._sample(rows), x=members * 1.0, sizes=sizes)
+            return (curves.robust_log_rank_sums if is_robust else curves.log_rank_sums)(sample)
+
+        sums = {"log-rank": within(strata), WITHIN: unweighted}
+        if self._weighing.weights:
+            owners = np.repeat(np.arange(len(federation.names)), federation.sizes["train"])
+            sums[WITHIN] = within(owners * (strata.max() + 1) + strata)
+        return sums
+
+    def _sample(self, values: np.ndarray) -> Sample:
+        """`values` end in the weight, the stratum and the group."""
+        rows = survival_rows(values, self.federation.schema)
+        return replace(rows, weights=values[:, -3]) if self._weighing.weights else rows
+
+    @cached_property
+    def _weighing(self) -> Weighing:
+        return Weighing.of(self.federation, "auto")
 
     @property
     def _groups(self) -> list[str]:
@@ -133,6 +173,11 @@ class KaplanMeier(Strategy):
             )
         if federation.sizes["test"].any() or federation.sizes["validation"].any():
             raise InputError("strategy=km scores nothing, so it takes all rows. Hold none out.")
+        if federation.deployed and schema.carried:
+            raise InputError(
+                "Sites send only counts, so strategy=km can't fit data.weights there. Leave that "
+                "out, or use strategy=cox."
+            )
         if federation.deployed and not self.times:
             raise InputError(
                 "Sites send no one's time, so strategy=km needs the times at which to count. Add "

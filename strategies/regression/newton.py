@@ -305,7 +305,8 @@ class Newton(Regression):
         # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1,
         # until the curvature has faded and the error dwarfs even a huge slope.
         has_faded = (np.abs(point[order]) > 100) & (fit.table["p_value"].to_numpy() > 0.99)
-        endless = (np.abs(state["step"][order]) > 1e-2) | has_faded
+        moves = np.abs(change @ state["step"]) / np.linalg.norm(change, axis=1)
+        endless = (moves > 1e-2) | has_faded
         endless[layout.coefficients :] &= self._own is not None  # fedsim's own speak for themselves
         if self.finished(state) and endless.any():
             fit.warnings.append(

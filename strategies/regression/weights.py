@@ -41,6 +41,8 @@ class Weighing:
         if schema.balanced:
             found.weights = "inverse-probability"
             found.balance = _balance(schema.balanced[1:], reply)
+        if found.weights:
+            found.statistics["weights"] = found.weights
         if "person" in schema.extra_names:
             found.errors, found.people = "person", int(reply["people"])
             found.statistics["people"] = found.people
@@ -69,11 +71,16 @@ class Weighing:
             fit.title += f". They are worth {self.statistics['effective_rows']:,.0f} equal rows"
         if self.balance is not None:
             fit.tables["balance.csv"] = self.balance
-            if len(far := self.balance["term"][self.balance["after"].abs() > UNBALANCED]):
-                fit.warnings.append(
-                    f"Even with the weights, the treated differ from the others in {', '.join(far)}"
-                    ". Give the fit of the treatment more terms, or adjust for those here too."
-                )
+            fit.warnings += self.imbalance()
+
+    def imbalance(self) -> list[str]:
+        assert self.balance is not None
+        if not len(far := self.balance["term"][self.balance["after"].abs() > UNBALANCED]):
+            return []
+        return [
+            f"Even with the weights, the treated differ from the others in {', '.join(far)}. "
+            "Give the fit of the treatment more terms, or adjust for those here too."
+        ]
 
 
 def check_errors(federation: Federation, errors: Errors) -> None:

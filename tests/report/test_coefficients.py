@@ -12,6 +12,7 @@ from fedsim.report import coefficients
 from fedsim.report.page import report
 from fedsim.report.runs import Entry, RunSet
 from tests.support.helpers import save, unequal_table
+from tests.support.studies import cohort, fit
 
 NAMES = {"a": "<script>alert(1)</script>", "b": r"$\nope{$", "c": "=1+1"}
 
@@ -36,6 +37,11 @@ def test_a_file_without_intervals_gets_those_of_its_p_values(run, tmp_path, clas
     drawn = np.array(axes.collections[0].get_segments())[:, :, 0]
     np.testing.assert_allclose(drawn, np.exp(ends[1:]) if classes else ends[1:])
     assert [label.get_text() for label in axes.get_yticklabels()] == list(NAMES.values())
+
+
+def test_the_page_says_how_rows_were_weighed():
+    (chart,) = charts(fit(cohort(rows=90), "ill ~ arm", "data.weights=weight"))
+    assert {"The rows have sampling weights.", "The errors are robust."} <= {*chart.notes}
 
 
 def test_names_stay_text_and_damage_is_named(run, tmp_path):

@@ -35,6 +35,13 @@ def describe(tmp_path):
     return describe
 
 
+def test_many_rare_levels_are_not_named(describe):
+    days = pd.date_range("1950-01-01", periods=120).strftime("%Y-%m-%d")
+    found = describe(cohort().assign(born=np.resize([*days, *["1900-01-01"] * 120], 240)))
+    counts = found.xs("(overall)", level="site").loc["born", "count"]
+    assert counts.to_dict() == {"1900-01-01": 120, "(rare levels)": 120}
+
+
 def test_the_table_matches_pandas(describe, capsys):
     table = cohort()
     found = describe(table)

@@ -180,6 +180,53 @@ def test_a_curve_with_late_entry_and_no_censoring(table):
     assert curve["survival"].tolist() == approx(np.cumprod(1 - ends / at_risk), abs=1e-12)
 
 
+def test_weighted_curves_and_tests_within_strata_are_rs(table):
+    """From survfit, survdiff, and the robust score test of coxph with Breslow's ties."""
+    words = ["Surv(start, days, died) ~ arm + strata(sex)", "strategy=km", "strategy.times=[300]"]
+    run = fit(table, *words, "data.weights=weight")
+    found = numbers(run.table("survival"), ("survival", "std_error")).ravel()
+    assert found == approx([0.41704831, 0.039030255, 0.5095845, 0.041269138], 1e-6)
+    assert run.table("tests")["chi_square"].tolist() == approx([2.4901779, 1.8485671], 1e-6)
+    plain = fit(table, "Surv(days, died) ~ arm + strata(sex)", "strategy=km")
+    assert plain.table("tests")["chi_square"].tolist() == approx([4.1536672, 3.7824253], 1e-6)
+
+    counted = fit(table, *words, "data.weights=times")
+    repeated = fit(table.loc[table.index.repeat(table["times"])], *words)
+    for name in ("survival", "tests"):
+        pd.testing.assert_frame_equal(counted.table(name), repeated.table(name), check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("sbp", [120.427, -3.36577, 0.66584, 1.02342, 0.851284, 3.42059]),
+        (
+            "cbind(hits, tried - hits)",
+            [0.0226394, -0.336382, 0.0703336, 0.0539918, 0.0462578, 0.00738583],
+        ),
+    ],
+)
+def test_uncorrelated_random_terms_are_lme4s(target, expected):
+    """The estimates, their errors, and the two variances."""
+    run = fit(cohort(sites=[*"abcdefghijkl"]), f"{target} ~ arm + (arm || site)")
+    variances = [*run.summary["result"]["variances"].values()][:2]
+    assert [*numbers(run.coefficients).T.ravel(), *variances] == approx(expected, 1e-3)
+
+
+@pytest.mark.parametrize("errors", ["model", "robust"])
+def test_a_site_with_one_outcome_is_left_out_of_the_pooling(table, errors):
+    words = ["ill ~ arm", "strategy=meta", f"strategy.errors={errors}"]
+    run = fit(table.assign(ill=table["ill"] * (table["site"] != "a")), *words)
+    assert_same(run.coefficients, fit(table[table["site"] != "a"], *words).coefficients)
+    assert "are left out: a." in " ".join(run.summary["warnings"])
+
+
+def test_only_the_level_with_no_counts_is_called_infinite(table):
+    rows = table.assign(visits=table["visits"] * (table["stage"] != "II"))
+    run = fit(rows, "visits ~ stage", "strategy.family=negative_binomial")
+    assert "The estimates of stage=II may" in " ".join(run.summary["warnings"])
+
+
 def test_a_term_that_a_site_cannot_estimate_is_pooled_without_it(table):
     lacks_reference = (table["site"] == "a") & (table["stage"] == "I")
     rows = table[~lacks_reference]
@@ -276,10 +323,7 @@ PRIVATE = ("privacy=gaussian", "data.public={age:{low:0,high:99},ill:[0,1]}")
         (("cbind(hits, tried) ~ age", "strategy.family=poisson"), "is for a binomial model"),
         (("Surv(days, start, died) ~ age",), "ends no later than it starts"),
         (("Surv(days, died) ~ age", "strategy=km"), "Divide a number"),
-        (
-            ("Surv(days, died) ~ sex", "strategy=km", "data.weights=weight"),
-            "can't fit data.weights",
-        ),
+        (("sbp ~ age + (1 | site)", "data.weights=weight"), "can't fit data.weights"),
         (("Surv(days, died) ~ age + cluster(id)",), "data.person=id"),
         (("ill ~ age + (arm | site)", "strategy.points=5"), "for one random term"),
         (("ill ~ age + (1 | site)", "strategy.reml=true"), "reml has no effect"),
