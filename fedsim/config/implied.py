@@ -7,42 +7,52 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base.errors import InputError
+from fedsim.base.settings import locate
 from fedsim.config.options import BUILT_IN, group_keys, is_inference
 from fedsim.data.files import is_many
 from fedsim.data.formula.terms import ANY_CLIENT, Formula, parse
 
 # -- The strategies that can fit a formula.
 
-# Each special part in words, with a strategy that fits it.
+REGRESSIONS = ("glm", "mixed", "cox")
+# Each special part, in words.
 PARTS = {
-    "no intercept": ("a model with no intercept", "glm"),
-    "offset": ("offset()", "glm"),
-    "random": ("random terms", "mixed"),
-    "Surv": ("Surv()", "cox"),
-    "entry": ("late entry", "cox"),
-    "strata": ("strata()", "cox"),
-    "cbind": ("cbind()", "glm"),
-    "weights": ("data.weights", "glm"),
-    "person": ("data.person", "glm"),
+    "no intercept": "a model with no intercept",
+    "offset": "offset()",
+    "random": "random terms",
+    "Surv": "Surv()",
+    "entry": "late entry",
+    "strata": "strata()",
+    "cbind": "cbind()",
+    "weights": "data.weights",
+    "person": "data.person",
 }
 LORA = "fedsim.models.text.Lora"
 SHALLOW = {f"fedsim.models.zoo.{name}" for name in ("Linear", "NonconvexLogistic", "Quadratic")}
 
 
 def refuse_unfit(parts: list[str], name: str, fitted: Collection[str], is_private: bool) -> None:
-    for part in parts:
-        if part not in fitted:
-            words, other = PARTS[part]
-            fix = "Leave that out" if words.startswith("data.") else "Change data.formula"
-            instead = f", or use strategy={other}"
-            if name == other:
-                instead = ", or do without privacy" if is_private else ""
-            raise InputError(f"strategy={name} can't fit {words}. {fix}{instead}.")
+    unfit = next((PARTS[part] for part in parts if part not in fitted), None)
+    if unfit is None:
+        return
+    fix = "Leave that out" if unfit.startswith("data.") else "Change data.formula"
+    able = next((each for each in REGRESSIONS if set(parts) <= _parts_fitted_by(each)), None)
+    if able == name and is_private:
+        fix += ", or do without privacy"
+    elif able not in (None, name):
+        fix += f", or use strategy={able}"
+    raise InputError(f"strategy={name} can't fit {unfit}. {fix}.")
+
+
+def _parts_fitted_by(name: str) -> set[str]:
+    target = group_keys(BUILT_IN / "strategy" / f"{name}.yaml")["_target_"]
+    return set(locate(target, "strategy").declaration.formula_parts)
 
 
 def method_for(formula: Formula) -> str:
-    needed = {PARTS[part][1] for part in formula.parts}
-    return next((name for name in ("cox", "mixed") if name in needed), "glm")
+    if formula.time or formula.is_stratified:
+        return "cox"
+    return "mixed" if formula.random else "glm"
 
 
 # -- Filling in the defaults.

@@ -17,6 +17,7 @@ from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import RunError, listed
 from fedsim.config.config import Config
+from fedsim.config.options import is_inference
 from fedsim.data import threads
 from fedsim.data.schema import Schema
 from fedsim.engine import convergence
@@ -395,7 +396,9 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         warnings.append(f"{count:,} replies were malformed, and were left out.")
     if count := loop.progress.unanswered:
         warnings.append(f"Requests that a site did not answer: {count:,}. The run went on without.")
-    for name in ("test_mse", "train_mse", "test_accuracy", "train_accuracy"):
+    # A regression is right as it maximises its likelihood, whatever else its own rows score.
+    parts = ("test",) if is_inference(loop.config.tree["strategy"]) else ("test", "train")
+    for name in (f"{part}_{kind}" for kind in ("mse", "accuracy") for part in parts):
         score, sign = metrics.get(name), 1 if name.endswith("_mse") else -1
         if score is None or not loop.federation.schema.target_variance:
             continue

@@ -16,6 +16,7 @@ import numpy as np
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
+from fedsim.data.dataset import LEFT_OUT
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.families import CAPPED_LOSS, FURTHER, OWN, Gaussian, Response
@@ -329,4 +330,6 @@ def rows_used(federation: Federation) -> dict[str, Any]:
             f"Fitted on {used:,} of {used + sum(held.values()):,} rows: {counts} were left out. "
             f"To use them all, set {keys}{files}."
         )
-    return {"rows_used": used, "rows_left_out": sum(held.values()), "note": note}
+    missing = federation.missing
+    incomplete = 0 if missing is None or LEFT_OUT not in missing else int(missing[LEFT_OUT].sum())
+    return {"rows_used": used, "rows_left_out": incomplete + sum(held.values()), "note": note}

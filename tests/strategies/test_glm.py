@@ -183,3 +183,19 @@ def test_the_rows_left_out_are_stated_beside_the_coefficients(run, tmp_path, cap
 
     result = run(table, "strategy=glm").summary["result"]
     assert (result["rows_left_out"], result["note"]) == (0, None)
+
+    incomplete = unequal_table()
+    incomplete.loc[[0, 5, 9], "y"] = np.nan
+    result = run(save(incomplete, tmp_path), "strategy=glm").summary["result"]
+    assert (result["rows_used"], result["rows_left_out"]) == (len(incomplete) - 3, 3)
+
+
+def test_only_a_model_that_may_have_failed_is_said_to_lose_to_a_constant(run, tmp_path):
+    # The logistic curve passes a half at x = 2, where two of three rows have no event.
+    rows = [(0, 0)] * 40 + [(1, 0)] * 10 + [(1, 1)] * 8 + [(2, 0)] * 2 + [(2, 1)]
+    table = save(pd.DataFrame(rows, columns=["x", "y"]).assign(site="a"), tmp_path)
+    fitted = run(table, "strategy=glm").summary
+    assert fitted["metrics"]["train_accuracy"] < fitted["metrics"]["constant_train_accuracy"]
+    assert not any("constant prediction" in each for each in fitted["warnings"])
+    trained = run(table, "strategy=fedavg data.test_fraction=0 rounds=30").summary
+    assert any("train_accuracy is worse" in each for each in trained["warnings"])
