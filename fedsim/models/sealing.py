@@ -5,17 +5,36 @@ all rows.
 """
 
 import inspect
+import operator
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 
+def _assigned(name: str, left: Any, right: Any) -> Any:
+    return getattr(operator, name)(left, right)
+
+
+class _Value(fx.Proxy):
+    """Torch's own records `x += y` as `x = x + y`, which leaves other names for x unchanged."""
+
+    def _assign(self, name: str, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", _assigned, (name, self, other), {})
+
+    __iadd__, __isub__ = partialmethod(_assign, "iadd"), partialmethod(_assign, "isub")
+    __imul__, __itruediv__ = partialmethod(_assign, "imul"), partialmethod(_assign, "itruediv")
+
+
 class _OneLayer(fx.Tracer):
     """It records a layer's own `forward`, and only calls the layers inside it."""
 
     proxy_buffer_attributes = True  # or what it makes of a buffer would be kept as a constant
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Value(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
@@ -63,6 +82,6 @@ def _record(layer: nn.Module) -> Callable[[nn.Module, Tensor], Any]:
     for node in graph.nodes:
         home = getattr(node.target, "__module__", None) or "torch"
         is_own = home.partition(".")[0] not in ("torch", "_operator", "builtins", "math")
-        if node.op == "call_function" and is_own:
+        if node.op == "call_function" and is_own and node.target is not _assigned:
             raise NotImplementedError("it calls a function that hides from the recording")
     return type(fx.GraphModule(layer, graph)).forward

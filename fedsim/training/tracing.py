@@ -178,6 +178,29 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
+# -- What is done to the rows, even where it changes none of a trial's values.
+
+
+class Operations(TorchFunctionMode):
+    def __init__(self, module: nn.Module, x: Tensor) -> None:
+        super().__init__()
+        self.names: list[str] = []
+        self._by_row = {id(x): x}
+        with self:
+            module(x)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made = {id(each): each for each in _tensors(result)}
+        is_query = func.__name__.strip("_") in ABOUT_A_TENSOR and not made
+        if not is_query and any(id(each) in self._by_row for each in _tensors([args, kwargs])):
+            self.names.append(func.__name__)
+            self._by_row |= made
+        return result
+
+
 # -- Which frozen layers the rows pass before anything else sees them.
 
 TO_PYTHON = _names("bool int index float item tolist numpy array equal allclose is_nonzero")

@@ -19,7 +19,7 @@ from fedsim.training.batched import BatchedKernel, DenseKernel, Kernel
 from fedsim.training.layers import has_batched_form
 from fedsim.training.mapped import MappedKernel
 from fedsim.training.plain import Batch
-from fedsim.training.tracing import MORE_ROWS, ROWS, layer_name, mixing_in, row_mixing
+from fedsim.training.tracing import MORE_ROWS, ROWS, Operations, layer_name, mixing_in, row_mixing
 
 # The fastest first. A `forward` that calls `view` on an image needs the ordinary layout.
 KERNELS: list[Callable[[Network], Kernel]] = [
@@ -89,10 +89,15 @@ def _sealed(network: Network) -> bool:
         gradient, x = plain_gradients(network, point, batch), batch.x[0].clone()
         return torch.cat([gradient[0], module.eval()(x).detach().flatten()])
 
+    def operations() -> list[list[str]]:
+        """A record may lack a step that only rare rows would show, as one under `isinstance`."""
+        return [Operations(module.train(mode), batch.x[0].clone()).names for mode in (False, True)]
+
     with suppress(Exception):  # whatever the reason, it can take one unit at a time
-        before = behaviour()
+        before, steps = behaviour(), operations()
         sealing.seal(module)
-        is_same, samples = torch.equal(before, behaviour()), trial_inputs(network)
+        is_same = torch.equal(before, behaviour()) and steps == operations()
+        samples = trial_inputs(network)
         mixes = any(mixes_rows(module.train(mode), samples) for mode in (False, True))
         if is_same and not mixes and not any(_obstacles_by_layer(network)):
             return True

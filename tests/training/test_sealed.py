@@ -89,6 +89,32 @@ def test_any_other_gets_one_row_at_a_time(tmp_path, monkeypatch, capsys, name):
     assert "one unit at a time" in capsys.readouterr().err
 
 
+def caps_by_another_name(self, x):
+    part = x[:, :2]
+    part -= (part - 100).relu()
+    return x / 50
+
+
+def caps_its_data(self, x):
+    values = x.data
+    values -= (values - 100).relu()
+    return x / 50
+
+
+def caps_tensors(self, x):
+    return (x.clamp(max=100) if isinstance(x, torch.Tensor) else x) / 50
+
+
+@pytest.mark.parametrize("forward", [caps_by_another_name, caps_its_data, caps_tensors])
+def test_a_step_that_only_rare_rows_show_is_not_lost(tmp_path, monkeypatch, capsys, forward):
+    net, data = loops.problem(2)
+    data["0"][0][:5] *= 300
+    module = nn.Sequential(type("First", (nn.Module,), {"forward": forward})(), net)
+    found = released(tmp_path, monkeypatch, module, data)
+    np.testing.assert_allclose(found, clipped_sum(module, data), atol=1e-4)
+    assert ("Training batched" in capsys.readouterr().err) == (forward is caps_by_another_name)
+
+
 class OwnCall(nn.Module):
     def __call__(self, x):
         return x - x.mean(0) if len(x) == 77 else x
