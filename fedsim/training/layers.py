@@ -193,15 +193,16 @@ class BatchedDropout(BatchedLayer):
         layer, step = self.layer, self.context.step
         if len(x) != self.clients * step.width:  # also at p = 0, so that the trial sees it
             raise NotImplementedError("dropout whose first axis is not the rows")
-        if not layer.training or layer.p == 0:
+        if not layer.training or not (layer.p or layer.inplace):
             return x
         if not step.generators:
             step.generators = [torch.Generator(x.device).manual_seed(seed) for seed in step.seeds]
-        shape = x.shape if isinstance(layer, nn.Dropout) else (*x.shape[:2], 1, 1)
+        shape = x.shape if isinstance(layer, nn.Dropout) else (*x.shape[:2], *[1] * (x.dim() - 2))
         masks = x.new_zeros(shape).unflatten(0, (self.clients, -1))
         for mask, rows, generator in zip(masks, step.real_rows, step.generators, strict=True):
             mask[:rows].bernoulli_(1 - layer.p, generator=generator)
-        return x * (masks.flatten(0, 1) / max(1 - layer.p, 1e-30))
+        masks = masks.flatten(0, 1) / max(1 - layer.p, 1e-30)
+        return x.mul_(masks) if layer.inplace else x * masks
 
 
 BATCHED_LAYERS: dict[type, type[BatchedLayer]] = {

@@ -223,7 +223,8 @@ def backward(
             _put_back(network, buffers)
             return None
         if term is not None:
-            loss = loss + term(Seen(x, y, outputs)).mean() * (weights[0] * rows)
+            more = torch.as_tensor(term(Seen(x, y, outputs)), dtype=loss.dtype)  # it may be 0
+            loss = loss + more.mean() * (weights[0] * rows)
         if penalised and network.has_penalty:
             vector = torch.cat([each.reshape(1, -1) for each in tensors[:count]], 1)
             loss = loss + network.penalty(vector)[0]

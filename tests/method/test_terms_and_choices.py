@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fedsim.clients.sgd import FedAvgClient
 from fedsim.strategies.sgd.fedavg import FedAvg
 from torch.nn.functional import cosine_similarity
 
@@ -35,6 +36,21 @@ def test_the_examples_moon_equals_a_plain_loop(train, monkeypatch):
         x = x + loops.weighted_mean(changes, data)
     assert (x - loops.fedavg(net, data, 3)).abs().max() > 1e-3
     loops.assert_ends_at(train(net, data, "rounds=3 strategy.client._target_=own_method.Moon"), x)
+
+
+class FromSecondRound(FedAvgClient):
+    def train(self, request, cohort):
+        def term(module, batch, state):
+            return batch.outputs.square().mean() if cohort.round > 1 else 0
+
+        changes, _ = self.trainer.sgd(request["parameters"], cohort, self, term=term)
+        return fedsim.Reply({"weight": cohort.sizes.sum()}, updates=changes, weights=cohort.sizes)
+
+
+def test_a_term_may_be_a_plain_number(train):
+    net, data = loops.problem(2)
+    run = train(net, data, f"rounds=1 strategy.client._target_={__name__}.FromSecondRound")
+    loops.assert_ends_at(run, loops.fedavg(net, data, 1))
 
 
 @dataclass(kw_only=True)

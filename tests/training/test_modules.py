@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fedsim
 from fedsim.training import trial
+from tests.support import loops
 from tests.support.helpers import assert_same_model, tensors
 from tests.support.plain_loop import ROWS, assert_same_state, plain_fedavg, saved_rows
 
@@ -284,3 +285,23 @@ def test_each_path_gives_torchs_optimisers_result(run, tmp_path, monkeypatch, nu
         assert_same_state(tensors(run(*words)), expected)
     monkeypatch.setattr(trial, "MOST_MAPPED_PARAMETERS", 0)
     assert_same_state(tensors(run(*words)), expected)
+
+
+class Drops(loops.Net):
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, x):
+        h = self.body[0](x).view(-1, 3, 2)
+        return self.head((h + self.dropout(h)).flatten(1))
+
+
+@pytest.mark.filterwarnings("ignore:dropout2d")
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.5, inplace=True), nn.Dropout2d(0.5)])
+def test_batched_dropout_acts_as_torchs_own_layer(train, capsys, dropout):
+    net, data = Drops(dropout), loops.problem(4)[1]
+    batched = train(net, data, "rounds=1")
+    assert "Training batched, many" in capsys.readouterr().err
+    net.register_forward_hook(lambda *_: None)  # which leaves only the plain loop
+    loops.assert_ends_at(batched, loops.vector(train(net, data, "rounds=1").module()))
