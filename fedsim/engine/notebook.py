@@ -49,9 +49,10 @@ def _target(model: Any) -> str:
     is_code = inspect.isclass(model) or inspect.isfunction(model)
     if is_code and model.__qualname__.isidentifier():
         return f"{model.__module__}.{model.__qualname__}"
+    found = model.__qualname__ if is_code else f"of type {type(model).__name__}"
     raise InputError(
         "model must be a torch.nn.Module, or a class or function of a file's top level that gives "
-        f"one, but is of type {type(model).__name__}. A built-in one is a word, as in model=mlp."
+        f"one, but is {found}. A built-in one is a word, as in model=mlp."
     )
 
 

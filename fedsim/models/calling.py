@@ -4,14 +4,17 @@ The core passes one tensor, with each row's parts end to end. Two hooks translat
 module keeps its own class and names.
 """
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedsim.base.errors import listed
 from fedsim.data.schema import Part
 from fedsim.data.source import NO_LABEL
 
@@ -40,7 +43,28 @@ class Pick:
 
 
 def take_parts(module: nn.Module, parts: list[Part]) -> None:
+    """A sole input, as in {"image": ..., "label": ...}, needn't have its argument's name."""
+    (name, shape, dtype), *others = parts
+    if not others:
+        try:
+            inspect.signature(module.forward).bind_partial(**{name: None})
+        except TypeError:
+            parts = [("0", shape, dtype)]
     module.register_forward_pre_hook(Unpack(parts), with_kwargs=True, prepend=True)
+
+
+def whole_places(parts: list[Part]) -> tuple[range, ...]:
+    ends = pairwise(accumulate((math.prod(shape) for _, shape, _ in parts), initial=0))
+    kinds = (dtype for *_, dtype in parts)
+    return tuple(range(*pair) for pair, kind in zip(ends, kinds, strict=True) if kind != "float32")
+
+
+def how_called(parts: list[Part]) -> str:
+    given = listed(f"{name} {tuple(shape)}" for name, shape, _ in parts)
+    return (
+        f"It is passed a row's tensors {given}: a dict's by name, and a tuple's in order, with the "
+        "last as the target. Give the rows just those that its `forward` needs without `labels`."
+    )
 
 
 def gives_dict(outputs: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.base import randomness
+from fedsim.base import given, randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.devices import CPU, chunk_size, pick_device, seeded
 from fedsim.base.errors import InputError
@@ -47,22 +47,23 @@ def keep_freed_memory() -> None:
 
 
 def construct(target: str, arguments: dict[str, Any], schema: Schema) -> nn.Module:
+    parts = schema.parts or []
     known = {
-        "input_shape": tuple(schema.shape),
+        "input_shape": tuple(parts[0][1] if len(parts) == 1 else schema.shape),
         "inputs": schema.inputs,
         "outputs": schema.given_outputs or schema.outputs,
         "target_shape": schema.task.shape,
         "classes": schema.classes and len(schema.classes),
         "vocabulary": schema.vocabulary,
     }
-    given = {name: known[name] for name in _supplied(target, arguments)}
-    if given.get("vocabulary", 1) is None:
+    supplied = {name: known[name] for name in _supplied(target, arguments)}
+    if supplied.get("vocabulary", 1) is None:
         raise InputError(
             f"{target} takes token ids, but the inputs aren't whole numbers from 0, or "
             "data.public or a site's min_cell hides how many ids there are. Give token data, or "
             "set model.vocabulary."
         )
-    module = locate(target, "model._target_")(**given, **arguments)
+    module = locate(target, "model._target_")(**supplied, **arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"model._target_={target} must give a torch.nn.Module.")
     return module
@@ -141,37 +142,40 @@ class Network(Model):
         with seeded(seed, CPU), randomness.global_seed(seed):
             module, originals = isolation.unshared(make, parts, target) if parts else (make(), [])
             self.module = module.float().cpu()
+            if target == given.MODULE:  # for messages
+                self.name = type(module).__name__
             self.is_adapted = bool(schema.parts)  # whether `calling` translates for it
             if schema.parts:
                 calling.take_parts(self.module, schema.parts)
             with isolation.leaving_alone(originals, target):
-                self._inspect(arguments, schema)
+                self._inspect(target, arguments, schema)
         self.pretrained = {name: each for name, each in frozen.items() if name in self.constants}
-        self.summed_metrics = dict(getattr(self.module, "summed_metrics", {}).items())
+        self.summed_metrics = _summed_metrics(self.module, self.name)
         self.module.to(self.device)
 
-    def _inspect(self, arguments: dict[str, Any], schema: Schema) -> None:
+    def _inspect(self, target: str, arguments: dict[str, Any], schema: Schema) -> None:
         module, name, shape = self.module, self.name, tuple(schema.shape)
         probing.refuse_unsupported(module, name)
+        fix = calling.how_called(schema.parts) if schema.parts else probing.FIX
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            probing.find_inputs(module, name, shape)  # which gives them their shapes
+            probing.find_inputs(module, name, shape, fix)  # which gives them their shapes
         self._lay_out()
         module.train()  # as it is for the trial below: transformers note the mode in an attribute
         state, start = ModuleState(module), Snapshot(module, strict=False)
-        self.inputs = probing.find_inputs(module, name, shape)
+        self.inputs = probing.find_inputs(module, name, shape, fix)
         if schema.parts:  # only some of them are ids
-            self.inputs = replace(self.inputs, tables=())
+            self.inputs = replace(self.inputs, tables=(), whole=calling.whole_places(schema.parts))
         self.numbers_per_row, outputs = probing.measure(module, self.inputs)
         if calling.gives_dict(outputs):
             state.restore_tensors()
             start.restore()
             calling.give_predictions(module)
             self.is_adapted = True
-            return self._inspect(arguments, schema)
+            return self._inspect(target, arguments, schema)
         first = probing.first_tensor(outputs)
         by_row = isinstance(first, Tensor) and first.shape[:1] == (2,)
         head = Head.of(tuple(first.shape[1:]), schema.task) if by_row else None
-        self.schema = fitted_schema(schema, name, arguments, self.inputs, head)
+        self.schema = fitted_schema(schema, target, arguments, self.inputs, head)
         if by_row:
             self.objective = Objective(module, name, self.schema.task, head, outputs)
         if not by_row or not (self.objective.own_loss or (head and first is outputs)):
@@ -213,6 +217,8 @@ class Network(Model):
         objective, trials = self.objective, Trials(self.module, self.inputs, self.schema.task)
         if head is not None:
             objective.scale = trials.scale(head)
+            if objective.scale is not Scale.LOGITS:
+                objective.training_scale = trials.scale(head, training=True)
             self.predicts = not objective.own_loss or trials.predicts(objective, head)
         if not self.predicts:
             objective.scale = Scale.LOGITS  # which are passed on as they are
@@ -353,17 +359,17 @@ class Network(Model):
 
     def outputs(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         outputs = np.empty((len(x), self.width), np.float32)
-        for block, given in self._blocks(parameters, x):
-            outputs[block] = self.objective.flat(given).cpu().numpy()
+        for block, made in self._blocks(parameters, x):
+            outputs[block] = self.objective.flat(made).cpu().numpy()
         return outputs
 
     def evaluate(
         self, parameters: np.ndarray, x: np.ndarray, y: np.ndarray, batch_size: int | None = None
     ) -> tuple[np.ndarray, Arrays]:
         outputs, scores = np.empty((len(x), self.width), np.float32), Arrays()
-        for block, given in self._blocks(parameters, x, batch_size if self.mixing.sized else None):
-            outputs[block] = self.objective.flat(given).cpu().numpy()
-            for name, values in self._own_scores(given, self.labels(y[block])).items():
+        for block, made in self._blocks(parameters, x, batch_size if self.mixing.sized else None):
+            outputs[block] = self.objective.flat(made).cpu().numpy()
+            for name, values in self._own_scores(made, self.labels(y[block])).items():
                 scores.setdefault(name, np.empty(len(x)))[block] = values.cpu().numpy()
         return outputs, scores
 
@@ -371,8 +377,9 @@ class Network(Model):
         if "loss" in self.batched_scores:
             return self.evaluate(parameters, x, y)[1].get("loss", np.empty(0))
         losses = np.empty(len(x))
-        for block, given in self._blocks(parameters, x):
-            losses[block] = self.objective.losses(given, self.labels(y[block])).cpu().numpy()
+        for block, made in self._blocks(parameters, x):
+            labels = self.labels(y[block])
+            losses[block] = self.objective.losses(made, labels, training=False).cpu().numpy()
         return losses
 
     def _own_scores(self, outputs: Any, y: Tensor) -> dict[str, Tensor]:
@@ -434,12 +441,24 @@ def _first_look(module: nn.Module) -> tuple[isolation.Parts, dict[str, int]]:
     return isolation.watched(module), frozen
 
 
+def _summed_metrics(module: nn.Module, name: str) -> dict[str, Any]:
+    metrics: Any = getattr(module, "summed_metrics", {})
+    if not hasattr(metrics, "items"):
+        raise InputError(f"{name}.summed_metrics must be a dict from names to torchmetrics.")
+    return dict(metrics.items())
+
+
 def _unfit(name: str, outputs: Any, schema: Schema) -> InputError:
     task = schema.task
     got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
     per_class = [len(schema.classes)] if schema.classes and len(schema.classes) > 2 else []
     wanted = (2, *task.shape, *per_class) if task.shape else (2, task.outputs)
+    labels = ""
+    if schema.classes and task.shape and task.shape in (got[2:], got[1:-1]):
+        labels = f" The labels reach {schema.classes[-1]}, and only {NO_LABEL} is skipped."
+    elif not schema.classes and not task.shape:
+        labels = " The target is taken as a quantity; for classes, add data.task=classification."
     return InputError(
-        f"For 2 rows {name} gives {got}, not {wanted}. {probing.FIX} Other outputs need a method "
-        "`loss(outputs, y)`, and must be a tensor or a tuple that begins with one."
+        f"For 2 rows {name} gives {got}, not {wanted}.{labels} {probing.FIX} Other outputs need "
+        "a method `loss(outputs, y)`, and must be a tensor or a tuple that begins with one."
     )

@@ -34,14 +34,16 @@ class Scale(Enum):
     def of(cls, trials: Iterable[Tensor], width: int) -> "Scale":
         """From the outputs at far-flung parameters, where logits keep to no range."""
         possible = {cls.PROBABILITIES} | ({cls.LOG_PROBABILITY} if width == 1 else set())
+        is_shown = False  # outputs that are all zero, or that failed, are in every range
         for outputs in trials:
+            is_shown |= bool((outputs.abs() > 0).any())
             if ((outputs < 0) | (outputs > 1 + 1e-5)).any():
                 possible.discard(cls.PROBABILITIES)
             if (outputs > 0).any():
                 possible.discard(cls.LOG_PROBABILITY)
             if not possible:
                 break
-        return possible.pop() if len(possible) == 1 else cls.LOGITS
+        return possible.pop() if is_shown and len(possible) == 1 else cls.LOGITS
 
     def to_logits(self, outputs: Tensor, width: int) -> Tensor:
         if self is Scale.LOGITS:
@@ -114,7 +116,8 @@ class Head:
 
 
 class Objective:
-    scale = Scale.LOGITS  # until trials of the module show another
+    # Until trials show others. Some modules end in a softmax only as they are evaluated.
+    scale = training_scale = Scale.LOGITS
 
     def __init__(
         self, module: nn.Module, name: str, task: Task, head: Head | None, outputs: Any
@@ -137,12 +140,13 @@ class Objective:
         if self._types and isinstance(task, Classification):
             self._refuse_renumbered(task, outputs, y)
 
-    def flat(self, outputs: Any) -> Tensor:
+    def flat(self, outputs: Any, training: bool = False) -> Tensor:
         """Values or logits, with a row for each row, and each place's outputs side by side."""
         outputs, head = first_tensor(outputs), self._head
         if head is not None:
             outputs = outputs.movedim(1, -1) if head.classes_first else outputs
-            outputs = self.scale.to_logits(outputs, head.width)
+            scale = self.training_scale if training else self.scale
+            outputs = scale.to_logits(outputs, head.width)
         return outputs.reshape(len(outputs), -1)
 
     def loss_at(self, outputs: Any, flat: Tensor, y: Tensor) -> float:
@@ -155,14 +159,14 @@ class Objective:
         changed = given if first is outputs else (given, *outputs[1:])
         return float(self._own("loss", changed, y).mean())
 
-    def losses(self, outputs: Any, y: Tensor) -> Tensor:
+    def losses(self, outputs: Any, y: Tensor, training: bool = True) -> Tensor:
         """For each row: by default half the squared error, or the cross-entropy."""
         if self.by_batch:
             rows = (slice(row, row + 1) for row in range(len(y)))
             return torch.stack([self._own("loss", part(outputs, row), y[row]) for row in rows])
         if self.own_loss:
             return _row_means(self._own("loss", outputs, y))
-        outputs, task = self.flat(outputs), self._task
+        outputs, task = self.flat(outputs, training), self._task
         if not isinstance(task, Classification):
             return _row_means((outputs.reshape(y.shape) - y).square() / 2)
         if not task.shape:

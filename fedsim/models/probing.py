@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Inputs:
     dtype: torch.dtype  # int64 if it can't take floats
     fill: int  # a value that it accepts everywhere
     tables: tuple[int, ...] = ()  # the lengths of the embeddings that its inputs are looked up in
+    whole: tuple[range, ...] = ()  # of a row of several tensors, the places of ids and masks
 
     @property
     def are_tokens(self) -> bool:
@@ -55,7 +57,7 @@ def refuse_unsupported(module: nn.Module, name: str) -> None:
         )
 
 
-def find_inputs(module: nn.Module, name: str, shape: tuple[int, ...]) -> Inputs:
+def find_inputs(module: nn.Module, name: str, shape: tuple[int, ...], fix: str = FIX) -> Inputs:
     """Zeros alone won't do, as they may be padding."""
     failures = []
     for dtype in (torch.float32, torch.int64):
@@ -71,7 +73,7 @@ def find_inputs(module: nn.Module, name: str, shape: tuple[int, ...]) -> Inputs:
                 return Inputs(shape, dtype, fill, _tables(module, inputs))
     takes_ids = any(isinstance(layer, nn.Embedding) for layer in module.modules())
     failure = str(failures[-1 if takes_ids else 0])
-    fix = ONLY_FLOAT32 if re.search("Double|Half|BFloat16", failure) else FIX
+    fix = ONLY_FLOAT32 if re.search("Double|Half|BFloat16", failure) else fix
     raise InputError(f"{name} can't take rows of shape {shape}: {failure}\n{fix}")
 
 
@@ -81,6 +83,9 @@ def sample(module: nn.Module, inputs: Inputs, rows: int) -> Tensor:
     x = torch.randn(shape, device=device)
     sizes = x.new_tensor([1.0, 4.0, 0.3]).repeat(rows)[:rows].view(-1, *[1] * len(inputs.shape))
     candidates = [x * (x.abs() > 0.3) * sizes, 0.1 + 0.9 * torch.rand_like(x)]
+    for candidate, places in product(candidates, inputs.whole):
+        # Any table has the ids 0 and 1. Most are 1, as 0 is often padding and gives no output.
+        candidate[:, places] = (torch.rand(rows, len(places), device=device) < 0.7).float()
     if inputs.are_tokens:
         most = min(inputs.tables, default=2)
         candidates = [torch.randint(low, most, shape, device=device) for low in range(min(2, most))]

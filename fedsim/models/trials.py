@@ -140,10 +140,10 @@ class Trials:
         self._module, self._task = module, task
         self._x = probing.sample(module, inputs, TRIAL_ROWS)
 
-    def scale(self, head: Head) -> Scale:
+    def scale(self, head: Head, training: bool = False) -> Scale:
         if not isinstance(self._task, Classification):
             return Scale.LOGITS
-        return Scale.of(self._outputs(), head.width)
+        return Scale.of(self._outputs(training), head.width)
 
     def predicts(self, objective: Objective, head: Head) -> bool:
         """Whether its own loss makes the outputs a prediction of the target."""
@@ -159,16 +159,16 @@ class Trials:
                 found.look(self._module, objective, self._task, self._x)
         return found
 
-    def _outputs(self) -> Iterator[Tensor]:
+    def _outputs(self, training: bool) -> Iterator[Tensor]:
         for distance in FAR:
             outputs = torch.empty(0)
-            with suppress(Exception), self._moved(distance):
+            with suppress(Exception), self._moved(distance, training):
                 outputs = probing.first_tensor(self._module(self._x.clone()))
             yield outputs
 
     @contextmanager
-    def _moved(self, distance: float) -> Iterator[None]:
-        """As it is evaluated. Distances of opposite signs move it opposite ways."""
+    def _moved(self, distance: float, training: bool = False) -> Iterator[None]:
+        """By default as it is evaluated. Distances of opposite signs move it opposite ways."""
         module, generator = self._module.train(), torch.Generator().manual_seed(0)
         state, trained = ModuleState(module), [p for p in module.parameters() if p.requires_grad]
         before = [weights.detach().clone() for weights in trained]
@@ -177,7 +177,7 @@ class Trials:
                 for weights in trained if distance else ():
                     size = distance * (float(weights.square().mean().sqrt()) or 0.1)
                     weights.add_(torch.randn(weights.shape, generator=generator), alpha=size)
-                module.eval()
+                module.train(training)
                 yield
             finally:
                 module.train()  # `eval` may have merged adapters into frozen weights

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import fedsim
 from fedsim.cli import main
+from tests.support import loops
 from tests.support.helpers import tensors
 from tests.support.plain_loop import CLIENT, ROWS, assert_same_state, plain_fedavg, saved_rows
 
@@ -186,3 +187,17 @@ def test_a_label_that_only_test_rows_have_is_not_renumbered(run):
     data = f"data=torch data.factory={__name__}.gap_among_test_labels strategy=fedavg"
     with pytest.raises(fedsim.InputError, match=r"0, 1, 2, 50, but .* as 0, 1, 2, 3"):
         run(data, f"model._target_={__name__}.Net model.width=1 model.own=squares")
+
+
+class SoftWhenEvaluated(loops.Net):
+    def forward(self, x):
+        return super().forward(x) if self.training else super().forward(x).softmax(1)
+
+
+def test_a_softmax_that_only_evaluation_has_leaves_training_its_logits(train):
+    net, data = SoftWhenEvaluated(), loops.problem(4)[1]
+    result = train(net, data, "rounds=2")
+    loops.assert_ends_at(result, loops.fedavg(net, data, 2))
+    x, y = map(torch.cat, zip(*data.values(), strict=True))
+    expected = loops.usual_loss(result.module().train(), x, y).item()
+    assert result.summary["metrics"]["train_log_loss"] == pytest.approx(expected, rel=1e-5)

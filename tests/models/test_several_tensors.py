@@ -176,3 +176,36 @@ def test_frozen_weights_are_stored_only_if_the_constructor_draws_them(train, pre
     second = train(half_frozen, data, f"{words} seed=1 init={first.folder}")
     assert torch.equal(second.module().body[0].weight, first.module().body[0].weight)
     loops.assert_ends_at(second, loops.fedavg(first.module(), data, 1))
+
+
+class Unbiased(nn.Module):
+    """As Llama does, it gives only zeros for padding. It may do so for all rows of a trial."""
+
+    def __init__(self, silent):
+        super().__init__()
+        self.table, self.head = nn.Embedding(25, 4), nn.Linear(4, 3, bias=False)
+        self.silent = silent
+
+    def forward(self, input_ids, attention_mask):
+        shown = attention_mask * (input_ids >= self.silent)
+        return self.head((self.table(input_ids) * shown[..., None]).mean(1))
+
+
+@pytest.mark.parametrize("silent", [0, 2])
+def test_outputs_of_zero_for_padding_are_not_taken_for_probabilities(train, silent):
+    def loss(module, ids, mask, y):
+        return nn.functional.cross_entropy(module(ids, mask), y)
+
+    net, data = Unbiased(silent), texts("class")
+    run = train(net, as_dicts(data), "rounds=1")
+    loops.assert_ends_at(run, loops.fedavg(net, data, 1, loss=loss))
+    expected = loss(run.module(), *map(torch.cat, zip(*data.values(), strict=True))).item()
+    assert run.summary["metrics"]["train_log_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_sole_input_may_have_any_name_and_others_are_named_in_a_refusal(train):
+    net, data = loops.problem(2)
+    run = train(net, {k: StackDataset(image=x, label=y) for k, (x, y) in data.items()}, "rounds=1")
+    loops.assert_ends_at(run, loops.fedavg(net, data, 1))
+    with pytest.raises(fedsim.InputError, match=r"(?s)^Net can't .* index \(\), x \(4,\)"):
+        train(net, {k: StackDataset(x=x, index=y, label=y) for k, (x, y) in data.items()})

@@ -158,7 +158,8 @@ class Reader:
                 continue
             if array.dtype.kind in "iu" and np.abs(array).max(initial=0) >= MOST_WHOLE:
                 raise InputError(f"{place}: {key} passes {MOST_WHOLE:,}. Renumber it, or drop it.")
-            parts[str(key)] = array.astype({"f": "f4", "b": "?"}.get(array.dtype.kind, "i8"))
+            kind = "f" if isinstance(value, Image.Image) else array.dtype.kind
+            parts[str(key)] = array.astype({"f": "f4", "b": "?"}.get(kind, "i8"))
         if not parts:
             raise InputError(f"{place} has no numbers as inputs. Tokenize it, or use data=text.")
         fields = [(name, array.dtype, array.shape) for name, array in parts.items()]
