@@ -190,3 +190,30 @@ def test_scores_of_a_whole_set_come_from_summed_states(train, by_pixel):
         net.summed_metrics = {"unfit": unfit}
         with pytest.raises(fedsim.InputError, match="one number from summed states"):
             train(net, data)
+    net.summed_metrics = {"accuracy": kinds.MulticlassAccuracy(3)}
+    with pytest.raises(fedsim.InputError, match="'accuracy' is taken"):
+        train(net, data)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_summed_metric_gets_two_classes_in_the_form_that_it_takes(train, width):
+    from torchmetrics import classification as kinds
+
+    net, x = nn.Conv1d(1, width, 1), torch.randn(40, 1, 3)
+    y = (x[:, 0] + torch.randn(40, 3) > 0).long()
+    y[::2, 2] = -100
+    net.summed_metrics = {
+        "f1": kinds.BinaryF1Score(),
+        "recall": kinds.MulticlassRecall(2),
+        "exact": kinds.MulticlassExactMatch(2),
+    }
+    run = train(net, {"a": (x[:25], y[:25]), "b": (x[25:], y[25:])}, "rounds=1")
+    outputs, scores = run.module()(x), run.summary["metrics"]
+    predicted = outputs[:, 0] > 0 if width == 1 else outputs.argmax(1) == 1
+    right = predicted == y
+    f1 = 2 * right[y == 1].sum() / (predicted[y >= 0].sum() + (y == 1).sum())
+    assert scores["train_f1"] == pytest.approx(f1)
+    assert scores["train_recall"] == pytest.approx(
+        np.mean([right[y == k].float().mean() for k in (0, 1)])
+    )
+    assert scores["train_exact"] == pytest.approx((right | (y < 0)).all(1).float().mean())
