@@ -348,7 +348,7 @@ class Run:
         if GROUPS in tensors or FAMILY in notes or not self.summary.get("predicts", True):
             raise InputError("This run's model is more than a torch module. Use its predict().")
         with self._vetted(download=False):
-            model = self._model(tensors, notes, "cpu")
+            model, tensors = self._model(tensors, notes, "cpu")
             parameters = model.from_tensors(tensors)
             if client is not None:
                 parameters = _own_parameters(model, tensors, self._place(tensors, str(client)))[0]
@@ -361,12 +361,14 @@ class Run:
             raise InputError(f"No client {client} has a model of its own. {suggest(client, names)}")
         return np.array([names.index(client)])
 
-    def _model(self, tensors: Arrays, notes: dict[str, Any], device: str) -> Model:
+    def _model(self, tensors: Arrays, notes: dict[str, Any], device: str) -> tuple[Model, Arrays]:
+        """And the tensors with any that were left out, which the module may no longer freeze."""
         settings, schema = ModelSettings.check(self.config["model"]), Schema(**notes["schema"])
         model = settings.build(schema, self.config["seed"], device)
-        if model.constants:  # a new module's frozen parameters may be others
-            model.adopt(model.constants | tensors, "The run", notes.get("left_out", {}))
-        return model
+        left_out = notes.get("left_out", {})
+        if model.constants or left_out:  # a new module's frozen parameters may be others
+            model.adopt(model.constants | tensors, "The run", left_out)
+        return model, model.to_tensors(model.initial) | tensors
 
     @contextmanager
     def _vetted(self, download: bool) -> Iterator[None]:
@@ -410,7 +412,7 @@ class Run:
             source, index = frames.rows_to_predict(reader, path, columns)
         else:
             source = reader.read_new(path := Path(path).absolute(), columns)
-        model = self._model(tensors, notes, device)
+        model, tensors = self._model(tensors, notes, device)
         table = predictions(source, response, tensors, self.config, model)
         if self._folder.result("baseline.csv").is_file():
             stored = self.table("baseline"), self.table("covariance")

@@ -324,7 +324,12 @@ def _personal(loop: Loop, fitted: Arrays) -> tuple[Arrays, pd.Index]:
     own = "personal" in fitted or type(loop.config.make_client()).personal is not Client.personal
     if not own or loop.config.is_release:
         return {}, federation.names[:0]
-    asked = np.arange(federation.population)
+    asked, tested = np.arange(federation.population), federation.sizes["test"]
+    if tested.any() and not tested[asked].any() and federation.has_own_sizes:
+        federation.warnings.append(
+            "The test scores are those of the global model, as no client with a model of its own "
+            "has test rows. To score the clients' own models, hold out some rows of each."
+        )
     if federation.kept_back is not None and (kept := federation.kept_back[asked]).any():
         federation.warnings.append(
             "These clients' own models stay at their sites, which don't set allow_rows, so the "

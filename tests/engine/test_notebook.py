@@ -83,6 +83,22 @@ def test_a_personal_layer_alone_is_stored_for_each_client(train, tmp_path):
     np.testing.assert_allclose(chances, own(x).softmax(1).detach(), atol=1e-5)
 
 
+def test_a_central_test_set_is_said_to_score_no_personal_model(train):
+    net, data = loops.problem(3)
+    words = f"rounds=1 strategy.client._target_={__name__}.OwnHead"
+    for test, is_told in ((data["0"], True), (data, False)):
+        warnings = train(net, {"train": data, "test": test}, words).summary["warnings"]
+        assert any("those of the global model" in each for each in warnings) == is_told
+
+
+def test_a_layer_may_be_unfrozen_after_the_run(train):
+    net, data = loops.problem(3)
+    net.body.requires_grad_(False)
+    run, expected = train(net, data, "rounds=2"), loops.with_vector(net, loops.fedavg(net, data, 2))
+    net.requires_grad_(True)
+    torch.testing.assert_close(run.module().state_dict(), expected.state_dict())
+
+
 def given_data():
     return loops.problem()[1]
 
