@@ -10,7 +10,7 @@ from fedsim.base import console
 from fedsim.base.errors import InputError, listed
 from fedsim.data.spelling import name_key, spell
 from fedsim.data.tables.column import Column
-from fedsim.data.tables.derived import has_dates
+from fedsim.data.tables.derived import DAY, has_dates
 from fedsim.data.tables.reader import Cells
 from fedsim.site.settings import Site
 from fedsim.site.terms import one_line
@@ -21,8 +21,11 @@ IDS = {"id", "pid", "uid", "uuid", "mrn", "nhs", "ssn", "eid", "usubjid", "subji
 NAMES = {"name", "surname", "forename", "firstname", "lastname", "fullname", "initials"}
 PEOPLE = {"patient", "subject", "person", "participant", "student", "pupil", "child", "record"}
 NUMBERING = {"no", "nr", "num", "number", "code", "key", "identifier"}
+PLACES = {"lat", "lon", "lng", "latitude", "longitude", "easting", "northing", "plz", "postal"}
 CONTACTS = {"address", "street", "postcode", "zip", "zipcode", "phone", "telephone", "email"}
-DATES = {"date", "dob", "birthdate", "birthday", "timestamp"}
+DATES = {"date", "dob", "birthdate", "birthday", "timestamp", "datetime"}
+TITLE = re.compile(r"(Dr|Prof|Mr|Mrs|Ms)[. ]")
+SPREADSHEET_DAYS = 7_000, 51_500  # from 1919 to 2040, as a spreadsheet counts them
 TEXTS = {"note", "notes", "comment", "comments", "remarks"}
 OF_A_PERSON = {*PEOPLE, "first", "last", "full", "family", "given", "middle", "national", "study"}
 
@@ -77,7 +80,7 @@ def _block(file: Cells, name: str, people: np.ndarray, least: int) -> dict[str, 
         if is_so:
             raise LeftOut(f"it looks like {kind}")
     column = file.column(name, "auto")
-    if not column.is_missing.all() and has_dates(column, file.date_format):
+    if not column.is_missing.all() and has_dates(column, None):
         raise LeftOut("it looks like a date")
     if column.declared_categorical or column.is_text or _has_odd_codes(column):
         values = column.categories(limited=False)
@@ -87,8 +90,10 @@ def _block(file: Cells, name: str, people: np.ndarray, least: int) -> dict[str, 
             or 2 * values.isin(common).sum() < values.notna().sum()
         ):
             raise LeftOut("it has so many values that it looks like names or free text")
+        if any(map(TITLE.match, common)):
+            raise LeftOut("it looks like names")
         return {"kind": "category", "levels": common}
-    return _number(column, bool(words & IDS), people, least)
+    return _number(column, name, people, least)
 
 
 def _has_odd_codes(column: Column) -> bool:
@@ -96,7 +101,7 @@ def _has_odd_codes(column: Column) -> bool:
     return bool(column.words) and len(column.categories(limited=False).categories) <= MOST_CODES
 
 
-def _number(column: Column, is_id: bool, people: np.ndarray, least: int) -> dict[str, object]:
+def _number(column: Column, name: str, people: np.ndarray, least: int) -> dict[str, object]:
     numbers = column.numbers()
     known = numbers[~np.isnan(numbers)]
     values = np.unique(known)
@@ -104,8 +109,12 @@ def _number(column: Column, is_id: bool, people: np.ndarray, least: int) -> dict
         common = _common(pd.Categorical(numbers), people, least)
         if common and (len(values) <= FEW_CODES or len(common) == len(values)):
             return {"kind": "number", "levels": [int(each) for each in common]}
-    if is_id or _is_serial(known):
+    if _is_id(name, known):
         raise LeftOut("it looks like an id")
+    if _parts(name) & PLACES:
+        raise LeftOut("it looks like where someone lives")
+    if _are_days(values):
+        raise LeftOut("it looks like dates that are written as numbers")
     if len(values) < 2:
         return {"kind": "number"}
     # Each of these steps divides the next, so sites that differ in theirs still share most cuts.
@@ -121,40 +130,70 @@ def _common(values: pd.Categorical, people: np.ndarray, least: int) -> list[str]
     return counts.index[counts >= least].tolist()
 
 
+def _are_days(values: np.ndarray) -> bool:
+    """As spreadsheets, SAS, Stata and R count them, or as their seconds. A few may mean missing."""
+    if len(values) <= MOST_CODES:
+        return False
+    if np.all(values % DAY == 0):
+        return True
+    low, high = np.percentile(values, [5, 95], method="nearest")
+    return SPREADSHEET_DAYS[0] < low and high < SPREADSHEET_DAYS[1] and not _are_rounded(values)
+
+
+def _are_rounded(values: np.ndarray) -> bool:
+    """As pay and counts of cells are, but no ids or dates."""
+    return bool(np.mean(values % 10 == 0) > 0.5)
+
+
+def _is_id(name: str, known: np.ndarray) -> bool:
+    """Not `visit_no` or `number_of_cells`."""
+    words = _spaced(name)
+    is_numbered = bool(words) and words[-1] in NUMBERING and known.max(initial=0) >= 1000
+    return bool(IDS.intersection(words)) or is_numbered or _is_serial(known)
+
+
 def _is_serial(known: np.ndarray) -> bool:
-    """Whole numbers that count up through the file, or that are dense or long and all differ."""
+    """Whole numbers that count up through the file, are dense and all differ, or are long."""
     values, counts = np.unique(known, return_counts=True)
     if len(values) <= 2 * MOST_CODES or np.any(values % 1):
         return False
     is_dense = np.ptp(values) < 1.5 * len(values)
+    is_long = len(spell(values[0])) == len(spell(values[-1])) >= 7
     if counts.max() == 1:
-        return bool(is_dense or len(spell(values[0])) == len(spell(values[-1])) >= 7)
+        return bool(is_dense or is_long)
+    if is_long and not _are_rounded(values):
+        return True
     return bool(is_dense and values[0] in (0, 1) and np.all(np.diff(known) >= 0))
 
 
 def _person(file: Cells) -> str | None:
     """A column that names people, if some have several rows."""
+    with_gaps = []  # the site then asks for those cells, and doesn't count rows as people
     for name in sorted(file.names, key=lambda name: not _names_a_person(name)):
         try:
             values = _words(file, name)
         except InputError:
             continue
-        count = len(values.categories)
-        if values.isna().any() or count == len(values):
-            continue
+        count, rows = len(values.categories), int(values.notna().sum())
         if _names_a_person(name):
             # A few namesakes are no sign of that.
-            if count > 1 and (not _parts(name) & NAMES or 1.2 * count < len(values)):
-                return name
-        elif 2 * MOST_CODES < count <= len(values) / 2 and _fixes_a_quantity(file, name, values):
+            if 1 < count < rows and (not _parts(name) & NAMES or 1.2 * count < rows):
+                if rows == len(values):
+                    return name
+                with_gaps.append(name)
+        elif (
+            2 * MOST_CODES < count <= rows - MOST_CODES
+            and rows == len(values)
+            and _fixes_a_quantity(file, name, values)
+        ):
             return name
-    return None
+    return next(iter(with_gaps), None)
 
 
 def _fixes_a_quantity(file: Cells, name: str, values: pd.Categorical) -> bool:
-    """Whether a column of words or serial numbers settles another, as a person does an age."""
+    """Whether a column of words or ids settles another, as a person does an age."""
     column = file.column(name, "auto")
-    if has_dates(column, file.date_format) or not (column.words or _is_serial(column.numbers())):
+    if has_dates(column, None) or not (column.words or _is_id(name, column.numbers())):
         return False
     for other in file.names:
         column = file.column(other, "auto")
@@ -180,10 +219,13 @@ def _names_a_person(name: str) -> bool:
 
 
 def _parts(name: str) -> set[str]:
+    return set(_spaced(name))
+
+
+def _spaced(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
-    return set(
-        re.findall(r"[^\W\d_]+", re.sub(rf"({'|'.join(PEOPLE)})(id|name|no)\b", r"\1 \2", spaced))
-    )
+    spaced = re.sub(rf"({'|'.join(PEOPLE)})(id|name|no)\b", r"\1 \2", spaced)
+    return re.findall(r"[^\W\d_]+", spaced)
 
 
 def _in_one_line(value: object) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 from fedsim.base.errors import InputError, listed
 from fedsim.data.spelling import name_key, spell, tidy, to_number
 from fedsim.data.tables import column as cell_column
-from fedsim.data.tables.derived import read_days
+from fedsim.data.tables.derived import has_dates, read_days
 from fedsim.data.tables.reader import Cells
 from fedsim.site import blanking, cells
 from fedsim.site.cells import Column as Values
@@ -116,7 +116,8 @@ def converted(file: Cells, name: str, column: Column) -> tuple[Values, list[str]
     """With warnings."""
     if column.kind != "category" and not column.recode:
         read = file.column(name, "numbers")
-        numbers = read_days(read, file.date_format) if column.kind == "date" else read.numbers()
+        is_written = column.kind == "date" and not _counts_days(read, column, file.date_format)
+        numbers = read_days(read, file.date_format) if is_written else read.numbers()
         return numbers * column.multiply + column.add, read.warnings
     read = file.column(name, "categories", is_settled=True)
     levels, spelled = read.categories(limited=False), tidy if read.as_written else cell_column.level
@@ -131,6 +132,21 @@ def converted(file: Cells, name: str, column: Column) -> tuple[Values, list[str]
         )
     numbers = np.array([*(each and to_number(each) for each in names), None], float)
     return numbers[levels.codes] * column.multiply + column.add, read.warnings
+
+
+def _counts_days(read: cell_column.Column, column: Column, date_format: str | None) -> bool:
+    """Whether its dates are plain numbers. Only the operator knows the day that they count from."""
+    if read.words or read.is_missing.all() or has_dates(read, None):
+        return False
+    if column.add:
+        return True
+    if date_format is None:
+        raise InputError(
+            f"Column {read.name} is to be published as dates, but has numbers. If they count days, "
+            f"give columns.{read.name} `add: -25569` for a spreadsheet's, or `add: -3653` for "
+            "those of SAS or Stata. Otherwise give their form in data.date_format."
+        )
+    return False
 
 
 def person_hashes(file: Cells, name: str) -> np.ndarray:
