@@ -90,6 +90,8 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
     items = [statement.NOTHING_COVERED]
     if plan.protects:
         items = statement.never_covered(plan, federation.deployed) + migrations.not_covered(config)
+        if getattr(config.data, "where", None) is not None:
+            items.append("how many meet data.where, as those numbers of rows have no noise")
         if not federation.public:
             items.append("the columns' scales and levels, which come from the rows without noise")
         if config.stratifies and federation.unit == "example" and not federation.deployed:

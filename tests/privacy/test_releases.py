@@ -115,6 +115,12 @@ def test_a_release_of_clients_names_none_and_keeps_no_key(method, capsys):
     assert not re.search("scores|scales|checkpoint", str(run.summary["privacy"]["not_covered"]))
 
 
+def test_a_release_says_that_the_size_of_its_cohort_is_exact():
+    run = fedsim.run(command(f"{METHODS['glm']} data.where=age>=40"))
+    assert run.clients["train_rows"].sum() == (patients()["age"] >= 40).sum()
+    assert "data.where" in str(run.summary["privacy"]["not_covered"])
+
+
 def test_the_noise_of_a_release_does_not_follow_the_seed():
     first = fedsim.run(command(METHODS["fedavg"])).coefficients
     shutil.rmtree("run")
