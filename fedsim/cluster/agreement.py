@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
+from fedsim.cluster.codes import RECODE, check_codes
 from fedsim.cluster.grid import SiteGrid
 from fedsim.config.config import Config
 from fedsim.data import dataset, disagreement
@@ -45,12 +46,14 @@ def take_census(
     opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
     opening |= {"resumes": resumes} if resumes else {}
     outlines, empty = _open(grid, opening, secure), list[str]()
+    describes = tree["strategy"]["_target_"] == DESCRIBE[0]
+    wants_any = describes and not tree["data"].get("features")
+    doubts = check_codes(outlines, only_compared=describes)
     if attestations := {site: each["empty"] for site, each in outlines.items() if "empty" in each}:
         empty = list(attestations)
         _refuse_too_few(grid.sites, empty, secure)
         grid.begin_anew(without=empty)
         outlines = _open(grid, opening | {"empty": json.dumps(attestations)}, secure)
-    wants_any = tree["strategy"]["_target_"] == DESCRIBE[0] and not tree["data"].get("features")
     unshared = _unshared(outlines) if wants_any and not empty else []
     if unshared and (shared_columns := _shared(outlines)):
         narrowed = tree | {"data": tree["data"] | {"features": shared_columns}}
@@ -65,6 +68,7 @@ def take_census(
     outlines = _untrained_last(outlines)
     grid.reorder(list(outlines))
     census = _number_clients(grid, outlines, settled, empty, secure)
+    census.warnings += doubts
     has_no_model = all(each.get("fits_alone") for each in outlines.values())
     if "mechanism" not in tree["privacy"] and not has_no_model:  # or it has no exact scores anyway
         census.warnings += _kept_scores(outlines, secure)
@@ -142,7 +146,7 @@ def _refuse_too_few(sites: list[str], empty: list[str], secure: bool) -> None:
         masks = f", and secure sums need {FEWEST_SITES} sites" if secure else ""
         raise InputError(
             f"At {listed(empty)}, {WHY_EMPTY}{masks}. Leave out the emptiest columns, which "
-            "`fedsim describe` shows."
+            "`fedsim describe` shows, or widen data.where."
         )
 
 
@@ -254,6 +258,8 @@ def _missing_cells(remarks: dict[str, Any], names: pd.Index) -> pd.DataFrame | N
 
 # -- The server's part in comparing the sites. It sees verdicts, and none of a site's statistics.
 
+CONVERT = " An operator needn't edit the file: see `recode` and `multiply` in site.yaml."
+
 
 def compare_sites(
     grid: SiteGrid, told: list[Description], whole: list[Description], target: str, resuming: bool
@@ -287,6 +293,8 @@ def compare_sites(
             for verdict, levels in zip(judged, alone, strict=True)
         ]
         warnings += disagreement.verdict_warnings(name, judged, sites, details.__getitem__)
+    if warnings:
+        warnings[-1] += CONVERT
     for pair in _copies(grid, {site: bytes(reply["blinded"]) for site, reply in replies.items()}):
         warnings.append(f"Sites {copy_message(pair)}")
         if not resuming:
@@ -308,7 +316,7 @@ def refuse_other_codes(sites: list[str], told: list[Description], settled: list[
             if worded and column["levels"] and known.isdisjoint(column["levels"]):
                 raise InputError(
                     f"Site {site} differs: {part} is numbers there, but words at {listed(worded)}. "
-                    "Code them alike, or name the column in data.categorical."
+                    f"{RECODE} If they mean other things, name the column in data.categorical."
                 )
 
 

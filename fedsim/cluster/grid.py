@@ -6,7 +6,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -45,12 +45,14 @@ from fedsim.protocol.messages import (
     to_record,
 )
 from fedsim.site.comparison import COMPARE, MATCH
+from fedsim.site.run import FINISH
 
 # -- The analyst's side of one exchange with the sites: deadlines, rejoining, and the quorum.
 
 PING_SECONDS = 5.0  # before the first, and for a reply to follow the answer to one
 LONGEST_PING_SECONDS = 60.0
 AGAIN_SECONDS = 1.0  # before a request is sent again
+FINISH_SECONDS = 30.0  # for the sites to delete their keys
 PROBLEMS = {
     ErrorCode.FAILED: "failed, for a reason that is in its operator's log",
     ErrorCode.MALFORMED: "sent a malformed reply",
@@ -369,6 +371,24 @@ class SiteGrid(LocalGrid):
         replies = self._exchange(contents)[0]
         answered = (site for site in contents if site in replies)
         return {site: from_record(replies[site].array_records["arrays"]) for site in answered}
+
+    def finish(self) -> None:
+        """Once a release has its results, which stand whatever the sites answer."""
+        runs = [steps[BEGIN]["run"] for steps in self._steps.values() if BEGIN in steps]
+        if not runs:
+            return
+        config = ConfigRecord({"phase": FINISH, "run": runs[0]})
+        content = RecordDict({"arrays": to_record({}), "config": config})
+        sent = {site: self._with_steps(site, content) for site in self._nodes}
+        done = Outcome()
+        with suppress(InputError, RunError):
+            seconds = min(self._seconds, FINISH_SECONDS)
+            done = exchange(self._link, sent, seconds, lambda _: len(sent))
+        if unsure := [site for site in sent if site not in done.replies]:
+            console.warn(
+                f"These sites may still hold the run's secret key: {listed(unsure)}. Ask their "
+                f"operators to delete runs/{runs[0]}/key."
+            )
 
     def begin_anew(self, without: list[str]) -> None:
         """Once those sites have said that they have no rows for the run."""

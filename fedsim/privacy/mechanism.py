@@ -19,7 +19,7 @@ from fedsim.privacy.plan import Plan, UpdateNoise
 
 # -- Streams of correlated noise, and the randomness behind them.
 
-KEY_BYTES = 32
+KEY_FILE, KEY_BYTES = "key", 32
 
 
 def secret_randomness(plan: Plan, seed: int, secrets_folder: Path, fresh: bool) -> Keyed:
@@ -28,7 +28,7 @@ def secret_randomness(plan: Plan, seed: int, secrets_folder: Path, fresh: bool) 
         return partial(randomness.generator, seed)
     from randomgen import AESCounter
 
-    path = secrets_folder / "key"
+    path = secrets_folder / KEY_FILE
     if fresh and not path.exists():
         secrets_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         files.write_secret(path, _with_checksum(secrets.token_bytes(KEY_BYTES)))

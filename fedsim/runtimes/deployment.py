@@ -77,8 +77,11 @@ class FlowerRuntime(Runtime):
     @contextmanager
     def session(self) -> Iterator[None]:
         self._reached: dict[int | None, Reached] = {}  # by the size of a throw-away cluster
+        self._release: SiteGrid | None = None  # whose sites hold a secret key
         with ExitStack() as self._cleanup:
             yield
+            if self._release is not None:  # a run that has stopped needs the keys to resume
+                self._release.finish()
 
     def hold(self, config: Config) -> None:
         if self.cluster is not None:
@@ -106,6 +109,7 @@ class FlowerRuntime(Runtime):
         config.tree["runtime"] = config.tree["runtime"] | {"sites": grid.sites}
         census, self._settled = take_census(grid, tree, self.masks_sums(), self._run)
         self._grid, sites = grid, grid.sites
+        self._release = None if config.privacy is None else grid
         if (name := config.data.test_client) is not None and not (
             0 < census.population < len(census.names)
         ):
@@ -127,7 +131,8 @@ class FlowerRuntime(Runtime):
         orders = level_order.site_warnings(dict(zip(self._grid.sites, told, strict=True)), target)
         if "columns" not in told[0]:
             return orders
-        if not config.data.public:
+        # A cohort's table is how an analyst learns of the sites' codes.
+        if not config.data.public and config.strategy_name != "describe":
             refuse_other_codes(self._grid.sites, told, self._settled)
         if config.privacy is not None or len(told) < 2:  # a verdict has no noise
             return []

@@ -20,8 +20,9 @@ from fedsim.data.formula.syntax import (
     is_condition,
     membership,
 )
-from fedsim.data.formula.terms import Formula, Variable, criteria
+from fedsim.data.formula.terms import CONDITION_LEVELS, Formula, Variable, criteria
 from fedsim.data.spelling import name_key, spell, to_number
+from fedsim.data.tables.column import level
 from fedsim.data.tables.settings import NO_TARGET, TableSettings
 from fedsim.data.tables.weights import Propensity
 from fedsim.stats.catalogue import COUNTS
@@ -124,6 +125,27 @@ class Vocabulary:
             if name != NO_TARGET:
                 self.require(name)
 
+    def codes(self, data: TableSettings) -> dict[str, dict[str, list[str]]]:
+        """Of each column that a run names: its levels, and the values that it is compared with."""
+        formula = data.parsed_formula
+        trees = [*criteria(data.where)] if data.where is not None else []
+        for variable in _variables(formula) if formula else ():
+            if variable.is_computed:
+                trees += [test for _, test in variable.levels] or [variable.value]
+        compared = [(name_key(name), v) for tree in trees for name, v in _comparisons(tree)]
+        found = {}
+        for name in filter(self.__contains__, [data.target, *_used(data)]):
+            if not (levels := [level(each) for each in self[name].levels or ()]):
+                continue
+            values = [value for key, value in compared if key == name_key(name)]
+            texts = [level(each.word) for each in values if each.kind == "text"]
+            if name_key(name) == name_key(data.target):  # data.positive ignores case
+                spelled = dict(zip(map(name_key, levels), levels, strict=True))
+                texts += [spelled.get(name_key(v), v) for v in map(level, data.positive or ())]
+            numbers = [spell(evaluate(each, None)) for each in values if each.kind != "text"]
+            found[name] = {"levels": levels, "texts": texts, "numbers": numbers}
+        return found
+
     def check_uses(self, data: TableSettings, family: str | None) -> None:
         formula = data.parsed_formula
         # Whether I(90 - age) is ever negative would be a condition at any cut.
@@ -168,6 +190,15 @@ class Vocabulary:
                 f"{self[name].spelled_cuts}. Its operator can list `levels` in site.yaml."
             )
 
+    def _require_numbers(self, name: str) -> None:
+        words = {level(each) for each in self[name].levels or () if to_number(each) is None}
+        if words - set(CONDITION_LEVELS):
+            raise InputError(
+                f"It publishes {name} as words, and not as numbers. Compare it with a level in "
+                "quotes, which `fedsim describe` shows, or have its operator give the levels "
+                "numbers with `recode` in site.yaml."
+            )
+
     def _check_variable(self, variable: Variable) -> None:
         tree = variable.value
         if variable.knots:
@@ -187,10 +218,14 @@ class Vocabulary:
             self._check_condition(core)
         elif not (_is_difference(core) or _is_simple(core) or _is_power(core)):
             raise _unpermitted(tree)
+        elif variable.kind == "number":
+            for name in variable.columns:
+                self._require_numbers(name)
 
     def _check_condition(self, tree: Tree) -> None:
         if tree.kind == "name":
             self._require_levels(tree.word)
+            self._require_numbers(tree.word)
         elif dated := date_test(tree):
             self._require_date(*dated)
         elif tree.is_operator(*COMPARISONS):
@@ -213,7 +248,9 @@ class Vocabulary:
             raise _unpermitted(tree)
         if others[0].kind == "text":
             self._require_levels(names[0])
-        elif self[names[0]].levels is None and not math.isinf(value := evaluate(others[0], None)):
+        elif self[names[0]].levels is not None:
+            self._require_numbers(names[0])
+        elif not math.isinf(value := evaluate(others[0], None)):
             self._require_cut(names[0], value)
 
     def _require_date(self, name: str, day: float) -> None:
@@ -236,6 +273,27 @@ def _variables(formula: Formula) -> Iterator[Variable]:
     yield from formula.counts or [formula.response]
     yield from (*formula.variables, *formula.offsets, *formula.strata)
     yield from filter(None, [formula.time, formula.entry])
+
+
+def _used(data: TableSettings) -> list[str]:
+    formula = data.parsed_formula
+    return [*(formula.columns if formula else data.features or ()), *data.read_besides]
+
+
+def _comparisons(tree: Tree) -> Iterator[tuple[str, Tree]]:
+    """Each column with a value that it must equal, or not. A column by itself is true where 1."""
+    if tree.kind == "name":
+        yield tree.word, Tree("number", "1")
+    elif tree.is_operator("==", "!="):
+        for column, value in (tree.parts, tree.parts[::-1]):
+            if column.kind == "name" and (value.kind == "text" or _is_constant(value)):
+                yield column.word, value
+    elif tree.is_operator("%in%"):
+        for test in membership(tree):
+            yield from _comparisons(test)
+    elif not (tree.is_operator(*COMPARISONS) or tree.is_call("is.na")):
+        for part in tree.parts:
+            yield from _comparisons(part)
 
 
 def _is_difference(tree: Tree) -> bool:

@@ -20,7 +20,7 @@ import pandas as pd
 from fedsim.base import files
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, counted
-from fedsim.data.formula.design import EXTRA, check_size
+from fedsim.data.formula.design import BALANCED, EXTRA, check_size
 from fedsim.data.source import Source
 from fedsim.data.tables.settings import NO_TARGET, TableSettings
 from fedsim.method.declaration import Declaration
@@ -93,10 +93,12 @@ class Gate:
 
     def _refusal(self, name: str) -> RowsRefusal:
         earlier = "and all that it has answered before, " if self._count else ""
+        leave = "Fit the weights' model without it" if BALANCED in name else "Leave that out"
         return RowsRefusal(
             f"Together with the terms before it, {earlier}{name} would single out fewer than "
-            f"{self.least} people, which min_cell in site.yaml forbids. Leave that out, use a "
-            "coarser term, or use the same columns and held-out rows as the run that first had it."
+            f"{self.least} people, which min_cell in site.yaml forbids. {leave}, use a coarser "
+            "term or a wider data.where, or use the same columns and rows as the run that first "
+            "had it."
         )
 
     def _by_person(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -285,6 +285,11 @@ class Disclosure:
         check_size(sum(map(cells.width, terms.values())), rows)
         blocks = {name: cells.encoded(term) for name, term in terms.items()}
         if cells.basis(list(blocks.values()), rows).shape[1] * ROWS_PER_COEFFICIENT > rows:
+            if self.config.strategy_name == "describe":
+                raise InputError(
+                    "The table has too many columns for its rows: with min_cell in site.yaml, each "
+                    f"needs {ROWS_PER_COEFFICIENT}. Choose fewer, with data.features or a formula."
+                )
             raise InputError(
                 "The model has too many coefficients for its rows: with min_cell in site.yaml, "
                 f"each needs {ROWS_PER_COEFFICIENT} training rows. Use fewer terms."

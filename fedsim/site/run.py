@@ -23,9 +23,9 @@ from fedsim.data.formula.design import is_extra
 from fedsim.data.rows import Rows
 from fedsim.data.statistics import Description, without_extremes
 from fedsim.data.tables import cohort
-from fedsim.data.tables.settings import steps_of
+from fedsim.data.tables.settings import TableSettings, steps_of
 from fedsim.method.client import Client
-from fedsim.privacy.mechanism import Mechanism, Spend
+from fedsim.privacy.mechanism import KEY_FILE, Mechanism, Spend
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import SCALES, SCORES
 from fedsim.protocol.messages import (
@@ -69,6 +69,7 @@ MASKED_ONLY = (
 )
 SUMMED: tuple[Summed, ...] = ("rows", "target", "columns", "terms")
 INITIAL = -1  # as the name of a state
+FINISH = "site.finish"  # the phase that says that a release has its results
 
 
 class OwnResults:
@@ -262,10 +263,11 @@ class SiteRun:
         self._allows_rows = site.allow_rows or client.sends_rows
         self._by_client = client.sends_rows and not site.allow_rows
         least_held_out = 1 if self._is_older(step.get("resumes")) else None
+        codes = self._codes()
         try:
             self._data = SiteData(site, config, self._holdings.published, least_held_out)
         except NoRows:
-            return {"about": to_json_array({"empty": self._attest_no_rows(step)})}
+            return {"about": to_json_array({"empty": self._attest_no_rows(step)} | codes)}
         self._choose_scores(client)
         self._choose_rules()
         allowed = {
@@ -275,7 +277,14 @@ class SiteRun:
             "coarse": self._least_scored > 1,
             "methods": site.methods,
         }
-        return {"about": to_json_array(self._data.outline() | allowed)}
+        return {"about": to_json_array(self._data.outline() | allowed | codes)}
+
+    def _codes(self) -> dict[str, Any]:
+        """No level's name leaves in a run that has public ones."""
+        data = self.config.data
+        if not (self.site.publishes and isinstance(data, TableSettings)) or data.public:
+            return {}
+        return {"codes": self.site.vocabulary.codes(data)}
 
     def _check_method(self, client: Client) -> None:
         site, steps = self.site, self.config.update_steps
@@ -607,6 +616,15 @@ class SiteRun:
         if not len(ids):  # it still has a mask to add
             return self.secure
         return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
+
+
+def discard_key(site: Site, run: str) -> None:
+    """With it, the noise could be taken off the results. The run's file rules out a new key."""
+    if not RUN_ID.fullmatch(run):
+        raise RunError("The run has no valid id.")
+    if (folder := site.folder / "runs" / run).is_dir():
+        (folder / KEY_FILE).unlink(missing_ok=True)
+        files.sync_folder(folder)
 
 
 def _read_terms(folder: Path) -> dict[str, Any]:

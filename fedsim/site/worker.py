@@ -8,13 +8,13 @@ from flwr.app import Error, Message, RecordDict
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, RunError
-from fedsim.protocol.messages import PING, ErrorCode
+from fedsim.protocol.messages import PING, ErrorCode, pack_reply
 from fedsim.site import approval
 from fedsim.site.approval import Approvals, Held
 from fedsim.site.cells import RowsRefusal
 from fedsim.site.charter import Identity
 from fedsim.site.record import AuditLog, append_entry
-from fedsim.site.run import Holdings, SiteRun
+from fedsim.site.run import FINISH, Holdings, SiteRun, discard_key
 from fedsim.site.secure_run import KeyAgreement, KeyLost, SecureRun
 from fedsim.site.settings import Site
 from fedsim.site.terms import one_line
@@ -71,6 +71,11 @@ class Worker:
     def _content(self, message: Message, analyst: str) -> RecordDict:
         setup, site = message.content.config_records["setup"], self._site
         session, steps = str(setup["session"]), json.loads(str(setup["steps"]))
+        if (options := message.content.config_records["config"])["phase"] == FINISH:
+            run = str(options["run"])
+            self._runs = {key: each for key, each in self._runs.items() if each.run != run}
+            discard_key(site, run)
+            return pack_reply({}, {})
         if analyst in site.barred:
             raise InputError(BARRED)
         approval.refuse_suspended(site.folder, analyst)

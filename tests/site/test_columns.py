@@ -52,6 +52,19 @@ def test_the_draft_leaves_out_ids_names_dates_and_free_text(drafted):
         "cost: in $": rng.normal(0, 0.01, ROWS),
         "#true": rng.choice([True, False], ROWS),
     }
+    hidden |= {
+        "admitted": np.r_[0, rng.integers(43_000, 45_000, ROWS - 1)],  # as a spreadsheet has them
+        "born": rng.uniform(9_000, 38_000, ROWS),
+        "since": 86_400 * rng.integers(11_000, 12_000, ROWS),
+        "case_no": rng.integers(1_000, 10**6, ROWS),
+        "mobile": rng.integers(7 * 10**9, 8 * 10**9, ROWS)[count % 100],
+        "lat": rng.normal(51, 0.1, ROWS),
+        "seen_by": rng.choice(["Dr Chu", "Mr. Abbott"], ROWS),
+    }
+    shown |= {
+        "grams": rng.normal(3_400, 500, ROWS).round(),
+        "pay": rng.normal(30_000, 5_000, ROWS).round(-2),
+    }
     bundle = drafted(hidden | shown)
     stored = settings(bundle)
     assert list(stored["columns"]) == list(shown) and stored["person"] is None
@@ -71,6 +84,9 @@ def test_the_draft_leaves_out_ids_names_dates_and_free_text(drafted):
         ("PatientID", np.r_[0, np.arange(ROWS - 1)], True),
         ("name", [f"n{n // 3}" for n in range(ROWS)], True),
         ("who", [f"n{n // 3}" for n in range(ROWS)], True),
+        ("who", [f"n{n // 3 if n < 45 else n}" for n in range(ROWS)], True),
+        ("Fall", 10**6 + 7919 * (np.arange(ROWS) // 3), True),
+        ("mrn", np.r_[np.nan, np.arange(1, ROWS) // 3], True),
         ("name", ["n0", *(f"n{n}" for n in range(ROWS - 1))], False),  # namesakes
         ("county", [f"n{n % 37}" for n in range(ROWS)], False),
     ],
@@ -126,6 +142,42 @@ def test_levels_keep_their_spelling_and_order_and_dates_give_days(drafted):
     found = publish(Site.open(bundle)).table(None)
     assert found["pain"].value_counts(sort=False).to_dict() == {"yes": 40, "no": 80}
     assert found["start"].tolist() == (days - pd.Timestamp(0)).days.tolist()
+
+
+def test_a_spreadsheets_numbers_are_dates_once_their_first_day_is_given(drafted):
+    bundle = drafted({"seen": 43_831 + np.arange(ROWS), "sex": np.resize(["f", "m"], ROWS)})
+    configure(bundle, columns={"seen": {"kind": "date"}})
+    with pytest.raises(fedsim.InputError, match="add: -25569"):
+        publish(Site.open(bundle))
+    configure(bundle, columns={"seen": {"kind": "date", "add": -25_569}})
+    days = pd.date_range("2020-01-01", periods=ROWS) - pd.Timestamp(0)
+    assert publish(Site.open(bundle)).table(None)["seen"].tolist() == days.days.tolist()
+
+
+@pytest.mark.slow
+def test_a_condition_means_the_same_at_all_sites_or_the_analyst_is_told(tmp_path, monkeypatch):
+    alike = {
+        site: patients(seed)[["sbp", "smoker", "hiv", "died", "ward"]]
+        for seed, site in enumerate("abc")
+    }
+    c = alike["c"].astype({"smoker": bool}).replace({"ward": {"a": "A", "b": "B"}})
+    c = c.assign(hiv=c["hiv"] + 1, died=c["died"].map({0: "no", 1: "yes"}))
+    hospitals = Hospitals(tmp_path, alike | {"c": c}, monkeypatch)
+    for formula, words, message in [
+        ("sbp ~ smoker", "", "smoker has 0, 1 at a, b; False, True at c.*`recode`"),
+        ("sbp ~ I(smoker == 'True')", "", "codes differ"),
+        ("died ~ sbp", "data.positive=yes", "codes differ"),
+        ("sbp ~ 1", "data.where=died==1", "publishes died as words.*`recode`"),
+        ("sbp ~ 1", "data.where=ward!='x'", "No site publishes x"),
+    ]:
+        with pytest.raises(fedsim.InputError, match=message):
+            hospitals.fit(formula, words)
+    assert {"1", "True"} <= set(hospitals.describe().query("variable == 'smoker'")["level"])
+    run = hospitals.fit("sbp ~ 1", "data.where=smoker==1&hiv==1&ward!='a'")
+    doubted = re.findall(r"same at each site, as (\w+)", str(run.summary["warnings"]))
+    assert doubted == ["hiv", "ward"]
+    rows = hospitals.published().query("smoker in [1, 'True'] and hiv == 1 and ward != 'a'")
+    assert coefficients(run)["estimate"].item() == pytest.approx(rows["sbp"].mean())
 
 
 def test_a_far_outlier_is_blanked(drafted):

@@ -255,6 +255,32 @@ def test_a_budget_is_charged_for_all_of_a_persons_rows(tmp_path, monkeypatch):
     assert charge(tmp_path / "thrice", 3) == pytest.approx(3 * charge(tmp_path / "once", 1))
 
 
+def test_a_site_keeps_the_key_of_its_noise_only_until_the_run_has_finished(hospitals, capsys):
+    def holders():
+        return sorted(key.parents[2].name for key in hospitals.folder.glob("*/runs/*/key"))
+
+    def stop(line):
+        raise KeyboardInterrupt
+
+    words = [*hospitals.words(), "data.formula=sbp~age", PUBLIC, "privacy=gaussian"]
+    words += ["privacy.trust=local", "privacy.epsilon=1"]
+    with pytest.raises(KeyboardInterrupt):
+        fedsim.run([*words, "out=run"], on_round=stop)
+    assert holders() == ["north", "south", "west"]
+    shutil.copytree("run", "copy")
+    assert main(["resume", "run"]) == 0 and not holders()
+    assert main(["resume", "copy"]) != 0 and not holders()  # new noise would be a second release
+
+    def leave(site, content, deliver):
+        if site == "west" and content["config"]["phase"] == "site.finish":
+            return hospitals.offline.add(site)
+        return deliver(content)
+
+    hospitals.tamper = leave
+    assert fedsim.run(words).summary and holders() == ["west"]
+    assert "may still hold the run's secret key: west" in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_gate_remembers_what_another_analyst_was_given_before_a_restart(hospitals):
     assert any(0 < (table["age"] == 75).sum() < 5 for table in tables().values())
     hospitals.fit("sbp ~ I(age > 75)")
