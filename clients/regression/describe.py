@@ -51,7 +51,10 @@ class DescribeClient(Client):
         for number, (name, levels, center) in enumerate(json.loads(request.options["columns"])):
             values = self._column(name, cohort)
             missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
-            places, width = np.zeros(len(values), np.int64), len(levels) + 1 if levels else 2
+            places, width = (
+                np.zeros(len(values), np.int64),
+                2 if levels is None else len(levels) + 1,
+            )
             if levels is not None and name not in self.site.quantities:
                 places = pd.Index(levels).get_indexer(values)
             cells = owners * width + places % width  # any other value, at −1, goes last

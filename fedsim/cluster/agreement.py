@@ -27,7 +27,7 @@ from fedsim.site.charter import FEWEST_SITES
 from fedsim.site.comparison import COMPARE, MATCH
 from fedsim.site.data import COLUMN, TARGET, settled_kinds
 from fedsim.site.run import versions
-from fedsim.site.settings import DESCRIBE
+from fedsim.site.settings import describes
 
 # -- The columns and the clients.
 
@@ -46,9 +46,8 @@ def take_census(
     opening: dict[str, Any] = {"config": json.dumps(tree), "versions": json.dumps(versions())}
     opening |= {"resumes": resumes} if resumes else {}
     outlines, empty = _open(grid, opening, secure), list[str]()
-    describes = tree["strategy"]["_target_"] == DESCRIBE[0]
-    wants_any = describes and not tree["data"].get("features")
-    doubts = check_codes(outlines, only_compared=describes)
+    wants_any = describes(tree) and not tree["data"].get("features")
+    doubts = check_codes(outlines, only_compared=describes(tree))
     if attestations := {site: each["empty"] for site, each in outlines.items() if "empty" in each}:
         empty = list(attestations)
         _refuse_too_few(grid.sites, empty, secure)
@@ -185,6 +184,12 @@ def _remarked(remarks: dict[str, Any]) -> list[str]:
             )
         for part in remark.get("withheld", ()):
             warnings.append(f"Site {site} leaves {part} rows unscored, as they are under min_cell.")
+        if columns := remark.get("undescribed"):
+            warnings.append(
+                f"Site {site} gives no {listed(columns, 20)} for this cohort, as that could single "
+                "out a few people, so its rows count as missing there. Widen data.where, or merge "
+                "rare levels in a formula, as in I(stage > 2)."
+            )
     return warnings
 
 

@@ -138,10 +138,14 @@ def outside(moments: Description) -> int:
 
 
 def pool_schema(
-    descriptions: list[Description], target: str, scale: str, is_event: bool = False
+    descriptions: list[Description],
+    target: str,
+    scale: str,
+    is_event: bool = False,
+    allows_empty: bool = False,
 ) -> Schema:
     if "columns" in descriptions[0]:
-        features = _table_features([d["columns"] for d in descriptions], scale)
+        features = _table_features([d["columns"] for d in descriptions], scale, allows_empty)
     else:
         features = _array_features(descriptions)
     schema = Schema(
@@ -174,7 +178,7 @@ def _deviation(variance: np.ndarray) -> list[float]:
     return np.where(variance > 0, np.sqrt(variance), 1.0).tolist()
 
 
-def _table_features(tables: list[Description], scale: str) -> Description:
+def _table_features(tables: list[Description], scale: str, allows_empty: bool) -> Description:
     columns: dict[str, list[str] | None] = {}
     means: list[float] = []
     deviations: list[float] = []
@@ -189,9 +193,9 @@ def _table_features(tables: list[Description], scale: str) -> Description:
         else:
             moments = pool_moments(parts)
             columns[name], known = None, moments["count"]
-            means += moments["mean"].tolist() if known else []
-            deviations += _deviation(moments["variance"]) if known else []
-        if not known:
+            means += moments["mean"].tolist() if known else [0.0]
+            deviations += _deviation(moments["variance"]) if known else [1.0]
+        if not (known or allows_empty):
             raise InputError(f"{name} has no value in any training row. Add it to data.exclude.")
     standard = scale == "standard"
     return {

@@ -119,7 +119,12 @@ def _of_all_sites(warnings: int, lost: int, kept: int) -> Iterator[str]:
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
-    schema = pool_schema(descriptions, target, config.data.scale, "Surv" in config.data.parts)
+    # A method that reads the cells as they are can count a column's missing ones.
+    is_event, reads_cells = (
+        "Surv" in config.data.parts,
+        config.make_client().declaration.reads_cells,
+    )
+    schema = pool_schema(descriptions, target, config.data.scale, is_event, reads_cells)
     if isinstance(data := config.data, TableSettings):
         given = {"weight": data.weights, "person": data.person}
         balanced = [*data.weights.balanced] if isinstance(data.weights, Propensity) else None

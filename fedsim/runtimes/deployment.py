@@ -33,7 +33,7 @@ from fedsim.data.tables import level_order
 from fedsim.method.federation import Census
 from fedsim.runtimes.local import findings, simulated_data
 from fedsim.site.charter import FEWEST_SITES
-from fedsim.site.settings import PATHS
+from fedsim.site.settings import PATHS, describes
 
 Reached = tuple[Link, list[str], Callable[[], None]]  # as `throw_away` gives it
 
@@ -132,7 +132,7 @@ class FlowerRuntime(Runtime):
         if "columns" not in told[0]:
             return orders
         # A cohort's table is how an analyst learns of the sites' codes.
-        if not config.data.public and config.strategy_name != "describe":
+        if not config.data.public and not describes(config.tree):
             refuse_other_codes(self._grid.sites, told, self._settled)
         if config.privacy is not None or len(told) < 2:  # a verdict has no noise
             return []

@@ -287,6 +287,14 @@ class SiteData:
             remarks |= {"lost": lost, "warnings": len(warnings) - 1}  # the analyst is told so
         return next(dataset.by_node(self._range))[1], dataset.fingerprint(), remarks
 
+    def without(self, columns: list[str]) -> dict[str, Rows]:
+        """The rows that were split, with all the cells of those columns missing."""
+        x = self.source.x
+        blank = {name: x[name].mask(np.ones(len(x), bool)) for name in columns}
+        self.source = replace(self.source, x=x.assign(**blank))
+        self._split = replace(self._split, source=self.source)
+        return next(self._split.by_node(self._range))[1]
+
     def asked(self) -> dict[str, Asked]:
         """For the gate, by part, once the rows are split."""
         data, known = self._config.data, self._site.vocabulary

@@ -58,6 +58,26 @@ class Gate:
         """`rows` are the file's, by number."""
         self._checked(rows, sums)
 
+    def undescribable(self, asked: "Asked") -> list[str]:
+        """The columns that a cohort's table must do without. Of two that clash, it is the later."""
+        rows, sums = asked.sums("columns", np.unique(asked.owners), False)
+        by, used = asked.declared.by, (name for term in asked.terms.values() for name in term)
+        names = [name for name in dict.fromkeys(used) if name in asked.variables and name != by]
+        unfit = [name for name in names if cells.singles_out(asked.variables[name], self.least)]
+
+        def passes(without: list[str]) -> bool:
+            gone = {*without, *(f"{name} by {by}" for name in without)}
+            try:
+                self.check(rows, {name: each for name, each in sums.items() if name not in gone})
+            except RowsRefusal:
+                return False
+            return True
+
+        for later, name in enumerate(() if passes(unfit) else names, 1):
+            if name not in unfit and not passes(unfit + names[later:]):
+                unfit.append(name)
+        return unfit
+
     def admit(self, rows: np.ndarray, sums: Sums, analyst: str) -> None:
         """They are on disk when this returns."""
         basis, new = self._checked(rows, sums)

@@ -28,7 +28,7 @@ from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import ALL_COARSE, INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.site import cells
-from fedsim.site.settings import Site, may_weigh_rows
+from fedsim.site.settings import Site, describes, may_weigh_rows
 from fedsim.training.settings import check_batch_size
 
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD
@@ -285,7 +285,7 @@ class Disclosure:
         check_size(sum(map(cells.width, terms.values())), rows)
         blocks = {name: cells.encoded(term) for name, term in terms.items()}
         if cells.basis(list(blocks.values()), rows).shape[1] * ROWS_PER_COEFFICIENT > rows:
-            if self.config.strategy_name == "describe":
+            if describes(self.config.tree):
                 raise InputError(
                     "The table has too many columns for its rows: with min_cell in site.yaml, each "
                     f"needs {ROWS_PER_COEFFICIENT}. Choose fewer, with data.features or a formula."

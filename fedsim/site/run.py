@@ -58,7 +58,7 @@ from fedsim.site.rules import (
     parts_read,
     sends_unallowed_rows,
 )
-from fedsim.site.settings import Site
+from fedsim.site.settings import Site, describes
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
 RUN_ID = re.compile("[0-9a-f]{32}")
@@ -337,6 +337,8 @@ class SiteRun:
         if "kinds" in step:
             self._data.settle(json.loads(step["kinds"]))
         parts, self._fingerprint, remarks = self._data.split(self._first, self.secure)
+        if undescribed := self._undescribable():
+            parts, remarks["undescribed"] = self._data.without(undescribed), undescribed
         self._names, source = self._data.names, self._data.source
         self._asked = self._data.asked() if self._gate else {}
         flow = self._data.flow() if self._gate and self._flow_steps else None
@@ -373,6 +375,14 @@ class SiteRun:
                 each for each in clients if not self._fits_alone(parts["train"], each)
             }
         return {"about": to_json_array(remarks)}
+
+    def _undescribable(self) -> list[str]:
+        """A rare level costs a cohort's table this site's cells of that column, and no more."""
+        if self._gate is None or not describes(self.config.tree):
+            return []
+        train = self._data.asked()["train"]
+        train.declare(self.config.make_client().declaration)
+        return self._gate.undescribable(train)
 
     def _fits_alone(self, train: Rows, client: int) -> bool:
         """Whether the rules would let that client's own sums leave. The analyst isn't told why."""

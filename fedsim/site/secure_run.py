@@ -211,7 +211,8 @@ class SecureRun(SiteRun):
         self._support = {
             c.name: min(2, 2 * c.people // least) for c in cells if CLIENT not in c.variables
         }
-        told = {"withheld": remarks.get("withheld", []), "cells": list(self._support)}
+        told = {name: remarks.get(name, []) for name in ("withheld", "undescribed")}
+        told["cells"] = list(self._support)
         # Rounded down to a power of two, as the number of rows follows from it.
         groups = {part: self._most_groups(part) for part in self.sizes if part != "train"}
         rounded = {part: 2 ** count.bit_length() // 2 for part, count in groups.items()}

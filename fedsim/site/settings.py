@@ -45,6 +45,11 @@ PRIVATE_GLM = "private_glm"
 TRY_GLM = "For a regression, give strategy=glm."
 
 
+def describes(tree: dict[str, Any]) -> bool:
+    """Whether the config is that of a cohort's table."""
+    return tree["strategy"]["_target_"] == DESCRIBE[0]
+
+
 def check_method_names(key: str, allowed: Sequence[str], modules: Collection[str]) -> None:
     names = option_files(own=False)["strategy"]
     known = ["describe", PRIVATE_GLM, *(name for name in names if name != implied.AUTO)]

@@ -54,14 +54,14 @@ def category_rows(
         counts = np.vstack([counts[~rare], counts[rare].sum(axis=0)])
         levels = [*compress(levels, ~rare), RARE]
     hidden = hidden_cells(counts, least)
-    visible = np.where(hidden, np.nan, counts)
+    visible, totals = np.where(hidden, np.nan, counts), counts.sum(axis=0)
     return pd.DataFrame(
         {
             "variable": name,
             "level": np.repeat(levels, len(sites)),
             "site": sites * len(levels),
             "count": visible.ravel(),
-            "share": (visible / counts.sum(axis=0)).ravel(),
+            "share": (visible / np.where(totals, totals, np.nan)).ravel(),
             "suppressed": hidden.ravel(),
         }
     )
@@ -142,7 +142,7 @@ def _cell(row: dict[Any, Any]) -> str:
 
 def _is_category(levels: list[Any] | None, center: float | None, counts: np.ndarray) -> bool:
     """A mean and a deviation would give away the counts of a few codes."""
-    return bool(levels and (center is None or np.count_nonzero(counts[:-1, 0]) <= MOST_CODES))
+    return center is None or bool(levels and np.count_nonzero(counts[:-1, 0]) <= MOST_CODES)
 
 
 def _merged(sums: np.ndarray, places: np.ndarray) -> np.ndarray:

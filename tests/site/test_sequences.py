@@ -14,7 +14,7 @@ from fedsim.strategies.regression.meta import Meta
 from flwr.app import ConfigRecord, RecordDict
 
 import fedsim
-from fedsim.protocol.messages import ErrorCode
+from fedsim.protocol.messages import ErrorCode, from_record
 from fedsim.site import gate
 from fedsim.site.published import publish
 from fedsim.site.settings import Site
@@ -77,7 +77,7 @@ class Command:
         own["km"] = ["strategy=km", f"strategy.times=[{self.time}]"]
         return words + own.get(self.kind, []) + ["data.test_fraction=0.2"] * self.holds_out
 
-    def released(self, table, is_held):
+    def released(self, table, is_held, empty=()):
         """The rows after each step. Of those that have all its columns: their number and sums."""
         rows, vectors = np.ones(len(table), bool), [np.ones(len(table))] * bool(self.steps)
         for step in self.steps:
@@ -86,6 +86,7 @@ class Command:
         used += ["days", "died"] if self.kind == "km" else ["y"]
         used += ["w"] * (self.kind == "weighted")
         rows = rows & table[used].notna().all(axis=1).to_numpy() & ~(is_held & self.holds_out)
+        table = table.assign(**dict.fromkeys(empty, np.nan))
         columns = [np.ones(len(table)), *(TERMS[term](table) for term in self.terms)]
         columns += [table["died"], table["days"] > self.time] if self.kind == "km" else [table["y"]]
         if self.kind == "by":
@@ -167,6 +168,10 @@ class Replay:
                 ) or "coefficients" in reply.error.reason
                 shutil.rmtree(hospitals.cluster.bundle("a") / "approvals", ignore_errors=True)
                 return False
+        # In a cohort's table, a site may answer as if a column had no known cell.
+        numbers = json.loads(content["config"].get("numbers", "[]"))
+        totals = from_record(reply.content["arrays"]).get("totals", [])
+        self.empty = [name for name, own in zip(numbers, totals, strict=True) if not own[:2].any()]
         return True
 
 
@@ -187,14 +192,16 @@ def test_no_sequence_of_commands_singles_out_a_few_people(tmp_path, monkeypatch)
         hospitals.set(secure=False, min_cell=LEAST)
         hospitals.analyst, published = "ana", publish(Site.open(hospitals.cluster.bundle("a")))
         table = published.table(None)
+        is_held = published.folds[table.index] == 2
         for _ in range(SEQUENCES):
             shutil.rmtree(hospitals.cluster.bundle("a") / gate.FOLDER, ignore_errors=True)
             hospitals.restart("a")
             given, wanted = [], []
             for number in rng.choice(len(asked), COMMANDS):
-                wanted.append(asked[number].released(table, published.folds[table.index] == 2))
+                wanted.append(asked[number].released(table, is_held))
                 answers.append(replay.is_answered(hospitals, number))
-                given += wanted[-1:] * answers[-1]
+                if answers[-1]:
+                    given.append(asked[number].released(table, is_held, replay.empty))
             assert not given or not few_people(np.column_stack(given), LEAST - 1)
             exposed_by_all += bool(few_people(np.column_stack(wanted), LEAST - 1))
     # The search does find people where all is answered, and the site does answer.

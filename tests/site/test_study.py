@@ -134,6 +134,38 @@ def test_the_cohort_by_treatment_hides_only_the_line_of_a_small_cell(tmp_path, m
     assert found[quartiles].values == approx(expected[quartiles].values, abs=1, nan_ok=True)
 
 
+@pytest.mark.parametrize("by", [[], ["strategy.by=arm"]])
+@pytest.mark.parametrize("where", ["age<60", "age>=60"])
+def test_a_level_that_is_rare_on_one_side_of_a_criterion_costs_one_sites_column(
+    tmp_path, monkeypatch, capsys, by, where
+):
+    table = cohort(rows=900)[["site", "stage", "age", "arm", "sex"]]
+    young = table.query("site == 'b' and stage == 'III' and age < 60").index
+    table.loc[young[2:], "stage"] = "II"
+    hospitals = open_sites(tmp_path, monkeypatch, table)
+    hospitals.describe()  # from which the older patients' table could be subtracted
+    found = hospitals.describe(" ".join([f"data.where={where}", *by]))
+    assert "Site b gives no stage for this cohort" in capsys.readouterr().err
+    rows = hospitals.published().query(where)
+    stages = rows["stage"].mask(rows["site"] == "b").fillna("(missing)")
+    counts = found.drop_duplicates(["variable", "level"]).set_index(["variable", "level"])["count"]
+    assert counts["stage"].to_dict() == stages.value_counts().to_dict()
+    assert counts["sex"].to_dict() == rows["sex"].value_counts().to_dict()
+
+
+def test_a_level_that_is_rare_in_the_cohort_at_every_site(tmp_path, monkeypatch):
+    table = cohort(rows=900)[["site", "stage", "age", "sex"]]
+    young = table.query("stage == 'III' and age < 60")
+    table.loc[young.index.difference(young.groupby("site").head(2).index), "stage"] = "II"
+    hospitals = open_sites(tmp_path, monkeypatch, table)
+    found = hospitals.describe("data.where=age<60").set_index("variable")
+    assert found.loc[["stage"], "level"].tolist() == ["(missing)"]
+    assert found.loc["age", "mean"] == approx(hospitals.published().query("age < 60")["age"].mean())
+    with fedsim.connect([*hospitals.words(), "data.where=age<60"]) as study:
+        merged = study.describe("data.formula=age ~ I(stage == 'I')")
+    assert merged["count"].notna().all() and "(missing)" not in merged["level"].tolist()
+
+
 def test_quartiles_rest_on_runs_of_five():
     values = np.random.default_rng(0).normal(size=23)
     means = run_means(values, 5, 0)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedsim
 from fedsim.cli import main
 from fedsim.cluster import grid
 from tests.support.hospitals import Hospitals
@@ -126,3 +127,13 @@ def test_sites_describe_groups_by_categories_alone(describe, tmp_path, monkeypat
 def test_refusals(word, message, tmp_path, capsys):
     assert main(["describe", word, f"out={tmp_path}/out"]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("by", [[], ["strategy.by=arm"]])
+def test_a_column_that_is_empty_in_the_cohort_is_all_missing(by):
+    table = cohort().assign(sex=np.resize(["f", "m"], 240), arm=np.resize(["a", "b", "c"], 240))
+    table.loc[table["sex"] == "m", ["age", "ward"]] = np.nan
+    with fedsim.connect(["data.client=site", "data.where=sex == 'm'"], data=table) as study:
+        found = study.describe(*by).drop_duplicates(["variable", "level"]).set_index("variable")
+    lines = found.loc[["age", "ward"], ["level", "count"]].values.tolist()
+    assert lines == [["(missing)", 120]] * 2
