@@ -119,12 +119,9 @@ def _of_all_sites(warnings: int, lost: int, kept: int) -> Iterator[str]:
 
 
 def pooled_schema(config: Config, descriptions: list[Description], target: str) -> Schema:
-    # A method that reads the cells as they are can count a column's missing ones.
-    is_event, reads_cells = (
-        "Surv" in config.data.parts,
-        config.make_client().declaration.reads_cells,
-    )
-    schema = pool_schema(descriptions, target, config.data.scale, is_event, reads_cells)
+    is_event = "Surv" in config.data.parts
+    allows_empty = config.make_client().declaration.reads_cells  # and so can count missing ones
+    schema = pool_schema(descriptions, target, config.data.scale, is_event, allows_empty)
     if isinstance(data := config.data, TableSettings):
         given = {"weight": data.weights, "person": data.person}
         balanced = [*data.weights.balanced] if isinstance(data.weights, Propensity) else None
