@@ -83,6 +83,7 @@ def test_a_file_that_loses_all_its_rows_is_named_and_errors_keep_their_lines(tab
         ("age > 40 & age < 20", r"none of the \d+ rows that reach it has age < 20"),
         ("age > '2020-01-01'", "holds no dates"),
         ("seen > '01/02/2020'", "is no date"),
+        ("seen > 2020-01-01", "Put a date in quotes, as in '2020-01-01'"),
         ("__import__('os') == 1", "can't be used here"),
         ("age %in% 1:1e9", "at most 1,000 values"),
         ("(" * 900 + "age > 1" + ")" * 900, "nested too deeply"),
@@ -92,6 +93,24 @@ def test_a_file_that_loses_all_its_rows_is_named_and_errors_keep_their_lines(tab
 def test_a_bad_condition_is_named(table, where, message):
     with pytest.raises(fedsim.InputError, match=message):
         read(table, "data.formula=visits ~ age", f"data.where={where}")
+
+
+def test_dates_written_as_numbers_are_never_added_to(table):
+    days = table["seen"].dt.strftime("%Y%m%d").astype(int)
+    rows, formula = table.assign(first=20190601, last=days), "data.formula=visits ~ age"
+    for where in ("last - first + 1 > 366", "last > 20200531"):
+        assert len(read(rows, formula, f"data.where={where}").y) == (table["days"] > 365).sum()
+    for where in ("last > first + 365", "pmin(last, 20210101) - first > 365"):
+        with pytest.raises(fedsim.InputError, match="dates such as 20241231"):
+            read(rows, formula, f"data.where={where}")
+
+
+def test_a_listed_level_may_be_left_out_of_the_cohort_but_not_misspelt(table):
+    formula = "data.formula=visits ~ factor(stage, levels=c('III', 'II', '{}'))"
+    stage = read(table, formula.format("I"), "data.where=stage != 'I'").x["stage"]
+    assert stage.cat.categories.tolist() == ["III", "II"]
+    with pytest.raises(fedsim.InputError, match="stage has no level one"):
+        read(table, formula.format("one"))
 
 
 @pytest.mark.parametrize(

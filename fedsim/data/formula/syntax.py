@@ -196,7 +196,7 @@ WHOLE_TERMS = "factor, C, ordered, relevel, cut, ns, poly, offset, strata, cbind
 
 
 class Cells(Protocol):
-    def numbers(self, name: str) -> np.ndarray: ...
+    def numbers(self, name: str, is_summed: bool) -> np.ndarray: ...
 
     def equal(self, name: str, level: str) -> np.ndarray: ...
 
@@ -271,6 +271,8 @@ def columns_in(tree: Tree) -> Iterator[str]:
         )
     elif tree.is_operator("&", "|") and any(part.kind == "number" for part in tree.parts):
         raise refusal(f"{tree.spelled()} joins a bare number. List values as in stage %in% c(1,2).")
+    elif tree.is_operator("-") and re.fullmatch(r"\d{4}-\d\d-\d\d", str(tree)):
+        raise refusal(f"{tree} would be a subtraction. Put a date in quotes, as in '{tree}'.")
     elif tree.is_operator("||"):
         raise refusal(f"{tree.spelled()} needs a single |.")
     elif tree.kind == "call":
@@ -308,14 +310,14 @@ def is_condition(tree: Tree) -> bool:
     return tree.is_operator(*COMPARISONS, "!", "&", "|", "%in%") or tree.is_call("is.na")
 
 
-def evaluate(tree: Tree, cells: Cells | None) -> Any:
+def evaluate(tree: Tree, cells: Cells | None, is_summed: bool = False) -> Any:
     """For a tree that `columns_in` has accepted. One that names no column needs no `cells`."""
     if tree.kind == "name" and tree.word in CONSTANTS:
         return CONSTANTS[tree.word]
     if tree.kind == "number":
         return float(tree.word)
     if cells and tree.kind == "name":
-        return cells.numbers(tree.word)
+        return cells.numbers(tree.word, is_summed)
     if cells and (match := _level_test(tree)):
         return cells.equal(*match) if tree.word == "==" else _not(cells.equal(*match))
     if cells and (dated := date_test(tree)):
@@ -330,7 +332,8 @@ def evaluate(tree: Tree, cells: Cells | None) -> Any:
     values = None
     if cells and tree.is_operator("-", *COMPARISONS) and _are_two_columns(tree.parts):
         values = cells.days(*(part.word for part in tree.parts))
-    values = values or [evaluate(part, cells) for part in _operands(tree)]
+    is_summed = tree.is_operator("+", "-") if tree.kind == "operator" else is_summed
+    values = values or [evaluate(part, cells, is_summed) for part in _operands(tree)]
     if tree.kind in ("brackets", "keyword"):
         return values[0]
     with np.errstate(all="ignore"):  # the reader refuses what isn't finite, with its line

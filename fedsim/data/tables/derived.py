@@ -111,6 +111,10 @@ def _seconds(texts: pd.Index, form: str) -> np.ndarray:
 
 EARLY = "They count as ending before all others. Correct them, or leave them out with data.where."
 AS_MISSING = "They count as having a missing cell."
+BETWEEN_DATES = (
+    "A formula takes the days between two columns of dates, as in Surv(end - start, event) or "
+    "end - start > 30."
+)
 
 
 class Derived:
@@ -198,16 +202,14 @@ class Derived:
         self._warn([warning for column in self._used for warning in column.warnings])
         return np.where(np.isfinite(values), values, np.nan)
 
-    def numbers(self, name: str) -> np.ndarray:
+    def numbers(self, name: str, is_summed: bool) -> np.ndarray:
         column = self._column(name, "numbers")
         if column.words and set(column.words) <= set(CONDITION_LEVELS):
             return self.equal(name, "True")
         if column.words and has_dates(column, None):
-            raise column.error_at_word(
-                column.words[0],
-                "is a date. A formula takes the days between two columns of dates, as in "
-                "Surv(end - start, event).",
-            )
+            raise column.error_at_word(column.words[0], f"is a date. {BETWEEN_DATES}")
+        if is_summed and self._whole and not column.words and has_dates(column, None):
+            raise refusal(f"{name} has dates such as 20241231, which aren't days. {BETWEEN_DATES}")
         return column.numbers()
 
     def equal(self, name: str, level: str) -> np.ndarray:
@@ -252,8 +254,13 @@ class Derived:
     def computed(self, variable: Variable) -> Values:
         if variable.levels:
             places = {name: float(place) for place, (name, _) in enumerate(variable.levels)}
-            tests = [self.holds(test) for _, test in variable.levels]
-            is_placed = np.any([*tests, *(column.is_missing for column in self._used)], axis=0)
+            # A level may have no rows, as after data.where. Only a misspelt one leaves some over.
+            lenient = Derived(self._read, self._date_format, False, self._in_days)
+            tests = [lenient.holds(test) for _, test in variable.levels]
+            is_placed = np.any([*tests, *(column.is_missing for column in lenient._used)], axis=0)
+            if not is_placed.all():
+                tests = [self.holds(test) for _, test in variable.levels]
+            self._warn(lenient.warnings)
             self._remark(~is_placed, f"{variable.name} has none of its levels", AS_MISSING)
             levels = pd.Categorical.from_codes(np.select(tests, range(len(tests)), -1), [*places])
             return {variable.name: arranged(levels.remove_unused_categories(), places)}
