@@ -14,10 +14,10 @@ from fedsim.protocol.state import Cohort
 from fedsim.stats.cox import PartialLikelihood, RiskSets, Ties, Timeline
 from fedsim.stats.curves import Times
 from fedsim.stats.families import Response
-from fedsim.stats.likelihood import Likelihood
+from fedsim.stats.likelihood import Likelihood, summed_by
 
 from .gathering import placed, survival_columns
-from .newton import NewtonClient, by_stratum, sample_of
+from .newton import NewtonClient, by_stratum, people_of, sample_of
 
 
 @dataclass(kw_only=True)
@@ -60,13 +60,22 @@ class CoxClient(NewtonClient):
         return Reply({"concordant": found[0], "pairs": found[1]})
 
     def proportional(self, request: Request, cohort: Cohort) -> Reply:
-        """The derivatives by the coefficients of the columns times g(t)."""
-        sets = RiskSets(request["theta"], self._sample(request, cohort), self.ties)
+        """The derivatives by the coefficients of the columns times g(t).
+
+        Given the `lever` of the fitted coefficients on them, it is their scores' squares instead.
+        """
+        held = self._rows(cohort)
+        rows = self._sample(request, cohort, held)
+        sets = RiskSets(request["theta"], rows, self.ties)
         g = np.minimum.reduceat(sets.time, sets.firsts)[sets.at]
         if "times" in request.arrays:
             if self.site.least_rows > 1:  # a step function could pick out one person's event
                 raise InputError("It tests proportional hazards only against the time itself.")
             g = request["g"][np.searchsorted(request["times"], g, "right") - 1]
+        if "lever" in request.arrays:
+            scores = sets.scores(g) - sets.scores() @ request["lever"].T
+            scores = summed_by(people_of(held), scores * np.reshape(rows.weights, (-1, 1)))
+            return Reply({"meat": scores.T @ scores})
         sums = {"first": sets.information(g), "second": sets.information(g * g)}
         return Reply(sums | {"gradient": sets.gradient(g)})
 
@@ -78,6 +87,8 @@ class CoxClient(NewtonClient):
         origin = sets.origin[sets.event]
         each = np.exp(-sets.level[sets.at] - origin @ theta - request["bias"]) / sets.s
         terms = np.column_stack([np.ones(len(each)), each, sets.m + origin])
+        if request.options.get("robust"):  # an event of weight w adds w² to the variance, not w
+            terms[:, 1] *= np.square(sets.case[sets.event]) / sets.share
         count = prod(map(len, self.site.schema.strata.values()))
         cells = (held.owners * count + held.extra.get("stratum", 0)).astype(np.int64)
         sums = np.zeros((len(cohort) * count, len(times) + 1, terms.shape[1]))

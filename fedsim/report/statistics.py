@@ -12,6 +12,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from fedsim.base import files
+from fedsim.data.formula.terms import parse
 from fedsim.data.tables.cohort import FLOW
 from fedsim.engine.results import Run
 from fedsim.report import coefficients, drawing, runs
@@ -110,7 +111,10 @@ def _curves(run: Run) -> Chart:
         times = [t for t in axes.get_xticks() if t <= whole["time"].max()]
         found = {name: _at_risk(curve, times) for name, curve in groups.items()}
         at_risk = pd.DataFrame(found, times).T
-    at_risk = at_risk.rename(columns="{:g}".format).rename_axis("at risk at").reset_index()
+    # The curve doesn't say when rows entered, so between two exits their number is unknown.
+    is_late = not has_times and parse(run.config["data"]["formula"]).entry
+    heading = "at risk at the first exit from" if is_late else "at risk at"
+    at_risk = at_risk.rename(columns="{:g}".format).rename_axis(heading).reset_index()
     title = f"{run.summary['strategy']}: {run.config['data']['formula']}"
     tables = [at_risk, run.table("medians"), *([stated[:MOST_ROWS]] if has_times else [])]
     return Chart("survival", title, CURVES, [axes], notes, tables)

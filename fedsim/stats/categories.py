@@ -4,7 +4,7 @@ ordinal       logit P(y ≤ k) = cut_k − η          as R's polr
 multinomial   log P(y = k) / P(y = 0) = η_k       as R's multinom
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -16,11 +16,14 @@ from fedsim.stats.fit import to_terms
 from fedsim.stats.likelihood import Derivatives, Layout, Sample, Scored
 
 
+@dataclass
 class Ordinal(Scored):
     """With a and b the cuts above and below y, less η, and F the logistic function:
 
     P(y) = F(a) − F(b) = F(a) F(−b) (1 − e^(b − a))
     """
+
+    is_alone: bool = False  # whether the rows that it is given are all that it is fitted to
 
     intercept = False
     ratio = "odds_ratio"
@@ -31,7 +34,7 @@ class Ordinal(Scored):
         return dict(zip(map("|".join, pairwise(schema.classes or [])), cuts, strict=True))
 
     def derivatives(self, theta: np.ndarray, rows: Sample) -> Derivatives:
-        special, (a, b, to_a, to_b) = scipy.special, _bounds(theta, rows)
+        special, (a, b, to_a, to_b) = scipy.special, self._bounds(theta, rows)
         with np.errstate(divide="ignore"):  # cuts that are out of order give a step to take back
             value = special.log_expit(a) + special.log_expit(-b) + np.log(-np.expm1(b - a))
             gap = 1 / np.expm1(a - b)
@@ -41,7 +44,7 @@ class Ordinal(Scored):
         return rows.total(value), rows.total(self.scores(theta, rows)), curvature
 
     def scores(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
-        a, b, to_a, to_b = _bounds(theta, rows)
+        a, b, to_a, to_b = self._bounds(theta, rows)
         with np.errstate(divide="ignore"):
             gap = 1 / np.expm1(a - b)
         by_a, by_b = scipy.special.expit(-a) + gap, -scipy.special.expit(b) - gap
@@ -55,13 +58,15 @@ class Ordinal(Scored):
         layout.change[schema.inputs :, : schema.inputs] = -to_terms(schema)[0, :-1]  # uncentred
         return layout
 
-
-def _bounds(theta: np.ndarray, rows: Sample) -> tuple[np.ndarray, ...]:
-    """a and b, and their derivatives by θ."""
-    eta, cuts = rows.linear(theta), np.r_[-np.inf, theta[rows.x.shape[1] :], np.inf]
-    by_cut = np.eye(len(cuts))[:, 1:-1]
-    to_a, to_b = (np.column_stack([-rows.x, by_cut[k]]) for k in (rows.y + 1, rows.y))
-    return cuts[rows.y + 1] - eta, cuts[rows.y] - eta, to_a, to_b
+    def _bounds(self, theta: np.ndarray, rows: Sample) -> tuple[np.ndarray, ...]:
+        """a and b, and their derivatives by θ."""
+        eta, cuts = rows.linear(theta), np.r_[-np.inf, theta[rows.x.shape[1] :], np.inf]
+        by_cut, below = np.eye(len(cuts))[:, 1:-1], rows.y
+        if self.is_alone:  # around a class that has no rows, two free cuts would cross
+            present, places = np.unique(rows.y, return_inverse=True)
+            below = np.r_[0, present + 1][places]
+        to_a, to_b = (np.column_stack([-rows.x, by_cut[k]]) for k in (rows.y + 1, below))
+        return cuts[rows.y + 1] - eta, cuts[below] - eta, to_a, to_b
 
 
 class Multinomial(Scored):

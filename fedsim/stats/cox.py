@@ -101,12 +101,12 @@ class RiskSets(Timeline):
         expected = self.case[:, None] * self._exposed((g * self.share / self.s)[:, None])
         return self.x.T @ (expected * self.x) - self.m.T @ ((g * self.share)[:, None] * self.m)
 
-    def scores(self) -> np.ndarray:
+    def scores(self, g: np.ndarray | float = 1.0) -> np.ndarray:
         """The score residuals, in the order of the rows."""
-        hazard = (self.share / self.s)[:, None]
+        hazard = (g * self.share / self.s)[:, None]
         scores = self._exposed(hazard * self.m) - self.x * self._exposed(hazard)
         means = self._of_moments(self.m / self.tied[:, None])
-        scores[self.event] += self.x[self.event] - means[self.at]
+        scores[self.event] += np.reshape(g, (-1, 1)) * (self.x[self.event] - means[self.at])
         return summed_by(self.row, scores)
 
     def _of_moments(self, terms: np.ndarray) -> np.ndarray:

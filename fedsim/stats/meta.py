@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import scipy  # it loads `special` and `optimize` on first use
 
+from fedsim.stats.categories import Ordinal
 from fedsim.stats.families import Gaussian, QuasiPoisson
 from fedsim.stats.fit import UPPER
 from fedsim.stats.likelihood import Derivatives, Layout, Likelihood, Sample, Scored, summed_by
@@ -46,6 +47,9 @@ class Summed(Scored):
 
 
 def summed(likelihood: Likelihood) -> Likelihood:
+    """As a client fits it alone."""
+    if type(likelihood) is Ordinal:
+        return Ordinal(is_alone=True)
     return Summed(likelihood) if likelihood.by_row else likelihood
 
 

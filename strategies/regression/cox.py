@@ -61,7 +61,8 @@ class Cox(Newton):
         else:
             fit.title = f"Hazard that {event}, within {listed(['clients', *schema.strata])}"
             fit.statistics["null_log_likelihood"] = self._at_start["deviance"] / -2
-        fit.title += f": {events:,} events in {federation.rows:,} rows"
+        what = "rows with events among" if self._weighing.weights == "frequency" else "events in"
+        fit.title += f": {events:,} {what} {federation.rows:,} rows"
         fit.title += "".join(f", {k} {v:.3f}" for k, v in concordances.items() if v is not None)
         fit.statistics |= {**concordances, "events": events, "rows_used": federation.rows}
         self._weighing.add_to(fit)
@@ -94,12 +95,17 @@ class Cox(Newton):
             steps = {"times": curve["time"].to_numpy(), "g": np.r_[0, 1 - curve["survival"]]}
             request = replace(request, arrays=request.arrays | steps)
         reply, kept = self.federation.ask(request), ~self._left_out
-        rest = reply["second"] - reply["first"] @ self._inverse(curvature) @ reply["first"]
+        lever = reply["first"] @ self._inverse(curvature)
+        rest = reply["second"] - lever @ reply["first"]
+        sizes = np.diag(reply["second"]) * self._weighing.usual_weight
+        if not self._weighing.has_likelihood:  # or the statistic would grow with the weights' unit
+            request = replace(request, arrays=request.arrays | {"lever": lever})
+            rest = self.federation.ask(request)["meat"]
         names, tests = np.array(self.federation.schema.whole_terms), {}
         groups = {name: kept & (names == name) for name in dict.fromkeys(names[kept])}
         for name, chosen in (groups | {ALL_TERMS: kept}).items():
             values, vectors = np.linalg.eigh(np.nan_to_num(rest[np.ix_(chosen, chosen)]))
-            real = values > 1e-11 * np.diag(reply["second"])[chosen].max()
+            real = values > 1e-11 * sizes[chosen].max()
             along = (reply["gradient"][chosen] @ vectors)[real]
             statistic = along @ (along / values[real]) if real.any() else np.nan
             tests[name] = statistic, real.sum(), np.inf
@@ -119,7 +125,8 @@ class Cox(Newton):
         """Of a row whose relative hazard is 1, with what the errors of other rows' chances need."""
         federation, schema, times = self.federation, self.federation.schema, self.times or []
         arrays = {"theta": state["point"], "bias": self.fitted(state)["parameters"][-1]}
-        sums = federation.ask(Request("baseline", arrays))["baseline"]
+        options = {} if self._weighing.has_likelihood else {"robust": True}
+        sums = federation.ask(Request("baseline", arrays, options=options))["baseline"]
         names = federation.names[: federation.population], cell_names(schema.strata), times
         index = pd.MultiIndex.from_product(names, names=["client", "stratum", "time"])
         hazard, variance, totals = np.split(sums.reshape(len(index), -1), [1, 2], axis=1)

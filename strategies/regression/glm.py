@@ -9,6 +9,7 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.base.settings import Name
 from fedsim.data.schema import Schema
+from fedsim.data.spelling import to_number
 from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.protocol.messages import Reply, Request
@@ -173,6 +174,9 @@ def title_of(response: Response) -> str:
         return f"Regression of {target}" + (f" being {classes[1]}" if classes else "")
     if response.name == ORDINAL:
         return f"Log-odds of a higher {target}, in the order {' < '.join(classes or ())}"
+    if classes and response.family.name != "binomial" and None in map(to_number, classes):
+        scale = "Log of the chance" if isinstance(response.family, Poisson) else "Chance"
+        return f"{scale} that {target} is {classes[1]}"
     if isinstance(response.family, Poisson):
         return f"Log of the mean count of {target}"
     if response.family.name != "binomial":

@@ -11,7 +11,8 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Names
 from fedsim.data.formula.syntax import in_key, refusal
-from fedsim.data.formula.terms import Formula, Term, parse
+from fedsim.data.formula.terms import Formula, Term, Variable, parse
+from fedsim.data.schema import Schema
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report, Strategy
 from fedsim.stats.fit import Fit, chi_square_tests
@@ -98,9 +99,25 @@ def _dropped(federation: Federation, text: str) -> np.ndarray:
         for key in dropped:
             if within := [_name(term) for other, term in kept.items() if key < other]:
                 raise refusal(f"it lacks {_name(every[key])} but has {within[0]}. Drop both.")
-        if not larger.fixed.has_intercept and any(map(federation.schema.columns.get, larger.plain)):
-            raise refusal("with no intercept, its factors would be coded otherwise. Add one.")
+        _refuse_recoding(larger, dropped, federation.schema)
     return np.isin(federation.schema.whole_terms, [_name(every[key]) for key in dropped])
+
+
+def _refuse_recoding(larger: Formula, dropped: list[frozenset[Variable]], schema: Schema) -> None:
+    """By R's rule, a term may lack a reference level only because a dropped term covers it."""
+    factors = {each for each in larger.variables if schema.columns.get(each.name)}
+    if factors and not larger.fixed.has_intercept:
+        raise refusal("with no intercept, its factors would be coded otherwise. Add one.")
+    keys = list(map(frozenset, larger.fixed.products))
+    for place, term in enumerate(larger.fixed.products):
+        for factor in () if keys[place] in dropped else factors.intersection(term):
+            rest = tuple(each for each in term if each != factor)
+            covering = [key for key in keys[:place] if key.issuperset(rest)]
+            if rest and covering and all(key in dropped for key in covering):
+                raise refusal(
+                    f"it would code {_name(term)} otherwise than the fit does. Add {_name(rest)} "
+                    "to both formulas."
+                )
 
 
 def _beside_terms(formula: Formula) -> Formula:

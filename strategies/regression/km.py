@@ -58,7 +58,7 @@ class KaplanMeier(Strategy):
 
     def report(self, state: Arrays) -> Report:
         report, is_grid = Report(), self.federation.deployed
-        sums = {WITHIN: state}
+        sums, events = {WITHIN: state}, state["observed"]
         if is_grid:
             drawn, sizes = self._life_tables(report)
             shown = drawn
@@ -67,8 +67,11 @@ class KaplanMeier(Strategy):
             drawn, shown = self._exact(values)
             sizes = np.bincount(values[:, -1].astype(np.int64), minlength=len(self._groups))
             sums = self._test_sums(values, state)
-        medians = pd.DataFrame({"group": self._groups, "rows": sizes})
-        medians["events"] = np.rint(state["observed"]).astype(np.int64)
+            if self._weighing.weights == "frequency":  # the rows count as repeated
+                sizes = np.bincount(values[:, -1].astype(np.int64), values[:, -3], len(sizes))
+                events = sums[WITHIN]["observed"]
+        medians = pd.DataFrame({"group": self._groups, "rows": sizes.astype(np.int64)})
+        medians["events"] = np.rint(events).astype(np.int64)
         medians = medians[medians["rows"] > 0]
         for name, column in {"median": "survival", "low": "low", "high": "high"}.items():
             medians[name] = [curves.median(each, column, is_grid) for each in drawn.values()]

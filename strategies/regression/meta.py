@@ -96,6 +96,7 @@ class Meta(Strategy):
         fit.statistics = rows_used(federation) | {"pooling": self.pooling}
         sizes = federation.sizes["train"][: federation.population]
         fit.statistics["rows_used"] = int(sizes[is_known.any(axis=1)].sum())
+        fit.statistics["rows_left_out"] += int(sizes[~is_known.any(axis=1)].sum())
         Weighing.of(federation, self.errors).add_to(fit)
         fit.warnings += self._warnings(names, np.array(fit.labels), is_known)
 

@@ -291,7 +291,12 @@ class Newton(Regression):
         statistics, blank = {"log_likelihood": reply["deviance"] / -2}, self._left_out[order]
         estimates = change @ point
         covariance = change @ self._covariance(state, reply, statistics) @ change.T
-        estimates[blank] = covariance[blank] = covariance[:, blank] = np.nan
+        estimates[blank], unknown = np.nan, blank
+        if self._weighing.errors != "model":
+            # What only one row or client informs has a score of 0 there, and would seem exact.
+            plain = np.vecdot(change @ self._inverse(reply["curvature"]), change)
+            unknown = blank | (np.diag(covariance) < 1e-10 * plain * self._weighing.usual_weight)
+        covariance[unknown] = covariance[:, unknown] = np.nan
         degrees = clients - 1 if self._weighing.errors == "cluster" else None
         fit = Fit(layout.terms, estimates, covariance, degrees, self._model.ratio, statistics)
         fit.classes, fit.further = layout.classes, len(terms) - layout.coefficients

@@ -54,6 +54,13 @@ class Weighing:
     def has_likelihood(self) -> bool:
         return self.weights in (None, "frequency")
 
+    @property
+    def usual_weight(self) -> float:
+        """About how many times too much information the weights make the rows seem to have."""
+        if self.has_likelihood:
+            return 1.0
+        return self.statistics["sum_of_weights"] / self.statistics["effective_rows"]
+
     def factor(self, clients: int) -> float:
         """Of a sandwich, for few clusters."""
         count = {"cluster": clients, "person": self.people}.get(self.errors, 0)

@@ -156,6 +156,20 @@ def test_hazards_that_cross_are_remarked_on(table):
     assert not fit(table, "Surv(days, died) ~ arm + age").summary["warnings"]
 
 
+@pytest.mark.parametrize("unit", [1, 100.1])
+def test_the_unit_of_sampling_weights_changes_no_test_and_no_interval(table, unit):
+    """The robust score test is from the residuals of R's coxph, on rows split at every time."""
+    words = ["data.weights=weight", "strategy.times=[300]", "strategy.ties=breslow"]
+    run = fit(table.assign(weight=table["weight"] * unit), "Surv(days, died) ~ arm + age", *words)
+    found = run.table("proportional_hazards")["chi_square"].tolist()
+    assert found == approx([2.8093677, 0.082515165, 4.0132215], 1e-6)
+    rows = table[table["site"] == "a"]
+    risks = rows["weight"] * run.predict(rows)["prediction"]
+    events = rows.query("died == 1 and days <= 300")
+    steps = events["weight"] / [risks[rows["days"] >= day].sum() for day in events["days"]]
+    assert run.table("baseline")["hazard_variance"][0] == approx(steps @ steps, 1e-6)
+
+
 def test_curves_and_the_log_rank_test_are_scipys(table):
     run = fit(table, "Surv(days, died) ~ arm", "strategy=km", "runtime.nodes=2")
     arms = [
@@ -192,7 +206,7 @@ def test_weighted_curves_and_tests_within_strata_are_rs(table):
 
     counted = fit(table, *words, "data.weights=times")
     repeated = fit(table.loc[table.index.repeat(table["times"])], *words)
-    for name in ("survival", "tests"):
+    for name in ("survival", "tests", "medians"):
         pd.testing.assert_frame_equal(counted.table(name), repeated.table(name), check_dtype=False)
 
 
@@ -219,6 +233,18 @@ def test_a_site_with_one_outcome_is_left_out_of_the_pooling(table, errors):
     run = fit(table.assign(ill=table["ill"] * (table["site"] != "a")), *words)
     assert_same(run.coefficients, fit(table[table["site"] != "a"], *words).coefficients)
     assert "are left out: a." in " ".join(run.summary["warnings"])
+
+
+def test_a_site_that_lacks_a_middle_class_has_its_own_ordinal_fit(table):
+    rows, model = table.query("site != 'b' or pain != 1"), ("pain ~ age", "strategy.family=ordinal")
+    own = fit(rows, *model, "strategy=meta").table("sites").query("site == 'b'")
+    assert_same(own.dropna(subset="estimate"), fit(rows.query("site == 'b'"), *model).coefficients)
+
+
+def test_a_hazard_ratio_within_one_client_has_no_cluster_error(table):
+    rows = table.assign(own=table["arm"] * (table["site"] == "a"))
+    found = fit(rows, "Surv(days, died) ~ own", "strategy.errors=cluster").coefficients
+    assert found["estimate"].notna().all() and found["p_value"].isna().all()
 
 
 def test_only_the_level_with_no_counts_is_called_infinite(table):
@@ -333,6 +359,11 @@ PRIVATE = ("privacy=gaussian", "data.public={age:{low:0,high:99},ill:[0,1]}")
         (("ill ~ age", "data.person=sex", "strategy.errors=model"), "data.person has no effect"),
         (("ill ~ age", "strategy.against=ill ~ sex"), "it has sex, which the fit lacks"),
         (("ill ~ age * sex", "strategy.against=ill ~ age + age:sex"), "lacks sex but has age:sex"),
+        (("ill ~ age:sex + age:stage", "strategy.against=ill ~ age:stage"), "Add age to both"),
+        (
+            ("ill ~ 0 + I(age > 50) + I(sbp > 120)", "strategy.against=ill ~ 0 + I(sbp > 120)"),
+            "with no intercept",
+        ),
         (("ill ~ age", "strategy.against=ill ~ 1", "data.weights=weight"), "compares likelihoods"),
         (("ill ~ age", "strategy.standardise=age"), "needs categories, or 0 and 1"),
         (("ill ~ arm + I(arm * age)", "strategy.standardise=arm"), "stays as it is"),
