@@ -3,6 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
@@ -260,6 +261,11 @@ class Schema:
             for name, levels in self.columns.items()
             for term in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
         ]
+
+    def has_digits(self, terms: Iterable[str]) -> bool:
+        """Whether rounding can touch any of these terms. A level's column is exactly 0 or 1."""
+        exact = {f"{name}={level}" for name, each in self.columns.items() for level in each or ()}
+        return not exact.issuperset(terms)
 
     @property
     def has_intercept(self) -> bool:

@@ -67,7 +67,8 @@ class TypicalRow:
         if not far.any():
             return {f"{title}. {note}" if note else title: table}
         place = ", ".join(f"{term} = {value:.5g}" for term, value in self.values.items())
-        place = place if len(far) <= MOST_NAMED else self.name
+        are_numbers = all(self.schema.has_digits([term]) for term in self.schema.terms)
+        place = place if are_numbers and len(far) <= MOST_NAMED else self.name
         table, first_rows = table.copy(), table.index[:: len(far) + 1]
         for name, values in intercepts.assign(term=f"intercept at {place}").items():
             table.loc[first_rows, name] = values.to_numpy()
@@ -180,10 +181,12 @@ def _errors(
         clients, sliced = information.clients[order].ravel(), slices(information)[order]
         in_slice, lone = np.repeat(sliced, len(change)), clients < FEWEST_CLIENTS
         if sliced.any():
+            which = " or ".join(map(str, numbers[sliced]))
+            which = "" if sliced.all() else f" for group {which}"
             notes.append(
-                f"Groups {listed(numbers[sliced], 10)} get no standard errors: they may be only "
-                "slices of one spread of clients, which another sample would cut elsewhere. "
-                "strategy=mixed models such a spread."
+                f"There are no standard errors{which}: the groups may be only slices of one spread "
+                "of clients, which another sample would cut elsewhere. strategy=mixed models such "
+                "a spread."
             )
         if len(named := labels[(lone & ~in_slice)[in_files] & ~np.isnan(encoded)]):
             notes.append(f"These rest on one client, and get no standard error: {listed(named)}.")
@@ -364,10 +367,12 @@ def _warnings(search: Search, collapsed: np.ndarray, members: Members) -> Iterat
             "clients that have those in a run of their own."
         )
     if (aliased := _aliased(search)).any():
-        names = listed(np.array(federation.schema.terms)[aliased], 10)
+        terms = np.array(federation.schema.terms)[aliased]
+        advice = "Leave out a column that the others imply."
+        advice = BEYOND_PRECISION if federation.schema.has_digits(terms) else advice
         yield (
-            f"These columns are constant or collinear: {names}. Their separate coefficients are "
-            f"not unique, and get no standard error. {BEYOND_PRECISION}"
+            f"These columns are constant or collinear: {listed(terms, 10)}. Their separate "
+            f"coefficients are not unique, and get no standard error. {advice}"
         )
     if len(search.running):
         yield f"EM's search had not ended after {federation.rounds:,} rounds. Raise rounds."

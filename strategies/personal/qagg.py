@@ -205,8 +205,10 @@ class Qagg(Personal):
         }
         values = self.sizes * (federation.schema.inputs + 1)
         if exposed := np.count_nonzero(values < size):
+            some = "1 client has" if exposed == 1 else f"{exposed:,} clients have"
             report.warnings.append(
-                f"{exposed:,} clients have fewer values (rows × columns) than the {size:,} numbers "
-                "in an embedding, so the server and every target could rebuild their rows."
+                f"{some} fewer values (rows × columns) than the {size:,} numbers "
+                "in an embedding, so the server and every target could rebuild their rows. "
+                "If those must stay secret, use a method that takes privacy=, such as fedavg."
             )
         return report

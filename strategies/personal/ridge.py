@@ -19,6 +19,7 @@ import pandas as pd
 from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
+from fedsim.data.schema import Schema
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import elimination_pays, least_squares, solve_by_elimination, unpack
 from fedsim.stats.roots import Whitening, involved
@@ -78,8 +79,10 @@ ROWS = (np.inf, 200, 50, 12, 3, 0.7, 0.15, 0.02)
 OFFSET_ROWS = (np.inf, 20, 5, 0)
 RIDGES = (0.0, 0.003, 0.03, 0.15, 0.6)
 # Shares of training alone to mix with the mixed model. Validation has fewer rows than the final
-# fit, and so favours shrinking too much. Hence the first that does well enough is taken.
-ALONE = (0.5, 0.0)
+# fit, and so favours shrinking too much. Hence the first that does well enough is taken. The
+# last two are for when the mixed model fails only the noisiest clients, whose few held-out rows
+# would otherwise pick a recipe by luck.
+ALONE = (0.5, 0.0, 0.75, 1.0)
 MOST_EXCESS = 1.0  # standard errors; the best of thousands of recipes looks better than it is
 MOST_RATIO = 1.05  # of its total error to that of training alone
 FEWEST_CLIENTS = 10  # to learn a covariance from, and to tell a standard error by
@@ -159,7 +162,7 @@ class RidgeLearner:
         best = losses[:, losses.sum(axis=0).argmin()]
         local = losses.sum(axis=0)[self.recipes["rows"] == 0].min()
         for share, its_losses in zip(ALONE, ours, strict=True):
-            unmixed = excess(its_losses, ours[-1], rows)
+            unmixed = excess(its_losses, ours[ALONE.index(0)], rows)
             is_level = excess(its_losses, best, rows) < MOST_EXCESS and unmixed < 3 * MOST_EXCESS
             # It has one noise level, and so may serve most clients well, but not the largest.
             if is_level and its_losses.sum() <= MOST_RATIO * local:
@@ -201,7 +204,7 @@ class RidgeLearner:
             theta, theirs = (each[self.method.target_ids] for each in shrunk(reply["kept"]))
             models[2] = theta + state["alone"] * (models[1] - theta)
             shares["own_shares"] = theirs + state["alone"] * (1 - theirs)
-        for message in _lost_digits(means, everyone, np.array(self.federation.schema.terms)):
+        for message in _lost_digits(means, everyone, self.federation.schema):
             self.federation.warnings.append(message)
             console.warn(message)
         return {"models": np.concatenate(models)} | shares
@@ -252,14 +255,14 @@ def _within(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centers, np.median(means[:, columns & (first == second)] - centers**2, axis=0)
 
 
-def _lost_digits(means: np.ndarray, everyone: np.ndarray, terms: np.ndarray) -> Iterator[str]:
+def _lost_digits(means: np.ndarray, everyone: np.ndarray, schema: Schema) -> Iterator[str]:
     """Moments show only the first 7 digits of how the rows differ."""
-    gram = unpack(everyone)[:-1, :-1]
+    gram, terms = unpack(everyone)[:-1, :-1], np.array(schema.terms)
     whitening = Whitening(gram, np.diag(gram))
     aliased = involved(whitening.vectors[:, whitening.values < 10 * LEAST_TRACE])[:-1]
     # A constant column is exactly zero once centred, so nothing of it is lost.
     aliased &= np.diag(gram)[:-1] > 0
-    if aliased.any():
+    if schema.has_digits(terms[aliased]):
         yield (
             f"These columns are collinear to about 7 digits: {listed(terms[aliased], 10)}. If they "
             "differ beyond that, as high powers of a year do, the fit misses it and its "

@@ -52,6 +52,15 @@ def test_powers_beyond_double_precision_are_reported(run, tmp_path, strategy):
     assert any("predictions are affected: subtract" in warning for warning in warnings)
 
 
+@pytest.mark.parametrize("strategy", ["fedem strategy.components=1", "blend"])
+def test_levels_that_imply_each_other_get_no_advice_on_digits(run, tmp_path, strategy):
+    table, _ = powers(1)
+    table["school"] = np.resize(["boys", "girls", "mixed"], len(table))
+    table["kind"] = np.where(table["school"] == "mixed", "mixed", "single")
+    warnings = run(save(table, tmp_path), f"strategy={strategy}").summary["warnings"]
+    assert not any("digits" in warning for warning in warnings)
+
+
 def test_blend_reports_a_column_that_one_client_dwarfs(run, tmp_path):
     table, _ = powers(1)
     table.loc[table["site"] == 0, "year1"] *= 1e7

@@ -290,6 +290,18 @@ def test_clients_whose_levels_and_noise_differ_sixtyfold_lose_little(run, tmp_pa
     assert found.summary["metrics"]["test_mse"] <= 1.1 * best / np.sum(~trains)
 
 
+def test_a_few_noisy_clients_do_not_pick_a_recipe_by_luck(run, tmp_path):
+    rng, site = np.random.default_rng(150), np.repeat(np.arange(30), 210)
+    level, x = np.where(site < 2, 60, 1), rng.normal(size=(len(site), 2))
+    y = 10 + np.vecdot(x, rng.normal(1, 0.3, (30, 2))[site]) + rng.normal(size=len(site)) / 2
+    table = pd.DataFrame({"site": site, "a": x[:, 0], "b": x[:, 1], "y": level * y})
+    trains = table.index % 210 < 10
+    table[~trains].to_csv(tmp_path / "test.csv", index=False)
+    found = run(save(table[trains], tmp_path), f"strategy=qagg data.test_path={tmp_path}/test.csv")
+    # By least squares for each client, in R. The best recipe on validation rows has 1.66 times it.
+    assert found.summary["metrics"]["test_mse"] <= 1.1 * 72.605
+
+
 BY_SGD = "data=concept_shift data.clients=6 model=mlp model.hidden=[] strategy.batch_size=null"
 
 
