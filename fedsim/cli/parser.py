@@ -35,7 +35,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments, extra = parser.parse_known_args(argv)
     # argparse takes only the words on one side of a flag such as -m.
     if extra and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in extra)):
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        hint = ""
+        if hasattr(arguments, "overrides"):
+            hint = ". A setting is written KEY=VALUE, with no dashes, as in data.path=table.csv."
+        parser.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
     arguments.overrides = getattr(arguments, "overrides", []) + extra
     if arguments.version:
         arguments.command = commands.version

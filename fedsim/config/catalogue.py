@@ -25,7 +25,9 @@ def describe(which: str) -> str:
     groups = option_files()
     group, _, option = which.partition("=")
     if group and group not in groups:
-        raise InputError(f"There is no group {group}. {suggest(group, groups)}")
+        meant = [f"{name}={group}" for name, options in groups.items() if group in options]
+        hint = f"Did you mean {meant[0]}?" if meant else suggest(group, groups)
+        raise InputError(f"There is no group {group}. {hint}")
     if group == "experiment" and option in groups[group]:
         overrides.compose([which])  # to refuse a broken one
         text = _with_parents(groups[group][option], groups[group])
@@ -78,6 +80,11 @@ def keys_of(file: Path) -> dict[str, Key]:
     return found
 
 
+def options_with(group: str, key: str) -> list[str]:
+    files = option_files()[group].items()
+    return [name for name, file in files if key in {k.partition(".")[0] for k in keys_of(file)}]
+
+
 def _keys(group: str, block: dict[str, object], file: Path) -> str:
     keys, lines = keys_of(file), [_description(file)]
 
@@ -87,6 +94,7 @@ def _keys(group: str, block: dict[str, object], file: Path) -> str:
                 add(f"{name}.{key}", inner)
             return
         spelled = yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
+        spelled = "(required)" if value == "???" else spelled
         meaning = keys[name].meaning if name in keys else ""
         lines.append(f"  {f'{group}.{name}={spelled}':<38} {meaning}".rstrip())
 

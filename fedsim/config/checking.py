@@ -9,10 +9,10 @@ from typing import Any
 
 from fedsim.aggregation.updates import UpdateSteps
 from fedsim.base import given
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed
 from fedsim.base.renames import current
 from fedsim.base.settings import allow_imports, arguments, build, locate, unknown_key
-from fedsim.config import implied, migrations, options, overrides
+from fedsim.config import catalogue, implied, migrations, options, overrides
 from fedsim.config.config import Config, RunSettings, Runtime
 from fedsim.data.dataset import site_stratifies
 from fedsim.data.partition import Iid, Natural
@@ -114,6 +114,8 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
     if tree["model"].get("_target_") == given.MODULE or tree["data"].get("factory") == given.DATA:
         runtime.check_given_objects()
     implied.refuse_unfit(data.parts, name, strategy.declaration.formula_parts, privacy is not None)
+    if privacy is not None and type(strategy).private_form is Strategy.private_form:
+        raise no_private_form(name)  # before the user is asked for the columns' bounds
     paths = {key: str(value) for key, value in vars(data).items() if isinstance(value, Path)}
     tree["data"] = tree["data"] | paths
     tree["model"] = _model(tree, strategy)
@@ -169,6 +171,14 @@ def _privacy(block: dict[str, Any]) -> Privacy | None:
     return build("privacy", block)
 
 
+def no_private_form(name: str) -> InputError:
+    return InputError(
+        f"strategy={name} has no private form. Use fedavg, fedavgm, fedadam, dp_sgd, "
+        "clip_sgd, clip21_sgd2m or glm, or privacy=none. For a model of each client's own, "
+        "use private EM: strategy=fedem strategy.components=3."
+    )
+
+
 def _with_local_trust(privacy: Privacy, name: str) -> Privacy:
     """For clients that work on their own noisy sums. It gives all that central trust would."""
     if privacy.trust == "distributed":
@@ -194,6 +204,8 @@ def _method(
     local = settings.get("local")
     if not declares and isinstance(local, dict) and local.items() <= Local().model_dump().items():
         del settings["local"]
+    name = str(block.get("name", server.__name__))
+    _refuse_other_methods_keys(name, settings, server, client)
     for_server, for_client = arguments("strategy", settings, server, client)
     for base, keys in ((Strategy, for_server), (Client, for_client)):
         if clashes := keys.keys() & {*dir(base), *base.__annotations__}:
@@ -201,12 +213,25 @@ def _method(
             raise InputError(f"strategy.{key} would hide {base.__name__}.{key}. Rename that field.")
     if server.unit != client.unit:
         raise InputError(f"{server.__name__} and {client.__name__} differ in their `unit`.")
-    name = str(block.get("name", server.__name__))
     strategy, make_client = server(**for_server), partial(client, **for_client)
     has_local = isinstance(for_client.get("local"), Local)
     if has_local and local_settings(make_client()).schedule in ("cosine", "linear"):
         strategy.extendable = False
     return name, strategy, make_client
+
+
+def _refuse_other_methods_keys(name: str, settings: dict[str, Any], *halves: type) -> None:
+    """Such a key is no slip of the pen, so the nearest spelling would mislead."""
+    declared = [each for half in halves for each in inspect.signature(half).parameters.values()]
+    if any(each.kind is each.VAR_KEYWORD for each in declared):
+        return
+    for key in sorted(settings.keys() - {"_target_", *(each.name for each in declared)}):
+        owners = ["glm"] if key == "likelihood" else catalogue.options_with("strategy", key)
+        if owners and name not in owners:
+            raise InputError(
+                f"There is no setting strategy.{key} in strategy={name}. Leave it out, or use a "
+                f"method that has it: {listed(owners, 20)}."
+            )
 
 
 def _private_halves(server: Any, client: Any, unit: str) -> tuple[Any, Any]:

@@ -28,6 +28,11 @@ Settings = dict[str, str]  # values as they are typed, by key
 EDITION = 2  # of the defaults; see migrations.py
 FORMULAS = r"data\.(?:formula|where)|strategy\.(?:against|contrast)"
 UNQUOTED = re.compile(rf"(\+*(?:{FORMULAS}))=(?!null$|[\"'\[])(.*)", re.DOTALL)
+AT_HOME = re.compile(r"(\+*[\w.]+)=(~/[^,]*)")  # a shell leaves this ~ as it is
+BY_COLUMN = re.compile(
+    r"(\+*data\.(?:na_values|(public))\.)([^=]+?)((?(2)(?:\.(?:low|high|center|scale))?)=.*)",
+    re.DOTALL,
+)
 PLAIN_VALUE = re.compile(r"\+\+[\w.-]+=")
 # Hydra's own config groups, which only a sweep uses.
 SWEEP_GROUPS = (
@@ -91,10 +96,20 @@ def resolve(config: DictConfig, words: Sequence[str] = ()) -> dict[str, Any]:
         key = idle.pop()
         raise InputError(f"strategy.client.{key} has no effect. Set it as strategy.{key}.")
     if isinstance(tree.get("data"), dict):
+        _name_columns(tree["data"])
         _read_in_files(tree["data"])
     if tree.setdefault("edition", EDITION) != EDITION:
         raise InputError("`edition` is what a stored run says of its age. Leave it out.")
     return tree
+
+
+def _name_columns(data: dict[str, Any]) -> None:
+    for key in ("na_values", "public"):
+        if isinstance(entries := data.get(key), dict):
+            data[key] = {
+                written_words.from_keys(name) if isinstance(name, str) else name: entry
+                for name, entry in entries.items()
+            }
 
 
 def _read_in_files(data: dict[str, Any]) -> None:
@@ -132,7 +147,7 @@ def choices(word: str) -> list[str]:
 
 
 def _marked(word: str) -> str:
-    return written_words.marked(_with_quoted_formula(word))
+    return written_words.marked(_readable(word))
 
 
 @contextmanager
@@ -143,17 +158,31 @@ def own_hydra() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        hint = suggest(name, option_files().get(group, error.options or []))
-        if (file := options.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
-            hint = f"Rename {file} to {file.stem}.yaml, and give {group}={file.stem}."
-        elif group == "model" and "." in name:
-            hint = f"For a module of your own, use model._target_={name}."
-        raise InputError(f"There is no {group}={name}. {hint}") from None
+        raise InputError(_no_option(error)) from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        if "DictConfig with ListConfig" in str(error) and (key := getattr(error, "full_key", "")):
+            raise InputError(f"{key} takes no list. Write {key}.NAME=[...] for each.") from None
         raise InputError(f"The config can't be put together: {error}") from None
     finally:
         GlobalHydra.instance().hydra = callers
+
+
+def _no_option(error: MissingConfigException) -> str:
+    group, _, name = str(error.missing_cfg_file).partition("/")
+    if group not in option_files():
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+    hint = suggest(name, option_files().get(group, error.options or []))
+    if (file := options.FOLDER / group / f"{name.removesuffix('.yml')}.yml").is_file():
+        hint = f"Rename {file} to {file.stem}.yaml, and give {group}={file.stem}."
+    elif group == "model" and "." in name:
+        hint = f"For a module of your own, use model._target_={name}."
+    elif group == "data" and ("." in name or "/" in name):
+        hint = "For a table of your own, use data=csv data.path=FILE."
+    elif group == "data" and not hint.endswith("?"):
+        hint += " data=csv also reads Excel, parquet, Stata, SPSS and SAS."
+    elif (group, name) == ("hydra/sweeper", "optuna"):
+        hint = "Install it with `pip install hydra-optuna-sweeper`."
+    return f"There is no {group}={name}. {hint}"
 
 
 def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
@@ -167,7 +196,7 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     groups = option_files()
     prepared = []
     places: Any = []
-    for word in map(_with_quoted_formula, words):
+    for word in map(_readable, words):
         key = parse(word).key_or_group
         if key == "hydra.searchpath":
             places = parse(word).value()
@@ -193,15 +222,17 @@ def prepare(words: Sequence[str], sweep: bool = False) -> list[str]:
     return prepared
 
 
-def _with_quoted_formula(word: str) -> str:
-    """Hydra would take its commas and brackets for its own."""
-    match = UNQUOTED.fullmatch(word)
+def _readable(word: str) -> str:
+    """Hydra would take the signs in a formula, a path or a column's name for its own."""
+    if match := BY_COLUMN.fullmatch(word):
+        return match[1] + written_words.as_key(match[3]) + match[4]
+    match = UNQUOTED.fullmatch(word) or AT_HOME.fullmatch(word)
     return f"{match[1]}={quoted(match[2])}" if match else word
 
 
 @lru_cache(maxsize=4096)
 def parse(word: str) -> Override:
-    return _parser().parse_overrides([_with_quoted_formula(word)])[0]
+    return _parser().parse_overrides([_readable(word)])[0]
 
 
 @cache

@@ -25,6 +25,7 @@ VALUES: dict[int, Callable[[str], object]] = {
     Lexer.NULL: lambda text: None,
 }
 BEGINS_A_WORD = re.compile(r"[+~]*[\w.:/@-]+=")
+IN_A_KEY = re.compile(r"_fedsim_((?:[0-9a-f]{2})+)_")
 
 
 def split(text: str) -> list[str]:
@@ -47,6 +48,17 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.double).with_quotes()
 
 
+def as_key(name: str) -> str:
+    """A column's name as part of a key, where Hydra takes no dot, space or accent."""
+    if re.fullmatch(r"[\w-]+", name, re.ASCII):
+        return name
+    return f"_fedsim_{name.encode(errors='surrogatepass').hex()}_"
+
+
+def from_keys(text: str) -> str:
+    return IN_A_KEY.sub(lambda found: bytes.fromhex(found[1]).decode(errors="surrogatepass"), text)
+
+
 def marked(word: str, is_option: bool = False) -> str:
     """A KEY=VALUE word, with marks where Hydra would respell it. An option's name is only text."""
     if word.startswith("~"):
@@ -66,7 +78,8 @@ def marked(word: str, is_option: bool = False) -> str:
 
 def unmarked(word: str) -> str:
     """For showing a word that Hydra gives back."""
-    return re.sub(f'"?{written.MARK.pattern}"?', r"\1", re.sub(r"\\([{}:,])", r"\1", word))
+    word = re.sub(r"\\([{}:,])", r"\1", word)
+    return from_keys(re.sub(f'"?{written.MARK.pattern}"?', r"\1", word))
 
 
 def _marked_value(token: Token, is_inside: bool, is_key: bool, is_option: bool) -> str:

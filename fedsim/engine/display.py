@@ -46,7 +46,7 @@ def show_data(federation: Federation, hides_clients: bool) -> None:
         )
     say(f"Clients  {federation.population:,}{each}{others}")
     say("Rows     " + ", ".join(f"{n.sum():,} {part}" for part, n in sizes.items() if n.any()))
-    if (flow := federation.flow_table) is not None:
+    if (flow := federation.flow_table) is not None and flow["left_out"].iloc[:-1].any():
         steps = [f"{each.step} leaves out {each.left_out:,}" for each in flow[1:-1].itertuples()]
         say(f"Cohort   of {flow['remaining'][0]:,} rows, {listed(steps, 20)} (in flow.csv)")
     if federation.missing is not None:

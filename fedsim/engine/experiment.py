@@ -48,6 +48,13 @@ def run(
         run = fedsim.run("data.client=school data.target=normexam", data=frame)
         run = fedsim.run("rounds=20", data={"train": by_client, "test": test_set}, model=net)
     """
+    if isinstance(overrides, dict | pd.DataFrame):
+        raise InputError(
+            'The first argument holds KEY=VALUE words, as in fedsim.run(["data.target=y"], '
+            "data=frame)."
+        )
+    if isinstance(data, str | Path):
+        raise InputError("`data` takes no file. Add the words data=csv data.path=FILE instead.")
     words = notebook.words_with(overrides, data, model)
     if model is not None and not notebook.keys_of(words).keys() & {"strategy", "experiment"}:
         words.insert(0, "strategy=fedavg")  # a table's usual method takes no module

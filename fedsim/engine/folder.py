@@ -97,7 +97,10 @@ class RunFolder:
     def open(cls, path: str | Path) -> "RunFolder":
         folder = cls(Path(path).expanduser().absolute())
         if not folder.config.is_file():
-            raise InputError(f"{path} is not a run folder: it has no config.yaml.")
+            inside = sorted(file.parent.name for file in folder.path.glob("[!.]*/config.yaml"))
+            cause = "it has no config.yaml" if folder.path.exists() else "it doesn't exist"
+            hint = f" Name one inside it, such as {Path(path, inside[0])}." if inside else ""
+            raise InputError(f"{path} is not a run folder: {cause}.{hint}")
         return folder
 
     @contextmanager

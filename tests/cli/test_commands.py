@@ -1,11 +1,13 @@
 import io
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -57,6 +59,10 @@ def test_every_option_composes_and_is_listed(capsys, group, name):
         ("data.test_fraction=1", "less than 1"),
         ("data=csv", "has no value"),
         ("seed=0,1", "Add -m"),
+        ("strategy.lr=0.1", "in strategy=fedem. Leave it out, or use a method that has it: blend,"),
+        ("strategy.likelihood._target_=mine.Gamma", "a method that has it: glm."),
+        ("data=tables/exam.csv", "no data=tables/exam.csv. For a table of your own, use data=csv"),
+        ("data.na_values=[-9]", "Write data.na_values.NAME=[...]"),
         ("table.csv", "not of the form KEY=VALUE"),
         ("runtime.nodes=500", "more than the 142 clients"),
         ("strategy=fedavg participation=uniform participation.per_round=500", "more than the 142"),
@@ -89,6 +95,22 @@ def test_names_that_hydra_cannot_read_get_a_command_that_works(capsys, tmp_path)
     assert main(["run", *words, "data.features=[Jitter(%),b]", "strategy=pooled", "out=run"]) == 2
     assert main(shlex.split(capsys.readouterr().err.splitlines()[-1])[1:]) == 0
     assert list(pd.read_csv("run/coefficients.csv")["term"]) == ["intercept", "Jitter(%)", "b"]
+
+
+@pytest.mark.parametrize("name", ["blood.pressure", "Mark (%)", "Größe"])
+def test_any_column_can_be_named_in_a_key(capsys, monkeypatch, tmp_path, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    table = unequal_table()[["site", "a", "y"]]
+    slope = np.polyfit(table["a"][3:], table["y"][3:], 1)[0]
+    table["a"] = ["absent"] * 3 + table["a"].tolist()[3:]
+    table.rename(columns={"a": name}).to_csv("t.csv", index=False)
+    words = ["data=csv", "data.path=~/t.csv", "data.client=site", "data.target=y", "strategy=glm"]
+    assert main(["run", *words]) == 2
+    advice = re.search("list it in (.*?); or", capsys.readouterr().err)[1].replace("...", "absent")
+    found = fedsim.run([*words, *shlex.split(advice)]).coefficients.set_index("term")
+    assert found["estimate"][name] == pytest.approx(slope)
+    bounds = [f"data.public.{name}.low=0", f"data.public.{name}.high=9"]
+    assert load_config([*words, *bounds]).tree["data"]["public"] == {name: {"low": 0, "high": 9}}
 
 
 @pytest.mark.slow

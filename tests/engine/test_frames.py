@@ -62,6 +62,7 @@ def test_a_resume_says_how_to_go_on_and_that_works(frame, tmp_path, monkeypatch)
         ("data.sheet=a", None, "no use for data.sheet"),
         ("runtime=flower", None, "read files"),
         ("seed=0", lambda frame: frame.to_numpy(), "of type ndarray"),
+        ("seed=0", lambda frame: "rows.csv", "data=csv data.path=FILE"),
         ("seed=0", lambda frame: frame.set_index("site"), "reset_index"),
         ("seed=0", lambda frame: frame.assign(dose=np.inf), "index 159, column dose"),
     ],

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -180,7 +181,7 @@ class Column:
             self.warnings.append(
                 f"Only some values of {self.name} have labels, so these are taken as they are "
                 f"stored: {listed(dict.fromkeys(labelled))}. If they mean missing, list them in "
-                f"data.na_values.{self.name}=[...]; or list the column in data.categorical."
+                f"{self._as_missing('...')}; or list the column in data.categorical."
             )
         return False
 
@@ -361,7 +362,7 @@ class Column:
             raise self.error_at_word(
                 word,
                 f"is not a plain number.{self._unlike_files()} Correct it; or if it means missing, "
-                f"list it in data.na_values.{self.name}=[...]; or if the column holds categories, "
+                f"list it in {self._as_missing('...')}; or if the column holds categories, "
                 "list the column in data.categorical=[...].",
             )
         self._refuse_infinity()
@@ -390,6 +391,11 @@ class Column:
             self._warn(warnings)
         return levels
 
+    def _as_missing(self, values: str) -> str:
+        """The word to type, in quotes if a shell needs them for the name."""
+        word = f"data.na_values.{self.name}=[{values}]"
+        return word if re.fullmatch(r"[\w.-]+", self.name) else shlex.quote(word)
+
     def _unlike_files(self) -> str:
         kinds = {
             (bool((codes >= 0).any()), not np.isnan(numbers).all()): sheet.file
@@ -416,7 +422,7 @@ class Column:
             raise self.error(
                 infinite,
                 "the value is infinite. Correct it, or count it as missing with "
-                f"data.na_values.{self.name}=[inf,-inf].",
+                f"{self._as_missing('inf,-inf')}.",
             )
 
     def _refuse_spreadsheet_errors(self) -> None:
@@ -424,7 +430,7 @@ class Column:
             raise self.error_at_word(
                 word,
                 "is a formula that failed or was never calculated. Correct it in the "
-                f"spreadsheet and save again, or list it in data.na_values.{self.name}=[...].",
+                f"spreadsheet and save again, or list it in {self._as_missing('...')}.",
             )
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedsim.base.errors import InputError, listed
+from fedsim.base.errors import InputError, counted, listed
 from fedsim.data import limits
 from fedsim.data.spelling import MISSING, is_ambiguous, is_number, marks_shown, name_key, tidy
 from fedsim.data.tables.sheet import Layout, OpenTable, Sheet, is_blank
@@ -380,7 +380,7 @@ def _rows(file: str, data: bytes, dialect: Dialect) -> Iterator[Record]:
             else:
                 problem = f"goes on after column {column}. Quote cells that hold the delimiter."
             raise InputError(
-                f"{file}, line {record.line}: the row has {count} fields instead of "
+                f"{file}, line {record.line}: the row has {counted(count, 'field')} instead of "
                 f"{dialect.width}, and {problem}"
             )
 
