@@ -41,6 +41,7 @@ def refuse_unfit(parts: list[str], name: str, fitted: Collection[str], is_privat
         fix += ", or do without privacy"
     elif able not in (None, name):
         fix += f", or use strategy={able}"
+        fix += " without privacy" if is_private and parts != ["no intercept"] else ""
     raise InputError(f"strategy={name} can't fit {unfit}. {fix}.")
 
 

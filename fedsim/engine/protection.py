@@ -10,6 +10,7 @@ from fedsim.base import console
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config import migrations
+from fedsim.config.checking import no_private_form
 from fedsim.config.config import Config
 from fedsim.engine.private_evaluation import scale_statistics, score_statistics, why_no_scores
 from fedsim.method.declaration import is_built_in
@@ -96,9 +97,8 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
             items.append("the columns' scales and levels, which come from the rows without noise")
         if config.stratifies and federation.unit == "example" and not federation.deployed:
             items.append("the choice of any held-out rows, which depends on their classes")
-    if not (
-        is_built_in(config.make_client()) and federation.model.vetted and not config.data.transform
-    ):
+    is_ours = federation.model.vetted or federation.model.network.has_known_encoder
+    if not (is_ours and is_built_in(config.make_client())) or config.data.transform:
         items.append(OWN_CODE)
     if config.init is not None:
         items.append("the run that it starts from, with its model and its encoding")
@@ -115,11 +115,7 @@ def account(private: Private, config: Config) -> tuple[dict[str, Any], Arrays]:
 def _checked_form(config: Config) -> PrivateForm:
     strategy, name = config.strategy, config.strategy_name
     if (form := strategy.private_form()) is None:
-        raise InputError(
-            f"strategy={name} has no private form. Use fedavg, fedavgm, fedadam, dp_sgd, "
-            "clip_sgd, clip21_sgd2m or glm, or privacy=none. For a model of each client's own, "
-            "use private EM: strategy=fedem strategy.components=3."
-        )
+        raise no_private_form(name)
     if strategy.needs_every_client and config.participation.dropout:
         raise InputError(
             f"strategy={name} asks absent clients again, which a private round can't do. "

@@ -52,7 +52,9 @@ def check_training(config: Config) -> None:
         from fedsim.training.trial import choose_path
 
         _check_own_scores(config)
-        console.say(f"Training {choose_path(federation.model.network, config.is_release)}")
+        network = federation.model.network
+        if not (network.has_known_encoder and federation.unit == "example"):  # it has its own path
+            console.say(f"Training {choose_path(network, config.is_release)}")
 
 
 def _check_room_for_rule(config: Config) -> None:

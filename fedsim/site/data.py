@@ -290,6 +290,7 @@ class SiteData:
     def without(self, columns: list[str]) -> dict[str, Rows]:
         """The rows that were split, with all the cells of those columns missing."""
         x = self.source.x
+        assert isinstance(x, pd.DataFrame)
         blank = {name: x[name].mask(np.ones(len(x), bool)) for name in columns}
         self.source = replace(self.source, x=x.assign(**blank))
         self._split = replace(self._split, source=self.source)

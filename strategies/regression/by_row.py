@@ -268,10 +268,11 @@ class Estimates:
     def _warnings_of_fit(self) -> list[str]:
         warnings = []
         if self.aliased.any():
-            names = listed(np.array(self.schema.terms)[self.aliased], 10)
+            terms = np.array(self.schema.terms)[self.aliased]
+            advice = f" {roots.BEYOND_PRECISION}" if self.schema.has_digits(terms) else ""
             warnings.append(
                 "These columns are constant, or collinear with earlier ones, so they are left out "
-                f"and have no estimate: {names}. {roots.BEYOND_PRECISION}"
+                f"and have no estimate: {listed(terms, 10)}.{advice}"
             )
         if self.separated:
             rows = "1 row is" if self.separated == 1 else f"{self.separated:,} rows are"

@@ -143,7 +143,10 @@ class Newton(Regression):
         if self.federation.imputed:
             fit.warnings.append(IMPUTED)
         if not converged:
-            fit.warnings.append("Newton's method had not converged. Raise rounds.")
+            far = " It starts from coefficients of 0, so also rescale a target that is far from 1."
+            fit.warnings.append(
+                f"Newton's method had not converged. Raise rounds.{far if self._own else ''}"
+            )
         return fit
 
     @cached_property

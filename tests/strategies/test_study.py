@@ -350,6 +350,7 @@ PRIVATE = ("privacy=gaussian", "data.public={age:{low:0,high:99},ill:[0,1]}")
         (("Surv(days, start, died) ~ age",), "ends no later than it starts"),
         (("Surv(days, died) ~ age", "strategy=km"), "Divide a number"),
         (("sbp ~ age + (1 | site)", "data.weights=weight"), "data.weights. Leave that out.$"),
+        (("Surv(days, died) ~ arm", "privacy=gaussian"), "strategy=cox has no private form"),
         (("Surv(days, died) ~ age + (1 | site)",), "random terms. Change data.formula.$"),
         (("Surv(days, died) ~ arm", "strategy=km", "data.person=sex"), "or use strategy=cox.$"),
         (("Surv(days, died) ~ age + cluster(id)",), "data.person=id"),

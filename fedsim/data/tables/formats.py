@@ -209,6 +209,7 @@ REFUSED = {  # by how they start
     ),
     rb"\*\*COMPRESSED\*\* ": "a CPORT file of SAS. Restore it with PROC CIMPORT, as sas7bdat.",
     rb"ARROW1\0\0": "an Arrow or Feather file. Save it as parquet or CSV.",
+    rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:': "a JSON file. Save its table as CSV or parquet.",
 }
 
 

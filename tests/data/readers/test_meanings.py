@@ -248,6 +248,13 @@ def test_folder_of_stata_files_and_of_their_exports(write, tmp_path, monkeypatch
         reader(tmp_path / "a.dta").load()
 
 
+@pytest.mark.parametrize("layout", [{}, {"orient": "records", "indent": 2}])
+def test_json_is_named(tmp_path, layout):
+    EVALUATION.to_json(tmp_path / "t.json", **layout)
+    with pytest.raises(InputError, match="is a JSON file"):
+        reader(tmp_path / "t.json").load()
+
+
 @pytest.mark.parametrize("start", [b"RDX3\nX\n\0\0\0\3", b"X\n\0\0\0\2", b"RDA2\nA\n2\n"])
 def test_r_data_file_is_named(tmp_path, start):
     (tmp_path / "t.rds").write_bytes(gzip.compress(start + b"\0\4\3\1\xfe"))
