@@ -24,6 +24,7 @@ class DittoClient(LocalSgd):
 
     sends_rows = True  # the personal models, to be stored
     declaration = Declaration(updates=("delta",))
+    _models_a_turn = 2  # for the clock
 
     def initial_state(self) -> Arrays:
         return {"v": np.zeros(self.site.model.size, np.float32), "joined": np.array(False)}

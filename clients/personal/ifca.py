@@ -11,14 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim import Cohort, Declaration, Reply, Request
+from fedsim.base.settings import Count
 
 from ..sgd import LocalSgd
 
 
 @dataclass(kw_only=True)
 class IfcaClient(LocalSgd):
+    restarts: Count
+
     sends_rows = True
     declaration = Declaration(phases=dict.fromkeys(("train", "pick"), "rows"))
+
+    @property
+    def _models_a_turn(self) -> int:
+        """For the clock."""
+        return self.restarts
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         n, deltas, rows, losses = cohort.sizes.astype(np.float32), [], [], []

@@ -1,6 +1,7 @@
 """Simulated attacks: what a share of the clients do to their rows or their updates."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from fedsim.data.source import NO_LABEL
 class Attack:
     share: Probability
     scale: Positive
+
+    poisons: ClassVar[bool] = False  # whether it changes the attackers' rows
 
     def attackers(self, population: int, seed: int) -> np.ndarray:
         """The same clients in all rounds."""
@@ -51,6 +54,8 @@ class RandomUpdates(Attack):
 
 class LabelFlip(Attack):
     """Of K classes, class k becomes K − 1 − k."""
+
+    poisons = True
 
     def poisoned(self, rows: Rows, is_attacker: np.ndarray, schema: Schema) -> Rows:
         if schema.classes is None:

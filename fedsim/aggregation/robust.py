@@ -7,10 +7,15 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from fedsim.base.errors import InputError
+
 Minority = Annotated[float, Field(ge=0, lt=0.5, strict=True)]
 
 
 class Rule(ABC):
+    def check(self, count: int) -> None:  # noqa: B027
+        """Refuses settings under which it is only a mean of a round's `count` updates."""
+
     @abstractmethod
     def center(self, updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Of finite updates, with a row for each client."""
@@ -33,6 +38,13 @@ class TrimmedMean(Rule):
 
     share: Minority
 
+    def check(self, count: int) -> None:
+        if self.share and not _count(self.share, count):
+            raise InputError(
+                f"aggregate.share={self.share:g} cuts none of a round's {count:,} updates. "
+                "Raise it, or use aggregate=median."
+            )
+
     def center(self, updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         cut = _count(self.share, len(updates))
         return np.sort(updates, axis=0)[cut : len(updates) - cut].mean(axis=0)
@@ -44,6 +56,12 @@ class Krum(Rule):
 
     share: Minority
     keep: Annotated[int, Field(ge=1, strict=True)]
+
+    def check(self, count: int) -> None:
+        if self.keep >= max(count, 2):
+            raise InputError(
+                f"aggregate.keep={self.keep} keeps all of a round's {count:,} updates. Lower it."
+            )
 
     def center(self, updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         from scipy.spatial.distance import pdist, squareform

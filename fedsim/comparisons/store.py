@@ -13,6 +13,7 @@ from importlib import resources
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -33,10 +34,29 @@ CODE_KEYS = (("data", "factory"), ("data", "transform"), ("partition", "partitio
 
 def code_digests(config: Config) -> list[str]:
     found = [_of_fedsim()]
-    found += [_digest(_files(module, config.workdir)) for module in _own_modules(config)]
+    found += [_of_own(module, config.workdir) for module in _own_modules(config)]
     if config.init is not None:  # if it has no model, the run will say so
         found.append(_digest(config.init.glob("model.safetensors")))
     return found
+
+
+_loaded: dict[Path, tuple[object, str]] = {}  # by file: its module's spec, and its digest then
+
+
+def _of_own(module: str, workdir: Path) -> str:
+    """A notebook goes on running a file as it was imported, so that counts as well as its edit."""
+    found, earlier = _files(module, workdir), []
+    # Not by getattr, at which a lazy module may import more.
+    held = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    specs = {each.get("__file__"): each.get("__spec__") for each in held}
+    for file in sorted(found):
+        spec, now = specs.get(str(file)), _digest([file])
+        known, then = _loaded.get(file, (spec, now))
+        # A run may have imported it since it was last seen. A reload makes a new spec.
+        then = then if spec is not None and (known is None or known is spec) else now
+        _loaded[file] = spec, then
+        earlier += [then] if then != now else []
+    return "".join([_digest(found), *earlier])
 
 
 def _own_modules(config: Config) -> list[str]:

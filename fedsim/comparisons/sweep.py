@@ -1,5 +1,6 @@
 """`fedsim run -m`: a sweep, by Hydra's sweeper and launchers."""
 
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from fedsim.base import console
-from fedsim.base.errors import InputError, RunError
+from fedsim.base.errors import Diverged, InputError, RunError
 from fedsim.config import overrides, written_words
 from fedsim.config.checking import check
 from fedsim.engine.folder import new_path, refuse_used
@@ -66,7 +67,14 @@ def _job(composed: DictConfig) -> float | None:
                 "This sweeper picks settings by their score, which must not be that of the test "
                 "rows. Add data.validation_fraction=0.2."
             )
-        run = start(config)
+        try:
+            run = start(config)
+        except Diverged:
+            if not direction:
+                raise
+            # An error would end the search, which must instead learn to avoid these settings.
+            console.say(f"Job {job.job.num} diverged, and gets the worst score.", "red")
+            return math.inf if direction == "minimize" else -math.inf
         return _score(run, metric, direction) if direction else _score_for_callbacks(run)
     except (InputError, RunError) as error:
         # Hydra goes on with the other jobs, and at the end raises only the first error.

@@ -34,7 +34,8 @@ class Speeds:
     def clock(self, client: object, sizes: np.ndarray, seed: int) -> Clock:
         """`sizes` are the training rows of the clients that have any."""
         draws = randomness.generator(seed, "speeds").standard_normal(len(sizes))
-        seconds = _rows_a_turn(client, sizes) * self.seconds_per_row * np.exp(self.spread * draws)
+        rows = _rows_a_turn(client, sizes) * getattr(client, "_models_a_turn", 1)
+        seconds = rows * self.seconds_per_row * np.exp(self.spread * draws)
         if self.deadline is not None and self.deadline < seconds.min():
             raise InputError(
                 f"No client meets clock.deadline={self.deadline:g}. Raise it: the fastest takes "

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.aggregation.door import Aggregator, Query
+from fedsim.aggregation.updates import Apart, Attacked
 from fedsim.base import randomness
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
@@ -192,7 +193,20 @@ class Federation(Census):
         participation, seed, clock = self.participation, self.seed, self.clock
         if clock is not None:
             clock.wait_for(cohort)
-        return Query(request, cohort, number, True, needs_all, reachable=reachable)
+        if number == 1:
+            self._check_rule(cohort if clock is None else clock.in_time(cohort))
+        query = Query(request, cohort, number, True, needs_all, reachable=reachable)
+        if not (needs_all or self.deployed) and len(query.first_asked) < len(cohort):
+            self.channel.count_lost(request, np.setdiff1d(cohort, query.first_asked))
+        return query
+
+    def _check_rule(self, first: np.ndarray) -> None:
+        """A sample's size may vary by chance, so the first round's would say little."""
+        sampling = self.participation
+        count = len(first) if isinstance(sampling, All) else sampling.size(self.population)
+        for stage in self.aggregator.stages:
+            if isinstance(stage, Apart) and stage.rule is not None:
+                stage.rule.check(count)
 
     def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
         """A request that carries a model, as `Strategy.fitted` gives it."""
@@ -205,6 +219,11 @@ class Federation(Census):
     def scorable(self, part: str) -> np.ndarray:
         """The clients that have such rows, and give their scores."""
         clients = np.flatnonzero(self.sizes[part] * self.scored)
+        for stage in self.aggregator.stages:
+            # A model that an attacker has spoilt for itself would count against personal methods.
+            if isinstance(stage, Attacked) and stage.attack.poisons:
+                honest = np.setdiff1d(clients, stage.attackers)
+                clients = honest if len(honest) else clients
         every_site = np.diff(np.searchsorted(clients, self.bounds)).all()
         return clients if every_site or not self.secure else clients[:0]
 
@@ -248,6 +267,11 @@ class Federation(Census):
         if clients is None:
             clients = self.channel.everyone if is_for_node(request.phase) else self._training
         if self.occasions is not None:  # or a client that is asked twice would draw the same
+            if np.any(np.diff(clients) <= 0):
+                raise InputError(
+                    "A strategy must ask its clients in ascending order and each once, as a "
+                    "reply's rows come in that order. Use np.unique(clients)."
+                )
             occasion = int(self.occasions.integers(2**62))
             request = replace(request, options=request.options | {OCCASION: occasion})
         return Query(request, clients, round_, needs_all=needs_all)

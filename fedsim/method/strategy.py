@@ -207,7 +207,9 @@ class Strategy(FlowerStrategy):
     ) -> Iterable[Message]:
         self._state = from_record(arrays)
         request, candidates = self.request(self._state), self.cohort(server_round)
-        cohort = self.federation.checked_choice(self.choose(self._state, candidates), candidates)
+        # A shuffle in place must not reach the schedule's own array.
+        offered = candidates if type(self).choose is Strategy.choose else candidates.copy()
+        cohort = self.federation.checked_choice(self.choose(self._state, offered), candidates)
         request = buffers.asking_for_changes(request, self.federation.model)
         query = self.federation.round(request, cohort, server_round, self.needs_every_client)
         return self.federation.aggregator.messages(query)

@@ -78,6 +78,12 @@ class Channel:
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
 
+    def count_lost(self, request: Request, clients: np.ndarray) -> None:
+        """A simulation sends nothing to late and absent clients, but a real server would have."""
+        if OWN_MODELS not in request.options:
+            own = _bytes({name: array[clients[:1]] for name, array in request.rows.items()})
+            self.bytes_received += len(clients) * (_bytes(request.arrays) + own)
+
     @contextmanager
     def uncounted(self) -> Iterator[None]:
         """For a question whose answer is kept, and that only a resumed run has to ask again."""

@@ -132,7 +132,20 @@ def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
 
 def _question(row: Row) -> Hashable:
     keys = [key for key in row.case if key.startswith(("data", "partition", "attack"))]
-    return frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
+    same = frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
+    return same, rows_kept(row)
+
+
+def rows_kept(row: Row) -> Hashable:
+    """Where incomplete rows are left out, other inputs can mean other rows."""
+    run = row.runs[0]
+    if run.config["data"].get("missing") != "drop" or not any(
+        key.startswith(INPUTS) for key in row.case
+    ):
+        return None
+    gaps = run.table("missing")["column"] if (run.folder / "missing.csv").exists() else ()
+    counts = (run.summary["metrics"].get(f"{part}_rows") for part in ("train", "test"))
+    return frozenset(gaps), *counts  # secure sums tell only the counts
 
 
 def _budget(row: Row) -> tuple[float | None, ...]:

@@ -23,7 +23,7 @@ from fedsim.metrics.scores import OBSERVED, PREDICTED
 from fedsim.report import scoring
 from fedsim.report.runs import MOST_SEEDS, Entry, is_rehearsal, option_name, read_clients
 from fedsim.report.scoring import Metric
-from fedsim.report.standings import Ranking, Row, rankings
+from fedsim.report.standings import Ranking, Row, rankings, rows_kept
 
 # -- Tables of the methods by client: which suits whom, and what each predicts there.
 
@@ -122,6 +122,13 @@ def caveats(rows: list[Row], metric: Metric) -> Iterator[str]:
     splits = {frozenset(map(_split, row.runs)) for row in rows}
     if len(splits) > 1 and not varied & {"data.split_seed", "partition", "partition.seed"}:
         yield "These were not all split alike, so their test rows differ."
+    if len(set(map(rows_kept, rows))) > 1:
+        yield (
+            "Inputs with other missing cells leave other rows, so their scores don't compete. "
+            "To rank them, keep only the rows that are complete for all, with data.where."
+        )
+    if any("deadline" in (row.runs[0].config.get("clock") or ()) for row in rows):
+        yield "The column time is that of computing. Simulated seconds are in the page's curves."
     if "participation" not in varied:
         yield from _about_participation(rows)
     if any(is_rehearsal(row.runs[0]) for row in rows):
@@ -258,10 +265,17 @@ class ComparisonTable:
         finished = [row for row in self._rows if row.runs]
         about: dict[str, list[str]] = {}
         for row in finished:
-            for message in _once(m for run in row.by_seed()[0] for m in run.summary["warnings"]):
-                about.setdefault(message, []).append(row.name)
+            kinds: set[str] = set()
+            for runs in row.by_seed():
+                messages = _once(m for run in runs for m in run.summary["warnings"])
+                # A later seed may be the only one that an attack has ruined.
+                seed = "" if runs[0] is row.runs[0] else f" (seed {runs[0].config['seed']})"
+                for message in (m for m in messages if _kind(m) not in kinds):
+                    about.setdefault(message, []).append(row.name + seed)
+                kinds.update(map(_kind, messages))
+        everyone = [row.name for row in finished]
         return [
-            message if len(names) == len(finished) else f"{listed(names, 3)}: {message}"
+            message if names == everyone else f"{listed(names, 3)}: {message}"
             for message, names in about.items()
         ]
 
@@ -348,6 +362,11 @@ def _alike(margin: float, *values: float) -> list[str]:
 def _once(messages: Iterable[str]) -> list[str]:
     """Folds warn of the same thing with other figures."""
     return list({re.sub(r"\d+\.\d+", "", message): message for message in messages}.values())
+
+
+def _kind(message: str) -> str:
+    """Its first words, as seeds may name other figures and other clients."""
+    return " ".join(re.findall(r"[^\W\d]+", message)[:6])
 
 
 def _fold(row: Row, run: Run) -> dict[str, str]:

@@ -44,7 +44,14 @@ class Baseline(Strategy):
 
     @property
     def needs_every_client(self) -> bool:  # type: ignore[override]
-        return self.exact
+        return hasattr(self, "federation") and self.exact  # a config is checked before it has one
+
+    def check(self) -> None:
+        if self.exact and self.federation.clock is not None:
+            raise InputError(
+                "This method solves a linear model exactly, so its clients take no turns that "
+                "clock= could time. Leave that out, or use strategy=fedavg."
+            )
 
     def cohort(self, round_: int) -> np.ndarray:
         return np.arange(self.federation.population) if self.exact else super().cohort(round_)
@@ -87,3 +94,5 @@ class Pooled(Baseline):
     def check(self) -> None:
         if self.federation.participation.dropout:
             raise InputError("strategy=pooled has no clients to drop out. Leave dropout at 0.")
+        if self.federation.clock is not None:
+            raise InputError("strategy=pooled has no clients to wait for. Leave clock= out.")

@@ -96,17 +96,21 @@ class FedBuff(Strategy):
         }
 
     def _fill_buffer(self, state: Arrays) -> None:
-        """A client whose update waits in the buffer begins again only after the step."""
+        """A client that has ended, or has dropped out, begins again only after the step."""
         step, now = int(state["steps"][-1]), float(state["now"])
         arrived: list[int] = []
         began, due = state["began"].copy(), state["due"].copy()
-        rng = self.federation.rng("fedbuff", step)
-        while len(arrived) < self._buffer:
+        federation, filled = self.federation, 0
+        rng = federation.rng("fedbuff", step)
+        while filled < self._buffer and len(arrived) < federation.population:
             idle, free = np.flatnonzero(began == IDLE), self._concurrency - np.isfinite(due).sum()
             new = rng.choice(idle, min(free, len(idle)), replace=False)
             began[new], due[new] = step, now + self._clock.seconds[new]
             arrived.append(first := int(due.argmin()))
             now, due[first] = float(due[first]), np.inf
+            filled += len(
+                federation.participation.present(np.array([first]), federation.seed, step + 1)
+            )
         self._began, self._due, self._now, self._arrived = began, due, now, np.array(arrived)
 
     @property

@@ -109,6 +109,28 @@ def test_an_attack_equals_a_plain_loop(train, attack):
     loops.assert_ends_at(run, x)
 
 
+def test_clients_that_flip_their_labels_are_not_scored(train):
+    net, data = loops.problem()
+    run = train(net, data, "rounds=2 strategy=ditto attack=label_flip attack.share=0.3")
+    honest = run.clients.query("not attacker")["client"]
+    right = [run.module(k)(data[k][0]).argmax(1) == data[k][1] for k in honest]
+    expected = torch.cat(right).double().mean().item()
+    assert run.summary["metrics"]["train_accuracy"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trimmed_mean strategy=fedbuff", "cuts none of a round's 3"),
+        ("trimmed_mean participation=poisson participation.per_round=4", "cuts none"),
+        ("krum aggregate.keep=7", "keeps all of a round's 7"),
+    ],
+)
+def test_a_rule_that_would_be_a_mean_is_refused(train, words, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        train(*loops.problem(), f"rounds=1 aggregate={words}")
+
+
 def test_noise_has_its_scale_and_leaves_buffers_alone(train):
     net = nn.Sequential(nn.Linear(4, 300), nn.BatchNorm1d(300), nn.Linear(300, 3))
     words = (

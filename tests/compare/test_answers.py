@@ -293,3 +293,11 @@ def test_concordance_is_a_metric_and_gets_no_interval(compare):
     table = compare(f"data.path=times.csv {formulas} q:ties=breslow metric=result.test_concordance")
     assert table["result.test_concordance"].min() > 0.6
     assert table["difference_low"].isna().sum() == 1
+
+
+def test_a_warning_of_a_later_seed_is_not_lost(run):
+    runs = [run(f"strategy=fedavg rounds=1 seed={seed}") for seed in range(3)]
+    for each in runs[1:]:
+        each.summary["warnings"].append(f"Ruined in round {each.config['seed']}.")
+    said = ComparisonTable([Row("mean", {}, runs)], None).warnings()
+    assert said == [*runs[0].summary["warnings"], "mean (seed 1): Ruined in round 1."]

@@ -64,3 +64,13 @@ def test_cases_keep_their_spelling():
     found = design(["experiment=mine"])
     assert found.out == "1e3"
     assert (found.shared["data.sheet"], found.shared["rounds"]) == (["1.1", "1.10"], ["10"])
+
+
+@pytest.mark.slow
+def test_inputs_that_leave_other_rows_are_no_rivals(capsys, monkeypatch):
+    monkeypatch.setattr("fedsim.report.page.write", lambda *arguments: None)
+    words = [*COLUMNS, "strategy=glm", "data.features=[x],[x,z]"]
+    assert (compare(words)["difference"] == 0).all()
+    said = capsys.readouterr().out
+    assert "is best" not in said and "leave other rows" in said
+    assert (compare([*words, "data.where='!is.na(z)'"])["difference"] == 0).sum() == 1

@@ -1,5 +1,8 @@
 """A comparison of a user's module: where its runs start, and which way its metric is better."""
 
+import importlib
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import torch
 from torch import nn
 
 from fedsim.cli import main
+from fedsim.comparisons import store
 from fedsim.report.scoring import usual_direction
 from tests.support.helpers import save, unequal_table
 
@@ -76,3 +80,19 @@ def test_every_run_starts_from_a_held_module_as_it_was(compare):
 )
 def test_only_a_familiar_score_has_a_direction(direction, names):
     assert {usual_direction(name) for name in names.split()} == {direction}
+
+
+def test_code_that_was_edited_but_not_imported_again_is_not_stored_as_the_edit(
+    tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "edited_later.py").write_text("RATE = 1")
+    first = store._of_own("edited_later", tmp_path)
+    module = importlib.import_module("edited_later")
+    assert store._of_own("edited_later", tmp_path) == first
+    file.write_text("RATE = 20")
+    stale = store._of_own("edited_later", tmp_path)
+    importlib.reload(module)
+    reloaded = store._of_own("edited_later", tmp_path)
+    del sys.modules["edited_later"]
+    assert first != stale != reloaded == store._of_own("edited_later", tmp_path)

@@ -58,3 +58,15 @@ def test_a_search_goes_by_any_metric_on_the_validation_rows(tmp_path, monkeypatc
     words += ["data=csv", f"data.path={tmp_path}/t.csv", "data.client=site", "data.formula=ill~age"]
     assert main(["run", "-m", *words, "data.validation_fraction=0.3", f"out={tmp_path}/s"]) == 0
     assert [fedsim.load(tmp_path / "s/0").summary["metrics"]["validation_auc"]] == RETURNED
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_past_a_job_that_diverges(tmp_path, monkeypatch):
+    RETURNED.clear()
+    monkeypatch.setattr("fedsim.comparisons.sweep._direction", lambda sweeper: "minimize")
+    words = [f"+hydra.callbacks.own._target_={__name__}.Recorder", "strategy.lr=1e9"]
+    assert (
+        main(["run", "-m", *SMALL, *words, "data.validation_fraction=0.2", f"out={tmp_path}/s"])
+        == 0
+    )
+    assert [float("inf")] == RETURNED

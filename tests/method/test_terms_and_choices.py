@@ -72,6 +72,27 @@ def test_a_strategy_chooses_among_the_candidates(train):
     assert run.history["clients"].tolist() == [2, 2]
 
 
+@dataclass(kw_only=True)
+class Reversing(FedAvg):
+    def choose(self, state, candidates):
+        candidates[:] = candidates[::-1]
+        return candidates[:3]
+
+
+@dataclass(kw_only=True)
+class AskingBackwards(FedAvg):
+    def choose(self, state, candidates):
+        self.federation.ask(self.request(state), candidates[::-1])
+
+
+def test_a_strategys_own_order_of_clients_mixes_nobody_up(train):
+    net, data = loops.problem()
+    run = train(net, data, f"rounds=2 runtime.nodes=3 strategy._target_={__name__}.Reversing")
+    loops.assert_ends_at(run, loops.fedavg(net, {name: data[name] for name in "456"}, 2))
+    with pytest.raises(fedsim.InputError, match="ascending order"):
+        train(net, data, f"rounds=1 strategy._target_={__name__}.AskingBackwards")
+
+
 def test_a_choice_stays_within_the_privacy_plan(run):
     private = "data=mixture rounds=2 participation.per_round=5 privacy=gaussian participation="
     assert run(f"{private}cyclic strategy._target_={__name__}.Largest").history["clients"][0] == 2

@@ -69,8 +69,34 @@ def test_stale_updates_make_no_variance_negative(train):
         ("strategy=fedbuff participation=uniform", "participation=all"),
         ("strategy=fedavg clock=simulated clock.deadline=1e-9", "the fastest takes"),
         ("strategy=glm clock=simulated", "no turns of their own"),
+        ("strategy=local clock=simulated", "take no turns"),
+        ("strategy=pooled clock=simulated", "no clients to wait for"),
     ],
 )
 def test_refusals(run, words, message):
     with pytest.raises(fedsim.InputError, match=message):
         run(words)
+
+
+def test_a_client_that_drops_out_takes_no_place_in_the_buffer(train):
+    words = "strategy=fedbuff rounds=6 strategy.buffer=2 participation.dropout=0.3"
+    history = train(*loops.problem(), words).history
+    assert history["clients"].tolist() == [2] * 6 and history["dropped"].any()
+
+
+@pytest.mark.parametrize(
+    "words", ["clock=simulated clock.deadline=0.2", "participation.dropout=0.5"]
+)
+def test_late_and_absent_clients_were_sent_the_model(train, words):
+    history = train(*loops.problem(), f"rounds=2 {words}").history
+    assert history["dropped"].any()
+    assert history["bytes_down"].tolist() == [7 * 51 * 4] * 2
+    assert history["bytes_up"].tolist() == (history["clients"] * 51 * 4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("method", "models"), [("local", 1), ("ditto", 2), ("ifca strategy.restarts=3", 3)]
+)
+def test_a_turn_lasts_for_each_model_that_it_trains(train, method, models):
+    run = train(*loops.problem(), f"rounds=1 strategy={method} clock=simulated clock.spread=0")
+    assert run.history["clock"].item() == pytest.approx(30 * 0.01 * models)
