@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -224,15 +224,20 @@ def partition_and_split(
     seed: int,
     first: int = 0,
     stratify: bool = True,
+    deals_blindly: bool = False,
 ) -> Dataset:
-    """`first` is the number of the source's first client in a larger federation."""
+    """`first` is the number of the source's first client in a larger federation.
+
+    A release `deals_blindly`, or one row's target would decide whose the test rows are.
+    """
     missing = checks.missing_cells(source)
     is_dropping = getattr(settings, "missing", None) == "drop"
     source, lost = _drop_incomplete(source, is_dropping)
     if is_dropping and missing is not None and lost is not None:  # else they are the target's cells
         missing[LEFT_OUT] = lost.reindex(missing.index).to_numpy()
     rng = randomness.generator(seed if partition.seed is None else partition.seed, "partition")
-    assigned = partition.assign(source, rng)
+    dealt = replace(source, y=np.zeros(len(source.y))) if deals_blindly else source
+    assigned = partition.assign(dealt, rng)
     warnings = source.warnings + partition.warnings(source, assigned)
     if (assigned.codes < 0).any():
         kept = np.flatnonzero(assigned.codes >= 0)

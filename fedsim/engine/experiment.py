@@ -17,6 +17,7 @@ from fedsim.engine.study import (
     OnRound,
     Study,
     finish,
+    hiding_overflows,
     prepare,
     save_tables,
     saying_how_to_go_on,
@@ -101,7 +102,11 @@ def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str]
         resuming.check_rounds(config, folder, progress)
         frames.require_file(config, folder, overrides)
         config.runtime.recall(folder.secrets)
-        with config.runtime.session(), saying_how_to_go_on(config, folder):
+        with (
+            config.runtime.session(),
+            hiding_overflows(config),
+            saying_how_to_go_on(config, folder),
+        ):
             plan = resuming.stored_plan(config, folder)
             with resuming.finding_data(config, folder):
                 plan = prepare(config, plan)

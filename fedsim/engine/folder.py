@@ -204,9 +204,11 @@ class RunFolder:
             ways.append(f"To finish it with the rounds that it has:\n  {self.command(rounds)}")
         elif rounds == 0 and resumable:
             ways.append(f"No round is saved yet. To finish it after one:\n  {self.command(1)}")
+        return "\n".join([*self.about_key(), *ways])
+
+    def about_key(self) -> Iterator[str]:
         if any(self.secrets.glob("*/key")):
-            ways.insert(0, f"Until it has finished, keep {self.secrets} secret: it holds the key.")
-        return "\n".join(ways)
+            yield f"Until it has finished, keep {self.secrets} secret: it holds the key."
 
     def read_summary(self) -> dict[str, Any]:
         if not self.finished:

@@ -85,7 +85,10 @@ class History(pd.DataFrame):
 def as_html(summary: dict[str, Any], folder: object) -> str:
     title = f"{summary['strategy']}: {summary['rounds']:,} rounds, {summary['clients']:,} clients"
     privacy = summary["privacy"] or {}
-    notes = [*filter(None, [privacy.get("guarantee")]), *summary["warnings"], f"Saved in {folder}"]
+    notes = [privacy["guarantee"]] if privacy else []
+    if privacy and privacy.get("kind") != "rehearsal":
+        notes.append(f"Not covered: {'; '.join(privacy['not_covered'])}.")
+    notes += [*summary["warnings"], f"Saved in {folder}"]
     scores = score_table(summary["metrics"])
     table = ""
     if len(scores):

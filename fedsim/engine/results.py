@@ -293,7 +293,8 @@ class Run:
             return self.table(name)
         with tempfile.TemporaryDirectory() as folder, console.silenced():
             changes = {"strategy": block | {key: value}, "out": f"{folder}/run"}
-            again = self.refit(self.config | changes)
+            with self._saying_how_to_trust():
+                again = self.refit(self.config | changes)
             then, now = (each.coefficients["estimate"].fillna(0) for each in (self, again))
             if len(then) != len(now) or not np.allclose(then, now, 1e-6, 1e-9):
                 raise InputError("The rows have changed since this run. Fit the model anew.")
@@ -380,12 +381,17 @@ class Run:
             if f"data.{key}" not in OTHER_KEYS
         }
         built["strategy"] = {"likelihood": self.config["strategy"].get("likelihood")}
+        with (
+            self._saying_how_to_trust(),
+            vetted(self.folder, built, self.trust, download),
+            given.using(None, self.given_module),
+        ):
+            yield
+
+    @contextmanager
+    def _saying_how_to_trust(self) -> Iterator[None]:
         try:
-            with (
-                vetted(self.folder, built, self.trust, download),
-                given.using(None, self.given_module),
-            ):
-                yield
+            yield
         except Untrusted as error:
             error.way = f"fedsim.load({str(self.folder)!r}, trust={error.modules!r})"
             raise

@@ -119,9 +119,23 @@ def opened(
         except trust.Untrusted as error:
             raise error.in_command(*command) from None
         _refuse_unknown_nodes(folder, tree, [*command, *(f"--trust={name}" for name in trusted)])
-        if not str(tree.get("runtime", {}).get("_target_")).endswith(".LocalRuntime"):
-            tree["workdir"] = str(workdir)  # the nodes' own processes import from it
-        yield _changed(folder, tree, overrides)
+        yield _changed(folder, _importing_from(workdir, tree), overrides)
+
+
+@contextmanager
+def refitting(
+    folder: RunFolder, tree: dict[str, Any], trusted: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """A stored config for a new fit, which may ask for no more than in a resume."""
+    with trust.vetted(folder.path, tree, trusted) as workdir:
+        _refuse_unknown_nodes(folder, tree, ["run", "..."])
+        yield _importing_from(workdir, tree)
+
+
+def _importing_from(workdir: Path, tree: dict[str, Any]) -> dict[str, Any]:
+    """Nodes in processes of their own import from the config's workdir."""
+    is_local = str(tree.get("runtime", {}).get("_target_")).endswith(".LocalRuntime")
+    return tree if is_local else tree | {"workdir": str(workdir)}
 
 
 def _refuse_unknown_nodes(folder: RunFolder, tree: dict[str, Any], command: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,6 @@ from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check
 from fedsim.config.config import Config, Runtime
 from fedsim.config.options import OPTIONAL_GROUPS
-from fedsim.config.trust import vetted
 from fedsim.data.formula.terms import criteria
 from fedsim.data.source import Loader
 from fedsim.data.tables.cohort import FLOW
@@ -27,7 +27,7 @@ from fedsim.engine import connecting, display, frames
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder, refuse_used
 from fedsim.engine.loop import Loop, begin
 from fedsim.engine.results import Run
-from fedsim.engine.resuming import store_plan
+from fedsim.engine.resuming import refitting, store_plan
 from fedsim.engine.summary import secure_statement, write_results
 from fedsim.engine.training_checks import check_training
 from fedsim.method.strategy import Report
@@ -44,6 +44,7 @@ DESCRIBE = {
     "_target_": "fedsim.strategies.regression.describe.Describe",
     "client": {"_target_": "fedsim.clients.regression.describe.DescribeClient"},
 }
+NO_NOISE = {"_target_": "fedsim.privacy.settings.no_privacy"}
 OWN_KEYS = ("strategy.min_cell", "strategy.by")  # of `describe`
 FOR_TRAINING = {"strategy", "model", "rounds", "evaluate_every", "init", "device", "tensorboard"}
 FOR_TRAINING |= set(OPTIONAL_GROUPS)
@@ -155,8 +156,8 @@ class Study:
         tree = self._tree(self._words)
         if tree.get("out") is not None:
             raise InputError("Each fit has a folder of its own, so give `out` to fit().")
-        # The study's own method may be undecided, or need a formula.
-        config = self._config(_with_any_target(tree) | {"strategy": DESCRIBE})
+        # The study's own method may be undecided, or need a formula. Its stand-in isn't private.
+        config = self._config(_with_any_target(tree) | {"strategy": DESCRIBE, "privacy": NO_NOISE})
         with ExitStack() as stack:
             stack.enter_context(config.runtime.session())
             self._held, self._runtime = config.runtime.hold(config), config.runtime
@@ -242,8 +243,8 @@ def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Ru
     run = Run(folder, trust or (), model)
 
     def refit(tree: Tree) -> Run:
-        with vetted(run.folder, tree, run.trust):
-            return start(check(tree))
+        with refitting(RunFolder(run.folder), tree, run.trust) as safe:
+            return start(check(safe))
 
     run.refit = refit
     return run
@@ -286,7 +287,7 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
     implied.refuse_imputing(config.tree)
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
-    with config.runtime.session():
+    with config.runtime.session(), hiding_overflows(config):
         plan = prepare(config)
         federation = config.strategy.federation
         if federation.state_on_disk:
@@ -384,6 +385,15 @@ def _early_end_warnings(loop: Loop, plan: Plan | None) -> Iterator[str]:
 
 
 @contextmanager
+def hiding_overflows(config: Config) -> Iterator[None]:
+    """In a release, where NumPy's warning would tell that some row has an extreme value."""
+    with ExitStack() as stack:
+        if config.is_release:
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
+        yield
+
+
+@contextmanager
 def saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
     try:
         yield
@@ -392,6 +402,8 @@ def saying_how_to_go_on(config: Config, folder: RunFolder) -> Iterator[None]:
         raise
     except Exception as error:
         if (cause := explanation(error)) is None:
+            for line in folder.about_key():
+                console.say(line)
             raise
         if isinstance(error, FileNotFoundError) and not folder.config.exists():
             raise RunError(

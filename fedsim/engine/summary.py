@@ -241,7 +241,12 @@ def _tables(loop: Loop, scores: FinalScores, by_client: Arrays) -> dict[str, pd.
         clients[f"{part}_rows"] = sizes if federation.has_own_sizes else np.nan
     reported = pd.DataFrame(by_client | _simulated(federation)).convert_dtypes()
     clients = clients.join([reported, *scores.by_client])
-    tables["clients.csv"] = clients[:0] if loop.config.hides_clients else clients
+    if loop.config.hides_clients:
+        clients = clients[:0]
+    elif loop.config.is_release and loop.config.data.steps:  # names would tell who meets them
+        totals = {f"{part}_rows": sizes.sum() for part, sizes in federation.sizes.items()}
+        clients = pd.DataFrame([{"client": "(all)"} | totals])
+    tables["clients.csv"] = clients
     if federation.missing is not None:
         cells = federation.missing.rename_axis(columns="column").stack()
         tables["missing.csv"] = cells[cells > 0].reset_index(name="missing")

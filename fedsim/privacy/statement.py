@@ -122,6 +122,7 @@ def never_covered(plan: Plan, deployed: bool) -> list[str]:
         )
     return [
         *items,
+        "that the rows passed the checks on input, and whatever a refusal quotes of them",
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",
     ]

@@ -19,7 +19,7 @@ from fedsim.data.disagreement import client_warnings, copy_message, find_copies
 from fedsim.data.partition import Natural
 from fedsim.data.public import blanks_for, require_public, with_listed_levels
 from fedsim.data.rows import Rows
-from fedsim.data.source import Loader
+from fedsim.data.source import Loader, Source
 from fedsim.data.tables import cohort
 from fedsim.method.federation import Census
 from fedsim.method.node import Node
@@ -73,14 +73,25 @@ def findings(dataset: Dataset, config: Config, resuming: bool) -> list[str]:
     return copied + warnings + client_warnings(dataset)
 
 
+def _refuse_made_up_units(source: Source, config: Config) -> None:
+    is_dealt_afresh = source.client is not None and not isinstance(config.partition, Natural)
+    if is_dealt_afresh and config.hides_clients:
+        raise InputError(
+            "This partition spreads each of the data's own clients over several made-up ones, and "
+            "ε would hold only for those. Use partition=natural, or protect rows with "
+            f"strategy=dp_sgd. {REHEARSE}"
+        )
+
+
 def simulated_data(config: Config) -> tuple[Dataset, Census]:
     source = config.load_rows()
-    if config.must_cover and not config.data.is_published:
+    if is_secret := config.must_cover and not config.data.is_published:
+        _refuse_made_up_units(source, config)
         require_public(blanks_for(source, config.data), config.data, REHEARSE)
     if config.data.public:
         source = with_listed_levels(source, config.data, config.unlisted_levels)
     dataset = partition_and_split(
-        source, config.data, config.partition, config.seed, 0, config.stratifies
+        source, config.data, config.partition, config.seed, 0, config.stratifies, is_secret
     )
     count = config.strategy.nodes(config.runtime.nodes, dataset.population)
     if count > dataset.population:

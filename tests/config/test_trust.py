@@ -245,6 +245,23 @@ def test_only_the_command_allows_a_download(got, words):
         assert tree["data"]["download"]  # a private run's plan is bound to it
 
 
+def test_a_further_fit_is_vetted_as_a_resume_is(got, monkeypatch):
+    monkeypatch.setattr("fedsim.engine.study.check", lambda tree: tree)
+    monkeypatch.setattr("fedsim.engine.study.start", lambda tree: tree)
+    ray = {"_target_": "fedsim.runtimes.actors.RayRuntime"}
+    got.edit(workdir=got.run, strategy={"against": None}, runtime=ray)
+    run = fedsim.load(got.run)
+    assert run.refit(run.config)["workdir"] == str(got.home)
+    got.edit(runtime={"address": "elsewhere"})
+    with pytest.raises(fedsim.InputError, match="would send its rows to a Ray cluster"):
+        fedsim.load(got.run).against("y ~ 1")
+    got.module(got.run / "marking.py")
+    got.edit(partition={"_target_": "marking.Mine"})
+    with pytest.raises(fedsim.InputError, match=r"fedsim.load\(.*trust=\['marking'\]"):
+        fedsim.load(got.run).against("y ~ 1")
+    assert not got.mark.exists()
+
+
 def test_a_resume_reaches_no_cluster_of_the_folders_choosing(got):
     def opened(*words):
         with resuming.opened(RunFolder.open(got.run), words, []) as tree:

@@ -90,7 +90,7 @@ def test_all_shares_make_up_the_one_budget_and_nothing_exact_is_saved(run, table
     assert accountant.get_epsilon(1e-5) == pytest.approx(1, rel=2e-3)
     assert len(privacy["statistics"]) == 3
     kinds = [" ".join(item.split()[:2]) for item in privacy["not_covered"]]
-    assert kinds == ["the settings,", "the clients'", "tuning: any", "timings, and"]
+    assert kinds == ["the settings,", "the clients'", "that the", "tuning: any", "timings, and"]
     assert list(result.clients) == ["client", "train_rows", "validation_rows", "test_rows"]
     assert not (result.folder / "missing.csv").exists()
     assert not any("loss" in column or "accuracy" in column for column in result.history)

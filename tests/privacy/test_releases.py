@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from html import unescape
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,66 @@ def test_a_release_says_that_the_size_of_its_cohort_is_exact():
     assert "data.where" in str(run.summary["privacy"]["not_covered"])
 
 
+def test_a_release_does_not_name_the_clients_that_meet_a_condition(capsys):
+    words = f"{BY_PATIENT} data.target=sbp privacy=gaussian strategy=glm data.where=hiv==1"
+    run = fedsim.run(command(words))
+    assert main(["report", "run"]) == 0
+    assert "Patient-" not in str(published(capsys))
+    assert all(
+        item in unescape(run._repr_html_()) for item in run.summary["privacy"]["not_covered"]
+    )
+
+
+def test_each_release_of_a_study_has_noise_of_its_own():
+    words = [word for word in command(METHODS["glm"]) if word != "out=run"]
+    with fedsim.connect(words) as study:
+        first, second = study.fit(), study.fit()
+    assert first.summary["privacy"]["kind"] == "release"
+    assert not np.isclose(first.coefficients["estimate"], second.coefficients["estimate"]).any()
+
+
+def test_no_target_decides_whose_the_test_rows_are():
+    def sizes(table):
+        table[:400].to_csv("patients.csv", index=False)
+        table[400:].to_csv("test.csv", index=False)
+        shutil.rmtree("run", ignore_errors=True)
+        words = "data.exclude=[patient,hospital] data.test_path=test.csv partition=iid"
+        words += " partition.clients=10 data.target=hiv privacy=gaussian strategy=glm"
+        return fedsim.run(command(words)).clients
+
+    other = patients()
+    other.loc[0, "hiv"] = 1 - other["hiv"][0]
+    assert sizes(patients()).equals(sizes(other))
+
+
+def test_the_first_row_does_not_decide_the_reference_level():
+    arrow = pytest.importorskip("pyarrow")
+
+    def terms(first):
+        codes = [first, *np.arange(599) % 2]
+        wards = arrow.DictionaryArray.from_arrays(arrow.array(codes), ["b", "a"])
+        table = patients().assign(ward=pd.arrays.ArrowExtensionArray(wards))
+        words = f"{METHODS['glm']} data.public=known.yaml"
+        return fedsim.run(words, data=table).coefficients["term"].tolist()
+
+    Path("known.yaml").write_text(PUBLIC.replace("[a, b]", "[b, a]"))
+    assert terms(0) == terms(1) == ["intercept", "age", "ward=a", "sbp"]
+
+
+def test_no_overflow_tells_of_an_extreme_value(recwarn):
+    table = patients().astype({"age": float})
+    table.loc[0, "age"] = 1e200
+    table.to_csv("patients.csv", index=False)
+    fedsim.run(command(METHODS["glm"]))
+    assert not [each for each in recwarn if each.category is RuntimeWarning]
+
+
+def test_a_failed_release_says_that_its_folder_holds_the_key(capsys):
+    with pytest.raises(ZeroDivisionError):
+        fedsim.run(command(METHODS["glm"]), on_round=lambda line: 1 / 0)
+    assert "it holds the key" in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_noise_of_a_release_does_not_follow_the_seed():
     first = fedsim.run(command(METHODS["fedavg"])).coefficients
     shutil.rmtree("run")
@@ -153,6 +214,7 @@ def test_a_release_without_public_values_writes_a_form_with_none_of_the_rows():
     [
         (f"{METHODS['fedavg']} evaluate_every=1", "scored once"),
         (f"{METHODS['fedavg']} partition=dirichlet", "deals the rows by their values"),
+        (f"{METHODS['fedavg']} partition=iid partition.clients=9", "made-up ones"),
         (f"{METHODS['dp_sgd']} data.split=last:age", "decides which others train"),
     ],
 )

@@ -251,6 +251,7 @@ def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model
         "the clients' names, and how many rows each trains on and holds out",
         "what the analyst sees of a site: its clients' names and sizes, its turns, and whether "
         "its rules let the run pass",
+        "that the rows passed the checks on input, and whatever a refusal quotes of them",
         "tuning: any other run on the same data spends more",
         "timings, and the rounding of floating-point noise",
     ]

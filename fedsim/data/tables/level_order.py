@@ -171,12 +171,15 @@ class StoredOrder:
     def _is_in_doubt(self, sheet: Sheet) -> bool:
         """Whether the list may only say which values came first.
 
-        That would tell of a site's first rows, and so would a verdict that looked at them.
+        That would tell of a site's first rows, and so would a verdict that looked at them. A
+        public list stands for the file's, and so needs no verdict.
         """
         listing = sheet.listing(self.name)
         if listing is None or listing.is_declared:
             return False
-        return not self.whole or listing.levels == sheet.spelled_values(self.name)
+        if not self.whole:
+            return True
+        return self.public is None and listing.levels == sheet.spelled_values(self.name)
 
     def _despite_doubt(self, orders: dict[str, Order]) -> tuple[Order, list[str]]:
         if not orders:
