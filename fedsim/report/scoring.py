@@ -121,7 +121,14 @@ def best(runs: list[Run | Exception], metric: str | None, direction: str | None)
         return InputError(
             f"Its grid can't be searched, as no run has {metric}. {hint(finished[0], metric)}"
         )
-    return int(np.nanargmin(losses))
+    # A rate that blows up at once keeps the untrained model, which can beat an attacked one.
+    sound = np.where([isinstance(run, Run) and is_ruined(run) for run in runs], np.nan, losses)
+    return int(np.nanargmin(losses if np.isnan(sound).all() else sound))
+
+
+def is_ruined(run: Run) -> bool:
+    """Whether an attack ended it early, with the scores of its last good model."""
+    return any("diverged under the attack" in each for each in run.summary["warnings"])
 
 
 def hint(run: Run, metric: str) -> str:

@@ -58,12 +58,19 @@ class Row:
         return float(np.mean(self.scores(metric) or np.nan))
 
     def status(self, metric: str) -> str:
-        """Why it has no score, or has it from only some of its seeds."""
+        """Why it has no score, or has it from only some of its seeds or rounds."""
         if self.faults:
             return "failed"
         # Such a run has a constant's score, and its own is not a finite number.
         blew_up = np.isnan(self.mean(metric)) and np.isfinite(self.mean(f"constant_{metric}"))
-        return "diverged" if self.failures or blew_up else ""
+        if self.failures or blew_up:
+            return "diverged"
+        return "ruined" if any(map(scoring.is_ruined, self.runs)) else ""
+
+    def leads_over_constant(self, metric: Metric) -> np.ndarray:
+        """For each seed; above 0 where it beats a constant prediction."""
+        constants = np.array(self.scores(f"constant_{metric.name}"))
+        return metric.loss(constants - self.scores(metric.name))
 
 
 # -- The rows, ranked.
@@ -100,7 +107,11 @@ class Ranking:
     def verdict(self, metric: Metric) -> str:
         best = [each.label for each in self.standings if not each.difference]
         rest = self.standings[len(best) :]
-        level = [each.label for each in rest if abs(each.difference) <= each.margin]
+        close = [each for each in rest if abs(each.difference) <= each.margin]
+        # Seeds that blow up differ so widely that their interval holds anything.
+        learns = bool(close) and (self.standings[0].row.leads_over_constant(metric) > 0).all()
+        lost = [e.label for e in close if learns and (e.row.leads_over_constant(metric) < 0).all()]
+        level = [each.label for each in close if each.label not in lost]
         worse = [each.label for each in rest if abs(each.difference) > each.margin]
         unsure = [each.label for each in rest if np.isnan(each.margin)]
         score = self.standings[0].row.mean(metric.name)
@@ -112,6 +123,8 @@ class Ranking:
         words += f", but {_and(level)} can't be told apart from {leader}." if level else "."
         if worse:
             words += f" With 95% confidence, {_are(worse)} worse."
+        if lost:
+            words += f" With every seed, {_are(lost)} worse than a constant prediction."
         if unsure:
             words += f" Nothing says how sure the lead over {_and(unsure)} is."
         return words

@@ -319,6 +319,9 @@ class ComparisonTable:
         score = text(metric, "{:.4g}")
         if numbers["std"] > 1e-7 * abs(numbers[metric]):
             score += text("std", " ± {:.2g}")
+        if score and status:
+            is_of_all = status == "ruined" and all(map(scoring.is_ruined, row.runs))
+            score += f" ({'' if is_of_all else 'some seeds '}{status})"
         difference, interval = self._difference(row)
         chosen = [
             f"{k.rpartition('.')[2]}={v}" + ("*" if k in row.at_edge else "")
@@ -327,7 +330,7 @@ class ComparisonTable:
         mark = f" ({self._marks[row.promise]})" if row.promise in self._marks else ""
         return {
             **{key: numbers[key] for key in ("method", *self._keys) if key != "privacy.epsilon"},
-            metric: f"{score} (some seeds {status})" if score and status else score or status,
+            metric: score or status,
             "difference": difference,
             "95% interval": interval,
             "Brier": text("test_brier", "{:.3f}") if metric != "test_brier" else "",

@@ -301,3 +301,21 @@ def test_a_warning_of_a_later_seed_is_not_lost(run):
         each.summary["warnings"].append(f"Ruined in round {each.config['seed']}.")
     said = ComparisonTable([Row("mean", {}, runs)], None).warnings()
     assert said == [*runs[0].summary["warnings"], "mean (seed 1): Ruined in round 1."]
+
+
+def test_a_ruined_run_is_marked_and_wins_no_grid(compare):
+    words = "data.target=y data.features=[a,b] attack=sign_flip attack.share=1 rounds=2 seed=0"
+    table = compare(words, "method=p,q strategy=fedavg p:lr=0.001,1e9 q:lr=1e9")
+    assert table["chosen"][0] == "strategy.lr=0.001"
+    assert table["status"].fillna("").tolist() == ["", "ruined"]
+    assert "(ruined)" in Path("out/table.tex").read_text()
+
+
+def test_seeds_that_blow_up_are_not_called_level_with_the_best(run):
+    words = "data=mixture data.components=1 data.clients=10 data.test_fraction=0.3 strategy=fedavg"
+    good = [run(f"{words} rounds=3 seed={seed}") for seed in range(2)]
+    bad = [fedsim.load(each.folder) for each in good]
+    for each, score in zip(bad, (1e3, 1e6), strict=True):
+        each.summary["metrics"]["test_mse"] = score
+    (verdict,) = ComparisonTable([Row("p", {}, good), Row("q", {}, bad)], None).verdicts()
+    assert "told apart" not in verdict and "q is worse than a constant" in verdict
