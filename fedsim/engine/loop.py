@@ -209,7 +209,7 @@ class Loop:
         try:
             check_divergence(parameters, line, progress, self.federation, self.folder)
         except Diverged:
-            if federation.attackers is None:
+            if federation.attackers is None or not len(federation.attackers):
                 raise
             self.checkpoint.server, progress.is_ruined = before, True
         return line

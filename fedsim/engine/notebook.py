@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.plotting import PlotAccessor
 
 from fedsim.base import given
 from fedsim.base.errors import InputError
@@ -59,27 +60,30 @@ def _target(model: Any) -> str:
 # -- Showing a run. Most rounds have no scores, and Matplotlib joins only neighbouring points.
 
 
+class JoiningPlot(PlotAccessor):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        earlier = list(getattr(options.get("ax"), "lines", ()))
+        drawn = super().__call__(*args, **options)
+        for axes in drawn.flat if isinstance(drawn, np.ndarray) else [drawn]:
+            for line in (each for each in getattr(axes, "lines", ()) if each not in earlier):
+                points = line.get_xydata()
+                line.set_data(points[np.isfinite(points).all(axis=1)].T)
+        return drawn
+
+
 class Curve(pd.Series):
-    @property
-    def plot(self) -> Any:
-        return pd.Series(self).interpolate(limit_area="inside").plot
+    plot = property(JoiningPlot)
 
 
 class History(pd.DataFrame):
     """A DataFrame whose `plot` joins the rounds that were scored."""
 
+    plot = property(JoiningPlot)
     _constructor_sliced = Curve
 
     @property
     def _constructor(self) -> type["History"]:
         return History
-
-    @property
-    def plot(self) -> Any:
-        table = pd.DataFrame(self).copy()
-        gaps = table.select_dtypes(float).columns
-        table[gaps] = table[gaps].interpolate(limit_area="inside")
-        return table.plot
 
 
 def as_html(summary: dict[str, Any], folder: object) -> str:

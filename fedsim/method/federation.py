@@ -203,10 +203,10 @@ class Federation(Census):
     def _check_rule(self, first: np.ndarray) -> None:
         """A sample's size may vary by chance, so the first round's would say little."""
         sampling = self.participation
-        count = len(first) if isinstance(sampling, All) else sampling.size(self.population)
         for stage in self.aggregator.stages:
             if isinstance(stage, Apart) and stage.rule is not None:
-                stage.rule.check(count)
+                is_all = isinstance(sampling, All)
+                stage.rule.check(len(first) if is_all else sampling.size(self.population))
 
     def about_model(self, phase: str, fitted: Arrays, **options: Any) -> Request:
         """A request that carries a model, as `Strategy.fitted` gives it."""

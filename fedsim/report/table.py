@@ -309,6 +309,7 @@ class ComparisonTable:
             "difference_high": standing.high if standing else np.nan,
             **({"test_brier": brier} if np.isfinite(brier) else {}),
             "status": row.status(metric),
+            **({"privacy_kind": _kind_of_privacy(row.runs[0])} if row.privacy else {}),
         }
 
     def _shown(self, row: Row, numbers: dict[str, Any]) -> dict[str, str]:
@@ -352,6 +353,10 @@ class ComparisonTable:
                     gap, low, high = _alike(each.margin, each.difference, each.low, each.high)
                     return gap, "" if np.isnan(each.margin) else f"{low} to {high}"
         return "", ""
+
+
+def _kind_of_privacy(run: Run) -> str:
+    return "rehearsal" if is_rehearsal(run) else "release"
 
 
 def _alike(margin: float, *values: float) -> list[str]:

@@ -101,10 +101,10 @@ FEWEST_CLIENTS = 4
 
 
 class BatchedLoop:
-    def __init__(self, kernel: Kernel, feed: Feed) -> None:
+    def __init__(self, kernel: Kernel, feed: Feed, quiet: bool = False) -> None:
         self._kernel, self._network, self._feed = kernel, kernel.network, feed
         self._chunk = kernel.chunks * chunk_size(kernel.network.device, CHUNK)
-        self._plain = PlainLoop(kernel.network, feed)
+        self._plain = PlainLoop(kernel.network, feed, quiet)
         self._most_clients = chunk_size(self._network.device, COHORT_NUMBERS) // self._network.size
 
     def sgd(

@@ -101,9 +101,9 @@ BoundTerm = Callable[[Seen], Tensor]
 
 
 class PlainLoop:
-    def __init__(self, network: Network, feed: Feed) -> None:
-        self._network, self._feed = network, feed
-        self._warned = False
+    def __init__(self, network: Network, feed: Feed, quiet: bool = False) -> None:
+        """A release is `quiet`, as a warning about a batch would tell of a client's size."""
+        self._network, self._feed, self._quiet = network, feed, quiet
 
     def sgd(
         self,
@@ -188,8 +188,8 @@ class PlainLoop:
         width = max(64, MOST_CHUNKS * CHUNK // network.numbers_per_row)
         if (rows := int(draw.counts[0])) <= width:
             return backward(network, self._feed.batch(draw.part(0, rows)), term=term)
-        if not self._warned:
-            self._warned = True
+        if not self._quiet:
+            self._quiet = True
             console.warn(
                 f"A batch of {rows:,} rows is too large, and is taken {width:,} rows at a time. "
                 "A layer that mixes rows, such as BatchNorm, sees only so many. Set a batch_size."

@@ -71,13 +71,13 @@ class Trainer:
         self.network, self._rows, self._rounds = network, rows, rounds
         self._batches = not protects or keeps_units_apart(network)
         self._feed = Feed(network, rows, transform)
-        self._plain = PlainLoop(network, self._feed)
+        self._plain = PlainLoop(network, self._feed, protects)
         if self._batches:
             self._feed = past_frozen_part(self._feed, rows)
         kernel = choose_path(self._feed.network).kernel if self._batches else None
-        self._loop: PlainLoop | BatchedLoop = PlainLoop(self._feed.network, self._feed)
+        self._loop: PlainLoop | BatchedLoop = PlainLoop(self._feed.network, self._feed, protects)
         if kernel is not None:
-            self._loop = BatchedLoop(kernel, self._feed)
+            self._loop = BatchedLoop(kernel, self._feed, protects)
         self._frozen: FrozenCopies | None = None
         self._buffers: BufferChanges | None = None
 

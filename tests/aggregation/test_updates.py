@@ -154,6 +154,12 @@ def test_a_ruined_baseline_gets_its_score_and_a_rule_saves_it(run, attack):
     assert saved["metrics"]["test_mse"] < 1.3 * calm["metrics"]["test_mse"]
 
 
+def test_without_attackers_a_rate_that_diverges_is_an_error(run):
+    words = "data=mixture data.clients=10 strategy=fedavg strategy.lr=1e6 rounds=30"
+    with pytest.raises(fedsim.RunError, match="diverged"):
+        run(words, "attack=sign_flip attack.share=0")
+
+
 @dataclass
 class Summing(LocalSgd):
     clip: str = "auto"

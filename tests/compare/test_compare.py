@@ -162,6 +162,7 @@ def test_budgets_that_mean_different_things_are_marked(compare, capsys):
     table = compare("data=mixture data.clients=20 strategy=fedavg,dp_sgd", budgets)
     assert len(table) == 6  # with no privacy, there is one row for both budgets
     assert set(table.dropna(subset="epsilon")["unit"]) == {"client", "example"}
+    assert table["privacy_kind"].dropna().tolist() == ["rehearsal"] * 4
     assert "These ε mean different things" in capsys.readouterr().out
 
 

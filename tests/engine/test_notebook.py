@@ -145,8 +145,9 @@ def test_a_run_shows_itself_and_its_history_draws_lines(tmp_path):
         lambda axes: history.set_index("round")["test_mse"].plot.line(ax=axes),
     ):
         (line,) = draw(Figure().subplots()).lines
-        expected = np.interp(range(3, 10), [3, 6, 9], scored)
-        np.testing.assert_allclose(line.get_ydata()[2:], expected)
+        np.testing.assert_allclose(line.get_xydata().T, [[3, 6, 9], scored])
+    (dots,) = history.plot.scatter(x="round", y="test_mse", ax=Figure().subplots()).collections
+    assert dots.get_offsets()[:, 1].compressed().tolist() == scored.tolist()
     assert history["test_mse"].count() == 3
 
 

@@ -119,6 +119,18 @@ def test_slices_move_batch_norm_one_step(run, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(("source", "is_told"), [("seed", True), ("entropy", False)])
+def test_a_release_does_not_tell_that_a_client_is_large(
+    run, tmp_path, monkeypatch, capsys, source, is_told
+):
+    monkeypatch.setattr("fedsim.training.plain.CHUNK", 1)
+    table = unequal_table(clients=60).assign(site=lambda t: t["site"] % 2)
+    words = f"strategy=fedavg rounds=1 strategy.batch_size=null participation=all {PUBLIC}"
+    words += f" privacy=gaussian privacy.noise_source={source}"
+    run(save(table, tmp_path), words, "model._target_=tests.support.modules.stack_with_a_hook")
+    assert ("rows at a time" in capsys.readouterr().err) == is_told
+
+
 @pytest.mark.parametrize("method", ["dp_sgd", "clip_sgd"])
 @pytest.mark.slow
 def test_under_real_privacy_a_module_cannot_mix_units(run, tmp_path, monkeypatch, method):
