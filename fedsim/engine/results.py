@@ -156,8 +156,8 @@ def _survival_chances(
     wanted = pd.MultiIndex.from_arrays([np.asarray(owners), strata[places.astype(np.int64)]])
     x = schema.encode_features(source.x) * schema.scale + schema.center
     matrix, columns = np.nan_to_num(covariance.iloc[:, 1:].to_numpy(np.float64)), Arrays()
-    for time, rows in baseline.groupby("time"):
-        own = rows.fillna({"stratum": ""}).set_index(["client", "stratum"]).reindex(wanted)
+    for time, rows in baseline.astype({"stratum": object}).fillna({"stratum": ""}).groupby("time"):
+        own = rows.set_index(["client", "stratum"]).reindex(wanted)
         hazard, away = own["hazard"].to_numpy(), x - own.iloc[:, -x.shape[1] :].to_numpy()
         variance = own["hazard_variance"].to_numpy() + hazard**2 * np.vecdot(away @ matrix, away)
         found = estimates(relative.to_numpy() * hazard, relative.to_numpy() * np.sqrt(variance))

@@ -36,7 +36,10 @@ def secret_randomness(plan: Plan, seed: int, secrets_folder: Path, fresh: bool) 
     key = stored[:KEY_BYTES]
     # Earlier releases stored the key alone.
     if len(key) < KEY_BYTES or stored not in (key, _with_checksum(key)) or bytes(8) in key:
-        raise InputError(f"The run's secret key, {path}, is missing or damaged. It can't go on.")
+        raise InputError(
+            f"The run's secret key, {path}, is missing or damaged, so it can't go on. A key is "
+            "deleted when its run has finished."
+        )
 
     def generator(purpose: str, *keys: int) -> np.random.Generator:
         derived = hmac.digest(key, "/".join(map(str, (purpose, *keys))).encode(), "sha256")

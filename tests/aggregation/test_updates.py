@@ -87,8 +87,9 @@ def test_compression_leaves_out_less_than_it_was_given(seed, size, bits, power):
     updates = np.float32(np.random.default_rng(seed).standard_t(1, (3, size)) * 10.0**power)
     updates[2] = 0
     for way in (Quantise(bits=bits, feedback=True), TopK(share=bits / 16, feedback=True)):
-        left = updates.astype(float) - way.unpack(way.pack(updates), size)
-        assert (np.linalg.norm(left[:2], axis=1) < np.linalg.norm(updates[:2] + 0j, axis=1)).all()
+        whole = updates.astype(float)  # whose squares don't overflow
+        left = whole - way.unpack(way.pack(updates), size)
+        assert (np.linalg.norm(left[:2], axis=1) < np.linalg.norm(whole[:2], axis=1)).all()
         assert not left[2].any()
 
 

@@ -714,11 +714,17 @@ def test_a_repeated_round_gets_the_same_bytes_and_a_rollback_no_refund(
     with pytest.raises(OSError, match="the server died"):
         budgeted.run(PRIVATE)
     shutil.copytree(tmp_path / "run0", tmp_path / "copy")
-    resume(tmp_path / "run0")
+    crash_after(monkeypatch, "aggregate_train", 6)
+    with pytest.raises(OSError, match="the server died"):
+        resume(tmp_path / "run0")
     assert len(seen) == 4 and len(set(seen)) == 1
     spent = ledger(budgeted.bundles[0])
     budgeted.on_training("north", 0, None)
     with pytest.raises(fedsim.RunError, match="refuses"):
+        resume(tmp_path / "copy")
+    assert ledger(budgeted.bundles[0]) == spent
+    resume(tmp_path / "run0")
+    with pytest.raises(fedsim.InputError, match="deleted when its run has finished"):
         resume(tmp_path / "copy")
     assert ledger(budgeted.bundles[0]) == spent
 
