@@ -14,6 +14,8 @@ from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError
 from fedsim.config.config import Config
 from fedsim.data.schema import Schema
+from fedsim.data.spelling import is_among, look_up
+from fedsim.data.tables.column import level
 from fedsim.data.tables.reader import TableReader
 from fedsim.data.tables.settings import TableColumns
 from fedsim.stats.fit import Fit
@@ -36,6 +38,22 @@ def restore_defaults(config: Config) -> None:
             config.privacy = replace(privacy, score_share=0)
         config.must_cover = False
         config.stratifies |= not config.score_share
+
+
+def restore_reading(config: Config) -> None:
+    """Only in a resume, and never at a site, whose reading no config may change."""
+    if config.edition == 1 and isinstance(config.data, TableColumns):
+        config.data.keeps_placeholders = True
+
+
+def reading_advice(config: Config) -> str:
+    """For a resume that doesn't find the rows that it began with."""
+    if config.edition > 1 or not isinstance(config.data, TableReader):
+        return ""
+    return (
+        " An earlier release began this run, and took durations and numbers with units as "
+        "categories. If the files are unchanged, finish it with that release."
+    )
 
 
 def imputed_unlisted(tree: dict[str, Any]) -> bool:
@@ -61,6 +79,7 @@ def with_sizes(components: list[dict[str, Any]], clients: pd.DataFrame) -> list[
 def current_state(state: Arrays, schema: Schema, config: Config) -> Arrays:
     """A checkpoint's state of the server, in today's form."""
     refuse_miscoded(state, schema, config.tree["strategy"])
+    _refuse_renamed_clients(schema, config)
     return _newton_state(_search_state(state), config.tree["strategy"])
 
 
@@ -98,6 +117,19 @@ def refuse_miscoded(state: Arrays, schema: Schema, strategy: dict[str, object]) 
         raise InputError(
             "An earlier release began this run, and left a column out of its formula's model. "
             "Start a new run, which fits the model that the formula asks for."
+        )
+
+
+def _refuse_renamed_clients(schema: Schema, config: Config) -> None:
+    """Version 0.2 took the public level 007 for 7, which that client's rows then didn't have."""
+    data = config.data
+    if config.edition > 1 or not (isinstance(data, TableColumns) and data.client and data.public):
+        return
+    names = look_up(schema.columns, data.client) or ()
+    if not is_among(data.client, data.as_written) and any(level(name) != name for name in names):
+        raise InputError(
+            f"An earlier release began this run, and didn't match data.public.{data.client} to "
+            "the clients' ids. Start a new run, which does."
         )
 
 

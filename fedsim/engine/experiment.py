@@ -10,6 +10,7 @@ import pandas as pd
 from fedsim.base import console, given
 from fedsim.base.errors import InputError, explained
 from fedsim.config.checking import check
+from fedsim.config.migrations import restore_reading
 from fedsim.engine import frames, notebook, resuming
 from fedsim.engine.folder import RunFolder, new_path
 from fedsim.engine.results import Run
@@ -88,6 +89,7 @@ def resume(path: str | Path, overrides: Sequence[str] = (), trust: Sequence[str]
         if tree.get("rounds") == 0 and progress.round:  # too few, like any other such number
             resuming.refuse_fewer(folder, progress)
         config = check(tree)
+        restore_reading(config)
         if resuming.nothing_to_do(config, folder):
             folder.read_model()
             folder.drop_goal()

@@ -17,7 +17,7 @@ from fedsim.aggregation.private import Private
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import Diverged, InputError
 from fedsim.config.config import Config
-from fedsim.config.migrations import current_state
+from fedsim.config.migrations import current_state, reading_advice
 from fedsim.engine.folder import Checkpoint, History, Progress, RunFolder, extend_trail
 from fedsim.engine.private_evaluation import learn_scales
 from fedsim.method.declaration import is_built_in
@@ -112,7 +112,7 @@ class Loop:
             raise InputError(
                 f"The data{', or the model in init,' if config.init else ''} have changed since "
                 "this run began, so it can't be resumed. "
-                "Put the old files back, or start a new run."
+                f"Put the old files back, or start a new run.{reading_advice(config)}"
             )
         if saved:
             saved.server = current_state(saved.server, self.federation.schema, config)

@@ -12,6 +12,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.settings import allow_imports, locate
 from fedsim.config import trust
 from fedsim.config.config import Config
+from fedsim.config.migrations import reading_advice
 from fedsim.config.overrides import parse_values
 from fedsim.engine.folder import History, Progress, RunFolder
 from fedsim.privacy.plan import Plan
@@ -234,6 +235,8 @@ def finding_data(config: Config, folder: RunFolder) -> Iterator[None]:
         paths = {key: path for key, path in _data_paths(config.tree).items() if path}
         if not any(key in str(error) or path in str(error) for key, path in paths.items()):
             raise
+        if (advice := reading_advice(config)) and all(Path(p).exists() for p in paths.values()):
+            raise InputError(f"{error}{advice}") from None
         words = shlex.join(f"{key}=NEW_PATH" for key in paths)
         raise InputError(
             f"{error} If the data have moved, say where to:\n  {folder.command()} {words}"

@@ -110,7 +110,8 @@ class TableSettings(DataSettings):
         return known | self.public | ({self.target_name: ["0", "1"]} if self.positive else {})
 
     def keeps_as_written(self, column: str) -> bool:
-        return is_among(column, self.as_written)
+        """The clients' ids are always text."""
+        return is_among(column, [*self.as_written, *filter(None, [self.client])])
 
     def _without_client(self, names: list[str]) -> list[str]:
         return without(names, [self.client or ""])
@@ -170,6 +171,8 @@ class TableColumns(TableSettings):
     """Which of a table's columns are read, and as what."""
 
     level_order: Literal["stored", "sorted"] = "stored"
+    # Whether `.` and `--` are levels in any column, as they are where the levels are listed.
+    keeps_placeholders: bool = field(init=False, default=False, repr=False, compare=False)
 
     def _choose_features(self, sheets: list[Sheet], training_files: int) -> list[str]:
         roles = {"target": self.target, "client": self.client, "split": self.time_column}
@@ -207,11 +210,11 @@ class TableColumns(TableSettings):
         self, sheets: list[Sheet], name: str, kind: Kind = "auto", is_settled: bool = False
     ) -> Column:
         na_values = look_up(self.na_values, name) or []
-        if self.keeps_as_written(name):
+        if is_among(name, self.as_written):
             kind = "as_written"
         elif kind == "auto" and self._is_categorical(sheets, name):
             kind = "categories"
-        return Column(sheets, name, na_values, kind, is_settled)
+        return Column(sheets, name, na_values, kind, is_settled or self.keeps_placeholders)
 
     def _is_categorical(self, sheets: list[Sheet], name: str) -> bool:
         """By a key, or by its type in a file."""
