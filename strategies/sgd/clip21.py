@@ -22,6 +22,7 @@ from fedsim.privacy.settings import PrivateForm
 from fedsim.protocol.messages import Reply
 
 MOST_AGE = 20  # rounds, of the gradients that g is made of
+LEAST_BINDING = 1.01  # the factor by which the clip shortens the mean update
 
 
 @dataclass(kw_only=True)
@@ -65,6 +66,11 @@ class Clip21(GradientStrategy):
                 f"The clip still makes the updates about {factor:,.0f} times shorter, so the "
                 "estimate of the gradient is stale. Raise strategy.clip or rounds. For a network, "
                 "you can instead add strategy.leak=0.3 and raise strategy.lr."
+            )
+        if self.leak and factor > LEAST_BINDING and self.federation.linear:
+            report.warnings.append(
+                "The clip still shortens the updates, so strategy.leak biases the coefficients. "
+                "Leave the leak out, or raise strategy.clip."
             )
         return report
 

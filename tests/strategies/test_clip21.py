@@ -46,6 +46,14 @@ def test_the_first_six_iterates(run, three_points):
     np.testing.assert_allclose(iterates, expected, rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize(("leak", "is_biased"), [(0.1, False), (0.5, True)])
+def test_a_regression_warns_if_its_leak_biases_it(run, three_points, leak, is_biased):
+    """The longest gradient at the optimum is 5, and τ is 1."""
+    result = run(three_points, f"strategy=clip21_sgd2m strategy.leak={leak} rounds=100")
+    assert (abs(tensors(result)["bias"][0] - 2) > 0.01) == is_biased
+    assert any("leak biases" in warning for warning in result.summary["warnings"]) == is_biased
+
+
 @pytest.mark.parametrize("more", ["", "runtime.state_mb=0"])
 def test_a_leak_follows_its_recursion_also_for_clients_that_sit_out(
     run, three_points, monkeypatch, more
