@@ -145,7 +145,7 @@ def _explained(error: Exception) -> Exception:
 
 
 def _finish(tree: dict[str, Any], path: Path) -> None:
-    config = check(tree | {"out": str(path)})
+    config = check(tree | {"out": str(path)}, is_measuring=True)
     if path.exists() and config.strategy.resumable:
         runtime = tree["runtime"]
         keys = [key for key in (*PATIENCE_KEYS, "address") if key in runtime]

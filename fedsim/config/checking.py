@@ -132,6 +132,7 @@ def check(tree: dict[str, Any], is_measuring: bool = False) -> Config:
         runtime=runtime,
         tree=tree,
         unlisted_levels=getattr(data, "missing", None),
+        is_measuring=is_measuring,
     )
     config.must_cover = config.is_release
     is_covered = config.is_release or config.score_share

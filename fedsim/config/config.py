@@ -112,6 +112,7 @@ class Config(RunSettings):
     # The same, as plain values with absolute paths: what config.yaml holds.
     tree: dict[str, Any]
     unlisted_levels: str | None  # what becomes of those that data.public lacks, as `data.missing`
+    is_measuring: bool = False  # whether it is one of many runs that share their settings
     must_cover: bool = False  # whether all that its ε wouldn't cover is refused
     stratifies: bool = True  # whether a simulation splits the rows by class
     update_steps: UpdateSteps = field(default_factory=UpdateSteps)

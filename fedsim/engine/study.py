@@ -29,7 +29,7 @@ from fedsim.engine.loop import Loop, begin
 from fedsim.engine.results import Run
 from fedsim.engine.resuming import refitting, store_plan
 from fedsim.engine.summary import secure_statement, write_results
-from fedsim.engine.training_checks import check_training
+from fedsim.engine.training_checks import check_training, refuse_idle_keys
 from fedsim.method.strategy import Report
 from fedsim.privacy.plan import Plan
 from fedsim.protocol.state import refuse_without_room
@@ -289,6 +289,7 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
         refuse_used(Path(config.out).expanduser())
     with config.runtime.session(), hiding_overflows(config):
         plan = prepare(config)
+        refuse_idle_keys(config)
         federation = config.strategy.federation
         if federation.state_on_disk:
             place = Path(config.out or "runs").expanduser().absolute()

@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterable
 
+import yaml
+
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
+from fedsim.config.catalogue import keys_of
 from fedsim.config.config import Config
+from fedsim.config.options import BUILT_IN
 from fedsim.data import limits
 from fedsim.method.declaration import is_built_in
 from fedsim.metrics import whole_sets
@@ -97,6 +101,25 @@ def _refuse_idle_settings(config: Config) -> None:
             f"strategy={config.strategy_name} solves this model exactly, so {listed(idle)} would "
             "have no effect. Leave that out, or train by rounds with model=mlp or strategy=fedavg."
         )
+
+
+def refuse_idle_keys(config: Config) -> None:
+    """Only for a new run by itself: a comparison gives one setting to all its methods."""
+    if config.is_measuring:
+        return
+    privacy = config.privacy
+    if privacy is not None and privacy.mechanism == "gaussian" and privacy.bands not in ("auto", 1):
+        raise InputError(
+            "privacy.bands would have no effect, as privacy=gaussian mixes no rounds. Leave it "
+            "out, or use privacy=bisr."
+        )
+    file = BUILT_IN / "strategy" / f"{config.strategy_name}.yaml"
+    if not (is_built_in(config.strategy) and is_built_in(config.make_client()) and file.is_file()):
+        return
+    block, usual = config.tree["strategy"], keys_of(file)
+    for key, reason in config.strategy.idle_keys().items():
+        if key in usual and key in block and block[key] != yaml.safe_load(usual[key].default):
+            raise InputError(f"strategy.{key} would have no effect, as {reason}")
 
 
 def _refuse_start_that_sites_lack(config: Config) -> None:

@@ -192,6 +192,10 @@ class Strategy(FlowerStrategy):
         """Metrics that are too costly for every round, and are taken with the scores."""
         return {}
 
+    def idle_keys(self) -> dict[str, str]:
+        """Keys of a built-in method that this run won't read, each with the reason and a fix."""
+        return {}
+
     def cohort(self, round_: int) -> np.ndarray:
         """The clients asked in a round."""
         return self.federation.cohort(round_)

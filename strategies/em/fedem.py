@@ -220,6 +220,17 @@ class FedEm(EmSettings):
     def report(self, state: Arrays) -> Report:
         return report(self.search(state))
 
+    def idle_keys(self) -> dict[str, str]:
+        if self.start_radius is not None:
+            reason = "strategy.start_radius makes one start, near the truth. Leave it out."
+            return dict.fromkeys(("starts", "patience", "max_components"), reason)
+        idle = {}
+        if self.components != "auto":
+            idle["max_components"] = "strategy.components is a number. Leave one of them out."
+        if self.starts == 1:
+            idle["patience"] = "strategy.starts=1 has no waves of new starts. Leave it out."
+        return idle
+
     def _check_counts(self) -> None:
         if rows := int(self.federation.ask(Request("not_counts"))["rows"]):
             raise InputError(

@@ -15,6 +15,15 @@ from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.moments import PENALTIES
 
+IDLE_IF_EXACT = dict.fromkeys(
+    ("lr", "epochs", "batch_size", "shuffle", "warm_share"),
+    "this linear regression is solved exactly. Leave it out, or train by rounds with model=mlp.",
+)
+IDLE_IF_TRAINED = {
+    "ridge": "it is for a linear regression that is solved exactly, and this model is trained by "
+    "rounds. Leave it out, or use strategy.local.weight_decay."
+}
+
 
 @dataclass(kw_only=True)
 class Baseline(Strategy):
@@ -23,6 +32,9 @@ class Baseline(Strategy):
     @property
     def exact(self) -> bool:
         return self.federation.least_squares
+
+    def idle_keys(self) -> dict[str, str]:
+        return IDLE_IF_EXACT if self.exact else IDLE_IF_TRAINED
 
     def initial_state(self) -> Arrays:
         if not self.exact:

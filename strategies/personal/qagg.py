@@ -106,6 +106,10 @@ class Qagg(Personal):
     def _learner_class(self) -> type[Learner]:
         return MixingLearner if self.mix == "models" else super()._learner_class()
 
+    def idle_keys(self) -> dict[str, str]:
+        exact = {"D": "strategy.kernel=quadratic takes no random features. Leave it out."}
+        return super().idle_keys() | (exact if self.kernel == "quadratic" else {})
+
     def propose(self, fold: int, wanted: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         proposals, settings = {}, self.proposals()
         for bandwidth in sorted({settings[number]["bandwidth"] for number in wanted}):

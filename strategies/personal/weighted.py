@@ -20,6 +20,7 @@ from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report
 from fedsim.protocol.messages import Reply, Request
 
+from .baselines import IDLE_IF_EXACT, IDLE_IF_TRAINED
 from .learners import MixingLearner, PersonalSettings, SgdLearner
 from .ridge import RidgeLearner
 
@@ -145,6 +146,12 @@ class Personal(PersonalSettings):
 
     def _learner_class(self) -> type[Learner]:
         return RidgeLearner if self.closed_form else SgdLearner
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = IDLE_IF_EXACT if self.closed_form else IDLE_IF_TRAINED
+        if len(self.learner.recipes) == 1:
+            return idle | {"folds": "these settings leave nothing to choose. Leave it out."}
+        return idle
 
     def initial_state(self) -> Arrays:
         began, targets, recipes = time.perf_counter(), self.target_ids, self.learner.recipes

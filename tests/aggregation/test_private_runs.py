@@ -74,7 +74,8 @@ def test_the_noise_that_a_run_adds(
     summary = run(
         f"data=mixture data.clients=3 rounds=6 {setting}",
         "model._target_=tests.support.modules.Inert",
-        f"privacy={mechanism} privacy.bands=3 privacy.noise_source={source} participation=cyclic",
+        f"privacy={mechanism} privacy.noise_source={source} participation=cyclic",
+        "" if mechanism == "gaussian" else "privacy.bands=3",
         "strategy.clip=0.5 strategy.momentum=0.6 strategy.weight_decay=0.1 evaluate_every=0",
         "privacy.score_share=0",
     ).summary

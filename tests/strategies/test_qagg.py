@@ -46,7 +46,8 @@ def feature_rows(strategy):
 @pytest.mark.parametrize("kernel", ["gaussian", "quadratic", "gaussian strategy.embed=x"])
 @pytest.mark.slow
 def test_the_weights_solve_the_papers_program_with_sigma_in_full(run, tmp_path, classes, kernel):
-    words = save(unequal_table(classes=classes), tmp_path), FIXED, "strategy.D=30 strategy.ridge=0"
+    keys = "strategy.D=30 " * (kernel != "quadratic") + "strategy.ridge=0" * (classes is None)
+    words = save(unequal_table(classes=classes), tmp_path), FIXED, keys
     words += (f"strategy.kernel={kernel} rounds=1",)
     strategy = connected(*words)
     phi, owners = feature_rows(strategy)

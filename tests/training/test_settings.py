@@ -83,6 +83,32 @@ def test_an_exact_solution_refuses_settings_for_training(run, setting):
         run("strategy=pooled", setting)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "strategy=qagg strategy.lr=0.01",
+        "strategy=pooled strategy.batch_size=10",
+        "strategy=local model=mlp strategy.ridge=0.5",
+        "strategy=finetune strategy.ridge=0.5",
+        "strategy=finetune strategy.folds=3",
+        "strategy=qagg strategy.kernel=quadratic strategy.D=9",
+        "strategy.components=2 strategy.max_components=3",
+        "strategy.starts=1 strategy.patience=5",
+        "strategy.start_radius=0.2 strategy.starts=3",
+        "privacy=gaussian privacy.bands=3",
+    ],
+)
+def test_a_key_that_the_run_would_not_read_is_refused(run, words):
+    key = words.split()[-1].partition("=")[0]
+    with pytest.raises(fedsim.InputError, match=f"{key} would have no effect, as"):
+        run("data=mixture data.clients=6", words)
+
+
+def test_a_comparison_may_share_a_key_that_only_some_methods_read(tmp_path):
+    words = "data=concept_shift data.clients=4 strategy=pooled,fedavg strategy.lr=0.01 rounds=2"
+    assert len(fedsim.compare([*words.split(), "seed=0", f"out={tmp_path / 'all'}"])) >= 2
+
+
 def test_a_schedule_cannot_be_stretched(run, words):
     with pytest.raises(fedsim.InputError, match="can't be extended"):
         resume(run(words, "strategy.local.schedule=cosine").folder, ["rounds=3"])
