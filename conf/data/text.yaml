@@ -34,4 +34,4 @@ data:
   encoding: null  # the encoding of a file that isn't Unicode; null takes cp1252, with a warning
   header_line: null  # the line with the columns' names, counting from 1; null detects it
   sheet: null  # the sheet of a workbook to read
-  date_format: null  # how dates are written, for split=last:COLUMN, such as %d/%m/%Y
+  date_format: null  # how dates are written, for formulas, conditions and split=last:COLUMN, such as %d/%m/%Y

@@ -1,5 +1,6 @@
 """Scales and levels that are given as public values, in place of statistics of the rows."""
 
+import re
 import shlex
 from copy import copy
 from dataclasses import replace
@@ -172,6 +173,13 @@ def read_public_file(name: str) -> dict[str, Any]:
             f"{path} needs a line for each column, as in `age: {{low: 0, high: 110}}`."
         )
     entries = written.settled(entries, dict[Name, Public])
+    for name, entry in entries.items():
+        # YAML ends a value at a comma, and takes low:18 for one word.
+        if isinstance(entry, dict) and any(re.match(r"\d|.*:", str(key)) for key in entry):
+            raise InputError(
+                f"{path} can't be read at {name}. Write numbers with no comma, and a space after "
+                "each colon, as in {low: 1.5, high: 1000}."
+            )
     if blank := [name for name, entry in entries.items() if _is_blank(entry)]:
         raise InputError(
             f"{path} is not filled in for {listed(blank, 10)}. Give a number its low and high, "

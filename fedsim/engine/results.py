@@ -1,6 +1,7 @@
 """A finished run, read back, and its predictions for new rows."""
 
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +44,10 @@ if TYPE_CHECKING:
 # In model.safetensors, beside the global model's tensors.
 PERSONAL = "personal/"
 CLIENT_NAMES = "personal_clients"
+READING_KEY = re.compile(
+    r"\bdata\.(date_format|decimal|thousands|delimiter|encoding|header_line|sheet|columns"
+    r"|na_values|categorical|as_written|missing)\b"
+)
 
 
 def predictions(
@@ -128,7 +133,21 @@ def _unknown_rows(source: Source, schema: Schema, fills: bool) -> np.ndarray:
             taken = "taken as missing" if fills else "whose rows get no prediction"
             console.warn(f"{name} has levels that training lacked, {taken}: {listed(unseen)}.")
         unknown |= (column.isna() if levels is None else ~column.isin(levels)).to_numpy()
+    if (no_offset := np.isnan(schema.extra(source.x).get("offset", 0.0))).any():
+        console.warn(f"The offset is missing in {no_offset.sum():,} rows, which get no prediction.")
+        unknown |= no_offset
     return unknown
+
+
+@contextmanager
+def _without_keys() -> Iterator[None]:
+    """A reader's advice is written for training, where its keys can be set."""
+    try:
+        yield
+    except InputError as error:
+        if READING_KEY.search(str(error)):
+            error.args = (f"{error}\npredict keeps the run's keys, so change the rows instead.",)
+        raise
 
 
 def _survival_chances(
@@ -414,10 +433,11 @@ class Run:
         columns = {name: levels is not None for name, levels in schema.columns.items()}
         data = self.config["data"]
         reader = build("data", data | {"device": device} if "device" in data else data)
-        if isinstance(path, pd.DataFrame):
-            source, index = frames.rows_to_predict(reader, path, columns)
-        else:
-            source = reader.read_new(path := Path(path).absolute(), columns)
+        with _without_keys():
+            if isinstance(path, pd.DataFrame):
+                source, index = frames.rows_to_predict(reader, path, columns)
+            else:
+                source = reader.read_new(path := Path(path).absolute(), columns)
         model, tensors = self._model(tensors, notes, device)
         table = predictions(source, response, tensors, self.config, model)
         if self._folder.result("baseline.csv").is_file():

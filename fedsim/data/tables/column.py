@@ -102,8 +102,12 @@ def _are_far_larger(wholes: list[str], pointed: list[str]) -> bool:
 
 Kind = Literal["auto", "numbers", "categories", "as_written"]
 
-SPREADSHEET_ERROR = re.compile(r"#(DIV/0|VALUE|REF|NUM|NULL|UNCALCULATED)!|#NAME\?|#{4,}")
-DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?")
+# In any language, such as #VALUE!, #¡DIV/0! and #NOM?; and translations of #N/A.
+SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[A-ZÀ-Þ\u0410-\u042f/0.]{3,}[!?]|#(NV|N/[BD])|#{4,}")
+DATE = re.compile(
+    r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?"
+    r"|(?i:\d\d?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(\d\d){1,2}([ :].*)?)"
+)
 INITIALS = re.compile("(?!YES$)[A-Z]{2,5}")
 OPEN_ENDED, MOST_BANDS = re.compile(r"\d+\+"), 6  # as in the levels 0, 1, 2 and 3+
 BOOLEANS = {"true": "True", "false": "False"}
@@ -234,11 +238,16 @@ class Column:
         shown = Counter(marks_shown(texts.values()))
         mark = sheet.decimal if sheet.decimal in shown or not shown else None
         mark = mark or max(shown, key=shown.__getitem__, default=None)
-        is_unsettled = mark is None and not self.declared_categorical
+        comma_mark = mark
+        # A workbook's true numbers have points in any locale, and so say nothing of its texts.
+        if sheet.is_workbook and mark not in marks_shown(t for t in texts.values() if "," in t):
+            comma_mark = sheet.text_decimal
         numbers = np.full(len(values) + 1, np.nan)  # the last is for code -1
         words = np.full(len(values) + 1, -1, dtype=np.int32)
         for index, value in enumerate(values):
             text = texts.get(index)
+            own_mark = comma_mark if text and "," in text else mark
+            is_unsettled = own_mark is None and not self.declared_categorical
             if text is None:
                 numbers[index] = value
             elif self._is_absent(text):
@@ -251,7 +260,7 @@ class Column:
                     f"{text} could have a decimal mark or a thousands separator. "
                     "Set data.decimal or data.thousands to comma or point.",
                 )
-            elif (number := to_number(text, mark or ".")) is not None:
+            elif (number := to_number(text, own_mark or ".")) is not None:
                 numbers[index] = number
             else:
                 words[index] = self._vocabulary.setdefault(text, len(self._vocabulary))
@@ -276,7 +285,7 @@ class Column:
         others = [level(value) for value in values if level(value) not in codes]
         anywhere = {each for code in codes for each in self.levels_for(code)}
         rows = []
-        for own, part in zip(self._labels, self._by_sheet(levels.codes), strict=True):
+        for own, part in zip(self._labels, self.by_file(levels.codes), strict=True):
             foreign = anywhere - {level(own.get(code, code)) for code in codes} - set(others)
             rows.append(np.append(levels.categories.isin(foreign), False)[part])
         if (found := np.concatenate(rows)).any():
@@ -287,10 +296,27 @@ class Column:
                     break
         return found
 
+    def unshared_warnings(self, levels: pd.Categorical, rows: np.ndarray, value: str) -> list[str]:
+        """Of a file that shares no level with those that have the `rows` with that value."""
+        if len(self._sheets) == 1 or not rows.any():
+            return []
+        owns = [set(np.unique(codes[codes >= 0])) for codes in self.by_file(levels.codes)]
+        found = zip(owns, self.by_file(rows), strict=True)
+        usual = set().union(*(own for own, part in found if part.any()))
+        for sheet, own in zip(self._sheets, owns, strict=True):
+            # One level may describe the site, and ids or free text are never shared.
+            if 1 < len(own) <= MOST_BANDS and own.isdisjoint(usual):
+                return [
+                    f"A condition looks for {value!r} in {self.name}, but {sheet.file} has only "
+                    f"{listed(map(repr, levels.categories[sorted(own)]))}. If they mean the same "
+                    "as other files' levels, spell them alike."
+                ]
+        return []
+
     def _is_code(self, text: str) -> bool:
         return self.is_labelled and any(text in own for own in self._labels)
 
-    def _by_sheet(self, rows: np.ndarray) -> list[np.ndarray]:
+    def by_file(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, np.cumsum(row_counts(self._sheets))[:-1])
 
     def _warn(self, warnings: list[str]) -> None:
@@ -368,6 +394,12 @@ class Column:
         self._refuse_infinity()
         return self._numbers
 
+    def truth_values(self) -> np.ndarray:
+        """True and False as 1 and 0, which is how other files may have them."""
+        self._refuse_infinity()
+        words = np.array([*(word == "True" for word in self.words), np.nan])
+        return np.where(self._codes < 0, self._numbers, words[self._codes])
+
     def categories(self, limited: bool = True) -> pd.Categorical:
         self._refuse_spreadsheet_errors()
         self._refuse_infinity()
@@ -400,7 +432,7 @@ class Column:
         kinds = {
             (bool((codes >= 0).any()), not np.isnan(numbers).all()): sheet.file
             for sheet, codes, numbers in zip(
-                self._sheets, *map(self._by_sheet, (self._codes, self._numbers)), strict=True
+                self._sheets, *map(self.by_file, (self._codes, self._numbers)), strict=True
             )
         }
         if (words := kinds.get((True, False))) and (numbers := kinds.get((False, True))):

@@ -26,6 +26,7 @@ from fedsim.data.tables.sheet import Layout, OpenTable, Sheet, is_blank
 DELIMITERS = ["\t", ";", "|", ",", " "]
 SAMPLE_RECORDS = 100
 SAMPLE_CELLS = 200_000
+QUOTED_COMMA = re.compile(rb'"[-+]?[\d.]+,\d+"')
 
 
 class Record(NamedTuple):
@@ -97,7 +98,8 @@ def detect(file: str, data: bytes, layout: Layout) -> Dialect:
     columns = {p: {tidy(r.cells[p]) for r in reading.body if p < len(r.cells)} for p in valued}
     shown = {position: marks_shown(texts) for position, texts in columns.items()}
     marks = set(itertools.chain(*shown.values()))
-    is_usual = layout.usual_decimal == "." or reading.delimiter != "," or b'"' in data
+    # Between commas, only a number in quotes can have a decimal comma.
+    is_usual = layout.usual_decimal != "," or reading.delimiter != "," or QUOTED_COMMA.search(data)
     usual = layout.usual_decimal if is_usual else None
     decimal = layout.decimal or (marks.pop() if len(marks) == 1 else usual)
     pointed = [position for position, texts in columns.items() if any(map(is_ambiguous, texts))]

@@ -24,6 +24,10 @@ from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
 SHORT_YEAR_FORMATS = [
     s.join(order) for s in "/.-" for order in (["%d", "%m", "%y"], ["%m", "%d", "%y"])
 ]
+DAY_FORMATS = [*SHORT_YEAR_FORMATS, "%d-%b-%y", "%d%b%Y", "%d%b%y"]
+TIME_FORMATS = [" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", ":%H:%M:%S"]  # the last: SAS
+ALL_DIGITS = re.compile("(%[dmyY]){3}")
+ZONE = r":\d\d(?:\.\d+)? ?([+-]\d\d):?(\d\d)?$"
 DAY = 86_400  # seconds
 
 
@@ -41,49 +45,89 @@ def read_days(column: Column, date_format: str | None) -> np.ndarray:
     """Since 1970, with NaN for a missing cell."""
     if column.is_missing.all():
         return np.full(len(column.is_missing), np.nan)
-    seconds, form = _dates(column, date_format, np.asarray)
-    if "%y" in form and (later := seconds > pd.Timestamp.now("UTC").timestamp()).any():
+    seconds, is_short = _dates(column, date_format, np.asarray)
+    if (later := is_short & (seconds > pd.Timestamp.now("UTC").timestamp())).any():
         raise column.error(later, "the year's century is unclear. Write years with four digits.")
     return seconds / DAY
 
 
+def read_calendar_days(column: Column, date_format: str | None) -> np.ndarray:
+    """Any hour is on the day that its own time zone gives it."""
+    dates = column.categories(limited=False)
+    zones = dates.categories.str.extract(ZONE).astype(np.float64).fillna(0).to_numpy()
+    ahead = zones[:, 0] / 24 + np.copysign(zones[:, 1], zones[:, 0]) / 1440
+    days = read_days(column, date_format) + np.append(ahead, 0)[dates.codes]
+    return np.floor(days.round(9))
+
+
 def has_dates(column: Column, date_format: str | None) -> bool:
-    """Whether its words look like dates, or its numbers like 20241231."""
+    """Whether its words look like dates, or its numbers like 20241231 or as `date_format` says."""
     if column.words:
         first = column.words[:20]
         return bool(date_format) or any(DATE.fullmatch(w) or _guesses(w) for w in first)
     values = column.numbers()[~column.is_missing]
-    if not len(values) or values.min() < 1900_00_00 or values.max() > 2100_00_00:
+    if not len(values):
         return False
-    return not np.isnan(_seconds(column.categories(limited=False).categories, "%Y%m%d")).any()
+    forms = ["%Y%m%d"] if values.min() >= 1900_00_00 and values.max() <= 2100_00_00 else []
+    forms += [date_format] if date_format and ALL_DIGITS.fullmatch(date_format) else []
+    return any(
+        not np.isnan(_seconds(column.categories(limited=False).categories, form)).any()
+        for form in forms
+    )
 
 
 def _dates(
     column: Column, date_format: str | None, meaning: Callable[[np.ndarray], np.ndarray]
-) -> tuple[np.ndarray, str]:
-    """As seconds, with their form. All forms that fit must give the same `meaning`."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """As seconds, and whether each year has just two digits.
+
+    All forms that fit must give the same `meaning`. Files may differ in their form, but the rows
+    of one may not: that is how a spreadsheet leaves the dates whose day it took for the month.
+    """
     dates = column.categories(limited=False)
-    texts = dates.categories
-    readings = {f: _seconds(texts, f) for f in ([date_format] if date_format else _forms(texts))}
-    complete = {form: each for form, each in readings.items() if not np.isnan(each).any()}
-    if not complete:
-        unread = np.isnan(min(readings.values(), key=lambda seconds: np.isnan(seconds).sum()))
-        unread = dates.isin(texts[unread])
-        raise column.error(
-            unread,
-            f"{dates[np.argmax(unread)]!r} can't be read as a date. Write dates as 2024-12-31, "
-            "or give their form, such as data.date_format=%d/%m/%Y.",
+    parts = [(dates, _readings(dates.categories, date_format))]
+    if len(files := column.by_file(dates.codes)) > 1 and not _complete(parts[0][1]):
+        each = (pd.Categorical.from_codes(codes, dtype=dates.dtype) for codes in files)
+        own = (part.remove_unused_categories() for part in each)
+        parts = [(part, _readings(part.categories, date_format)) for part in own]
+        meaning = np.asarray  # the order within a file says nothing of that between files
+    seconds, is_short = list[np.ndarray](), list[np.ndarray]()
+
+    def refuse(part: pd.Categorical, wrong: np.ndarray, problem: str) -> InputError:
+        rows = part.isin(part.categories[wrong])
+        return column.error(
+            np.r_[np.zeros(sum(map(len, seconds)), bool), rows],
+            f"{part[np.argmax(rows)]!r} {problem}. Write dates as 2024-12-31, or give their form, "
+            "such as data.date_format=%d/%m/%Y.",
         )
-    form, seconds = next(iter(complete.items()))
-    for other in complete.values():
-        if not np.array_equal(meaning(other), meaning(seconds)):
-            differs = dates.isin(texts[other != seconds])
-            raise column.error(
-                differs,
-                f"{dates[np.argmax(differs)]!r} could have the day or the month first. "
-                "Give the form, such as data.date_format=%d/%m/%Y.",
-            )
-    return np.append(seconds, np.nan)[dates.codes], form
+
+    for part, readings in parts:
+        if not (complete := _complete(readings)):
+            unread = min(map(np.isnan, readings.values()), key=np.sum)
+            form = f" of the form {date_format}" if date_format else ""
+            raise refuse(part, unread, f"can't be read as a date{form}")
+        form, first = next(iter(complete.items()))
+        for other in complete.values():
+            if not np.array_equal(meaning(other), meaning(first)):
+                raise refuse(part, other != first, "could have the day or the month first")
+        seconds.append(np.append(first, np.nan)[part.codes])
+        is_short.append(np.full(len(part), "%y" in form))
+    return np.concatenate(seconds), np.concatenate(is_short)
+
+
+def _readings(texts: pd.Index, date_format: str | None) -> dict[str, np.ndarray]:
+    """By form. Dates that aren't in `date_format` may be in one that leaves no doubt."""
+    if texts.empty:
+        return {"": np.empty(0)}
+    given = {date_format: _seconds(texts, date_format)} if date_format else {}
+    if _complete(given):
+        return given
+    forms = (f for f in _forms(texts) if not given or "%m" not in f or f.startswith("%Y"))
+    return given | {form: _seconds(texts, form) for form in forms}
+
+
+def _complete(readings: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {form: each for form, each in readings.items() if not np.isnan(each).any()}
 
 
 def _guesses(text: str) -> list[str]:
@@ -96,10 +140,17 @@ def _guesses(text: str) -> list[str]:
 
 def _forms(texts: pd.Index) -> list[str]:
     usual = _guesses(texts[0]) + _guesses(texts[-1])
-    return list(dict.fromkeys(["ISO8601", *usual, *SHORT_YEAR_FORMATS, "%d-%b-%y", "%d%b%Y"]))
+    others = DAY_FORMATS
+    if ":" in texts[0] and not re.match(r"\d{4}", texts[0]):
+        days = [*others, *(form.replace("%y", "%Y") for form in others)]
+        timed = (day + time for day in days for time in TIME_FORMATS)
+        others = [form for form in timed if not np.isnan(_seconds(texts[:1], form)).any()]
+    return list(dict.fromkeys(["ISO8601", *usual, *others]))
 
 
 def _seconds(texts: pd.Index, form: str) -> np.ndarray:
+    if ALL_DIGITS.fullmatch(form):  # as a number, 01022020 has lost its zero
+        texts = texts.str.zfill(8 if "%Y" in form else 6)
     try:
         dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
     except ValueError as error:
@@ -132,6 +183,8 @@ class Derived:
         self._read, self._in_days = cache(read), in_days
         self._date_format, self._whole = date_format, whole
         self._used: list[Column] = []  # by the variable at hand
+        # By column: its cells, and whether they have each level that a condition names.
+        self._sought: dict[str, tuple[pd.Categorical, dict[str, bool]]] = {}
         self.warnings: list[str] = []
 
     def features(
@@ -205,7 +258,7 @@ class Derived:
     def numbers(self, name: str, is_summed: bool) -> np.ndarray:
         column = self._column(name, "numbers")
         if column.words and set(column.words) <= set(CONDITION_LEVELS):
-            return self.equal(name, "True")
+            return column.truth_values()
         if column.words and has_dates(column, None):
             raise column.error_at_word(column.words[0], f"is a date. {BETWEEN_DATES}")
         if is_summed and self._whole and not column.words and has_dates(column, None):
@@ -219,7 +272,19 @@ class Derived:
         if self._whole and not matches.any() and level not in CONDITION_LEVELS:
             raise refusal(f"{name} has no level {level}. It has {listed(values.categories, 20)}.")
         self._warn(case_warnings({name: values}))
+        if self._whole:
+            self._warn(column.unshared_warnings(values, matches, level))
+        self._sought.setdefault(name, (values, {}))[1][level] = bool(matches.any())
         return np.where(column.is_missing, np.nan, matches)
+
+    def unmet_warnings(self) -> list[str]:
+        """For rows to predict, where another spelling of a level would just fail its condition."""
+        return [
+            f"data.formula looks for {listed(map(repr, levels))} in {name}, which has only "
+            f"{listed(map(repr, values.categories))}. If they mean the same, spell them alike."
+            for name, (values, levels) in self._sought.items()
+            if len(values.categories) and not any(levels.values())
+        ]
 
     def days(self, first: str, second: str) -> list[np.ndarray] | None:
         columns = [self._column(name, "numbers") for name in (first, second)]
@@ -231,10 +296,10 @@ class Derived:
     def dates(self, name: str) -> np.ndarray:
         column = self._column(name, "numbers")
         if is_among(name, self._in_days):
-            return column.numbers()
+            return np.floor(column.numbers())
         if not (column.is_missing.all() or has_dates(column, self._date_format)):
             raise refusal(f"it compares {name} with a date, but that column holds no dates.")
-        return np.floor(read_days(column, self._date_format))  # any hour is on its day
+        return read_calendar_days(column, self._date_format)
 
     def missing(self, name: str) -> np.ndarray:
         return self._column(name, "auto").is_missing

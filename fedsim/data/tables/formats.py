@@ -253,7 +253,9 @@ def _open_workbook(path: Path, data: bytes) -> OpenTable:
     def read(layout: Layout) -> Sheet:
         with _parsing_workbook(path):
             table, durations = as_text(_choose_sheet(path, values, layout))
-        return replace(table(replace(layout, delimiter=",", decimal=".")), durations=durations)
+        sheet = table(replace(layout, delimiter=",", decimal="."))
+        mark = layout.decimal or layout.usual_decimal
+        return replace(sheet, durations=durations, is_workbook=True, text_decimal=mark)
 
     return read
 

@@ -1,6 +1,6 @@
 """Tables: one file with a client column, or a file a client."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -223,7 +223,8 @@ class TableReader(TableColumns):
         else:
             sheets, warnings = [_sheet(path, layout)], []
         origin = path if isinstance(path, Path) else Path(FRAME)
-        warnings += self._check_form(origin, [sheet.without_empty_rows() for sheet in sheets])
+        filled = [sheet.without_empty_rows() for sheet in sheets]
+        warnings += self._check_form(origin, filled, needed)
         client = None
         if self.client and any(sheet.has(self.client) for sheet in sheets):
             for sheet in sheets:
@@ -245,8 +246,9 @@ class TableReader(TableColumns):
         if formula:
             made = self._derived(sheets, whole=False)
             x = made.features(formula, x, client, is_training=False)
-            refuse_missing_extra(x)
-            warnings += made.warnings
+            if self.missing != "drop":
+                refuse_missing_extra(x)
+            warnings += made.warnings + made.unmet_warnings()
         warnings += case_warnings(x | ({self.client: client} if self.client else {}))
         return Source(
             x=_frame(x, sum(sizes)),
@@ -312,12 +314,12 @@ class TableReader(TableColumns):
 
         return Derived(read, self.date_format, whole, self.in_days)
 
-    def _check_form(self, path: Path, sheets: list[Sheet]) -> list[str]:
+    def _check_form(self, path: Path, sheets: list[Sheet], known: Sequence[str] = ()) -> list[str]:
         """What holds for rows to predict as for training rows. Gives the warnings."""
         rows = sum(row_counts(sheets))
         limits.check_size(path, rows, "rows", limits.ROWS, "Take a sample.")
         for sheet in sheets:
-            refuse_totals(sheet, self.client)
+            refuse_totals(sheet, self.client, known)
         return [warning for sheet in sheets for warning in sheet.warnings]
 
     def _layout(self, expected: list[str]) -> Layout:

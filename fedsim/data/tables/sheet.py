@@ -13,7 +13,15 @@ import pandas as pd
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data import limits
-from fedsim.data.spelling import is_number, loose_key, name_key, natural_categories, spell, tidy
+from fedsim.data.spelling import (
+    is_among,
+    is_number,
+    loose_key,
+    name_key,
+    natural_categories,
+    spell,
+    tidy,
+)
 
 NUMERIC = "fiub"  # NumPy's kinds
 
@@ -62,6 +70,8 @@ class Sheet:
     cells: pd.DataFrame  # columns and rows go by their position in the file
     place: Callable[[int], str]  # where a row is, such as "line 12"; may be slow
     decimal: str | None = None
+    is_workbook: bool = False
+    text_decimal: str | None = None  # that a key gives to a workbook's cells of text
     points_in_doubt: bool = False  # whether 1.234 is as unclear here as 1,234 is anywhere
     may_group: bool = False  # whether files of this form often have points between thousands
     # The columns whose points may be between thousands, and their text if the cells lost it.
@@ -320,6 +330,7 @@ Values = dict[str, np.ndarray | pd.Categorical]
 TOTAL = re.compile(
     r"((grand |sub-?)?total[se]?|totaal|sum|summe|(ins)?gesamt)( ?\(.*\))? ?:?", re.I
 )
+AVERAGE = re.compile(r"average|mean|mittelwert|durchschnitt|moyenne|promedio|gemiddelde", re.I)
 
 
 def refuse_overlap(roles: list[tuple[str, str]]) -> None:
@@ -332,16 +343,21 @@ def refuse_overlap(roles: list[tuple[str, str]]) -> None:
         seen[name_key(name)] = key
 
 
-def refuse_totals(sheet: Sheet, client: str | None) -> None:
-    """A spreadsheet's last row may sum up the others, and would pass for a client."""
+def refuse_totals(sheet: Sheet, client: str | None, known: Collection[str] = ()) -> None:
+    """A spreadsheet's last row may sum up the others, and would pass for a client.
+
+    A model judges the cells of its `known` columns, where Total may be a level.
+    """
     if (last := len(sheet.cells) - 1) < 0:
         return
     for position, name in enumerate(sheet.names):
-        if position >= 3 and not (client and name_key(name) == name_key(client)):
+        is_client = client is not None and name_key(name) == name_key(client)
+        if not is_client and (position >= 3 or is_among(name, known)):
             continue
         cells = sheet.cells[position]
         label = spell(cells.iloc[last])
-        if TOTAL.fullmatch(label) and (cells == cells.iloc[last]).sum() == 1:
+        is_summary = TOTAL.fullmatch(label) or (is_client and AVERAGE.fullmatch(label))
+        if is_summary and (cells == cells.iloc[last]).sum() == 1:
             problem = f"{label!r} looks like a summary of the rows above. Remove or rename it."
             raise sheet.error(last, name or str(position + 1), problem)
 
