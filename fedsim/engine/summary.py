@@ -401,7 +401,8 @@ def _coefficients(
 def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
     warnings = []
     if count := loop.progress.non_finite:
-        warnings.append(f"{count:,} client updates were not finite, and were left out.")
+        fix = " Lower strategy.lr." if loop.federation.attackers is None else ""
+        warnings.append(f"{count:,} client updates were not finite, and were left out.{fix}")
     if count := loop.progress.malformed:
         warnings.append(f"{count:,} replies were malformed, and were left out.")
     if count := loop.progress.unanswered:

@@ -116,8 +116,11 @@ def refuse_idle_keys(config: Config) -> None:
     file = BUILT_IN / "strategy" / f"{config.strategy_name}.yaml"
     if not (is_built_in(config.strategy) and is_built_in(config.make_client()) and file.is_file()):
         return
+    idle, everyone = config.strategy.idle_keys(), config.strategy.federation.units
+    if "participation" in idle and config.participation.size(everyone) < everyone:
+        raise InputError(f"participation would have no effect, as {idle['participation']}")
     block, usual = config.tree["strategy"], keys_of(file)
-    for key, reason in config.strategy.idle_keys().items():
+    for key, reason in idle.items():
         if key in usual and key in block and block[key] != yaml.safe_load(usual[key].default):
             raise InputError(f"strategy.{key} would have no effect, as {reason}")
 

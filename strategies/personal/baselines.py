@@ -19,6 +19,7 @@ IDLE_IF_EXACT = dict.fromkeys(
     ("lr", "epochs", "batch_size", "shuffle", "warm_share"),
     "this linear regression is solved exactly. Leave it out, or train by rounds with model=mlp.",
 )
+IDLE_IF_ALL_AT_ONCE = {"participation": "this baseline takes all the rows at once. Leave it out."}
 IDLE_IF_TRAINED = {
     "ridge": "it is for a linear regression that is solved exactly, and this model is trained by "
     "rounds. Leave it out, or use strategy.local.weight_decay."
@@ -34,7 +35,7 @@ class Baseline(Strategy):
         return self.federation.least_squares
 
     def idle_keys(self) -> dict[str, str]:
-        return IDLE_IF_EXACT if self.exact else IDLE_IF_TRAINED
+        return IDLE_IF_EXACT | IDLE_IF_ALL_AT_ONCE if self.exact else IDLE_IF_TRAINED
 
     def initial_state(self) -> Arrays:
         if not self.exact:
@@ -102,6 +103,9 @@ class Pooled(Baseline):
 
     def cohort(self, round_: int) -> np.ndarray:
         return np.arange(self.federation.population)
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | IDLE_IF_ALL_AT_ONCE
 
     def check(self) -> None:
         if self.federation.participation.dropout:

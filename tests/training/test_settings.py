@@ -104,6 +104,12 @@ def test_a_key_that_the_run_would_not_read_is_refused(run, words):
         run("data=mixture data.clients=6", words)
 
 
+@pytest.mark.parametrize("method", ["local", "pooled", "pooled model=mlp"])
+def test_a_baseline_that_takes_all_rows_refuses_sampling(run, method):
+    with pytest.raises(fedsim.InputError, match="participation would have no effect, as"):
+        run(f"data=mixture data.clients=20 strategy={method} participation=uniform")
+
+
 def test_a_comparison_may_share_a_key_that_only_some_methods_read(tmp_path):
     words = "data=concept_shift data.clients=4 strategy=pooled,fedavg strategy.lr=0.01 rounds=2"
     assert len(fedsim.compare([*words.split(), "seed=0", f"out={tmp_path / 'all'}"])) >= 2
