@@ -25,4 +25,5 @@ strategy:
 compare:
   method: [independent, bisr]
   independent:privacy: gaussian
+  independent:privacy.bands: 1
   seed: 0

@@ -11,7 +11,7 @@ data:
 strategy:
   lr: 0.003
 compare:
-  privacy.bands: 4
+  bisr:privacy.bands: 4
   privacy.memory_mb: 4096  # three vectors of 109 million 8-byte numbers
   independent:strategy.lr: &rates [0.0003, 0.001, 0.003, 0.01, 0.03]
   bisr:strategy.lr: *rates
