@@ -75,7 +75,9 @@ class TestOnACluster:
             if number == 6 and not places:
                 where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
                 places.extend(ray.get([actor.__ray_call__.remote(where) for actor in actors]))
-                ray.kill(actors[1])
+                doomed = psutil.Process(pids[1])
+                ray.kill(actors[1])  # returns at once, and the actor might still answer a round
+                wait_for(lambda: not alive(doomed))
 
         checkpoint_until(monkeypatch, 2)
         before_each_round(monkeypatch, fatal)
