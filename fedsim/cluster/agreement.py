@@ -23,11 +23,11 @@ from fedsim.data.statistics import Description, pool_moments
 from fedsim.method.federation import Census
 from fedsim.method.strategy import Strategy
 from fedsim.participation import All
+from fedsim.site.allowed import describes
 from fedsim.site.charter import FEWEST_SITES
 from fedsim.site.comparison import COMPARE, MATCH
 from fedsim.site.data import COLUMN, TARGET, settled_kinds
 from fedsim.site.run import versions
-from fedsim.site.settings import describes
 
 # -- The columns and the clients.
 

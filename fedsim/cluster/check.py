@@ -16,6 +16,7 @@ from fedsim.config.config import Config
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.reader import TableReader
 from fedsim.site import published, terms
+from fedsim.site.allowed import config_at
 from fedsim.site.charter import FEWEST_SITES, unpinned
 from fedsim.site.data import SiteData
 from fedsim.site.gate import small_cells
@@ -120,10 +121,10 @@ def _config(site: Site, tree: dict[str, Any]) -> tuple[Config, bool]:
     asked = tree["data"]
     named = site.data.get("target") or site.data.get("formula") or asked.get("formula")
     if named or asked.get("target") != "???":
-        return site.config(tree), False
+        return config_at(site, tree), False
 
     def with_target(name: str) -> Config:
-        return site.config(tree | {"data": asked | {"target": name}})
+        return config_at(site, tree | {"data": asked | {"target": name}})
 
     if site.publishes:
         raise InputError("Add data.target=NAME or a formula to the command.")

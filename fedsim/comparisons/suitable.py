@@ -15,7 +15,7 @@ from fedsim.config.overrides import Settings, as_words
 from fedsim.engine.connecting import connect
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Strategy
-from fedsim.site.settings import TRY_GLM
+from fedsim.site.allowed import TRY_GLM
 
 
 def with_suitable_methods(design: Design) -> Design:

@@ -22,7 +22,8 @@ from fedsim.cluster.agreement import (
     take_census,
 )
 from fedsim.cluster.analyst import Analyst, Link
-from fedsim.cluster.grid import Introductions, SiteGrid, reaching, recall_introductions, run_of
+from fedsim.cluster.exchange import reaching
+from fedsim.cluster.grid import Introductions, SiteGrid, recall_introductions, run_of
 from fedsim.cluster.rehearsal import throw_away
 from fedsim.config.config import Config, Runtime
 from fedsim.data.partition import Auto, Natural
@@ -32,8 +33,8 @@ from fedsim.data.statistics import Description
 from fedsim.data.tables import level_order
 from fedsim.method.federation import Census
 from fedsim.runtimes.local import findings, simulated_data
+from fedsim.site.allowed import PATHS, describes
 from fedsim.site.charter import FEWEST_SITES
-from fedsim.site.settings import PATHS, describes
 
 Reached = tuple[Link, list[str], Callable[[], None]]  # as `throw_away` gives it
 

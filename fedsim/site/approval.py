@@ -21,9 +21,10 @@ from fedsim.data.spelling import name_key
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.protocol.messages import BEGIN
 from fedsim.site import record, terms
+from fedsim.site.allowed import config_at, is_among
 from fedsim.site.data import SiteData
 from fedsim.site.published import Published
-from fedsim.site.settings import Site, check_method_names, is_among
+from fedsim.site.settings import Site, check_method_names
 
 FOLDER = "approvals"  # in a site's folder
 DIGITS = 16  # of a request's hash, which the operator types
@@ -50,7 +51,7 @@ class Request:
     ) -> "Request":
         tree, masked = json.loads(opening["config"]), bool(opening.get("secure"))
         site = site.for_run(tree)
-        config = site.config(tree | {"init": None})
+        config = config_at(site, tree | {"init": None})
         asked = {"analyst": analyst} | terms.terms_of(config, masked)
         warnings = terms.exposure(site, config, masked)
         try:
@@ -85,7 +86,7 @@ class Approvals:
             return False
         if study["columns"] is None:
             return True
-        data: Any = self._site.for_run(tree).config(tree | {"init": None}).data
+        data: Any = config_at(self._site.for_run(tree), tree | {"init": None}).data
         used = [
             data.target,
             *(self._site.vocabulary.names if data.features is None else data.features),

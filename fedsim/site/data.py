@@ -25,11 +25,12 @@ from fedsim.data.tables import cohort
 from fedsim.data.tables.reader import Csv, TableReader
 from fedsim.data.tables.sheet import ROW_OF_FILE, MissingColumn
 from fedsim.data.tables.target import FEW_VALUES
-from fedsim.site.cells import RowsRefusal, are_few, as_categories
+from fedsim.site.allowed import names_rare_value, refuse_filter
 from fedsim.site.gate import Asked, Sums
 from fedsim.site.published import Published
 from fedsim.site.rules import Disclosure
-from fedsim.site.settings import Site, names_rare_value, refuse_filter
+from fedsim.site.settings import Site
+from fedsim.site.table.cells import RowsRefusal, are_few, as_categories
 
 # -- Whether a column holds numbers or categories, where one site's rows can't tell.
 #

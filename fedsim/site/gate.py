@@ -24,10 +24,10 @@ from fedsim.data.formula.design import BALANCED, EXTRA, check_size
 from fedsim.data.source import Source
 from fedsim.data.tables.settings import NO_TARGET, TableSettings
 from fedsim.method.declaration import Declaration
-from fedsim.site import cells
-from fedsim.site.cells import RowsRefusal
-from fedsim.site.columns import Vocabulary
 from fedsim.site.published import Published
+from fedsim.site.table import cells
+from fedsim.site.table.cells import RowsRefusal
+from fedsim.site.table.columns import Vocabulary
 from fedsim.stats.curves import intervals
 
 FOLDER = "published"  # in a site's folder

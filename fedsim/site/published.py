@@ -12,10 +12,10 @@ from fedsim.data.spelling import name_key, spell, tidy, to_number
 from fedsim.data.tables import column as cell_column
 from fedsim.data.tables.derived import has_dates, read_days
 from fedsim.data.tables.reader import Cells
-from fedsim.site import blanking, cells
-from fedsim.site.cells import Column as Values
-from fedsim.site.columns import Column
 from fedsim.site.settings import Site
+from fedsim.site.table import blanking, cells
+from fedsim.site.table.cells import Column as Values
+from fedsim.site.table.columns import Column
 
 MOST_CELLS = 5 * 10**7
 

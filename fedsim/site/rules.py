@@ -27,8 +27,9 @@ from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import SCALES, SCORES, TRAIN, UPDATE
 from fedsim.protocol.messages import ALL_COARSE, INFLUENCE, SCORE, Reply, Request
 from fedsim.protocol.state import Cohort
-from fedsim.site import cells
-from fedsim.site.settings import Site, describes, may_weigh_rows
+from fedsim.site.allowed import describes, may_weigh_rows
+from fedsim.site.settings import Site
+from fedsim.site.table import cells
 from fedsim.training.settings import check_batch_size
 
 ROWS_PER_COEFFICIENT = 3  # as in DataSHIELD

@@ -1,8 +1,7 @@
-"""One run at one site: the steps that set it up, the requests that it answers, what it keeps."""
+"""One run at one site: the steps that set it up, and the requests that it answers."""
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -16,7 +15,6 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedsim.aggregation.door import Stage
 from fedsim.aggregation.private import Protection
 from fedsim.base import console, files
-from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, RunError
 from fedsim.config.overrides import EDITION
 from fedsim.data.formula.design import is_extra
@@ -25,7 +23,7 @@ from fedsim.data.statistics import Description, without_extremes
 from fedsim.data.tables import cohort
 from fedsim.data.tables.settings import TableSettings, steps_of
 from fedsim.method.client import Client
-from fedsim.privacy.mechanism import KEY_FILE, Mechanism, Spend
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Plan
 from fedsim.privacy.settings import SCALES, SCORES
 from fedsim.protocol.messages import (
@@ -43,12 +41,13 @@ from fedsim.protocol.messages import (
     pack_reply,
     to_json_array,
 )
-from fedsim.protocol.state import Cohort, DiskStates
+from fedsim.protocol.state import Cohort
+from fedsim.site.allowed import config_at, describes
 from fedsim.site.budget import LEDGER, Ledger
-from fedsim.site.cells import RowsRefusal
 from fedsim.site.comparison import COMPARE, MATCH, SiteComparison
 from fedsim.site.data import NoRows, SiteData, without_small_parts
 from fedsim.site.gate import Asked, Cell, Gate, Summed, small_cells
+from fedsim.site.lasting import RUN_ID, LastingSpend, LastingStates, OwnResults, read_terms
 from fedsim.site.published import Published, publish
 from fedsim.site.rules import (
     ROWS_REFUSED,
@@ -58,93 +57,17 @@ from fedsim.site.rules import (
     parts_read,
     sends_unallowed_rows,
 )
-from fedsim.site.settings import Site, describes
+from fedsim.site.settings import Site
+from fedsim.site.table.cells import RowsRefusal
 
 RESUMABLE_KEYS = ("rounds", "evaluate_every", "device", "workdir")  # a resume may change them
-RUN_ID = re.compile("[0-9a-f]{32}")
 MASKED_ONLY = (
     "It sends only masked sums, which takes runtime.secure=true and all the charter's sites, of "
     "which there must be three or more. Its operator can allow others with `secure: false` in "
     "site.yaml."
 )
 SUMMED: tuple[Summed, ...] = ("rows", "target", "columns", "terms")
-INITIAL = -1  # as the name of a state
 FINISH = "site.finish"  # the phase that says that a release has its results
-
-
-class OwnResults:
-    """A site's `NodeData.keep`: results that may not leave, as files that its operator can read."""
-
-    def __init__(self, folder: Path, names: pd.Index) -> None:
-        self._folder, self._names = folder, names
-
-    def __call__(self, file: str, index: np.ndarray, table: pd.DataFrame) -> None:
-        named = table.copy()
-        named.insert(0, "client", self._names[index])
-        files.write_text(self._folder / file, files.to_csv(named))
-        console.say(f"Its clients' own results stay here, in {self._folder / file}")
-
-
-class LastingStates(DiskStates):
-    """On disk, so that a restart or a lost reply changes nothing.
-
-    A state is named by the request that made it. Each request names the one to start from.
-    """
-
-    slots_each = 2
-
-    def __init__(self, initial: Arrays, clients: int, folder: Path) -> None:
-        super().__init__(initial, clients, folder)
-        self._path, self._name = folder / "slots.safetensors", INITIAL
-        self._checked = False
-        files.remove_leftovers(folder)
-        if self._path.exists():
-            arrays, notes = files.read_arrays(self._path)
-            self._pending = [(arrays["pending_clients"], arrays["pending_slots"])]
-            self._check_length(np.r_[arrays["slots"], arrays["pending_slots"]])
-            self._current, self._name = arrays["slots"], notes["accepted"]
-            self._pending_request = notes["pending"]
-            self._sums = arrays.get("checksums", self._sums)
-
-    def begin(self, request: int, accepted: int) -> None:
-        if self._pending and accepted == self._pending_request:
-            self._name = accepted
-        elif accepted != self._name:
-            raise RunError(
-                "It lacks the clients' state that the run has reached. Its `runs` folder, or the "
-                "run's checkpoint, was lost or put back to an older copy. Start a new run."
-            )
-        super().begin(request, accepted)
-        # Only now is it known which state counts. A crash may have half overwritten the other.
-        if not self._checked:
-            self._check_sums(self._current)
-            self._checked = True
-
-    def save(self) -> None:
-        """Before a reply leaves."""
-        if self.changed:
-            self._sync()
-            clients, slots = map(np.concatenate, zip(*self._pending, strict=True))
-            arrays = {"slots": self._current, "pending_clients": clients, "pending_slots": slots}
-            self._fill_sums(np.r_[self._current, slots])
-            arrays["checksums"] = self._sums
-            names = {"accepted": self._name, "pending": self._pending_request}
-            files.write_arrays(self._path, arrays, names)
-
-
-class LastingSpend(Spend):
-    """On disk before the noise is drawn. A repeated round gets its stored release, and is free."""
-
-    def keep_in(self, path: Path) -> None:
-        self._path = path
-        if path.exists():
-            self.restore(files.read_arrays(path)[0])
-
-    def charge(self, clients: np.ndarray, round_: int) -> None:
-        # Even with no client: a stream's noise past its last round would tell of the earlier noise.
-        if not 1 <= round_ <= self._rounds or np.any(self.last[clients] != round_):
-            super().charge(clients, round_)
-            files.write_arrays(self._path, self.snapshot(), {})
 
 
 def versions() -> dict[str, str]:
@@ -253,7 +176,7 @@ class SiteRun:
         # The run that it starts from is the analyst's, and comes as the first parameters.
         tree = json.loads(step["config"]) | {"init": None}
         site = self.site = self.site.for_run(tree)
-        config = self.config = site.config(tree)
+        config = self.config = config_at(site, tree)
         self._private = config.privacy is not None
         self._adds_noise = config.privacy is not None and config.privacy.trust != "central"
         asked = tree["data"]  # a choice that only its operator has made is no step of the run's
@@ -538,7 +461,7 @@ class SiteRun:
         if not RUN_ID.fullmatch(str(run)):
             return False
         folder = self.site.folder / "runs" / str(run)
-        return (folder / "run.json").exists() and "edition" not in _read_terms(folder)
+        return (folder / "run.json").exists() and "edition" not in read_terms(folder)
 
     def _claim(self, folder: Path, fresh: bool) -> bool:
         """Whether the run is new here. If it isn't, it must be as it was."""
@@ -546,7 +469,7 @@ class SiteRun:
             if not fresh:
                 raise RunError("It has lost what it kept of this run. Start a new run.")
             return True
-        stored, now = _read_terms(folder), self._terms()
+        stored, now = read_terms(folder), self._terms()
         # The terms first: under other terms, whether the split is the same would tell of the rows.
         if stored["terms"] != now["terms"]:
             raise InputError(
@@ -626,22 +549,3 @@ class SiteRun:
         if not len(ids):  # it still has a mask to add
             return self.secure
         return self._first <= int(ids[0]) and int(ids[-1]) < self._first + self._clients
-
-
-def discard_key(site: Site, run: str) -> None:
-    """With it, the noise could be taken off the results. The run's file rules out a new key."""
-    if not RUN_ID.fullmatch(run):
-        raise RunError("The run has no valid id.")
-    if (folder := site.folder / "runs" / run).is_dir():
-        (folder / KEY_FILE).unlink(missing_ok=True)
-        files.sync_folder(folder)
-
-
-def _read_terms(folder: Path) -> dict[str, Any]:
-    shown = Path(folder.name, "run.json")  # the analyst is told, and needn't know the site's paths
-    try:
-        stored = json.loads((folder / "run.json").read_bytes())
-        files.check_format(stored, shown)
-        return stored | {"terms": stored["terms"], "data": stored["data"]}
-    except (json.JSONDecodeError, UnicodeError, KeyError):
-        raise InputError(f"Its {shown} is damaged. Restore it, or start a new run.") from None

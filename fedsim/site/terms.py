@@ -10,9 +10,10 @@ from fedsim.base.errors import counted
 from fedsim.config import overrides
 from fedsim.config.config import Config
 from fedsim.data.tables.reader import TableReader
+from fedsim.site.allowed import is_among
 from fedsim.site.budget import Ledger
 from fedsim.site.data import COLUMN
-from fedsim.site.settings import USUAL_METHODS, Site, is_among, reader_defaults
+from fedsim.site.settings import USUAL_METHODS, Site, reader_defaults
 
 ROWS_A_COLUMN = 3  # with fewer, a regression's sums come near to fixing the rows
 ADDERS = {

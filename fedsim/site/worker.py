@@ -11,12 +11,13 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.protocol.messages import PING, ErrorCode, pack_reply
 from fedsim.site import approval
 from fedsim.site.approval import Approvals, Held
-from fedsim.site.cells import RowsRefusal
 from fedsim.site.charter import Identity
+from fedsim.site.lasting import discard_key
 from fedsim.site.record import AuditLog, append_entry
-from fedsim.site.run import FINISH, Holdings, SiteRun, discard_key
+from fedsim.site.run import FINISH, Holdings, SiteRun
 from fedsim.site.secure_run import KeyAgreement, KeyLost, SecureRun
 from fedsim.site.settings import Site
+from fedsim.site.table.cells import RowsRefusal
 from fedsim.site.terms import one_line
 
 MOST_RUNS = 3  # kept in memory; an older one is set up again if it goes on

@@ -1,7 +1,5 @@
 """Adaptive clipping: the bound on a unit's vector, the noise, and the norm's path."""
 
-import time
-
 import dp_accounting
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import pytest
 from fedsim.aggregation.private import Private
 from fedsim.audit.attack import audit
 from fedsim.base.errors import InputError, RunError
-from fedsim.cluster import grid
 from fedsim.engine.experiment import resume
 from fedsim.privacy import adaptive
 from fedsim.privacy.factorisations import MECHANISMS
@@ -138,7 +135,6 @@ def test_sites_with_budgets_are_charged_as_for_a_fixed_norm(tmp_path, run, monke
     budget = {"epsilon": 9, "delta": 1e-5, "unit": "example", "colluders": 1}
     sites = Wire(secure.make_cluster(tmp_path))
     sites.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     for site in secure.SITES:
         reading = {"target": "event", "features": ["x", "z", "ward"]}
         configure(sites.cluster.bundle(site), budget=budget, data=reading)

@@ -1,6 +1,5 @@
 """Robust rules, attacks and compression."""
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch import nn
 
 import fedsim
 from fedsim.aggregation.compression import Quantise, TopK
-from fedsim.cluster import grid
 from fedsim.config.checking import load_config
 from tests.support import loops
 from tests.support.helpers import assert_same_model
@@ -205,7 +203,6 @@ def test_an_attackers_update_is_clipped_under_privacy(train):
 def test_sites_send_compressed_updates_only_if_they_allow_rows(tmp_path, run, monkeypatch):
     cluster = make_cluster(tmp_path)
     Wire(cluster).plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     words = (
         "data=csv data.client=clinic data.target=y data.features=[x,z] data.test_fraction=0 "
         "strategy=fedavg strategy.batch_size=null rounds=3 compression=top_k aggregate=median"

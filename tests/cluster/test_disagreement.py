@@ -1,7 +1,6 @@
 """Sites whose rows differ: in their columns' kinds, in their coding, or in what is missing."""
 
 import json
-import time
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,6 @@ from scipy.optimize import root
 from scipy.special import expit
 
 import fedsim
-from fedsim.cluster import grid
 from fedsim.protocol.messages import from_json_array
 from fedsim.site import record
 from fedsim.site.comparison import Blinder
@@ -67,7 +65,6 @@ class Sites(Wire):
 def sites(request, tmp_path, run, monkeypatch):
     wire = Sites(tmp_path, run, getattr(request, "param", False))
     wire.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return wire
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.site.run import LastingStates
+from fedsim.site.lasting import LastingStates
 from tests.support.helpers import zero
 
 

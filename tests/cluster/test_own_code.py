@@ -10,6 +10,7 @@ from fedsim import InputError
 from fedsim.comparisons.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
+from fedsim.site.allowed import config_at
 from fedsim.site.data import SiteData
 from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model
@@ -44,7 +45,7 @@ def site(tmp_path, monkeypatch):
 
 def test_the_operators_code_is_used(site):
     north = site(factory="north_code.rows", transform="north_code.flip")
-    config = north.config(compose(["data=torch"]))
+    config = config_at(north, compose(["data=torch"]))
     assert config.data.transform == "north_code.flip"
     outline = SiteData(north, config, None).outline()
     assert outline["names"] == ["north"]
@@ -54,11 +55,11 @@ def test_the_operators_code_is_used(site):
 @pytest.mark.parametrize("key", ["factory", "transform"])
 def test_a_runs_code_is_refused(site, key):
     with pytest.raises(InputError, match=rf"unwanted\.{key}"):
-        site(factory="north_code.rows").config(
-            compose(["data=torch", f"data.{key}=unwanted.{key}"])
+        config_at(
+            site(factory="north_code.rows"), compose(["data=torch", f"data.{key}=unwanted.{key}"])
         )
     with pytest.raises(InputError, match="reader doesn't take"):
-        site(path="north_code.py").config(compose(["data=torch", f"data.{key}=unwanted.{key}"]))
+        config_at(site(path="north_code.py"), compose(["data=torch", f"data.{key}=unwanted.{key}"]))
 
 
 def test_an_operators_slip_shows_at_the_start(site):

@@ -1,6 +1,5 @@
 """A site refuses a small count from any phase of a user's method, though no rule names it."""
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from fedsim.clients.sgd import LocalSgd
 
 import fedsim
-from fedsim.cluster import grid
 from fedsim.method.declaration import Declaration
 from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
@@ -94,7 +92,6 @@ def sites(request, tmp_path, run, monkeypatch):
     monkeypatch.chdir(tmp_path)
     wire = Wire(cluster)
     wire.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     words = (
         f"data=csv data.client=clinic data.target=y data.features=[x,z,ward] rounds=1 "
         f"runtime=flower runtime.cluster={cluster.folder} runtime.secure={secure}"

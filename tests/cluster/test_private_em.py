@@ -1,12 +1,10 @@
 """Private EM at three sites with budgets, under masks."""
 
-import time
-
 import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.cluster import grid
+from fedsim.cluster import exchange
 from fedsim.site.budget import Budget, Ledger
 from tests.support.secure import SITES, make_cluster
 from tests.support.sites import Wire, configure
@@ -26,8 +24,7 @@ def test_sites_are_charged_and_keep_their_clients_groups(tmp_path, run, monkeypa
         configure(cluster.bundle(site), data=data, budget=BUDGET, allow_rows=site == "a")
     wire = Wire(cluster)
     wire.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.02)
     result = run(
         f"runtime=flower runtime.cluster={cluster.folder} runtime.secure=true",
         "data=csv data.client=clinic data.target=y data.features=[x]",

@@ -6,7 +6,6 @@ import os
 import shutil
 import ssl
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 
 import fedsim
 from fedsim import cli
-from fedsim.cluster import grid
+from fedsim.cluster import exchange
 from fedsim.engine.experiment import resume
 from fedsim.site import record
 from fedsim.site.charter import IDENTITY
@@ -31,8 +30,7 @@ slow = pytest.mark.slow
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
     federation.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.01)
     return federation
 
 

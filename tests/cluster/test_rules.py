@@ -9,10 +9,10 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster import grid
 from fedsim.config import overrides
-from fedsim.site import cells
+from fedsim.site.allowed import config_at
 from fedsim.site.settings import Site
+from fedsim.site.table import cells
 from tests.support.sites import Wire, configure, founded
 
 pytestmark = pytest.mark.slow
@@ -74,7 +74,6 @@ def connect(tmp_path, run, monkeypatch):
     def connect(tables):
         wire = Sites(tmp_path, run, tables)
         wire.plug_in(monkeypatch)
-        monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
         return wire
 
     return connect
@@ -192,14 +191,14 @@ def test_a_method_is_known_by_its_classes(sites):
         json.loads(json.dumps(overrides.compose(["data=csv", "data.target=y", f"strategy={name}"])))
         for name in ("fedem", "qagg")
     )
-    assert site.config(fedem).strategy_name == "fedem"
+    assert config_at(site, fedem).strategy_name == "fedem"
     for block in (
         qagg["strategy"] | {"name": "fedem"},
         qagg["strategy"] | {"_target_": "own.Server"},
         fedem["strategy"] | {"client": qagg["strategy"]["client"]},
     ):
         with pytest.raises(fedsim.InputError, match="doesn't allow the run's method"):
-            site.config(fedem | {"strategy": block})
+            config_at(site, fedem | {"strategy": block})
     for wrong, message in (("fedme", "fedem"), ("other.Server", "`modules` lacks other")):
         sites.set(methods=[wrong])
         with pytest.raises(fedsim.InputError, match=message):

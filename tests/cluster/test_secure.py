@@ -1,7 +1,6 @@
 """Secure sums under faults and a meddling server, with the sites in this process."""
 
 import json
-import time
 
 import dp_accounting
 import numpy as np
@@ -13,7 +12,7 @@ from flwr.app import ConfigRecord, RecordDict
 import fedsim
 from fedsim import cli
 from fedsim.aggregation import masks
-from fedsim.cluster import grid
+from fedsim.cluster import exchange
 from fedsim.engine import summary
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import GROUPED, from_record, to_record
@@ -108,8 +107,7 @@ class Sites(Wire):
 def sites(tmp_path, run, monkeypatch):
     federation = Sites(tmp_path, run)
     federation.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
-    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.02)
     return federation
 
 

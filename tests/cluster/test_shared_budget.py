@@ -9,7 +9,7 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 from fedsim.base.errors import InputError, RunError
 from fedsim.privacy.plan import STORED_KEYS, Plan
 from fedsim.site.budget import Budget, Ledger, cost
-from fedsim.site.run import LastingSpend
+from fedsim.site.lasting import LastingSpend
 
 
 def plan(**changes):

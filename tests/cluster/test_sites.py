@@ -3,7 +3,6 @@
 import json
 import shutil
 import threading
-import time
 
 import numpy as np
 import pandas as pd
@@ -13,11 +12,12 @@ from flwr.app import ConfigRecord, RecordDict
 from scipy.linalg import toeplitz
 
 import fedsim
-from fedsim.cluster import grid
+from fedsim.cluster import exchange
 from fedsim.config import overrides
 from fedsim.engine.experiment import resume
 from fedsim.protocol.messages import from_record, to_record
 from fedsim.site import run as site_run
+from fedsim.site.allowed import config_at
 from fedsim.site.settings import Site
 from tests.support.helpers import assert_same_model, coefficients, unequal_table
 from tests.support.sites import (
@@ -99,7 +99,6 @@ class Federation(Wire):
 def sites(tmp_path, run, monkeypatch):
     federation = Federation(tmp_path, run)
     federation.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     return federation
 
 
@@ -240,7 +239,7 @@ def test_a_run_cannot_shed_a_sites_keys_by_another_reader(sites):
     site = Site.open(sites.bundles[1])
     tree = overrides.compose(["data=text", "data.text=c", "data.target=y"])
     with pytest.raises(fedsim.InputError, match=r"sets data\.exclude, which"):
-        site.config(tree)
+        config_at(site, tree)
 
 
 @pytest.mark.parametrize(
@@ -318,8 +317,8 @@ def test_a_lost_or_malformed_reply_is_left_out(sites, act, malformed):
 
 @pytest.mark.parametrize("lost", ["request", "reply"])
 def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
-    monkeypatch.setattr(grid, "PING_SECONDS", 0.2, raising=False)
-    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.2)
+    monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.05)
     faults = ["train", "site.ping", "train"]
 
     def tamper(site, content, deliver):
@@ -336,8 +335,8 @@ def test_what_the_network_loses_is_sent_again(sites, monkeypatch, lost):
 
 
 def test_a_site_that_is_only_slow_is_not_asked_again(sites, monkeypatch):
-    monkeypatch.setattr(grid, "PING_SECONDS", 0.05, raising=False)
-    monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.02)
     phases, pull = [], sites.pull
 
     def tamper(site, content, deliver):
@@ -782,7 +781,7 @@ def test_a_site_reads_a_formula_by_itself(sites):
     site, tree = Site.open(sites.bundles[0]), overrides.compose(TABLE.split())
     tree["data"]["formula"] = "y ~ I(eval('a'))"
     with pytest.raises(fedsim.InputError, match=r"eval\(\) can't be used"):
-        site.config(tree)
+        config_at(site, tree)
 
 
 def test_sites_that_send_only_sums_fit_rates_with_cluster_errors(sites):

@@ -10,6 +10,7 @@ from fedsim.cli import main
 from fedsim.config import catalogue, overrides
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
+from fedsim.site.allowed import config_at
 from fedsim.site.settings import Site
 from tests.support.own_files import write
 from tests.support.sites import configure, founded
@@ -136,10 +137,10 @@ def test_a_site_may_refuse_gaps_but_not_fill_them_for_a_regression(tmp_path):
     bundle = founded(tmp_path / "cluster", "localhost:9092", ["north"], 9093).bundle("north")
     asked = overrides.compose(["data=csv", "data.target=y", "strategy=glm"])
     configure(bundle, data={"path": str(tmp_path / "t.csv"), "missing": "error"})
-    assert Site.open(bundle).config(asked).data.missing == "error"
+    assert config_at(Site.open(bundle), asked).data.missing == "error"
     configure(bundle, data={"missing": "impute"})
     with pytest.raises(fedsim.InputError, match="its operator sets that key"):
-        Site.open(bundle).config(asked)
+        config_at(Site.open(bundle), asked)
 
 
 @pytest.mark.slow

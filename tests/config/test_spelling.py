@@ -12,6 +12,7 @@ from fedsim.cli import main
 from fedsim.config import overrides, written_words
 from fedsim.config.checking import load_config
 from fedsim.engine import experiment
+from fedsim.site.allowed import config_at
 from fedsim.site.settings import Site
 from tests.support.own_files import write
 from tests.support.sites import founded
@@ -69,7 +70,7 @@ def test_names_in_a_sites_file_and_in_the_run_that_it_is_sent(name):
     file.write_text(file.read_text().replace("  exclude: null", "#").replace("path: null", keys))
     words = ["data=csv", "data.target=y", f"data.positive=[a,{name}]"]
     sent = json.loads(json.dumps(overrides.compose(words)))
-    assert_spelled(Site.open(bundle).config(sent).data, name)
+    assert_spelled(config_at(Site.open(bundle), sent).data, name)
 
 
 def test_values_stay_values():

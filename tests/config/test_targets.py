@@ -9,6 +9,7 @@ from fedsim import InputError
 from fedsim.comparisons.store import code_digests
 from fedsim.config.checking import load_config
 from fedsim.config.overrides import compose
+from fedsim.site.allowed import config_at
 from fedsim.site.settings import Site
 from tests.support.helpers import unequal_table
 from tests.support.sites import founded
@@ -34,7 +35,7 @@ def bundle(tmp_path, monkeypatch):
 
 def test_a_column_named_stock_is_no_code(bundle):
     words = ["data=csv", "data.target=y", "strategy=fedavg", "data.public={stock:{low:0.5,high:9}}"]
-    assert Site.open(bundle).config(compose(words)).data.public.keys() == {"stock"}
+    assert config_at(Site.open(bundle), compose(words)).data.public.keys() == {"stock"}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_a_column_named_stock_is_no_code(bundle):
 )
 def test_a_site_refuses_code_wherever_it_is_named(bundle, words):
     with pytest.raises(InputError, match=r"The run names own_layer\.Layer"):
-        Site.open(bundle).config(compose(["data=csv", "data.target=y", *words]))
+        config_at(Site.open(bundle), compose(["data=csv", "data.target=y", *words]))
 
 
 def test_an_edit_to_code_that_a_list_names_changes_the_digest(bundle):

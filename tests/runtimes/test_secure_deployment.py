@@ -6,8 +6,8 @@ import select
 import shutil
 import socket
 import threading
-import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -192,8 +192,11 @@ def test_an_analyst_whom_the_coordinator_slips_in_gets_nothing(cluster, run):
     before = path.read_bytes()
     cluster.join("eve", is_analyst=True)
     cluster.pin("eve")
+    eve = Analyst.open(cluster.bundle("eve"))
     try:
-        time.sleep(0.5)  # the server follows the charter
+        with network.client(eve.server, eve.folder) as http:  # until the server has the new charter
+            wish = partial(tickets.wish, "eve", Identity(eve.folder))
+            wait_for(lambda: http.post(tickets.ROUTE, json=wish()).is_success)
         with pytest.raises(fedsim.InputError, match="not signed by an analyst of its charter"):
             run(METHODS["glm"], f"runtime=flower runtime.cluster={cluster.bundle('eve')}")
     finally:

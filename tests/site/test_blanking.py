@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.site.blanking import Levels, blanked, folds
+from fedsim.site.table.blanking import Levels, blanked, folds
 
 
 def drawn(seed):

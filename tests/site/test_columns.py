@@ -10,6 +10,7 @@ import yaml
 import fedsim
 from fedsim.cli import main
 from fedsim.config.overrides import compose
+from fedsim.site.allowed import config_at
 from fedsim.site.published import publish
 from fedsim.site.settings import Site
 from tests.support.helpers import coefficients
@@ -225,7 +226,7 @@ def site(tmp_path_factory):
 
     def config(formula):
         data = tree["data"] | {"formula": formula, "target": re.search(r"sbp|died", formula)[0]}
-        return Site.open(bundle).for_run(tree).config(tree | {"data": data})
+        return config_at(Site.open(bundle).for_run(tree), tree | {"data": data})
 
     return config
 

@@ -1,7 +1,6 @@
 """What every built-in method must do, over one table. A new method needs only a row in it."""
 
 import shutil
-import time
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -11,7 +10,6 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.cluster import grid
 from fedsim.config.checking import check, load_config
 from fedsim.engine import loop
 from fedsim.engine.experiment import resume
@@ -218,7 +216,6 @@ def test_several_nodes_give_the_same_result(trials, run, name):
 def test_sites_give_the_simulated_result(trials, run, monkeypatch, name, secure):
     method, cluster = METHODS[name], trials.cluster
     Wire(cluster).plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     rules = {"allow_rows": method.sends_rows, "secure": secure}
     for site in SITES:
         configure(cluster.bundle(site), data={"split": SPLIT}, **rules)

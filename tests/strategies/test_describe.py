@@ -6,7 +6,6 @@ import pytest
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cluster import grid
 from tests.support.hospitals import Hospitals
 from tests.support.sites import Wire, configure, founded
 
@@ -87,7 +86,6 @@ def test_a_site_that_keeps_its_clients_to_itself_is_one_column(describe, tmp_pat
     table = cohort()
     wire = Wire(founded(tmp_path / "cluster", "127.0.0.1:8443", ["a", "b"], 9091))
     wire.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: None)
     for site, rows in (("a", table[:140]), ("b", table[140:])):
         rows.to_csv(tmp_path / f"{site}.csv", index=False)
         configure(

@@ -1,7 +1,6 @@
 """Private regression against pooled fits, its own claims, and the sites' budgets."""
 
 import itertools
-import time
 
 import dp_accounting
 import numpy as np
@@ -13,7 +12,6 @@ import fedsim
 from fedsim.aggregation.private import Clip
 from fedsim.audit import canaries
 from fedsim.audit.attack import audit
-from fedsim.cluster import grid
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.site.budget import Budget, Ledger
 from fedsim.stats.moments import packed_squares, unpacked
@@ -237,7 +235,6 @@ def test_sites_with_budgets_give_away_no_value(run, tmp_path, monkeypatch, model
     cluster = make_cluster(tmp_path)
     wire, formula = Wire(cluster), model.split()[0].removeprefix("data.formula=")
     wire.plug_in(monkeypatch)
-    monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.001))
     budget = {"epsilon": 8, "delta": 1e-5, "unit": "example", "colluders": 1}
     data = {"formula": formula, "target": formula.split("~")[0], "missing": "drop"}
     for site in SITES:

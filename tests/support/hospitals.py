@@ -1,12 +1,10 @@
 """Sites as they come, with unedited drafts, whose workers are in this process."""
 
-import time
-
 import numpy as np
 import pandas as pd
 
 import fedsim
-from fedsim.cluster import grid
+from fedsim.cluster import exchange
 from fedsim.site.published import publish
 from fedsim.site.settings import Site
 from tests.support.sites import Wire, configure, founded
@@ -32,8 +30,7 @@ class Hospitals(Wire):
             founded(folder, "127.0.0.1:1", tables, files=self.files, analysts=analysts)
         )
         self.plug_in(monkeypatch)
-        monkeypatch.setattr(grid, "pause", lambda *_, **__: time.sleep(0.0001))
-        monkeypatch.setattr(grid, "AGAIN_SECONDS", 0.01)
+        monkeypatch.setattr(exchange, "AGAIN_SECONDS", 0.01)
         monkeypatch.chdir(folder)
 
     def store(self, site, table):

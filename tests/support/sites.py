@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,11 @@ import numpy as np
 import yaml
 from safetensors import safe_open
 
-from fedsim.cluster import flower, joining
+from fedsim.cluster import exchange, flower, joining
 from fedsim.cluster.analyst import Analyst
 from fedsim.cluster.folder import INVITATION, Invitation, add_members, initialise
 from fedsim.site.charter import CARD, CHARTER
-from fedsim.site.run import LastingStates
+from fedsim.site.lasting import LastingStates
 from fedsim.site.settings import Site
 from fedsim.site.worker import Worker
 
@@ -98,6 +99,7 @@ class Wire:
 
     def plug_in(self, monkeypatch):
         monkeypatch.setattr(Analyst, "connected", lambda analyst: self._connected(analyst))
+        monkeypatch.setattr(exchange, "pause", lambda *_, **__: time.sleep(0.0005))
         return self
 
     def restart(self, site):
