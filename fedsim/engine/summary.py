@@ -290,6 +290,8 @@ def _summary(
         summary["directions"] = dict(declaration.directions)
     if not declaration.predicts:
         summary["predicts"] = False
+    if loop.progress.is_ruined:
+        summary["ruined"] = True
     if federation.secure:
         summary["secure"] = secure_statement(federation, loop.config)
     return summary

@@ -128,7 +128,7 @@ def best(runs: list[Run | Exception], metric: str | None, direction: str | None)
 
 def is_ruined(run: Run) -> bool:
     """Whether an attack ended it early, with the scores of its last good model."""
-    return any("diverged under the attack" in each for each in run.summary["warnings"])
+    return run.summary.get("ruined", False)
 
 
 def hint(run: Run, metric: str) -> str:
