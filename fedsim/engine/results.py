@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 # -- Predictions for new rows, from a finished run's model file.
 
 # In model.safetensors, beside the global model's tensors.
+FAR_SCALES = 20  # standard deviations
 PERSONAL = "personal/"
 CLIENT_NAMES = "personal_clients"
 READING_KEY = re.compile(
@@ -61,6 +62,7 @@ def predictions(
     unknown = _unknown_rows(source, schema, fills)
     natural = isinstance(build("partition", config["partition"]), Natural)
     x, owners = schema.encode_features(source.x), _owners(tensors, source.client, natural)
+    _warn_of_other_scale(schema, x)
     offset = schema.extra(source.x).get("offset", 0.0) / response.units.target_scale
     if GROUPS in tensors:
         weights = tensors[PRIOR]
@@ -81,6 +83,16 @@ def predictions(
         columns = columns[~unknown].reindex(columns.index)
     table = pd.DataFrame({} if source.client is None else {"client": source.client})
     return pd.concat([table, columns], axis=1)
+
+
+def _warn_of_other_scale(schema: Schema, x: Any) -> None:
+    """Standardised arrays are near 1 in size, unless they were saved otherwise than in training."""
+    is_standardised = any(schema.center) and not schema.columns and isinstance(x, np.ndarray)
+    if is_standardised and np.abs(x[:100]).mean() > FAR_SCALES:
+        console.warn(
+            "The rows' values are far larger than those in training. Save them in the same units "
+            "and type: in an npz file, only uint8 is divided by 255."
+        )
 
 
 def _owners(tensors: Arrays, client: pd.Categorical | None, natural: bool) -> np.ndarray | None:

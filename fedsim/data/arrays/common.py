@@ -1,16 +1,19 @@
 """What the readers of arrays share: inputs, labels and client ids."""
 
 import math
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, listed
 from fedsim.base.settings import Count
 from fedsim.data import limits
+from fedsim.data.files import is_hidden
 from fedsim.data.source import NO_LABEL, DataSettings
 from fedsim.data.spelling import natural_categories, spell
 from fedsim.data.tables.target import TaskName
@@ -57,6 +60,11 @@ Shape = Annotated[list[Count], Field(min_length=1)]
 Place = Callable[[int], str]  # names a row in a message
 Workers = Annotated[int, Field(ge=0, le=256, strict=True)]
 CHANNELS = (1, 3, 4)
+# Of folders, as in Train or seg_test. The first held-out one that is there has the test rows.
+PART_NAMES = [
+    rf"(.+[-_ ])?{name}([-_ ]?(set|data|images))?"
+    for name in ("train(ing)?", "test(ing)?", "val(id|idation)?")
+]
 
 
 class ArrayReader(DataSettings):
@@ -200,6 +208,23 @@ def join_inputs(parts: list[np.ndarray], name: object) -> np.ndarray:
             f"{name} has rows of shape {shapes[0]} and of shape {shapes[1]}. Make them the same."
         )
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def part_folders(path: Path) -> tuple[list[Path], list[str]]:
+    """The folders within `path` of any training rows and test rows, and a warning of the rest."""
+    folders = folders_in(path)
+    found = ([f for f in folders if re.fullmatch(name, f.name, re.I)] for name in PART_NAMES)
+    train, *held_out = (min(each, key=lambda f: len(f.name), default=None) for each in found)
+    if train is None:
+        return [], []
+    used = [train, *[folder for folder in held_out if folder][:1]]
+    names, others = [f.name for f in used], [f.name for f in folders if f not in used]
+    warning = f"In {path}, only {' and '.join(names)} are read, and not {listed(others)}."
+    return used, [warning] if others else []
+
+
+def folders_in(root: Path) -> list[Path]:
+    return sorted(f for f in root.iterdir() if f.is_dir() and not is_hidden(Path(f.name)))
 
 
 def mark_test(sizes: list[int]) -> np.ndarray | None:

@@ -22,7 +22,6 @@ from fedsim.data.source import Source
 
 # -- Images in a folder for each class, as torchvision's ImageFolder finds and loads them.
 
-HELD_OUT = ("test", "val", "valid", "validation")  # the first that is there has the test rows
 DEEP_MODES = ("I", "F")  # Pillow's, of over 8 bits, which it would clip on the way to RGB
 
 
@@ -71,16 +70,13 @@ class ImageFolder(common.ArrayReader):
 
     def _roots(self) -> tuple[list[Path], list[str]]:
         """The folders of the training rows and of any test rows, and warnings."""
-        names = [folder.name for folder in _folders(self.path)]
+        parts, warnings = common.part_folders(self.path)
+        if parts and common.folders_in(parts[0]):
+            return parts, warnings
         # A class may be called train too, and then its folder holds the images themselves.
-        if "train" not in names or not _folders(self.path / "train"):
-            if "train" in names and set(names) <= {"train", *HELD_OUT}:
-                raise InputError(f"{self.path / 'train'} has no folders. Make one for each class.")
-            return [self.path], []
-        used = ["train", *[name for name in HELD_OUT if name in names][:1]]
-        others = [name for name in names if name not in used]
-        warning = f"In {self.path}, only {' and '.join(used)} are read, and not {listed(others)}."
-        return [self.path / name for name in used], [warning] if others else []
+        if parts and not warnings:
+            raise InputError(f"{parts[0]} has no folders. Make one for each class.")
+        return [self.path], []
 
     def _pixels(self, files: list[Path]) -> Any:
         shape = (3, self.size, self.size) if self.size else self._image(files[0]).shape
@@ -125,10 +121,6 @@ class ImageFolder(common.ArrayReader):
         return functional.to_tensor(image).numpy()
 
 
-def _folders(root: Path) -> list[Path]:
-    return sorted(f for f in root.iterdir() if f.is_dir() and not is_hidden(Path(f.name)))
-
-
 def _images(folder: Path) -> tuple[list[Path], list[Path]]:
     """The images at any depth in torchvision's order, and the other files."""
     from torchvision.datasets.folder import is_image_file, make_dataset
@@ -146,7 +138,7 @@ def _images(folder: Path) -> tuple[list[Path], list[Path]]:
 def _labelled_images(root: Path, warnings: list[str]) -> dict[Path, str]:
     labels: dict[Path, str] = {}
     skipped = [f for f in sorted(root.iterdir()) if f.is_file() and not is_hidden(Path(f.name))]
-    for folder in _folders(root):
+    for folder in common.folders_in(root):
         images, others = _images(folder)
         labels |= dict.fromkeys(images, folder.name)
         skipped += others if images else [folder]

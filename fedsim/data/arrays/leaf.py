@@ -118,11 +118,9 @@ class Leaf(common.ArrayReader):
     task: TaskName
 
     def load(self) -> Source:
-        train_path, test_path = self.path, self.test_path
-        if (self.path / "train").is_dir():
-            train_path = self.path / "train"
-            if test_path is None and (self.path / "test").is_dir():
-                test_path = self.path / "test"
+        parts = common.part_folders(self.path)[0] if self.path.is_dir() else []
+        train_path, *held_out = parts or [self.path]
+        test_path = self.test_path or next(iter(held_out), None)
         coding = _coding_of(train_path)
         train, warnings = self._read(train_path, "data.path", coding)
         test, more = self._read(test_path, "data.test_path", coding) if test_path else ([], [])

@@ -80,7 +80,16 @@ class Archive:
         in_parts = self.keys.get("x_train") or (self.find("x", "train") and not self.find("x"))
         parts = ["train" if in_parts else ""]
         parts += ["test"] if self.find("x", "test") or self.keys.get("x_test") else []
-        x = {part: common.as_inputs(*self.get("x", part), shape) for part in parts}
+        x, types = {}, []
+        for part in parts:
+            stored, name = self.get("x", part)
+            x[part] = common.as_inputs(stored, name, shape)
+            types.append(stored.dtype.name)
+        if "uint8" in types and len(set(types)) > 1:
+            raise InputError(
+                f"{self.path} has training rows of type {types[0]} and test rows of {types[1]}, "
+                "but only uint8 is divided by 255. Save both with one type."
+            )
         return common.join_inputs(list(x.values()), self.path), {p: len(x[p]) for p in parts}
 
     def new_inputs(self) -> tuple[np.ndarray, str, str]:

@@ -252,3 +252,41 @@ def test_cifar10_is_downloaded_on_request(tmp_path, monkeypatch):
     assert requests == [(str(tmp_path), True, True), (str(tmp_path), False, True)]
     assert x.shape == (2, 3, 32, 32)
     np.testing.assert_allclose(x[0, :, 5, 7], [2.0591, -1.9803, -1.7068], atol=1e-4)
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (40, 4, 4), dtype=np.uint8)
+
+
+def test_npz_parts_must_both_be_bytes_or_neither(npz):
+    path = npz(x_train=PIXELS[:4], y_train=Y, x_test=PIXELS[:4].astype(np.int64), y_test=Y)
+    with pytest.raises(InputError, match="only uint8 is divided by 255"):
+        reader("npz", path).load()
+
+
+def test_pixels_to_predict_that_are_not_bytes_get_a_warning(npz, run, capsys):
+    path = npz(x=PIXELS, y=np.arange(40) % 2, client=np.arange(40) // 20)
+    fitted = run(f"data=npz data.path={path} strategy=fedavg rounds=1")
+    for kind, is_warned in [(np.uint8, False), (np.int64, True)]:
+        capsys.readouterr()
+        fitted.predict(npz("new.npz", x=PIXELS.astype(kind)))
+        assert ("far larger" in capsys.readouterr().err) == is_warned
+
+
+@pytest.mark.parametrize("names", ["Train Test", "training testing", "seg_train val"])
+def test_the_folders_of_the_parts_may_be_spelled_otherwise(tmp_path, names):
+    from PIL import Image
+
+    user = {
+        "users": ["a"],
+        "num_samples": [4],
+        "user_data": {"a": {"x": X.tolist(), "y": [0, 1] * 2}},
+    }
+    for part in names.split():
+        for label in ("cat", "dog"):
+            (folder := tmp_path / "images" / part / label).mkdir(parents=True)
+            Image.fromarray(PIXELS[0]).save(folder / "0.png")
+        (folder := tmp_path / "leaf" / part).mkdir(parents=True)
+        (folder / "all.json").write_text(json.dumps(user))
+    images = reader("image_folder", tmp_path / "images").load()
+    assert list(images.y) == ["cat", "dog"] * 2 and list(images.is_test) == [0, 0, 1, 1]
+    assert list(reader("leaf", tmp_path / "leaf").load().is_test) == [0] * 4 + [1] * 4
