@@ -316,6 +316,10 @@ def find_copies(source: Source, client: pd.Categorical) -> tuple[list[list[str]]
             copies.append(names)
         elif _log_chance(rows[own], rows[:MOST_ROWS]) + 2 * np.log(len(sizes)) < np.log(1e-3):
             warnings.append(f"{copy_message(names)} If one is a copy, remove it.")
+    if not copies and (pooled := _pooled(tables, sizes)) is not None:
+        own = owners == pooled
+        if _is_distinctive(rows[own], targets[own]):
+            copies.append([client.categories[pooled], "all the others together"])
     if not (copies or warnings) and len(rows) <= MOST_ROWS:
         warnings += _overlaps(rows, owners, client.categories)
     return copies, warnings
@@ -323,6 +327,12 @@ def find_copies(source: Source, client: pd.Categorical) -> tuple[list[list[str]]
 
 def copy_message(names: list[str]) -> str:
     return f"{listed(names[:-1])} and {names[-1]} hold the same rows, which would count again."
+
+
+def _pooled(tables: np.ndarray, sizes: np.ndarray) -> int | None:
+    """The client that has just the rows of all the others, as a file all.csv does."""
+    largest = int(np.argmax(sizes))
+    return largest if np.delete(tables, largest).sum() == tables[largest] else None
 
 
 def _is_distinctive(rows: np.ndarray, targets: np.ndarray) -> bool:
@@ -350,7 +360,9 @@ def _overlaps(rows: np.ndarray, owners: np.ndarray, names: pd.Index) -> Iterator
     sizes = np.bincount(owners)
     for (one, other), count in pairs[pairs >= MANY_ROWS].head(3).items():
         # Of rows with few possible values, any two sites share many.
-        is_rare = count > len(sharers) / 2 and len(pd.unique(rows)) > 0.45 * len(rows)
+        larger = max(one, other, key=sizes.__getitem__)
+        with_larger = sum(n for pair, n in pairs.items() if larger in pair)
+        is_rare = with_larger > len(sharers) / 2 and len(pd.unique(rows)) > 0.45 * len(rows)
         if is_rare and count >= 0.8 * min(sizes[one], sizes[other]):
             yield (
                 f"{names[one]} and {names[other]} have {count:,} rows in common. If one is "

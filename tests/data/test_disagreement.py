@@ -146,6 +146,16 @@ def test_a_copy_is_refused_however_it_was_saved(run, tmp_path, target):
         run(words.replace("data.target=y", target), "strategy=glm")
 
 
+def test_a_pooled_file_beside_its_parts_is_refused_and_an_older_one_warned_of(run, tmp_path):
+    words = files(tmp_path / "sites", study())[0]
+    pooled = study().drop(columns="site")
+    pooled.to_csv(tmp_path / "sites/pooled.csv", index=False)
+    with pytest.raises(fedsim.InputError, match="pooled and all the others together hold the same"):
+        run(words, "strategy=glm")
+    pooled[:-3].to_csv(tmp_path / "sites/pooled.csv", index=False)
+    assert "rows in common" in found_in(*words.split())[0]
+
+
 def test_a_later_export_is_warned_of(tmp_path):
     words, rows = files(tmp_path / "sites", study())
     rows[:55].to_csv(tmp_path / "sites/s1_old.csv", index=False)
