@@ -139,9 +139,27 @@ def _value(group: str, parameter: inspect.Parameter, value: Any) -> Any:
         if isinstance(value, dict) and (known := getattr(parameter.annotation, "model_fields", ())):
             for name in value.keys() - known:
                 raise InputError(unknown_key(key, str(name), list(known))) from None
-        reasons = dict.fromkeys(e["msg"].split(" should ", 1)[-1] for e in error.errors())
-        raise InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.") from None
+        raise _invalid(key, value, error.errors()) from None
     return checked.expanduser().absolute() if isinstance(checked, Path) else checked
+
+
+def _invalid(key: str, value: Any, errors: list[Any]) -> InputError:
+    """Of a mapping, only the first wrong entry is shown. Each form that it may take has errors."""
+    entry = errors[0]["loc"][:1]
+    if isinstance(value, dict) and entry and entry[0] in value:
+        key, value = f"{key}.{entry[0]}", value[entry[0]]
+        errors = [error for error in errors if error["loc"][:1] == entry]
+
+    def reason(error: Any) -> str:
+        if error["type"] not in ("missing", "extra_forbidden"):
+            return error["msg"].split(" should ", 1)[-1]
+        form = [each for each in errors if each["loc"][:-1] == error["loc"][:-1]]
+        if lacking := [each["loc"][-1] for each in form if each["type"] == "missing"]:
+            return f"have {' and '.join(lacking)}"
+        return f"have no {error['loc'][-1]}"
+
+    reasons = dict.fromkeys(map(reason, errors))
+    return InputError(f"{key}={value} is not valid: it should {' or '.join(reasons)}.")
 
 
 def _adapter(annotation: Any) -> pydantic.TypeAdapter:

@@ -23,6 +23,7 @@ GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}' \u2019]\d{{3}})+([{mark}]\d*)?")
     for mark, other in OTHER_MARK.items()
 }
+MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])\.(19|20)\d\d")  # which shows no decimal mark
 QUOTES = "\"'\u2018\u2019\u201c\u201d"
 INVISIBLE = "\ufeff\u200b\u200e\u200f"
 
@@ -80,6 +81,7 @@ def is_ambiguous(text: str) -> bool:
 def marks_shown(texts: Iterable[str]) -> list[str]:
     """The decimal mark of each text that is a number under one mark only."""
     marked = (text for text in texts if "." in text or "," in text)
+    marked = (text for text in marked if not MONTH_AND_YEAR.fullmatch(text))
     fitting = ([mark for mark in ".," if to_number(text, mark) is not None] for text in marked)
     return [marks[0] for marks in fitting if len(marks) == 1]
 

@@ -28,6 +28,7 @@ from fedsim.data.spelling import (
 )
 from fedsim.data.tables.level_order import StoredOrder
 from fedsim.data.tables.sheet import (
+    AS_TEXT,
     Sheet,
     distinct,
     label_differences,
@@ -106,7 +107,7 @@ Kind = Literal["auto", "numbers", "categories", "as_written"]
 SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[A-ZÀ-Þ\u0410-\u042f/0.]{3,}[!?]|#(NV|N/[BD])|#{4,}")
 DATE = re.compile(
     r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?"
-    r"|(?i:\d\d?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(\d\d){1,2}([ :].*)?)"
+    r"|(?i:\d\d? ?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec) ?(\d\d){1,2}([ :].*)?)"
 )
 INITIALS = re.compile("(?!YES$)[A-Z]{2,5}")
 OPEN_ENDED, MOST_BANDS = re.compile(r"\d+\+"), 6  # as in the levels 0, 1, 2 and 3+
@@ -135,7 +136,9 @@ class Column:
         self._dot_cells: Counter[str] = Counter()
         self._absent = MISSING.union(self._na_values, self._dots)
         self._na_keys = {name_key(value) for value in na_values}
-        self._na_numbers = [n for n in map(to_number, na_values) if n is not None]
+        has_commas = any("," in (sheet.decimal, sheet.text_decimal) for sheet in sheets)
+        spelled = (to_number(v, "," if has_commas and "," in v else ".") for v in na_values)
+        self._na_numbers = [number for number in spelled if number is not None]
         self._labels = [sheet.labels(name) for sheet in sheets]
         self.is_labelled = self._takes_labels(kind)
         if self.is_labelled:
@@ -221,7 +224,7 @@ class Column:
         if self.as_written:
             return self._read_as_written(sheet)
         cells = sheet.column(self.name)
-        if not self.declared_categorical and not sheet.points_in_doubt:
+        if not self.declared_categorical and not sheet.doubts_points:
             self.warnings += point_doubts(
                 sheet, self.name, self._absent, lambda: self._largest_wholes
             )
@@ -238,27 +241,29 @@ class Column:
         shown = Counter(marks_shown(texts.values()))
         mark = sheet.decimal if sheet.decimal in shown or not shown else None
         mark = mark or max(shown, key=shown.__getitem__, default=None)
-        comma_mark = mark
         # A workbook's true numbers have points in any locale, and so say nothing of its texts.
-        if sheet.is_workbook and mark not in marks_shown(t for t in texts.values() if "," in t):
-            comma_mark = sheet.text_decimal
+        typed = {i for i, t in texts.items() if "," in t or str(values[i]).startswith(AS_TEXT)}
+        typed_mark = mark
+        if sheet.is_workbook and mark not in marks_shown(texts[i] for i in typed):
+            typed_mark = sheet.text_decimal
         numbers = np.full(len(values) + 1, np.nan)  # the last is for code -1
         words = np.full(len(values) + 1, -1, dtype=np.int32)
         for index, value in enumerate(values):
             text = texts.get(index)
-            own_mark = comma_mark if text and "," in text else mark
+            own_mark = typed_mark if index in typed else mark
             is_unsettled = own_mark is None and not self.declared_categorical
             if text is None:
                 numbers[index] = value
             elif self._is_absent(text):
                 if text in self._dots and not self._is_declared_absent(text):
                     self._dot_cells[text] += int(np.count_nonzero(codes == index))
-            elif is_unsettled and is_ambiguous(text) and ("," in text or sheet.points_in_doubt):
+            elif is_unsettled and is_ambiguous(text) and (index in typed or sheet.doubts_points):
                 raise sheet.error(
                     int(np.argmax(codes == index)),
                     self.name,
                     f"{text} could have a decimal mark or a thousands separator. "
-                    "Set data.decimal or data.thousands to comma or point.",
+                    "Set data.decimal or data.thousands to comma or point, or save the numbers "
+                    "without separators and with another number of decimals.",
                 )
             elif (number := to_number(text, own_mark or ".")) is not None:
                 numbers[index] = number
@@ -385,6 +390,8 @@ class Column:
         self._refuse_spreadsheet_errors()
         if self.words:
             word = self.words[0]
+            if name_key(word) == name_key(self.name):
+                raise self.error_at_word(word, "repeats the header. Remove that row.")
             raise self.error_at_word(
                 word,
                 f"is not a plain number.{self._unlike_files()} Correct it; or if it means missing, "

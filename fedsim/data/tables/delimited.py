@@ -103,6 +103,10 @@ def detect(file: str, data: bytes, layout: Layout) -> Dialect:
     usual = layout.usual_decimal if is_usual else None
     decimal = layout.decimal or (marks.pop() if len(marks) == 1 else usual)
     pointed = [position for position, texts in columns.items() if any(map(is_ambiguous, texts))]
+    if reading.delimiter == ";" and not layout.decimal and decimal == ".":
+        # Another column's points may be those of a code, and don't say what 4,200 is.
+        texts = (text for p in pointed if not shown[p] for text in columns[p])
+        decimal = None if any("," in text for text in texts) else decimal
     unsettled = []
     if not layout.decimal and not usual and decimal != ",":
         unsettled = [p for p in valued if not shown[p]]

@@ -14,7 +14,7 @@ from fedsim.base.errors import InputError, listed
 from fedsim.data.formula.design import EXTRA
 from fedsim.data.formula.syntax import Tree, evaluate, refusal
 from fedsim.data.formula.terms import ANY_CLIENT, CONDITION_LEVELS, Formula, Variable
-from fedsim.data.spelling import is_among, name_key
+from fedsim.data.spelling import is_among, name_key, spell
 from fedsim.data.tables.column import DATE, Column, Kind
 from fedsim.data.tables.level_order import arranged
 from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
@@ -24,9 +24,15 @@ from fedsim.data.tables.sheet import Layout, Values, case_warnings, read_frame
 SHORT_YEAR_FORMATS = [
     s.join(order) for s in "/.-" for order in (["%d", "%m", "%y"], ["%m", "%d", "%y"])
 ]
-DAY_FORMATS = [*SHORT_YEAR_FORMATS, "%d-%b-%y", "%d%b%Y", "%d%b%y"]
+DAY_FORMATS = [*SHORT_YEAR_FORMATS, "%d-%b-%y", "%d %b %y", "%d%b%Y", "%d%b%y"]
 TIME_FORMATS = [" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", ":%H:%M:%S"]  # the last: SAS
-ALL_DIGITS = re.compile("(%[dmyY]){3}")
+ALL_DIGITS = re.compile("(%[dmyY]){2,3}")
+# The forms of dates that pass for numbers, and how far apart those numbers must lie.
+LEAST_SPREADS = dict.fromkeys(["%d%m%Y", "%m%d%Y", "%d%m%y", "%m%d%y", "%m%Y"], 10_000)
+LEAST_SPREADS |= {"%y%m%d": 100, "%m.%Y": 0}
+FEWEST_DATES, MOST_TRIED = 10, 10_000
+EARLIEST, LATEST = (pd.Timestamp(year, 1, 1, tz="UTC").timestamp() for year in (1900, 2100))
+ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 ZONE = r":\d\d(?:\.\d+)? ?([+-]\d\d):?(\d\d)?$"
 DAY = 86_400  # seconds
 
@@ -36,7 +42,7 @@ def read_times(column: Column, date_format: str | None) -> np.ndarray:
     if column.is_missing.any():
         problem = "the value is missing, so data.split can't place the row. Fill it in."
         raise column.error(column.is_missing, problem)
-    if not column.is_text and not date_format:
+    if not (column.is_text or date_format or has_dates(column, None)):
         return column.numbers().copy()  # the column may be a feature too
     return _dates(column, date_format, np.argsort)[0]
 
@@ -63,17 +69,37 @@ def read_calendar_days(column: Column, date_format: str | None) -> np.ndarray:
 def has_dates(column: Column, date_format: str | None) -> bool:
     """Whether its words look like dates, or its numbers like 20241231 or as `date_format` says."""
     if column.words:
-        first = column.words[:20]
-        return bool(date_format) or any(DATE.fullmatch(w) or _guesses(w) for w in first)
+        return bool(date_format) or _has_a_date(column.words)
     values = column.numbers()[~column.is_missing]
     if not len(values):
         return False
     forms = ["%Y%m%d"] if values.min() >= 1900_00_00 and values.max() <= 2100_00_00 else []
     forms += [date_format] if date_format and ALL_DIGITS.fullmatch(date_format) else []
-    return any(
+    texts = pd.Index(map(spell, pd.unique(values[:MOST_TRIED])), dtype=str)
+    return bool(_number_forms(texts)) or any(
         not np.isnan(_seconds(column.categories(limited=False).categories, form)).any()
         for form in forms
     )
+
+
+def _has_a_date(words: list[str]) -> bool:
+    return any(DATE.fullmatch(word) or _guesses(word) for word in words[:20])
+
+
+def _number_forms(texts: pd.Index) -> list[str]:
+    """The forms of dates that all these numbers fit, where that can't be by chance."""
+    if len(texts) < FEWEST_DATES or not texts.str.fullmatch(r"\d{5,8}|\d\d?\.\d{1,4}").all():
+        return []
+
+    def fits(form: str) -> bool:
+        seconds = _seconds(texts, form)
+        return bool(np.all((seconds > EARLIEST) & (seconds < LATEST)))
+
+    # Serial days, such as 42005, and ids that count up would fit for a while.
+    numbers = texts.astype(np.float64)
+    spread = numbers.max() - numbers.min() if numbers.max() >= 10**5 else 0
+    forms = [form for form, least in LEAST_SPREADS.items() if spread >= least and fits(form)]
+    return ["%m%Y"] if "%m%Y" in forms else forms  # 012019 is not the 20th of January
 
 
 def _dates(
@@ -86,7 +112,8 @@ def _dates(
     """
     dates = column.categories(limited=False)
     parts = [(dates, _readings(dates.categories, date_format))]
-    if len(files := column.by_file(dates.codes)) > 1 and not _complete(parts[0][1]):
+    files = column.by_file(dates.codes)
+    if len(files) > 1 and not _fits_each_file(dates.categories, parts[0][1], files, date_format):
         each = (pd.Categorical.from_codes(codes, dtype=dates.dtype) for codes in files)
         own = (part.remove_unused_categories() for part in each)
         parts = [(part, _readings(part.categories, date_format)) for part in own]
@@ -107,12 +134,25 @@ def _dates(
             form = f" of the form {date_format}" if date_format else ""
             raise refuse(part, unread, f"can't be read as a date{form}")
         form, first = next(iter(complete.items()))
-        for other in complete.values():
+        for other_form, other in complete.items():
             if not np.array_equal(meaning(other), meaning(first)):
-                raise refuse(part, other != first, "could have the day or the month first")
+                unit = "year" if "%y" in (form[:2], other_form[:2]) else "month"
+                raise refuse(part, other != first, f"could have the day or the {unit} first")
         seconds.append(np.append(first, np.nan)[part.codes])
         is_short.append(np.full(len(part), "%y" in form))
     return np.concatenate(seconds), np.concatenate(is_short)
+
+
+def _fits_each_file(
+    texts: pd.Index, readings: dict[str, np.ndarray], files: list[np.ndarray], given: str | None
+) -> bool:
+    """One file's 25/03/2020 doesn't say what another's 01/02/2020 is."""
+    form, seconds = next(iter(_complete(readings).items()), ("", np.empty(0)))
+    if not form or form == given or not re.match(r"%[dm]\W*%[dm]", form):
+        return bool(form)
+    swapped = _seconds(texts, re.sub("%[dm]", lambda m: "%m" if m[0] == "%d" else "%d", form))
+    owns = (codes[codes >= 0] for codes in files)
+    return all(np.isnan(swapped[own]).any() or (swapped[own] == seconds[own]).all() for own in owns)
 
 
 def _readings(texts: pd.Index, date_format: str | None) -> dict[str, np.ndarray]:
@@ -145,12 +185,24 @@ def _forms(texts: pd.Index) -> list[str]:
         days = [*others, *(form.replace("%y", "%Y") for form in others)]
         timed = (day + time for day in days for time in TIME_FORMATS)
         others = [form for form in timed if not np.isnan(_seconds(texts[:1], form)).any()]
-    return list(dict.fromkeys(["ISO8601", *usual, *others]))
+    unusual = [*_number_forms(texts), *_year_first_forms(texts)]
+    return list(dict.fromkeys(["ISO8601", *usual, *others, *unusual]))
+
+
+def _year_first_forms(texts: pd.Index) -> list[str]:
+    """Where 19-01-03 with the day first would be a few days of the month, in many years."""
+    fields = texts.str.extract(r"^(\d\d)([-/.])\d\d\2(\d\d)$")
+    if fields[0].isna().any() or fields[0].min() <= "12":
+        return []
+    is_likely = fields[2].nunique() >= max(FEWEST_DATES, 2 * fields[0].nunique())
+    return [fields[1][0].join(["%y", "%m", "%d"])] if is_likely else []
 
 
 def _seconds(texts: pd.Index, form: str) -> np.ndarray:
     if ALL_DIGITS.fullmatch(form):  # as a number, 01022020 has lost its zero
-        texts = texts.str.zfill(8 if "%Y" in form else 6)
+        texts = texts.str.zfill(len(form) + 2 * ("%Y" in form))
+    if form == "%m.%Y":  # and so has 01.2020
+        texts = texts.str.replace(r"\.\d{1,3}$", lambda year: year[0].ljust(5, "0"), regex=True)
     try:
         dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
     except ValueError as error:
@@ -267,6 +319,9 @@ class Derived:
 
     def equal(self, name: str, level: str) -> np.ndarray:
         column = self._column(name, "categories")
+        if ISO_DAY.fullmatch(level) and self._has_other_dates(column):
+            days, day = self.dates(name), _seconds(pd.Index([level]), "ISO8601")[0] / DAY
+            return np.where(np.isnan(days), np.nan, days == day)
         values = column.categories(limited=False)
         matches = values.isin(column.levels_for(level)) & ~column.coded_otherwise([level], values)
         if self._whole and not matches.any() and level not in CONDITION_LEVELS:
@@ -276,6 +331,15 @@ class Derived:
             self._warn(column.unshared_warnings(values, matches, level))
         self._sought.setdefault(name, (values, {}))[1][level] = bool(matches.any())
         return np.where(column.is_missing, np.nan, matches)
+
+    def _has_other_dates(self, column: Column) -> bool:
+        """Whether some are written otherwise than as 2024-12-31, so that no text would match."""
+        if column.as_written or is_among(column.name, self._in_days):
+            return False
+        if not column.words:
+            return has_dates(column, self._date_format)
+        levels = column.categories(limited=False).categories
+        return _has_a_date([level for level in levels if not ISO_DAY.fullmatch(level)])
 
     def unmet_warnings(self) -> list[str]:
         """For rows to predict, where another spelling of a level would just fail its condition."""

@@ -19,9 +19,17 @@ import pandas as pd
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data import limits
 from fedsim.data.files import PACKED, import_extra, read_bytes, to_utf8
-from fedsim.data.spelling import name_key, spell, tidy
+from fedsim.data.spelling import GROUPED, marks_shown, name_key, spell, tidy
 from fedsim.data.tables.delimited import open_delimited
-from fedsim.data.tables.sheet import Layout, Listing, OpenTable, Sheet, plain, text_positions
+from fedsim.data.tables.sheet import (
+    AS_TEXT,
+    Layout,
+    Listing,
+    OpenTable,
+    Sheet,
+    plain,
+    text_positions,
+)
 
 # -- The files of Stata, SPSS and SAS, whose codes may have labels.
 
@@ -77,8 +85,8 @@ def read_labelled(path: Path, data: bytes, layout: Layout) -> Sheet | None:
         names=[tidy(name) for name in table],
         cells=pd.DataFrame(dict(enumerate(columns)), copy=True),
         place=lambda row: f"row {row + 1}",
-        decimal=layout.decimal,
-        unsettled=[] if layout.decimal else text_positions(table.dtypes),
+        decimal=layout.text_decimal,
+        unsettled=[] if layout.text_decimal else text_positions(table.dtypes),
         value_labels={
             table.columns.get_loc(name): _unique(labels)
             for name, labels in about.variable_value_labels.items()
@@ -168,8 +176,8 @@ def read_parquet(path: Path, data: bytes, layout: Layout) -> Sheet:
         names=[tidy(table.column_names[position]) for position in kept],
         cells=pd.DataFrame(columns, copy=True),
         place=lambda row: f"row {row + 1}",
-        decimal=layout.decimal,
-        unsettled=[] if layout.decimal else text_positions(types),
+        decimal=layout.text_decimal,
+        unsettled=[] if layout.text_decimal else text_positions(types),
         listings=listings,
         durations=[position for position, dtype in enumerate(types) if dtype.kind == "m"],
         unreadable=unreadable,
@@ -244,17 +252,18 @@ def _open_workbook(path: Path, data: bytes) -> OpenTable:
         )
 
     @cache
-    def as_text(title: str) -> tuple[OpenTable, set[int]]:
+    def as_text(title: str, mark: str | None) -> tuple[OpenTable, set[int]]:
         rows = _rows(values[title], formulas[title])
+        _keep_doubtful_texts(rows, mark)
         durations = _to_seconds(rows)
         text = _as_csv(path, rows).encode()
         return open_delimited(f"{path}, sheet {title}", text, unit="row"), durations
 
     def read(layout: Layout) -> Sheet:
         with _parsing_workbook(path):
-            table, durations = as_text(_choose_sheet(path, values, layout))
+            table, durations = as_text(_choose_sheet(path, values, layout), layout.text_decimal)
         sheet = table(replace(layout, delimiter=",", decimal="."))
-        mark = layout.decimal or layout.usual_decimal
+        mark = layout.text_decimal
         return replace(sheet, durations=durations, is_workbook=True, text_decimal=mark)
 
     return read
@@ -309,6 +318,20 @@ def _rows(values: Any, formulas: Any) -> list[list[Any]]:
     return rows
 
 
+class _Text(str):
+    """A cell that the workbook holds as text, though it may spell a number."""
+
+
+def _keep_doubtful_texts(rows: list[list[Any]], mark: str | None) -> None:
+    """Marks those whose points may be between thousands. `mark` is the one that a key gives."""
+    texts = {cell for row in rows for cell in row if isinstance(cell, _Text)}
+    if mark == "." or (mark is None and set(marks_shown(texts)) == {"."}):
+        return
+    doubtful = {text for text in texts if "." in text and GROUPED[","].fullmatch(text)}
+    for row in rows if doubtful else ():
+        row[:] = (AS_TEXT + c if isinstance(c, _Text) and c in doubtful else c for c in row)
+
+
 def _to_seconds(rows: list[list[Any]]) -> set[int]:
     """Changes the columns of durations, where one under a day may look like a time of day."""
     durations = {
@@ -344,4 +367,5 @@ def _cell_value(cell: Any, is_formula: bool) -> str | datetime.time | datetime.t
         from openpyxl.utils.datetime import to_excel
 
         return datetime.timedelta(days=to_excel(cell.value, cell.parent.parent.epoch))
-    return " ".join(spell(cell.value).splitlines())
+    text = " ".join(spell(cell.value).splitlines())
+    return _Text(text) if isinstance(cell.value, str) else text

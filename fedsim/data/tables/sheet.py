@@ -17,6 +17,7 @@ from fedsim.data.spelling import (
     is_among,
     is_number,
     loose_key,
+    marks_shown,
     name_key,
     natural_categories,
     spell,
@@ -24,6 +25,8 @@ from fedsim.data.spelling import (
 )
 
 NUMERIC = "fiub"  # NumPy's kinds
+# Put before a workbook's text 6.215, so that it isn't parsed as the number. `tidy` removes it.
+AS_TEXT = "\u200b"
 
 
 class MissingColumn(InputError):
@@ -53,6 +56,11 @@ class Layout:
     def replaces_header(self) -> bool:
         """Whether the file has a header, whose names yield to one of the `namings`."""
         return bool(self.namings and self.header_line)
+
+    @property
+    def text_decimal(self) -> str | None:
+        """For a file that stores true numbers: the mark of those that it holds as text."""
+        return self.decimal or self.usual_decimal
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,12 @@ class Sheet:
         for position, name in enumerate(self.names):
             positions.setdefault(name_key(name), []).append(position)
         return positions
+
+    @cached_property
+    def doubts_points(self) -> bool:
+        """Also where a file of typed columns has texts with decimal commas."""
+        tops = (self.cells[at].head(100) for at in self.unsettled if self.text is None)
+        return self.points_in_doubt or any("," in marks_shown(map(spell, top)) for top in tops)
 
     def _position(self, name: str) -> int:
         return self._positions[name_key(name)][0]
@@ -233,8 +247,8 @@ def open_frame(frame: pd.DataFrame, layout: Layout) -> OpenTable:
         names=[tidy(str(name)) for name in frame.columns],
         cells=pd.DataFrame(dict(enumerate(map(plain, columns))), copy=True),
         place=lambda row: f"{ROW_OF_FILE if index.name == ROW_OF_FILE else 'index'} {index[row]}",
-        decimal=layout.decimal,
-        unsettled=[] if layout.decimal else text_positions(cells.dtype for cells in columns),
+        decimal=layout.text_decimal,
+        unsettled=[] if layout.text_decimal else text_positions(cells.dtype for cells in columns),
         listings={
             position: listing
             for position, (_, cells) in enumerate(frame.items())
@@ -327,9 +341,11 @@ def _spelled_ids(values: list[Any]) -> list[str]:
 # -- Checks of a table as a whole.
 
 Values = dict[str, np.ndarray | pd.Categorical]
-TOTAL = re.compile(
-    r"((grand |sub-?)?total[se]?|totaal|sum|summe|(ins)?gesamt)( ?\(.*\))? ?:?", re.I
-)
+SUM = r"(grand |sub-?)?total[se]?|totaal|sum|(zwischen)?summe|(ins)?gesamt|(gesamt|teil)?ergebnis"
+TOTAL = re.compile(rf"({SUM})( ?\(.*\))? ?:?", re.I)
+SUBTOTAL = re.compile(rf"(.+ )?({SUM})\b.*", re.I)  # as in "north Total"
+FOOT_ROWS = 5  # the last rows, among which summaries and footnotes stand
+FEWEST_SUMMED, SUMMED_COLUMNS = 10, 5
 AVERAGE = re.compile(r"average|mean|mittelwert|durchschnitt|moyenne|promedio|gemiddelde", re.I)
 
 
@@ -344,22 +360,55 @@ def refuse_overlap(roles: list[tuple[str, str]]) -> None:
 
 
 def refuse_totals(sheet: Sheet, client: str | None, known: Collection[str] = ()) -> None:
-    """A spreadsheet's last row may sum up the others, and would pass for a client.
+    """A spreadsheet's last rows may sum up the others, and would pass for a person or a client.
 
     A model judges the cells of its `known` columns, where Total may be a level.
     """
-    if (last := len(sheet.cells) - 1) < 0:
-        return
+    last = len(sheet.cells) - 1
+    foot = range(max(last + 1 - FOOT_ROWS, 0), last + 1)
     for position, name in enumerate(sheet.names):
         is_client = client is not None and name_key(name) == name_key(client)
         if not is_client and (position >= 3 or is_among(name, known)):
             continue
         cells = sheet.cells[position]
-        label = spell(cells.iloc[last])
-        is_summary = TOTAL.fullmatch(label) or (is_client and AVERAGE.fullmatch(label))
-        if is_summary and (cells == cells.iloc[last]).sum() == 1:
-            problem = f"{label!r} looks like a summary of the rows above. Remove or rename it."
-            raise sheet.error(last, name or str(position + 1), problem)
+        for row, cell in zip(foot, cells.iloc[foot.start :], strict=True):
+            label = spell(cell)
+            if not (SUBTOTAL.fullmatch(label) or AVERAGE.fullmatch(label)):
+                continue
+            # Among levels, Average may be a grade. Among ids, it can't be one.
+            is_summary = is_client or _are_ids(cells) or (row == last and TOTAL.fullmatch(label))
+            if is_summary and (cells == cell).sum() == 1:
+                problem = f"{label!r} looks like a summary of the rows above. Remove or rename it."
+                raise sheet.error(row, name or str(position + 1), problem)
+    _refuse_sums(sheet, foot)
+
+
+def _are_ids(cells: pd.Series) -> bool:
+    """Free text differs in each row too, but has spaces."""
+    top = [spell(cell) for cell in cells.head(FEWEST_SUMMED)]
+    return len(cells) > len(top) and " " not in "".join(top) and cells.dropna().is_unique
+
+
+def _refuse_sums(sheet: Sheet, foot: range) -> None:
+    """Whatever its label: the first row or one of the `foot`, if most of its numbers are totals."""
+    if foot.stop <= FEWEST_SUMMED:
+        return
+    rows, filled = [0, *foot], np.zeros(len(foot) + 1)
+    totals = np.zeros(len(rows))
+    positions = [at for at, dtype in enumerate(sheet.cells.dtypes) if dtype.kind in "fi"]
+    for position in positions[:SUMMED_COLUMNS]:
+        values = sheet.cells[position].to_numpy()
+        own, body = np.nan_to_num(values[rows]), values[1 : foot.start]
+        with np.errstate(all="ignore"):
+            between = np.nansum(body, dtype=np.float64)
+            others = between + np.r_[own[1:].sum(), np.cumsum(own[:-1])]
+            is_total = (own != 0) & (np.abs(own - others) < 1e-5 * np.abs(own))
+        filled += own != 0
+        if is_total.any() and np.count_nonzero(np.abs(values) > 0) > FEWEST_SUMMED:
+            totals += is_total
+    if (is_summary := totals > filled / 2).any():
+        place = sheet.place(int(sheet.cells.index[rows[np.argmax(is_summary)]]))
+        raise InputError(f"{sheet.file}, {place}: the row has the totals of the others. Remove it.")
 
 
 def check_encoded_size(path: Path, x: Values) -> None:

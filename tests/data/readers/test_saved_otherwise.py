@@ -146,3 +146,121 @@ def test_predictions_for_faulty_rows(tmp_path):
     np.testing.assert_allclose(found, [expected, np.nan])
     with pytest.raises(InputError, match="predict keeps the run's keys"):
         run.predict(pd.DataFrame({"x": ["1,234"], "o": [2]}))
+
+
+GERMAN = {"x": ["6.215", "12.500", "1.000"], "z": ["2,5", "3", "4,25"], "y": [0.5, 1.5, 2.125]}
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
+def test_points_in_cells_of_text_follow_the_key_and_need_one(tmp_path, suffix):
+    table, path = pd.DataFrame(GERMAN), tmp_path / f"t.{suffix}"
+    (table.to_excel if suffix == "xlsx" else table.to_parquet)(path, index=False)
+    with pytest.raises(InputError, match=r"column x: 6\.215 could have a decimal mark"):
+        reader(path).load()
+    keyed = reader(path, thousands=".")
+    assert list(keyed.load().y) == GERMAN["y"]
+    for rows in (keyed.load(), *(keyed.read_new(new, {"x": False}) for new in (path, table))):
+        assert list(rows.x["x"]) == [6215, 12500, 1000]
+
+
+def test_a_workbooks_true_numbers_stay_beside_texts_with_thousands(tmp_path):
+    pd.DataFrame({"x": [1.234, "6.215"], "y": [0.5, 1.5]}).to_excel(path := tmp_path / "t.xlsx")
+    assert list(reader(path, thousands=".", features=["x"]).load().x["x"]) == [1.234, 6215]
+
+
+@pytest.mark.parametrize(
+    ("x", "other"), [("4,200", "03.2020"), ("4,200", "250.1"), ("4.200", "11.2020")]
+)
+def test_a_month_or_a_code_does_not_settle_another_columns_mark(folder, x, other):
+    with pytest.raises(InputError, match=r"column x: 4.200 could have a decimal mark"):
+        reader(folder(f"x;other;y / {x};{other};1 / {x};{other};2"), features=["x"]).load()
+
+
+def test_a_missing_code_may_have_the_files_decimal_comma(folder):
+    x = reader(folder("x;y / 99,9;1,5 / 2,5;3,5"), na_values={"x": ["99,9"]}).load().x["x"]
+    np.testing.assert_array_equal(x, [np.nan, 2.5])
+
+
+DAYS = pd.date_range("2019-01-03", periods=40, freq="23D")
+
+
+def dated(folder, form, days=DAYS):
+    rows = [f"{day:{form}},{days[0]:{form}},{at + 0.5}" for at, day in enumerate(days)]
+    return folder(" / ".join(["t,first,y", *rows]))
+
+
+@pytest.mark.parametrize(
+    ("form", "days"),
+    [
+        *[(form, DAYS) for form in ("%d%m%Y", "%m%d%Y", "%m%d%y", "%d %b %y")],
+        *[(f, pd.date_range("2019-01-01", periods=30, freq="MS")) for f in ("%m%Y", "%m.%Y")],
+    ],
+)
+def test_dates_that_pass_for_numbers_are_read_as_dates(folder, form, days):
+    path = dated(folder, form, days)
+    assert term(path, "t - as.Date('2019-01-01')") == list((days - pd.Timestamp(2019, 1, 1)).days)
+    assert (np.diff(reader(path, split="last:t", features=[]).load().time) > 0).all()
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%y/%m/%d", "%y%m%d"])
+def test_a_short_year_that_may_be_first_needs_the_form(folder, form):
+    path = dated(folder, form)
+    with pytest.raises(InputError, match="day or the year first"):
+        reader(path, split="last:t", features=[]).load()
+    assert term(path, "t - first", date_format=form) == list(23 * np.arange(40))
+
+
+@pytest.mark.parametrize("first", [1, 20100, 42001, 100101, 1012001])
+def test_serial_days_and_ids_stay_numbers(folder, first):
+    rows = [f"{first + at},{first},{at + 0.5}" for at in range(30)]
+    assert term(folder(" / ".join(["t,first,y", *rows])), "t - first") == list(range(30))
+
+
+def test_one_files_dates_do_not_settle_anothers(folder):
+    path = folder("t,y / 03/25/2020,0.5", "t,y / 01/02/2020,1.5")
+    with pytest.raises(InputError, match=r"b\.csv, line 2, .*day or the month first"):
+        term(path, "t - as.Date('2020-01-01')")
+    assert term(path, "t - as.Date('2020-01-01')", date_format="%m/%d/%Y") == [84, 1]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%Y-%m-%d 09:30", "%Y%m%d"])
+def test_a_day_is_equal_however_it_is_written(folder, form):
+    rows = [f"{date(2019, 1, day):{form}},{day}.5" for day in (15, 16)]
+    path = folder(" / ".join(["t,y", *rows]), "t,y / 2019-01-15,1.5 / 2019-01-17,2.5")
+    assert term(path, "t != '2019-01-15'") == ["False", "True", "False", "True"]
+
+
+PEOPLE = [f"p{at},{20 + 3 * at},{at + 0.5}" for at in range(12)]  # the totals are 438 and 72
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ([*PEOPLE, "Total,438,72", "Source: registry,,"], 14),
+        ([*PEOPLE, ",438,72", "SD,10.8,3.6"], 14),
+        ([*PEOPLE, "Razem,438,72"], 14),
+        (["All,438,72", *PEOPLE], 2),
+        ([*PEOPLE, "Average,36.5,6"], 14),
+        ([*PEOPLE, "west Total,100,20"], 14),
+        ([*PEOPLE, "id,x,y", *PEOPLE], 14),
+    ],
+)
+def test_a_row_that_is_no_person_is_refused(folder, rows, line):
+    with pytest.raises(InputError, match=rf"line {line}\b.* Remove"):
+        reader(folder(" / ".join(["id,x,y", *rows])), features=["x"]).load()
+
+
+def test_levels_and_large_values_at_the_foot_are_kept(folder):
+    rows = [*(f"Good,{at},{at + 0.5}" for at in range(12)), "Total hip,66,1", "Average,900,2"]
+    assert len(reader(folder(" / ".join(["grade,x,y", *rows]))).load().y) == 14
+
+
+def test_a_wrong_entry_of_the_public_bounds_is_named():
+    words = ["data=csv", "data.path=t.csv", "data.target=y", "data.public={sex:[f,m],age:{min:1}}"]
+    with pytest.raises(InputError, match=r"data\.public\.age=\{'min': 1\} .* or have low and high"):
+        load_config(words)
+
+
+def test_free_text_may_speak_of_a_total(folder):
+    rows = [f"a total of {at},{at + 0.5}" for at in range(12)]
+    assert len(reader(folder(" / ".join(["note,y", *rows])), features=[]).load().y) == 12
