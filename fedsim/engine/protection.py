@@ -36,7 +36,7 @@ def plan_for(config: Config) -> Plan:
             "only a share of the noise. Add runtime.secure=true, or use privacy.trust=local."
         )
     plan = make_plan(config.privacy, _checked_form(config), _facts(config))
-    if plan.secret_cohorts and type(config.strategy).choose is not Strategy.choose:
+    if plan.secret_cohorts and type(config.strategy).choose_clients is not Strategy.choose_clients:
         raise InputError(
             "The privacy plan counts on secret sampling, so the strategy can't choose its clients. "
             "Use participation=all or participation=cyclic."

@@ -177,7 +177,9 @@ class Federation(Census):
             return candidates
         kept = candidates[np.isin(candidates, chosen)]
         if np.shape(chosen) != kept.shape or np.asarray(chosen).dtype == bool:
-            raise InputError("A strategy's `choose` must give some of its candidates, each once.")
+            raise InputError(
+                "A strategy's `choose_clients` must give some of its candidates, each once."
+            )
         if self.secure and len(kept) < len(candidates):
             raise InputError(
                 "Under secure sums a strategy can't choose its clients, as the sums with and "

@@ -117,7 +117,7 @@ class Strategy(FlowerStrategy):
         """
         return Request(TRAIN, {"parameters": state["parameters"]})
 
-    def choose(self, state: Arrays, candidates: np.ndarray) -> np.ndarray:
+    def choose_clients(self, state: Arrays, candidates: np.ndarray) -> np.ndarray:
         """The clients that get the round's request: by default all the candidates.
 
         Args:
@@ -212,8 +212,14 @@ class Strategy(FlowerStrategy):
         self._state = from_record(arrays)
         request, candidates = self.request(self._state), self.cohort(server_round)
         # A shuffle in place must not reach the schedule's own array.
-        offered = candidates if type(self).choose is Strategy.choose else candidates.copy()
-        cohort = self.federation.checked_choice(self.choose(self._state, offered), candidates)
+        offered = (
+            candidates
+            if type(self).choose_clients is Strategy.choose_clients
+            else candidates.copy()
+        )
+        cohort = self.federation.checked_choice(
+            self.choose_clients(self._state, offered), candidates
+        )
         request = buffers.asking_for_changes(request, self.federation.model)
         query = self.federation.round(request, cohort, server_round, self.needs_every_client)
         return self.federation.aggregator.messages(query)

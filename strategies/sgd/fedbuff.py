@@ -72,7 +72,7 @@ class FedBuff(Strategy):
         rows: dict[str, Any] = {"start": self._starts, "discount": self._discounts}
         return Request("train", rows=rows)
 
-    def choose(self, state: Arrays, candidates: np.ndarray) -> np.ndarray:
+    def choose_clients(self, state: Arrays, candidates: np.ndarray) -> np.ndarray:
         return self._arrived
 
     def update(self, state: Arrays, reply: Reply) -> Arrays:

@@ -55,13 +55,13 @@ def test_a_term_may_be_a_plain_number(train):
 
 @dataclass(kw_only=True)
 class Largest(FedAvg):
-    def choose(self, state, candidates):
+    def choose_clients(self, state, candidates):
         return candidates[np.argsort(-self.federation.sizes[candidates])[:2]]
 
 
 @dataclass(kw_only=True)
 class Everyone(FedAvg):
-    def choose(self, state, candidates):
+    def choose_clients(self, state, candidates):
         return np.arange(self.federation.population)
 
 
@@ -74,14 +74,14 @@ def test_a_strategy_chooses_among_the_candidates(train):
 
 @dataclass(kw_only=True)
 class Reversing(FedAvg):
-    def choose(self, state, candidates):
+    def choose_clients(self, state, candidates):
         candidates[:] = candidates[::-1]
         return candidates[:3]
 
 
 @dataclass(kw_only=True)
 class AskingBackwards(FedAvg):
-    def choose(self, state, candidates):
+    def choose_clients(self, state, candidates):
         self.federation.ask(self.request(state), candidates[::-1])
 
 
