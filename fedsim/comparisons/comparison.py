@@ -91,7 +91,7 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> pd.Da
     of_data = folds.Folds()
     folded = [_in_folds(plan, contest, of_data) for contest in contests]
     plan.check_size(max(map(len, folded)))
-    store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute())
+    store = Store(Path(plan.out or f"runs/compare_{_name(plan)}").expanduser().absolute(), texts)
     with files.locked(store.folder / "lock", f"{store.folder} is still running."):
         try:
             every = iter(_rows(plan, store, pool, list(chain(*folded))))
@@ -104,7 +104,7 @@ def _compare(texts: Sequence[str], plan: Design, pool: Executor | None) -> pd.Da
             kind = InputError if isinstance(first, InputError) else RunError
             raise kind(f"No run finished. {first}")
         table = ComparisonTable(rows, plan.metric, plan.direction)
-        store.claim_results(texts)
+        store.claim_results()
         _publish(table, store.folder)
     if faults := sum(len(row.faults) for row in rows):
         raise RunError(f"{faults} runs failed, and are missing from the table.")

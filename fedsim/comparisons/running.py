@@ -80,7 +80,9 @@ class Runner:
             return _explained(error)
 
     def _results(self, waiting: dict[Path, Job]) -> Iterator[tuple[Path, float | Exception]]:
-        trees = {path: config_of(job[0]).tree for path, job in waiting.items()}
+        configs = {path: config_of(job[0]) for path, job in waiting.items()}
+        self._store.refuse_second_release(configs.values())
+        trees = {path: config.tree for path, config in configs.items()}
         if self._pool is None:
             yield from map(_attempt, trees.values(), trees)
             return

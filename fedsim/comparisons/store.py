@@ -187,7 +187,8 @@ RESULTS = (COMMAND, "table.csv", "table.tex", "by_client.csv", "report.html", "r
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, texts: Sequence[str]) -> None:
+        """`texts` are the command's words."""
         self.folder, mark = folder, folder / "compare.yaml"
         if mark.is_file():
             trust.refuse_links(folder)
@@ -202,6 +203,10 @@ class Store:
                 raise InputError(f"{folder} can't be made: {error}. Give another out=.") from None
         self._fingerprints: dict[str, str] = {}
         self._occasion = secrets.token_hex(8)
+        texts = [text for text in texts if not text.startswith("jobs=")]  # it changes no result
+        self._command, last = shlex.join(["fedsim", "compare", *texts]) + "\n", folder / COMMAND
+        self._is_repeated = last.exists() and last.read_bytes() == self._command.encode()
+        self._earlier_runs, self._has_reused = set(folder.glob("runs/*")), False
 
     def path(self, config: Config) -> Path:
         """Runs that differ only in their starting weights are numbered."""
@@ -210,13 +215,22 @@ class Store:
         path, numbers = first, count(2)
         while _has_own_module(config) and path.exists() and not _starts_alike(config, path):
             path = first.with_name(f"{first.name}_{next(numbers)}")
+        self._has_reused |= path in self._earlier_runs
         return path
 
-    def claim_results(self, texts: Sequence[str]) -> None:
-        """Set aside the table and the page of any other command."""
-        texts = [text for text in texts if not text.startswith("jobs=")]  # it changes no result
-        command, path = shlex.join(["fedsim", "compare", *texts]) + "\n", self.folder / COMMAND
-        if path.exists() and path.read_bytes() != command.encode():
+    def refuse_second_release(self, configs: Iterable[Config]) -> None:
+        """Of runs that are about to begin, once all their paths have been asked for."""
+        if self._is_repeated and not self._has_reused and any(c.is_release for c in configs):
+            raise InputError(
+                f"This comparison has finished, and its results are in {self.folder}. Its data or "
+                "code have changed since, so its private runs would be made again, and spend "
+                "their ε a second time. If you mean to, give another out=."
+            )
+
+    def claim_results(self) -> None:
+        """Set aside the table and the page of any other command, or of other runs."""
+        path, runs = self.folder / COMMAND, set(self.folder.glob("runs/*"))
+        if path.exists() and not (self._is_repeated and runs <= self._earlier_runs):
             places = (self.folder / "earlier" / str(number) for number in count(1))
             place = next(place for place in places if not place.exists())
             place.mkdir(parents=True)
@@ -224,7 +238,7 @@ class Store:
                 if (self.folder / name).exists():
                     (self.folder / name).rename(place / name)
             console.say(f"The table and the page of the last comparison here are now in {place}")
-        files.write_text(path, command)
+        files.write_text(path, self._command)
 
     def _digest(self, config: Config) -> str:
         tree = {key: value for key, value in config.tree.items() if key not in ("out", "workdir")}

@@ -19,6 +19,7 @@ from yaml import YAMLError
 
 from fedsim.base import written
 from fedsim.base.errors import InputError, suggest
+from fedsim.base.renames import in_current_names
 from fedsim.config import implied, options, written_words
 from fedsim.config.options import ABOUT, ABOUT_KINDS, misplaced_about, option_files
 from fedsim.config.written_words import quoted
@@ -325,8 +326,9 @@ QUESTION: dict[str, dict[str, Any]] = {
 
 def with_stated_groups(tree: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
     """The tree that those words gave, with the example's groups unless the words choose any."""
+    current = in_current_names(tree)
     is_example = all(
-        isinstance(tree.get(group), dict) and values.items() <= tree[group].items()
+        isinstance(current.get(group), dict) and values.items() <= current[group].items()
         for group, values in QUESTION.items()
     )
     if not is_example:

@@ -344,12 +344,12 @@ class Run:
         )
 
     def predict(
-        self, path: str | Path | pd.DataFrame, device: str = "auto", download: bool = False
+        self, file: str | Path | pd.DataFrame, device: str = "auto", download: bool = False
     ) -> pd.DataFrame:
         """A row for each row of a file like the training data, from that row's client's model.
 
         Args:
-            path: The file, or a DataFrame, whose index the result keeps. It needs the columns
+            file: Its path, or a DataFrame, whose index the result keeps. It needs the columns
                 that the run trained on, but not the target. After `data=torch` it is an npz
                 file with `x`, and after `data=image_folder` an image or a folder of them.
             device: Where a torch model computes: auto, cpu or cuda.
@@ -360,12 +360,12 @@ class Run:
         """
         if device not in ("auto", "cpu", "cuda"):
             raise InputError(f"device={device} must be auto, cpu or cuda.")
-        if not isinstance(path, str | Path | pd.DataFrame):
+        if not isinstance(file, str | Path | pd.DataFrame):
             raise InputError(
                 "predict takes a file's path or a DataFrame. For arrays and tensors, call module()."
             )
         with self._vetted(download):
-            return self._predict(path, device)
+            return self._predict(file, device)
 
     def module(self, client: object = None) -> "nn.Module":
         """The trained torch module, on the CPU and ready to evaluate. It takes encoded rows.

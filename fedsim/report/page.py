@@ -289,9 +289,8 @@ def _run_folders(path: Path) -> list[Path]:
         path.name == "runs" and (path.parent / "compare.yaml").is_file()
     ):
         raise InputError(
-            f"{path} holds a comparison, whose runs include tuning trials. Run the same "
-            "`fedsim compare` again, as in its command.txt: it skips the finished runs, and "
-            "writes its report.html."
+            f"{path} holds a comparison, whose runs include tuning trials. Open its report.html. "
+            "If it has none yet, run the same `fedsim compare` again to finish it."
         )
     if (path / "config.yaml").is_file():
         return [path]

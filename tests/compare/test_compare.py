@@ -122,6 +122,25 @@ def test_a_case_that_cannot_be_read_or_tuned_loses_no_other(compare, data):
     assert compare(data, methods, status=1)["failed"].tolist() == [1, 0]
 
 
+def test_a_comparison_of_changed_rows_keeps_the_last_table(compare, data, tmp_path):
+    first = compare(data, "strategy=glm seed=0")
+    save(unequal_table(seed=5), tmp_path)
+    assert compare(data, "strategy=glm seed=0")["runs"][0] != first["runs"][0]
+    pd.testing.assert_frame_equal(pd.read_csv("out/earlier/1/table.csv"), first)
+
+
+def test_a_finished_comparison_makes_no_second_release(compare, data, tmp_path, capsys):
+    bounds = ",".join(f"{name}:{{low:-99,high:99}}" for name in "abcy")
+    words = f"strategy=dp_sgd privacy=gaussian rounds=2 seed=0 data.public={{{bounds}}}"
+    words += " privacy.noise_source=entropy"
+    first = compare(data, words)
+    pd.testing.assert_frame_equal(compare(data, words), first)
+    save(unequal_table(seed=5), tmp_path)
+    pd.testing.assert_frame_equal(compare(data, words, status=2), first)
+    assert "a second time" in capsys.readouterr().err
+    assert len(list(Path("out/runs").iterdir())) == 1
+
+
 def test_another_comparison_sets_the_last_one_aside(compare, data, tmp_path):
     first = compare(data, "strategy=glm seed=0")
     compare(data, "strategy=glm seed=0")

@@ -29,6 +29,7 @@ import fedsim
 from fedsim.base.settings import locate
 from fedsim.cli import main
 from fedsim.cluster.folder import Cluster
+from fedsim.config.checking import load_config
 from fedsim.site.budget import Budget, Ledger
 from tests.support.loops import with_frozen_body
 from tests.support.sites import Members, Wire, configure, ledger
@@ -264,6 +265,7 @@ def test_a_comparison_keeps_its_runs_and_gives_its_table_again(folder, parts, un
     before, runs = pd.read_csv("comparison/table.csv"), list(Path("comparison/runs").iterdir())
     assert main(shlex.split(Path("comparison/command.txt").read_text())[1:]) == 0
     after = pd.read_csv("comparison/table.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("comparison/earlier/1/table.csv"), before)
     pd.testing.assert_frame_equal(after[["method", "test_mse"]], before[["method", "test_mse"]])
     scores = sorted(fedsim.load(run).summary["metrics"]["test_mse"] for run in runs)
     assert scores == pytest.approx(sorted(before["test_mse"]))
@@ -290,3 +292,11 @@ def test_a_models_file_of_format_2_gives_each_client_its_whole_module(unpack):
     np.testing.assert_array_equal(own.body[0].weight, np.eye(6, 4))
     np.testing.assert_array_equal(own.head.weight.detach(), stored["head.weight"])
     np.testing.assert_allclose(own.head.bias.detach(), stored["head.bias"] + 2)
+
+
+def test_a_copy_of_an_earlier_option_still_states_the_examples_groups(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("conf/data").mkdir(parents=True)
+    option = "defaults: [gapminder]\n_target_: fedsim.data.readers.gapminder.Gapminder"
+    Path("conf/data/copied.yaml").write_text(option)
+    assert load_config(["data=copied"]).strategy.components == 4

@@ -268,7 +268,7 @@ def test_pixels_to_predict_that_are_not_bytes_get_a_warning(npz, run, capsys):
     fitted = run(f"data=npz data.path={path} strategy=fedavg rounds=1")
     for kind, is_warned in [(np.uint8, False), (np.int64, True)]:
         capsys.readouterr()
-        fitted.predict(npz("new.npz", x=PIXELS.astype(kind)))
+        fitted.predict(file=npz("new.npz", x=PIXELS.astype(kind)))
         assert ("far larger" in capsys.readouterr().err) == is_warned
 
 
