@@ -212,14 +212,9 @@ class Strategy(FlowerStrategy):
         self._state = from_record(arrays)
         request, candidates = self.request(self._state), self.cohort(server_round)
         # A shuffle in place must not reach the schedule's own array.
-        offered = (
-            candidates
-            if type(self).choose_clients is Strategy.choose_clients
-            else candidates.copy()
-        )
-        cohort = self.federation.checked_choice(
-            self.choose_clients(self._state, offered), candidates
-        )
+        chooses = type(self).choose_clients is not Strategy.choose_clients
+        chosen = self.choose_clients(self._state, candidates.copy() if chooses else candidates)
+        cohort = self.federation.checked_choice(chosen, candidates)
         request = buffers.asking_for_changes(request, self.federation.model)
         query = self.federation.round(request, cohort, server_round, self.needs_every_client)
         return self.federation.aggregator.messages(query)

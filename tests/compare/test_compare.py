@@ -136,7 +136,8 @@ def test_a_finished_comparison_makes_no_second_release(compare, data, tmp_path, 
     first = compare(data, words)
     pd.testing.assert_frame_equal(compare(data, words), first)
     save(unequal_table(seed=5), tmp_path)
-    pd.testing.assert_frame_equal(compare(data, words, status=2), first)
+    compare(data, words, status=2)
+    pd.testing.assert_frame_equal(pd.read_csv("out/table.csv"), first)
     assert "a second time" in capsys.readouterr().err
     assert len(list(Path("out/runs").iterdir())) == 1
 
