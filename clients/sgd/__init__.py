@@ -1,12 +1,15 @@
 """Local epochs of SGD: the client half of FedAvg and its relatives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import numpy as np
 
 from fedsim.base.settings import Count, NonNegative, Positive
 from fedsim.method.client import Client, mean_change
 from fedsim.method.declaration import Declaration
-from fedsim.privacy.settings import TRAIN
+from fedsim.privacy import clipping
+from fedsim.privacy.settings import TRAIN, UPDATE
 from fedsim.protocol.messages import Reply, Request
 from fedsim.protocol.state import Cohort
 from fedsim.stats.optimum import newton_sums
@@ -62,6 +65,14 @@ class FedAvgClient(LocalSgd):
         is_summed = not (self.site.private or self.site.door.takes_updates or self._fixed_clip)
         is_plain = type(self) is FedAvgClient and request.phase == TRAIN
         return 1 if is_summed and is_plain else self.site.model.size
+
+    def _bounded(self, request: Request, reply: Reply) -> Reply:
+        is_own = type(self).train is not FedAvgClient.train and UPDATE in reply.terms
+        if not (is_own and self._fixed_clip and request.phase == TRAIN) or self.site.private:
+            return reply
+        updates = np.array(reply.terms[UPDATE], np.float32)
+        clipping.clip(updates[:, : self.site.model.trainable], self._fixed_clip)
+        return replace(reply, terms=reply.terms | {UPDATE: updates})
 
     @property
     def _fixed_clip(self) -> float | None:

@@ -18,7 +18,7 @@ from typing import ClassVar, Self
 import numpy as np
 from flwr.app import Message
 
-from fedsim.base.errors import RunError
+from fedsim.base.errors import InputError, RunError
 from fedsim.protocol.channel import Channel
 from fedsim.protocol.messages import Reply, Request, merge, pack_narrow, summing_type
 from fedsim.protocol.state import Cohort
@@ -114,6 +114,12 @@ class Door:
             reply = stage.each(request, reply, chunk)
             state = state | reply.state
         terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
+        for name, rows in terms.items():
+            if rows.shape[:1] != (len(chunk),):
+                raise InputError(
+                    f"The reply's {name} has shape {rows.shape}, but needs a row for each of the "
+                    f"cohort's {len(chunk):,} members. Give their rows, and fedsim adds them up."
+                )
         if reply.weights is None:
             self._term_types |= {name: rows.dtype for name, rows in terms.items()}
             totals = {name: rows.sum(0, summing_type(rows.dtype)) for name, rows in terms.items()}

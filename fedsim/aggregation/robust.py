@@ -16,6 +16,10 @@ class Rule(ABC):
     def check(self, count: int) -> None:  # noqa: B027
         """Refuses settings under which it is only a mean of a round's `count` updates."""
 
+    def is_mean_of(self, count: int) -> bool:
+        """Whether so few updates leave it nothing to set aside."""
+        return count < 3
+
     @abstractmethod
     def center(self, updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Of finite updates, with a row for each client."""
@@ -38,8 +42,11 @@ class TrimmedMean(Rule):
 
     share: Minority
 
+    def is_mean_of(self, count: int) -> bool:
+        return bool(self.share) and not _count(self.share, count)
+
     def check(self, count: int) -> None:
-        if self.share and not _count(self.share, count):
+        if self.is_mean_of(count):
             raise InputError(
                 f"aggregate.share={self.share:g} cuts none of a round's {count:,} updates. "
                 "Raise it, or use aggregate=median."
@@ -56,6 +63,9 @@ class Krum(Rule):
 
     share: Minority
     keep: Annotated[int, Field(ge=1, strict=True)]
+
+    def is_mean_of(self, count: int) -> bool:
+        return self.keep >= count
 
     def check(self, count: int) -> None:
         if self.keep >= max(count, 2):

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, cast
 
@@ -199,7 +200,8 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null."""
-    plain = json.loads(json.dumps(value, default=np.generic.item), parse_constant=lambda _: None)
+    text = json.dumps(value, default=methodcaller("tolist"))  # of NumPy's arrays and numbers
+    plain = json.loads(text, parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent, ensure_ascii=False)
 
 

@@ -1,5 +1,6 @@
 """Objects that Python hands to a run. A config names them by the two functions here."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,13 @@ def using(data: Any, module: Any) -> Iterator[None]:
 
 def present_data() -> Any:
     return _objects.get()[0]
+
+
+def code_named(target: str) -> Any:
+    """The given class or function, if it has that name, which may since have gone to another."""
+    found = _objects.get()[1]
+    code = found if inspect.isclass(found) or inspect.isfunction(found) else type(found)
+    return code if f"{code.__module__}.{code.__qualname__}" == target else None
 
 
 def data() -> Any:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from fedsim.base import renames, written
+from fedsim.base import given, renames, written
 from fedsim.base.errors import InputError, suggest
 
 Count = Annotated[int, Field(ge=1, strict=True)]
@@ -52,6 +52,9 @@ def allow_imports(workdir: str) -> None:
 
 def locate(target: object, key: str) -> Any:
     """Import the class or function that `target` names."""
+    if (code := given.code_named(str(target))) is not None:
+        located.add(str(target))
+        return code
     module, _, name = renames.current(str(target)).rpartition(".")
     if not module:
         raise InputError(f"{key}={target} must have the form module.Name.")

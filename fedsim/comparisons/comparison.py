@@ -73,7 +73,7 @@ def compare(overrides: Sequence[str] = (), data: Any = None, model: Any = None) 
         if "data" not in typed:
             texts.append("data=csv")
         texts.append("data.path=null")
-    with given.using(data, model):
+    with given.using(data, model), notebook.usual_torch_modes():
         plan = design(texts)
         if plan.jobs > 1 and not (data is None and model is None):
             raise InputError("Other processes can't be given `data` or `model`. Drop jobs=.")

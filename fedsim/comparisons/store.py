@@ -70,7 +70,10 @@ def _own_modules(config: Config) -> list[str]:
 def _has_unseen_code(config: Config) -> bool:
     """As a notebook's classes are, whose edits no file shows."""
     unfiled = (name in sys.modules and not _origin(name) for name in _own_modules(config))
-    return config.model.target == given.MODULE or any(unfiled)
+    module, _, name = config.model.target.rpartition(".")
+    code = given.code_named(config.model.target)
+    is_renamed = code is not None and code is not getattr(sys.modules.get(module), name, None)
+    return config.model.target == given.MODULE or is_renamed or any(unfiled)
 
 
 @cache

@@ -42,6 +42,7 @@ class Progress:
     bytes_sent: int = 0  # by clients, for training
     bytes_received: int | None = None  # likewise, if it has been counted from the start
     fruitless_rounds: int = 0  # in a row, in which no update was finite
+    unguarded_rounds: int = 0  # with so few updates that the robust rule was their mean
     clock: float = 0.0  # simulated seconds
     is_ruined: bool = False  # by an attack, so that it has ended with its last sound model
     trail: list[tuple[int, list[float]]] | None = None  # see `extend_trail`

@@ -203,6 +203,8 @@ class Loop:
         progress.round = number
         progress.dropped += line.get("dropped", 0)
         progress.non_finite += line.get("non_finite", 0)
+        rule, updates = self.config.update_steps.rule, line.get("clients", 0)
+        progress.unguarded_rounds += bool(rule and updates and rule.is_mean_of(updates))
         parameters = self.strategy.fitted(self.checkpoint.server)["parameters"]
         if federation.linear:
             extend_trail(progress, parameters)

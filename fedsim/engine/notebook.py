@@ -1,7 +1,9 @@
 """What a notebook needs: handing objects to a run, and seeing its results."""
 
 import inspect
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from html import escape
 from typing import Any
 
@@ -55,6 +57,19 @@ def _target(model: Any) -> str:
         "model must be a torch.nn.Module, or a class or function of a file's top level that gives "
         f"one, but is {found}. A built-in one is a word, as in model=mlp."
     )
+
+
+@contextmanager
+def usual_torch_modes() -> Iterator[None]:
+    """A caller's `no_grad` or `autocast` is for its own code, and must not reach training."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 # -- Showing a run. Most rounds have no scores, and Matplotlib joins only neighbouring points.

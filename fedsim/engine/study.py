@@ -26,6 +26,7 @@ from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine import connecting, display, frames
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder, refuse_used
 from fedsim.engine.loop import Loop, begin
+from fedsim.engine.notebook import usual_torch_modes
 from fedsim.engine.results import Run
 from fedsim.engine.resuming import refitting, store_plan
 from fedsim.engine.summary import secure_statement, write_results
@@ -287,7 +288,7 @@ def start(config: Config, on_round: OnRound | None = None) -> Run:
     implied.refuse_imputing(config.tree)
     if config.out is not None:
         refuse_used(Path(config.out).expanduser())
-    with config.runtime.session(), hiding_overflows(config):
+    with config.runtime.session(), hiding_overflows(config), usual_torch_modes():
         plan = prepare(config)
         refuse_idle_keys(config)
         federation = config.strategy.federation

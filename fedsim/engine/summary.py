@@ -405,6 +405,11 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
     if count := loop.progress.non_finite:
         fix = " Lower strategy.lr." if loop.federation.attackers is None else ""
         warnings.append(f"{count:,} client updates were not finite, and were left out.{fix}")
+    if count := loop.progress.unguarded_rounds:
+        warnings.append(
+            f"In {count:,} of the {loop.progress.round:,} rounds, so few updates arrived that the "
+            "robust rule was only their mean. Let more clients take part in a round."
+        )
     if count := loop.progress.malformed:
         warnings.append(f"{count:,} replies were malformed, and were left out.")
     if count := loop.progress.unanswered:

@@ -155,10 +155,14 @@ class Client(NumPyClient):
             follows_buffers = buffers.WANTED in request.options
             with _keyed(self, request, chunk):
                 reply = buffers.with_changes(answer, self.trainer) if follows_buffers else answer()
-            reply = door.each(request, reply, chunk)
+            reply = door.each(request, self._bounded(request, reply), chunk)
             if reply.state:
                 self.states.stage(chunk.index, reply.state)
             yield reply
+
+    def _bounded(self, request: Request, reply: Reply) -> Reply:
+        """For a base class with a `clip`, which holds whatever its subclass's `train` does."""
+        return reply
 
     def _own_parameters(self, request: Request, cohort: Cohort) -> np.ndarray | None:
         """A client with no training rows has the shared model, and the method never sees it."""

@@ -225,7 +225,8 @@ class Node:
     def initial_state(self) -> Arrays:
         """Of one client: the method's, and the stages'."""
         client = self.client
-        return client.initial_state() | self._update_steps.initial_state(client.site.model)
+        own = {name: np.asarray(value) for name, value in client.initial_state().items()}
+        return own | self._update_steps.initial_state(client.site.model)
 
     def begin(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         """Get ready for rounds, from the start or from a checkpoint's rows."""

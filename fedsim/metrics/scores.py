@@ -54,8 +54,9 @@ def pool(reply: Reply, part: str, population: int) -> dict[str, Any]:
         for group, chosen in (("seen", trained), ("unseen", ~trained)):
             totals = {name: values[chosen] for name, values in reply.rows.items()}
             metrics |= {f"{group}_{part}_{name}": value for name, value in means(totals).items()}
-    main = next(name for name in MAIN if name in reply.rows)
-    metrics[f"{part}_{main}_spread"] = _spread(reply[main] / reply["rows"], main != "accuracy")
+    if len(reply.clients) > 1:  # a central test set says nothing of how clients differ
+        main = next(name for name in MAIN if name in reply.rows)
+        metrics[f"{part}_{main}_spread"] = _spread(reply[main] / reply["rows"], main != "accuracy")
     return metrics
 
 

@@ -1,16 +1,19 @@
 """A module's loss and metrics: its own where it defines them, and otherwise the task's."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fedsim.base import console
 from fedsim.base.errors import InputError, listed
@@ -126,6 +129,7 @@ class Objective:
         self._task, self._head, self._name = task, head, name
         self.label_type = torch.int64 if isinstance(task, Classification) else torch.float32
         self._types: dict[str, torch.dtype] = {}  # of the y that each own function takes
+        self._columns: set[str] = set()  # those that take a single target as (rows, 1)
         self._module, rows = module, len(first_tensor(outputs))
         y = torch.zeros(rows, *task.shape, dtype=self.label_type)
         loss, metrics = (self._tried(hook, outputs, y) for hook in ("loss", "metrics"))
@@ -196,6 +200,7 @@ class Objective:
         return {name: _row_means(values.double()) for name, values in metrics.items()}
 
     def _own(self, hook: str, outputs: Any, y: Tensor) -> Any:
+        y = y[:, None] if hook in self._columns else y
         return getattr(self._module, hook)(outputs, y.to(self._types[hook]))
 
     def _refuse_renumbered(self, task: Classification, outputs: Any, y: Tensor) -> None:
@@ -224,21 +229,48 @@ class Objective:
         function = getattr(self._module, hook, None)
         if not callable(function):
             return None
-        failures = []
-        for dtype in (y.dtype, torch.float32):  # binary cross-entropy wants its labels as floats
+        failures, found = [], []
+        # The readers flatten a target of shape (rows, 1), which the function may be written for.
+        forms = [y, y[:, None]] if y.dim() == 1 else [y]
+        # Binary cross-entropy wants its labels as floats.
+        for form, dtype in product(forms, dict.fromkeys([y.dtype, torch.float32])):
             try:
-                with torch.no_grad():
-                    result = function(outputs, y.to(dtype))
+                with torch.no_grad(), _counting_mismatches(len(y)) as mismatches:
+                    result = function(outputs, form.to(dtype))
             except Exception as error:
                 failures.append(error)
-            else:
-                self._types[hook] = dtype
-                return result
+                continue
+            found.append((len(mismatches), form, dtype, result))
+            if not mismatches:
+                break
+        if found:
+            _, form, self._types[hook], result = min(found, key=itemgetter(0))
+            self._columns |= set() if form is y else {hook}
+            return result
         problem = f"{self._name}.{hook}(outputs, y) fails for y of shape {tuple(y.shape)}"
         if not isinstance(function, nn.Module) and _takes_two(function):
             raise InputError(f"{problem}: {failures[0]}")
         console.warn(f"{problem}, and is not used: {failures[0]}")  # it is meant for something else
         return None
+
+
+@contextmanager
+def _counting_mismatches(rows: int) -> Iterator[list[Any]]:
+    """Signs that each output met every target: results of rows × rows, and torch's warnings."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            given = [each.shape for each in args if isinstance(each, Tensor)]
+            is_square = isinstance(result, Tensor) and result.shape == (rows, rows)
+            if is_square and (rows, 1) in given and (rows,) in given:
+                signs.append(func)
+            return result
+
+    signs: list[Any] = []
+    with warnings.catch_warnings(record=True, action="always") as caught, Watch():
+        yield signs
+    signs += [each for each in caught if "target size" in str(each.message)]
 
 
 def _cross_entropy(outputs: Tensor, y: Tensor) -> Tensor:

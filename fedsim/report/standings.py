@@ -146,7 +146,8 @@ def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
 def _question(row: Row) -> Hashable:
     keys = [key for key in row.case if key.startswith(("data", "partition", "attack"))]
     same = frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
-    return same, rows_kept(row)
+    # A method may have an attack of its own, under which other clients are scored.
+    return same, rows_kept(row), str(row.runs[0].config.get("attack"))
 
 
 def rows_kept(row: Row) -> Hashable:

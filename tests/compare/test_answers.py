@@ -319,3 +319,9 @@ def test_seeds_that_blow_up_are_not_called_level_with_the_best(run):
         each.summary["metrics"]["test_mse"] = score
     (verdict,) = ComparisonTable([Row("p", {}, good), Row("q", {}, bad)], None).verdicts()
     assert "told apart" not in verdict and "q is worse than a constant" in verdict
+
+
+def test_methods_under_different_attacks_are_not_ranked_together(compare):
+    methods = "method=clean,hit clean:strategy=fedavg hit:strategy=fedavg hit:attack=label_flip"
+    table = compare(f"data.target=y data.features=[a,b] {methods} hit:attack.share=0.4 rounds=2 seed=0,1")
+    assert table["difference_low"].isna().all()

@@ -187,6 +187,10 @@ def as_labels(
             "quantity. If they are classes, set data.task=classification."
         )
         return y.astype(np.float64), [warning] if doubtful else []
+    if y.dtype.kind == "i" and values[0] == NO_LABEL and (values[1:] >= 0).all():
+        raise InputError(
+            f"{name} has the label {NO_LABEL}, which marks a row with none. Leave those rows out."
+        )
     fix = "If the labels are a quantity, set data.task=regression."
     limits.check_size(name, len(values), "classes", limits.CLASSES, fix)
     names = pd.Index([spell(value) for value in values], dtype=str)
