@@ -62,8 +62,11 @@ def _show_table(site: Site, table: published.Published) -> None:
         _say(
             f"It blanks {counted(blanked, 'cell')}, or {table.blanked_share:.1%}, so that no two "
             "fits differ by a few people. To lose fewer, take columns that are often missing or "
-            "have rare levels out of `columns`, or merge levels with `recode`."
+            "have rare levels out of `columns`, or merge levels with `recode`. Do so before the "
+            "first run, as the gate refuses fits whose rows differ by a few from earlier ones."
         )
+    if where := site.data.get("where"):
+        _say(f"Of these rows, runs use only those where {where}, as its data.where says.")
     for warning in table.warnings:
         console.warn(warning)
     path = site.folder / "published.csv"

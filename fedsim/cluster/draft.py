@@ -1,6 +1,7 @@
 """A first `columns` and `person` for a site's file, for its operator to read and change."""
 
 import re
+from itertools import filterfalse
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ MOST_LEVELS = 30  # of a column of words
 FEW_CODES, MOST_CODES = 5, 12  # whole numbers are codes if they are few, or if none is rare
 IDS = {"id", "pid", "uid", "uuid", "mrn", "nhs", "ssn", "eid", "usubjid", "subjid", "patid"}
 NAMES = {"name", "surname", "forename", "firstname", "lastname", "fullname", "initials"}
+NAMES |= {"nachname", "vorname", "nom", "prenom", "prénom", "apellido", "cognome", "achternaam"}
 PEOPLE = {"patient", "subject", "person", "participant", "student", "pupil", "child", "record"}
 NUMBERING = {"no", "nr", "num", "number", "code", "key", "identifier"}
 PLACES = {"lat", "lon", "lng", "latitude", "longitude", "easting", "northing", "plz", "postal"}
@@ -28,6 +30,7 @@ TITLE = re.compile(r"(Dr|Prof|Mr|Mrs|Ms)[. ]")
 SPREADSHEET_DAYS = 7_000, 51_500  # from 1919 to 2040, as a spreadsheet counts them
 TEXTS = {"note", "notes", "comment", "comments", "remarks"}
 OF_A_PERSON = {*PEOPLE, "first", "last", "full", "family", "given", "middle", "national", "study"}
+OF_A_PERSON |= {"pt", "pat", "subj"}  # alone, PT is a clotting time
 
 
 class LeftOut(Exception):
@@ -167,27 +170,37 @@ def _is_serial(known: np.ndarray) -> bool:
 
 
 def _person(file: Cells) -> str | None:
-    """A column that names people, if some have several rows."""
-    with_gaps = []  # the site then asks for those cells, and doesn't count rows as people
-    for name in sorted(file.names, key=lambda name: not _names_a_person(name)):
-        try:
-            values = _words(file, name)
-        except InputError:
+    """A column that names people, if some have several rows.
+
+    Of several, it is the one that joins the most rows, as a record's number splits a person.
+    """
+    merits: dict[str, tuple[float, ...]] = {}
+    for name in filter(_names_a_person, file.names):
+        if (values := _words_if_any(file, name)) is None:
             continue
         count, rows = len(values.categories), int(values.notna().sum())
-        if _names_a_person(name):
-            # A few namesakes are no sign of that.
-            if 1 < count < rows and (not _parts(name) & NAMES or 1.2 * count < rows):
-                if rows == len(values):
-                    return name
-                with_gaps.append(name)
-        elif (
-            2 * MOST_CODES < count <= rows - MOST_CODES
-            and rows == len(values)
-            and _fixes_a_quantity(file, name, values)
-        ):
+        is_name = bool(_parts(name) & NAMES)
+        is_label = "study" in _parts(name) and count <= FEW_CODES
+        # A few namesakes are no sign of several rows.
+        if 1 < count < rows and not is_label and (not is_name or 1.2 * count < rows):
+            is_full = rows == len(values)  # otherwise the site asks for those cells
+            merits[name] = not is_name, count > MOST_CODES, round(rows / count, 1), is_full
+    if merits:
+        return max(merits, key=merits.__getitem__)
+    for name in filterfalse(_names_a_person, file.names):
+        if (values := _words_if_any(file, name)) is None or values.isna().any():
+            continue
+        is_repeated = MOST_CODES < len(values.categories) <= len(values) - MOST_CODES
+        if is_repeated and _fixes_a_quantity(file, name, values):
             return name
-    return next(iter(with_gaps), None)
+    return None
+
+
+def _words_if_any(file: Cells, name: str) -> pd.Categorical | None:
+    try:
+        return _words(file, name)
+    except InputError:
+        return None
 
 
 def _fixes_a_quantity(file: Cells, name: str, values: pd.Categorical) -> bool:

@@ -91,7 +91,7 @@ def _join_as_site(
     if is_bundle:
         _upgrade(text, _settings(path))
     text.put("server", _scalar(invitation.server))
-    stored = _settings(path)["data"] or {}
+    stored = _settings(path).get("data") or {}
     if data is not None:
         place = data.relative_to(folder) if data.is_relative_to(folder) else data
         text.put("path", _scalar(str(place)), within="data")

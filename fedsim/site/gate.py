@@ -303,7 +303,11 @@ class Asked:
             sets[CLIENT] = [cells.as_categories(self.owners)]
             is_event = event.codes == len(event.categories) - 1
             failing = np.where(is_event & (time <= times[-1]), np.searchsorted(times, time), np.nan)
-            whens = failing, np.searchsorted(times, time, "right")  # which tells who is left
+            # It also tells whether anyone is left at each time. Those who leave just then matter
+            # to that only where they are the last, and otherwise count as in a life table.
+            last = pd.Series(time).groupby([each[0] for each in sets.values()], observed=True).max()
+            ends_then = last.isin(times).any()
+            whens = failing, np.searchsorted(times, time, "right" if ends_then else "left")
             parts += [sets | {"when": [cells.as_categories(each)]} for each in whens]
         columns = [_columns(each, len(self.rows)) for each in parts]
         return {"an interval of strategy.times": np.column_stack(columns)} if columns else {}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.errors import InputError, listed
-from fedsim.data.spelling import name_key, spell, tidy, to_number
+from fedsim.data.spelling import loose_key, name_key, spell, tidy, to_number
 from fedsim.data.tables import column as cell_column
 from fedsim.data.tables.derived import has_dates, read_days
 from fedsim.data.tables.reader import Cells
@@ -90,7 +90,7 @@ def publish(site: Site) -> Published | None:
         unlisted[shown] = int(pd.isna(listed_only).sum() - pd.isna(read).sum())
         how = column.kind, sorted(column.recode.items()), column.multiply, column.add
         marks[f"{name_key(name)} {how}"] = hashes(read)
-        warnings += more
+        warnings += more + _misspelt_levels(name, read, listed_only, column)
     frame, persons = pd.DataFrame(values), person_hashes(file, site.person) if site.person else None
     blank, folds = frame.isna().to_numpy(), np.zeros(file.rows, np.int8)
     if site.min_cell and not site.is_noise_only:
@@ -122,6 +122,9 @@ def converted(file: Cells, name: str, column: Column) -> tuple[Values, list[str]
     read = file.column(name, "categories", is_settled=True)
     levels, spelled = read.categories(limited=False), tidy if read.as_written else cell_column.level
     recode = {spelled(old): new and spelled(new) for old, new in column.recode.items()}
+    for old in recode.keys() - set(levels.categories):
+        if ":" in old and recode[old] is None:  # as YAML reads {1:0}
+            raise InputError(f"columns.{name}.recode has {old}. Put a space after the colon.")
     names = [recode.get(old, old) for old in levels.categories]
     if column.kind == "category":
         return pd.Categorical(np.array([*names, None], object)[levels.codes]), read.warnings
@@ -176,6 +179,16 @@ def _listed(values: Values, column: Column) -> Values:
         tidy(each) if tidy(each) in present else cell_column.level(each) for each in column.levels
     ]
     return values.set_categories(list(dict.fromkeys(levels)))
+
+
+def _misspelt_levels(name: str, read: Values, kept: Values, column: Column) -> list[str]:
+    """A warning, if the levels miss all the file's values, or miss one only by its spelling."""
+    lost = list(map(spell, pd.unique(read[pd.isna(kept) & ~pd.isna(read)])))
+    near = {loose_key(level) for level in column.levels or ()}
+    if not pd.isna(kept).all():
+        lost = [value for value in lost if loose_key(value) in near]
+    fix = f"Spell columns.{name}.levels as the file does, or use `recode`."
+    return [f"{name} has {listed(lost)}, which its levels lack. {fix}"] if lost else []
 
 
 def _codes(values: Values, column: Column, least: int) -> np.ndarray:

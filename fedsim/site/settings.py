@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -15,6 +16,8 @@ from fedsim.base.errors import InputError, listed, suggest
 from fedsim.config import implied, overrides, written_words
 from fedsim.config.options import option_files
 from fedsim.data.files import WILDCARD
+from fedsim.data.formula.syntax import columns_in
+from fedsim.data.formula.terms import criteria
 from fedsim.data.spelling import name_key
 from fedsim.data.tables.formats import SUFFIXES
 from fedsim.data.tables.reader import Cells
@@ -220,6 +223,11 @@ class Site:
                 f"A published table can't have data.{unfit[0]}. Remove that, or set "
                 f"`columns: {WHOLE_FILE}`."
             )
+        if (person := self.data.get("person")) not in (None, ANY_PERSON, self.person):
+            raise InputError(f"Move `person: {person}` out of `data`, to the file's top level.")
+        for step in criteria(str(where)) if (where := self.data.get("where")) else ():
+            for name in filterfalse(self.vocabulary.__contains__, columns_in(step)):
+                raise InputError(f"data.where uses {name}, so list that under `columns` too.")
         unpublished = [*as_names(self.data.get("exclude")), *as_names(self.person)]
         names = [*self.columns, *self.vocabulary.names]
         for name in [*unpublished, *as_names(self.client_column)]:

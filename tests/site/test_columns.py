@@ -259,3 +259,56 @@ def test_an_ordinary_term_is_taken(site, term):
 def test_arithmetic_that_could_pick_out_a_row_is_refused(site, term):
     with pytest.raises(fedsim.InputError, match=r"doesn't take|no cut|no levels"):
         site(f"sbp ~ {term}")
+
+
+def visits(people=24):
+    person = np.repeat(np.arange(people), 8)
+    return person, {
+        "age": 30 + 2 * person,
+        "sbp": np.random.default_rng(0).normal(size=len(person)),
+    }
+
+
+@pytest.mark.parametrize("name", ["pt_name", "Nachname", "who"])
+def test_the_names_of_a_few_patients_are_not_published(drafted, name):
+    person, table = visits()
+    stored = settings(drafted({name: [f"Ann {chr(65 + n)}son" for n in person]} | table))
+    assert stored["person"] == name and name not in stored["columns"]
+
+
+def test_the_person_is_the_id_that_joins_the_most_rows(drafted):
+    person, table = visits(40)
+    rows = np.arange(len(person))
+    others = {"first_name": [f"n{n % 15}" for n in person], "study_id": rows % 2}
+    bundle = drafted(others | {"record_no": rows // 2, "patient_id": person} | table)
+    assert settings(bundle)["person"] == "patient_id"
+
+
+def test_slips_in_the_columns_and_the_data_keys_are_named(drafted):
+    bundle = drafted({"smoker": [1, 2] * 60, "sex": ["F", "F", "M"] * 40})
+    configure(bundle, columns={"sex": {"kind": "category", "levels": ["F", "m"]}})
+    assert "sex has M, which its levels lack" in publish(Site.open(bundle)).warnings[0]
+    configure(
+        bundle, columns={"smoker": {"kind": "number", "recode": yaml.safe_load("{a:0, b:1}")}}
+    )
+    with pytest.raises(fedsim.InputError, match="Put a space after the colon"):
+        publish(Site.open(bundle))
+    configure(bundle, data={"where": "consent == 1"})
+    with pytest.raises(fedsim.InputError, match="where uses consent"):
+        Site.open(bundle)
+    configure(bundle, data={"where": None, "person": "id"})
+    with pytest.raises(fedsim.InputError, match="out of `data`"):
+        Site.open(bundle)
+
+
+@pytest.mark.slow
+def test_a_curve_may_follow_a_cox_fit_though_one_patient_leaves_on_the_day(tmp_path, monkeypatch):
+    tables = {name: patients(seed, 400) for seed, name in enumerate("abc")}
+    for table in tables.values():
+        table.loc[table["days"] == 365, "days"] = 366
+        table.loc[0, ["days", "died"]] = 365, 0
+    sites = Hospitals(tmp_path, tables, monkeypatch)
+    sites.set(allow_rows=True)
+    assert len(sites.fit("Surv(days, died) ~ age", "strategy.times=[365]").table("baseline")) == 3
+    curve = sites.fit("Surv(days, died) ~ 1", "strategy=km strategy.times=[365]").table("survival")
+    assert curve["at_risk"].tolist() == [(sites.published()["days"] > 365).sum()]
