@@ -37,7 +37,8 @@ class MixedClient(Client):
 
     largest_first = False
     declaration = Declaration(
-        sends_moments=True, phases={"moments": "terms", "train": "terms", "not_counts": "target"}
+        sends_moments=True,
+        phases={"moments": "terms", "train": "terms", "pearson": "terms", "not_counts": "target"},
     )
 
     def not_counts(self, request: Request, cohort: Cohort) -> Reply:
@@ -46,6 +47,10 @@ class MixedClient(Client):
     def moments(self, request: Request, cohort: Cohort) -> Reply:
         columns = self._columns(cohort)
         return Reply({"moments": columns.T @ columns})
+
+    def pearson(self, request: Request, cohort: Cohort) -> Reply:
+        model, rows, _ = self._generalised(request, cohort)
+        return Reply({"pearson": model.pearson(request["theta"], rows)})
 
     def train(self, request: Request, cohort: Cohort) -> Reply:
         if "theta" in request.arrays:

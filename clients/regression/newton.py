@@ -90,7 +90,10 @@ class NewtonClient(Client):
             values = self._likelihood.log_density(rows.y, rows.linear(request["theta"]))
             values = rows.weights * values + choices_of(held, rows.y)
         pearson = (np.square(residuals) / np.maximum(weights, 1e-300)).sum()
-        scores = summed_by(people, _in_basis(request, rows) * residuals[:, None])
+        columns = _in_basis(request, rows)
+        scores = summed_by(people, columns * residuals[:, None])
+        # Each person's part of each slope's variance, under the model.
+        parts = summed_by(people, np.square(columns @ request["basis"].T) * weights[:, None])
         residuals, firsts = summed_by(people, residuals[:, None])[:, 0], held.offsets[:-1]
         firsts = firsts if people is None else np.minimum.reduceat(people, firsts)
         totals = np.add.reduceat(np.column_stack([scores, residuals]), firsts)
@@ -100,6 +103,8 @@ class NewtonClient(Client):
             "by_row": scores.T @ scores,
             "by_client": totals.T @ totals,
             "squared_shares": np.square(shares).sum(axis=0),
+            "squared_parts_of_people": np.square(parts).sum(axis=0),
+            "squared_parts_of_clients": np.square(np.add.reduceat(parts, firsts)).sum(axis=0),
             "pearson": pearson,
             "log_density": values.sum(),
         }

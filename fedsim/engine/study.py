@@ -22,6 +22,7 @@ from fedsim.config.options import OPTIONAL_GROUPS
 from fedsim.data.formula.terms import criteria
 from fedsim.data.source import Loader
 from fedsim.data.tables.cohort import FLOW
+from fedsim.data.tables.reader import Csv
 from fedsim.data.tables.settings import NO_TARGET
 from fedsim.engine import connecting, display, frames
 from fedsim.engine.folder import Checkpoint, Progress, RunFolder, refuse_used
@@ -118,7 +119,7 @@ class Study:
         return run
 
     def _refit(self, tree: Tree) -> Run:
-        return start(check(tree) if self._is_closed else self._config(tree))
+        return start(_with_file(tree) if self._is_closed else self._config(tree))
 
     @explained()
     def describe(self, *words: str) -> pd.DataFrame:
@@ -245,10 +246,24 @@ def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Ru
 
     def refit(tree: Tree) -> Run:
         with refitting(RunFolder(run.folder), tree, run.trust) as safe:
-            return start(check(safe))
+            return start(_with_file(safe))
 
     run.refit = refit
     return run
+
+
+def _with_file(tree: Tree) -> Config:
+    config = check(tree)
+    if (
+        isinstance(config.data, Csv)
+        and config.data.path is None
+        and not tree["runtime"].get("cluster")
+    ):
+        raise InputError(
+            "This takes a second fit, but the run's DataFrame is no longer held. Ask for it inside "
+            "`with fedsim.connect(words, data=frame) as study:`, of a run from study.fit()."
+        )
+    return config
 
 
 # -- One fit. A cohort's table has no run folder, whose other files would hold the hidden counts.

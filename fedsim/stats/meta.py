@@ -66,10 +66,10 @@ class OwnFit:
 
         `count` is the number of rows that they stand for.
         """
-        likelihood, change = self.likelihood, self.layout.change
+        likelihood, change, unit = self.likelihood, self.layout.change, np.mean(rows.weights)
         at_start = likelihood.derivatives(self.start, rows)[2]
         values, vectors = np.linalg.eigh(at_start)
-        real = np.abs(values) > COLLINEAR * max(np.abs(values).max(), 1e-3 * len(rows.y))
+        real = np.abs(values) > COLLINEAR * max(np.abs(values).max(), 1e-3 * len(rows.y) * unit)
         basis, null = vectors[:, real], vectors[:, ~real]
         theta, step, curvature = self._maximum(rows, basis)
         if isinstance(likelihood, Scored):
@@ -88,8 +88,8 @@ class OwnFit:
         is_unknown = np.linalg.norm(change @ null, axis=1) > 1e-6 * sizes
         is_unknown |= (np.abs(change @ step) > 1e-3 * sizes) | ~(variances > 0)  # or it is infinite
         # Where another term is infinite, all the rows that inform this one may be certain.
-        usual = np.vecdot(change @ _inverse(at_start, basis), change) * max(values.max(), 1)
-        is_unknown |= np.vecdot(lever, change) * FADED > usual
+        usual = np.vecdot(change @ _inverse(at_start, basis), change) * max(values.max(), unit)
+        is_unknown |= np.vecdot(lever, change) * unit * FADED > usual
         return np.where(is_unknown, np.nan, change @ theta), np.where(is_unknown, np.nan, variances)
 
     def _maximum(self, rows: Sample, basis: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -98,15 +98,16 @@ class OwnFit:
         if isinstance(self.likelihood, Summed) and isinstance(self.likelihood.rowwise, Gaussian):
             longest = np.inf
         value, gradient, curvature = self.likelihood.derivatives(theta, rows)
+        unit = np.mean(rows.weights)
         for _ in range(MOST_STEPS):
             step = _inverse(curvature, basis) @ gradient
-            if not gradient @ step > 1e-10:
+            if not gradient @ step > 1e-10 * unit:
                 break
             width = rows.x.shape[1]
             length = max(np.sqrt(np.mean(np.square(rows.x @ step[:width]))), *abs(step[width:]), 0)
             for share in min(1, longest / length) * 0.5 ** np.arange(30):
                 found = self.likelihood.derivatives(theta + share * step, rows)
-                if found[0] > value - 1e-9:
+                if found[0] > value - 1e-9 * unit:
                     theta, (value, gradient, curvature) = theta + share * step, found
                     break
         theta = theta + step

@@ -66,6 +66,15 @@ class MixedLikelihood(Likelihood):
                 break
         return modes
 
+    def pearson(self, theta: np.ndarray, rows: Sample) -> np.ndarray:
+        """Pearson's χ² at the clients' own effects, and the degrees of freedom that those take."""
+        u = self._z(rows) @ self.factor(theta)
+        eta = rows.linear(theta) + _each_row(u, self.modes(theta, rows), rows)
+        residuals, weights = self._slopes(rows, eta)
+        shrunk = np.trace(np.linalg.inv(_precision(u, weights, rows)), axis1=1, axis2=2)
+        squares = np.square(residuals) / np.maximum(weights, 1e-300)
+        return np.array([squares.sum(), np.sum(u.shape[1] - shrunk)])
+
     def _term(self, theta: np.ndarray, rows: Sample, modes: np.ndarray) -> tuple[float, np.ndarray]:
         z, fixed = self._z(rows), rows.linear(theta)
         u = z @ self.factor(theta)

@@ -229,7 +229,11 @@ class Estimates:
         if self.errors != "model":
             # What only one row or client informs has a score of 0 there, and would seem exact.
             plain = Covariance.of("model", system, self._spread, self._dispersion())
-            variances[variances < 1e-10 * plain.variances(from_own, levers, factor)] = np.nan
+            least = np.where(np.r_[np.zeros(len(levers), bool), self._rest_on_one()], 0.25, 1e-10)
+            usual = plain.variances(from_own, levers, factor)
+            if not self.has_dispersion:  # which would have the weights' unit already
+                usual = usual * self.weighing.usual_weight
+            variances[variances < least * usual] = np.nan
         aliased = len(levers) + np.flatnonzero(self.aliased)
         estimates[aliased] = variances[aliased] = np.nan
 
@@ -244,6 +248,12 @@ class Estimates:
         return Fit(
             terms, estimates[kept], matrix, self._degrees(), ratio, variances=variances[kept]
         )
+
+    def _rest_on_one(self) -> np.ndarray:
+        """Of each slope: whether one client, person or row has nearly all that is known of it."""
+        units = "clients" if self.errors == "cluster" else "people"
+        whole = np.vecdot(self.system.factor, self.system.factor)
+        return self._spread[f"squared_parts_of_{units}"] > 0.8 * whole**2
 
     def _dispersion(self) -> float:
         """In the encoded target's units."""
@@ -328,17 +338,24 @@ class Estimates:
     def _warn_of_dispersion(self) -> list[str]:
         if type(self.likelihood) not in (Poisson, Proportion) or self.errors != "model":
             return []
-        pearson = self._spread["pearson"]
-        ratio = pearson / self.freedom
-        if ratio < MISLEADING**2 or special.chdtrc(self.freedom, pearson) > FALSE_ALARMS:
-            return []
-        kind, others = "binomial", ""
-        if isinstance(self.likelihood, Poisson):
-            kind, others = "Poisson", ", or strategy.family=negative_binomial or quasipoisson"
-        return [
-            f"The counts vary {ratio:.1f} times as much as {kind} counts do. They are "
-            f"overdispersed, so these errors may be too small. Use strategy.errors=robust{others}."
-        ]
+        others = ", or strategy.family=negative_binomial or quasipoisson"
+        remedy = (
+            f"Use strategy.errors=robust{others if isinstance(self.likelihood, Poisson) else ''}."
+        )
+        return overdispersion(self.likelihood, self._spread["pearson"], self.freedom, remedy)
+
+
+def overdispersion(family: Likelihood, pearson: float, freedom: float, remedy: str) -> list[str]:
+    if (
+        not 0 < freedom * MISLEADING**2 <= pearson
+        or special.chdtrc(freedom, pearson) > FALSE_ALARMS
+    ):
+        return []
+    kind = "Poisson" if isinstance(family, Poisson) else "binomial"
+    return [
+        f"The counts vary {pearson / freedom:.1f} times as much as {kind} counts do. They are "
+        f"overdispersed, so these errors may be too small. {remedy}"
+    ]
 
 
 def few_clusters(weighing: Weighing, clients: int) -> list[str]:

@@ -67,7 +67,8 @@ class Glm(Newton):
 
     def estimates(self, state: Arrays) -> Fit:
         federation, point = self.federation, state["point"]
-        fit = self._fit(state, federation.ask(self._about("train", point)))
+        reply = federation.ask(self._about("train", point))
+        fit = self._fit(state, reply)
         if self._own:
             family = type(self._own).__name__
         else:
@@ -77,9 +78,12 @@ class Glm(Newton):
         if "dispersion" in fit.statistics:
             fit.title += f", with a dispersion of {fit.statistics['dispersion']:.3g}"
         if self.standardise is not None and self.without is None:
-            request = self._about("standardised", point)
+            means = federation.ask(self._about("standardised", point))
+            is_unknown = bool(np.isnan(fit.estimates).any()) and _varies(
+                means, self._collinear(state, reply)
+            )
             fit.tables["standardised.csv"] = _standardised_means(
-                federation, self.standardise, request, fit, self._model, self._response.units
+                self.standardise, means, fit, self._model, self._response.units, is_unknown
             )
         if self.family == "negative_binomial":
             fit = _with_theta_apart(fit)
@@ -224,18 +228,25 @@ def _is_flag(schema: Schema, name: str) -> bool:
     return bool(np.isclose(deviation**2, mean * (1 - mean), rtol=1e-9, atol=0))
 
 
+def _varies(means: Reply, directions: np.ndarray) -> bool:
+    """Whether the means change along any of these, so that the rows don't determine them."""
+    gradient = means["gradient"]
+    if "own_gradient" in means.sums or "own_gradient" in means.rows:
+        gradient = np.concatenate([gradient, means["own_gradient"].T[:, None]], -1)
+    sizes = np.abs(gradient).max() * np.abs(directions).sum(axis=0)
+    return bool((np.abs(gradient @ directions) > 1e-6 * sizes).any())
+
+
 def _standardised_means(
-    federation: Federation, name: str, request: Request, fit: Fit, model: Likelihood, units: Schema
+    name: str, reply: Reply, fit: Fit, model: Likelihood, units: Schema, is_unknown: bool
 ) -> pd.DataFrame:
-    """For standardised.csv. `request` has the fitted point, and `units` are those of η."""
-    reply = federation.ask(request)
+    """For standardised.csv. `units` are those of η."""
     values = reply["means"] / reply["weight"] * units.target_scale + units.target_center
     gradients = _by_terms(reply, model, units) / reply["weight"] * units.target_scale
-    # Where a term of the column is left out, its rows say nothing of some of these predictions.
-    wholes = dict(zip(units.terms, units.whole_terms, strict=True))
-    is_own = np.array([name in f"{wholes.get(term)}".split(":") for term in fit.terms])
-    if (is_own & np.isnan(fit.estimates)).any():
-        fit.warnings.append(f"A term of {name} has no estimate, so it has no standardised means.")
+    if is_unknown:
+        fit.warnings.append(
+            f"A term that has no estimate is tied to {name}, so {name} has no standardised means."
+        )
         values, gradients = values * np.nan, gradients * np.nan
     gradients[..., np.isnan(fit.estimates)] = 0
 

@@ -15,11 +15,12 @@ from fedsim.method.declaration import Declaration
 from fedsim.method.strategy import Report, Strategy
 from fedsim.protocol.messages import Reply, Request
 from fedsim.stats.catalogue import check_target
-from fedsim.stats.families import FamilyName, Gaussian, Response
+from fedsim.stats.families import FamilyName, Gaussian, Poisson, Proportion, Response
 from fedsim.stats.fit import Fit
 from fedsim.stats.likelihood import Likelihood
 from fedsim.stats.mixed_glm import MixedLikelihood
 
+from .by_row import overdispersion
 from .glm import check_counts, linear_model, title_of
 from .inference import Regression
 from .mixed_linear import (
@@ -150,6 +151,11 @@ class MixedGlm(Newton):
         fit.statistics |= rows_used(federation)
         fit.warnings = whole.warnings
         fit.warnings += warnings_of_variances(federation, random["variances"], singular)
+        if type(model.family) in (Poisson, Proportion):
+            pearson, taken = federation.ask(self._about("pearson", state["point"]))["pearson"]
+            remedy = "Use strategy=glm with strategy.errors=cluster or robust."
+            freedom = federation.rows - taken - len(fit.terms)
+            fit.warnings += overdispersion(model.family, pearson, freedom, remedy)
         how = "Laplace's method" if self.points == 1 else f"quadrature at {self.points} points"
         fit.title = f"{title_of(self._response)}, within a client, by {how}"
         return fit

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy import special
 
 from fedsim.base.arrays import Arrays
 from fedsim.base.errors import InputError, listed
@@ -29,6 +30,7 @@ from .inference import Regression
 from .weights import Errors, Weighing, check_errors, require_scores
 
 TOLERANCE = 1e-12  # on the relative gain in the likelihood
+FAR_TOO_SMALL = 0.01  # a sandwich variance, as a share of the model's
 NO_LIKELIHOOD = (
     "strategy.against compares likelihoods, which takes independent rows, the model's errors and "
     "at most frequency weights. Leave it out, and read Wald's tests in tests.csv."
@@ -222,6 +224,14 @@ class Newton(Regression):
             directions = RowSystem(self.federation, request, reply, lambda: every).directions()
         return Aliased.of(directions.right[:, ~directions.real])
 
+    def _collinear(self, state: Arrays, reply: Reply) -> np.ndarray:
+        """The directions in which `point` can move with no change to the fit, as columns."""
+        if self._model.by_row:
+            system = self._system(self.request(state), reply)
+            return np.vstack([system.aliased.null, -system.means @ system.aliased.null])
+        start = self._at_start["curvature"]
+        return (np.eye(len(start)) - self._inverse(start) @ start)[:, self._left_out]
+
     def _fit_by_row(self, state: Arrays, reply: Reply) -> Fit:
         point, separated = state["point"], 0
         system = self._system(self._about("train", point), reply)
@@ -298,7 +308,10 @@ class Newton(Regression):
         if self._weighing.errors != "model":
             # What only one row or client informs has a score of 0 there, and would seem exact.
             plain = np.vecdot(change @ self._inverse(reply["curvature"]), change)
-            unknown = blank | (np.diag(covariance) < 1e-10 * plain * self._weighing.usual_weight)
+            least = FAR_TOO_SMALL
+            if self._weighing.errors == "cluster":  # a few clients may agree by chance
+                least = min(least, special.chdtri(clients - 1, 1 - 1e-6) / (clients - 1))
+            unknown = blank | (np.diag(covariance) < least * plain * self._weighing.usual_weight)
         covariance[unknown] = covariance[:, unknown] = np.nan
         degrees = clients - 1 if self._weighing.errors == "cluster" else None
         fit = Fit(layout.terms, estimates, covariance, degrees, self._model.ratio, statistics)
@@ -313,7 +326,10 @@ class Newton(Regression):
             )
         # At a finite optimum the last step is nil. Towards an infinite one, it stays near 1,
         # until the curvature has faded and the error dwarfs even a huge slope.
-        has_faded = (np.abs(point[order]) > 100) & (fit.table["p_value"].to_numpy() > 0.99)
+        has_faded = np.abs(point[order]) > 100
+        if self._own is None:  # its η has no unit
+            has_faded |= np.diag(covariance) > 1e4 * np.vecdot(change, change)
+        has_faded &= fit.table["p_value"].to_numpy() > 0.99
         moves = np.abs(change @ state["step"]) / np.linalg.norm(change, axis=1)
         endless = (moves > 1e-2) | has_faded
         endless[layout.coefficients :] &= self._own is not None  # fedsim's own speak for themselves

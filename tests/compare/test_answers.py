@@ -323,5 +323,7 @@ def test_seeds_that_blow_up_are_not_called_level_with_the_best(run):
 
 def test_methods_under_different_attacks_are_not_ranked_together(compare):
     methods = "method=clean,hit clean:strategy=fedavg hit:strategy=fedavg hit:attack=label_flip"
-    table = compare(f"data.target=y data.features=[a,b] {methods} hit:attack.share=0.4 rounds=2 seed=0,1")
-    assert table["difference_low"].isna().all()
+    table = compare(
+        f"data.target=ill data.features=[a,b] {methods} hit:attack.share=0.4 rounds=2 seed=0,1"
+    )
+    assert table["test_accuracy"].nunique() == 2 and table["difference"].tolist() == [0, 0]

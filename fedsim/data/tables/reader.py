@@ -120,7 +120,7 @@ class TableReader(TableColumns):
             names = client_names(files, self.location)
             names += client_names(test_files, self.test_path or self.location)
             owners = repeat_ids(names, sizes)
-        flow, kept = self._flow(sheets, warnings), None
+        flow, kept, unfiltered = self._flow(sheets, warnings), None, sheets
         if flow:
             kept = np.flatnonzero([*flow.values()][-1])
             sheets, owners = cohort.kept_sheets(sheets, kept), cohort.owners(owners, kept, warnings)
@@ -135,7 +135,7 @@ class TableReader(TableColumns):
         if target.is_missing.all():
             raise InputError(f"{self.location}: column {self.target} is empty. Check data.target.")
         self._check_missing(target)
-        y, doubts = self._read_target(target, sheets, client)
+        y, doubts = self._read_target(target, sheets, client, unfiltered)
         if formula:
             plain = self._without_client(formula.plain)
             x = made.features(formula, self._read_features(sheets, plain, warnings), client, True)
@@ -285,7 +285,11 @@ class TableReader(TableColumns):
         return Files(files, test_files, self._has_many_files, warnings, tables)
 
     def _read_target(
-        self, target: Column, sheets: list[Sheet], client: pd.Categorical | None
+        self,
+        target: Column,
+        sheets: list[Sheet],
+        client: pd.Categorical | None,
+        unfiltered: list[Sheet],
     ) -> tuple[np.ndarray | pd.Categorical, list[str]]:
         groups = {}
         if self.positive and len(sheets) > 1:
@@ -298,11 +302,14 @@ class TableReader(TableColumns):
             assert isinstance(y, pd.Categorical)
             y = arranged(y, {level(n): at for at, (n, _) in enumerate(formula.response.levels)})
         if self.whole and "Surv" in self.parts and isinstance(y, pd.Categorical):
-            y = y.set_categories(UNCENSORED.get(tuple(y.categories), y.categories))
+            # Where the file's status is 1 or 2, rows that all have 1 are all censored.
+            is_plain = not self.positive and unfiltered[0].has(target.name)
+            if not (is_plain and any("2" in s.spelled_values(target.name) for s in unfiltered)):
+                y = y.set_categories(UNCENSORED.get(tuple(y.categories), y.categories))
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {target.name} has the one class {y.categories[0]}. "
-                "Check data.target."
+                f"Check data.target{' and data.where' if self.steps else ''}."
             )
         return y, doubts
 

@@ -1,0 +1,96 @@
+"""Fits whose rows can't bear out a number, which must then be blank, refused or warned of."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import fedsim
+from tests.support.helpers import coefficients
+
+
+def patients(count=1200, sites=40):
+    rng, rows = np.random.default_rng(0), np.arange(count)
+    table = pd.DataFrame({"site": rows // 3 % sites, "pid": rows // 3})
+    table = table.assign(age=rng.normal(size=count), drug=rng.integers(0, 2, count))
+    risk = table["age"] / 2 + rng.normal(0, 0.3, sites)[table["site"]]
+    return table.assign(
+        sbp=risk + rng.normal(size=count),
+        died=(rng.random(count) < expit(risk)).astype(int),
+        days=rng.exponential(np.exp(-risk)),
+        visits=rng.poisson(2 * np.exp(risk)),
+        bursts=rng.poisson(2 * np.exp(risk) * rng.gamma(1, 1, count)),
+    )
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def fitted(table, formula, *words):
+        return fedsim.run(["data.client=site", f"data.formula={formula}", *words], data=table)
+
+    return fitted
+
+
+def test_a_subgroup_with_only_status_1_of_1_and_2_has_no_events(fit):
+    table = patients().assign(status=lambda t: np.where(t["age"] > 0, t["died"] + 1, 1))
+    with pytest.raises(fedsim.InputError, match="has the one class 1"):
+        fit(table, "Surv(days, status) ~ drug", "data.where=age < 0")
+    assert (
+        fit(table.assign(status=1), "Surv(days, status) ~ drug").summary["result"]["events"] == 1200
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "errors"),
+    [
+        ("died", "site == 2 & drug == 1", "strategy.errors=cluster"),
+        ("Surv(days, died)", "site == 2 & drug == 1", "strategy.errors=cluster"),
+        ("sbp", "pid == 7", "data.person=pid"),
+        ("sbp", "index == 7", "strategy.errors=robust"),
+    ],
+)
+def test_a_term_that_rests_on_one_has_no_sandwich_error(fit, target, rows, errors):
+    table = patients().assign(rare=lambda t: t.eval(rows).astype(int))
+    found = coefficients(fit(table, f"{target} ~ age + rare", errors))["std_error"]
+    assert np.isnan(found["rare"]) and found["age"] > 0
+
+
+@pytest.mark.parametrize(("target", "is_warned"), [("visits", False), ("bursts", True)])
+@pytest.mark.parametrize("sites", [6, 400])
+def test_a_mixed_poisson_fit_warns_of_overdispersion(fit, target, is_warned, sites):
+    run = fit(patients(sites=sites), f"{target} ~ age + (1 | site)", "strategy.family=poisson")
+    assert ("overdispersed" in " ".join(run.summary["warnings"])) == is_warned
+
+
+def test_a_mixed_logistic_fit_warns_of_separation(fit):
+    table = patients(sites=6).assign(rare=lambda t: ((t.index < 30) & (t["died"] == 0)) * 1)
+    warnings = fit(table, "died ~ age + rare + (1 | site)").summary["warnings"]
+    assert "rare may really be infinite" in " ".join(warnings)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize(("other", "is_known"), [("arm", False), ("twice", True)])
+def test_means_are_standardised_only_where_the_rows_determine_them(fit, family, other, is_known):
+    table = patients(sites=4)
+    table["arm"] = np.where(table["drug"], np.where(table["died"], "A", "B"), "none")
+    table["twice"] = 2 * table["age"]
+    words = f"strategy.family={family}", "strategy.standardise=drug"
+    means = fit(table, f"bursts ~ drug + age + {other}", *words).table("standardised")
+    assert means["estimate"].notna().tolist() == [is_known] * 3
+
+
+def test_a_meta_analysis_is_the_same_in_any_unit_of_the_weights(fit):
+    table = patients(sites=4).assign(w=lambda t: 1.5 + np.sin(t.index))
+    each = (table, table.assign(w=table["w"] * 1e-9))
+    fits = [fit(t, "died ~ drug + age", "strategy=meta", "data.weights=w") for t in each]
+    np.testing.assert_allclose(*(coefficients(run)["estimate"] for run in fits), rtol=1e-8)
+
+
+def test_a_second_fit_after_a_study_has_closed_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with fedsim.connect("data.client=site", data=patients()) as study:
+        run = study.fit("died ~ drug")
+    with pytest.raises(fedsim.InputError, match="DataFrame is no longer held"):
+        run.standardise("drug")
