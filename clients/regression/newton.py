@@ -92,8 +92,6 @@ class NewtonClient(Client):
         pearson = (np.square(residuals) / np.maximum(weights, 1e-300)).sum()
         columns = _in_basis(request, rows)
         scores = summed_by(people, columns * residuals[:, None])
-        # Each person's part of each slope's variance, under the model.
-        parts = summed_by(people, np.square(columns @ request["basis"].T) * weights[:, None])
         residuals, firsts = summed_by(people, residuals[:, None])[:, 0], held.offsets[:-1]
         firsts = firsts if people is None else np.minimum.reduceat(people, firsts)
         totals = np.add.reduceat(np.column_stack([scores, residuals]), firsts)
@@ -103,11 +101,14 @@ class NewtonClient(Client):
             "by_row": scores.T @ scores,
             "by_client": totals.T @ totals,
             "squared_shares": np.square(shares).sum(axis=0),
-            "squared_parts_of_people": np.square(parts).sum(axis=0),
-            "squared_parts_of_clients": np.square(np.add.reduceat(parts, firsts)).sum(axis=0),
             "pearson": pearson,
             "log_density": values.sum(),
         }
+        if (errors := request.options.get("errors", "model")) != "model":
+            # Each person's or client's part of each slope's variance, under the model.
+            parts = np.square(columns @ request["basis"].T) * weights[:, None]
+            parts = summed_by(held.owners if errors == "cluster" else people, parts)
+            sums["squared_parts"] = np.square(parts).sum(axis=0)
         terms = {"cross": scores * residuals[:, None], "own": np.square(residuals)}
         return self._reply(sums, terms, cohort, firsts)
 

@@ -21,6 +21,7 @@ FEW_CODES, MOST_CODES = 5, 12  # whole numbers are codes if they are few, or if 
 IDS = {"id", "pid", "uid", "uuid", "mrn", "nhs", "ssn", "eid", "usubjid", "subjid", "patid"}
 NAMES = {"name", "surname", "forename", "firstname", "lastname", "fullname", "initials"}
 NAMES |= {"nachname", "vorname", "nom", "prenom", "prénom", "apellido", "cognome", "achternaam"}
+GIVEN_NAMES = {"first", "given", "middle", "forename", "firstname", "vorname", "prenom", "prénom"}
 PEOPLE = {"patient", "subject", "person", "participant", "student", "pupil", "child", "record"}
 NUMBERING = {"no", "nr", "num", "number", "code", "key", "identifier"}
 PLACES = {"lat", "lon", "lng", "latitude", "longitude", "easting", "northing", "plz", "postal"}
@@ -172,25 +173,31 @@ def _is_serial(known: np.ndarray) -> bool:
 def _person(file: Cells) -> str | None:
     """A column that names people, if some have several rows.
 
-    Of several, it is the one that joins the most rows, as a record's number splits a person.
+    Of several, it is a patient's own id, or else the one that joins the most rows, as a record's
+    number would split a person.
     """
     merits: dict[str, tuple[float, ...]] = {}
     for name in filter(_names_a_person, file.names):
         if (values := _words_if_any(file, name)) is None:
             continue
         count, rows = len(values.categories), int(values.notna().sum())
-        is_name = bool(_parts(name) & NAMES)
-        is_label = "study" in _parts(name) and count <= FEW_CODES
+        words = _parts(name)
+        is_name, is_label = bool(words & NAMES), "study" in words and count <= 2 * MOST_CODES
         # A few namesakes are no sign of several rows.
-        if 1 < count < rows and not is_label and (not is_name or 1.2 * count < rows):
+        if 1 < count < rows and (not is_name or 1.2 * count < rows):
+            is_surely = bool(words & (PEOPLE - {"record"} | IDS - {"id"})) and not is_name
+            is_shared = is_label or bool(words & GIVEN_NAMES)
             is_full = rows == len(values)  # otherwise the site asks for those cells
-            merits[name] = not is_name, count > MOST_CODES, round(rows / count, 1), is_full
+            if not (is_label and count <= FEW_CODES):
+                merits[name] = is_surely, not is_shared, round(rows / count, 1), is_full
     if merits:
         return max(merits, key=merits.__getitem__)
     for name in filterfalse(_names_a_person, file.names):
         if (values := _words_if_any(file, name)) is None or values.isna().any():
             continue
-        is_repeated = MOST_CODES < len(values.categories) <= len(values) - MOST_CODES
+        # So few are more often regions, unless they read as full names.
+        fewest = MOST_CODES if values.categories.str.contains(" ").all() else 2 * MOST_CODES
+        is_repeated = fewest < len(values.categories) <= len(values) - MOST_CODES
         if is_repeated and _fixes_a_quantity(file, name, values):
             return name
     return None

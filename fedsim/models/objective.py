@@ -256,14 +256,15 @@ class Objective:
 
 @contextmanager
 def _counting_mismatches(rows: int) -> Iterator[list[Any]]:
-    """Signs that each output met every target: results of rows × rows, and torch's warnings."""
+    """Signs that each output met every target: results of rows × rows, and torch's warnings.
+
+    A loss over pairs of rows has as many with either shape of the target, and keeps the flat one.
+    """
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            given = [each.shape for each in args if isinstance(each, Tensor)]
-            is_square = isinstance(result, Tensor) and result.shape == (rows, rows)
-            if is_square and (rows, 1) in given and (rows,) in given:
+            if isinstance(result, Tensor) and result.shape.count(rows) > 1:
                 signs.append(func)
             return result
 

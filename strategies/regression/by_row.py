@@ -8,7 +8,7 @@ size of the slopes however many sites there are. With c_j, w_j and r_j their ter
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -72,14 +72,14 @@ class RowSystem:
         )
         return roots.Directions.of(self.whitening.root(reply["magnified"]), errors)
 
-    def ask_in_basis(self, phase: str, basis: np.ndarray) -> Reply:
+    def ask_in_basis(self, phase: str, basis: np.ndarray, **options: str) -> Reply:
         """A question at the same point, about the columns less their `means`, times the basis."""
         arrays, rows = self.request.arrays | {"basis": basis}, dict(self.request.rows)
         if rows:  # each site has its own intercept
             rows["means"] = self.means
         else:
             arrays["means"] = self.means
-        return self.federation.ask(replace(self.request, phase=phase, arrays=arrays, rows=rows))
+        return self.federation.ask(Request(phase, arrays, rows, self.request.options | options))
 
     def without_aliased(self, point: np.ndarray) -> np.ndarray:
         """The slopes and intercepts that give the same fit with no aliased column."""
@@ -211,7 +211,7 @@ class Estimates:
 
     @cached_property
     def _spread(self) -> Reply:
-        return self.system.ask_in_basis("spread", self.system.factor)
+        return self.system.ask_in_basis("spread", self.system.factor, errors=self.errors)
 
     def _coefficients(self) -> Fit:
         system, schema = self.system, self.schema
@@ -251,9 +251,8 @@ class Estimates:
 
     def _rest_on_one(self) -> np.ndarray:
         """Of each slope: whether one client, person or row has nearly all that is known of it."""
-        units = "clients" if self.errors == "cluster" else "people"
         whole = np.vecdot(self.system.factor, self.system.factor)
-        return self._spread[f"squared_parts_of_{units}"] > 0.8 * whole**2
+        return self._spread["squared_parts"] > 0.8 * whole**2
 
     def _dispersion(self) -> float:
         """In the encoded target's units."""

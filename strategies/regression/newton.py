@@ -308,7 +308,8 @@ class Newton(Regression):
         if self._weighing.errors != "model":
             # What only one row or client informs has a score of 0 there, and would seem exact.
             plain = np.vecdot(change @ self._inverse(reply["curvature"]), change)
-            least = FAR_TOO_SMALL
+            # Sampling weights give the model's variance no one unit.
+            least = FAR_TOO_SMALL if self._weighing.has_likelihood else 1e-10
             if self._weighing.errors == "cluster":  # a few clients may agree by chance
                 least = min(least, special.chdtri(clients - 1, 1 - 1e-6) / (clients - 1))
             unknown = blank | (np.diag(covariance) < least * plain * self._weighing.usual_weight)

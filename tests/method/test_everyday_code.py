@@ -21,12 +21,12 @@ COLUMN_LOSSES = {
 }
 
 
-def with_loss(function):
+def with_loss(function, width=1):
     class Net(nn.Linear):
         def loss(self, outputs, y):
             return function(outputs, y)
 
-    return Net(4, 1)
+    return Net(4, width)
 
 
 @pytest.mark.parametrize("name", [*COLUMN_LOSSES, "flat"])
@@ -127,3 +127,19 @@ def test_rounds_in_which_a_rule_was_the_mean_are_counted(train):
     run = train(*loops.problem(), words)
     few = run.history["clients"].between(1, 4).sum()
     assert 0 < few < 6 and f"In {few} of the 6 rounds" in " ".join(run.summary["warnings"])
+
+
+def pairwise(outputs, y):
+    return ((outputs - outputs[:, 0]) - (y[:, None] - y)).square().mean()
+
+
+def one_hot(outputs, y):
+    return -((y[:, None] == torch.arange(2)) * outputs.log_softmax(1)).sum(1)
+
+
+@pytest.mark.parametrize(("function", "width"), [(pairwise, 1), (one_hot, 2)])
+def test_a_loss_that_broadcasts_on_purpose_keeps_its_flat_target(train, function, width):
+    net, rows = with_loss(function, width), loops.problem(3)[1]
+    data = {k: (x, x[:, 0] if width == 1 else (x[:, 0] > 0).long()) for k, (x, _) in rows.items()}
+    expected = loops.fedavg(net, data, 2, loss=lambda m, x, y: m.loss(m(x), y).mean())
+    loops.assert_ends_at(train(net, data, "rounds=2"), expected)

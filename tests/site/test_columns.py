@@ -312,3 +312,20 @@ def test_a_curve_may_follow_a_cox_fit_though_one_patient_leaves_on_the_day(tmp_p
     assert len(sites.fit("Surv(days, died) ~ age", "strategy.times=[365]").table("baseline")) == 3
     curve = sites.fit("Surv(days, died) ~ 1", "strategy=km strategy.times=[365]").table("survival")
     assert curve["at_risk"].tolist() == [(sites.published()["days"] > 365).sum()]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"record_no": 2, "patient_name": 8}, "patient_name"),
+        ({"study_id": 20, "patient_id": 8}, "patient_id"),
+        ({"surname": 16, "patient_id": 8}, "patient_id"),
+        ({"region": 20}, None),
+    ],
+)
+def test_the_person_is_neither_a_record_nor_a_group(drafted, columns, expected):
+    rows = np.arange(320)
+    table = {name: [f"v{n}" for n in rows // each] for name, each in columns.items()}
+    assert (
+        settings(drafted(table | {"rate": rows // 20 / 7, "x": np.sin(rows)}))["person"] == expected
+    )

@@ -94,3 +94,9 @@ def test_a_second_fit_after_a_study_has_closed_says_so(tmp_path, monkeypatch):
         run = study.fit("died ~ drug")
     with pytest.raises(fedsim.InputError, match="DataFrame is no longer held"):
         run.standardise("drug")
+
+
+def test_a_term_that_light_rows_inform_keeps_its_error(fit):
+    table = patients(sites=1).assign(w=lambda t: np.where(t["died"], 1, 200.5))
+    found = coefficients(fit(table, "Surv(days, died) ~ age + drug", "data.weights=w"))
+    assert found["std_error"].notna().all()

@@ -95,6 +95,8 @@ def _number_forms(texts: pd.Index) -> list[str]:
         seconds = _seconds(texts, form)
         return bool(np.all((seconds > EARLIEST) & (seconds < LATEST)))
 
+    if fits("%Y%m"):  # they are in order as they are
+        return []
     # Serial days, such as 42005, and ids that count up would fit for a while.
     numbers = texts.astype(np.float64)
     spread = numbers.max() - numbers.min() if numbers.max() >= 10**5 else 0

@@ -19,7 +19,7 @@ import pandas as pd
 from fedsim.base.errors import InputError, listed, suggest
 from fedsim.data import limits
 from fedsim.data.files import PACKED, import_extra, read_bytes, to_utf8
-from fedsim.data.spelling import GROUPED, marks_shown, name_key, spell, tidy
+from fedsim.data.spelling import GROUPED, is_number, marks_shown, name_key, spell, tidy
 from fedsim.data.tables.delimited import open_delimited
 from fedsim.data.tables.sheet import (
     AS_TEXT,
@@ -327,9 +327,10 @@ def _keep_doubtful_texts(rows: list[list[Any]], mark: str | None) -> None:
     texts = {cell for row in rows for cell in row if isinstance(cell, _Text)}
     if mark == "." or (mark is None and set(marks_shown(texts)) == {"."}):
         return
-    doubtful = {text for text in texts if "." in text and GROUPED[","].fullmatch(text)}
-    for row in rows if doubtful else ():
-        row[:] = (AS_TEXT + c if isinstance(c, _Text) and c in doubtful else c for c in row)
+    # Also those such as 0.567, which settle the others of their column.
+    pointed = {text for text in texts if "." in text and is_number(text)}
+    for row in rows if any(map(GROUPED[","].fullmatch, pointed)) else ():
+        row[:] = (AS_TEXT + c if isinstance(c, _Text) and c in pointed else c for c in row)
 
 
 def _to_seconds(rows: list[list[Any]]) -> set[int]:

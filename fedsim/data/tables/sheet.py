@@ -343,7 +343,7 @@ def _spelled_ids(values: list[Any]) -> list[str]:
 Values = dict[str, np.ndarray | pd.Categorical]
 SUM = r"(grand |sub-?)?total[se]?|totaal|sum|(zwischen)?summe|(ins)?gesamt|(gesamt|teil)?ergebnis"
 TOTAL = re.compile(rf"({SUM})( ?\(.*\))? ?:?", re.I)
-SUBTOTAL = re.compile(rf"(.+ )?({SUM})\b.*", re.I)  # as in "north Total"
+SUBTOTAL = re.compile(rf"(.+ )?({SUM})( \D+)?", re.I)  # as in "north Total"
 FOOT_ROWS = 5  # the last rows, among which summaries and footnotes stand
 FEWEST_SUMMED, SUMMED_COLUMNS = 10, 5
 AVERAGE = re.compile(r"average|mean|mittelwert|durchschnitt|moyenne|promedio|gemiddelde", re.I)
@@ -373,7 +373,7 @@ def refuse_totals(sheet: Sheet, client: str | None, known: Collection[str] = ())
         cells = sheet.cells[position]
         for row, cell in zip(foot, cells.iloc[foot.start :], strict=True):
             label = spell(cell)
-            if not (SUBTOTAL.fullmatch(label) or AVERAGE.fullmatch(label)):
+            if not any(form.fullmatch(label) for form in (TOTAL, SUBTOTAL, AVERAGE)):
                 continue
             # Among levels, Average may be a grade. Among ids, it can't be one.
             is_summary = is_client or _are_ids(cells) or (row == last and TOTAL.fullmatch(label))
@@ -398,13 +398,15 @@ def _refuse_sums(sheet: Sheet, foot: range) -> None:
     positions = [at for at, dtype in enumerate(sheet.cells.dtypes) if dtype.kind in "fi"]
     for position in positions[:SUMMED_COLUMNS]:
         values = sheet.cells[position].to_numpy()
+        if (values < 0).any():  # then a sum may be any row's value by chance
+            continue
         own, body = np.nan_to_num(values[rows]), values[1 : foot.start]
         with np.errstate(all="ignore"):
             between = np.nansum(body, dtype=np.float64)
             others = between + np.r_[own[1:].sum(), np.cumsum(own[:-1])]
-            is_total = (own != 0) & (np.abs(own - others) < 1e-5 * np.abs(own))
+            is_total = (own != 0) & (np.abs(own - others) < 1e-5 * own)
         filled += own != 0
-        if is_total.any() and np.count_nonzero(np.abs(values) > 0) > FEWEST_SUMMED:
+        if is_total.any() and np.count_nonzero(values > 0) > FEWEST_SUMMED:
             totals += is_total
     if (is_summary := totals > filled / 2).any():
         place = sheet.place(int(sheet.cells.index[rows[np.argmax(is_summary)]]))

@@ -264,3 +264,22 @@ def test_a_wrong_entry_of_the_public_bounds_is_named():
 def test_free_text_may_speak_of_a_total(folder):
     rows = [f"a total of {at},{at + 0.5}" for at in range(12)]
     assert len(reader(folder(" / ".join(["note,y", *rows])), features=[]).load().y) == 12
+
+
+def test_signed_changes_and_ids_like_sum_are_no_totals(folder):
+    for seed in range(40):
+        changes = np.random.default_rng(seed).integers(-3, 4, 60)
+        rows = [f"SUM-{at},{change}" for at, change in enumerate(changes)]
+        assert list(reader(folder(" / ".join(["id,y", *rows])), features=[]).load().y) == [*changes]
+
+
+def test_a_workbooks_column_of_text_settles_its_own_points(tmp_path):
+    table = pd.DataFrame({"x": ["2.459", "0.567"], "picks": ["1,2", "3"], "y": [0.5, 1.5]})
+    table.to_excel(path := tmp_path / "t.xlsx")
+    assert list(reader(path, features=["x"]).load().x["x"]) == [2.459, 0.567]
+
+
+def test_years_with_months_stay_numbers(folder):
+    months = [100 * year + month for year in (2010, 2011, 2012) for month in range(1, 13)]
+    path = folder(" / ".join(["t,y", *(f"{month},{month}.5" for month in months)]))
+    assert term(path, "t - 201000") == [month - 201000 for month in months]
