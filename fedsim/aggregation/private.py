@@ -376,7 +376,8 @@ class Private(Stage):
             total = np.require(total, np.float32, "W")
             sums[UPDATE] = np.pad(total, (0, buffers)) if buffers else total
         sums.setdefault("weight", self._weight())
-        return Reply(sums, clients=reply.clients[:0] if plan.secret_cohorts else reply.clients)
+        is_secret = plan.secret_cohorts and phase != SCORES  # which everyone is asked for
+        return Reply(sums, clients=reply.clients[:0] if is_secret else reply.clients)
 
     def _require_all_shares(self, reply: Reply) -> None:
         shares, sites = round(reply.sums.get(SHARES, 0)), self.plan.guarantee.sites

@@ -15,7 +15,7 @@ from fedsim.engine.experiment import resume
 from fedsim.engine.loop import Loop
 from fedsim.privacy import mechanism
 from fedsim.privacy.mechanism import Mechanism
-from tests.support.helpers import assert_same_model
+from tests.support.helpers import assert_same_model, save, unequal_table
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +172,19 @@ def test_one_wild_unit_moves_no_sum_by_more_than_twice_its_bound(
 def test_clients_that_never_train_are_scored(run, table):
     metrics = run(words(table), ROWS, "data.split=clients privacy.epsilon=20").summary["metrics"]
     assert metrics["test_rows"] == 1200 and 0.8 < metrics["test_mse"] < table["y"].var()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dp_sgd", "fedavg"])
+def test_secret_sampling_keeps_the_scores_that_it_pays_for(run, tmp_path, method):
+    table = unequal_table(clients=60, classes=2)
+    public = "a:{low:-4,high:4},b:{low:0,high:99},c:{low:-4,high:0},y:[p,q]"
+    words = f"strategy={method} privacy=gaussian privacy.epsilon=8 participation=poisson rounds=5"
+    result = run(
+        save(table, tmp_path), words, f"participation.per_round=20 data.public={{{public}}}"
+    )
+    metrics = result.summary["metrics"]
+    right = result.predict(table)["prediction"] == table["y"]
+    exact = right.mean() if method == "dp_sgd" else right.groupby(table["site"]).mean().mean()
+    assert abs(metrics["train_accuracy"] - exact) < 6 * metrics["train_accuracy_noise"]
+    assert "absent" not in " ".join(result.summary["warnings"])
