@@ -284,6 +284,8 @@ class FedEmClient(Client):
     def _dwarfed(self, cohort: Cohort) -> np.ndarray:
         """For each column: the clients in which it varies, but hardly at all beside its spread."""
         train, width = self.site.train, self.site.schema.inputs
+        if not width:
+            return np.zeros(0, np.int64)
         # Two rows rule most clients out.
         gaps = take(train.x, cohort.starts) - take(train.x, cohort.starts + cohort.sizes - 1)
         rows = train.of(cohort.index[(np.abs(gaps) < DWARFED).reshape(-1, width).any(axis=1)])

@@ -26,6 +26,7 @@ OFF = (
     "strategy.lr, or use strategy=scaffold. strategy=glm fits a number or two classes exactly."
 )
 DRIFTING = f"{NOT_A_FIT}: some coefficients were still moving steadily. Raise rounds."
+NOISIER = " That also adds noise, which may be what moves them, so rehearse it first."
 
 
 def judge(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> Report:
@@ -45,7 +46,8 @@ def judge(loop: Loop, parameters: np.ndarray, personal: np.ndarray | None) -> Re
         return Report()
     slopes = np.arange(len(parameters)) < federation.model.layout["bias"][0].start
     if folder.drifting(loop.progress, parameters, slopes).any():
-        return Report(result={"converged": False}, warnings=[DRIFTING])
+        noisier = NOISIER if loop.private else ""
+        return Report(result={"converged": False}, warnings=[DRIFTING + noisier])
     return Report(result={"converged": None})
 
 

@@ -420,8 +420,15 @@ def _warnings(loop: Loop, metrics: dict[str, Any]) -> list[str]:
         score, sign = metrics.get(name), 1 if name.endswith("_mse") else -1
         if score is None or not loop.federation.schema.target_variance:
             continue
+        noise, variance = metrics.get(f"{name}_noise"), loop.federation.schema.target_variance
         if np.isnan(score):
             warnings.append(f"Some of the model's outputs are not numbers, so it has no {name}.")
+        elif noise and sign > 0 and score - 3 * noise > 1.5 * variance:  # no constant is scored
+            warnings.append(
+                f"The model's {name} is well above {variance:.3g}, which the run takes for the "
+                "target's variance, so a constant would predict better. If the noise is the "
+                "cause, use fewer rounds, more clients or a larger privacy.epsilon."
+            )
         elif sign * score > sign * metrics.get(f"constant_{name}", score):
             warnings.append(f"The model's {name} is worse than that of a constant prediction.")
     return warnings

@@ -198,7 +198,7 @@ class Node:
     def encode(self, arrays: Arrays, options: dict[str, Any]) -> Arrays:
         schema, self._total_rows = Schema(**json.loads(options["schema"])), options["total_rows"]
         cells = self._parts["train"] if self.client.declaration.reads_cells else None
-        if self._data.has_bounds and schema.columns:
+        if self._data.has_bounds and (schema.columns or schema.design):
             self._unencoded = self._parts
         if (attack := self._update_steps.attack) is not None:
             self._attackers = attack.attackers(options["population"], self._seed)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.base.arrays import Arrays
-from fedsim.base.errors import InputError, listed
+from fedsim.base.errors import InputError, counted, listed
 from fedsim.method.declaration import Declaration
 from fedsim.method.federation import Federation
 from fedsim.method.strategy import Report
@@ -240,6 +240,18 @@ class Step:
 # -- What private EM found, in the user's units.
 
 MEMBERS = Statistic("members", "counts", bound=1.0, share=0.025)
+HIDDEN_INFLATION = 100  # of a coefficient's variance, over that of a standardised column alone
+
+
+def hidden_terms(federation: Federation, basis: np.ndarray) -> list[str]:
+    """A warning of those that the whitening stretches so far that they are mostly noise."""
+    is_hidden = np.vecdot(basis, basis)[:-1] > HIDDEN_INFLATION
+    if not is_hidden.any():
+        return []
+    return [
+        f"The noise hides {listed(np.array(federation.schema.terms)[is_hidden], 10)}, whose "
+        "coefficients may be far off. Leave out rare levels and collinear columns."
+    ]
 
 
 def report(federation: Federation, fitted: Arrays) -> Report:
@@ -267,7 +279,7 @@ def report(federation: Federation, fitted: Arrays) -> Report:
         table[["component", "term", "estimate"]],
         pd.DataFrame({"estimate": centres.intercepts(fitted["theta"])}),
     )
-    title = f"{len(numbers)} groups, whose clients are counted to about ±{noise:,.0f}"
+    title = f"{counted(len(numbers), 'group')}, whose clients are counted to about ±{noise:,.0f}"
     return Report(
         result=dict.fromkeys(("log_likelihood", "bic", "icl", "converged"))
         | {"family": "gaussian", "components": components}
@@ -373,7 +385,9 @@ class PrivateEm(EmSettings):
         return {"components": len(state["count"])} | error
 
     def report(self, state: Arrays) -> Report:
-        return report(self.federation, self.fitted(state))
+        found = report(self.federation, self.fitted(state))
+        found.warnings += hidden_terms(self.federation, state["basis"])
+        return found
 
     def check(self) -> None:
         federation = self.federation

@@ -98,6 +98,7 @@ class Errors:
     files: dict[str, pd.DataFrame] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # why some are left out
     warnings: list[str] = field(default_factory=list)
+    arbitrary: np.ndarray | bool = False  # which terms a group's own rows don't determine
 
 
 def coefficient_report(
@@ -117,7 +118,7 @@ def coefficient_report(
     else:
         errors = _errors(method, fit, order, means, aliased)
     estimates = np.column_stack([schema.coefficients(theta), means.intercepts(theta)]).ravel()
-    ratio = method.response.family.ratio
+    estimates, ratio = np.where(errors.arbitrary, np.nan, estimates), method.response.family.ratio
     groups = Fit(
         terms * len(order), estimates, None, errors.degrees, ratio, variances=errors.variances
     )
@@ -176,6 +177,9 @@ def _errors(
     warned = np.tile([aliased.any(), *aliased], len(order))
     warnings = list(_error_warnings(method, information, labels, encoded, warned))
 
+    arbitrary = np.zeros(len(in_files), bool)
+    if information.curved.all() and information.filled.all():
+        arbitrary[in_files] = np.isnan(encoded) & ~warned
     degrees, notes = None, []
     if by_client:
         clients, sliced = information.clients[order].ravel(), slices(information)[order]
@@ -188,12 +192,18 @@ def _errors(
                 "of clients, which another sample would cut elsewhere. strategy=mixed models such "
                 "a spread."
             )
-        if len(named := labels[(lone & ~in_slice)[in_files] & ~np.isnan(encoded)]):
+        # Such a term has only the faint weight that another group's client gives this one.
+        is_faint = lone[in_files] & (encoded > BOUNDLESS) & method.gaussian
+        arbitrary[in_files] |= is_faint
+        if is_faint.any():
+            notes.append(f"Their group has no rows to tell of these: {listed(labels[is_faint])}.")
+        if len(named := labels[(lone & ~in_slice & ~arbitrary)[in_files] & ~np.isnan(encoded)]):
             notes.append(f"These rest on one client, and get no standard error: {listed(named)}.")
         covariance[in_slice | lone] = covariance[:, in_slice | lone] = np.nan
         degrees = np.maximum(clients, FEWEST_CLIENTS) - 1
     table = covariance_table(list(labels), covariance[np.ix_(in_files, in_files)])
-    return Errors(np.diag(covariance), degrees, {"covariance.csv": table}, notes, warnings)
+    files = {"covariance.csv": table}
+    return Errors(np.diag(covariance), degrees, files, notes, warnings, arbitrary)
 
 
 def _error_warnings(
@@ -212,8 +222,8 @@ def _error_warnings(
         )
     elif np.isnan(errors[~warned]).any():
         yield (
-            "These columns are constant or collinear within their group, so they get no standard "
-            f"error: {blank}."
+            "These columns are constant or collinear within their group, so they get no estimate "
+            f"or no standard error: {blank}."
         )
     if not method.gaussian and np.any(errors > BOUNDLESS):
         yield (

@@ -100,3 +100,51 @@ def test_a_term_that_light_rows_inform_keeps_its_error(fit):
     table = patients(sites=1).assign(w=lambda t: np.where(t["died"], 1, 200.5))
     found = coefficients(fit(table, "Surv(days, died) ~ age + drug", "data.weights=w"))
     assert found["std_error"].notna().all()
+
+
+def two_groups(clients):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(clients), 10)
+    x, sign = rng.normal(size=len(site)), site % 2 * 2 - 1
+    level = np.where((sign > 0) & (rng.random(len(site)) < 0.5), "v", "u")
+    y = 2 * sign * x + 5 * (level == "v") + rng.normal(size=len(site))
+    return pd.DataFrame({"site": site, "x": x, "level": level, "y": y})
+
+
+def test_a_group_has_no_coefficient_for_a_level_that_it_lacks(fit):
+    run = fit(two_groups(60), "y ~ x + level", "strategy=fedem", "strategy.components=2")
+    found = run.coefficients.pivot(index="component", columns="term", values="estimate")
+    assert found.sort_values("x")["level=v"].tolist() == pytest.approx(
+        [np.nan, 5], abs=0.4, nan_ok=True
+    )
+
+
+REHEARSAL = "privacy=gaussian", "privacy.noise_source=seed", "data.test_fraction=0"
+BOUNDS = "x:{low:-4,high:4},y:{low:-15,high:15}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("levels", "is_warned"), [("u,v", False), ("u,v,w", True)])
+def test_private_em_warns_of_a_level_that_no_row_has(fit, levels, is_warned):
+    words = "strategy=fedem", "strategy.components=2", f"data.public={{{BOUNDS},level:[{levels}]}}"
+    run = fit(two_groups(2000), "y ~ x + level", *REHEARSAL, *words)
+    assert ("The noise hides level=w," in " ".join(run.summary["warnings"])) == is_warned
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedem", "glm", "dp_sgd", None])
+def test_an_intercept_alone_is_the_mean(fit, method):
+    table, public = two_groups(1000), "data.public={y:{low:-15,high:15}}"
+    words = [f"strategy={method}", *REHEARSAL, public] if method else ["strategy=fedem"]
+    words += ["strategy.components=1"] if method in ("fedem", None) else []
+    found = fit(table, "y ~ 1", *words).coefficients["estimate"]
+    assert found.tolist() == pytest.approx([table["y"].mean()], abs=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "is_warned"), [(0.5, True), (4, False)])
+def test_a_release_is_judged_against_the_targets_public_variance(fit, scale, is_warned):
+    """The target's variance is near 10, and no line explains half of it."""
+    public = f"data.public={{x:{{center:0,scale:1}},y:{{center:0,scale:{scale}}}}}"
+    words = "strategy=dp_sgd", "privacy=gaussian", "privacy.score_share=0.5", "rounds=5", public
+    run = fit(two_groups(2000), "y ~ x", *words)
+    assert ("a constant would predict better" in " ".join(run.summary["warnings"])) == is_warned
