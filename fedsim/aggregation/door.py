@@ -115,10 +115,10 @@ class Door:
             state = state | reply.state
         terms = {name: np.asarray(rows) for name, rows in reply.terms.items()}
         for name, rows in terms.items():
-            if rows.shape[:1] != (len(chunk),):
+            if rows.shape[:1] != chunk.ids.shape:
                 raise InputError(
                     f"The reply's {name} has shape {rows.shape}, but needs a row for each of the "
-                    f"cohort's {len(chunk):,} members. Give their rows, and fedsim adds them up."
+                    f"cohort's {len(chunk.ids):,} members. Give their rows, and fedsim adds them up."
                 )
         if reply.weights is None:
             self._term_types |= {name: rows.dtype for name, rows in terms.items()}

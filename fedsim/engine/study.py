@@ -14,7 +14,7 @@ import pandas as pd
 
 from fedsim.base import console, files
 from fedsim.base.errors import InputError, NodeLost, RunError, explained, explanation, listed
-from fedsim.base.settings import REQUIRED
+from fedsim.base.settings import REQUIRED, locate
 from fedsim.config import implied, overrides, written_words
 from fedsim.config.checking import check
 from fedsim.config.config import Config, Runtime
@@ -253,17 +253,15 @@ def load(folder: str | Path, trust: Sequence[str] = (), model: Any = None) -> Ru
 
 
 def _with_file(tree: Tree) -> Config:
-    config = check(tree)
-    if (
-        isinstance(config.data, Csv)
-        and config.data.path is None
-        and not tree["runtime"].get("cluster")
-    ):
+    """For a further fit, once no study holds the rows."""
+    data = tree["data"]
+    had_frame = locate(data["_target_"], "data._target_") is Csv and data["path"] is None
+    if had_frame and not tree["runtime"].get("cluster"):
         raise InputError(
             "This takes a second fit, but the run's DataFrame is no longer held. Ask for it inside "
             "`with fedsim.connect(words, data=frame) as study:`, of a run from study.fit()."
         )
-    return config
+    return check(tree)
 
 
 # -- One fit. A cohort's table has no run folder, whose other files would hold the hidden counts.
