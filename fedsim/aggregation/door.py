@@ -118,7 +118,7 @@ class Door:
             if rows.shape[:1] != chunk.ids.shape:
                 raise InputError(
                     f"The reply's {name} has shape {rows.shape}, but needs a row for each of the "
-                    f"cohort's {len(chunk.ids):,} members. Give their rows, and fedsim adds them up."
+                    f"cohort's {len(chunk.ids):,} members. Give them apart, as fedsim sums them."
                 )
         if reply.weights is None:
             self._term_types |= {name: rows.dtype for name, rows in terms.items()}
