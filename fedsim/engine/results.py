@@ -63,11 +63,8 @@ def predictions(
     natural = isinstance(build("partition", config["partition"]), Natural)
     x, owners = schema.encode_features(source.x), _owners(tensors, source.client, natural)
     _warn_of_other_scale(schema, x)
-    if (
-        owners is None
-        and config["strategy"]["name"] == "fedem"
-        and "mechanism" in config["privacy"]
-    ):
+    is_private_em = config["strategy"].get("name") == "fedem" and "mechanism" in config["privacy"]
+    if is_private_em and owners is None:
         console.warn("A private run stores no client's group, so all rows get the groups' mean.")
     offset = schema.extra(source.x).get("offset", 0.0) / response.units.target_scale
     if GROUPS in tensors:

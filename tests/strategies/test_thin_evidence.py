@@ -124,10 +124,12 @@ BOUNDS = "x:{low:-4,high:4},y:{low:-15,high:15}"
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("levels", "is_warned"), [("u,v", False), ("u,v,w", True)])
-def test_private_em_warns_of_a_level_that_no_row_has(fit, levels, is_warned):
+def test_private_em_warns_of_a_level_that_no_row_has(fit, levels, is_warned, capsys):
     words = "strategy=fedem", "strategy.components=2", f"data.public={{{BOUNDS},level:[{levels}]}}"
     run = fit(two_groups(2000), "y ~ x + level", *REHEARSAL, *words)
     assert ("The noise hides level=w," in " ".join(run.summary["warnings"])) == is_warned
+    run.predict(two_groups(2))
+    assert "all rows get the groups' mean" in capsys.readouterr().err
 
 
 @pytest.mark.slow
