@@ -245,7 +245,8 @@ class Objective:
                 break
         if found:
             _, form, self._types[hook], result = min(found, key=itemgetter(0))
-            self._columns |= set() if form is y else {hook}
+            if form is not y:
+                self._columns.add(hook)
             return result
         problem = f"{self._name}.{hook}(outputs, y) fails for y of shape {tuple(y.shape)}"
         if not isinstance(function, nn.Module) and _takes_two(function):

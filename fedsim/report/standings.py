@@ -144,9 +144,9 @@ def rankings(rows: list[Row], metric: Metric) -> list[Ranking]:
 
 
 def _question(row: Row) -> Hashable:
-    keys = [key for key in row.case if key.startswith(("data", "partition", "attack"))]
+    keys = [key for key in row.case if key.startswith(("data", "partition"))]
     same = frozenset((key, row.case[key]) for key in keys if not key.startswith(INPUTS))
-    # A method may have an attack of its own, under which other clients are scored.
+    # An attack changes which clients are scored, and may be one method's own.
     return same, rows_kept(row), str(row.runs[0].config.get("attack"))
 
 

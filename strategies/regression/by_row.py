@@ -337,10 +337,10 @@ class Estimates:
     def _warn_of_dispersion(self) -> list[str]:
         if type(self.likelihood) not in (Poisson, Proportion) or self.errors != "model":
             return []
-        others = ", or strategy.family=negative_binomial or quasipoisson"
-        remedy = (
-            f"Use strategy.errors=robust{others if isinstance(self.likelihood, Poisson) else ''}."
-        )
+        others = ""
+        if isinstance(self.likelihood, Poisson):
+            others = ", or strategy.family=negative_binomial or quasipoisson"
+        remedy = f"Use strategy.errors=robust{others}."
         return overdispersion(self.likelihood, self._spread["pearson"], self.freedom, remedy)
 
 

@@ -79,9 +79,9 @@ class Glm(Newton):
             fit.title += f", with a dispersion of {fit.statistics['dispersion']:.3g}"
         if self.standardise is not None and self.without is None:
             means = federation.ask(self._about("standardised", point))
-            is_unknown = bool(np.isnan(fit.estimates).any()) and _varies(
-                means, self._collinear(state, reply)
-            )
+            is_unknown = False
+            if np.isnan(fit.estimates).any():
+                is_unknown = _varies(means, self._model, self._collinear(state, reply))
             fit.tables["standardised.csv"] = _standardised_means(
                 self.standardise, means, fit, self._model, self._response.units, is_unknown
             )
@@ -228,10 +228,10 @@ def _is_flag(schema: Schema, name: str) -> bool:
     return bool(np.isclose(deviation**2, mean * (1 - mean), rtol=1e-9, atol=0))
 
 
-def _varies(means: Reply, directions: np.ndarray) -> bool:
+def _varies(means: Reply, model: Likelihood, directions: np.ndarray) -> bool:
     """Whether the means change along any of these, so that the rows don't determine them."""
     gradient = means["gradient"]
-    if "own_gradient" in means.sums or "own_gradient" in means.rows:
+    if model.by_row:
         gradient = np.concatenate([gradient, means["own_gradient"].T[:, None]], -1)
     sizes = np.abs(gradient).max() * np.abs(directions).sum(axis=0)
     return bool((np.abs(gradient @ directions) > 1e-6 * sizes).any())

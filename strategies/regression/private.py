@@ -82,9 +82,8 @@ def require_bounds(schema: Schema, description: Description) -> None:
     known = description.get("columns", {"x": description.get("moments")})
     known = known | {schema.target: description.get("target")}
     numbers = [name for name, levels in schema.columns.items() if levels is None]
-    numbers += ([] if schema.columns or schema.design else ["x"]) + (
-        [] if schema.classes else [schema.target]
-    )
+    numbers += [] if schema.columns or schema.design else ["x"]
+    numbers += [] if schema.classes else [schema.target]
     if lacking := [name for name in numbers if "bounds" not in (known.get(name) or {})]:
         raise InputError(
             f"Private glm needs bounds for {listed(lacking, 10)}, which don't come from the rows. "

@@ -61,7 +61,7 @@ Place = Callable[[int], str]  # names a row in a message
 Workers = Annotated[int, Field(ge=0, le=256, strict=True)]
 CHANNELS = (1, 3, 4)
 # Of folders, as in Train or seg_test. The first held-out one that is there has the test rows.
-PART_NAMES = [
+PART_FOLDERS = [
     rf"(.+[-_ ])?{name}([-_ ]?(set|data|images))?"
     for name in ("train(ing)?", "test(ing)?", "val(id|idation)?")
 ]
@@ -217,7 +217,7 @@ def join_inputs(parts: list[np.ndarray], name: object) -> np.ndarray:
 def part_folders(path: Path) -> tuple[list[Path], list[str]]:
     """The folders within `path` of any training rows and test rows, and a warning of the rest."""
     folders = folders_in(path)
-    found = ([f for f in folders if re.fullmatch(name, f.name, re.I)] for name in PART_NAMES)
+    found = ([f for f in folders if re.fullmatch(name, f.name, re.I)] for name in PART_FOLDERS)
     train, *held_out = (min(each, key=lambda f: len(f.name), default=None) for each in found)
     if train is None:
         return [], []

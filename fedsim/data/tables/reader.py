@@ -302,16 +302,20 @@ class TableReader(TableColumns):
             assert isinstance(y, pd.Categorical)
             y = arranged(y, {level(n): at for at, (n, _) in enumerate(formula.response.levels)})
         if self.whole and "Surv" in self.parts and isinstance(y, pd.Categorical):
-            # Where the file's status is 1 or 2, rows that all have 1 are all censored.
-            is_plain = not self.positive and unfiltered[0].has(target.name)
-            if not (is_plain and any("2" in s.spelled_values(target.name) for s in unfiltered)):
-                y = y.set_categories(UNCENSORED.get(tuple(y.categories), y.categories))
+            classes = UNCENSORED.get(tuple(y.categories))
+            if classes and not self._has_status_2(unfiltered, target.name):
+                y = y.set_categories(classes)
         if self.whole and isinstance(y, pd.Categorical) and len(y.categories) < 2:
             raise InputError(
                 f"{self.location}: column {target.name} has the one class {y.categories[0]}. "
                 f"Check data.target{' and data.where' if self.steps else ''}."
             )
         return y, doubts
+
+    def _has_status_2(self, sheets: list[Sheet], name: str) -> bool:
+        """Where the file's status is 1 or 2, rows that all have 1 are all censored."""
+        is_plain = not self.positive and sheets[0].has(name)
+        return is_plain and any("2" in sheet.spelled_values(name) for sheet in sheets)
 
     def _derived(self, sheets: list[Sheet], whole: bool) -> Derived:
         def read(name: str, kind: Kind) -> Column:
